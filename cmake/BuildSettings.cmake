@@ -1,0 +1,37 @@
+# Settings for every target. Flags are only ever added to the packager's.
+
+option(BACKPLANE_WERROR "Treat warnings as errors" OFF)
+set(BACKPLANE_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# The build tree has the shape of an installed one.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(BACKPLANE_PLUGIN_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/backplane/plugins")
+
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(BACKPLANE_WERROR)
+    add_compile_options(-Werror)
+endif()
+if(BACKPLANE_SANITIZE)
+    add_compile_options(-fsanitize=${BACKPLANE_SANITIZE} -fno-sanitize-recover=all
+        -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=${BACKPLANE_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+# backplane_add_library(<name> <source>...) makes backplane_<name> of the current folder.
+function(backplane_add_library name)
+    add_library(backplane_${name} STATIC ${ARGN})
+    target_include_directories(backplane_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+    target_link_libraries(backplane_${name} PUBLIC fmt::fmt)
+endfunction()

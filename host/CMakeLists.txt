@@ -1,0 +1,7 @@
+add_subdirectory(config)
+add_subdirectory(registry)
+add_subdirectory(text)
+add_subdirectory(engine)
+add_subdirectory(check)
+add_subdirectory(hub)
+add_subdirectory(cli)

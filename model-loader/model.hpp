@@ -1,0 +1,54 @@
+// One description of a model, whatever file it came from.
+//
+// It speaks GGUF's language: every reader gives metadata GGUF's keys, and tensors GGUF's names,
+// shapes and row order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backplane/blocks.h"
+#include "metadata.hpp"
+
+namespace backplane {
+
+struct Tensor {
+    std::string name;
+    bp_type type = BP_TYPE_F32;
+    std::vector<uint64_t> shape; // the contiguous dimension first
+
+    // Copies whole rows, and keeps nothing resident. Safe to call from several threads.
+    std::function<void(uint64_t offset, std::span<std::byte> destination)> read;
+
+    // Null unless the file is mapped and holds the tensor in exactly this form.
+    const std::byte *mapping = nullptr;
+
+    uint64_t element_count() const;
+    uint64_t byte_count() const;
+};
+
+struct Model {
+    std::filesystem::path path;
+    std::string format; // "gguf" or "safetensors"
+    uint32_t version = 0; // 0 where the format has none
+    uint32_t parts = 1;
+    Metadata metadata;
+    std::vector<Tensor> tensors; // they keep their files open
+
+    const Tensor *find_tensor(std::string_view name) const;
+};
+
+struct LoadOptions {
+    bool map = true;
+};
+
+// Opens a file or a Hugging Face folder and checks it, without reading any weight.
+Model load_model(const std::filesystem::path &path, const LoadOptions &options = {});
+
+} // namespace backplane

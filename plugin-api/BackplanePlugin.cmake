@@ -1,0 +1,15 @@
+# backplane_add_plugin(<name> <source>...) makes <name>.so, which exports its entry point alone.
+function(backplane_add_plugin name)
+    add_library(${name} MODULE ${ARGN})
+    target_link_libraries(${name} PRIVATE Backplane::plugin_api)
+    set_target_properties(${name} PROPERTIES
+        PREFIX ""
+        C_VISIBILITY_PRESET hidden
+        CXX_VISIBILITY_PRESET hidden
+        VISIBILITY_INLINES_HIDDEN ON)
+    if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
+        # Hidden visibility alone still exports the standard library's templates.
+        target_link_options(${name} PRIVATE
+            "LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map")
+    endif()
+endfunction()

@@ -1,0 +1,173 @@
+/* Plain conversions between weight types and f32: the definition of each layout in blocks.h, as
+ * code. They are written to be read, and are not tuned. */
+#ifndef BACKPLANE_DECODE_H
+#define BACKPLANE_DECODE_H
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "backplane/blocks.h"
+
+static inline float bp_f32_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t bp_f32_to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float bp_bf16_to_f32(uint16_t bits) {
+    return bp_f32_from_bits((uint32_t)bits << 16);
+}
+
+static inline float bp_f16_to_f32(bp_f16 half) {
+    const uint32_t sign = (uint32_t)(half & 0x8000) << 16;
+    const uint32_t magnitude = half & 0x7fff;
+    if (magnitude >= 0x7c00) { /* infinity or NaN */
+        return bp_f32_from_bits(sign | 0x7f800000 | magnitude << 13);
+    }
+    if (magnitude < 0x0400) { /* subnormal: a count of steps of 2^-24 */
+        return bp_f32_from_bits(sign | bp_f32_to_bits((float)magnitude / 16777216.0f));
+    }
+    return bp_f32_from_bits(sign | ((magnitude << 13) + ((127 - 15) << 23)));
+}
+
+/* Rounds to the nearest, ties to even. */
+static inline bp_f16 bp_f32_to_f16(float value) {
+    const uint32_t sign = bp_f32_to_bits(value) >> 16 & 0x8000;
+    const uint32_t magnitude = bp_f32_to_bits(value) & 0x7fffffff;
+    if (magnitude >= 0x47800000) { /* 2^16 or more, or NaN */
+        return (bp_f16)(sign | (magnitude > 0x7f800000 ? 0x7e00 : 0x7c00));
+    }
+    if (magnitude < 0x38800000) { /* below 2^-14; next to 0.5, f32 has the same steps of 2^-24 */
+        return (bp_f16)(sign | (bp_f32_to_bits(bp_f32_from_bits(magnitude) + 0.5f) - 0x3f000000));
+    }
+    const uint32_t rounded = magnitude + 0x0fff + (magnitude >> 13 & 1);
+    return (bp_f16)(sign | (rounded - ((127 - 15) << 23)) >> 13);
+}
+
+/* Quant i of a block of 32. `fifth_bits` is NULL for the 4-bit types. */
+static inline int bp_small_quant(const uint8_t *nibbles, const uint8_t *fifth_bits, int i) {
+    const int low = nibbles[i % 16] >> (i / 16 * 4) & 15;
+    return fifth_bits ? low | (fifth_bits[i / 8] >> (i % 8) & 1) << 4 : low;
+}
+
+/* Quant i of a Q4_K or Q5_K block. `fifth_bits` is NULL for Q4_K. */
+static inline int bp_k_quant(const uint8_t *nibbles, const uint8_t *fifth_bits, int i) {
+    const int low = nibbles[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
+    return fifth_bits ? low | (fifth_bits[i % 32] >> (i / 32) & 1) << 4 : low;
+}
+
+/* Quant i of a Q6_K block, from 0 to 63. */
+static inline int bp_q6_k_quant(const bp_block_q6_k *block, int i) {
+    const int low = block->nibbles[i / 128][i % 64] >> (i % 128 / 64 * 4) & 15;
+    return low | (block->top_bits[i / 128][i % 32] >> (i % 128 / 32 * 2) & 3) << 4;
+}
+
+static inline void bp_decode_small(float scale, float offset, const uint8_t *nibbles,
+                                   const uint8_t *fifth_bits, float *out) {
+    for (int i = 0; i < 32; ++i) {
+        out[i] = scale * (float)bp_small_quant(nibbles, fifth_bits, i) + offset;
+    }
+}
+
+static inline void bp_decode_k(bp_f16 scale, bp_f16 minimum_scale, const uint8_t *groups,
+                               const uint8_t *nibbles, const uint8_t *fifth_bits, float *out) {
+    for (int group = 0; group < 8; ++group) {
+        uint8_t factor;
+        uint8_t minimum;
+        bp_k_group(groups, group, &factor, &minimum);
+        const float step = bp_f16_to_f32(scale) * (float)factor;
+        const float lowest = bp_f16_to_f32(minimum_scale) * (float)minimum;
+        for (int i = 32 * group; i < 32 * (group + 1); ++i) {
+            out[i] = step * (float)bp_k_quant(nibbles, fifth_bits, i) - lowest;
+        }
+    }
+}
+
+typedef union bp_any_block {
+    float f32;
+    uint16_t half;
+    bp_block_q4_0 q4_0;
+    bp_block_q4_1 q4_1;
+    bp_block_q5_0 q5_0;
+    bp_block_q5_1 q5_1;
+    bp_block_q8_0 q8_0;
+    bp_block_q4_k q4_k;
+    bp_block_q5_k q5_k;
+    bp_block_q6_k q6_k;
+} bp_any_block;
+
+static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *out) {
+    switch (type) {
+    case BP_TYPE_F32:
+        *out = b->f32;
+        break;
+    case BP_TYPE_F16:
+        *out = bp_f16_to_f32(b->half);
+        break;
+    case BP_TYPE_BF16:
+        *out = bp_bf16_to_f32(b->half);
+        break;
+    case BP_TYPE_Q4_0:
+        bp_decode_small(bp_f16_to_f32(b->q4_0.scale), -8 * bp_f16_to_f32(b->q4_0.scale),
+                        b->q4_0.nibbles, NULL, out);
+        break;
+    case BP_TYPE_Q4_1:
+        bp_decode_small(bp_f16_to_f32(b->q4_1.scale), bp_f16_to_f32(b->q4_1.offset),
+                        b->q4_1.nibbles, NULL, out);
+        break;
+    case BP_TYPE_Q5_0:
+        bp_decode_small(bp_f16_to_f32(b->q5_0.scale), -16 * bp_f16_to_f32(b->q5_0.scale),
+                        b->q5_0.nibbles, b->q5_0.fifth_bits, out);
+        break;
+    case BP_TYPE_Q5_1:
+        bp_decode_small(bp_f16_to_f32(b->q5_1.scale), bp_f16_to_f32(b->q5_1.offset),
+                        b->q5_1.nibbles, b->q5_1.fifth_bits, out);
+        break;
+    case BP_TYPE_Q8_0:
+        for (int i = 0; i < 32; ++i) {
+            out[i] = bp_f16_to_f32(b->q8_0.scale) * (float)b->q8_0.quants[i];
+        }
+        break;
+    case BP_TYPE_Q4_K:
+        bp_decode_k(b->q4_k.scale, b->q4_k.minimum_scale, b->q4_k.groups, b->q4_k.nibbles, NULL,
+                    out);
+        break;
+    case BP_TYPE_Q5_K:
+        bp_decode_k(b->q5_k.scale, b->q5_k.minimum_scale, b->q5_k.groups, b->q5_k.nibbles,
+                    b->q5_k.fifth_bits, out);
+        break;
+    case BP_TYPE_Q6_K:
+        for (int group = 0; group < 16; ++group) {
+            const float step = bp_f16_to_f32(b->q6_k.scale) * (float)b->q6_k.factors[group];
+            for (int i = 16 * group; i < 16 * (group + 1); ++i) {
+                out[i] = step * (float)(bp_q6_k_quant(&b->q6_k, i) - 32);
+            }
+        }
+        break;
+    default:
+        break;
+    }
+}
+
+/* Decodes `count` weights, a whole number of blocks, from any alignment. Returns false for a type
+ * that this header does not know. */
+static inline bool bp_decode(bp_type type, const void *blocks, size_t count, float *out) {
+    const bp_type_traits traits = bp_traits(type);
+    if (!traits.name) {
+        return false;
+    }
+    for (size_t i = 0; i < count / traits.block_length; ++i) {
+        bp_any_block block;
+        memcpy(&block, (const char *)blocks + i * traits.block_bytes, traits.block_bytes);
+        bp_decode_block(type, &block, out + i * traits.block_length);
+    }
+    return true;
+}
+
+#endif

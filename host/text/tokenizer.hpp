@@ -1,0 +1,47 @@
+// Text to token ids and back, as a model's metadata prescribes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "metadata.hpp"
+
+namespace backplane {
+
+// Keeps no reference to the metadata. Copies are cheap, and any thread may use any of them.
+class Tokenizer {
+public:
+    struct EncodeOptions {
+        bool add_bos = true;        // if the model wants one; never doubles one in the text
+        bool parse_special = false; // whether "<s>" and the like stand for their control tokens
+    };
+
+    explicit Tokenizer(const Metadata &metadata);
+
+    // Takes any bytes, valid UTF-8 or not.
+    std::vector<int32_t> encode(std::string_view text, EncodeOptions options) const;
+    std::vector<int32_t> encode(std::string_view text) const { return encode(text, {}); }
+
+    // The bytes that a token prints, which may be part of a character (see Utf8Stream). Empty for
+    // control tokens and for ids beyond the vocabulary.
+    std::string piece(int32_t id) const;
+
+    // Like piece(), but control tokens give their names.
+    std::string spelling(int32_t id) const;
+
+    size_t size() const;
+    std::optional<int32_t> bos() const;
+    bool adds_bos() const;
+    bool ends_generation(int32_t id) const;
+
+private:
+    struct Parts;
+    std::shared_ptr<const Parts> parts_;
+};
+
+} // namespace backplane

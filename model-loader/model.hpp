@@ -35,7 +35,7 @@ struct Tensor {
 
 struct Model {
     std::filesystem::path path;
-    std::string format; // "gguf" or "safetensors"
+    std::string format;   // "gguf" or "safetensors"
     uint32_t version = 0; // 0 where the format has none
     uint32_t parts = 1;
     Metadata metadata;

@@ -1,0 +1,16 @@
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+
+backplane_add_library(text
+    byte_level_bpe.cpp
+    pair_merger.cpp
+    sentencepiece.cpp
+    special_tokens.cpp
+    string_index.cpp
+    tokenizer.cpp
+    utf8_stream.cpp
+    vocabulary.cpp
+    word_splitter.cpp)
+target_link_libraries(backplane_text
+    PUBLIC backplane_loader
+    PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)

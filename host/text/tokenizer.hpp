@@ -17,7 +17,9 @@ namespace backplane {
 class Tokenizer {
 public:
     struct EncodeOptions {
-        bool add_bos = true;        // if the model wants one; never doubles one in the text
+        // Only if the model wants one, and the text has none. Also governs the EOS that a few
+        // models want after every text.
+        bool add_bos = true;
         bool parse_special = false; // whether "<s>" and the like stand for their control tokens
     };
 

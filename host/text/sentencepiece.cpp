@@ -1,0 +1,123 @@
+// SentencePiece's BPE: neighbours join when together they spell a token, the best score first. A
+// character that is no token falls back to its bytes.
+#include <array>
+#include <bitset>
+
+#include <fmt/core.h>
+
+#include "pair_merger.hpp"
+#include "subword_model.hpp"
+#include "utf8.hpp"
+
+namespace backplane {
+namespace {
+
+constexpr std::string_view space_mark = "\u2581";
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+    std::string result;
+    for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {
+        result.append(text.substr(0, found)).append(to);
+        text.remove_prefix(found + from.size());
+    }
+    return result.append(text);
+}
+
+// Names the two bytes around a position.
+size_t byte_pair_at(std::string_view text, size_t position) {
+    return size_t{static_cast<uint8_t>(text[position - 1])} << 8 |
+           static_cast<uint8_t>(text[position]);
+}
+
+class SentencePiece final : public SubwordModel {
+public:
+    SentencePiece(const Metadata &metadata, const Vocabulary &vocabulary)
+        : vocabulary_(vocabulary),
+          scores_(metadata.find_array<float>("tokenizer.ggml.scores")
+                      .value_or(std::vector<float>(static_cast<size_t>(vocabulary.size())))),
+          adds_space_(metadata.find<bool>("tokenizer.ggml.add_space_prefix").value_or(true)),
+          unknown_(vocabulary.special_id(metadata, "tokenizer.ggml.unknown_token_id", 0)) {
+        vocabulary.check_length("tokenizer.ggml.scores", scores_.size());
+        for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
+            byte_tokens_[byte] = vocabulary.find(fmt::format("<0x{:02X}>", byte));
+        }
+        for (int32_t id = 0; id < vocabulary.size(); ++id) {
+            const std::string_view text = vocabulary.text(id);
+            for (size_t position = 1; position < text.size(); ++position) {
+                occurs_in_a_token_.set(byte_pair_at(text, position));
+            }
+        }
+    }
+
+    void encode(std::string_view text, std::vector<int32_t> &tokens) const override {
+        const std::string marked =
+            std::string(adds_space_ ? space_mark : "") + replace_all(text, " ", space_mark);
+        PairMerger merger([this](auto left, auto right) { return rank(left, right); });
+        for (std::string_view rest = marked; !rest.empty();) {
+            const std::string_view word = first_word(rest);
+            for (const std::string_view symbol : merger.merge(word)) {
+                append_symbol(symbol, tokens);
+            }
+            rest.remove_prefix(word.size());
+        }
+    }
+
+    std::string decode(std::string_view spelling) const override {
+        return replace_all(spelling, space_mark, " ");
+    }
+
+    Defaults defaults() const override { return {.adds_bos = true, .bos = 1, .eos = 2}; }
+
+private:
+    // SentencePiece knows no words. But nothing can join across two bytes that no token has side
+    // by side, so cutting there changes no result and keeps the time linear.
+    std::string_view first_word(std::string_view text) const {
+        size_t end = 0;
+        do {
+            end += first_character(text.substr(end)).length;
+        } while (end < text.size() && occurs_in_a_token_[byte_pair_at(text, end)]);
+        return text.substr(0, end);
+    }
+
+    std::optional<int32_t> find_mergeable(std::string_view text) const {
+        const auto id = vocabulary_.find(text);
+        const bool is_mergeable = id && (vocabulary_.type(*id) == TokenType::normal ||
+                                         vocabulary_.type(*id) == TokenType::user_defined);
+        return is_mergeable ? id : std::nullopt;
+    }
+
+    std::optional<float> rank(std::string_view left, std::string_view right) const {
+        const auto id = find_mergeable({left.data(), left.size() + right.size()});
+        return id ? std::optional(-scores_[static_cast<size_t>(*id)]) : std::nullopt;
+    }
+
+    void append_symbol(std::string_view symbol, std::vector<int32_t> &tokens) const {
+        if (const auto id = find_mergeable(symbol)) {
+            tokens.push_back(*id);
+            return;
+        }
+        for (const char byte : symbol) {
+            if (const auto id = byte_tokens_[static_cast<uint8_t>(byte)]) {
+                tokens.push_back(*id);
+            } else if (unknown_ && (tokens.empty() || tokens.back() != *unknown_)) {
+                tokens.push_back(*unknown_); // one stands for a whole run
+            }
+        }
+    }
+
+    const Vocabulary &vocabulary_;
+    std::vector<float> scores_;
+    bool adds_space_;
+    std::optional<int32_t> unknown_;
+    std::array<std::optional<int32_t>, 256> byte_tokens_;
+    std::bitset<1 << 16> occurs_in_a_token_; // by byte_pair_at()
+};
+
+} // namespace
+
+std::unique_ptr<SubwordModel> make_sentencepiece(const Metadata &metadata,
+                                                 const Vocabulary &vocabulary) {
+    return std::make_unique<SentencePiece>(metadata, vocabulary);
+}
+
+} // namespace backplane

@@ -1,0 +1,31 @@
+// Finds the tokens that are taken from text as a whole, before anything is cut or merged.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <set>
+
+#include "vocabulary.hpp"
+
+namespace backplane {
+
+class SpecialTokens {
+public:
+    struct Match {
+        size_t start;
+        size_t length;
+        int32_t id;
+    };
+
+    // The vocabulary must outlive this.
+    explicit SpecialTokens(const Vocabulary &vocabulary);
+
+    // The leftmost, and of those the longest. User-defined tokens always count.
+    std::optional<Match> find_first(std::string_view text, bool with_control) const;
+
+private:
+    const Vocabulary &vocabulary_;
+    std::array<std::set<size_t, std::greater<>>, 256> lengths_by_first_byte_;
+};
+
+} // namespace backplane

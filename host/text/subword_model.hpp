@@ -1,0 +1,36 @@
+// The part in which kinds of vocabulary differ: plain text to tokens, and back.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "vocabulary.hpp"
+
+namespace backplane {
+
+class SubwordModel {
+public:
+    virtual ~SubwordModel() = default;
+
+    // Appends the tokens of text that is not empty and holds no special token.
+    virtual void encode(std::string_view text, std::vector<int32_t> &tokens) const = 0;
+
+    // The bytes that the spelling of a normal token stands for.
+    virtual std::string decode(std::string_view spelling) const = 0;
+
+    // What holds where the metadata is silent.
+    struct Defaults {
+        bool adds_bos = false;
+        std::optional<uint32_t> bos;
+        std::optional<uint32_t> eos;
+    };
+    virtual Defaults defaults() const = 0;
+};
+
+// The vocabulary must outlive the result.
+std::unique_ptr<SubwordModel> make_sentencepiece(const Metadata &, const Vocabulary &);
+std::unique_ptr<SubwordModel> make_byte_level_bpe(const Metadata &, const Vocabulary &);
+
+} // namespace backplane

@@ -1,0 +1,154 @@
+#include "tokenizer.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <stdexcept>
+
+#include "file_error.hpp"
+#include "special_tokens.hpp"
+#include "subword_model.hpp"
+
+namespace backplane {
+namespace {
+
+// Spelled for merging, a text grows up to threefold, and offsets into it have 32 bits.
+constexpr size_t max_text_bytes = size_t{1} << 30;
+
+std::unique_ptr<SubwordModel> make_subword_model(const Metadata &metadata,
+                                                 const Vocabulary &vocabulary) {
+    const auto kind = metadata.get<std::string>("tokenizer.ggml.model");
+    if (kind == "llama") {
+        return make_sentencepiece(metadata, vocabulary);
+    }
+    if (kind == "gpt2") {
+        return make_byte_level_bpe(metadata, vocabulary);
+    }
+    throw std::runtime_error(fmt::format("the model's tokenizer {} is not supported; those known "
+                                         "are llama (SentencePiece) and gpt2 (byte-level BPE)",
+                                         quoted_excerpt(kind)));
+}
+
+std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vocabulary,
+                                  std::optional<int32_t> eos) {
+    std::vector<int32_t> endings;
+    const auto add = [&](std::optional<int32_t> id) {
+        if (id) {
+            endings.push_back(*id);
+        }
+    };
+    add(eos);
+    add(vocabulary.special_id(metadata, "tokenizer.ggml.eot_token_id"));
+    add(vocabulary.special_id(metadata, "tokenizer.ggml.eom_token_id"));
+    // Most files declare one ending, though a chat model has one for a turn and one for a text.
+    for (const char *name : {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
+                             "<|im_end|>", "<|end|>", "<end_of_turn>"}) {
+        add(vocabulary.find(name, TokenType::control));
+    }
+    return endings;
+}
+
+// "<0x0A>" gives "\n".
+std::string decode_byte_token(std::string_view spelling) {
+    uint8_t byte = 0;
+    const bool is_well_formed =
+        spelling.size() == 6 && spelling.starts_with("<0x") &&
+        std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr == &spelling[5];
+    return is_well_formed ? std::string(1, static_cast<char>(byte)) : std::string(spelling);
+}
+
+} // namespace
+
+struct Tokenizer::Parts {
+    explicit Parts(const Metadata &metadata)
+        : vocabulary(metadata), special_tokens(vocabulary),
+          model(make_subword_model(metadata, vocabulary)) {
+        const SubwordModel::Defaults defaults = model->defaults();
+        bos = vocabulary.special_id(metadata, "tokenizer.ggml.bos_token_id", defaults.bos);
+        eos = vocabulary.special_id(metadata, "tokenizer.ggml.eos_token_id", defaults.eos);
+        adds_bos = metadata.find<bool>("tokenizer.ggml.add_bos_token").value_or(defaults.adds_bos);
+        adds_eos = metadata.find<bool>("tokenizer.ggml.add_eos_token").value_or(false);
+        endings = find_endings(metadata, vocabulary, eos);
+    }
+
+    Vocabulary vocabulary;
+    SpecialTokens special_tokens;
+    std::unique_ptr<SubwordModel> model;
+    std::optional<int32_t> bos;
+    std::optional<int32_t> eos;
+    bool adds_bos = false;
+    bool adds_eos = false;
+    std::vector<int32_t> endings;
+};
+
+Tokenizer::Tokenizer(const Metadata &metadata) : parts_(std::make_shared<const Parts>(metadata)) {}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+    if (text.size() > max_text_bytes) {
+        throw std::runtime_error("the text exceeds the limit of 1 GiB; give it in parts");
+    }
+    std::vector<int32_t> tokens;
+    while (!text.empty()) {
+        const auto special = parts_->special_tokens.find_first(text, options.parse_special);
+        const std::string_view plain = special ? text.substr(0, special->start) : text;
+        if (!plain.empty()) {
+            parts_->model->encode(plain, tokens);
+        }
+        if (!special) {
+            break;
+        }
+        tokens.push_back(special->id);
+        text.remove_prefix(special->start + special->length);
+    }
+
+    if (options.add_bos && parts_->adds_bos && parts_->bos &&
+        (tokens.empty() || tokens.front() != *parts_->bos)) {
+        tokens.insert(tokens.begin(), *parts_->bos);
+    }
+    if (options.add_bos && parts_->adds_eos && parts_->eos) {
+        tokens.push_back(*parts_->eos);
+    }
+    return tokens;
+}
+
+std::string Tokenizer::piece(int32_t id) const {
+    const Vocabulary &vocabulary = parts_->vocabulary;
+    if (!vocabulary.contains(id)) {
+        return {};
+    }
+    switch (vocabulary.type(id)) {
+    case TokenType::normal:
+        return parts_->model->decode(vocabulary.text(id));
+    case TokenType::user_defined:
+        return std::string(vocabulary.text(id));
+    case TokenType::byte:
+        return decode_byte_token(vocabulary.text(id));
+    default:
+        return {};
+    }
+}
+
+std::string Tokenizer::spelling(int32_t id) const {
+    std::string text = piece(id);
+    if (text.empty() && parts_->vocabulary.contains(id)) {
+        text = parts_->vocabulary.text(id);
+    }
+    return text;
+}
+
+size_t Tokenizer::size() const {
+    return static_cast<size_t>(parts_->vocabulary.size());
+}
+
+std::optional<int32_t> Tokenizer::bos() const {
+    return parts_->bos;
+}
+
+bool Tokenizer::adds_bos() const {
+    return parts_->adds_bos && parts_->bos;
+}
+
+bool Tokenizer::ends_generation(int32_t id) const {
+    return std::ranges::find(parts_->endings, id) != parts_->endings.end();
+}
+
+} // namespace backplane

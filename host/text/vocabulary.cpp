@@ -1,0 +1,38 @@
+#include "vocabulary.hpp"
+
+#include <stdexcept>
+
+#include <fmt/core.h>
+
+namespace backplane {
+
+Vocabulary::Vocabulary(const Metadata &metadata)
+    : tokens_(metadata.get_strings("tokenizer.ggml.tokens")),
+      types_(tokens_.size(), TokenType::normal) {
+    constexpr std::string_view key = "tokenizer.ggml.token_type";
+    if (const auto types = metadata.find_array<int32_t>(key)) {
+        check_length(key, types->size());
+        for (size_t id = 0; id < types->size(); ++id) {
+            const int32_t type = (*types)[id];
+            const bool is_known = type >= static_cast<int32_t>(TokenType::normal) &&
+                                  type <= static_cast<int32_t>(TokenType::byte);
+            types_[id] = is_known ? static_cast<TokenType>(type) : TokenType::unused;
+        }
+    }
+}
+
+std::optional<int32_t> Vocabulary::special_id(const Metadata &metadata, std::string_view key,
+                                              std::optional<uint32_t> fallback) const {
+    const auto id = metadata.contains(key) ? metadata.find<uint32_t>(key) : fallback;
+    return id && *id < tokens_.size() ? std::optional(static_cast<int32_t>(*id)) : std::nullopt;
+}
+
+void Vocabulary::check_length(std::string_view key, size_t length) const {
+    if (length != tokens_.size()) {
+        throw std::runtime_error(fmt::format("the model has {} tokens but {} entries in {}, so it "
+                                             "is damaged; download or convert it again",
+                                             tokens_.size(), length, key));
+    }
+}
+
+} // namespace backplane

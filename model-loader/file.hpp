@@ -1,0 +1,53 @@
+// Reading, mapping and writing files: all the operating-system calls of the loader.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace backplane {
+
+class InputFile {
+public:
+    // A file that cannot be mapped is not an error: it has no mapping, and is read.
+    explicit InputFile(std::filesystem::path path, bool map = false);
+    ~InputFile();
+    InputFile(const InputFile &) = delete;
+    InputFile &operator=(const InputFile &) = delete;
+
+    const std::filesystem::path &path() const { return path_; }
+    uint64_t size() const { return size_; }
+    const std::byte *mapping() const { return mapping_; } // of the whole file, or null
+
+    // Bypasses the mapping, so no page stays resident. Safe to call from several threads.
+    void read(uint64_t offset, std::span<std::byte> destination) const;
+    std::string read_text(uint64_t offset, size_t size) const;
+
+private:
+    std::filesystem::path path_;
+    int descriptor_ = -1;
+    uint64_t size_ = 0;
+    std::byte *mapping_ = nullptr;
+};
+
+// A file that appears under its name only once it is whole.
+class OutputFile {
+public:
+    explicit OutputFile(std::filesystem::path path);
+    ~OutputFile(); // without commit(), removes what was written
+    OutputFile(const OutputFile &) = delete;
+    OutputFile &operator=(const OutputFile &) = delete;
+
+    // Gaps read as zeros. Safe to call from several threads.
+    void write(uint64_t offset, std::span<const std::byte> source);
+    void commit();
+
+private:
+    std::filesystem::path path_;
+    std::filesystem::path temporary_path_;
+    int descriptor_ = -1;
+};
+
+} // namespace backplane

@@ -1,0 +1,24 @@
+// The GGUF container: a header of keys and tensor records, then the tensors' data, aligned.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "file.hpp"
+#include "model.hpp"
+
+namespace backplane {
+
+constexpr std::string_view gguf_magic = "GGUF";
+
+// Of the start of the data, and of each tensor in it.
+uint64_t gguf_alignment(const Metadata &metadata, const std::filesystem::path &path);
+
+constexpr uint64_t round_up(uint64_t size, uint64_t alignment) {
+    return (size + alignment - 1) / alignment * alignment;
+}
+
+// Reads versions 2 and 3, which share one layout.
+Model read_gguf(const std::shared_ptr<const InputFile> &file);
+
+} // namespace backplane

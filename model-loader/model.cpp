@@ -1,0 +1,38 @@
+#include "model.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "file_error.hpp"
+#include "foreign_file.hpp"
+#include "gguf.hpp"
+
+namespace backplane {
+
+uint64_t Tensor::element_count() const {
+    return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
+}
+
+uint64_t Tensor::byte_count() const {
+    return bp_row_bytes(type, element_count());
+}
+
+const Tensor *Model::find_tensor(std::string_view name) const {
+    const auto found = std::ranges::find(tensors, name, &Tensor::name);
+    return found == tensors.end() ? nullptr : &*found;
+}
+
+Model load_model(const std::filesystem::path &path, const LoadOptions &options) {
+    const auto file = std::make_shared<const InputFile>(path, options.map);
+    refuse_foreign_file(*file);
+
+    // A file cut off inside the magic is still a GGUF file, and is told that it is incomplete.
+    const uint64_t magic_size = std::min<uint64_t>(file->size(), gguf_magic.size());
+    if (gguf_magic.starts_with(file->read_text(0, magic_size))) {
+        return read_gguf(file);
+    }
+    throw FileError(path, "not a model in a known format; name a GGUF file or a Hugging Face "
+                          "folder with config.json and safetensors weights");
+}
+
+} // namespace backplane

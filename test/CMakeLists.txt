@@ -1,0 +1,31 @@
+set(BACKPLANE_TEST_DATA "" CACHE PATH "Folder of test models and vocabularies; tests skip without it")
+
+find_package(Catch2 REQUIRED)
+include(Catch)
+
+# backplane_add_test(<name> SOURCES <file>... [LIBRARIES <target>...] [DEPENDS <target>...])
+# makes the program test-<name>, and a CTest test of each of its cases. DEPENDS names the programs
+# and plugins that it runs.
+function(backplane_add_test name)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES;DEPENDS")
+    add_executable(test-${name} ${arg_SOURCES})
+    target_link_libraries(test-${name} PRIVATE
+        backplane_test_support Catch2::Catch2WithMain ${arg_LIBRARIES})
+    set_target_properties(test-${name} PROPERTIES
+        RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
+    # Optimising Catch2's macros takes far longer than running them.
+    target_compile_options(test-${name} PRIVATE -O0 -U_FORTIFY_SOURCE)
+    if(arg_DEPENDS)
+        add_dependencies(test-${name} ${arg_DEPENDS})
+    endif()
+    catch_discover_tests(test-${name} TEST_PREFIX "${name}: "
+        PROPERTIES SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT 900)
+endfunction()
+
+add_subdirectory(support)
+
+add_subdirectory(plugins)
+add_subdirectory(model-loader)
+add_subdirectory(text)
+add_subdirectory(engine)
+add_subdirectory(hub)

@@ -1,0 +1,1 @@
+backplane_add_library(config log.cpp settings.cpp words.cpp)

@@ -1,0 +1,118 @@
+// Finds the command, and turns its outcome into a message and an exit status.
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <filesystem>
+#include <system_error>
+
+#include <fmt/core.h>
+
+#include "commands.hpp"
+#include "log.hpp"
+#include "words.hpp"
+
+namespace backplane {
+namespace {
+
+enum ExitStatus { done = 0, failed = 1, wrong_usage = 2 };
+
+struct Command {
+    std::string_view name;
+    void (*run)(CommandLine &line);
+    const char *summary;
+};
+
+constexpr Command commands[] = {
+    {"--list-devices", list_devices_command, "List the devices, and the plugins that gave none"},
+    {"--version", version_command, "Print the release and the version of the plugin ABI"},
+};
+
+std::string overview(const std::string &program) {
+    std::string text = fmt::format("Usage: {} COMMAND [OPTIONS]\n\n", program);
+    for (const Command &command : commands) {
+        text += fmt::format("  {:<16} {}\n", command.name, command.summary);
+    }
+    return text + fmt::format("\n`run` may be left out. `{} COMMAND --help` lists the options of a "
+                              "command.\n",
+                              program);
+}
+
+// Takes the command's name out of the arguments. It comes first, or after the options that every
+// command takes; where there is none, the command is `run`.
+std::string take_command_name(std::vector<std::string> &arguments) {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+        std::string word = arguments[i];
+        const std::string option = word.substr(0, word.find('='));
+        if (option == "--set" || option == "--plugin" || option == "--plugin-dir") {
+            i += option == word ? 1 : 0;
+        } else if (word != "--json" && word != "--verbose" && word != "-v") {
+            if (word.starts_with('-') && std::ranges::count(commands, word, &Command::name) == 0) {
+                break;
+            }
+            arguments.erase(arguments.begin() + static_cast<ptrdiff_t>(i));
+            return word;
+        }
+    }
+    return "run";
+}
+
+const Command &find_command(const std::string &name) {
+    std::vector<std::string> names;
+    for (const Command &command : commands) {
+        if (command.name == name) {
+            return command;
+        }
+        names.emplace_back(command.name);
+    }
+    const std::string nearest = nearest_word(name, names);
+    throw UsageError(fmt::format("there is no command '{}'; {}", name,
+                                 nearest.empty() ? "--help lists the commands"
+                                                 : "did you mean " + nearest + "?"));
+}
+
+void dispatch(const std::string &program, std::vector<std::string> arguments) {
+    if (arguments.front() == "--help" || arguments.front() == "-h") {
+        fmt::print("{}", overview(program));
+        return;
+    }
+    const Command &command = find_command(take_command_name(arguments));
+    CommandLine line(fmt::format("{} {}", program, command.name), command.summary,
+                     std::move(arguments));
+    try {
+        command.run(line);
+    } catch (const HelpRequest &help) {
+        fmt::print("{}", help.text);
+    }
+}
+
+ExitStatus run(const std::string &program, std::vector<std::string> arguments) {
+    try {
+        if (arguments.empty()) {
+            fmt::print(stderr, "{}", overview(program));
+            return wrong_usage;
+        }
+        dispatch(program, std::move(arguments));
+        if (std::fflush(stdout) != 0 || std::ferror(stdout)) {
+            throw std::system_error(errno, std::generic_category(), "cannot write the result");
+        }
+        return done;
+    } catch (const UsageError &error) {
+        log_error(error.what());
+        return wrong_usage;
+    } catch (const std::bad_alloc &) {
+        log_error("out of memory; try a smaller model or context");
+        return failed;
+    } catch (const std::exception &error) {
+        log_error(error.what());
+        return failed;
+    }
+}
+
+} // namespace
+} // namespace backplane
+
+int main(int argc, char **argv) {
+    // Packages install the program under another name, which its messages should use.
+    const std::string program = std::filesystem::path(argv[0]).filename().string();
+    return backplane::run(program, {argv + 1, argv + argc});
+}

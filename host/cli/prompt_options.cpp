@@ -1,0 +1,42 @@
+#include "prompt_options.hpp"
+
+#include <cerrno>
+#include <fstream>
+#include <system_error>
+
+namespace backplane {
+namespace {
+
+// In pieces, since a pipe has no size.
+std::string read_all(const std::filesystem::path &path) {
+    std::ifstream file(path, std::ios::binary);
+    std::string bytes;
+    char piece[1 << 16];
+    while (file) {
+        file.read(piece, sizeof piece);
+        bytes.append(piece, file.gcount());
+    }
+    if (!file.eof()) {
+        throw std::system_error(errno, std::generic_category(), "cannot read " + path.string());
+    }
+    return bytes;
+}
+
+} // namespace
+
+PromptOptions::PromptOptions(CommandLine &line) {
+    line.option("-p,--prompt", "TEXT", text_, "The text");
+    line.option("-f,--file", "FILE", file_, "A file that holds the text");
+}
+
+std::string PromptOptions::read() const {
+    if (text_ && file_) {
+        throw UsageError("-p and -f each give the text; use only one of them");
+    }
+    if (!is_given()) {
+        throw UsageError("no text was given; give it with -p TEXT or -f FILE");
+    }
+    return text_ ? *text_ : read_all(*file_);
+}
+
+} // namespace backplane

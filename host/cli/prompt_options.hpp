@@ -1,0 +1,28 @@
+// -p and -f: the text that a command works on.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "command_line.hpp"
+
+namespace backplane {
+
+class PromptOptions {
+public:
+    explicit PromptOptions(CommandLine &line);
+    PromptOptions(const PromptOptions &) = delete;
+    PromptOptions &operator=(const PromptOptions &) = delete;
+
+    bool is_given() const { return text_ || file_; }
+
+    // The text, or the file's bytes exactly. Throws unless just one of the two was given.
+    std::string read() const;
+
+private:
+    std::optional<std::string> text_;
+    std::optional<std::filesystem::path> file_;
+};
+
+} // namespace backplane

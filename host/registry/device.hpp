@@ -1,0 +1,41 @@
+// A device that a plugin offers, with the name and the place that the registry gave it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "backplane/plugin.h"
+
+namespace backplane {
+
+// May be copied freely, and is valid as long as its Registry.
+struct Device {
+    std::string id;          // "cuda0"
+    std::string plugin_name; // "cuda"
+
+    // Both have the size of our own header: what an older plugin lacks is zero.
+    const bp_plugin *plugin = nullptr;
+    bp_device info{};
+
+    const bp_device *handle = nullptr; // the plugin's own struct, to hand back to it
+
+    std::string same_as; // the id that stands for this piece of hardware, if it is another's
+    bool is_default = false;
+
+    bool is_cpu() const { return info.kind == BP_KIND_CPU; }
+    bool is_gpu() const { return info.kind == BP_KIND_GPU || info.kind == BP_KIND_INTEGRATED; }
+
+    bool supports(const bp_graph &graph, const bp_node &node) const {
+        return plugin->supports(handle, &graph, &node);
+    }
+};
+
+constexpr uint32_t all_device_kinds = UINT32_MAX;
+
+// "cpu", "gpu", "integrated", ...
+std::string_view kind_name(uint32_t kind);
+
+bool is_same_hardware(const bp_device &a, const bp_device &b);
+
+} // namespace backplane

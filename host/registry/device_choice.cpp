@@ -1,0 +1,141 @@
+// From the text of --device to a list of devices.
+#include <algorithm>
+#include <functional>
+#include <iterator>
+#include <stdexcept>
+
+#include <fmt/format.h>
+
+#include "registry.hpp"
+#include "words.hpp"
+
+namespace backplane {
+namespace {
+
+bool means_cpu(std::string_view word) {
+    return word == "none" || word == "cpu";
+}
+
+template <typename Predicate>
+std::vector<Device> devices_where(const Registry &registry, Predicate predicate) {
+    std::vector<Device> devices;
+    std::ranges::copy_if(registry.devices(), std::back_inserter(devices), predicate);
+    return devices;
+}
+
+bool has_route_to(const std::vector<Device> &devices, const Device &device) {
+    return std::ranges::any_of(
+        devices, [&](const Device &other) { return is_same_hardware(other.info, device.info); });
+}
+
+Device best_cpu(const Registry &registry) {
+    for (const Device &device : registry.devices()) {
+        if (device.is_cpu() && device.same_as.empty()) {
+            return device;
+        }
+    }
+    std::vector<std::string> directories(registry.directories().begin(),
+                                         registry.directories().end());
+    throw std::runtime_error(
+        fmt::format("no plugin in {} offers a CPU device; --list-devices gives the reasons, and "
+                    "--plugin-dir names another directory",
+                    fmt::join(directories, " or ")));
+}
+
+std::vector<Device> default_devices(const Registry &registry) {
+    auto devices = devices_where(registry, [](const Device &device) { return device.is_default; });
+    std::ranges::stable_partition(devices, &Device::is_gpu);
+    return devices;
+}
+
+std::vector<Device> best_gpus(const Registry &registry) {
+    for (const uint32_t kind : {BP_KIND_GPU, BP_KIND_INTEGRATED}) {
+        auto devices = devices_where(registry, [&](const Device &device) {
+            return device.info.kind == kind && device.same_as.empty();
+        });
+        if (!devices.empty()) {
+            return devices;
+        }
+    }
+    throw std::runtime_error("--device gpu: no plugin offers a GPU; --list-devices gives the "
+                             "reasons, and --device none runs on the CPU");
+}
+
+[[noreturn]] void throw_no_such_device(const Registry &registry, const std::string &word) {
+    // A plugin's ids are mostly its name and a number, so its verdict explains those too.
+    const std::string family = word.substr(0, word.find_last_not_of("0123456789") + 1);
+    for (const auto &plugin : registry.plugins()) {
+        const std::string name = lower_case(plugin->name());
+        if ((name == word || name == family) && plugin->devices().empty()) {
+            throw std::runtime_error(fmt::format("--device {}: the plugin {} offers no device: {}",
+                                                 word, plugin->name(), plugin->verdict().text()));
+        }
+    }
+    std::vector<std::string> choices;
+    for (const Device &device : registry.devices()) {
+        choices.push_back(fmt::format("{} ({})", device.id, device.plugin_name));
+    }
+    choices.emplace_back("none");
+    throw std::runtime_error(fmt::format("--device {}: there is no such device or plugin; choose "
+                                         "from {}",
+                                         word, fmt::join(choices, ", ")));
+}
+
+std::vector<Device> devices_named(const Registry &registry, const std::string &word) {
+    if (means_cpu(word)) {
+        return {best_cpu(registry)};
+    }
+    if (word == "gpu") {
+        return best_gpus(registry);
+    }
+    std::vector<Device> devices;
+    for (const Device &device : registry.devices()) {
+        if (device.id == word) {
+            return {device};
+        }
+        if (lower_case(device.plugin_name) == word && !has_route_to(devices, device)) {
+            devices.push_back(device);
+        }
+    }
+    if (devices.empty()) {
+        throw_no_such_device(registry, word);
+    }
+    return devices;
+}
+
+void add_once(std::vector<Device> &chosen, const Device &device) {
+    for (const Device &other : chosen) {
+        if (other.id == device.id) {
+            return;
+        }
+        if (is_same_hardware(other.info, device.info)) {
+            throw std::runtime_error(fmt::format(
+                "--device: {} ({}) and {} ({}) are the same hardware; name only one of them",
+                other.id, other.plugin_name, device.id, device.plugin_name));
+        }
+    }
+    chosen.push_back(device);
+}
+
+} // namespace
+
+uint32_t wanted_kinds(std::string_view device_text) {
+    return means_cpu(lower_case(device_text)) ? uint32_t{BP_KIND_CPU} : all_device_kinds;
+}
+
+std::vector<Device> choose_devices(const Registry &registry, std::string_view device_text) {
+    const std::vector<std::string> words = split_list(lower_case(device_text), ',');
+    std::vector<Device> chosen = words.empty() ? default_devices(registry) : std::vector<Device>();
+    for (const std::string &word : words) {
+        for (const Device &device : devices_named(registry, word)) {
+            add_once(chosen, device);
+        }
+    }
+    if (std::ranges::none_of(chosen, &Device::is_cpu)) {
+        chosen.push_back(best_cpu(registry));
+    }
+    std::ranges::stable_partition(chosen, std::not_fn(&Device::is_cpu));
+    return chosen;
+}
+
+} // namespace backplane

@@ -1,0 +1,92 @@
+#include "discovery.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "log.hpp"
+#include "shared_library.hpp"
+#include "words.hpp"
+
+namespace backplane {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char *third_party_directory = "/usr/local/lib/backplane/plugins";
+
+fs::path own_directory() {
+    const fs::path bin = executable_path().parent_path();
+    const fs::path installed = bin / BACKPLANE_BIN_TO_LIBDIR / "backplane/plugins";
+    // A build tree has lib/, whatever the libdir is called once installed.
+    const fs::path built = bin / "../lib/backplane/plugins";
+    std::error_code ignored;
+    return !fs::exists(installed, ignored) && fs::exists(built, ignored) ? built : installed;
+}
+
+void add_once(std::vector<fs::path> &paths, const fs::path &path) {
+    const auto is_same = [&](const fs::path &other) {
+        std::error_code ignored;
+        return other == path || fs::equivalent(other, path, ignored);
+    };
+    if (std::ranges::none_of(paths, is_same)) {
+        paths.push_back(path);
+    }
+}
+
+std::vector<fs::path> shared_objects_in(const fs::path &directory) {
+    std::vector<fs::path> files;
+    std::error_code error;
+    for (const fs::directory_entry &entry : fs::directory_iterator(directory, error)) {
+        if (entry.path().extension() == ".so") {
+            files.push_back(entry.path());
+        }
+    }
+    if (error && error != std::errc::no_such_file_or_directory) {
+        log_warning(
+            fmt::format("cannot look for plugins in {}: {}", directory.string(), error.message()));
+    }
+    std::ranges::sort(files);
+    return files;
+}
+
+} // namespace
+
+std::vector<fs::path> plugin_directories(const Settings &settings, std::vector<fs::path> given) {
+    if (given.empty()) {
+        const auto entries = split_list(settings.variable("BACKPLANE_PLUGIN_PATH"), ':');
+        given.assign(entries.begin(), entries.end());
+    }
+    if (given.empty()) {
+        given = settings.paths("plugins.path");
+    }
+    if (given.empty()) {
+        given = {own_directory().lexically_normal(), third_party_directory};
+    }
+    std::ranges::copy(settings.paths("plugins.extra_path"), std::back_inserter(given));
+
+    std::vector<fs::path> directories;
+    for (const fs::path &directory : given) {
+        if (!directory.empty()) {
+            add_once(directories, fs::absolute(directory));
+        }
+    }
+    return directories;
+}
+
+std::vector<fs::path> plugin_files(const std::vector<fs::path> &given,
+                                   const std::vector<fs::path> &directories) {
+    std::vector<fs::path> files;
+    for (const fs::path &file : given) {
+        // The dynamic loader would look for a bare name along its own search path.
+        add_once(files, fs::current_path() / file);
+    }
+    for (const fs::path &directory : directories) {
+        for (const fs::path &file : shared_objects_in(directory)) {
+            add_once(files, file);
+        }
+    }
+    return files;
+}
+
+} // namespace backplane

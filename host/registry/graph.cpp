@@ -1,0 +1,284 @@
+#include "graph.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include <fmt/core.h>
+
+namespace backplane {
+namespace {
+
+template <typename Element>
+bp_array array_of(const std::vector<Element> &elements) {
+    return {elements.data(), static_cast<uint32_t>(elements.size()), sizeof(Element)};
+}
+
+// Returns the new element's index.
+template <typename Element>
+uint32_t push(std::vector<Element> &elements, const Element &element) {
+    elements.push_back(element);
+    return static_cast<uint32_t>(elements.size() - 1);
+}
+
+template <typename... Arguments>
+void require(bool holds, std::string_view subject, fmt::format_string<Arguments...> problem,
+             Arguments &&...arguments) {
+    if (!holds) {
+        throw std::invalid_argument(fmt::format(
+            "{}: {}", subject, fmt::format(problem, std::forward<Arguments>(arguments)...)));
+    }
+}
+
+bool is_multiple(uint32_t value, uint32_t unit) {
+    return unit > 0 && value % unit == 0;
+}
+
+const char *rows_name(bp_value value) {
+    return value.rows == BP_ROWS_TOKENS ? "token" : "selected token";
+}
+
+} // namespace
+
+bp_graph Graph::view() const {
+    return {.struct_size = sizeof(bp_graph),
+            .max_tokens = limits.max_tokens,
+            .max_selected = limits.max_selected,
+            .max_sequences = limits.max_sequences,
+            .max_pages = limits.max_pages,
+            .page_table_count = limits.page_table_count,
+            .nodes = array_of(nodes),
+            .values = array_of(values),
+            .weights = array_of(weights),
+            .caches = array_of(caches),
+            .inputs = array_of(inputs),
+            .outputs = array_of(outputs)};
+}
+
+std::string_view operation_name(uint32_t op) {
+    constexpr std::pair<uint32_t, std::string_view> names[] = {
+        {BP_OP_EMBED, "embed"},
+        {BP_OP_SELECT_ROWS, "select_rows"},
+        {BP_OP_SLICE, "slice"},
+        {BP_OP_ADD, "add"},
+        {BP_OP_MULTIPLY, "multiply"},
+        {BP_OP_SCALE, "scale"},
+        {BP_OP_SOFT_CAP, "soft_cap"},
+        {BP_OP_RMS_NORM, "rms_norm"},
+        {BP_OP_LAYER_NORM, "layer_norm"},
+        {BP_OP_MATMUL, "matmul"},
+        {BP_OP_ACTIVATION, "activation"},
+        {BP_OP_GATED_ACTIVATION, "gated_activation"},
+        {BP_OP_ROPE, "rope"},
+        {BP_OP_ATTENTION, "attention"},
+        {BP_OP_TOP_K, "top_k"},
+    };
+    for (const auto &[known, name] : names) {
+        if (known == op) {
+            return name;
+        }
+    }
+    return "unknown";
+}
+
+// ---- Tables ------------------------------------------------------------------------------------
+
+ValueId GraphBuilder::input(uint32_t width, uint32_t rows) {
+    require(width > 0, "input", "its width is 0");
+    graph_.inputs.push_back(push(graph_.values, {rows, width}));
+    return {graph_.inputs.back()};
+}
+
+WeightId GraphBuilder::weight(std::string name, const bp_weight_info &info) {
+    const bp_type_traits traits = bp_traits(info.type);
+    require(traits.name, name, "its type, number {}, is unknown", info.type);
+    require(info.columns > 0 && info.rows > 0 && info.depth == 1, name,
+            "its shape, {} x {} x {}, is not that of a matrix", info.columns, info.rows,
+            info.depth);
+    require(is_multiple(info.columns, traits.block_length), name,
+            "its rows of {} are not whole {} blocks of {}", info.columns, traits.name,
+            traits.block_length);
+    graph_.weight_names.push_back(std::move(name));
+    return {push(graph_.weights, info)};
+}
+
+CacheId GraphBuilder::cache(const bp_cache_info &info) {
+    require(info.head_count > 0 && info.head_size > 0, "cache", "it has {} heads of size {}",
+            info.head_count, info.head_size);
+    require(info.page_table < graph_.limits.page_table_count, "cache",
+            "it names page table {}, but there are only {}", info.page_table,
+            graph_.limits.page_table_count);
+    return {push(graph_.caches, info)};
+}
+
+uint32_t GraphBuilder::output(ValueId x) {
+    require(x.index < graph_.values.size() && std::ranges::count(graph_.inputs, x.index) == 0,
+            "output", "value {} is the result of no node", x.index);
+    require(std::ranges::count(graph_.outputs, x.index) == 0, "output", "value {} is one already",
+            x.index);
+    return push(graph_.outputs, x.index);
+}
+
+// ---- Operations --------------------------------------------------------------------------------
+
+ValueId GraphBuilder::embed(WeightId table) {
+    return append(BP_OP_EMBED, {BP_ROWS_TOKENS, info(table).columns}, {}, {table});
+}
+
+ValueId GraphBuilder::embed_positions(WeightId table) {
+    const ValueId y = embed(table);
+    last_node().flags = BP_EMBED_BY_POSITION;
+    return y;
+}
+
+ValueId GraphBuilder::select_rows(ValueId x) {
+    check_shape(BP_OP_SELECT_ROWS, x, {BP_ROWS_TOKENS, width(x)});
+    return append(BP_OP_SELECT_ROWS, {BP_ROWS_SELECTED, width(x)}, {x});
+}
+
+ValueId GraphBuilder::slice(ValueId x, uint32_t offset, uint32_t count) {
+    require(count > 0 && uint64_t{offset} + count <= width(x), "slice",
+            "{} elements from {} on are no part of a row of {}", count, offset, width(x));
+    const ValueId y = append(BP_OP_SLICE, {shape(x).rows, count}, {x});
+    last_node().parameters.slice = {offset};
+    return y;
+}
+
+ValueId GraphBuilder::add(ValueId a, ValueId b) {
+    check_shape(BP_OP_ADD, b, shape(a));
+    return append(BP_OP_ADD, shape(a), {a, b});
+}
+
+ValueId GraphBuilder::multiply(ValueId a, ValueId b) {
+    check_shape(BP_OP_MULTIPLY, b, shape(a));
+    return append(BP_OP_MULTIPLY, shape(a), {a, b});
+}
+
+ValueId GraphBuilder::scale(ValueId x, float factor) {
+    const ValueId y = append(BP_OP_SCALE, shape(x), {x});
+    last_node().parameters.scale = {factor};
+    return y;
+}
+
+ValueId GraphBuilder::soft_cap(ValueId x, float limit) {
+    require(limit > 0, "soft_cap", "its limit, {}, is not positive", limit);
+    const ValueId y = append(BP_OP_SOFT_CAP, shape(x), {x});
+    last_node().parameters.soft_cap = {limit};
+    return y;
+}
+
+ValueId GraphBuilder::rms_norm(ValueId x, WeightId gain, float epsilon) {
+    check_norm(BP_OP_RMS_NORM, x, gain);
+    const ValueId y = append(BP_OP_RMS_NORM, shape(x), {x}, {gain});
+    last_node().parameters.norm = {epsilon};
+    return y;
+}
+
+ValueId GraphBuilder::layer_norm(ValueId x, WeightId gain, WeightId bias, float epsilon) {
+    check_norm(BP_OP_LAYER_NORM, x, gain);
+    check_vector(BP_OP_LAYER_NORM, bias, info(gain).columns);
+    const ValueId y = append(BP_OP_LAYER_NORM, shape(x), {x}, {gain, bias});
+    last_node().parameters.norm = {epsilon};
+    return y;
+}
+
+ValueId GraphBuilder::matmul(ValueId x, WeightId matrix, WeightId bias) {
+    require(info(matrix).columns == width(x), "matmul", "{} has {} columns, but its input has {}",
+            name(matrix), info(matrix).columns, width(x));
+    check_vector(BP_OP_MATMUL, bias, info(matrix).rows);
+    return append(BP_OP_MATMUL, {shape(x).rows, info(matrix).rows}, {x}, {matrix, bias});
+}
+
+ValueId GraphBuilder::activation(ValueId x, uint32_t function) {
+    const ValueId y = append(BP_OP_ACTIVATION, shape(x), {x});
+    last_node().parameters.activation = {function};
+    return y;
+}
+
+ValueId GraphBuilder::gated_activation(ValueId gate, ValueId up, uint32_t function) {
+    check_shape(BP_OP_GATED_ACTIVATION, up, shape(gate));
+    const ValueId y = append(BP_OP_GATED_ACTIVATION, shape(gate), {gate, up});
+    last_node().parameters.activation = {function};
+    return y;
+}
+
+ValueId GraphBuilder::rope(ValueId x, WeightId frequencies, const RopeParameters &parameters) {
+    const uint32_t pairs = info(frequencies).columns;
+    check_shape(BP_OP_ROPE, x, {BP_ROWS_TOKENS, width(x)});
+    check_vector(BP_OP_ROPE, frequencies, pairs);
+    require(is_multiple(width(x), parameters.head_size), "rope",
+            "a row of {} is not whole heads of {}", width(x), parameters.head_size);
+    require(pairs <= parameters.head_size / 2, "rope", "{} pairs do not fit in a head of {}", pairs,
+            parameters.head_size);
+    const ValueId y = append(BP_OP_ROPE, shape(x), {x}, {frequencies});
+    last_node().parameters.rope = {parameters.head_size, parameters.pairing, parameters.scale};
+    return y;
+}
+
+ValueId GraphBuilder::attention(ValueId queries, ValueId keys, ValueId values, CacheId cache,
+                                const AttentionParameters &parameters) {
+    const bp_cache_info &stored = graph_.caches.at(cache.index);
+    const uint32_t stored_width = stored.head_count * stored.head_size;
+    check_shape(BP_OP_ATTENTION, queries, {BP_ROWS_TOKENS, width(queries)});
+    require(is_multiple(width(queries), stored_width), "attention",
+            "queries of width {} are not whole groups for {} cache heads of size {}",
+            width(queries), stored.head_count, stored.head_size);
+    require((keys.index == BP_NONE) == (values.index == BP_NONE), "attention",
+            "it needs both keys and values, or neither");
+    if (keys.index != BP_NONE) {
+        check_shape(BP_OP_ATTENTION, keys, {BP_ROWS_TOKENS, stored_width});
+        check_shape(BP_OP_ATTENTION, values, {BP_ROWS_TOKENS, stored_width});
+    }
+    check_vector(BP_OP_ATTENTION, parameters.sinks, width(queries) / stored.head_size);
+
+    const ValueId y =
+        append(BP_OP_ATTENTION, shape(queries), {queries, keys, values}, {parameters.sinks});
+    last_node().cache = cache.index;
+    last_node().parameters.attention = {parameters.scale, parameters.soft_cap, parameters.window};
+    return y;
+}
+
+ValueId GraphBuilder::top_k(ValueId x, uint32_t count) {
+    const uint32_t most = std::min<uint32_t>(width(x), BP_MAX_TOP_K);
+    require(count >= 1 && count <= most, "top_k", "k is {}, not from 1 to {}", count, most);
+    require(width(x) <= 1 << 24, "top_k", "f32 cannot hold the indices of a row of {}", width(x));
+    const ValueId y = append(BP_OP_TOP_K, {shape(x).rows, 2 * count + 1}, {x});
+    last_node().parameters.top_k = {count};
+    return y;
+}
+
+// ---- What they share ---------------------------------------------------------------------------
+
+void GraphBuilder::check_shape(uint32_t op, ValueId x, bp_value expected) const {
+    require(shape(x).rows == expected.rows && width(x) == expected.width, operation_name(op),
+            "an input has {} elements for each {}, where {} for each {} are needed", width(x),
+            rows_name(shape(x)), expected.width, rows_name(expected));
+}
+
+// An optional vector that is absent passes.
+void GraphBuilder::check_vector(uint32_t op, WeightId w, uint32_t length) const {
+    if (w.index != BP_NONE) {
+        require(info(w).type == BP_TYPE_F32 && info(w).rows == 1 && info(w).columns == length,
+                operation_name(op), "{} is {} x {} of {}, where an f32 vector of {} is needed",
+                name(w), info(w).columns, info(w).rows, bp_traits(info(w).type).name, length);
+    }
+}
+
+void GraphBuilder::check_norm(uint32_t op, ValueId x, WeightId gain) const {
+    check_vector(op, gain, info(gain).columns);
+    require(is_multiple(width(x), info(gain).columns), operation_name(op),
+            "{} has {} elements, which do not divide a row of {}", name(gain), info(gain).columns,
+            width(x));
+}
+
+ValueId GraphBuilder::append(uint32_t op, bp_value result, std::initializer_list<ValueId> inputs,
+                             std::initializer_list<WeightId> weights) {
+    bp_node node{.op = op, .output = push(graph_.values, result), .cache = BP_NONE};
+    std::ranges::fill(node.inputs, BP_NONE);
+    std::ranges::fill(node.weights, BP_NONE);
+    std::ranges::transform(inputs, node.inputs, &ValueId::index);
+    std::ranges::transform(weights, node.weights, &WeightId::index);
+    graph_.nodes.push_back(node);
+    return {node.output};
+}
+
+} // namespace backplane

@@ -1,0 +1,117 @@
+// Graphs as the host owns and builds them. backplane/graph.h defines the operations.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backplane/graph.h"
+
+namespace backplane {
+
+struct GraphLimits {
+    uint32_t max_tokens = 1;
+    uint32_t max_selected = 1;
+    uint32_t max_sequences = 1;
+    uint32_t max_pages = 1; // of one sequence
+    uint32_t page_table_count = 1;
+};
+
+struct Graph {
+    GraphLimits limits;
+    std::vector<bp_node> nodes;
+    std::vector<bp_value> values;
+    std::vector<bp_weight_info> weights;
+    std::vector<std::string> weight_names; // parallel to `weights`
+    std::vector<bp_cache_info> caches;
+    std::vector<uint32_t> inputs;
+    std::vector<uint32_t> outputs;
+
+    // Valid until the graph changes.
+    bp_graph view() const;
+};
+
+// "matmul", "rms_norm", ...
+std::string_view operation_name(uint32_t op);
+
+// Places in the tables of a graph. One that is left empty stands for none.
+struct ValueId {
+    uint32_t index = BP_NONE;
+};
+struct WeightId {
+    uint32_t index = BP_NONE;
+};
+struct CacheId {
+    uint32_t index = BP_NONE;
+};
+
+struct RopeParameters {
+    uint32_t head_size = 0;
+    uint32_t pairing = BP_ROPE_ADJACENT;
+    float scale = 1;
+};
+
+struct AttentionParameters {
+    float scale = 1;
+    float soft_cap = 0;  // 0 for none
+    uint32_t window = 0; // 0 for none
+    WeightId sinks;
+};
+
+// Checks the shapes of each node as it is added, so that no plugin has to. Throws
+// std::invalid_argument, with the operation and the bad value.
+class GraphBuilder {
+public:
+    explicit GraphBuilder(const GraphLimits &limits = {}) : graph_{.limits = limits} {}
+
+    ValueId input(uint32_t width, uint32_t rows = BP_ROWS_TOKENS);
+    WeightId weight(std::string name, const bp_weight_info &info);
+    CacheId cache(const bp_cache_info &info);
+
+    // Returns the value's place among the outputs.
+    uint32_t output(ValueId x);
+
+    ValueId embed(WeightId table);
+    ValueId embed_positions(WeightId table);
+    ValueId select_rows(ValueId x);
+    ValueId slice(ValueId x, uint32_t offset, uint32_t count);
+    ValueId add(ValueId a, ValueId b);
+    ValueId multiply(ValueId a, ValueId b);
+    ValueId scale(ValueId x, float factor);
+    ValueId soft_cap(ValueId x, float limit);
+    ValueId rms_norm(ValueId x, WeightId gain, float epsilon);
+    ValueId layer_norm(ValueId x, WeightId gain, WeightId bias, float epsilon);
+    ValueId matmul(ValueId x, WeightId matrix, WeightId bias = {});
+    ValueId activation(ValueId x, uint32_t function);
+    ValueId gated_activation(ValueId gate, ValueId up, uint32_t function);
+    ValueId rope(ValueId x, WeightId frequencies, const RopeParameters &parameters);
+
+    // With empty `keys` and `values`, it reads what an earlier node stored.
+    ValueId attention(ValueId queries, ValueId keys, ValueId values, CacheId cache,
+                      const AttentionParameters &parameters);
+
+    ValueId top_k(ValueId x, uint32_t count);
+
+    uint32_t width(ValueId x) const { return shape(x).width; }
+    const Graph &graph() const { return graph_; }
+    Graph finish() { return std::move(graph_); }
+
+private:
+    bp_value shape(ValueId x) const { return graph_.values.at(x.index); }
+    const bp_weight_info &info(WeightId w) const { return graph_.weights.at(w.index); }
+    const std::string &name(WeightId w) const { return graph_.weight_names.at(w.index); }
+
+    void check_shape(uint32_t op, ValueId x, bp_value expected) const;
+    void check_vector(uint32_t op, WeightId w, uint32_t length) const;
+    void check_norm(uint32_t op, ValueId x, WeightId gain) const;
+
+    ValueId append(uint32_t op, bp_value result, std::initializer_list<ValueId> inputs,
+                   std::initializer_list<WeightId> weights = {});
+    bp_node &last_node() { return graph_.nodes.back(); }
+
+    Graph graph_;
+};
+
+} // namespace backplane

@@ -1,0 +1,114 @@
+#include "session.hpp"
+
+#include <cstring>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "backplane/helpers.h"
+
+namespace backplane {
+namespace {
+
+// Calls a function of the plugin, whose last parameter is a bp_error, and throws if it fails.
+template <typename Function, typename... Arguments>
+void call(const Device &device, std::string_view task, Function function, Arguments... arguments) {
+    bp_error error{};
+    if (const bp_status status = function(arguments..., &error); status != BP_OK) {
+        const std::string_view cause(error.message, strnlen(error.message, sizeof error.message));
+        throw DeviceError(status, device,
+                          fmt::format("cannot {}: {}", task,
+                                      cause.empty() ? "the plugin gave no reason" : cause));
+    }
+}
+
+bp_status read_weight(void *context, uint64_t offset, uint64_t size, void *destination,
+                      bp_error *error) noexcept {
+    try {
+        static_cast<WeightSource *>(context)->read(offset,
+                                                   {static_cast<std::byte *>(destination), size});
+        return BP_OK;
+    } catch (const std::exception &failure) {
+        return bp_fail(error, BP_FAILED, failure.what());
+    }
+}
+
+} // namespace
+
+DeviceError::DeviceError(bp_status status, const Device &device, const std::string &message)
+    : std::runtime_error(fmt::format("{} ({}) {}", device.id, device.plugin_name, message)),
+      status_(status), device_id_(device.id) {}
+
+std::optional<bp_memory_estimate> estimate_memory(const Device &device,
+                                                  std::span<const bp_graph> graphs) {
+    if (!device.plugin->estimate) {
+        return std::nullopt;
+    }
+    std::vector<const bp_graph *> pointers;
+    for (const bp_graph &graph : graphs) {
+        pointers.push_back(&graph);
+    }
+    bp_memory_estimate estimate{.struct_size = sizeof estimate};
+    call(device, "estimate its memory", device.plugin->estimate, device.handle, pointers.data(),
+         static_cast<uint32_t>(pointers.size()), &estimate);
+    return estimate;
+}
+
+Session::Session(Device device, uint32_t thread_count)
+    : device_(std::move(device)), handle_(nullptr, device_.plugin->close_session) {
+    const bp_session_options options{.struct_size = sizeof options, .thread_count = thread_count};
+    bp_session *session = nullptr;
+    call(device_, "open a session", device_.plugin->open_session, device_.handle, &options,
+         &session);
+    handle_.reset(session);
+}
+
+Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource source)
+    : state_(std::make_unique<State>(
+          State{std::move(source), {nullptr, session.device().plugin->destroy_weight}})) {
+    const Device &device = session.device();
+    const bp_weight_source offered{.struct_size = sizeof offered,
+                                   .name = state_->source.name.c_str(),
+                                   .context = &state_->source,
+                                   .read = read_weight,
+                                   .mapping = state_->source.mapping};
+    bp_weight *weight = nullptr;
+    call(device, "load " + state_->source.name, device.plugin->create_weight, session.handle(),
+         &info, &offered, &weight);
+    state_->handle.reset(weight);
+}
+
+Cache::Cache(const Session &session, const bp_cache_info &info)
+    : device_(session.device()), handle_(nullptr, device_.plugin->destroy_cache) {
+    if (!device_.plugin->create_cache) {
+        throw DeviceError(BP_UNSUPPORTED, device_, "cannot make a cache: the plugin has none");
+    }
+    bp_cache *cache = nullptr;
+    call(device_, "make a cache", device_.plugin->create_cache, session.handle(), &info, &cache);
+    handle_.reset(cache);
+}
+
+void Cache::copy_page(uint32_t from, uint32_t to) {
+    call(device_, "copy a page", device_.plugin->copy_page, handle(), from, to);
+}
+
+Program::Program(const Session &session, const bp_graph &graph, std::span<bp_weight *const> weights,
+                 std::span<bp_cache *const> caches)
+    : device_(session.device()), handle_(nullptr, device_.plugin->destroy_program) {
+    bp_program *program = nullptr;
+    call(device_, "compile a graph", device_.plugin->compile, session.handle(), &graph,
+         weights.data(), caches.data(), &program);
+    handle_.reset(program);
+}
+
+void Program::submit(const bp_step &step) {
+    call(device_, "start a step", device_.plugin->submit, handle_.get(), &step);
+}
+
+void Program::wait() {
+    if (device_.plugin->wait) {
+        call(device_, "finish a step", device_.plugin->wait, handle_.get());
+    }
+}
+
+} // namespace backplane

@@ -1,0 +1,105 @@
+// The objects of the plugin ABI, as C++ owns them. All can be moved, and none copied.
+//
+// The ABI fixes the order of destruction: programs, then weights and caches, then their session.
+// Members that are declared as session, weights, caches, programs get that right.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "device.hpp"
+
+namespace backplane {
+
+// A call into a plugin failed. what() names the device and what it was asked to do.
+class DeviceError : public std::runtime_error {
+public:
+    DeviceError(bp_status status, const Device &device, const std::string &message);
+
+    bp_status status() const { return status_; }
+    const std::string &device_id() const { return device_id_; }
+
+private:
+    bp_status status_;
+    std::string device_id_;
+};
+
+// What a session would take for these graphs; nothing if the plugin does not say.
+std::optional<bp_memory_estimate> estimate_memory(const Device &device,
+                                                  std::span<const bp_graph> graphs);
+
+template <typename Object>
+using PluginObject = std::unique_ptr<Object, void (*)(Object *)>;
+
+class Session {
+public:
+    // With 0 threads, the plugin chooses.
+    explicit Session(Device device, uint32_t thread_count = 0);
+
+    const Device &device() const { return device_; }
+    bp_session *handle() const { return handle_.get(); }
+
+private:
+    Device device_;
+    PluginObject<bp_session> handle_;
+};
+
+struct WeightSource {
+    std::string name;
+    std::function<void(uint64_t offset, std::span<std::byte> destination)> read; // may throw
+    const std::byte *mapping = nullptr;
+};
+
+class Weight {
+public:
+    // The plugin may use `source` for as long as the weight lives.
+    Weight(const Session &session, const bp_weight_info &info, WeightSource source);
+
+    bp_weight *handle() const { return state_->handle.get(); }
+
+private:
+    // On the heap, since the plugin holds the address of the source.
+    struct State {
+        WeightSource source;
+        PluginObject<bp_weight> handle;
+    };
+    std::unique_ptr<State> state_;
+};
+
+class Cache {
+public:
+    Cache(const Session &session, const bp_cache_info &info);
+
+    bp_cache *handle() const { return handle_.get(); }
+
+    // Takes effect after the steps submitted before it.
+    void copy_page(uint32_t from, uint32_t to);
+
+private:
+    Device device_;
+    PluginObject<bp_cache> handle_;
+};
+
+class Program {
+public:
+    // `weights` and `caches` run parallel to the graph's tables; those of no node may be null.
+    Program(const Session &session, const bp_graph &graph, std::span<bp_weight *const> weights,
+            std::span<bp_cache *const> caches);
+
+    // At most two steps may be submitted and not yet waited for.
+    void submit(const bp_step &step);
+
+    // Returns once the oldest step has delivered its outputs.
+    void wait();
+
+private:
+    Device device_;
+    PluginObject<bp_program> handle_;
+};
+
+} // namespace backplane

@@ -6,6 +6,8 @@
 #include "file_error.hpp"
 #include "foreign_file.hpp"
 #include "gguf.hpp"
+#include "huggingface/folder.hpp"
+#include "safetensors.hpp"
 
 namespace backplane {
 
@@ -23,6 +25,9 @@ const Tensor *Model::find_tensor(std::string_view name) const {
 }
 
 Model load_model(const std::filesystem::path &path, const LoadOptions &options) {
+    if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+        return huggingface::read_folder(path, options);
+    }
     const auto file = std::make_shared<const InputFile>(path, options.map);
     refuse_foreign_file(*file);
 
@@ -30,6 +35,10 @@ Model load_model(const std::filesystem::path &path, const LoadOptions &options) 
     const uint64_t magic_size = std::min<uint64_t>(file->size(), gguf_magic.size());
     if (gguf_magic.starts_with(file->read_text(0, magic_size))) {
         return read_gguf(file);
+    }
+    if (looks_like_safetensors(*file)) {
+        throw FileError(path, "a safetensors file holds only weights; name the folder that has it "
+                              "together with config.json and tokenizer.json");
     }
     throw FileError(path, "not a model in a known format; name a GGUF file or a Hugging Face "
                           "folder with config.json and safetensors weights");

@@ -12,17 +12,6 @@
 namespace backplane {
 namespace {
 
-constexpr std::string_view space_mark = "\u2581";
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-    std::string result;
-    for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {
-        result.append(text.substr(0, found)).append(to);
-        text.remove_prefix(found + from.size());
-    }
-    return result.append(text);
-}
-
 // Names the two bytes around a position.
 size_t byte_pair_at(std::string_view text, size_t position) {
     return size_t{static_cast<uint8_t>(text[position - 1])} << 8 |

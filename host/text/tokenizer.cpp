@@ -1,7 +1,6 @@
 #include "tokenizer.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <stdexcept>
 
 #include "file_error.hpp"
@@ -30,7 +29,8 @@ std::unique_ptr<SubwordModel> make_subword_model(const Metadata &metadata,
 
 std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vocabulary,
                                   std::optional<int32_t> eos) {
-    std::vector<int32_t> endings;
+    auto endings = metadata.find_array<int32_t>("tokenizer.ggml.eos_token_ids")
+                       .value_or(std::vector<int32_t>());
     const auto add = [&](std::optional<int32_t> id) {
         if (id) {
             endings.push_back(*id);
@@ -45,15 +45,6 @@ std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vo
         add(vocabulary.find(name, TokenType::control));
     }
     return endings;
-}
-
-// "<0x0A>" gives "\n".
-std::string decode_byte_token(std::string_view spelling) {
-    uint8_t byte = 0;
-    const bool is_well_formed =
-        spelling.size() == 6 && spelling.starts_with("<0x") &&
-        std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr == &spelling[5];
-    return is_well_formed ? std::string(1, static_cast<char>(byte)) : std::string(spelling);
 }
 
 } // namespace
@@ -121,7 +112,10 @@ std::string Tokenizer::piece(int32_t id) const {
     case TokenType::user_defined:
         return std::string(vocabulary.text(id));
     case TokenType::byte:
-        return decode_byte_token(vocabulary.text(id));
+        if (const auto byte = byte_of_token(vocabulary.text(id))) {
+            return {*byte};
+        }
+        return {};
     default:
         return {};
     }

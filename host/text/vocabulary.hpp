@@ -3,7 +3,7 @@
 
 #include "metadata.hpp"
 #include "string_index.hpp"
-#include "token_type.hpp"
+#include "token_spelling.hpp"
 
 namespace backplane {
 

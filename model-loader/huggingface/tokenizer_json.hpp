@@ -1,0 +1,13 @@
+// The vocabulary in a tokenizer.json.
+#pragma once
+
+#include "metadata.hpp"
+#include "tokenizer_pipeline.hpp"
+
+namespace backplane::huggingface {
+
+// Adds the kind of tokenizer, `token_count` tokens with their types, and merges or scores.
+Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
+                             Metadata &metadata);
+
+} // namespace backplane::huggingface

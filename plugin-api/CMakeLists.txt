@@ -5,3 +5,5 @@ target_include_directories(backplane_plugin_api INTERFACE
     "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
 include("${CMAKE_CURRENT_SOURCE_DIR}/BackplanePlugin.cmake")
+
+add_subdirectory(example)

@@ -1,0 +1,13 @@
+backplane_add_library(check
+    attention_cases.cpp
+    check_step.cpp
+    conformance.cpp
+    judge.cpp
+    matmul_cases.cpp
+    model_cases.cpp
+    random_data.cpp
+    reference.cpp
+    row_cases.cpp
+    step_cases.cpp
+    trial.cpp)
+target_link_libraries(backplane_check PUBLIC backplane_registry)

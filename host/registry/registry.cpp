@@ -1,6 +1,7 @@
 #include "registry.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 
 #include <fmt/core.h>

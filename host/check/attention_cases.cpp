@@ -1,0 +1,173 @@
+// Attention, and the paged cache behind it.
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "cases.hpp"
+
+namespace backplane::check {
+namespace {
+
+struct Layer {
+    uint32_t head_size = 64;
+    uint32_t cache_heads = 2;
+    uint32_t group_size = 2;
+    uint32_t window = 0;
+    float soft_cap = 0;
+    bool has_sinks = false;
+    uint32_t page_table = 0;
+
+    uint32_t query_heads() const { return cache_heads * group_size; }
+    float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
+};
+
+// Its inputs are the queries, the keys and the values, in that order.
+CacheId add_layer(Trial &trial, const Layer &layer) {
+    GraphBuilder &g = trial.builder();
+    const CacheId cache = trial.cache(layer.cache_heads, layer.head_size, layer.page_table);
+    const ValueId q = g.input(layer.query_heads() * layer.head_size);
+    const ValueId k = g.input(layer.cache_heads * layer.head_size);
+    const ValueId v = g.input(layer.cache_heads * layer.head_size);
+    const WeightId sinks = layer.has_sinks
+                               ? trial.vector(trial.random().normal(layer.query_heads(), 2, 2))
+                               : WeightId();
+    g.output(g.attention(q, k, v, cache, {layer.scale(), layer.soft_cap, layer.window, sinks}));
+    return cache;
+}
+
+void check_layer(Trial &trial, const Layer &layer) {
+    add_layer(trial, layer);
+    trial.compile();
+    trial.run_every_size();
+    trial.run_mixed_batches();
+}
+
+void check_long_context(Trial &trial) {
+    add_layer(trial, {.cache_heads = 1});
+    trial.compile();
+    Sequence deep;
+    Sequence shallow;
+    while (deep.length < 1500) {
+        trial.run(trial.step({{&deep, 128}}));
+    }
+    trial.run(trial.step({{&deep, 1}}));
+    trial.run(trial.step({{&shallow, 3}, {&deep, 1}}));
+    trial.run(trial.step({{&deep, 4}, {&shallow, 1}}));
+}
+
+void check_many_sequences(Trial &trial) {
+    add_layer(trial, {});
+    trial.compile();
+    std::vector<Sequence> sequences(Trial::default_limits.max_sequences);
+    for (const uint32_t most_tokens : {4, 4, 1, 1}) {
+        std::vector<Chunk> chunks;
+        for (const uint32_t i : trial.random().permutation(sequences.size())) {
+            chunks.push_back({&sequences[i], 1 + trial.random().below(most_tokens)});
+        }
+        trial.run(trial.step(chunks));
+    }
+}
+
+// Scores are multiples of 200, so exp overflows unless the largest is taken off first. Equal keys
+// give equal scores at any precision.
+void check_large_scores(Trial &trial) {
+    const Layer layer;
+    add_layer(trial, layer);
+    trial.compile();
+    trial.run_every_size([&](Step &step) {
+        std::vector<float> &queries = step.inputs[0];
+        std::vector<float> &keys = step.inputs[1];
+        for (size_t i = 0; i < queries.size(); ++i) {
+            queries[i] = i % layer.head_size == 0 ? trial.random().sign() * 40 : 0;
+        }
+        std::ranges::transform(keys, keys.begin(), [](float x) { return 40 * std::trunc(x / 3); });
+    });
+}
+
+// The pages' last owner left values in them that would swamp the new ones.
+void check_page_reuse(Trial &trial) {
+    add_layer(trial, {});
+    trial.compile();
+    trial.run_every_size([](Step &step) {
+        std::vector<float> &values = step.inputs[2];
+        std::ranges::transform(values, values.begin(), [](float x) { return 1000 * x; });
+    });
+    trial.run_mixed_batches();
+}
+
+void check_shared_pages(Trial &trial, uint32_t prefix_length) {
+    add_layer(trial, {});
+    add_layer(trial, {.head_size = 80, .page_table = 1});
+    trial.compile();
+    Sequence parent;
+    trial.run(trial.step({{&parent, prefix_length}}));
+    Sequence first = trial.fork(parent);
+    Sequence second = trial.fork(parent);
+    trial.run(trial.step({{&first, 1}, {&parent, 5}, {&second, 70}}));
+    trial.run(trial.step({{&parent, 1}, {&first, 1}, {&second, 1}}));
+}
+
+void check_copy_behind_a_step(Trial &trial) {
+    add_layer(trial, {});
+    trial.compile();
+    Sequence parent;
+    trial.submit(trial.step({{&parent, 100}}));
+    Sequence child = trial.fork(parent);
+    trial.submit(trial.step({{&child, 2}, {&parent, 1}}));
+    trial.wait();
+    trial.wait();
+}
+
+void check_read_only(Trial &trial) {
+    GraphBuilder &g = trial.builder();
+    const Layer layer;
+    const CacheId cache = add_layer(trial, layer);
+    const ValueId queries = g.input(3 * layer.cache_heads * layer.head_size);
+    g.output(g.attention(queries, {}, {}, cache, {.scale = layer.scale(), .window = 50}));
+    trial.compile();
+    trial.run_every_size();
+    trial.run_mixed_batches();
+}
+
+void check_two_page_tables(Trial &trial) {
+    add_layer(trial, {.window = 40, .page_table = 1});
+    add_layer(trial, {.head_size = 128, .cache_heads = 1});
+    trial.compile();
+    trial.run_every_size();
+    trial.run_mixed_batches();
+}
+
+} // namespace
+
+void add_attention_cases(Cases &cases) {
+    const auto add = [&](const std::string &name, const Layer &layer) {
+        cases.add("attention " + name, [=](Trial &trial) { check_layer(trial, layer); });
+    };
+    for (const uint32_t head_size : {8, 64, 80, 128, 256}) {
+        for (const uint32_t group_size : {1, 3, 4, 8}) {
+            const uint32_t cache_heads = head_size * group_size > 256 ? 1 : 3;
+            add(fmt::format("head {}, {} groups of {}", head_size, cache_heads, group_size),
+                {head_size, cache_heads, group_size});
+        }
+    }
+    for (const uint32_t window : {1, 7, 64, 100}) {
+        add(fmt::format("window {}", window), {.window = window});
+    }
+    add("soft cap", {.soft_cap = 1.5F});
+    add("sinks", {.has_sinks = true});
+    add("window, soft cap and sinks",
+        {.head_size = 80, .group_size = 3, .window = 70, .soft_cap = 2, .has_sinks = true});
+
+    cases.add("attention long context", check_long_context);
+    cases.add("attention many sequences", check_many_sequences);
+    cases.add("attention large scores", check_large_scores);
+    cases.add("attention page reuse", check_page_reuse);
+    cases.add("attention shared pages", [](Trial &trial) { check_shared_pages(trial, 128); });
+    cases.add("attention copy_page", [](Trial &trial) { check_shared_pages(trial, 100); });
+    cases.add("attention copy_page behind a step in flight", check_copy_behind_a_step);
+    cases.add("attention read only", check_read_only);
+    cases.add("attention two page tables", check_two_page_tables);
+}
+
+} // namespace backplane::check

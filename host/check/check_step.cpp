@@ -1,0 +1,53 @@
+#include "check_step.hpp"
+
+#include <utility>
+
+namespace backplane::check {
+namespace {
+
+// Volatile, or the compiler drops stores to memory that is about to be freed.
+template <typename Element>
+void wipe(std::vector<Element> &elements) {
+    for (volatile Element &element : elements) {
+        element = 0;
+    }
+}
+
+} // namespace
+
+LentStep::LentStep(Step step, std::vector<float *> outputs)
+    : step_(std::move(step)), outputs_(std::move(outputs)) {
+    for (const std::vector<float> &input : step_.inputs) {
+        inputs_.push_back(input.data());
+    }
+}
+
+LentStep::~LentStep() {
+    wipe(step_.tokens);
+    wipe(step_.positions);
+    wipe(step_.sequences);
+    wipe(step_.selected);
+    wipe(step_.page_tables);
+    wipe(step_.output_rows);
+    for (std::vector<float> &input : step_.inputs) {
+        wipe(input);
+    }
+}
+
+bp_step LentStep::view() const {
+    return {.struct_size = sizeof(bp_step),
+            .token_count = static_cast<uint32_t>(step_.tokens.size()),
+            .sequence_count = step_.sequence_count,
+            .selected_count = static_cast<uint32_t>(step_.selected.size()),
+            .page_stride = step_.page_stride,
+            .tokens = step_.tokens.data(),
+            .positions = step_.positions.data(),
+            .sequences = step_.sequences.data(),
+            .selected = step_.selected.data(),
+            .page_tables = step_.page_tables.data(),
+            .inputs = inputs_.data(),
+            .output_rows = step_.output_rows.data(),
+            .outputs = outputs_.data()};
+}
+
+} // namespace backplane::check

@@ -1,0 +1,122 @@
+#include "judge.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include <fmt/core.h>
+
+#include "random_data.hpp"
+
+namespace backplane::check {
+namespace {
+
+// The error of a shorter row is mostly luck: its exact elements may all happen to be near zero.
+constexpr size_t shortest_row_judged_alone = 32;
+
+double node_tolerance(const Graph &graph, const bp_node &node) {
+    switch (node.op) {
+    case BP_OP_MATMUL:
+        return is_quantized(graph.weights[node.weights[0]].type) ? BP_TOLERANCE_QUANTIZED_MATMUL
+                                                                 : BP_TOLERANCE_FLOAT_MATMUL;
+    case BP_OP_ROPE:
+        return BP_TOLERANCE_ROPE;
+    case BP_OP_ATTENTION:
+        return BP_TOLERANCE_ATTENTION;
+    default:
+        return BP_TOLERANCE_ELEMENTWISE;
+    }
+}
+
+} // namespace
+
+double tolerance(const Graph &graph, uint32_t value) {
+    std::set<uint32_t> sources = {value};
+    std::set<uint32_t> caches_read;
+    double squares = 0;
+    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+        if (sources.contains(node->output)) {
+            squares += std::pow(node_tolerance(graph, *node), 2);
+            sources.insert(std::begin(node->inputs), std::end(node->inputs));
+            caches_read.insert(node->cache);
+        } else if (node->op == BP_OP_ATTENTION && caches_read.contains(node->cache)) {
+            sources.insert({node->inputs[1], node->inputs[2]});
+        }
+    }
+    return std::sqrt(squares);
+}
+
+void Judge::Squares::add(double actual, double expected) {
+    error += (actual - expected) * (actual - expected);
+    exact += expected * expected;
+}
+
+Judge::Judge(const Graph &graph, uint32_t value)
+    : node_(*std::ranges::find(graph.nodes, value, &bp_node::output)),
+      reads_exact_input_(std::ranges::count(graph.inputs, node_.inputs[0]) > 0),
+      tolerance_(tolerance(graph, value)) {}
+
+void Judge::compare(std::span<const float> actual, const std::vector<Matrix> &exact,
+                    const std::string &step_name) {
+    const Matrix &expected = exact[node_.output];
+    for (size_t r = 0; r < actual.size() / expected.width; ++r) {
+        const std::span row = actual.subspan(r * expected.width, expected.width);
+        const std::string where = fmt::format("row {} of {}", r, step_name);
+        Squares squares;
+        if (node_.op == BP_OP_TOP_K) {
+            squares = top_k_squares(row, expected.row(r), exact[node_.inputs[0]].row(r), where);
+        } else {
+            for (size_t i = 0; i < row.size(); ++i) {
+                squares.add(row[i], expected.row(r)[i]);
+            }
+        }
+        if (row.size() >= shortest_row_judged_alone || !std::isfinite(squares.error)) {
+            judge(squares, where);
+        } else {
+            short_rows_.error += squares.error;
+            short_rows_.exact += squares.exact;
+        }
+    }
+}
+
+double Judge::finish() {
+    judge(short_rows_, "all rows together");
+    return worst_share_;
+}
+
+// Where the input has errors of its own, near ties may fall either way. Each reported element must
+// then be close both to the exact one of its rank and to the exact one at its index.
+Judge::Squares Judge::top_k_squares(std::span<const float> actual, std::span<const double> expected,
+                                    std::span<const double> input, const std::string &where) const {
+    const size_t k = node_.parameters.top_k.count;
+    Squares squares;
+    for (size_t i = 0; i < k; ++i) {
+        const double index = actual[i];
+        const bool is_new_index = index >= 0 && index < static_cast<double>(input.size()) &&
+                                  index == std::floor(index) &&
+                                  std::ranges::count(actual.first(i), actual[i]) == 0;
+        if (!is_new_index || (reads_exact_input_ && index != expected[i])) {
+            throw Mismatch(fmt::format("top_k, {}: place {} has index {}, not {}", where, i, index,
+                                       expected[i]));
+        }
+        squares.add(actual[k + i], expected[k + i]);
+        squares.add(actual[k + i], input[static_cast<size_t>(index)]);
+    }
+    squares.add(actual[2 * k], expected[2 * k]);
+    return squares;
+}
+
+void Judge::judge(const Squares &squares, const std::string &where) {
+    if (!std::isfinite(squares.error)) {
+        throw Mismatch(fmt::format("{}, {}: an element is not finite, or was never written",
+                                   operation_name(node_.op), where));
+    }
+    const double error = squares.error == 0 ? 0 : std::sqrt(squares.error / squares.exact);
+    if (error > tolerance_) {
+        throw Mismatch(fmt::format("{}, {}: the error is {:.2e}, and the tolerance {:.2e}",
+                                   operation_name(node_.op), where, error, tolerance_));
+    }
+    worst_share_ = std::max(worst_share_, error / tolerance_);
+}
+
+} // namespace backplane::check

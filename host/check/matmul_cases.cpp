@@ -1,0 +1,161 @@
+// Matmuls of every weight type, and the ways in which a weight can reach a plugin.
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "cases.hpp"
+
+namespace backplane::check {
+namespace {
+
+using Mapping = MatrixOptions::Mapping;
+
+struct Shape {
+    uint32_t columns;
+    uint32_t rows;
+};
+
+// The last has rows that are long enough to be judged one by one, and serves the other cases.
+std::vector<Shape> awkward_shapes(bp_type type) {
+    switch (bp_traits(type).block_length) {
+    case 1:
+        return {{7, 3}, {515, 1}, {64, 172}, {256, 64}, {172, 37}};
+    case 32:
+        return {{32, 3}, {544, 1}, {64, 172}, {256, 64}, {160, 37}};
+    default:
+        return {{256, 3}, {1280, 1}, {256, 172}, {512, 64}, {768, 37}};
+    }
+}
+
+void compile_matmul(Trial &trial, bp_type type, Shape shape, MatrixOptions options = {},
+                    const GraphLimits &limits = Trial::default_limits) {
+    GraphBuilder &g = trial.builder();
+    g.output(
+        g.matmul(g.input(shape.columns), trial.matrix(type, shape.columns, shape.rows, options)));
+    trial.compile(limits);
+}
+
+void check_bias(Trial &trial, bp_type type, Shape shape) {
+    GraphBuilder &g = trial.builder();
+    const WeightId matrix = trial.matrix(type, shape.columns, shape.rows);
+    g.output(g.matmul(g.input(shape.columns), matrix, trial.bias(shape.rows)));
+    trial.compile();
+    trial.run_every_size();
+}
+
+// Rows of zeros have no scale to quantize by, and no row's scale suits its neighbours.
+void check_uneven_rows(Trial &trial, bp_type type, Shape shape) {
+    compile_matmul(trial, type, shape);
+    trial.run_every_size([&](Step &step) {
+        constexpr float sizes[] = {100, 0, 0.02F, 1};
+        for (size_t i = 0; i < step.inputs[0].size(); ++i) {
+            step.inputs[0][i] *= sizes[i / shape.columns % std::size(sizes)];
+        }
+    });
+}
+
+// Each block of the input has one value, so all its quants are the largest too. Sums of 16 bits
+// overflow on that.
+void check_extreme_quants(Trial &trial, bp_type type) {
+    compile_matmul(trial, type, {1024, 40}, {.quants = Quants::extreme});
+    trial.run_every_size([&](Step &step) {
+        const size_t block = bp_traits(type).block_length;
+        for (size_t i = 0; i < step.inputs[0].size(); i += block) {
+            std::fill_n(&step.inputs[0][i], block, trial.random().sign());
+        }
+    });
+}
+
+// Large enough to be split among threads, tiles and workgroups in every direction.
+void check_large(Trial &trial, bp_type type, Shape shape, uint32_t max_tokens) {
+    compile_matmul(trial, type, shape, {},
+                   {.max_tokens = max_tokens, .max_selected = 1, .max_pages = 8});
+    Sequence sequence;
+    for (const uint32_t token_count : {max_tokens, 1U, 4U}) {
+        trial.run(trial.step({{&sequence, token_count}}));
+    }
+}
+
+void check_tied_embedding(Trial &trial, bp_type type, Shape shape) {
+    GraphBuilder &g = trial.builder();
+    const WeightId table = trial.matrix(type, shape.columns, shape.rows);
+    g.output(g.embed(table));
+    g.output(g.matmul(g.input(shape.columns), table));
+    trial.compile();
+    trial.run_every_size();
+}
+
+// By the time that the second program is compiled, the weight may have been repacked or merged
+// with its neighbour for the first.
+void check_two_programs(Trial &trial, bp_type type, Shape shape, bool second_embeds) {
+    GraphBuilder &g = trial.builder();
+    const WeightId shared =
+        trial.matrix(type, shape.columns, shape.rows, {.mapping = Mapping::none});
+    const ValueId x = g.input(shape.columns);
+    g.output(g.matmul(x, trial.matrix(type, shape.columns, 48)));
+    g.output(g.matmul(x, shared));
+    const size_t first = trial.compile();
+    Sequence sequence;
+    trial.run(trial.step({{&sequence, 9}}));
+
+    g.output(second_embeds ? g.embed(shared) : g.matmul(g.input(shape.columns), shared));
+    const size_t second = trial.compile();
+    for (const uint32_t token_count : {1, 33}) {
+        for (const size_t program : {second, first}) {
+            trial.use(program);
+            trial.run(trial.step({{&sequence, token_count}}));
+        }
+    }
+}
+
+void add_type_cases(Cases &cases, bp_type type) {
+    const auto add = [&](const std::string &what, const std::function<void(Trial &)> &check) {
+        cases.add(fmt::format("matmul {} {}", type_name(type), what), check);
+    };
+    const auto add_plain = [&](const std::string &what, Shape shape, MatrixOptions options) {
+        add(what, [=](Trial &trial) {
+            compile_matmul(trial, type, shape, options);
+            trial.run_every_size();
+        });
+    };
+
+    for (const Shape shape : awkward_shapes(type)) {
+        add_plain(fmt::format("{} x {}", shape.columns, shape.rows), shape, {});
+    }
+
+    const Shape shape = awkward_shapes(type).back();
+    constexpr uint32_t in_place = BP_WEIGHT_KEEP_IN_PLACE;
+    add_plain("not mapped", shape, {.mapping = Mapping::none});
+    add_plain("misaligned", shape, {.mapping = Mapping::misaligned});
+    add_plain("in place", shape, {.hints = in_place});
+    add_plain("in place, misaligned", shape, {.mapping = Mapping::misaligned, .hints = in_place});
+    add_plain("in place, not mapped", shape, {.mapping = Mapping::none, .hints = in_place});
+
+    add("with bias", [=](Trial &trial) { check_bias(trial, type, shape); });
+    add("uneven rows", [=](Trial &trial) { check_uneven_rows(trial, type, shape); });
+    add("tied to embed", [=](Trial &trial) { check_tied_embedding(trial, type, shape); });
+    add("in two programs", [=](Trial &trial) { check_two_programs(trial, type, shape, false); });
+    add("then embed in another program",
+        [=](Trial &trial) { check_two_programs(trial, type, shape, true); });
+    if (is_quantized(type)) {
+        add("extreme quants", [=](Trial &trial) { check_extreme_quants(trial, type); });
+    }
+
+    // The reference is slow, so only the commonest types get the largest shape.
+    if (type == BP_TYPE_F16 || type == BP_TYPE_Q8_0 || type == BP_TYPE_Q4_K) {
+        add("large 4096 x 1030",
+            [=](Trial &trial) { check_large(trial, type, {4096, 1030}, 300); });
+    } else {
+        add("large 4352 x 270", [=](Trial &trial) { check_large(trial, type, {4352, 270}, 140); });
+    }
+}
+
+} // namespace
+
+void add_matmul_cases(Cases &cases) {
+    for (const bp_type type : weight_types) {
+        add_type_cases(cases, type);
+    }
+}
+
+} // namespace backplane::check

@@ -1,0 +1,341 @@
+#include "trial.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <fmt/core.h>
+
+#include "backplane/helpers.h"
+
+namespace backplane::check {
+namespace {
+
+constexpr uint32_t page_count = 64;
+
+// Outputs start out as this, and so do the rows after them, which must stay that way.
+constexpr float unwritten = std::numeric_limits<float>::quiet_NaN();
+
+// Each table numbers the pages differently, which shows up a plugin that reads the wrong one.
+uint32_t page_in_table(uint32_t page, uint32_t table) {
+    return (page + table) % page_count;
+}
+
+// The first position that a token can see through a page table; past all, if nothing uses the
+// table.
+uint32_t first_visible(const Graph &graph, uint32_t table, uint32_t position) {
+    uint32_t first = UINT32_MAX;
+    for (const bp_node &node : graph.nodes) {
+        if (node.op == BP_OP_ATTENTION && graph.caches[node.cache].page_table == table) {
+            const uint32_t window = node.parameters.attention.window;
+            first = std::min(first, window == 0 || position < window ? 0 : position + 1 - window);
+        }
+    }
+    return first;
+}
+
+uint32_t vocabulary_size(const Graph &graph) {
+    for (const bp_node &node : graph.nodes) {
+        if (node.op == BP_OP_EMBED && !(node.flags & BP_EMBED_BY_POSITION)) {
+            return graph.weights[node.weights[0]].rows;
+        }
+    }
+    return 1;
+}
+
+uint32_t row_count(const bp_value &value, const Step &step) {
+    return value.rows == BP_ROWS_SELECTED ? step.selected.size() : step.tokens.size();
+}
+
+// The best index in each row of the last top-k node: the device's own, wherever it delivered one.
+std::vector<int32_t> choices_of(const Graph &graph, const std::vector<Matrix> &exact,
+                                const Step &step, const std::vector<std::vector<float>> &outputs) {
+    const auto node =
+        std::ranges::find(graph.nodes.rbegin(), graph.nodes.rend(), BP_OP_TOP_K, &bp_node::op);
+    if (node == graph.nodes.rend()) {
+        return {};
+    }
+    const Matrix &best = exact[node->output];
+    const size_t port = std::ranges::find(graph.outputs, node->output) - graph.outputs.begin();
+    std::vector<int32_t> choices(best.rows);
+    for (size_t r = 0; r < best.rows; ++r) {
+        const bool is_delivered = port < outputs.size() && r < step.output_rows[port];
+        choices[r] =
+            static_cast<int32_t>(is_delivered ? outputs[port][r * best.width] : best.row(r)[0]);
+    }
+    return choices;
+}
+
+} // namespace
+
+Trial::Trial(const Device &device, uint32_t thread_count, std::string_view seed)
+    : random_(seed), free_pages_(random_.permutation(page_count)), session_(device, thread_count) {}
+
+// ---- Weights and caches ------------------------------------------------------------------------
+
+WeightId Trial::matrix(bp_type type, uint32_t columns, uint32_t rows, MatrixOptions options) {
+    const bp_weight_info info = {type, columns, rows, 1, options.hints};
+    WeightData data = {.storage = random_.matrix(info, options.quants),
+                       .is_mapped = options.mapping != MatrixOptions::Mapping::none};
+    if (options.mapping == MatrixOptions::Mapping::misaligned) {
+        data.storage.insert(data.storage.begin(), std::byte());
+        data.offset = 1;
+    }
+    return add_weight(info, std::move(data));
+}
+
+WeightId Trial::vector(const std::vector<float> &elements) {
+    const std::span bytes = std::as_bytes(std::span(elements));
+    return add_weight({BP_TYPE_F32, static_cast<uint32_t>(elements.size()), 1, 1},
+                      {.storage = {bytes.begin(), bytes.end()}, .is_mapped = random_.sign() > 0});
+}
+
+WeightId Trial::frequencies(uint32_t pair_count) {
+    std::vector<float> table(pair_count);
+    for (uint32_t i = 0; i < pair_count; ++i) {
+        table[i] = std::pow(10000.0, -static_cast<double>(i) / pair_count);
+    }
+    return vector(table);
+}
+
+CacheId Trial::cache(uint32_t head_count, uint32_t head_size, uint32_t page_table) {
+    return builder_.cache(
+        {BP_CACHE_ATTENTION, BP_TYPE_F16, head_count, head_size, page_count, page_table});
+}
+
+WeightId Trial::add_weight(const bp_weight_info &info, WeightData data) {
+    weight_data_.push_back(std::move(data));
+    return builder_.weight(fmt::format("weight {}", weight_data_.size() - 1), info);
+}
+
+bp_weight *Trial::load_weight(uint32_t index) {
+    if (!weights_.contains(index)) {
+        const bp_weight_info &info = builder_.graph().weights[index];
+        const WeightData &data = weight_data_[index];
+        const std::span bytes = std::span(data.storage).subspan(data.offset);
+        const uint64_t row_bytes = bp_row_bytes(info.type, info.columns);
+        const auto read = [=](uint64_t offset, std::span<std::byte> destination) {
+            if (offset % row_bytes != 0 || destination.size() % row_bytes != 0 ||
+                offset > bytes.size() || destination.size() > bytes.size() - offset) {
+                throw Mismatch(fmt::format("{} bytes from {} on are not whole rows of the weight",
+                                           destination.size(), offset));
+            }
+            std::ranges::copy(bytes.subspan(offset, destination.size()), destination.begin());
+        };
+        reference_.set_weight(index, info, bytes);
+        weights_.try_emplace(index, session_, info,
+                             WeightSource{builder_.graph().weight_names[index], read,
+                                          data.is_mapped ? bytes.data() : nullptr});
+    }
+    return weights_.at(index).handle();
+}
+
+// ---- Programs ----------------------------------------------------------------------------------
+
+Graph Trial::take_new_part() {
+    const size_t first_value = programs_.empty() ? 0 : programs_.back().graph.values.size();
+    const auto is_old = [&](uint32_t value) { return value < first_value; };
+    Graph part = builder_.graph();
+    std::erase_if(part.nodes, [&](const bp_node &node) { return is_old(node.output); });
+    std::erase_if(part.inputs, is_old);
+    std::erase_if(part.outputs, is_old);
+    return part;
+}
+
+size_t Trial::compile(const GraphLimits &limits) {
+    Graph graph = take_new_part();
+    graph.limits = limits;
+    const bp_graph view = graph.view();
+    for (const bp_node &node : graph.nodes) {
+        if (!session_.device().supports(view, node)) {
+            throw Unsupported(fmt::format("it declines a node of {}", operation_name(node.op)));
+        }
+    }
+    estimate_memory(session_.device(), {&view, 1}); // any figure will do, but a failure will not
+
+    std::vector<bp_weight *> weights(graph.weights.size());
+    std::vector<bp_cache *> caches(graph.caches.size());
+    for (const bp_node &node : graph.nodes) {
+        for (const uint32_t index : node.weights) {
+            if (index != BP_NONE) {
+                weights[index] = load_weight(index);
+            }
+        }
+        if (node.cache != BP_NONE) {
+            const auto made = caches_.try_emplace(node.cache, session_, graph.caches[node.cache]);
+            caches[node.cache] = made.first->second.handle();
+        }
+    }
+
+    std::vector<Judge> judges;
+    for (const uint32_t value : graph.outputs) {
+        judges.emplace_back(graph, value);
+    }
+    // The plugin gets a graph that is gone afterwards, and the program keeps a copy.
+    current_ = &programs_.emplace_back(CheckedProgram{
+        .graph = graph, .judges = judges, .program = Program(session_, view, weights, caches)});
+    return programs_.size() - 1;
+}
+
+// ---- Sequences and their pages -----------------------------------------------------------------
+
+uint32_t Trial::take_page() {
+    const uint32_t page = free_pages_.at(free_pages_.size() - 1);
+    free_pages_.pop_back();
+    return page;
+}
+
+Sequence Trial::fork(const Sequence &parent) {
+    Sequence child = parent;
+    if (parent.length % BP_PAGE_TOKENS != 0) {
+        child.pages.back() = take_page();
+        for (auto &[index, cache] : caches_) {
+            const uint32_t table = builder_.graph().caches[index].page_table;
+            const uint32_t from = page_in_table(parent.pages.back(), table);
+            const uint32_t to = page_in_table(child.pages.back(), table);
+            cache.copy_page(from, to);
+            if (current_->in_flight.empty()) {
+                reference_.copy_page(index, from, to);
+            } else {
+                current_->in_flight.back().copies_after.push_back({index, from, to});
+            }
+        }
+    }
+    return child;
+}
+
+void Trial::release(Sequence &sequence) {
+    free_pages_.insert(free_pages_.end(), sequence.pages.begin(), sequence.pages.end());
+    sequence = {};
+}
+
+// Entries that no token can see name a page that does not exist.
+void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
+    const Graph &graph = current_->graph;
+    for (const auto &[sequence, token_count] : chunks) {
+        const uint32_t needed = (sequence->length + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS;
+        step.page_stride = std::max(step.page_stride, needed);
+        while (!caches_.empty() && sequence->pages.size() < needed) {
+            sequence->pages.push_back(take_page());
+        }
+    }
+    for (uint32_t table = 0; table < graph.limits.page_table_count; ++table) {
+        for (const auto &[sequence, token_count] : chunks) {
+            const uint32_t first = first_visible(graph, table, sequence->length - token_count);
+            for (uint32_t i = 0; i < step.page_stride; ++i) {
+                const bool is_seen = i >= first / BP_PAGE_TOKENS && i < sequence->pages.size();
+                step.page_tables.push_back(is_seen ? page_in_table(sequence->pages[i], table)
+                                                   : BP_NONE);
+            }
+        }
+    }
+}
+
+// ---- Steps -------------------------------------------------------------------------------------
+
+Step Trial::step(const std::vector<Chunk> &chunks) {
+    const Graph &graph = current_->graph;
+    Step step;
+    for (const auto &[sequence, token_count] : chunks) {
+        for (uint32_t i = 0; i < token_count; ++i) {
+            step.tokens.push_back(static_cast<int32_t>(random_.below(vocabulary_size(graph))));
+            step.positions.push_back(sequence->length++);
+            step.sequences.push_back(step.sequence_count);
+        }
+        ++step.sequence_count;
+    }
+    fill_page_tables(step, chunks);
+
+    step.selected = random_.permutation(step.tokens.size());
+    step.selected.resize(std::min<size_t>(step.selected.size(), graph.limits.max_selected));
+    for (const uint32_t value : graph.inputs) {
+        const bp_value &shape = graph.values[value];
+        step.inputs.push_back(random_.normal(size_t{row_count(shape, step)} * shape.width));
+    }
+    step.output_rows.assign(graph.outputs.size(), UINT32_MAX);
+    return step;
+}
+
+void Trial::submit(Step step) {
+    const Graph &graph = current_->graph;
+    Submission &submission = current_->in_flight.emplace_back();
+    std::vector<float *> outputs;
+    for (size_t port = 0; port < graph.outputs.size(); ++port) {
+        const bp_value &shape = graph.values[graph.outputs[port]];
+        const size_t rows = row_count(shape, step);
+        step.output_rows[port] = std::min<size_t>(step.output_rows[port], rows);
+        outputs.push_back(
+            submission.outputs.emplace_back((rows + 1) * shape.width, unwritten).data());
+    }
+    submission.step = step;
+    current_->program.submit(LentStep(std::move(step), outputs).view());
+}
+
+void Trial::wait() {
+    const Graph &graph = current_->graph;
+    current_->program.wait();
+    auto [step, outputs, copies_after] = std::move(current_->in_flight.front());
+    current_->in_flight.pop_front();
+
+    for (int32_t &token : step.tokens) {
+        token = token < 0 ? current_->choices.at(BP_PREVIOUS_CHOICE(token)) : token;
+    }
+    const std::vector<Matrix> exact = reference_.run(graph, LentStep(step).view());
+    for (const auto &[cache, from, to] : copies_after) {
+        reference_.copy_page(cache, from, to);
+    }
+
+    const std::string name = fmt::format("a step of {} tokens from position {}", step.tokens.size(),
+                                         step.positions.front());
+    for (size_t port = 0; port < outputs.size(); ++port) {
+        const std::span<const float> output = outputs[port];
+        const size_t wanted = step.output_rows[port] * exact[graph.outputs[port]].width;
+        if (!std::ranges::all_of(output.subspan(wanted), [](float x) { return std::isnan(x); })) {
+            throw Mismatch(fmt::format("output {} of {} was written past the {} rows asked for",
+                                       port, name, step.output_rows[port]));
+        }
+        current_->judges[port].compare(output.first(wanted), exact, name);
+    }
+    current_->choices = choices_of(graph, exact, step, outputs);
+}
+
+void Trial::run(Step step) {
+    submit(std::move(step));
+    wait();
+}
+
+void Trial::run_every_size(const std::function<void(Step &)> &adjust) {
+    Sequence sequence;
+    // Small steps follow large ones, and so meet what those left in scratch memory.
+    for (const uint32_t token_count : {1, 2, 133, 3, 70, 4, 33, 5, 17, 8, 16, 9, 1}) {
+        Step next = step({{&sequence, token_count}});
+        if (adjust) {
+            adjust(next);
+        }
+        run(std::move(next));
+    }
+    release(sequence);
+}
+
+void Trial::run_mixed_batches() {
+    Sequence a;
+    Sequence b;
+    Sequence c;
+    Sequence d;
+    run(step({{&a, 63}, {&b, 1}, {&c, 5}}));
+    run(step({{&b, 70}, {&a, 1}, {&d, 2}, {&c, 1}}));
+    run(step({{&a, 1}, {&b, 1}, {&c, 1}, {&d, 1}}));
+    run(step({{&d, 1}, {&b, 1}, {&a, 17}}));
+}
+
+double Trial::finish() {
+    double worst = 0;
+    for (CheckedProgram &program : programs_) {
+        for (Judge &judge : program.judges) {
+            worst = std::max(worst, judge.finish());
+        }
+    }
+    return worst;
+}
+
+} // namespace backplane::check

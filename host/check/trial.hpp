@@ -1,0 +1,140 @@
+// What one case works with: a session on the device and the reference, which get the same weights,
+// graphs and steps. A case builds a graph, compiles it and runs steps; any difference throws.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <stdexcept>
+#include <vector>
+
+#include "check_step.hpp"
+#include "graph.hpp"
+#include "judge.hpp"
+#include "random_data.hpp"
+#include "reference.hpp"
+#include "session.hpp"
+
+namespace backplane::check {
+
+// The device declined a node.
+class Unsupported : public std::runtime_error {
+public:
+    using std::runtime_error::runtime_error;
+};
+
+struct MatrixOptions {
+    enum class Mapping { aligned, misaligned, none };
+
+    Quants quants = Quants::random;
+    Mapping mapping = Mapping::aligned;
+    uint32_t hints = 0;
+};
+
+struct Sequence {
+    uint32_t length = 0;
+    std::vector<uint32_t> pages;
+};
+
+// The next tokens of a sequence.
+struct Chunk {
+    Sequence *sequence;
+    uint32_t token_count;
+};
+
+class Trial {
+public:
+    static constexpr GraphLimits default_limits = {.max_tokens = 133,
+                                                   .max_selected = 133,
+                                                   .max_sequences = 33,
+                                                   .max_pages = 40,
+                                                   .page_table_count = 2};
+
+    Trial(const Device &device, uint32_t thread_count, std::string_view seed);
+
+    GraphBuilder &builder() { return builder_; }
+    Random &random() { return random_; }
+
+    WeightId matrix(bp_type type, uint32_t columns, uint32_t rows, MatrixOptions options = {});
+    WeightId vector(const std::vector<float> &elements);
+    WeightId gain(uint32_t length) { return vector(random_.normal(length, 1, 0.2F)); }
+    WeightId bias(uint32_t length) { return vector(random_.normal(length, 0, 0.5F)); }
+    WeightId frequencies(uint32_t pair_count);
+    CacheId cache(uint32_t head_count, uint32_t head_size, uint32_t page_table = 0);
+
+    // Makes a program of the nodes, inputs and outputs added since the last, and returns its
+    // number. Steps go to that program, until `use` names another.
+    size_t compile(const GraphLimits &limits = default_limits);
+    void use(size_t program) { current_ = &programs_.at(program); }
+
+    // Lengthens the sequences, and returns a step with random tokens and inputs that selects every
+    // row, in random order, and wants every output.
+    Step step(const std::vector<Chunk> &chunks);
+
+    void submit(Step step);
+    void wait();
+    void run(Step step);
+
+    // Runs one sequence through steps of all the sizes at which kernels change paths.
+    void run_every_size(const std::function<void(Step &)> &adjust = {});
+
+    // Runs steps in which some sequences prefill while others decode.
+    void run_mixed_batches();
+
+    // A sequence that shares the full pages of `parent`, and has a copy of its last.
+    Sequence fork(const Sequence &parent);
+
+    // The next sequences to need pages get these.
+    void release(Sequence &sequence);
+
+    // Returns the largest error of the case as a share of its tolerance.
+    double finish();
+
+private:
+    struct WeightData {
+        std::vector<std::byte> storage;
+        size_t offset = 0; // of the first byte in `storage`
+        bool is_mapped = true;
+    };
+
+    struct PageCopy {
+        uint32_t cache;
+        uint32_t from;
+        uint32_t to;
+    };
+
+    // The reference runs a step only when it is waited for, so later copies wait with it.
+    struct Submission {
+        Step step;
+        std::vector<std::vector<float>> outputs;
+        std::vector<PageCopy> copies_after;
+    };
+
+    struct CheckedProgram {
+        Graph graph;
+        std::vector<Judge> judges;
+        std::deque<Submission> in_flight;
+        std::vector<int32_t> choices; // of the last step, by row
+        Program program;              // goes first, as its steps may still write their outputs
+    };
+
+    WeightId add_weight(const bp_weight_info &info, WeightData data);
+    Graph take_new_part();
+    bp_weight *load_weight(uint32_t index);
+    uint32_t take_page();
+    void fill_page_tables(Step &step, const std::vector<Chunk> &chunks);
+
+    Random random_;
+    GraphBuilder builder_{default_limits};
+    Reference reference_;
+    std::deque<WeightData> weight_data_;
+    std::vector<uint32_t> free_pages_;
+
+    Session session_;
+    std::map<uint32_t, Weight> weights_;
+    std::map<uint32_t, Cache> caches_;
+    std::deque<CheckedProgram> programs_;
+    CheckedProgram *current_ = nullptr;
+};
+
+} // namespace backplane::check

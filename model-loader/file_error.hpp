@@ -19,15 +19,19 @@ public:
                              fmt::format(message, std::forward<Arguments>(arguments)...)) {}
 };
 
-// Quotes text from a file for a message: cut short, and with no control characters.
-inline std::string quoted_excerpt(std::string_view text) {
+// Text from a file, made fit for a terminal: cut short, and with no control characters.
+inline std::string printable(std::string_view text) {
     constexpr size_t longest = 160;
-    std::string result = "'";
+    std::string result;
     for (const char c : text.substr(0, longest)) {
         const auto byte = static_cast<unsigned char>(c);
         result += byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
     }
-    return result + (text.size() > longest ? "...'" : "'");
+    return text.size() > longest ? result + "..." : result;
+}
+
+inline std::string quoted_excerpt(std::string_view text) {
+    return "'" + printable(text) + "'";
 }
 
 } // namespace backplane

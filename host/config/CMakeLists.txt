@@ -1,1 +1,1 @@
-backplane_add_library(config log.cpp settings.cpp words.cpp)
+backplane_add_library(config log.cpp progress_bar.cpp settings.cpp words.cpp)

@@ -1,0 +1,79 @@
+#include "helper_program.hpp"
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "shared_library.hpp"
+
+namespace backplane {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path helper_path(const std::string &name) {
+    const fs::path bin = executable_path().parent_path();
+    const fs::path installed = bin / BACKPLANE_BIN_TO_LIBEXECDIR / "backplane" / name;
+    // A build tree has libexec/, whatever the folder is called once installed.
+    const fs::path built = bin / "../libexec/backplane" / name;
+    return (!fs::exists(installed) && fs::exists(built) ? built : installed).lexically_normal();
+}
+
+std::string read_to_end(int descriptor) {
+    std::string text;
+    std::array<char, 4096> piece{};
+    for (;;) {
+        const ssize_t count = ::read(descriptor, piece.data(), piece.size());
+        if (count > 0) {
+            text.append(piece.data(), static_cast<size_t>(count));
+        } else if (count == 0 || errno != EINTR) {
+            return text;
+        }
+    }
+}
+
+} // namespace
+
+HelperResult run_helper(const std::string &name, std::vector<std::string> arguments) {
+    std::string path = helper_path(name).string();
+    std::vector<char *> argv = {path.data()};
+    for (std::string &argument : arguments) {
+        argv.push_back(argument.data());
+    }
+    argv.push_back(nullptr);
+
+    std::array<int, 2> pipe_ends{};
+    if (::pipe2(pipe_ends.data(), O_CLOEXEC) != 0) {
+        throw std::system_error(errno, std::generic_category(), "cannot run " + path);
+    }
+    const auto [read_end, write_end] = pipe_ends;
+    posix_spawn_file_actions_t actions;
+    ::posix_spawn_file_actions_init(&actions);
+    ::posix_spawn_file_actions_adddup2(&actions, write_end, STDOUT_FILENO);
+    pid_t child = 0;
+    const int error = ::posix_spawn(&child, path.c_str(), &actions, nullptr, argv.data(), environ);
+    ::posix_spawn_file_actions_destroy(&actions);
+    ::close(write_end);
+    std::string output = read_to_end(read_end);
+    ::close(read_end);
+    if (error != 0) {
+        throw std::runtime_error(fmt::format("cannot run {}: {}; install or build it with the host",
+                                             path, std::generic_category().message(error)));
+    }
+
+    int status = 0;
+    while (::waitpid(child, &status, 0) < 0 && errno == EINTR) {
+    }
+    if (WIFSIGNALED(status)) {
+        throw std::runtime_error(fmt::format("{} was ended by signal {}", path, WTERMSIG(status)));
+    }
+    return {WEXITSTATUS(status), std::move(output)};
+}
+
+} // namespace backplane

@@ -1,0 +1,108 @@
+#include <fmt/format.h>
+
+#include "commands.hpp"
+#include "common_options.hpp"
+#include "file_error.hpp"
+#include "json_output.hpp"
+#include "model.hpp"
+
+namespace backplane {
+namespace {
+
+// Longer ones are vocabularies and the like, and are only described.
+constexpr size_t longest_array_shown = 256;
+
+// By way of its shortest spelling, so that 1e-05 is not shown as 9.999999747378752e-06.
+double widened(float number) {
+    const std::string text = fmt::format("{}", number);
+    double result = 0;
+    std::from_chars(text.data(), text.data() + text.size(), result);
+    return result;
+}
+
+Json element_json(const Value &value, size_t index) {
+    if (value.type == ValueType::f32) {
+        return widened(static_cast<float>(std::get<double>(value[index])));
+    }
+    return std::visit([](auto element) { return Json(element); }, value[index]);
+}
+
+Json value_json(const Value &value) {
+    if (!value.is_array) {
+        return element_json(value, 0);
+    }
+    if (value.size() > longest_array_shown) {
+        return {{"type", value.type_name()}, {"length", value.size()}};
+    }
+    Json array = Json::array();
+    for (size_t i = 0; i < value.size(); ++i) {
+        array.push_back(element_json(value, i));
+    }
+    return array;
+}
+
+Json model_json(const Model &model) {
+    Json tensors = Json::array();
+    for (const Tensor &tensor : model.tensors) {
+        tensors.push_back({{"name", tensor.name},
+                           {"type", bp_traits(tensor.type).name},
+                           {"shape", tensor.shape},
+                           {"bytes", tensor.byte_count()}});
+    }
+    Json metadata = Json::object();
+    for (const auto &[key, value] : model.metadata.entries()) {
+        metadata[key] = value_json(value);
+    }
+    return {{"format", model.format},
+            {"version", model.version == 0 ? Json() : Json(model.version)},
+            {"parts", model.parts},
+            {"architecture", metadata.value("general.architecture", Json())},
+            {"tensors", std::move(tensors)},
+            {"metadata", std::move(metadata)}};
+}
+
+std::string value_text(const Value &value) {
+    if (value.is_array) {
+        return value.type_name();
+    }
+    return value.type == ValueType::string ? quoted_excerpt(value.strings[0])
+                                           : element_json(value, 0).dump();
+}
+
+void print_model(const Model &model) {
+    uint64_t weights = 0;
+    uint64_t bytes = 0;
+    for (const Tensor &tensor : model.tensors) {
+        weights += tensor.element_count();
+        bytes += tensor.byte_count();
+    }
+    fmt::print("{}{}, {} tensors, {:.2f} million weights, {:.1f} MB\n\n", model.format,
+               model.version == 0 ? "" : fmt::format(" v{}", model.version), model.tensors.size(),
+               static_cast<double>(weights) / 1e6, static_cast<double>(bytes) / 1e6);
+    for (const auto &[key, value] : model.metadata.entries()) {
+        fmt::print("{:<42} {}\n", printable(key), value_text(value));
+    }
+    fmt::print("\n");
+    for (const Tensor &tensor : model.tensors) {
+        fmt::print("{:<42} {:<5} [{}]\n", printable(tensor.name), bp_traits(tensor.type).name,
+                   fmt::join(tensor.shape, ", "));
+    }
+}
+
+} // namespace
+
+void inspect_command(CommandLine &line) {
+    CommonOptions common(line);
+    std::filesystem::path path;
+    line.positional("MODEL", path, "A model file, or a Hugging Face folder");
+    line.parse();
+
+    const Model model = load_model(path, {.map = false});
+    if (common.json) {
+        print_json(model_json(model));
+    } else {
+        print_model(model);
+    }
+}
+
+} // namespace backplane

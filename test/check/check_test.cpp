@@ -1,0 +1,194 @@
+// The reference against results worked out on paper, and the check against plugins that are wrong.
+#include <cmath>
+#include <numbers>
+
+#include "check_step.hpp"
+#include "conformance.hpp"
+#include "judge.hpp"
+#include "mock_plugins.hpp"
+#include "random_data.hpp"
+#include "reference.hpp"
+#include "testing.hpp"
+
+using namespace backplane;
+using namespace backplane::check;
+using namespace backplane::test;
+
+namespace {
+
+// One graph and one sequence, which starts at position 0 of page 0.
+struct Worksheet {
+    ValueId input(uint32_t width, const std::vector<float> &elements) {
+        step.inputs.push_back(elements);
+        step.tokens.resize(elements.size() / width);
+        return g.input(width);
+    }
+
+    WeightId weight(uint32_t columns, const std::vector<float> &elements) {
+        const bp_weight_info info = {BP_TYPE_F32, columns,
+                                     static_cast<uint32_t>(elements.size() / columns), 1};
+        const WeightId id = g.weight("w", info);
+        reference.set_weight(id.index, info, std::as_bytes(std::span(elements)));
+        return id;
+    }
+
+    void expect(ValueId value, const std::vector<double> &expected) {
+        const Matrix actual = reference.run(g.graph(), LentStep(step).view())[value.index];
+        REQUIRE(actual.elements.size() == expected.size());
+        for (size_t i = 0; i < expected.size(); ++i) {
+            CHECK_THAT(actual.elements[i], WithinAbs(expected[i], 1e-6));
+        }
+    }
+
+    GraphBuilder g;
+    Reference reference;
+    Step step = {.sequence_count = 1,
+                 .page_stride = 1,
+                 .positions = {0, 1, 2},
+                 .sequences = {0, 0, 0},
+                 .page_tables = {0}};
+};
+
+std::vector<CaseResult> check_mock(const std::string &fault, const std::string &filter) {
+    MockPlugins mocks;
+    mocks.add("mock", BP_KIND_ACCELERATOR, {{"fault", fault}});
+    const Registry registry = mocks.open();
+    std::vector<CaseResult> results;
+    run_conformance(registry.devices().at(0), {filter},
+                    [&](const CaseResult &result) { results.push_back(result); });
+    REQUIRE_FALSE(results.empty());
+    return results;
+}
+
+const float ln3 = std::log(3.0F);
+
+} // namespace
+
+TEST_CASE_METHOD(Worksheet, "the reference moves rows and elements") {
+    step.tokens = {2, 0};
+    step.selected = {1, 1, 0};
+    const WeightId table = weight(2, {1, 2, 3, 4, 5, 6});
+    expect(g.embed(table), {5, 6, 1, 2});
+    expect(g.embed_positions(table), {1, 2, 3, 4});
+    expect(g.slice(g.select_rows(g.embed(table)), 1, 1), {2, 2, 6});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference computes element by element") {
+    const ValueId a = input(2, {1, -2});
+    const ValueId b = input(2, {3, 5});
+    const ValueId c = input(2, {ln3, 0});
+    expect(g.add(a, b), {4, 3});
+    expect(g.multiply(a, b), {3, -10});
+    expect(g.scale(a, 0.5F), {0.5, -1});
+    expect(g.soft_cap(g.scale(c, 2), 2), {1.6, 0}); // tanh(ln 3) = 4/5
+    expect(g.activation(c, BP_ACTIVATION_SIGMOID), {0.75, 0.5});
+    expect(g.gated_activation(c, b, BP_ACTIVATION_SILU), {0.75 * ln3 * 3, 0});
+    expect(g.activation(a, BP_ACTIVATION_GELU_TANH), {0.8411920, -0.0454023});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference normalises each run, and multiplies by rows") {
+    const ValueId x = input(4, {1, 7, -5, 5});
+    const WeightId gain = weight(2, {1, 2});
+    const WeightId bias = weight(2, {10, 20});
+    expect(g.rms_norm(x, gain, 0), {0.2, 2.8, -1, 2});
+    expect(g.rms_norm(x, gain, 75), {0.1, 1.4, -0.5, 1});
+    expect(g.layer_norm(x, gain, bias, 0), {9, 22, 9, 22});
+    expect(g.matmul(x, weight(4, {1, 1, 1, 1, 0, 1, 2, 0}), bias), {18, 17});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference turns pairs by their position") {
+    step.positions = {2};
+    const ValueId x = input(5, {1, 2, 3, 4, 5});
+    const WeightId frequencies = weight(2, {std::numbers::pi_v<float> / 4, 0});
+    expect(g.rope(x, frequencies, {5, BP_ROPE_ADJACENT}), {-2, 1, 3, 4, 5});
+    expect(g.rope(x, frequencies, {5, BP_ROPE_HALVES, 2}), {-6, 4, 2, 8, 5});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference attends causally, in groups") {
+    // Two cache heads of size 1. The first query head of each group sees scores of 0 and ln 3, and
+    // the second sees 0 and 0.
+    const ValueId q = input(4, {1, 0, 1, 0, 1, 0, 1, 0});
+    const ValueId k = input(2, {0, 0, 2 * ln3, 2 * ln3});
+    const ValueId v = input(2, {4, 40, 8, 80});
+    const CacheId cache = g.cache({BP_CACHE_ATTENTION, BP_TYPE_F16, 2, 1, 1, 0});
+    expect(g.attention(q, k, v, cache, {.scale = 0.5F}), {4, 4, 40, 40, 7, 6, 70, 60});
+    expect(g.attention(q, {}, {}, cache, {.window = 1}), {4, 4, 40, 40, 8, 8, 80, 80});
+    expect(g.attention(q, {}, {}, cache, {.scale = 100, .soft_cap = ln3}),
+           {4, 4, 40, 40, 7, 6, 70, 60});
+    expect(g.attention(q, {}, {}, cache, {.scale = 0.5F, .sinks = weight(4, {0, 0, 0, ln3})}),
+           {2, 2, 20, 10, 5.6, 4, 56, 24});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference puts the lower index first among equals") {
+    expect(g.top_k(input(4, {0, ln3, 0, ln3}), 3), {1, 3, 0, ln3, ln3, 0, std::log(8.0)});
+}
+
+TEST_CASE("random weights of every type have the size that keeps a matmul's output near 1") {
+    for (const bp_type type : weight_types) {
+        INFO(bp_traits(type).name);
+        const bp_weight_info info = {type, 1024, 256, 1};
+        Random random("seed");
+        Worksheet sheet;
+        sheet.reference.set_weight(0, info, random.matrix(info));
+        sheet.g.matmul(sheet.input(1024, random.normal(1024)), sheet.g.weight("w", info));
+
+        const Matrix y = sheet.reference.run(sheet.g.graph(), LentStep(sheet.step).view()).back();
+        double squares = 0;
+        for (const double element : y.elements) {
+            squares += element * element;
+        }
+        CHECK_THAT(std::sqrt(squares / 256), WithinAbs(1, 0.25));
+    }
+}
+
+TEST_CASE("a value's tolerance comes from the nodes that lead to it") {
+    GraphBuilder g;
+    const ValueId x = g.input(32);
+    const ValueId exact = g.matmul(x, g.weight("float", {BP_TYPE_F16, 32, 32, 1}));
+    const WeightId quantized = g.weight("quantized", {BP_TYPE_Q4_0, 32, 32, 1});
+    const ValueId alone = g.matmul(x, quantized);
+    const ValueId chained = g.matmul(exact, quantized);
+
+    CHECK_THAT(tolerance(g.graph(), alone.index), WithinRel(BP_TOLERANCE_QUANTIZED_MATMUL));
+    CHECK_THAT(tolerance(g.graph(), chained.index),
+               WithinRel(std::hypot(BP_TOLERANCE_FLOAT_MATMUL, BP_TOLERANCE_QUANTIZED_MATMUL)));
+}
+
+TEST_CASE_METHOD(Worksheet, "top-k of an input must have the exact indices") {
+    const ValueId best = g.top_k(input(3, {1, 1, -100}), 1);
+    const std::vector<Matrix> exact = reference.run(g.graph(), LentStep(step).view());
+    const float total = 1 + std::numbers::ln2_v<float>;
+    Judge judge(g.graph(), best.index);
+
+    judge.compare(std::array{0.0F, 1.0F, total}, exact, "the step");
+    CHECK(judge.finish() < 1);
+    CHECK_THROWS_WITH(judge.compare(std::array{1.0F, 1.0F, total}, exact, "the step"),
+                      has_text("index 1, not 0"));
+}
+
+TEST_CASE("the check catches wrong arithmetic and broken promises") {
+    const std::pair<const char *, const char *> faults[] = {
+        {"one-percent-off", "the error is 1.00e-02"},
+        {"one-element-off", "row 32 of a step of 33 tokens"},
+        {"gives-nan", "not finite"},
+        {"writes-too-far", "past the 1 rows"},
+        {"fails-steps", "fell off the bus"},
+    };
+    for (const auto &[fault, reason] : faults) {
+        INFO(fault);
+        const CaseResult result = check_mock(fault, "matmul f32 64 x 172").at(0);
+        CHECK(result.outcome == Outcome::failed);
+        CHECK_THAT(result.reason, has_text(reason));
+    }
+}
+
+TEST_CASE("rows too short to judge alone are judged together") {
+    CHECK(check_mock("", "matmul f32 515 x 1").at(0).outcome == Outcome::passed);
+    CHECK_THAT(check_mock("one-percent-off", "matmul f32 515 x 1").at(0).reason,
+               has_text("all rows together"));
+}
+
+TEST_CASE("what a plugin declines is unsupported, not failed") {
+    CHECK(check_mock("", "rms_norm").at(0).outcome == Outcome::unsupported);
+    CHECK(check_mock("refuses-to-compile", "matmul f32 7").at(0).outcome == Outcome::unsupported);
+}

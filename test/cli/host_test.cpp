@@ -1,0 +1,121 @@
+// The program as a user meets it, in the commands that need no model.
+#include <nlohmann/json.hpp>
+
+#include "testing.hpp"
+
+using namespace backplane::test;
+using nlohmann::json;
+namespace fs = std::filesystem;
+
+namespace {
+
+const fs::path example = build_path("examples/example.so");
+const fs::path mock = build_path("test/lib/mock-plugin.so");
+
+json output_of(const RunResult &result) {
+    INFO(result.err);
+    REQUIRE(result.status == 0);
+    return json::parse(result.out);
+}
+
+} // namespace
+
+TEST_CASE("the version and help go to standard output") {
+    CHECK_THAT(run_host({"--version"}).out, has_text("plugin ABI 1."));
+    CHECK_THAT(run_host({"--help"}).out, has_text("check-plugin"));
+
+    const RunResult help = run_host({"check-plugin", "--help"});
+    CHECK(help.status == 0);
+    CHECK_THAT(help.out, has_text("host check-plugin FILE") && has_text("--filter TEXT"));
+}
+
+TEST_CASE("wrong usage gives one line and status 2") {
+    const std::pair<std::vector<std::string>, const char *> mistakes[] = {
+        {{"--list-devices", "--jsno"}, "did you mean --json?"},
+        {{"check-plugn"}, "did you mean check-plugin?"},
+        {{"check-plugin"}, "FILE is required"},
+        {{"check-plugin", example, "--filter", "nothing has this name"}, "no case"},
+        {{"--list-devices", "--set", "threads=all"}, "threads is 'all'"},
+    };
+    for (const auto &[arguments, message] : mistakes) {
+        const RunResult result = run_host(arguments);
+        CHECK(result.status == 2);
+        CHECK_THAT(result.err, has_text(message));
+        CHECK(std::ranges::count(result.err, '\n') == 1);
+    }
+    CHECK(run_host({}).status == 2);
+}
+
+TEST_CASE("a result that cannot be written is a failure") {
+    const RunResult result =
+        run_host({"--version"}, {.launcher = {"sh", "-c", "exec \"$@\" >/dev/full", "sh"}});
+    CHECK(result.status == 1);
+    CHECK_THAT(result.err, has_text("cannot write"));
+}
+
+TEST_CASE("the listing has devices and verdicts, under any file name") {
+    const TemporaryDirectory directory;
+    fs::copy_file(example, directory / "any \xff name.so");
+    write_file(directory / "empty.so", "");
+
+    const json listing =
+        output_of(run_host({"--json", "--plugin-dir", directory.path(), "--list-devices"}));
+    REQUIRE(listing["devices"].size() == 1);
+    const json &device = listing["devices"][0];
+    CHECK(device["id"] == "example0");
+    CHECK(device["plugin"] == "example");
+    CHECK(device["kind"] == "accelerator");
+    CHECK(device["default"] == true);
+    CHECK(device["same_as"].is_null());
+    CHECK(listing["plugins"][0]["status"] == "active");
+    CHECK(listing["plugins"][0]["path"] == (directory / "any \uFFFD name.so").string());
+    CHECK(listing["plugins"][1]["status"] == "invalid");
+
+    const RunResult text = run_host({"--list-devices"},
+                                    {.environment = {{"BACKPLANE_PLUGIN_PATH", directory.path()}}});
+    CHECK(text.status == 0);
+    CHECK_THAT(text.out, has_text("example0") && has_text("empty.so") && has_text("or remove it"));
+}
+
+TEST_CASE("plugins are found beside a moved program, and never in the working directory") {
+    const TemporaryDirectory prefix;
+    fs::create_directories(prefix / "bin");
+    fs::create_directories(prefix / "lib/backplane/plugins");
+    fs::create_directories(prefix / "elsewhere/deep");
+    fs::copy(build_path("bin/host"), prefix / "bin");
+    fs::copy(example, prefix / "lib/backplane/plugins");
+    fs::copy(mock, prefix / "elsewhere/deep");
+    fs::create_symlink(prefix / "bin/host", prefix / "elsewhere/deep/backplane");
+
+    const RunResult result = run_program({prefix / "elsewhere/deep/backplane", "--list-devices"},
+                                         {.environment = {{"BACKPLANE_PLUGIN_PATH", ":"}},
+                                          .working_directory = prefix / "elsewhere/deep"});
+    CHECK_THAT(result.out, has_text("example0") && !has_text("mock"));
+}
+
+TEST_CASE("a plugin reads its settings from the environment, and is shut down") {
+    const RunResult result = run_host({"--list-devices", "--verbose", "--plugin", mock.filename()},
+                                      {.environment = {{"BACKPLANE_MOCK_PLUGIN_FAMILY", "Toaster"}},
+                                       .working_directory = mock.parent_path()});
+    CHECK_THAT(result.out, has_text("toaster0") && has_text("Looked for plugins in"));
+    CHECK_THAT(result.err, has_text("mock-plugin: shut down"));
+}
+
+TEST_CASE("the example plugin passes what it supports") {
+    const json report = output_of(run_host({"check-plugin", example, "--json"}));
+    CHECK(report["passed"] > 10);
+    CHECK(report["failed"] == 0);
+    CHECK(report["cases"].size() ==
+          report["passed"].get<size_t>() + report["unsupported"].get<size_t>());
+}
+
+TEST_CASE("check-plugin fails with a plugin that is wrong or gives no device") {
+    const RunResult wrong = run_host({"check-plugin", mock, "--filter", "f32 172 x 37", "--json",
+                                      "--set", "mock-plugin.fault=one-percent-off"});
+    CHECK(wrong.status == 1);
+    CHECK(json::parse(wrong.out)["failed"] == 1);
+
+    const RunResult absent = run_host({"check-plugin", mock, "--set", "mock-plugin.devices=0"});
+    CHECK(absent.status == 1);
+    CHECK_THAT(absent.err, has_text("the mock has no driver; install one"));
+}

@@ -1,0 +1,1 @@
+backplane_add_test(config SOURCES settings_test.cpp LIBRARIES backplane_config)

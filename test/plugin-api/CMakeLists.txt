@@ -1,0 +1,16 @@
+# Each public C header must compile alone, as strict C11 and C++11. A failure stops the build.
+file(GLOB headers CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/plugin-api/include/backplane/*.h")
+add_library(header-check OBJECT)
+foreach(header IN LISTS headers)
+    cmake_path(GET header STEM name)
+    foreach(suffix c cpp)
+        file(CONFIGURE OUTPUT "${name}.${suffix}" CONTENT "#include <backplane/${name}.h>\n")
+        target_sources(header-check PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/${name}.${suffix}")
+    endforeach()
+endforeach()
+target_link_libraries(header-check PRIVATE Backplane::plugin_api)
+target_compile_options(header-check PRIVATE -pedantic-errors)
+set_target_properties(header-check PROPERTIES
+    C_EXTENSIONS OFF CXX_STANDARD 11 EXPORT_COMPILE_COMMANDS OFF)
+
+backplane_add_test(plugin-api SOURCES exports_test.cpp DEPENDS example header-check)

@@ -1,0 +1,119 @@
+#include "graph.hpp"
+
+#include "backplane/helpers.h"
+#include "mock_plugins.hpp"
+#include "session.hpp"
+#include "testing.hpp"
+
+using namespace backplane;
+using namespace backplane::test;
+
+namespace {
+
+constexpr bp_weight_info two_by_two = {BP_TYPE_F32, 2, 2, 1};
+
+WeightSource source_of(const std::vector<float> &elements) {
+    return {"w", [elements](uint64_t offset, std::span<std::byte> destination) {
+                std::copy_n(std::as_bytes(std::span(elements)).data() + offset, destination.size(),
+                            destination.data());
+            }};
+}
+
+Graph one_matmul() {
+    GraphBuilder g;
+    g.output(g.matmul(g.input(2), g.weight("w", two_by_two)));
+    return g.finish();
+}
+
+} // namespace
+
+TEST_CASE("the builder derives shapes and leaves unused slots empty") {
+    GraphBuilder g({.max_tokens = 7});
+    const WeightId table = g.weight("table", {BP_TYPE_Q8_0, 64, 100, 1});
+    g.output(g.top_k(g.matmul(g.select_rows(g.embed(table)), table), 5));
+    const Graph graph = g.finish();
+    const bp_graph view = graph.view();
+
+    CHECK(view.max_tokens == 7);
+    REQUIRE(view.nodes.count == 4);
+    const bp_node &matmul = *bp_graph_node(&view, 2);
+    CHECK(matmul.inputs[0] == bp_graph_node(&view, 1)->output);
+    CHECK(matmul.inputs[1] == BP_NONE);
+    CHECK(matmul.weights[1] == BP_NONE);
+    CHECK(matmul.cache == BP_NONE);
+    CHECK(bp_graph_value(&view, matmul.output)->width == 100);
+    CHECK(graph.values[graph.outputs[0]].width == 11);
+    CHECK(graph.values[graph.outputs[0]].rows == BP_ROWS_SELECTED);
+}
+
+TEST_CASE("the builder names the value that does not fit") {
+    GraphBuilder g;
+    const ValueId x = g.input(48);
+    const WeightId gain = g.weight("gain", {BP_TYPE_F32, 32, 1, 1});
+    const WeightId half = g.weight("half", {BP_TYPE_F16, 48, 1, 1});
+    const CacheId cache = g.cache({BP_CACHE_ATTENTION, BP_TYPE_F16, 2, 8, 1, 0});
+
+    CHECK_THROWS_WITH(g.weight("up", {BP_TYPE_Q4_0, 172, 8, 1}), has_text("up: its rows of 172"));
+    CHECK_THROWS_WITH(g.weight("up", {99, 32, 8, 1}), has_text("99"));
+    CHECK_THROWS_WITH(g.matmul(x, gain), has_text("gain has 32 columns, but its input has 48"));
+    CHECK_THROWS_WITH(g.matmul(x, half, gain), has_text("vector of 1"));
+    CHECK_THROWS_WITH(g.rms_norm(x, gain, 0), has_text("do not divide a row of 48"));
+    CHECK_THROWS_WITH(g.rms_norm(x, half, 0), has_text("f16"));
+    CHECK_THROWS_WITH(g.add(x, g.select_rows(x)), has_text("selected token"));
+    CHECK_THROWS_WITH(g.slice(x, 40, 9), has_text("9 elements from 40"));
+    CHECK_THROWS_WITH(g.rope(x, gain, {.head_size = 0}), has_text("heads of 0"));
+    CHECK_THROWS_WITH(g.rope(x, gain, {.head_size = 48}), has_text("32 pairs"));
+    CHECK_THROWS_WITH(g.attention(x, x, x, cache, {}), has_text("where 16"));
+    CHECK_THROWS_WITH(g.attention(x, x, {}, cache, {}), has_text("or neither"));
+    CHECK_THROWS_WITH(g.top_k(x, 49), has_text("49"));
+    CHECK_THROWS_WITH(g.output(x), has_text("no node"));
+}
+
+TEST_CASE("a program runs on a plugin that has no optional function") {
+    MockPlugins mocks;
+    mocks.add("old", BP_KIND_GPU, {{"fault", "short-table"}});
+    const Registry registry = mocks.open();
+    const Graph graph = one_matmul();
+    const bp_graph view = graph.view();
+
+    const Session session(registry.devices().at(0));
+    const Weight weight(session, two_by_two, source_of({1, 2, 3, 4}));
+    Program program(session, view, std::array{weight.handle()}, {});
+
+    const float x[] = {10, 1};
+    std::vector<float> y(2);
+    const float *const inputs[] = {x};
+    float *const outputs[] = {y.data()};
+    const uint32_t output_rows[] = {1};
+    program.submit({.struct_size = sizeof(bp_step),
+                    .token_count = 1,
+                    .inputs = inputs,
+                    .output_rows = output_rows,
+                    .outputs = outputs});
+    program.wait();
+
+    CHECK(y == std::vector<float>{12, 34});
+    CHECK_FALSE(estimate_memory(session.device(), {&view, 1}));
+    CHECK_THROWS_AS(Cache(session, {}), DeviceError);
+}
+
+TEST_CASE("a plugin's failure becomes an exception with its status, device and message") {
+    MockPlugins mocks;
+    mocks.add("picky", BP_KIND_GPU, {{"fault", "refuses-to-compile"}});
+    const Registry registry = mocks.open();
+    const Session session(registry.devices().at(0));
+    const Weight weight(session, two_by_two, source_of({1, 2, 3, 4}));
+
+    try {
+        const Program program(session, one_matmul().view(), std::array{weight.handle()}, {});
+        FAIL("it compiled");
+    } catch (const DeviceError &error) {
+        CHECK(error.status() == BP_UNSUPPORTED);
+        CHECK(error.device_id() == "picky0");
+        CHECK_THAT(error.what(), has_text("this graph is too odd"));
+    }
+
+    const auto fail = [](uint64_t, std::span<std::byte>) { throw std::runtime_error("disk gone"); };
+    CHECK_THROWS_WITH(Weight(session, two_by_two, {"output.weight", fail}),
+                      has_text("output.weight: disk gone"));
+}

@@ -1,0 +1,191 @@
+#include "registry.hpp"
+
+#include "discovery.hpp"
+#include "mock_plugins.hpp"
+#include "testing.hpp"
+
+using namespace backplane;
+using namespace backplane::test;
+namespace fs = std::filesystem;
+
+namespace {
+
+using Names = std::vector<std::string>;
+using Paths = std::vector<fs::path>;
+
+const Verdict &verdict_of(const Registry &registry, const std::string &file_stem) {
+    for (const auto &plugin : registry.plugins()) {
+        if (plugin->path().stem() == file_stem) {
+            return plugin->verdict();
+        }
+    }
+    throw std::runtime_error("no verdict on " + file_stem);
+}
+
+Names chosen(const Registry &registry, std::string_view text) {
+    Names ids;
+    for (const Device &device : choose_devices(registry, text)) {
+        ids.push_back(device.id);
+    }
+    return ids;
+}
+
+void add_cpus(MockPlugins &mocks) {
+    mocks.add("cpu-narrow", BP_KIND_CPU, {{"family", "cpu"}, {"rank", "1"}});
+    mocks.add("cpu-wide", BP_KIND_CPU, {{"family", "cpu"}, {"rank", "2"}});
+}
+
+} // namespace
+
+TEST_CASE("each source of plugin directories replaces the next") {
+    Settings settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", ":/one::/two"}});
+    settings.assign("plugins.path=/setting");
+    settings.assign("plugins.extra_path=/extra:/two");
+    CHECK(plugin_directories(settings, {"/flag"}) == Paths{"/flag", "/extra", "/two"});
+    CHECK(plugin_directories(settings, {}) == Paths{"/one", "/two", "/extra"});
+
+    settings = Settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", ":"}});
+    CHECK(plugin_directories(settings, {}).back() == "/usr/local/lib/backplane/plugins");
+    settings.assign("plugins.path=/setting");
+    CHECK(plugin_directories(settings, {}) == Paths{"/setting"});
+}
+
+TEST_CASE("every shared object counts, and counts once") {
+    const TemporaryDirectory directory;
+    for (const char *name : {"b.so", "libA é.so", "notes.txt", "c.so.1"}) {
+        write_file(directory / name, "");
+    }
+    fs::create_symlink("b.so", directory / "link.so");
+
+    CHECK(plugin_files({directory / "libA é.so"}, {directory.path(), directory / "absent"}) ==
+          Paths{directory / "libA é.so", directory / "b.so"});
+}
+
+TEST_CASE("every file that gives no device gets a reason and a hint") {
+    MockPlugins mocks;
+    mocks.add("good", BP_KIND_GPU);
+    mocks.add("idle", BP_KIND_GPU, {{"devices", "0"}});
+    mocks.add("twin", BP_KIND_GPU, {{"name", "good"}});
+    for (const char *fault :
+         {"declines", "next-major", "cut-table", "no-submit", "no-description"}) {
+        mocks.add(fault, BP_KIND_GPU, {{"fault", fault}});
+    }
+    write_file(mocks.directory / "empty.so", "");
+    write_file(mocks.directory / "text.so", std::string(4096, 'x'));
+    fs::create_directory(mocks.directory / "folder.so");
+    fs::copy(build_path("test/lib/no-entry.so"), mocks.directory.path());
+    const Registry registry = mocks.open();
+
+    const std::tuple<const char *, const char *, const char *> expected[] = {
+        {"idle", "no-devices", "the mock has no driver"},
+        {"twin", "superseded", "good.so has the same name"},
+        {"declines", "declined", "the mock has no driver"},
+        {"next-major", "incompatible", "ABI 2.0, and this host has ABI 1."},
+        {"cut-table", "invalid", "too few"},
+        {"no-submit", "invalid", "`submit`"},
+        {"no-description", "invalid", "description"},
+        {"empty", "invalid", "cannot be loaded"},
+        {"text", "invalid", "cannot be loaded"},
+        {"folder", "invalid", "no file"},
+        {"no-entry", "invalid", "backplane_plugin_reg"},
+    };
+    for (const auto &[file, status, reason] : expected) {
+        INFO(file);
+        const Verdict &verdict = verdict_of(registry, file);
+        CHECK(std::string(status_name(verdict.status)) == status);
+        CHECK_THAT(verdict.reason, has_text(reason));
+        CHECK_FALSE(verdict.hint.empty());
+    }
+    REQUIRE(registry.devices().size() == 1);
+    CHECK(registry.devices()[0].id == "good0");
+}
+
+TEST_CASE("tables of older and newer minor versions load") {
+    MockPlugins mocks;
+    mocks.add("newer", BP_KIND_GPU, {{"fault", "long-table"}});
+    mocks.add("older", BP_KIND_GPU, {{"fault", "short-table"}});
+    const Registry registry = mocks.open();
+
+    REQUIRE(registry.devices().size() == 2);
+    CHECK(registry.devices()[0].plugin->shutdown != nullptr);
+    CHECK(registry.devices()[1].plugin->shutdown == nullptr); // it lies past the table's end
+}
+
+TEST_CASE("the best CPU variant is cpu0, and the others can be named") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    const Registry registry = mocks.open();
+
+    CHECK(choose_devices(registry, "").at(0).plugin_name == "cpu-wide");
+    CHECK(registry.devices().at(0).is_default);
+    CHECK(registry.devices().at(1).same_as == "cpu0");
+    CHECK(verdict_of(registry, "cpu-narrow").status == PluginStatus::superseded);
+    CHECK(chosen(registry, "") == Names{"cpu0"});
+    CHECK(chosen(registry, "CPU-Narrow") == Names{"cpu1"});
+    CHECK_THROWS_WITH(chosen(registry, "cpu0,cpu-narrow"), has_text("same hardware"));
+}
+
+TEST_CASE("one card reached by two routes counts once") {
+    const auto identity = GENERATE(as<std::string>(), "uuid", "pci");
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("generic", BP_KIND_GPU, {{identity, "7"}, {"rank", "100"}});
+    mocks.add("native", BP_KIND_GPU, {{identity, "7"}, {"rank", "200"}});
+    mocks.add("other", BP_KIND_GPU, {{identity, "8"}, {"rank", "100"}});
+    const Registry registry = mocks.open();
+
+    CHECK(chosen(registry, "") == Names{"native0", "other0", "cpu0"});
+    CHECK(chosen(registry, "generic") == Names{"generic0", "cpu0"});
+    CHECK(choose_devices(registry, "generic0").at(0).same_as == "native0");
+}
+
+TEST_CASE("the default goes by kind before rank") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("soft", BP_KIND_SOFTWARE, {{"rank", "900"}});
+    CHECK(chosen(mocks.open(), "") == Names{"cpu0"});
+    CHECK(chosen(mocks.open(), "soft0") == Names{"soft0", "cpu0"});
+    CHECK_THROWS_WITH(chosen(mocks.open(), "gpu"), has_text("no plugin offers a GPU"));
+
+    mocks.add("shared", BP_KIND_INTEGRATED, {{"rank", "800"}});
+    CHECK(chosen(mocks.open(), "") == Names{"shared0", "cpu0"});
+    CHECK(chosen(mocks.open(), "gpu") == Names{"shared0", "cpu0"});
+
+    mocks.add("npu", BP_KIND_ACCELERATOR, {{"rank", "700"}});
+    mocks.add("card", BP_KIND_GPU, {{"devices", "2"}});
+    CHECK(chosen(mocks.open(), "") == Names{"card0", "card1", "npu0", "cpu0"});
+    CHECK(chosen(mocks.open(), "gpu") == Names{"card0", "card1", "cpu0"});
+}
+
+TEST_CASE("named devices keep their order, and the CPU comes last") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("card", BP_KIND_GPU, {{"devices", "2"}});
+    const Registry registry = mocks.open();
+
+    CHECK(chosen(registry, "CARD1,card0") == Names{"card1", "card0", "cpu0"});
+    CHECK(chosen(registry, "card1,card") == Names{"card1", "card0", "cpu0"});
+    CHECK(chosen(registry, "cpu-narrow,card1") == Names{"card1", "cpu1"});
+    CHECK(chosen(registry, "none") == Names{"cpu0"});
+}
+
+TEST_CASE("none asks plugins for CPUs alone") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("card", BP_KIND_GPU);
+
+    CHECK(wanted_kinds("NONE") == BP_KIND_CPU);
+    CHECK(chosen(mocks.open(wanted_kinds("none")), "") == Names{"cpu0"});
+    CHECK(chosen(mocks.open(wanted_kinds("card")), "") == Names{"card0", "cpu0"});
+}
+
+TEST_CASE("a device that cannot be had is an error that says why") {
+    MockPlugins mocks;
+    mocks.add("card", BP_KIND_GPU, {{"fault", "declines"}});
+    CHECK_THROWS_WITH(chosen(mocks.open(), ""), has_text(mocks.directory.path().string()));
+
+    add_cpus(mocks);
+    CHECK_THROWS_WITH(chosen(mocks.open(), "card0"), has_text("no driver; install one"));
+    CHECK_THROWS_WITH(chosen(mocks.open(), "tpu0"),
+                      has_text("tpu0") && has_text("cpu0 (cpu-wide)"));
+}

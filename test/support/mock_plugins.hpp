@@ -1,0 +1,31 @@
+// A plugin directory that a test fills with copies of mock_plugin.cpp.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "registry.hpp"
+#include "test_files.hpp"
+
+namespace backplane::test {
+
+struct MockPlugins {
+    void add(const std::string &name, uint32_t kind,
+             const std::map<std::string, std::string> &claims = {}) {
+        std::filesystem::copy_file(build_path("test/lib/mock-plugin.so"),
+                                   directory / (name + ".so"));
+        settings.assign(name + ".kind=" + std::to_string(kind));
+        for (const auto &[key, value] : claims) {
+            settings.assign(name + "." + key + "=" + value);
+        }
+    }
+
+    Registry open(uint32_t kinds = all_device_kinds) const {
+        return Registry(settings, {.directories = {directory.path()}, .wanted_kinds = kinds});
+    }
+
+    TemporaryDirectory directory;
+    Settings settings;
+};
+
+} // namespace backplane::test

@@ -1,0 +1,262 @@
+#!/usr/bin/env python3
+"""Time `host bench` and llama.cpp in turn on the same files, and print a Markdown table.
+
+Exits with 1 if a row misses its speed target or its memory bound.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parent.parent / "build"
+MIB = 1 << 20
+
+# A decode row this close to the memory's limit holds, whatever the peer does.
+SATURATED = 0.9
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of targets.toml."""
+
+    model: str
+    target: float
+    prompt: int = 0
+    generate: int = 0
+    depth: int = 0
+    sequences: int | None = None
+
+    @property
+    def sequence_count(self) -> int:
+        return self.sequences or 1
+
+    @property
+    def name(self) -> str:
+        test = f"prefill {self.prompt}" if self.prompt else "decode"
+        if self.sequences:
+            return f"{self.model} {test}, batch of {self.sequences}"
+        return f"{self.model} {test}" + (f" at {self.depth}" if self.depth else "")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model's sizes, in bytes."""
+
+    file: int
+    weights_per_step: int
+    cache_per_token: int
+
+    def step_bytes(self, row: Row) -> float:
+        """What an average step of decoding must read."""
+        cached_tokens = row.sequence_count * (row.depth + row.generate / 2)
+        return self.weights_per_step + cached_tokens * self.cache_per_token
+
+    def memory_bound(self, row: Row) -> float:
+        cached_tokens = row.sequence_count * (row.depth + row.prompt + row.generate)
+        needed = self.file + cached_tokens * self.cache_per_token
+        return needed + max(needed / 10, 64 * MIB)
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    footprint: Footprint
+    ours: float  # tokens a second
+    peer: float
+    peer_settings: str
+    peak_memory: int
+    bandwidth: float | None  # bytes a second
+
+    @property
+    def bandwidth_share(self) -> float | None:
+        if self.row.prompt or self.bandwidth is None:
+            return None
+        steps = self.ours / self.row.sequence_count
+        return steps * self.footprint.step_bytes(self.row) / self.bandwidth
+
+    @property
+    def is_fast_enough(self) -> bool:
+        return self.ours / self.peer >= self.row.target or (self.bandwidth_share or 0) >= SATURATED
+
+    @property
+    def is_small_enough(self) -> bool:
+        return self.peak_memory <= self.footprint.memory_bound(self.row)
+
+
+def run(*command: object) -> tuple[str, int]:
+    """Return a program's standard output, and its peak resident memory in bytes."""
+    words = [str(word) for word in command]
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        try:
+            process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True)
+        except OSError as error:
+            sys.exit(f"cannot run {words[0]}: {error.strerror}; --help says how to name it")
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0:
+            errors.seek(0)
+            sys.exit(f"{shlex.join(words)} ended with {process.returncode}:\n{errors.read()}")
+    return output, usage.ru_maxrss * 1024
+
+
+def footprint_of(description: dict[str, Any], file_bytes: int) -> Footprint:
+    """Work out the sizes from what `host inspect --json` prints."""
+    tensors = {tensor["name"]: tensor for tensor in description["tensors"]}
+    weights = sum(tensor["bytes"] for tensor in tensors.values())
+    if "output.weight" in tensors:  # then a step reads only one row of the embeddings
+        weights -= tensors["token_embd.weight"]["bytes"]
+    cache_width = sum(
+        tensor["shape"][1]
+        for name, tensor in tensors.items()
+        if name.endswith((".attn_k.weight", ".attn_v.weight"))
+    )
+    return Footprint(file_bytes, weights, cache_per_token=2 * cache_width)  # in f16
+
+
+def time_ours(options: argparse.Namespace, row: Row, model: Path) -> tuple[float, int]:
+    output, peak_memory = run(
+        *(options.host, "bench", "--json", "-m", model, "--device", options.device),
+        *("-p", row.prompt, "-n", row.generate, "-d", row.depth, "-np", row.sequence_count),
+        *("-t", options.threads, "-r", options.repeats),
+    )
+    return json.loads(output)[0]["avg_ts"], peak_memory
+
+
+def time_peer(options: argparse.Namespace, row: Row, model: Path, settings: str) -> float:
+    shared = ("-m", model, "-t", options.threads, *settings.split())
+    if row.sequences is None:
+        output, _ = run(
+            *(options.llama_bench, *shared, "-o", "json", "-r", options.repeats),
+            *("-p", row.prompt, "-n", row.generate, "-d", row.depth),
+        )
+        return float(json.loads(output)[0]["avg_ts"])
+
+    # It has no repeats of its own, but takes a list of batch sizes.
+    batches = ",".join([str(row.sequences)] * options.repeats)
+    output, _ = run(
+        *(options.llama_batched_bench, *shared, "--output-format", "jsonl"),
+        *("-npp", row.depth, "-ntg", row.generate, "-npl", batches),
+        *("-c", row.sequences * max(row.depth + row.generate, 256)),
+    )
+    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return statistics.fmean(line["speed_tg"] for line in lines)
+
+
+def measure(options: argparse.Namespace, row: Row, table: dict[str, Any]) -> Result:
+    """Take turns, so that a machine whose speed drifts treats both programs alike."""
+    model = options.models / f"{row.model}.gguf"
+    description = json.loads(run(options.host, "inspect", model, "--json")[0])
+
+    ours: list[tuple[float, int]] = []
+    peer: dict[str, list[float]] = {settings: [] for settings in table["peer_settings"]}
+    bandwidths: list[float] = [options.bandwidth] if options.bandwidth else []
+    for _ in range(options.rounds):
+        ours.append(time_ours(options, row, model))
+        for settings, speeds in peer.items():
+            speeds.append(time_peer(options, row, model, settings))
+        if row.generate and not options.bandwidth and not table.get("gpu"):
+            bandwidths.append(float(run(options.read_bandwidth, options.threads)[0]))
+
+    best = max(peer, key=lambda settings: statistics.median(peer[settings]))
+    return Result(
+        row,
+        footprint_of(description, model.stat().st_size),
+        ours=statistics.median(speed for speed, _ in ours),
+        peer=statistics.median(peer[best]),
+        peer_settings=best,
+        peak_memory=max(peak for _, peak in ours),
+        bandwidth=statistics.median(bandwidths) * 1e9 if bandwidths else None,
+    )
+
+
+HEADINGS = (
+    *("Test", "Backplane, tokens/s", "llama.cpp, tokens/s", "Its settings"),
+    *("Ratio", "Target", "Met", "Share of read bandwidth", "Peak memory / bound, MiB"),
+)
+
+
+def cells(result: Result) -> Sequence[str]:
+    share, bandwidth = result.bandwidth_share, result.bandwidth
+    bound = result.footprint.memory_bound(result.row)
+    return (
+        result.row.name,
+        f"{result.ours:.1f}",
+        f"{result.peer:.1f}",
+        f"`{result.peer_settings}`",
+        f"{result.ours / result.peer:.2f}",
+        f"{result.row.target:.2f}",
+        "yes" if result.is_fast_enough else "**no**",
+        f"{share:.0%} of {bandwidth / 1e9:.1f} GB/s" if share and bandwidth else "",
+        f"{result.peak_memory / MIB:.0f} / {bound / MIB:.0f}"
+        + ("" if result.is_small_enough else " **over**"),
+    )
+
+
+def print_line(line: Sequence[str]) -> None:
+    print("|", " | ".join(line), "|", flush=True)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_options(tables: dict[str, Any]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("table", choices=tables, help="the table of targets.toml to measure")
+    add("--llama-bench", type=Path, required=True)
+    add("--llama-batched-bench", type=Path, help="default: beside llama-bench")
+    add("--models", type=Path, required=True, help="a folder of files such as 1b-q4_0.gguf")
+    add("--host", type=Path, default=BUILD / "bin/host")
+    add("--read-bandwidth", type=Path, default=BUILD / "test/bin/read-bandwidth")
+    add("--bandwidth", type=float, help="read bandwidth in GB/s; measured only for CPUs")
+    add("--filter", action="append", help="only the rows whose names contain this (repeatable)")
+    add("--device", help="default: the table's")
+    add("--threads", type=positive, default=len(os.sched_getaffinity(0)))
+    add("--rounds", type=positive, default=3, help="turns for each program; the median counts")
+    add("--repeats", type=positive, default=2, help="timings in each turn")
+    options = parser.parse_args()
+    options.device = options.device or tables[options.table]["device"]
+    if not options.llama_batched_bench:
+        options.llama_batched_bench = options.llama_bench.with_name("llama-batched-bench")
+    return options
+
+
+def main() -> int:
+    tables = tomllib.loads((HERE / "targets.toml").read_text())
+    options = parse_options(tables)
+    table = tables[options.table]
+    every_row = [Row(**fields) for fields in table["rows"]]
+    rows = [row for row in every_row if any(text in row.name for text in options.filter or [""])]
+    if not rows:
+        sys.exit("--filter matches none of:\n" + "\n".join(row.name for row in every_row))
+    for row in rows:
+        if not (options.models / f"{row.model}.gguf").is_file():
+            sys.exit(f"{options.models} has no {row.model}.gguf; add it, or use --filter")
+
+    print_line(HEADINGS)
+    print_line(["---"] * len(HEADINGS))
+    results = []
+    for row in rows:
+        results.append(measure(options, row, table))
+        print_line(cells(results[-1]))
+    return 0 if all(result.is_fast_enough and result.is_small_enough for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

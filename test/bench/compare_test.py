@@ -1,0 +1,51 @@
+"""The figures that compare.py derives from its measurements."""
+
+import tomllib
+import unittest
+
+from compare import HERE, MIB, Footprint, Result, Row, footprint_of
+
+FOOTPRINT = Footprint(file=1000 * MIB, weights_per_step=900_000_000, cache_per_token=100_000)
+
+
+def result(row: Row, ours: float, peer: float, peak_memory: int = 0) -> Result:
+    return Result(row, FOOTPRINT, ours, peer, "", peak_memory, bandwidth=20e9)
+
+
+class CompareTest(unittest.TestCase):
+    def test_every_row_has_one_test_and_its_own_name(self) -> None:
+        for table in tomllib.loads((HERE / "targets.toml").read_text()).values():
+            rows = [Row(**fields) for fields in table["rows"]]
+            self.assertEqual(len({row.name for row in rows}), len(rows))
+            self.assertTrue(all(bool(row.prompt) != bool(row.generate) for row in rows))
+
+    def test_embeddings_are_read_whole_only_when_tied(self) -> None:
+        tensors = [
+            {"name": "token_embd.weight", "bytes": 500, "shape": [8, 50]},
+            {"name": "blk.0.attn_k.weight", "bytes": 30, "shape": [8, 4]},
+            {"name": "blk.0.attn_v.weight", "bytes": 30, "shape": [8, 4]},
+        ]
+        self.assertEqual(footprint_of({"tensors": tensors}, 600), Footprint(600, 560, 16))
+        tensors.append({"name": "output.weight", "bytes": 700, "shape": [8, 50]})
+        self.assertEqual(footprint_of({"tensors": tensors}, 1300).weights_per_step, 760)
+
+    def test_a_batch_reads_the_weights_once_and_every_cache(self) -> None:
+        row = Row("m", target=1, generate=100, depth=200, sequences=4)
+        self.assertEqual(result(row, ours=40, peer=1).bandwidth_share, 0.5)
+
+    def test_only_decoding_may_hold_by_bandwidth(self) -> None:
+        decode = Row("m", target=1.5, generate=2)
+        self.assertTrue(result(decode, ours=15, peer=10).is_fast_enough)
+        self.assertFalse(result(decode, ours=19, peer=19).is_fast_enough)
+        self.assertTrue(result(decode, ours=21, peer=21).is_fast_enough)
+        self.assertFalse(result(Row("m", target=1.5, prompt=2), ours=99, peer=99).is_fast_enough)
+
+    def test_the_memory_allowance_is_a_tenth_or_64_mib(self) -> None:
+        row = Row("m", target=1, prompt=10)
+        self.assertEqual(Footprint(990 * MIB, 0, MIB).memory_bound(row), 1100 * MIB)
+        self.assertEqual(Footprint(90 * MIB, 0, MIB).memory_bound(row), 164 * MIB)
+        self.assertFalse(result(row, 1, 1, peak_memory=1200 * MIB).is_small_enough)
+
+
+if __name__ == "__main__":
+    unittest.main()

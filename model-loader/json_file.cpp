@@ -27,8 +27,9 @@ std::string joined(const std::string &parent, const std::string &key) {
 // Builds the tree from the parser's events, within the limits and less the streams.
 class JsonNode::Builder final : public nlohmann::json_sax<Json> {
 public:
-    Builder(const std::filesystem::path &file, const std::vector<Stream> &streams)
-        : streams_(streams) {
+    Builder(const std::filesystem::path &file, std::string_view text,
+            const std::vector<Stream> &streams)
+        : text_(text), streams_(streams) {
         root_.file_ = std::make_shared<const std::filesystem::path>(file);
     }
 
@@ -53,8 +54,8 @@ public:
 
     bool parse_error(size_t position, const std::string &, const Json::exception &) override {
         throw FileError(*root_.file_,
-                        "not valid JSON in UTF-8, from byte {} on; correct it or download it again",
-                        position);
+                        "not valid JSON in UTF-8, from line {} on; correct it or download it again",
+                        1 + std::ranges::count(text_.substr(0, position - 1), '\n'));
     }
 
 private:
@@ -109,6 +110,7 @@ private:
         return true;
     }
 
+    std::string_view text_;
     const std::vector<Stream> &streams_;
     std::vector<Container> open_;
     size_t kept_ = 0;
@@ -117,7 +119,7 @@ private:
 
 JsonNode JsonNode::parse(const std::filesystem::path &file, std::string_view text,
                          const std::vector<Stream> &streams) {
-    Builder builder(file, streams);
+    Builder builder(file, text, streams);
     Json::sax_parse(text, &builder);
     if (!builder.root().value_->is_object()) {
         throw builder.root().must_be("an object");
@@ -228,7 +230,7 @@ std::string JsonNode::describe() const {
 }
 
 FileError JsonNode::must_be(std::string_view wanted) const {
-    return {*file_, "{}, but must be {}", describe(), wanted};
+    return {*file_, "{}{}, but must be {}", describe(), is_string() ? " (a string)" : "", wanted};
 }
 
 FileError JsonNode::unsupported(std::string_view advice) const {

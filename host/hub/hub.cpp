@@ -26,6 +26,11 @@ std::string bare_etag(std::string etag) {
     return etag;
 }
 
+std::string size_text(uint64_t bytes) {
+    return bytes < 1'000'000 ? fmt::format("{} kB", (bytes + 999) / 1000)
+                             : fmt::format("{:.1f} MB", static_cast<double>(bytes) / 1e6);
+}
+
 } // namespace
 
 Hub::Hub(const Environment &environment, const ModelSpec &spec)
@@ -110,8 +115,8 @@ void Hub::download(const RemoteFile &file, const fs::path &partial) {
         start_over();
     }
 
-    log_info(fmt::format("{} {} ({:.1f} MB)", done > 0 ? "resuming" : "downloading", file.name,
-                         static_cast<double>(file.size) / 1e6));
+    log_info(fmt::format("{} {} ({})", done > 0 ? "resuming" : "downloading", file.name,
+                         size_text(file.size)));
     ProgressBar bar(file.name);
     const auto receive = [&](std::string_view bytes) {
         if (bytes.size() > file.size - done) {

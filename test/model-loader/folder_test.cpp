@@ -1,0 +1,259 @@
+#include <numeric>
+
+#include <nlohmann/json.hpp>
+
+#include "model_files.hpp"
+#include "tokenizer.hpp"
+
+namespace backplane::test {
+namespace {
+
+using Json = nlohmann::json;
+using Floats = std::vector<float>;
+using Ids = std::vector<int32_t>;
+using Shapes = std::map<std::string, std::vector<uint64_t>>; // in PyTorch's order
+
+// Each tensor counts 0, 1, 2 and so on, which BF16 holds exactly up to 256.
+std::string safetensors(const Shapes &shapes, const std::string &dtype = "F32") {
+    Json header = {{"__metadata__", {{"format", "pt"}}}};
+    std::string data;
+    for (const auto &[name, shape] : shapes) {
+        const size_t begin = data.size();
+        const int count = std::accumulate(shape.begin(), shape.end(), 1, std::multiplies<>());
+        for (int i = 0; i < count; ++i) {
+            data += bytes_of(static_cast<float>(i)).substr(dtype == "F32" ? 0 : 2);
+        }
+        header[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {begin, data.size()}}};
+    }
+    return gguf_string(header.dump()) + data;
+}
+
+constexpr auto llama_config = R"({
+    "model_type": "llama", "vocab_size": 10, "hidden_size": 2, "intermediate_size": 4,
+    "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8,
+    "tie_word_embeddings": true, "eos_token_id": 5})";
+
+constexpr auto gpt2_config = R"({
+    "model_type": "gpt2", "vocab_size": 10, "n_embd": 2, "n_layer": 1, "n_head": 1})";
+
+constexpr auto byte_level_tokenizer = R"({
+    "added_tokens": [{"id": 5, "content": "<end>", "special": true}, {"id": 6, "content": "a a"}],
+    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+    "model": {"vocab": {"ab": 3, "a": 0, "b": 1, "Ġ": 2, "Ġab": 4},
+              "merges": [["a", "b"], "Ġ ab"]}})";
+
+constexpr auto sentencepiece_tokenizer = R"({
+    "added_tokens": [{"id": 1, "content": "<s>", "special": true}],
+    "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "split": false},
+    "post_processor": {"type": "TemplateProcessing", "special_tokens": {"<s>": {"ids": [1]}},
+                       "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
+    "model": {"type": "BPE", "byte_fallback": true, "merges": ["a b", "▁ a"],
+              "vocab": {"<unk>": 0, "<s>": 1, "<0x0A>": 2, "▁": 3, "a": 4, "b": 5, "▁a": 6,
+                        "ab": 7}}})";
+
+struct Folder {
+    TemporaryDirectory directory;
+    Shapes shapes = {{"model.embed_tokens.weight", {10, 2}},
+                     {"model.layers.0.self_attn.q_proj.weight", {16, 2}},
+                     {"model.layers.0.self_attn.k_proj.weight", {8, 2}},
+                     {"model.layers.0.self_attn.rotary_emb.inv_freq", {4}},
+                     {"model.norm.weight", {2}}};
+
+    Folder() {
+        write("config.json", llama_config);
+        write("tokenizer.json", byte_level_tokenizer);
+        write("model.safetensors", safetensors(shapes));
+    }
+
+    void write(const std::string &name, const std::string &bytes) const {
+        write_file(directory / name, bytes);
+    }
+
+    void patch(const std::string &name, const std::string &changes) const {
+        Json document = Json::parse(read_file(directory / name));
+        document.merge_patch(Json::parse(changes));
+        write(name, document.dump());
+    }
+
+    Model load() const { return load_model(directory.path()); }
+};
+
+void check_every_run_of_rows(const Tensor &tensor) {
+    const std::string whole = stored_bytes(tensor);
+    const size_t row = whole.size() / tensor.shape[1];
+    for (size_t begin = 0; begin < whole.size(); begin += row) {
+        for (size_t end = begin + row; end <= whole.size(); end += row) {
+            std::string run(end - begin, '\0');
+            tensor.read(begin, std::as_writable_bytes(std::span(run)));
+            CHECK(run == whole.substr(begin, end - begin));
+        }
+    }
+}
+
+} // namespace
+
+TEST_CASE_METHOD(Folder, "a llama folder reads as GGUF") {
+    write("model.safetensors", safetensors(shapes, GENERATE("F32", "BF16")));
+    const Model model = load();
+    CHECK(model.format == "safetensors");
+    CHECK(model.metadata.get<uint32_t>("llama.attention.head_count_kv") == 1);
+    CHECK(model.metadata.get<uint32_t>("llama.rope.dimension_count") == 8);
+    CHECK(model.tensors.size() == 4);
+    CHECK(tensor_named(model, "token_embd.weight").shape == std::vector<uint64_t>{2, 10});
+    CHECK(stored_bytes(tensor_named(model, "output_norm.weight")) == f32_bytes({0, 1}));
+
+    const Tensor &keys = tensor_named(model, "blk.0.attn_k.weight");
+    CHECK(values_of(keys) == Floats{0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15});
+    CHECK(keys.mapping == nullptr);
+    const Tensor &queries = tensor_named(model, "blk.0.attn_q.weight");
+    CHECK(values_of(queries)[18] == 24); // the second head's row 1 was its row 4
+    check_every_run_of_rows(queries);
+}
+
+TEST_CASE_METHOD(Folder, "GPT-2's Conv1D matrices are transposed, and its masks dropped") {
+    const std::string prefix = GENERATE("", "transformer.");
+    write("config.json", gpt2_config);
+    write("model.safetensors", safetensors({{prefix + "wte.weight", {10, 2}},
+                                            {prefix + "h.0.attn.bias", {1, 1, 2, 2}},
+                                            {prefix + "h.0.attn.masked_bias", {}},
+                                            {prefix + "h.0.attn.c_attn.bias", {6}},
+                                            {prefix + "h.0.mlp.c_proj.weight", {70, 3}}},
+                                           GENERATE("F32", "BF16")));
+    const Model model = load();
+    CHECK(model.tensors.size() == 3);
+    CHECK(model.find_tensor("blk.0.attn_qkv.bias"));
+    CHECK(model.metadata.get<uint32_t>("gpt2.feed_forward_length") == 8);
+
+    const Tensor &matrix = tensor_named(model, "blk.0.ffn_down.weight");
+    CHECK(matrix.shape == std::vector<uint64_t>{70, 3});
+    Floats expected;
+    for (int output = 0; output < 3; ++output) {
+        for (int input = 0; input < 70; ++input) {
+            expected.push_back(static_cast<float>(3 * input + output));
+        }
+    }
+    CHECK(values_of(matrix) == expected);
+    check_every_run_of_rows(matrix);
+}
+
+TEST_CASE_METHOD(Folder, "Llama 3's RoPE scaling gives transformers' frequencies") {
+    const std::string scaling = R"("rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0, "original_max_position_embeddings": 8192)";
+    const bool is_old_spelling = GENERATE(true, false);
+    patch("config.json", is_old_spelling
+                             ? R"({"rope_theta": 5e5, "rope_scaling": {)" + scaling + "}}"
+                             : R"({"rope_parameters": {"rope_theta": 5e5, )" + scaling + "}}");
+    const Model model = load();
+    const double base = model.metadata.get<float>("llama.rope.freq_base");
+    const Floats divisors = values_of(tensor_named(model, "rope_freqs.weight"));
+
+    // LlamaRotaryEmbedding.inv_freq for this configuration.
+    const std::vector<double> expected = {1.0, 0.03760603070259094, 0.0005248460220173001,
+                                          6.647869668086059e-06};
+    REQUIRE(divisors.size() == expected.size());
+    for (size_t i = 0; i < expected.size(); ++i) {
+        CHECK_THAT(std::pow(base, static_cast<double>(i) / -4) / divisors[i],
+                   WithinRel(expected[i], 1e-6));
+    }
+}
+
+TEST_CASE_METHOD(Folder, "shards load as one model, and a missing one is named") {
+    std::filesystem::remove(directory / "model.safetensors");
+    CHECK_THROWS_WITH(load(), has_text("as safetensors"));
+
+    write("model.safetensors.index.json", R"({"weight_map": {"a": "one", "b": "two"}})");
+    write("one", safetensors(shapes));
+    CHECK_THROWS_WITH(load(), has_text("shard 'two' is missing"));
+    write("two", safetensors(shapes));
+    CHECK_THROWS_WITH(load(), has_text("stored twice"));
+
+    write("two", safetensors({{"lm_head.weight", {10, 2}}}));
+    CHECK(load().parts == 2);
+    CHECK(load().tensors.back().name == "output.weight");
+
+    write("model.safetensors.index.json", R"({"weight_map": {"a": "../one"}})");
+    CHECK_THROWS_WITH(load(), has_text("in the same folder"));
+}
+
+TEST_CASE_METHOD(Folder, "a byte-level tokenizer.json carries over") {
+    write("tokenizer_config.json", R"({"chat_template": "{{ old }}"})");
+    write("generation_config.json", R"({"eos_token_id": [5, 1]})");
+    const Metadata metadata = load().metadata;
+    CHECK(metadata.get<std::string>("tokenizer.ggml.pre") == "gpt-2");
+    CHECK(metadata.get<std::string>("tokenizer.chat_template") == "{{ old }}");
+    CHECK(std::string(metadata.get_strings("tokenizer.ggml.tokens")[9]) == "[PAD9]");
+
+    const Tokenizer tokenizer(metadata);
+    CHECK(tokenizer.encode("ab ab<end>a a", {.parse_special = true}) == Ids{3, 4, 5, 6});
+    CHECK((tokenizer.ends_generation(5) && tokenizer.ends_generation(1)));
+    CHECK_FALSE(tokenizer.ends_generation(0));
+
+    write("chat_template.jinja", "{{ new }}");
+    CHECK(load().metadata.get<std::string>("tokenizer.chat_template") == "{{ new }}");
+}
+
+TEST_CASE_METHOD(Folder, "a SentencePiece tokenizer.json merges in the order of its list") {
+    write("tokenizer.json", sentencepiece_tokenizer);
+    if (GENERATE(false, true)) {
+        patch("tokenizer.json", R"({"pre_tokenizer": null, "normalizer": {"type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"},
+                            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]}})");
+    }
+    const Tokenizer tokenizer(load().metadata);
+    CHECK(tokenizer.encode("ab a\n") == Ids{1, 3, 7, 6, 2});
+    CHECK(tokenizer.piece(2) == "\n");
+}
+
+TEST_CASE("settings that would change the result are refused by name") {
+    const std::vector<std::array<std::string, 3>> cases = {
+        {"config.json", R"({"model_type": "mamba"})", "'mamba', which is not supported"},
+        {"config.json", R"({"hidden_act": "relu"})", "'hidden_act' is 'relu'"},
+        {"config.json", R"({"attention_bias": true})", "attention_bias"},
+        {"config.json", R"({"rope_scaling": {"type": "yarn"}})", "'rope_scaling.type' is 'yarn'"},
+        {"config.json", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
+        {"config.json", R"({"quantization_config": {"quant_method": "awq"}})", "awq"},
+        {"config.json", R"({"tie_word_embeddings": false})", "lm_head.weight is missing"},
+        {"config.json", R"({"num_attention_heads": 0})", "an integer from 1"},
+        {"config.json", R"({"num_attention_heads": 3})", "3 heads of 8"},
+        {"config.json", R"({"hidden_size": null})", "'hidden_size' is missing"},
+        {"config.json", R"({"vocab_size": 1000000})", "the rows of the token embeddings"},
+        {"tokenizer.json", R"({"normalizer": {"type": "Lowercase"}})", "Lowercase"},
+        {"tokenizer.json", R"({"pre_tokenizer": {"type": "Whitespace"}})", "Whitespace"},
+        {"tokenizer.json", R"({"pre_tokenizer": {"use_regex": false}})", "GPT-2, Llama 3"},
+        {"tokenizer.json", R"({"pre_tokenizer": {"add_prefix_space": true}})", "add_prefix_space"},
+        {"tokenizer.json", R"({"model": {"type": "WordPiece"}})", "WordPiece"},
+        {"tokenizer.json", R"({"model": {"vocab": {"c": 10}}})", "an id below 10"},
+        {"tokenizer.json", R"({"added_tokens": [{"rstrip": true}]})", "rstrip"},
+    };
+    for (const auto &[file, changes, message] : cases) {
+        const Folder folder;
+        folder.patch(file, changes);
+        CHECK_THROWS_WITH(folder.load(), has_text(message));
+    }
+}
+
+TEST_CASE("damaged files in a folder are named") {
+    const std::string weights = safetensors(Folder().shapes);
+    const std::string short_extent =
+        R"({"w": {"dtype": "F32", "shape": [9], "data_offsets": [0, 4]}})";
+    const std::vector<std::array<std::string, 3>> cases = {
+        {"model.safetensors", weights.substr(0, weights.size() - 1), "incomplete"},
+        {"model.safetensors", weights.substr(0, 20), "incomplete"},
+        {"model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
+        {"model.safetensors", "Entry not found", "not a safetensors file"},
+        {"model.safetensors", gguf_string(short_extent) + "1234", "36 bytes apart"},
+        {"model.safetensors", safetensors({{"w", {2}}}, "F8_E4M3"), "F8_E4M3"},
+        {"model.safetensors", safetensors({{"score.weight", {2}}}), "'score.weight' has no place"},
+        {"config.json", "{\n,\n}", "config.json: not valid JSON in UTF-8, from line 2"},
+        {"config.json", "[]", "must be an object"},
+        {"config.json", std::string(100000, '['), "limit of 64 levels"},
+        {"tokenizer.json", "<html>", "web page"},
+    };
+    for (const auto &[file, bytes, message] : cases) {
+        const Folder folder;
+        folder.write(file, bytes);
+        CHECK_THROWS_WITH(folder.load(), has_text(message));
+    }
+}
+
+} // namespace backplane::test

@@ -1,0 +1,211 @@
+#include <random>
+#include <sstream>
+
+#include <fmt/format.h>
+
+#include "gguf_writer.hpp"
+#include "pre_tokenizers.hpp"
+#include "testing.hpp"
+#include "token_spelling.hpp"
+#include "tokenizer.hpp"
+#include "utf8_stream.hpp"
+#include "word_splitter.hpp"
+
+namespace backplane::test {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+StringList list_of(std::initializer_list<std::string_view> strings) {
+    StringList list;
+    for (const std::string_view text : strings) {
+        list.push_back(text);
+    }
+    return list;
+}
+
+// Ids 0 to 2 are <unk>, <s> and </s>; 3 to 9 the words below; 10 + b is byte b.
+Metadata sentencepiece_vocabulary() {
+    StringList tokens =
+        list_of({"<unk>", "<s>", "</s>", "▁", "a", "b", "aa", "ab", "<tool>", "<tool>s"});
+    Ids types = {2, 3, 3, 1, 1, 1, 1, 1, 4, 4};
+    std::vector<float> scores = {0, 0, 0, -9, -9, -9, -2, -1};
+    for (int byte = 0; byte < 256; ++byte) {
+        tokens.push_back(fmt::format("<0x{:02X}>", byte));
+    }
+    types.resize(tokens.size(), 6);
+    scores.resize(tokens.size());
+
+    Metadata metadata;
+    metadata.set("tokenizer.ggml.model", "llama");
+    metadata.set("tokenizer.ggml.tokens", tokens);
+    metadata.set("tokenizer.ggml.token_type", types);
+    metadata.set("tokenizer.ggml.scores", scores);
+    return metadata;
+}
+
+// No merge leads to "abc".
+Metadata byte_level_vocabulary(const char *pre_tokenizer) {
+    Metadata metadata;
+    metadata.set("tokenizer.ggml.model", "gpt2");
+    metadata.set("tokenizer.ggml.pre", pre_tokenizer);
+    metadata.set("tokenizer.ggml.tokens", list_of({"a", "b", "c", "ab", "bc", "abc", "Ġ", "ĠĠ"}));
+    metadata.set("tokenizer.ggml.merges", list_of({"b c", "a b", "Ġ Ġ"}));
+    return metadata;
+}
+
+Tokenizer published(const std::string &name) {
+    return Tokenizer(load_model(data_path("tokenizers/ggml-vocab-" + name + ".gguf")).metadata);
+}
+
+std::string decoded(const Tokenizer &tokenizer, const Ids &ids) {
+    std::string text;
+    for (const int32_t id : ids) {
+        text += tokenizer.piece(id);
+    }
+    return text;
+}
+
+std::string words_of(const char *pre_tokenizer, const std::string &text) {
+    std::string words;
+    WordSplitter(pre_tokenizer_named(pre_tokenizer).patterns).split(text, [&](auto word) {
+        words.append(word).append("|");
+    });
+    return words;
+}
+
+} // namespace
+
+TEST_CASE("every published case matches") {
+    SKIP_WITHOUT_TEST_DATA();
+    const std::string name = GENERATE("llama-spm", "phi-3", "gpt-2");
+    const Tokenizer tokenizer = published(name);
+    const std::string stem = "tokenizers/ggml-vocab-" + name + ".gguf";
+    const std::string separator = "\n__ggml_vocab_test__\n";
+    std::string texts = read_file(data_path(stem + ".inp"));
+    std::istringstream lines(read_file(data_path(stem + ".out")));
+
+    int count = 0;
+    for (std::string line; std::getline(lines, line); ++count) {
+        const std::string text = texts.substr(0, texts.find(separator));
+        texts.erase(0, text.size() + separator.size());
+        std::istringstream numbers(line);
+        const Ids expected(std::istream_iterator<int32_t>(numbers), {});
+        CAPTURE(name, text);
+        CHECK(tokenizer.encode(text, {.add_bos = false}) == expected);
+    }
+    CHECK(count == 46);
+}
+
+TEST_CASE("any bytes come back from a published vocabulary") {
+    SKIP_WITHOUT_TEST_DATA();
+    std::mt19937 random(1);
+    std::string noise(20000, '\0');
+    std::ranges::generate(noise, [&] { return static_cast<char>(random()); });
+    const Tokenizer gpt2 = published("gpt-2");
+    const Tokenizer llama = published("llama-spm");
+    CHECK((decoded(gpt2, gpt2.encode(noise)) == noise));
+    CHECK((decoded(llama, llama.encode(noise)) == " " + noise));
+}
+
+// The expected words are those of the Python package tokenizers, with each model's own steps.
+TEST_CASE("pre-tokenizers cut text as their models do") {
+    const std::string text = "I'LL pay  12345€ (déjà)!\r\n\n  we've\u00a0中文 \u180e½  ";
+    CHECK(words_of("gpt-2", text) ==
+          "I|'|LL| pay| | 12345|€| (|déjà|)!|\r\n\n | we|'ve|\u00a0|中文| \u180e|½|  |");
+    CHECK(words_of("llama-bpe", text) ==
+          "I|'LL| pay| | |123|45|€| (|déjà|)!\r\n\n| | we|'ve|\u00a0中文| \u180e|½|  |");
+    CHECK(words_of("qwen2", text) ==
+          "I|'LL| pay| | |1|2|3|4|5|€| (|déjà|)!\r\n\n| | we|'ve|\u00a0中文| \u180e|½|  |");
+    CHECK(words_of("smollm", text) ==
+          "I|'|LL| pay|  |1|2|3|4|5|€| (|déjà|)!|\r\n\n | we|'ve|\u00a0|中文| \u180e|½|  |");
+}
+
+TEST_CASE("bytes that are not UTF-8 are words of their own") {
+    CHECK(words_of("llama-bpe", "no\xff\xed\xa0 way\xe4") == "no|\xff|\xed|\xa0| way|\xe4|");
+}
+
+TEST_CASE("SentencePiece joins the best score first, and falls back to bytes") {
+    const Tokenizer tokenizer(sentencepiece_vocabulary());
+    CHECK(tokenizer.encode("aab aaa") == Ids{1, 3, 4, 7, 3, 6, 4});
+    CHECK(tokenizer.encode("é\xff", {.add_bos = false}) == Ids{3, 10 + 0xc3, 10 + 0xa9, 10 + 0xff});
+    CHECK(tokenizer.encode("") == Ids{1});
+    CHECK(decoded(tokenizer, {1, 3, 7, 10 + '\n', 2, -1, 266}) == " ab\n");
+}
+
+TEST_CASE("byte-level BPE follows its merges, unless the model keeps known words") {
+    CHECK(Tokenizer(byte_level_vocabulary("gpt-2")).encode("abc ab") == Ids{0, 4, 6, 3});
+    CHECK(Tokenizer(byte_level_vocabulary("llama-bpe")).encode("abc ab") == Ids{5, 6, 3});
+    CHECK(Tokenizer(byte_level_vocabulary("gpt-2")).piece(7) == "  ");
+}
+
+TEST_CASE("control tokens are found on request, and user-defined ones always") {
+    const Tokenizer tokenizer(sentencepiece_vocabulary());
+    CHECK(tokenizer.encode("<s>a</s>", {.parse_special = true}) == Ids{1, 3, 4, 2});
+    CHECK(decoded(tokenizer, tokenizer.encode("<s>")) == " <s>");
+    CHECK(tokenizer.encode("<tool>s<tool>") == Ids{1, 9, 8});
+    CHECK(tokenizer.spelling(2) == "</s>");
+    CHECK(tokenizer.ends_generation(2));
+    CHECK_FALSE(tokenizer.ends_generation(1));
+}
+
+TEST_CASE("a file can say that it has no BOS") {
+    Metadata metadata = sentencepiece_vocabulary();
+    metadata.set("tokenizer.ggml.bos_token_id", uint32_t{0xffffffff});
+    const Tokenizer tokenizer(metadata);
+    CHECK_FALSE(tokenizer.bos());
+    CHECK_FALSE(tokenizer.adds_bos());
+    CHECK(tokenizer.encode("a") == Ids{3, 4});
+}
+
+// Quadratic time would run into the time limit of the test.
+TEST_CASE("one word of a megabyte is no trouble") {
+    constexpr size_t length = 1 << 20;
+    CHECK(Tokenizer(sentencepiece_vocabulary()).encode(std::string(length, 'a')).size() ==
+          2 + length / 2);
+    CHECK(Tokenizer(byte_level_vocabulary("llama-bpe")).encode(std::string(length, ' ')).size() ==
+          length / 2);
+}
+
+TEST_CASE("unknown and damaged tokenizers are refused by name") {
+    CHECK_THROWS_WITH(Tokenizer(byte_level_vocabulary("tekken")), has_text("'tekken'"));
+    Metadata metadata = sentencepiece_vocabulary();
+    metadata.set("tokenizer.ggml.scores", std::vector<float>{1});
+    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("tokenizer.ggml.scores"));
+    metadata.set("tokenizer.ggml.model", "bert");
+    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("'bert'"));
+}
+
+TEST_CASE("a stream holds a character back until it is whole") {
+    Utf8Stream stream;
+    std::vector<std::string> chunks;
+    for (const char &byte : std::string("aé中🦙")) {
+        chunks.push_back(stream.push({&byte, 1}));
+    }
+    CHECK(chunks == std::vector<std::string>{"a", "", "é", "", "", "中", "", "", "", "🦙"});
+
+    CHECK(stream.push("\x80\xff\xe4z\xf0\x9f") == "\x80\xff\xe4z");
+    CHECK(stream.finish() == "\xf0\x9f");
+    CHECK(stream.finish().empty());
+}
+
+TEST_CASE("the tokenize command takes a file's bytes exactly") {
+    const TemporaryDirectory directory;
+    const std::string model = directory / "vocabulary.gguf";
+    GgufWriter(model, sentencepiece_vocabulary(), {}).commit();
+    const auto tokenize = [&](const std::string &text, const std::string &option) {
+        write_file(directory / "text", text);
+        const RunResult result =
+            run_host({"tokenize", "-m", model, "-f", directory / "text", "--json", option});
+        CHECK(result.status == 0);
+        return replace_all(replace_all(result.out, " ", ""), "\n", "");
+    };
+    CHECK(tokenize("ab\r\n", "--no-mmap") ==
+          R"({"tokens":[1,3,7,23,20],"pieces":["<s>","","ab","\r","\n"]})");
+    CHECK(tokenize("\xff", "--no-bos") == "{\"tokens\":[3,265],\"pieces\":[\"\",\"\ufffd\"]}");
+    CHECK(tokenize("", "--no-bos") == R"({"tokens":[],"pieces":[]})");
+    CHECK(run_host({"tokenize", "-m", model, "-p", "ab", "--no-bos"}).out ==
+          "     3 \" \"\n     7 \"ab\"\n");
+}
+
+} // namespace backplane::test

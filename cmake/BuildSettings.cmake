@@ -15,6 +15,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(BACKPLANE_PLUGIN_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/backplane/plugins")
 
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    add_compile_options(-Wno-restrict) # GCC 12 raises it inside std::string
+endif()
 if(BACKPLANE_WERROR)
     add_compile_options(-Werror)
 endif()

@@ -1,0 +1,46 @@
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+    cmake_minimum_required(VERSION 3.25)
+    project(BackplaneCpu VERSION 0.1.0 LANGUAGES CXX)
+    find_package(Backplane REQUIRED)
+endif()
+find_package(Threads REQUIRED)
+
+# Everything but the kernels, compiled once and for the baseline.
+add_library(backplane_cpu_runtime STATIC
+    attention_phase.cpp linear_phase.cpp machine.cpp memory.cpp processor.cpp program.cpp
+    registration.cpp rope.cpp row_phase.cpp strips.cpp thread_pool.cpp weight.cpp)
+target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
+target_include_directories(backplane_cpu_runtime PUBLIC .)
+target_link_libraries(backplane_cpu_runtime PUBLIC Backplane::plugin_api Threads::Threads)
+target_compile_definitions(backplane_cpu_runtime PRIVATE BP_PLUGIN_VERSION="${PROJECT_VERSION}")
+set_target_properties(backplane_cpu_runtime PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+
+# One list of features gives both the compiler's flags and the check at run time.
+function(add_cpu_variant variant)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "LANES;RANK" FEATURES)
+    list(TRANSFORM arg_FEATURES PREPEND -m OUTPUT_VARIABLE flags)
+    list(JOIN arg_FEATURES " " features)
+
+    set(kernels cpu_${variant}_kernels)
+    add_library(${kernels} OBJECT
+        kernels/attention.cpp kernels/float_matmul.cpp kernels/quantized_matmul.cpp
+        kernels/rows.cpp kernels/variant.cpp)
+    target_link_libraries(${kernels} PUBLIC backplane_cpu_runtime)
+    target_compile_definitions(${kernels} PUBLIC BP_CPU_VARIANT=${variant} BP_CPU_LANES=${arg_LANES})
+    # Always optimized and never at link time: a shared inline function left out of line, or moved
+    # by the linker, would carry the new instructions into code that runs before the check.
+    target_compile_options(${kernels} PRIVATE ${flags} -O3 -fno-lto -fno-math-errno)
+    set_target_properties(${kernels} PROPERTIES
+        POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF)
+
+    backplane_add_plugin(cpu-${variant} entry.cpp)
+    target_link_libraries(cpu-${variant} PRIVATE ${kernels})
+    target_compile_definitions(cpu-${variant} PRIVATE
+        BP_CPU_NAME="cpu-${variant}" BP_CPU_FEATURES="${features}" BP_CPU_RANK=${arg_RANK})
+endfunction()
+
+add_cpu_variant(baseline LANES 4 RANK 100 FEATURES sse2)
+add_cpu_variant(avx2 LANES 8 RANK 200 FEATURES avx avx2 fma f16c)
+add_cpu_variant(avx512 LANES 16 RANK 300
+    FEATURES avx avx2 fma f16c avx512f avx512dq avx512bw avx512vl avx512vnni)

@@ -1,0 +1,197 @@
+// For plugins written in C++: groups a graph's nodes into phases that are each worth one kernel.
+// No part of the ABI.
+//
+// A transformer layer becomes five: norm with Q, K and V; RoPE with attention; the output
+// projection with its residual; norm with gate, up and activation; down with its residual.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "backplane/helpers.h"
+
+namespace backplane::plugin {
+
+// output = matmul + residual, where `matmul` may first be activated, or be multiplied by the
+// activated `gate`.
+struct Projection {
+    bp_node matmul;
+    std::optional<bp_node> gate;
+    std::optional<uint32_t> activation; // BP_ACTIVATION_*
+    uint32_t residual = BP_NONE;
+    uint32_t output = BP_NONE;
+};
+
+// All the products of one input, which may first be normalized as a whole row.
+struct FusedLinear {
+    uint32_t input = BP_NONE;
+    std::optional<bp_node> norm;
+    std::vector<Projection> projections;
+};
+
+// The inputs of `attention` are the values before their rotation.
+struct FusedAttention {
+    bp_node attention;
+    std::optional<bp_node> query_rope;
+    std::optional<bp_node> key_rope;
+};
+
+struct Phase {
+    std::variant<FusedLinear, FusedAttention, bp_node> work;
+    std::vector<uint32_t> reads; // values
+    std::vector<uint32_t> writes;
+};
+
+class Fuser {
+public:
+    explicit Fuser(const bp_graph &graph)
+        : graph_(graph), readers_(graph.values.count), writers_(graph.values.count),
+          exported_(graph.values.count), pending_(graph.values.count) {
+        for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+            const bp_node *node = bp_graph_node(&graph, i);
+            writers_[node->output] = node;
+            pending_[node->output] = true;
+            exported_[node->output] = bp_find_port(&graph.outputs, node->output) != BP_NONE;
+            for (const uint32_t input : present(node->inputs)) {
+                readers_[input].push_back(node);
+            }
+        }
+    }
+
+    std::vector<Phase> phases() && {
+        std::vector<Phase> phases;
+        for (uint32_t i = 0; i < graph_.nodes.count; ++i) {
+            const bp_node &node = *bp_graph_node(&graph_, i);
+            if (!pending_[node.output] || joins_attention(node)) {
+                continue;
+            }
+            if (node.op == BP_OP_MATMUL || joins_matmuls(node)) {
+                phases.push_back(linear(node));
+            } else if (node.op == BP_OP_ATTENTION) {
+                phases.push_back(attention(node));
+            } else {
+                phases.push_back({take(node), present(node.inputs), {node.output}});
+            }
+        }
+        return phases;
+    }
+
+private:
+    static std::vector<uint32_t> present(const uint32_t (&slots)[BP_MAX_NODE_INPUTS]) {
+        std::vector<uint32_t> values(std::begin(slots), std::end(slots));
+        std::erase(values, BP_NONE);
+        return values;
+    }
+
+    const bp_node &take(const bp_node &node) {
+        pending_[node.output] = false;
+        return node;
+    }
+
+    // The one node that needs a value, if it has this operation. Then the value need not exist.
+    const bp_node *sole_reader(uint32_t value, uint32_t op) const {
+        const auto &readers = readers_[value];
+        const bool sole = readers.size() == 1 && !exported_[value] && readers[0]->op == op;
+        return sole ? readers[0] : nullptr;
+    }
+
+    bool joins_attention(const bp_node &node) const {
+        const bp_node *reader = sole_reader(node.output, BP_OP_ATTENTION);
+        return node.op == BP_OP_ROPE && reader && reader->inputs[2] != node.output &&
+               bp_graph_cache(&graph_, reader->cache)->head_size == node.parameters.rope.head_size;
+    }
+
+    bool joins_matmuls(const bp_node &node) const {
+        if (node.op != BP_OP_RMS_NORM && node.op != BP_OP_LAYER_NORM) {
+            return false;
+        }
+        const auto is_matmul = [](const bp_node *reader) { return reader->op == BP_OP_MATMUL; };
+        const bool whole_row = bp_graph_weight(&graph_, node.weights[0])->columns ==
+                               bp_graph_value(&graph_, node.output)->width;
+        const auto &readers = readers_[node.output];
+        return whole_row && !exported_[node.output] && !readers.empty() &&
+               std::ranges::all_of(readers, is_matmul);
+    }
+
+    Phase linear(const bp_node &first) {
+        FusedLinear fused{.input = first.inputs[0]};
+        if (first.op != BP_OP_MATMUL) {
+            fused.norm = take(first);
+        }
+        Phase phase{.reads = {fused.input}};
+        for (const bp_node *reader : readers_[fused.norm ? first.output : fused.input]) {
+            if (reader->op == BP_OP_MATMUL && pending_[reader->output]) {
+                Projection projection = activated(*reader);
+                add_residual(projection, phase);
+                phase.writes.push_back(projection.output);
+                fused.projections.push_back(projection);
+            }
+        }
+        phase.work = fused;
+        return phase;
+    }
+
+    Projection activated(const bp_node &matmul) {
+        if (const bp_node *activation = sole_reader(matmul.output, BP_OP_ACTIVATION)) {
+            return {.matmul = take(matmul),
+                    .activation = activation->parameters.activation.function,
+                    .output = take(*activation).output};
+        }
+        if (const bp_node *gated = sole_reader(matmul.output, BP_OP_GATED_ACTIVATION)) {
+            const auto is_sibling = [&](uint32_t value) {
+                const bp_node *writer = writers_[value];
+                return writer && writer->op == BP_OP_MATMUL && pending_[value] &&
+                       writer->inputs[0] == matmul.inputs[0] && sole_reader(value, gated->op);
+            };
+            if (is_sibling(gated->inputs[0]) && is_sibling(gated->inputs[1])) {
+                return {.matmul = take(*writers_[gated->inputs[1]]),
+                        .gate = take(*writers_[gated->inputs[0]]),
+                        .activation = gated->parameters.activation.function,
+                        .output = take(*gated).output};
+            }
+        }
+        return {.matmul = take(matmul), .output = matmul.output};
+    }
+
+    void add_residual(Projection &projection, Phase &phase) {
+        const bp_node *sum = sole_reader(projection.output, BP_OP_ADD);
+        if (!sum) {
+            return;
+        }
+        const uint32_t other = sum->inputs[sum->inputs[0] == projection.output ? 1 : 0];
+        if (!pending_[other] && std::ranges::count(phase.writes, other) == 0) {
+            projection.residual = other;
+            projection.output = take(*sum).output;
+            phase.reads.push_back(other);
+        }
+    }
+
+    Phase attention(const bp_node &node) {
+        FusedAttention fused{.attention = take(node)};
+        const auto absorb_rope = [&](uint32_t &input, std::optional<bp_node> &rope) {
+            if (input != BP_NONE && pending_[input]) {
+                rope = take(*writers_[input]);
+                input = rope->inputs[0];
+            }
+        };
+        absorb_rope(fused.attention.inputs[0], fused.query_rope);
+        absorb_rope(fused.attention.inputs[1], fused.key_rope);
+        return {fused, present(fused.attention.inputs), {node.output}};
+    }
+
+    const bp_graph &graph_;
+
+    // By value.
+    std::vector<std::vector<const bp_node *>> readers_;
+    std::vector<const bp_node *> writers_;
+    std::vector<bool> exported_;
+    std::vector<bool> pending_; // no phase has taken its node yet
+};
+
+inline std::vector<Phase> fuse(const bp_graph &graph) {
+    return Fuser(graph).phases();
+}
+
+} // namespace backplane::plugin

@@ -1,0 +1,71 @@
+// For plugins written in C++: questions about a graph that every complete backend asks. No part of
+// the ABI.
+#pragma once
+
+#include <set>
+#include <span>
+#include <vector>
+
+#include "backplane/helpers.h"
+
+namespace backplane::plugin {
+
+// A graph's inputs or outputs.
+inline std::vector<uint32_t> ports(const bp_array &array) {
+    std::vector<uint32_t> values(array.count);
+    for (uint32_t i = 0; i < array.count; ++i) {
+        values[i] = *static_cast<const uint32_t *>(bp_element(&array, i));
+    }
+    return values;
+}
+
+// Whether a node keeps to the operations, flags and enumerators of ABI 1.0, with an F16 cache and
+// weights of the types that `knows_type` accepts.
+template <class KnowsType>
+bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type) {
+    const uint32_t known_flags = node.op == BP_OP_EMBED ? BP_EMBED_BY_POSITION : 0;
+    if (node.op < BP_OP_EMBED || node.op > BP_OP_TOP_K || (node.flags & ~known_flags) != 0) {
+        return false;
+    }
+    switch (node.op) {
+    case BP_OP_EMBED:
+    case BP_OP_MATMUL:
+        return knows_type(bp_graph_weight(&graph, node.weights[0])->type);
+    case BP_OP_ACTIVATION:
+    case BP_OP_GATED_ACTIVATION:
+        return node.parameters.activation.function <= BP_ACTIVATION_SIGMOID;
+    case BP_OP_ROPE:
+        return node.parameters.rope.pairing <= BP_ROPE_HALVES;
+    case BP_OP_ATTENTION: {
+        const bp_cache_info *cache = bp_graph_cache(&graph, node.cache);
+        return cache->kind == BP_CACHE_ATTENTION && cache->type == BP_TYPE_F16;
+    }
+    default:
+        return true;
+    }
+}
+
+// The sum of the sizes of the weights and caches that these graphs name, each counted once.
+template <class WeightBytes, class CacheBytes>
+uint64_t stored_bytes(std::span<const bp_graph *const> graphs, WeightBytes weight_bytes,
+                      CacheBytes cache_bytes) {
+    std::set<uint32_t> weights_seen{BP_NONE};
+    std::set<uint32_t> caches_seen{BP_NONE};
+    uint64_t bytes = 0;
+    for (const bp_graph *graph : graphs) {
+        for (uint32_t i = 0; i < graph->nodes.count; ++i) {
+            const bp_node *node = bp_graph_node(graph, i);
+            for (const uint32_t weight : node->weights) {
+                if (weights_seen.insert(weight).second) {
+                    bytes += weight_bytes(*bp_graph_weight(graph, weight));
+                }
+            }
+            if (caches_seen.insert(node->cache).second) {
+                bytes += cache_bytes(*bp_graph_cache(graph, node->cache));
+            }
+        }
+    }
+    return bytes;
+}
+
+} // namespace backplane::plugin

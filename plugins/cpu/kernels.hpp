@@ -1,0 +1,139 @@
+// The border between the two halves of a CPU plugin.
+//
+// kernels/ is compiled once for each instruction set, and is reached only through this table of
+// constants. Everything else is compiled for the baseline, so a variant can be opened and can
+// decline on any processor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backplane/graph.h"
+#include "strips.hpp"
+
+namespace backplane::cpu {
+
+// ---- Matrix products
+
+// 32 activations, rounded to 8 bits.
+struct alignas(16) ActivationGroup {
+    int8_t quants[kGroupColumns];
+    float scale;
+    float sum;            // of the rounded activations, which a weight's offset multiplies
+    uint32_t centring[2]; // for each half, -32 times the sum of its quants; see Dot
+};
+
+// Kernels go through the columns a chunk at a time, so that its weights stay in the L1 cache for
+// all tokens.
+constexpr uint32_t kChunkGroups = 8;
+constexpr uint32_t kChunkColumns = kChunkGroups * kGroupColumns;
+
+struct ActivationChunk {
+    ActivationGroup groups[kChunkGroups];
+};
+
+// The input of a product, in the forms that its weights need.
+struct Activations {
+    uint32_t columns;
+    uint32_t tokens;
+    const float *floats;           // [token][column]
+    const ActivationChunk *chunks; // [chunk][token], with `chunk_stride` tokens in a row
+    size_t chunk_stride;
+};
+
+// The results of one strip for one token.
+struct alignas(64) StripSums {
+    float rows[kStripRows];
+};
+
+struct MatrixKernels {
+    // sums[token] += strip * activations[token]
+    void (*multiply)(const std::byte *strip, const Activations &activations, StripSums *sums);
+    void (*decode_row)(const std::byte *strip, uint32_t row, uint32_t columns, float *out);
+};
+
+// What becomes of a strip's sums: out = activation(gates) * sums + residual, or without gates
+// activation(sums) + residual.
+struct Epilogue {
+    const StripSums *sums;
+    const StripSums *gates; // may be null
+    uint32_t activation;    // BP_ACTIVATION_* or BP_NONE
+    const float *residual;  // may be null
+    float *out;
+    size_t stride; // from one token to the next, in `residual` and `out`
+    uint32_t rows;
+    uint32_t tokens;
+};
+
+// ---- Attention
+
+// Values are padded to whole vectors of the widest variant.
+constexpr uint32_t kValuePadding = 16;
+
+// One head of one sequence. In each page it has keys as [head_size][BP_PAGE_TOKENS], so that a
+// lane is a position, and then values as [BP_PAGE_TOKENS][padded_size].
+struct CachedHead {
+    bp_f16 *page_zero;
+    size_t page_stride;
+    const uint32_t *pages;
+    uint32_t head_size;
+    uint32_t padded_size;
+};
+
+// Queries of consecutive tokens that read the same head, over a range of its positions.
+struct AttentionBlock {
+    CachedHead head;
+    const float *queries; // [tokens][heads_per_token][head_size], already scaled
+    uint32_t tokens;
+    uint32_t heads_per_token;
+    uint32_t first_position; // of the first token
+    uint32_t begin;          // a multiple of BP_PAGE_TOKENS
+    uint32_t end;
+    uint32_t window;
+    float soft_cap;
+
+    // For each query, the softmax before its division: the highest score, the sum of
+    // exp(score - highest), and the values weighted by those.
+    float *highest;
+    float *total;
+    float *weighted; // [query][padded_size]
+
+    float *scratch; // (queries + padded_size) * BP_PAGE_TOKENS
+};
+
+// ---- Rows
+
+struct Norm {
+    const float *gain;
+    const float *bias; // may be null
+    float epsilon;
+    bool centred; // layer norm, not RMS norm
+    uint32_t size;
+};
+
+struct Rotation {
+    const float *cosines; // [pair_count], like `sines`
+    const float *sines;
+    uint32_t pair_count;
+    uint32_t pairing;
+};
+
+struct Kernels {
+    MatrixKernels (*matrix)(bp_type type);
+    void (*quantize)(const float *row, uint32_t columns, ActivationChunk *out, size_t chunk_stride);
+    void (*finish_strip)(const Epilogue &epilogue);
+
+    void (*store_key_value)(const CachedHead &head, uint32_t position, const float *key,
+                            const float *value);
+    void (*attend)(const AttentionBlock &block);
+
+    void (*normalize)(const Norm &norm, const float *in, float *out);
+    // Turns and scales the pairs of one head. `out` may not be `in`.
+    void (*rotate)(const Rotation &rotation, float scale, const float *in, float *out);
+    // The node is one whose result depends only on the same element of x0 and x1.
+    void (*elementwise)(const bp_node &node, const float *x0, const float *x1, float *out,
+                        uint32_t width);
+    void (*top_k)(const float *row, uint32_t width, uint32_t count, float *out);
+};
+
+} // namespace backplane::cpu

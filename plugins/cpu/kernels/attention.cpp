@@ -1,0 +1,141 @@
+// Flash attention, a page at a time: scores, a running softmax, then the weighted values. All the
+// queries that share a cached head go through each page together.
+#include <cmath>
+
+#include "float_product.hpp"
+#include "functions.hpp"
+#include "variant.hpp"
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+namespace {
+
+constexpr uint32_t kPage = BP_PAGE_TOKENS;
+
+// Finite, so that a query which has seen nothing yet subtracts it without making a NaN.
+constexpr float kBelowAnyScore = -1e30f;
+
+Half *keys_at(const CachedHead &head, uint32_t position) {
+    return reinterpret_cast<Half *>(head.page_zero) +
+           head.pages[position / kPage] * head.page_stride;
+}
+
+Half *values_at(const CachedHead &head, uint32_t position) {
+    return keys_at(head, position) + size_t{head.head_size} * kPage;
+}
+
+ptrdiff_t bytes_between(const Half *from, const Half *to) {
+    return (to - from) * static_cast<ptrdiff_t>(sizeof(Half));
+}
+
+// Hides the slots of the page at `page_begin` that a token at `position` does not see.
+void mask(float *scores, uint32_t page_begin, uint32_t position, uint32_t window) {
+    const auto slot_of = [&](uint32_t at) {
+        return std::min(kPage, at - std::min(at, page_begin));
+    };
+    const uint32_t oldest = window != 0 && position >= window ? position + 1 - window : 0;
+    for (uint32_t slot = 0; slot < slot_of(oldest); ++slot) {
+        scores[slot] = -INFINITY;
+    }
+    for (uint32_t slot = slot_of(position + 1); slot < kPage; ++slot) {
+        scores[slot] = -INFINITY;
+    }
+}
+
+// Turns one query's scores into weights, and rescales what it has summed if the highest has risen.
+void update_softmax(const AttentionBlock &block, size_t query, float *scores) {
+    Floats highest_lanes = splat(block.highest[query]);
+    for (uint32_t slot = 0; slot < kPage; slot += kLanes) {
+        highest_lanes = maximum(highest_lanes, load(scores + slot));
+    }
+    const float highest = highest_lane(highest_lanes);
+    if (highest > block.highest[query]) {
+        const Floats shrink = exponential(splat(block.highest[query] - highest));
+        float *weighted = block.weighted + query * block.head.padded_size;
+        for (uint32_t i = 0; i < block.head.padded_size; i += kLanes) {
+            store(weighted + i, load(weighted + i) * shrink);
+        }
+        block.total[query] *= shrink[0];
+        block.highest[query] = highest;
+    }
+
+    Floats total{};
+    for (uint32_t slot = 0; slot < kPage; slot += kLanes) {
+        const Floats weights = exponential(load(scores + slot) - splat(highest));
+        store(scores + slot, weights);
+        total += weights;
+    }
+    block.total[query] += sum_of_lanes(total);
+}
+
+void weigh_page(const AttentionBlock &block, uint32_t page_begin, float *scores) {
+    size_t query = 0;
+    for (uint32_t token = 0; token < block.tokens; ++token) {
+        for (uint32_t head = 0; head < block.heads_per_token; ++head, ++query, scores += kPage) {
+            if (block.soft_cap != 0) {
+                for (uint32_t slot = 0; slot < kPage; slot += kLanes) {
+                    store(scores + slot, soft_cap(load(scores + slot), block.soft_cap));
+                }
+            }
+            mask(scores, page_begin, block.first_position + token, block.window);
+            update_softmax(block, query, scores);
+        }
+    }
+}
+
+} // namespace
+
+void store_key_value(const CachedHead &head, uint32_t position, const float *key,
+                     const float *value) {
+    const size_t slot = position % kPage;
+    Half *keys = keys_at(head, position) + slot;
+    Half *values = values_at(head, position) + slot * head.padded_size;
+    for_lanes(head.head_size, [&](Lanes lanes) BP_INLINE {
+        Half halves[kLanes];
+        store(halves, lanes.read(key));
+        for (size_t i = 0; i < lanes.count; ++i) {
+            keys[(lanes.first + i) * kPage] = halves[i];
+        }
+        store(values + lanes.first, lanes.read(value));
+    });
+}
+
+void attend(const AttentionBlock &block) {
+    const CachedHead &head = block.head;
+    const uint32_t queries = block.tokens * block.heads_per_token;
+    for (uint32_t query = 0; query < queries; ++query) {
+        block.highest[query] = kBelowAnyScore;
+        block.total[query] = 0;
+    }
+    std::memset(block.weighted, 0, sizeof(float) * queries * head.padded_size);
+
+    float *scores = block.scratch;
+    float *widened = scores + size_t{queries} * kPage;
+    for (uint32_t begin = block.begin; begin < block.end; begin += kPage) {
+        const Half *keys = keys_at(head, begin);
+        const Half *values = values_at(head, begin);
+        const Half *next_keys = keys_at(head, std::min(begin + kPage, block.end - 1));
+
+        std::memset(scores, 0, sizeof(float) * queries * kPage);
+        add_product(FloatProduct<Half>{.left = block.queries,
+                                       .left_stride = head.head_size,
+                                       .right = keys,
+                                       .out = scores,
+                                       .rows = queries,
+                                       .depth = head.head_size,
+                                       .width = kPage,
+                                       .prefetch_distance = bytes_between(keys, values)},
+                    widened);
+        weigh_page(block, begin, scores);
+        add_product(FloatProduct<Half>{.left = scores,
+                                       .left_stride = kPage,
+                                       .right = values,
+                                       .out = block.weighted,
+                                       .rows = queries,
+                                       .depth = std::min(kPage, block.end - begin),
+                                       .width = head.padded_size,
+                                       .prefetch_distance = bytes_between(values, next_keys)},
+                    widened);
+    }
+}
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

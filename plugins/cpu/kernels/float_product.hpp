@@ -1,0 +1,96 @@
+// out += left * right, in f32. It serves float weights and both products of attention.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.hpp"
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+
+template <class Element>
+struct FloatProduct {
+    const float *left; // [rows][depth]
+    size_t left_stride;
+    const Element *right; // [depth][width]
+    float *out;           // [rows][width]
+    uint32_t rows;
+    uint32_t depth;
+    uint32_t width; // a multiple of kLanes
+
+    // How far from `right` the bytes lie that will be needed next.
+    ptrdiff_t prefetch_distance;
+};
+
+template <int Rows, int Vectors, class Element>
+[[gnu::noinline]] void add_product_tile(const FloatProduct<Element> &product, size_t first_row,
+                                        size_t first_column) {
+    const size_t width = product.width;
+    const size_t left_stride = product.left_stride;
+    const ptrdiff_t distance = product.prefetch_distance;
+    const float *left = product.left + first_row * left_stride;
+    const Element *right = product.right + first_column;
+    float *out = product.out + first_row * width + first_column;
+
+    Floats sums[Rows][Vectors];
+    const auto for_sums = [&](auto body) BP_INLINE {
+        unrolled<Rows * Vectors>([&](auto i) BP_INLINE { body(i / Vectors, i % Vectors); });
+    };
+    for_sums([&](int row, int vector) BP_INLINE {
+        sums[row][vector] = load(out + row * width + vector * kLanes);
+    });
+    for (const float *end = left + product.depth; left != end; ++left, right += width) {
+        constexpr size_t kBytes = sizeof(Element) * Vectors * kLanes;
+        unrolled<(kBytes + kCacheLine - 1) / kCacheLine>(
+            [&](auto line) BP_INLINE { prefetch(right, distance + line * kCacheLine); });
+        Floats columns[Vectors];
+        unrolled<Vectors>([&](auto i) BP_INLINE { columns[i] = load(right + i * kLanes); });
+        for_sums([&](int row, int vector) BP_INLINE {
+            sums[row][vector] =
+                multiply_add(splat(left[row * left_stride]), columns[vector], sums[row][vector]);
+        });
+    }
+    for_sums([&](int row, int vector) BP_INLINE {
+        store(out + row * width + vector * kLanes, sums[row][vector]);
+    });
+}
+
+template <class Element>
+void add_product(const FloatProduct<Element> &product) {
+    // Six rows of two vectors hide the latency of two multipliers, and fit in 16 registers.
+    constexpr uint32_t kMostRows = 6;
+    for (uint32_t row = 0; row < product.rows; row += kMostRows) {
+        with_constant<kMostRows>(std::min(kMostRows, product.rows - row), [&](auto rows) {
+            uint32_t column = 0;
+            unrolled<3>([&](auto halvings) {
+                constexpr int kRows = decltype(rows)::value;
+                constexpr int kVectors = 4 >> halvings;
+                if constexpr ((kRows + 1) * kVectors < kRegisters) {
+                    for (; column + kVectors * kLanes <= product.width;
+                         column += kVectors * kLanes) {
+                        add_product_tile<kRows, kVectors>(product, row, column);
+                    }
+                }
+            });
+        });
+    }
+}
+
+// Above this many rows, converting `right` to f32 once costs less than doing it in every tile.
+constexpr uint32_t kWideningRows = 12;
+
+// The same, with room in `scratch` for `right` as f32.
+template <class Element>
+void add_product(const FloatProduct<Element> &product, float *scratch) {
+    if (sizeof(Element) == sizeof(float) || product.rows <= kWideningRows) {
+        add_product(product);
+        return;
+    }
+    for (size_t i = 0; i < size_t{product.depth} * product.width; i += kLanes) {
+        prefetch(product.right + i, product.prefetch_distance);
+        store(scratch + i, load(product.right + i));
+    }
+    add_product(FloatProduct<float>{product.left, product.left_stride, scratch, product.out,
+                                    product.rows, product.depth, product.width, 0});
+}
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

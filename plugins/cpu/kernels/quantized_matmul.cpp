@@ -1,0 +1,228 @@
+// Products of quantized strips and 8-bit activations.
+//
+// One token and a few tokens unpack the weights in registers as they stream from memory. Prefill
+// unpacks each chunk once, into a panel that all its tokens then use.
+#include <algorithm>
+
+#include "readers.hpp"
+#include "variant.hpp"
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+namespace {
+
+// Tokens that share one unpacking in registers, and the count from which a panel repays its stores.
+constexpr int kFewTokens = std::min(4, Dot<4>::kPrefillTokens);
+constexpr uint32_t kPanelTokens = 2 * kFewTokens + 1;
+
+// Tiles that share each broadcast of activations.
+template <int Tokens>
+constexpr int kTiles = std::min<int>(Tokens == 1 ? 4 : 2, kStripRows / kLanes);
+
+template <int Bits>
+BP_INLINE inline Dot<Bits> start_dot(const ActivationGroup &activations, int part) {
+    if constexpr (Bits == 6) {
+        return Dot<Bits>(splat_word(activations.centring[part]));
+    } else if constexpr (Bits == 5) {
+        return Dot<Bits>(Dot<Bits>::mean(splat_word(activations.centring[0]),
+                                         splat_word(activations.centring[1])));
+    } else {
+        return {};
+    }
+}
+
+template <class Reader>
+BP_INLINE inline Floats add_scaled(const Reader &reader, int part, uint32_t row, Ints dot,
+                                   const ActivationGroup &activations, Floats sum) {
+    Floats product = to_floats(dot) * splat(activations.scale);
+    if constexpr (Reader::kZero != 0) {
+        product = multiply_add(to_floats(dot), splat(activations.scale),
+                               splat(activations.sum) * splat(-Reader::kZero));
+    }
+    if constexpr (Reader::kHasOffset) {
+        sum = multiply_add(reader.offset(row), splat(activations.sum), sum);
+    }
+    return multiply_add(reader.scale(part, row), product, sum);
+}
+
+// One group of a few tiles, for a few tokens. The integer sums fill the registers, so the float
+// sums stay in memory.
+template <int Tokens, class Reader>
+BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
+                                const ActivationChunk *tokens, size_t group,
+                                StripSums *__restrict sums) {
+    constexpr int kSteps = kGroupSteps / Reader::kParts;
+    unrolled<Reader::kParts>([&](auto part) BP_INLINE {
+        Dot<Reader::kBits> dots[Tokens][kTiles<Tokens>];
+        unrolled<kSteps>([&](auto step_in_part) BP_INLINE {
+            constexpr int kStep = decltype(part)::value * kSteps + step_in_part;
+            Ints quants[kTiles<Tokens>];
+            unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
+                quants[tile] = reader.template quants<kStep>(first_row + tile * kLanes);
+            });
+            unrolled<Tokens>([&](auto token) BP_INLINE {
+                const ActivationGroup &activations = tokens[token].groups[group];
+                uint32_t four = 0;
+                std::memcpy(&four, activations.quants + sizeof four * kStep, sizeof four);
+                unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
+                    if (step_in_part == 0) {
+                        dots[token][tile] = start_dot<Reader::kBits>(activations, part);
+                    }
+                    dots[token][tile].add(quants[tile], splat_word(four));
+                });
+            });
+        });
+        unrolled<Tokens>([&](auto token) BP_INLINE {
+            unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
+                const uint32_t row = first_row + tile * kLanes;
+                float *sum = sums[token].rows + row;
+                store(sum, add_scaled(reader, part, row, dots[token][tile].total(),
+                                      tokens[token].groups[group], load(sum)));
+            });
+        });
+    });
+}
+
+template <class Reader, int Tokens>
+[[gnu::noinline]] void add_chunk(const typename Reader::Block *blocks, uint32_t group_count,
+                                 const ActivationChunk *tokens, StripSums *__restrict sums) {
+    constexpr uint32_t kRowsAtOnce = kTiles<Tokens> * kLanes;
+#pragma GCC unroll 1
+    for (uint32_t group = 0; group < group_count; ++group) {
+#pragma GCC unroll 1
+        for (uint32_t row = 0; row < kStripRows; row += kRowsAtOnce) {
+            if constexpr (requires { Reader::kBlockGroups; }) {
+                // Each pass asks for its share of the bytes, so that requests flow evenly.
+                constexpr size_t kRowBytes = sizeof *blocks / Reader::kBlockGroups / kStripRows;
+                constexpr size_t kBytes = sizeof *blocks / Reader::kBlockGroups;
+                unrolled<(kBytes * kRowsAtOnce / kStripRows + kCacheLine - 1) / kCacheLine>(
+                    [&](auto line) BP_INLINE {
+                        prefetch(blocks, kPrefetchDistance + group * kBytes + row * kRowBytes +
+                                             line * kCacheLine);
+                    });
+            }
+            add_tiles<Tokens>(Reader(blocks, group), row, tokens, group, sums);
+            asm("" ::: "memory"); // or the compiler hoists every broadcast, and spills them all
+        }
+    }
+}
+
+template <class Reader, int MostTokens>
+void add_chunk_for(uint32_t token_count, const typename Reader::Block *blocks, uint32_t group_count,
+                   const ActivationChunk *tokens, StripSums *sums) {
+    with_constant<MostTokens>(std::min<uint32_t>(token_count, MostTokens), [&](auto count) {
+        add_chunk<Reader, count>(blocks, group_count, tokens, sums);
+    });
+}
+
+template <class Reader>
+void add_chunk_by_panel(const typename Reader::Block *blocks, uint32_t group_count,
+                        const ActivationChunk *tokens, uint32_t token_count, StripSums *sums) {
+    PanelGroup panel[kChunkGroups];
+    for (uint32_t group = 0; group < group_count; ++group) {
+        for (uint32_t row = 0; row < kStripRows; row += kLanes) {
+            expand(Reader(blocks, group), row, panel[group]);
+        }
+    }
+
+    // Meanwhile the next chunk comes in from memory, a part in each pass.
+    constexpr uint32_t kPassTokens = Dot<Reader::kBits>::kPrefillTokens;
+    const size_t chunk_bytes = group_count / Reader::kBlockGroups * sizeof *blocks;
+    const size_t pass_bytes = chunk_bytes * kPassTokens / token_count;
+    size_t requested = 0;
+    for (uint32_t token = 0; token < token_count; token += kPassTokens) {
+        const size_t until = std::min(requested + pass_bytes, chunk_bytes);
+        for (; requested < until; requested += kCacheLine) {
+            prefetch(blocks, chunk_bytes + requested);
+        }
+        add_chunk_for<PanelReaderOf<Reader>, kPassTokens>(token_count - token, panel, group_count,
+                                                          tokens + token, sums + token);
+    }
+}
+
+template <class Reader>
+void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
+    const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
+    const ActivationChunk *tokens = in.chunks;
+    for (uint32_t column = 0; column < in.columns; column += kChunkColumns) {
+        const uint32_t group_count = std::min(kChunkGroups, (in.columns - column) / kGroupColumns);
+        if (in.tokens >= kPanelTokens) {
+            add_chunk_by_panel<Reader>(blocks, group_count, tokens, in.tokens, sums);
+        } else {
+            for (uint32_t token = 0; token < in.tokens; token += kFewTokens) {
+                add_chunk_for<Reader, kFewTokens>(in.tokens - token, blocks, group_count,
+                                                  tokens + token, sums + token);
+            }
+        }
+        blocks += group_count / Reader::kBlockGroups;
+        tokens += in.chunk_stride;
+    }
+}
+
+template <class Reader>
+void decode_row(const std::byte *strip, uint32_t row, uint32_t columns, float *out) {
+    using Quant = std::conditional_t<Dot<Reader::kBits>::kSignedQuants, int8_t, uint8_t>;
+    const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
+    PanelGroup panel{};
+    for (uint32_t group = 0; group < columns / kGroupColumns; ++group) {
+        expand(Reader(blocks, group), row - row % kLanes, panel);
+        for (uint32_t i = 0; i < kGroupColumns; ++i) {
+            const auto quant = static_cast<Quant>(panel.steps[i / 4].words[row] >> i % 4 * 8);
+            const int centred = quant - centre_of(Reader::kBits) - Reader::kZero;
+            const float scale = panel.scales[i * Reader::kParts / kGroupColumns][row];
+            *out++ = scale * static_cast<float>(centred) + panel.offsets[row];
+        }
+    }
+}
+
+template <class Reader>
+constexpr MatrixKernels kMatrix{multiply<Reader>, decode_row<Reader>};
+
+void quantize_group(const float *in, ActivationGroup &out) {
+    Floats magnitudes{};
+    for (uint32_t i = 0; i < kGroupColumns; i += kLanes) {
+        magnitudes = maximum(magnitudes, maximum(load(in + i), -load(in + i)));
+    }
+    // The floor keeps the inverse finite. Quants stop at -127, which AVX2 must be able to negate.
+    const float largest = std::max(highest_lane(magnitudes), 1e-30f);
+    for (uint32_t i = 0; i < kGroupColumns; i += kLanes) {
+        store(out.quants + i, round_to_ints(load(in + i) * splat(127 / largest)));
+    }
+    out.scale = largest / 127;
+    out.sum = out.scale * static_cast<float>(sum_of_16(out.quants) + sum_of_16(out.quants + 16));
+    out.centring[0] = Dot<6>::centring(out.quants);
+    out.centring[1] = Dot<6>::centring(out.quants + 16);
+}
+
+} // namespace
+
+void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t chunk_stride) {
+    for (size_t group = 0; group < columns / kGroupColumns; ++group) {
+        quantize_group(row + group * kGroupColumns,
+                       out[group / kChunkGroups * chunk_stride].groups[group % kChunkGroups]);
+    }
+}
+
+MatrixKernels quantized_matrix(bp_type type) {
+    switch (type) {
+    case BP_TYPE_Q4_0:
+        return kMatrix<SymmetricReader<4>>;
+    case BP_TYPE_Q4_1:
+        return kMatrix<AffineReader<4>>;
+    case BP_TYPE_Q5_0:
+        return kMatrix<SymmetricReader<5>>;
+    case BP_TYPE_Q5_1:
+        return kMatrix<AffineReader<5>>;
+    case BP_TYPE_Q8_0:
+        return kMatrix<SymmetricReader<8>>;
+    case BP_TYPE_Q4_K:
+        return kMatrix<AffineSuperReader<4>>;
+    case BP_TYPE_Q5_K:
+        return kMatrix<AffineSuperReader<5>>;
+    case BP_TYPE_Q6_K:
+        return kMatrix<SymmetricSuperReader>;
+    default:
+        return {};
+    }
+}
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

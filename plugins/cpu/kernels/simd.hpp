@@ -1,0 +1,142 @@
+// The vector vocabulary that the kernels are written in, for the instruction set being compiled.
+// Arithmetic and bitwise operators come from the compiler's vector extension.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+// GCC 12's own AVX-512 headers raise these.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "backplane/decode.h"
+
+// For what must be inlined so that its arrays of vectors become registers.
+#define BP_INLINE __attribute__((always_inline))
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+
+// The 16-bit floats, as types that `load` can tell apart.
+enum class Half : uint16_t {};
+enum class Brain : uint16_t {};
+
+// Calls body(0), ..., body(Count - 1), each with a constant.
+template <int Count, class Body>
+BP_INLINE inline void unrolled(Body body) {
+    [&]<int... Index>(std::integer_sequence<int, Index...>) BP_INLINE {
+        (body(std::integral_constant<int, Index>{}), ...);
+    }(std::make_integer_sequence<int, Count>{});
+}
+
+// Calls body(count) with a constant, for a count from 1 to Most.
+template <int Most, class Body>
+BP_INLINE inline void with_constant(uint32_t count, Body body) {
+    unrolled<Most>([&](auto index) BP_INLINE {
+        if (count == index + 1) {
+            body(std::integral_constant<int, index + 1>{});
+        }
+    });
+}
+
+// Keeps a running sum in its order and its register. Left alone, the compiler computes all the
+// products of an unrolled loop first, and spills them.
+template <class Vector>
+BP_INLINE inline Vector pinned(Vector x) {
+    asm("" : "+v"(x));
+    return x;
+}
+
+constexpr size_t kCacheLine = 64;
+
+// The address is only a hint, and may lie outside the object.
+inline void prefetch(const void *base, ptrdiff_t offset) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void *>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+// The processor's own prefetcher stops at every page, and leaves half the bandwidth of a core
+// unused. Asking for the same line of the next page recovers it.
+constexpr ptrdiff_t kPrefetchDistance = 4096;
+
+inline __m128i load_16_bytes(const void *from) {
+    return _mm_loadu_si128(static_cast<const __m128i *>(from));
+}
+
+inline int sum_of_16(const int8_t *bytes) {
+    const __m128i biased = load_16_bytes(bytes) ^ _mm_set1_epi8(-128);
+    const __m128i halves = _mm_sad_epu8(biased, _mm_setzero_si128());
+    return _mm_cvtsi128_si32(halves) + _mm_extract_epi16(halves, 4) - 16 * 128;
+}
+
+template <class Combine>
+inline float reduce_four(__m128 x, Combine combine) {
+    const __m128 two = combine(x, _mm_movehl_ps(x, x));
+    return combine(two, _mm_shuffle_ps(two, two, 1))[0];
+}
+
+} // namespace backplane::cpu::BP_CPU_VARIANT
+
+#if BP_CPU_LANES == 16
+#include "simd_avx512.hpp"
+#elif BP_CPU_LANES == 8
+#include "simd_avx2.hpp"
+#else
+#include "simd_sse2.hpp"
+#endif
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+
+inline Ints load_words(const uint32_t *from) {
+    Ints words;
+    std::memcpy(&words, from, sizeof words);
+    return words;
+}
+
+inline void store_words(uint32_t *to, Ints words) { std::memcpy(to, &words, sizeof words); }
+inline Ints splat_byte(uint8_t byte) { return splat_word(byte * 0x01010101U); }
+
+inline float sum_of_lanes(Floats x) {
+    return reduce(x, [](auto a, auto b) { return a + b; });
+}
+
+inline float highest_lane(Floats x) {
+    return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// A vector's worth of a row, or what is left at its end.
+struct Lanes {
+    uint32_t first;
+    uint32_t count;
+
+    BP_INLINE Floats read(const float *row, float filler = 0) const {
+        if (count == kLanes) {
+            return load(row + first);
+        }
+        Floats x = splat(filler);
+        std::memcpy(&x, row + first, count * sizeof(float));
+        return x;
+    }
+
+    BP_INLINE void write(float *row, Floats x) const {
+        std::memcpy(row + first, &x, count * sizeof(float));
+    }
+};
+
+template <class Body>
+BP_INLINE inline void for_lanes(uint32_t width, Body body) {
+    uint32_t first = 0;
+    for (; first + kLanes <= width; first += kLanes) {
+        body(Lanes{first, kLanes});
+    }
+    if (first < width) {
+        body(Lanes{first, width % kLanes});
+    }
+}
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

@@ -1,0 +1,96 @@
+// Vectors of 8 lanes, with AVX2, FMA and F16C.
+#pragma once
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+
+using Floats = __m256;
+using Ints = __m256i;
+constexpr uint32_t kLanes = 8;
+constexpr int kRegisters = 16;
+
+inline Floats splat(float value) { return _mm256_set1_ps(value); }
+inline Ints splat_word(uint32_t word) { return _mm256_set1_epi32(static_cast<int>(word)); }
+
+inline Floats load(const float *from) { return _mm256_loadu_ps(from); }
+inline Floats load(const Half *from) { return _mm256_cvtph_ps(load_16_bytes(from)); }
+
+inline Floats load(const Brain *from) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(from)), 16));
+}
+
+inline Floats load(const int8_t *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
+inline void store(float *to, Floats x) { _mm256_storeu_ps(to, x); }
+
+inline void store(Half *to, Floats x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i *>(to),
+                     _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void store(int8_t *to, Ints x) {
+    const __m128i shorts =
+        _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    _mm_storeu_si64(to, _mm_packs_epi16(shorts, shorts));
+}
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
+inline Ints round_to_ints(Floats x) { return _mm256_cvtps_epi32(x); }
+inline Ints shift_left(Ints x, int bits) { return _mm256_slli_epi32(x, bits); }
+inline Ints shift_right(Ints x, int bits) { return _mm256_srli_epi32(x, bits); }
+
+template <class Combine>
+inline float reduce(Floats x, Combine combine) {
+    return reduce_four(combine(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1)), combine);
+}
+
+// Sums of products of quants and signed activations, four to a lane in each step.
+//
+// vpmaddubsw gives two 16-bit sums a lane, and up to 6 bits they stay that narrow until the end.
+// At 4 bits, 16 products fit. At 5 bits 16 products, and at 6 bits 8, fit once the quants are
+// centred: the sums start from the centring term, and may wrap around on the way.
+//
+// At 8 bits even two unsigned products saturate, so the quant's sign moves to the activation.
+template <int Bits>
+class Dot {
+public:
+    static constexpr bool kSignedQuants = Bits == 8;
+    static constexpr int kPrefillTokens = 4;
+
+    static uint32_t centring(const int8_t *half) {
+        __m128i sums = _mm_maddubs_epi16(_mm_set1_epi8(32), load_16_bytes(half));
+        sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 8));
+        sums = _mm_add_epi16(sums, _mm_srli_si128(sums, 4));
+        return _mm_cvtsi128_si32(_mm_sub_epi16(_mm_setzero_si128(), sums));
+    }
+
+    static Ints mean(Ints a, Ints b) {
+        return _mm256_add_epi16(_mm256_srai_epi16(a, 1), _mm256_srai_epi16(b, 1));
+    }
+
+    Dot() = default;
+    explicit Dot(Ints start) : sum_(start) {}
+
+    void add(Ints quants, Ints activations) {
+        if constexpr (kSignedQuants) {
+            const Ints pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(quants),
+                                                    _mm256_sign_epi8(activations, quants));
+            sum_ = pinned(_mm256_add_epi32(sum_, widen(pairs)));
+        } else {
+            sum_ = pinned(_mm256_add_epi16(sum_, _mm256_maddubs_epi16(quants, activations)));
+        }
+    }
+
+    Ints total() const { return kSignedQuants ? sum_ : widen(sum_); }
+
+private:
+    static Ints widen(Ints pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
+
+    Ints sum_{};
+};
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

@@ -1,0 +1,81 @@
+// Vectors of 16 lanes, with AVX-512 and VNNI.
+#pragma once
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+
+using Floats = __m512;
+using Ints = __m512i;
+constexpr uint32_t kLanes = 16;
+constexpr int kRegisters = 32;
+
+inline Floats splat(float value) { return _mm512_set1_ps(value); }
+inline Ints splat_word(uint32_t word) { return _mm512_set1_epi32(static_cast<int>(word)); }
+
+inline __m256i load_32_bytes(const void *from) {
+    return _mm256_loadu_si256(static_cast<const __m256i *>(from));
+}
+
+inline Floats load(const float *from) { return _mm512_loadu_ps(from); }
+inline Floats load(const Half *from) { return _mm512_cvtph_ps(load_32_bytes(from)); }
+
+inline Floats load(const Brain *from) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(from)), 16));
+}
+
+inline Floats load(const int8_t *from) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_16_bytes(from)));
+}
+
+inline void store(float *to, Floats x) { _mm512_storeu_ps(to, x); }
+
+inline void store(Half *to, Floats x) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i *>(to),
+                        _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline void store(int8_t *to, Ints x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i *>(to), _mm512_cvtsepi32_epi8(x));
+}
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+inline Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
+inline Ints round_to_ints(Floats x) { return _mm512_cvtps_epi32(x); }
+inline Ints shift_left(Ints x, int bits) { return _mm512_slli_epi32(x, bits); }
+inline Ints shift_right(Ints x, int bits) { return _mm512_srli_epi32(x, bits); }
+
+template <class Combine>
+inline float reduce(Floats x, Combine combine) {
+    const __m256 eight = combine(_mm512_castps512_ps256(x), _mm512_extractf32x8_ps(x, 1));
+    return reduce_four(combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)),
+                       combine);
+}
+
+// Sums of products of unsigned quants and signed activations, four to a lane in each step.
+template <int Bits>
+class Dot {
+public:
+    static constexpr bool kSignedQuants = false;
+    static constexpr int kPrefillTokens = 8;
+
+    static uint32_t centring(const int8_t *half) { return -32 * sum_of_16(half); }
+    static Ints mean(Ints a, Ints b) { return _mm512_srai_epi32(_mm512_add_epi32(a, b), 1); }
+
+    Dot() = default;
+    explicit Dot(Ints start) : sum_(start) {}
+
+    // With the intrinsic, GCC 12 copies the sum to another register and back around every use.
+    void add(Ints quants, Ints activations) {
+        Ints sum = sum_;
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(quants), "v"(activations));
+        sum_ = sum;
+    }
+
+    Ints total() const { return sum_; }
+
+private:
+    Ints sum_{};
+};
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

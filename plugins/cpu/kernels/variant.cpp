@@ -1,0 +1,25 @@
+#include "variant.hpp"
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+namespace {
+
+MatrixKernels matrix(bp_type type) {
+    return bp_traits(type).block_length == 1 ? float_matrix(type) : quantized_matrix(type);
+}
+
+} // namespace
+
+// constinit, since code that ran when the plugin is opened could already use the new instructions.
+constinit const Kernels kKernels{
+    .matrix = matrix,
+    .quantize = quantize,
+    .finish_strip = finish_strip,
+    .store_key_value = store_key_value,
+    .attend = attend,
+    .normalize = normalize,
+    .rotate = rotate,
+    .elementwise = elementwise,
+    .top_k = top_k,
+};
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

@@ -1,0 +1,191 @@
+// A norm, the rounding of its result to 8 bits, and every product with that. A task is one strip
+// for one block of tokens, from the bias to the activation and the residual.
+#include <algorithm>
+
+#include "phase.hpp"
+
+namespace backplane::cpu {
+namespace {
+
+// A block's activations should stay in the L2 cache while the strips pass, and its sums in the L1.
+constexpr uint32_t kMostBlockTokens = 128;
+
+// Up to here each worker prepares the input for itself, which costs less than meeting again.
+constexpr uint32_t kMostPrivateTokens = 4;
+
+struct Factor {
+    const Weight *matrix = nullptr;
+    const float *bias = nullptr;
+};
+
+struct Product {
+    Factor main;
+    Factor gate;
+    uint32_t activation;
+    uint32_t residual;
+    uint32_t output;
+};
+
+class LinearPhase : public Phase {
+public:
+    LinearPhase(Assembly &assembly, const plugin::FusedLinear &fused)
+        : session_(assembly.session), input_(fused.input),
+          columns_(bp_graph_value(&assembly.graph, fused.input)->width) {
+        if (fused.norm) {
+            norm_ = assembly.norm(*fused.norm);
+        }
+        for (const plugin::Projection &projection : fused.projections) {
+            products_.push_back(
+                {.main = add_factor(assembly, projection.matmul),
+                 .gate = projection.gate ? add_factor(assembly, *projection.gate) : Factor{},
+                 .activation = projection.activation.value_or(BP_NONE),
+                 .residual = projection.residual,
+                 .output = projection.output});
+            strip_count_ += products_.back().main.matrix->strip_count();
+        }
+
+        Carver shared;
+        carve_input(shared, assembly.graph.max_tokens + assembly.graph.max_selected);
+        session_.phase_scratch.reserve(shared.used());
+        Carver own;
+        carve_workspace(own);
+        session_.reserve_worker_scratch(own.used());
+    }
+
+    void run(const Frame &frame, Worker &worker) override {
+        const Matrix &in = frame.values[input_];
+        if (in.rows == 0) {
+            return;
+        }
+        Carver own(session_.worker_scratch[worker.index()]);
+        const Workspace workspace = carve_workspace(own);
+        const Activations all = prepare_input(in, workspace, worker);
+
+        // Equal blocks, in whole register tiles.
+        const uint32_t block_count = divide_up(in.rows, kMostBlockTokens);
+        const uint32_t block_tokens = round_up(divide_up(in.rows, block_count), 8U);
+        worker.share(divide_up(in.rows, block_tokens) * strip_count_, [&](uint32_t task) {
+            const uint32_t first_token = task / strip_count_ * block_tokens;
+            Activations block = all;
+            block.tokens = std::min(block_tokens, in.rows - first_token);
+            block.floats += size_t{first_token} * columns_;
+            block.chunks += quantizes_ ? first_token : 0;
+            run_strip(frame, task % strip_count_, first_token, block, workspace);
+        });
+    }
+
+private:
+    struct Input {
+        float *normalized; // [token][column], only where float weights need it
+        ActivationChunk *chunks;
+    };
+
+    struct Workspace {
+        StripSums *sums;
+        StripSums *gates;
+        std::byte *strip;
+        float *row;
+        Input input;
+    };
+
+    Factor add_factor(Assembly &assembly, const bp_node &matmul) {
+        Weight &matrix = *assembly.weights[matmul.weights[0]];
+        matrix.load_strips();
+        (bp_traits(matrix.info().type).block_length == 1 ? keeps_floats_ : quantizes_) = true;
+        strip_scratch_bytes_ = std::max(strip_scratch_bytes_, matrix.scratch_bytes());
+        return {&matrix, assembly.vector(matmul.weights[1])};
+    }
+
+    Input carve_input(Carver &carver, size_t tokens) const {
+        const size_t chunk_count = quantizes_ ? divide_up(columns_, kChunkColumns) : 0;
+        return {carver.take<float>(norm_ && keeps_floats_ ? tokens * columns_ : 0),
+                carver.take<ActivationChunk>(tokens * chunk_count)};
+    }
+
+    Workspace carve_workspace(Carver &carver) const {
+        return {carver.take<StripSums>(kMostBlockTokens), carver.take<StripSums>(kMostBlockTokens),
+                carver.take<std::byte>(strip_scratch_bytes_), carver.take<float>(columns_),
+                carve_input(carver, kMostPrivateTokens)};
+    }
+
+    Activations prepare_input(const Matrix &in, const Workspace &workspace, Worker &worker) const {
+        const bool alone = in.rows <= kMostPrivateTokens;
+        Carver shared(session_.phase_scratch);
+        const Input input = alone ? workspace.input : carve_input(shared, in.rows);
+
+        const auto prepare_token = [&](size_t token) {
+            const float *row = in.row(token);
+            if (norm_) {
+                float *out = keeps_floats_ ? input.normalized + token * columns_ : workspace.row;
+                session_.kernels.normalize(*norm_, row, out);
+                row = out;
+            }
+            if (quantizes_) {
+                session_.kernels.quantize(row, columns_, input.chunks + token, in.rows);
+            }
+        };
+        if (alone) {
+            for (uint32_t token = 0; token < in.rows; ++token) {
+                prepare_token(token);
+            }
+        } else if (norm_ || quantizes_) {
+            worker.share(in.rows, prepare_token);
+        }
+        return {.columns = columns_,
+                .tokens = in.rows,
+                .floats = norm_ && keeps_floats_ ? input.normalized : in.data,
+                .chunks = input.chunks,
+                .chunk_stride = in.rows};
+    }
+
+    // Strips are numbered through all the products.
+    void run_strip(const Frame &frame, uint32_t strip, uint32_t first_token,
+                   const Activations &block, const Workspace &workspace) const {
+        const Product *product = products_.data();
+        for (; strip >= product->main.matrix->strip_count(); ++product) {
+            strip -= product->main.matrix->strip_count();
+        }
+        const uint32_t first_row = strip * kStripRows;
+
+        const auto multiply = [&](const Factor &factor, StripSums *sums) {
+            StripSums start{};
+            if (factor.bias) {
+                std::copy_n(factor.bias + first_row, kStripRows, start.rows);
+            }
+            std::fill_n(sums, block.tokens, start);
+            factor.matrix->multiply(strip, block, sums, workspace.strip);
+            return sums;
+        };
+        const auto corner = [&](uint32_t value) {
+            return frame.values[value].row(first_token) + first_row;
+        };
+        const uint32_t width = frame.values[product->output].width;
+        session_.kernels.finish_strip(
+            {.sums = multiply(product->main, workspace.sums),
+             .gates = product->gate.matrix ? multiply(product->gate, workspace.gates) : nullptr,
+             .activation = product->activation,
+             .residual = product->residual != BP_NONE ? corner(product->residual) : nullptr,
+             .out = corner(product->output),
+             .stride = width,
+             .rows = std::min(kStripRows, width - first_row),
+             .tokens = block.tokens});
+    }
+
+    Session &session_;
+    uint32_t input_;
+    uint32_t columns_;
+    std::optional<Norm> norm_;
+    std::vector<Product> products_;
+    uint32_t strip_count_ = 0;
+    size_t strip_scratch_bytes_ = 0;
+    bool quantizes_ = false;
+    bool keeps_floats_ = false;
+};
+
+} // namespace
+
+void add_phase(Assembly &assembly, const plugin::FusedLinear &fused) {
+    assembly.phases.push_back(std::make_unique<LinearPhase>(assembly, fused));
+}
+
+} // namespace backplane::cpu

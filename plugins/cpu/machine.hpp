@@ -1,0 +1,28 @@
+// How much of the machine this process may use, as Linux tells it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+namespace backplane::cpu {
+
+struct Machine {
+    uint32_t allowed_cpus = 1;         // by the affinity mask
+    uint32_t allowed_cores = 1;        // those, with the threads of one core counted once
+    std::optional<uint32_t> cpu_quota; // the tightest of its control groups, in whole CPUs
+    uint64_t memory_total = 0;         // within the limits of its control groups
+    uint64_t memory_free = 0;          // file cache that can be reclaimed counts as free
+
+    // A second thread on a core adds no bandwidth or multiplier, and one beyond the quota makes
+    // all the others wait for it.
+    uint32_t default_threads() const;
+};
+
+std::vector<uint32_t> allowed_cpus();
+
+// `root` is where proc/ and sys/ are found.
+Machine describe_machine(const std::vector<uint32_t> &cpus, const std::filesystem::path &root = "/");
+
+} // namespace backplane::cpu

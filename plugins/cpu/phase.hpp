@@ -1,0 +1,68 @@
+// A phase is a fused group of nodes, which all workers run together.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "backplane/fusion.hpp"
+#include "cache.hpp"
+#include "weight.hpp"
+
+namespace backplane::cpu {
+
+struct Matrix {
+    float *data = nullptr;
+    uint32_t rows = 0;
+    uint32_t width = 0;
+
+    float *row(size_t index) const { return data + index * width; }
+};
+
+// One step, as the phases see it.
+struct Frame {
+    const bp_step &step;
+    const std::vector<int32_t> &tokens; // with previous choices filled in
+    const std::vector<Matrix> &values;
+};
+
+class Phase {
+public:
+    virtual ~Phase() = default;
+
+    // Before the workers start: whatever allocates or can fail.
+    virtual void prepare(const Frame & /*frame*/) {}
+
+    virtual void run(const Frame &frame, Worker &worker) = 0;
+};
+
+class AnglePhase;
+
+// What phases are made from. Making one appends it, after any other that it needs.
+struct Assembly {
+    Session &session;
+    const bp_graph &graph;
+    const std::vector<Weight *> &weights;
+    const std::vector<Cache *> &caches;
+
+    std::vector<std::unique_ptr<Phase>> phases;
+    std::map<uint32_t, const AnglePhase *> angles; // by the weight that holds the frequencies
+
+    // Null for an optional weight that is absent.
+    const float *vector(uint32_t weight) const {
+        return weight == BP_NONE ? nullptr : weights[weight]->vector();
+    }
+
+    Norm norm(const bp_node &node) const {
+        return {.gain = vector(node.weights[0]),
+                .bias = vector(node.weights[1]),
+                .epsilon = node.parameters.norm.epsilon,
+                .centred = node.op == BP_OP_LAYER_NORM,
+                .size = weights[node.weights[0]]->info().columns};
+    }
+};
+
+void add_phase(Assembly &assembly, const plugin::FusedLinear &fused);
+void add_phase(Assembly &assembly, const plugin::FusedAttention &fused);
+void add_phase(Assembly &assembly, const bp_node &node);
+
+} // namespace backplane::cpu

@@ -1,0 +1,117 @@
+#include "program.hpp"
+
+#include <algorithm>
+
+#include "backplane/adapter.hpp"
+
+namespace backplane::cpu {
+
+bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
+    return plugin::is_known(*graph, *node, [](bp_type type) { return strip_format(type) != nullptr; });
+}
+
+bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs, uint32_t graph_count,
+                   bp_memory_estimate *estimate, bp_error *error) {
+    return plugin::guarded(error, [&] {
+        const std::span all(graphs, graph_count);
+        estimate->device = plugin::stored_bytes(all, Weight::resident_bytes, Cache::bytes);
+
+        // The inputs of a product, normalized or rounded, take no more than the values themselves.
+        uint64_t values = 0;
+        for (const bp_graph *graph : all) {
+            values = std::max(values, plugin::lay_out_scratch(*graph, plugin::fuse(*graph)).bytes);
+        }
+        estimate->device += 2 * values;
+    });
+}
+
+Program::Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
+                 const std::vector<Cache *> &caches)
+    : session_(session), inputs_(plugin::ports(graph.inputs)),
+      outputs_(plugin::ports(graph.outputs)), values_(graph.values.count) {
+    for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+        const bp_node *node = bp_graph_node(&graph, i);
+        if (!supports(nullptr, &graph, node)) {
+            throw plugin::Failure(BP_UNSUPPORTED, "node " + std::to_string(i) + " is not supported");
+        }
+        if (node->op == BP_OP_MATMUL) { // first, so that an embedding finds its table's strips
+            weights[node->weights[0]]->load_strips();
+        }
+        if (node->op == BP_OP_TOP_K) {
+            top_k_ = node->output;
+        }
+    }
+
+    const std::vector<plugin::Phase> fused = plugin::fuse(graph);
+    const plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, fused);
+    session.values.reserve(layout.bytes);
+
+    const auto add_slot = [&](uint32_t value) {
+        slots_.push_back({value, *bp_graph_value(&graph, value), layout.offsets[value]});
+    };
+    std::ranges::for_each(inputs_, add_slot);
+    Assembly assembly{session, graph, weights, caches};
+    for (const plugin::Phase &phase : fused) {
+        std::visit([&](const auto &work) { add_phase(assembly, work); }, phase.work);
+        std::ranges::for_each(phase.writes, add_slot);
+    }
+    phases_ = std::move(assembly.phases);
+}
+
+void Program::submit(const bp_step &step) {
+    bind_values(step);
+    resolve_tokens(step);
+    const Frame frame{step, tokens_, values_};
+    for (const auto &phase : phases_) {
+        phase->prepare(frame);
+    }
+    session_.pool.run([&](Worker &worker) {
+        for (const auto &phase : phases_) {
+            phase->run(frame, worker);
+        }
+    });
+    deliver(step);
+}
+
+// Inputs, and outputs that are wanted whole, are used where the host has them.
+void Program::bind_values(const bp_step &step) {
+    for (const Slot &slot : slots_) {
+        values_[slot.index] = {reinterpret_cast<float *>(session_.values.data() + slot.offset),
+                               bp_row_count(&slot.shape, &step), slot.shape.width};
+    }
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+        values_[inputs_[i]].data = const_cast<float *>(step.inputs[i]); // no phase writes an input
+    }
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+        if (step.output_rows[i] == values_[outputs_[i]].rows) {
+            values_[outputs_[i]].data = step.outputs[i];
+        }
+    }
+}
+
+void Program::resolve_tokens(const bp_step &step) {
+    tokens_.assign(step.tokens, step.tokens + step.token_count);
+    for (int32_t &token : tokens_) {
+        if (token < 0 && top_k_ != BP_NONE) {
+            token = choices_.at(BP_PREVIOUS_CHOICE(token));
+        }
+    }
+}
+
+void Program::deliver(const bp_step &step) {
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+        const Matrix &value = values_[outputs_[i]];
+        if (value.data != step.outputs[i]) {
+            std::copy(value.row(0), value.row(step.output_rows[i]), step.outputs[i]);
+        }
+    }
+    if (top_k_ != BP_NONE) {
+        const Matrix &best = values_[top_k_];
+        choices_.resize(best.rows);
+        for (uint32_t row = 0; row < best.rows; ++row) {
+            choices_[row] = static_cast<int32_t>(best.row(row)[0]);
+        }
+    }
+}
+
+} // namespace backplane::cpu

@@ -1,0 +1,46 @@
+// A graph as a list of phases, and the memory that their values live in.
+#pragma once
+
+#include "backplane/scratch.hpp"
+#include "phase.hpp"
+
+namespace backplane::cpu {
+
+bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node);
+
+bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint32_t graph_count,
+                   bp_memory_estimate *estimate, bp_error *error);
+
+class Program {
+public:
+    Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
+            const std::vector<Cache *> &caches);
+
+    // The caller is one of the workers, so the step is done when submit returns.
+    void submit(const bp_step &step);
+    void wait() {}
+
+private:
+    struct Slot {
+        uint32_t index;
+        bp_value shape;
+        size_t offset;
+    };
+
+    void bind_values(const bp_step &step);
+    void resolve_tokens(const bp_step &step);
+    void deliver(const bp_step &step);
+
+    Session &session_;
+    std::vector<std::unique_ptr<Phase>> phases_;
+    std::vector<Slot> slots_; // the values that exist after fusion
+    std::vector<uint32_t> inputs_;
+    std::vector<uint32_t> outputs_;
+    uint32_t top_k_ = BP_NONE; // the value of the last such node
+
+    std::vector<Matrix> values_;
+    std::vector<int32_t> tokens_;
+    std::vector<int32_t> choices_; // of the previous step
+};
+
+} // namespace backplane::cpu

@@ -1,0 +1,86 @@
+#include "registration.hpp"
+
+#include "backplane/adapter.hpp"
+#include "machine.hpp"
+#include "processor.hpp"
+#include "program.hpp"
+
+namespace backplane::cpu {
+namespace {
+
+template <class Predicate>
+std::string list_features(Predicate wanted) {
+    std::string list;
+    for (const Feature &feature : processor_features()) {
+        if (wanted(feature)) {
+            list.append(list.empty() ? "" : ", ").append(feature.name);
+        }
+    }
+    return list;
+}
+
+} // namespace
+
+Registration::Registration(const Variant &variant) {
+    const std::string needs = " " + std::string(variant.features) + " ";
+    const auto needed = [&](const Feature &feature) {
+        return needs.find(" " + std::string(feature.name) + " ") != std::string::npos;
+    };
+    const std::string absent =
+        list_features([&](const Feature &feature) { return needed(feature) && !feature.present; });
+    const std::string disabled =
+        list_features([&](const Feature &feature) { return needed(feature) && !feature.enabled; });
+
+    if (!absent.empty()) {
+        refusal_ = "the processor lacks " + absent;
+        hint_ = "another CPU plugin serves it; a virtual machine may be hiding the feature";
+    } else if (!disabled.empty()) {
+        refusal_ = "the operating system has not enabled the registers for " + disabled;
+        hint_ = "another CPU plugin serves it; enable XSAVE in the kernel or the virtual machine";
+    } else {
+        describe_device(variant);
+        plugin_ = plugin::Adapter<Session, Weight, Cache, Program>::table();
+        plugin_.name = variant.name;
+        plugin_.version = BP_PLUGIN_VERSION;
+        plugin_.device_count = 1;
+        plugin_.devices = devices_;
+        plugin_.supports = supports;
+        plugin_.estimate = estimate;
+    }
+}
+
+const bp_plugin *Registration::offer(const bp_host &host) const {
+    if (!refusal_.empty()) {
+        host.explain(&host, refusal_.c_str(), hint_);
+        return nullptr;
+    }
+    return &plugin_;
+}
+
+void Registration::describe_device(const Variant &variant) {
+    const Machine machine = describe_machine(allowed_cpus());
+    description_ = processor_name();
+    context_ = {variant.kernels, machine.default_threads()};
+    facts_ = {
+        {"features", list_features([](const Feature &f) { return f.present && f.enabled; })},
+        {"allowed_cpus", std::to_string(machine.allowed_cpus)},
+        {"allowed_cores", std::to_string(machine.allowed_cores)},
+        {"cpu_quota", machine.cpu_quota ? std::to_string(*machine.cpu_quota) : "none"},
+        {"default_threads", std::to_string(machine.default_threads())},
+    };
+    for (const auto &[key, value] : facts_) {
+        properties_.push_back({key, value.c_str()});
+    }
+    device_ = {.struct_size = sizeof(bp_device),
+               .kind = BP_KIND_CPU,
+               .family = "cpu",
+               .description = description_.c_str(),
+               .rank = variant.rank,
+               .memory_total = machine.memory_total,
+               .memory_free = machine.memory_free,
+               .properties = {properties_.data(), static_cast<uint32_t>(properties_.size()),
+                              sizeof(bp_property)},
+               .context = &context_};
+}
+
+} // namespace backplane::cpu

@@ -1,0 +1,84 @@
+// The nodes that were not fused. Each works a row at a time.
+#include <algorithm>
+#include <functional>
+
+#include "phase.hpp"
+#include "rope.hpp"
+
+namespace backplane::cpu {
+namespace {
+
+using RowFunction = std::function<void(const Frame &frame, uint32_t row, float *out)>;
+
+class RowPhase : public Phase {
+public:
+    RowPhase(uint32_t output, RowFunction function)
+        : output_(output), function_(std::move(function)) {}
+
+    void run(const Frame &frame, Worker &worker) override {
+        const Matrix &out = frame.values[output_];
+        worker.share(out.rows, [&](uint32_t row) { function_(frame, row, out.row(row)); });
+    }
+
+private:
+    uint32_t output_;
+    RowFunction function_;
+};
+
+RowFunction row_function(Assembly &assembly, const bp_node &node) {
+    const Kernels *kernels = &assembly.session.kernels;
+    const uint32_t width = bp_graph_value(&assembly.graph, node.output)->width;
+    const uint32_t x0 = node.inputs[0];
+    const uint32_t x1 = node.inputs[1];
+
+    switch (node.op) {
+    case BP_OP_EMBED: {
+        Weight *table = assembly.weights[node.weights[0]];
+        table->load_rows();
+        const bool by_position = (node.flags & BP_EMBED_BY_POSITION) != 0;
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            table->decode_row(by_position ? frame.step.positions[row] : frame.tokens[row], out);
+        };
+    }
+    case BP_OP_SELECT_ROWS:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            std::copy_n(frame.values[x0].row(frame.step.selected[row]), width, out);
+        };
+    case BP_OP_SLICE:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            std::copy_n(frame.values[x0].row(row) + node.parameters.slice.offset, width, out);
+        };
+    case BP_OP_RMS_NORM:
+    case BP_OP_LAYER_NORM:
+        return [=, norm = assembly.norm(node)](const Frame &frame, uint32_t row, float *out) {
+            for (uint32_t begin = 0; begin < width; begin += norm.size) {
+                kernels->normalize(norm, frame.values[x0].row(row) + begin, out + begin);
+            }
+        };
+    case BP_OP_ROPE:
+        return [=, rope = Rope(assembly, node)](const Frame &frame, uint32_t row, float *out) {
+            for (uint32_t begin = 0; begin < width; begin += node.parameters.rope.head_size) {
+                rope.apply(row, 1, frame.values[x0].row(row) + begin, out + begin);
+            }
+        };
+    case BP_OP_TOP_K:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            const Matrix &in = frame.values[x0];
+            kernels->top_k(in.row(row), in.width, node.parameters.top_k.count, out);
+        };
+    default:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            kernels->elementwise(node, frame.values[x0].row(row),
+                                 x1 == BP_NONE ? nullptr : frame.values[x1].row(row), out, width);
+        };
+    }
+}
+
+} // namespace
+
+void add_phase(Assembly &assembly, const bp_node &node) {
+    auto phase = std::make_unique<RowPhase>(node.output, row_function(assembly, node));
+    assembly.phases.push_back(std::move(phase));
+}
+
+} // namespace backplane::cpu

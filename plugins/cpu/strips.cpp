@@ -1,0 +1,175 @@
+#include "strips.hpp"
+
+#include <array>
+#include <cstring>
+
+namespace backplane::cpu {
+namespace {
+
+// One row of a group: for each step, a word of 4 quants.
+using Steps = std::array<uint32_t, kGroupSteps>;
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+uint32_t word_at(const void *bytes, int index) {
+    uint32_t word = 0;
+    std::memcpy(&word, static_cast<const char *>(bytes) + sizeof word * index, sizeof word);
+    return word;
+}
+
+// The same bit field of each byte of a word.
+uint32_t field(uint32_t word, int first_bit, int bit_count) {
+    return word >> first_bit & kEachByte * ((1U << bit_count) - 1);
+}
+
+template <int Bits>
+void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
+    const auto plane = [&](int index) -> uint32_t & { return quants.planes[index].words[row]; };
+    if constexpr (Bits == 8) {
+        for (int step = 0; step < kGroupSteps; ++step) {
+            plane(step) = steps[step];
+        }
+    } else if constexpr (Bits == 6) {
+        for (int index = 0; index < 6; ++index) {
+            const int first = index / 3 * 4;
+            plane(index) = steps[first + index % 3] | field(steps[first + 3], index % 3 * 2, 2) << 6;
+        }
+    } else {
+        for (int step = 0; step < 4; ++step) {
+            plane(step) = field(steps[step], 0, 4) | field(steps[step + 4], 0, 4) << 4;
+        }
+        if constexpr (Bits == 5) {
+            uint32_t fifth_bits = 0;
+            for (int step = 0; step < kGroupSteps; ++step) {
+                fifth_bits |= field(steps[step], 4, 1) << step;
+            }
+            plane(4) = fifth_bits;
+        }
+    }
+}
+
+template <class Source>
+Steps steps_of(const Source &block) {
+    Steps steps{};
+    for (int step = 0; step < kGroupSteps; ++step) {
+        if constexpr (requires { block.quants; }) {
+            steps[step] = word_at(block.quants, step);
+        } else {
+            steps[step] = field(word_at(block.nibbles, step % 4), step / 4 * 4, 4);
+        }
+        if constexpr (requires { block.fifth_bits; }) {
+            // The product has bit i of these four at the bottom of byte i.
+            const uint32_t four_bits = word_at(block.fifth_bits, 0) >> 4 * step & 15;
+            steps[step] |= (four_bits * 0x00204081 & kEachByte) << 4;
+        }
+    }
+    return steps;
+}
+
+template <class Source, int Bits>
+void repack(const Source &source, uint32_t row, SymmetricBlock<Bits> &block) {
+    block.scales[row] = source.scale;
+    store(steps_of(source), row, block.groups[0]);
+}
+
+template <class Source, int Bits>
+void repack(const Source &source, uint32_t row, AffineBlock<Bits> &block) {
+    block.scales[row] = source.scale;
+    block.offsets[row] = source.offset;
+    store(steps_of(source), row, block.groups[0]);
+}
+
+template <class Source, int Bits>
+void repack(const Source &source, uint32_t row, AffineSuperBlock<Bits> &block) {
+    block.scales[row] = source.scale;
+    block.minimum_scales[row] = source.minimum_scale;
+    for (int group = 0; group < 8; ++group) {
+        uint8_t factor = 0;
+        uint8_t minimum = 0;
+        bp_k_group(source.groups, group, &factor, &minimum);
+        block.factors[group][row] = static_cast<int8_t>(factor);
+        block.minimums[group][row] = static_cast<int8_t>(minimum);
+
+        Steps steps{};
+        for (int step = 0; step < kGroupSteps; ++step) {
+            steps[step] = field(word_at(source.nibbles, group / 2 * 8 + step), group % 2 * 4, 4);
+            if constexpr (Bits == 5) {
+                steps[step] |= field(word_at(source.fifth_bits, step), group, 1) << 4;
+            }
+        }
+        store(steps, row, block.groups[group]);
+    }
+}
+
+void repack(const bp_block_q6_k &source, uint32_t row, SymmetricSuperBlock &block) {
+    block.scales[row] = source.scale;
+    for (int i = 0; i < 16; ++i) {
+        block.factors[i][row] = source.factors[i];
+    }
+    for (int group = 0; group < 8; ++group) {
+        const int half = group / 4;
+        const int quarter = group % 4;
+        Steps steps{};
+        for (int step = 0; step < kGroupSteps; ++step) {
+            const uint32_t nibbles = word_at(source.nibbles[half], quarter % 2 * 8 + step);
+            const uint32_t top_bits = word_at(source.top_bits[half], step);
+            steps[step] = field(nibbles, quarter / 2 * 4, 4) | field(top_bits, quarter * 2, 2) << 4;
+        }
+        store(steps, row, block.groups[group]);
+    }
+}
+
+template <class Element>
+void repack(Element source, uint32_t row, std::array<Element, kStripRows> &column) {
+    column[row] = source;
+}
+
+template <class Source, class Packed, uint32_t BlockColumns>
+void pack(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *strip) {
+    const size_t block_count = columns / BlockColumns;
+    if (rows < kStripRows) {
+        std::memset(strip, 0, block_count * sizeof(Packed));
+    }
+    for (size_t index = 0; index < block_count; ++index) {
+        for (uint32_t row = 0; row < rows; ++row) {
+            Source block;
+            std::memcpy(&block, source + (row * block_count + index) * sizeof block, sizeof block);
+            repack(block, row, reinterpret_cast<Packed *>(strip)[index]);
+        }
+    }
+}
+
+template <class Source, class Packed, uint32_t BlockColumns>
+constexpr StripFormat kFormat{BlockColumns, sizeof(Packed), pack<Source, Packed, BlockColumns>};
+
+} // namespace
+
+const StripFormat *strip_format(bp_type type) {
+    switch (type) {
+    case BP_TYPE_F32:
+        return &kFormat<float, std::array<float, kStripRows>, 1>;
+    case BP_TYPE_F16:
+    case BP_TYPE_BF16:
+        return &kFormat<uint16_t, std::array<uint16_t, kStripRows>, 1>;
+    case BP_TYPE_Q4_0:
+        return &kFormat<bp_block_q4_0, SymmetricBlock<4>, 32>;
+    case BP_TYPE_Q4_1:
+        return &kFormat<bp_block_q4_1, AffineBlock<4>, 32>;
+    case BP_TYPE_Q5_0:
+        return &kFormat<bp_block_q5_0, SymmetricBlock<5>, 32>;
+    case BP_TYPE_Q5_1:
+        return &kFormat<bp_block_q5_1, AffineBlock<5>, 32>;
+    case BP_TYPE_Q8_0:
+        return &kFormat<bp_block_q8_0, SymmetricBlock<8>, 32>;
+    case BP_TYPE_Q4_K:
+        return &kFormat<bp_block_q4_k, AffineSuperBlock<4>, 256>;
+    case BP_TYPE_Q5_K:
+        return &kFormat<bp_block_q5_k, AffineSuperBlock<5>, 256>;
+    case BP_TYPE_Q6_K:
+        return &kFormat<bp_block_q6_k, SymmetricSuperBlock, 256>;
+    default:
+        return nullptr;
+    }
+}
+
+} // namespace backplane::cpu

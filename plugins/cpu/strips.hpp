@@ -1,0 +1,80 @@
+// The layout that matrices are repacked into, the same for every variant.
+//
+// A matrix is cut into strips of 32 rows, which the kernels read from start to end. Within a strip
+// the rows are interleaved so that each lane of a vector works on its own row, and nothing is ever
+// summed across lanes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backplane/blocks.h"
+
+namespace backplane::cpu {
+
+constexpr uint32_t kStripRows = 32;
+
+// Quantized rows are multiplied a group at a time, in steps of the 4 bytes that fill a lane.
+constexpr uint32_t kGroupColumns = 32;
+constexpr int kGroupSteps = 8;
+
+// One word, or 4 consecutive columns, of each row.
+struct alignas(64) Plane {
+    uint32_t words[kStripRows];
+};
+
+// The quants of one group, in Bits planes:
+//   4  plane s has step s in its low nibbles and step s + 4 in its high ones
+//   5  the same, and bit s of the bytes of plane 4 is the fifth bit of step s
+//   6  in each run of three planes, the low 6 bits are three steps and the top 2 make a fourth
+//   8  plane s is step s, signed
+template <int Bits>
+struct Quants {
+    Plane planes[Bits];
+};
+
+// A strip of a quantized matrix is a run of one of these. A strip of a float matrix is a run of
+// columns, each of kStripRows elements.
+
+template <int Bits>
+struct SymmetricBlock { // Q4_0, Q5_0, Q8_0
+    bp_f16 scales[kStripRows];
+    Quants<Bits> groups[1];
+};
+
+template <int Bits>
+struct AffineBlock { // Q4_1, Q5_1
+    bp_f16 scales[kStripRows];
+    bp_f16 offsets[kStripRows];
+    Quants<Bits> groups[1];
+};
+
+// Q4_K and Q5_K. Factors and minimums take a byte each instead of 6 bits: 3% more to read, and far
+// less to unpack.
+template <int Bits>
+struct AffineSuperBlock {
+    bp_f16 scales[kStripRows];
+    bp_f16 minimum_scales[kStripRows];
+    int8_t factors[8][kStripRows];
+    int8_t minimums[8][kStripRows];
+    Quants<Bits> groups[8];
+};
+
+struct SymmetricSuperBlock { // Q6_K, with a factor for each half of a group
+    bp_f16 scales[kStripRows];
+    int8_t factors[16][kStripRows];
+    Quants<6> groups[8];
+};
+
+struct StripFormat {
+    uint32_t block_columns;
+    uint32_t block_bytes;
+
+    // `source` has `rows` <= kStripRows rows in the file's layout. Missing rows become zeros.
+    void (*pack)(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *strip);
+};
+
+// Null for a type that the kernels do not know.
+const StripFormat *strip_format(bp_type type);
+
+} // namespace backplane::cpu

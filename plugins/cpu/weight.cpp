@@ -1,0 +1,128 @@
+#include "weight.hpp"
+
+#include <algorithm>
+#include <mutex>
+
+#include "backplane/adapter.hpp"
+#include "backplane/decode.h"
+
+namespace backplane::cpu {
+namespace {
+
+// Few enough calls to be cheap, and still in the L2 cache when it is repacked.
+constexpr size_t kReadBytes = 256 << 10;
+
+const StripFormat &format_of(bp_type type) {
+    if (const StripFormat *format = strip_format(type)) {
+        return *format;
+    }
+    throw plugin::Failure(BP_UNSUPPORTED, "unknown weight type " + std::to_string(type));
+}
+
+size_t strip_bytes_of(const bp_weight_info &info) {
+    const StripFormat &format = format_of(info.type);
+    return size_t{info.columns} / format.block_columns * format.block_bytes;
+}
+
+} // namespace
+
+Weight::Weight(Session &session, const bp_weight_info &info, const bp_weight_source &source)
+    : session_(session), info_(info), source_(source), format_(format_of(info.type)),
+      kernels_(session.kernels.matrix(info.type)), row_bytes_(bp_row_bytes(info.type, info.columns)),
+      strip_bytes_(strip_bytes_of(info)) {}
+
+uint64_t Weight::resident_bytes(const bp_weight_info &info) {
+    if (info.rows == 1) {
+        return bp_weight_bytes(&info);
+    }
+    if (info.hints & BP_WEIGHT_KEEP_IN_PLACE) {
+        return 0;
+    }
+    return strip_bytes_of(info) * divide_up(info.rows, kStripRows);
+}
+
+const float *Weight::vector() {
+    if (vector_.empty()) {
+        std::vector<float> elements(round_up(info_.columns, kStripRows));
+        plugin::read_weight(source_, 0, row_bytes_, elements.data());
+        vector_ = std::move(elements);
+    }
+    return vector_.data();
+}
+
+void Weight::load_strips() {
+    if (strips_.size() != 0 || ((info_.hints & BP_WEIGHT_KEEP_IN_PLACE) && source_.mapping)) {
+        return;
+    }
+    Memory strips(strip_bytes_ * strip_count(), Memory::Use::kWhole);
+    const size_t source_bytes = row_bytes_ * kStripRows;
+    const auto strips_per_read = static_cast<uint32_t>(divide_up(kReadBytes, source_bytes));
+    session_.reserve_worker_scratch(strips_per_read * source_bytes);
+
+    const auto load_run = [&](uint32_t first, std::byte *buffer) {
+        const uint32_t end = std::min(first + strips_per_read, strip_count());
+        const uint64_t offset = first * source_bytes;
+        plugin::read_weight(source_, offset,
+                            std::min(end * source_bytes, info_.rows * row_bytes_) - offset, buffer);
+        for (uint32_t strip = first; strip < end; ++strip) {
+            format_.pack(buffer + (strip - first) * source_bytes, rows_in(strip), info_.columns,
+                         strips.data() + strip * strip_bytes_);
+        }
+    };
+
+    std::mutex failure_mutex;
+    std::exception_ptr failure;
+    session_.pool.run([&](Worker &worker) {
+        worker.share(divide_up(strip_count(), strips_per_read), [&](uint32_t run) {
+            try {
+                load_run(run * strips_per_read, session_.worker_scratch[worker.index()].data());
+            } catch (...) {
+                const std::lock_guard lock(failure_mutex);
+                failure = std::current_exception();
+            }
+        });
+    });
+    if (failure) {
+        std::rethrow_exception(failure);
+    }
+    strips_ = std::move(strips);
+    rows_ = {};
+}
+
+void Weight::multiply(uint32_t strip, const Activations &in, StripSums *sums,
+                      std::byte *scratch) const {
+    if (strips_.size() != 0) {
+        kernels_.multiply(strips_.data() + strip * strip_bytes_, in, sums);
+    } else {
+        format_.pack(file_rows() + row_bytes_ * strip * kStripRows, rows_in(strip), info_.columns,
+                     scratch);
+        kernels_.multiply(scratch, in, sums);
+    }
+}
+
+void Weight::load_rows() {
+    if (strips_.size() == 0 && !file_rows()) {
+        Memory rows(bp_weight_bytes(&info_), Memory::Use::kWhole);
+        plugin::read_weight(source_, 0, rows.size(), rows.data());
+        rows_ = std::move(rows);
+    }
+}
+
+void Weight::decode_row(uint32_t row, float *out) const {
+    if (strips_.size() != 0) {
+        kernels_.decode_row(strips_.data() + row / kStripRows * strip_bytes_, row % kStripRows,
+                            info_.columns, out);
+    } else {
+        bp_decode(info_.type, file_rows() + row * row_bytes_, info_.columns, out);
+    }
+}
+
+uint32_t Weight::rows_in(uint32_t strip) const {
+    return std::min(kStripRows, info_.rows - strip * kStripRows);
+}
+
+const std::byte *Weight::file_rows() const {
+    return source_.mapping ? static_cast<const std::byte *>(source_.mapping) : rows_.data();
+}
+
+} // namespace backplane::cpu

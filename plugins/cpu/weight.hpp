@@ -1,0 +1,50 @@
+// A weight is loaded when a program first shows how it is used, in the form that this use needs.
+#pragma once
+
+#include <vector>
+
+#include "session.hpp"
+
+namespace backplane::cpu {
+
+class Weight {
+public:
+    Weight(Session &session, const bp_weight_info &info, const bp_weight_source &source);
+
+    const bp_weight_info &info() const { return info_; }
+
+    // As a vector, padded with zeros to whole strips.
+    const float *vector();
+
+    // As a matrix to multiply. One that must stay in its mapping is repacked a strip at a time
+    // whenever it is used, into `scratch_bytes()` of the caller's.
+    void load_strips();
+    uint32_t strip_count() const { return divide_up(info_.rows, kStripRows); }
+    size_t scratch_bytes() const { return strips_.size() != 0 ? 0 : strip_bytes_; }
+    void multiply(uint32_t strip, const Activations &in, StripSums *sums, std::byte *scratch) const;
+
+    // As a table to look rows up in. Strips serve if there are any, so tied embeddings exist once.
+    void load_rows();
+    void decode_row(uint32_t row, float *out) const;
+
+    // The memory that it takes of its own, at most.
+    static uint64_t resident_bytes(const bp_weight_info &info);
+
+private:
+    uint32_t rows_in(uint32_t strip) const;
+    const std::byte *file_rows() const;
+
+    Session &session_;
+    bp_weight_info info_;
+    bp_weight_source source_;
+    const StripFormat &format_;
+    MatrixKernels kernels_;
+    size_t row_bytes_;
+    size_t strip_bytes_;
+
+    std::vector<float> vector_;
+    Memory strips_;
+    Memory rows_; // in the file's layout, for a table that has no mapping
+};
+
+} // namespace backplane::cpu

@@ -63,6 +63,14 @@ public:
 
     void parse() const;
 
+    // For handlers: reads a value as `option` would.
+    template <typename Target>
+    static Target parse_value(const std::string &text) {
+        Target target{};
+        store(text, target);
+        return target;
+    }
+
 private:
     template <typename Target>
     static void store(const std::string &text, Target &target) {

@@ -23,6 +23,14 @@ struct Command {
 };
 
 constexpr Command commands[] = {
+    {"run", run_command, "Continue a text"},
+    {"bench", bench_command, "Measure the speed of prompts and of generation"},
+    {"perplexity", perplexity_command, "Measure how well a model predicts a text"},
+    {"inspect", inspect_command, "Show a model's format, metadata and tensors"},
+    {"tokenize", tokenize_command, "Show the tokens of a text"},
+    {"quantize", quantize_command, "Write a model as one GGUF file of a chosen type"},
+    {"pull", pull_command, "Download a model from Hugging Face"},
+    {"check-plugin", check_plugin_command, "Compare a plugin with the reference operations"},
     {"--list-devices", list_devices_command, "List the devices, and the plugins that gave none"},
     {"--version", version_command, "Print the release and the version of the plugin ABI"},
 };

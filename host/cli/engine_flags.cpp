@@ -1,0 +1,87 @@
+#include "engine_flags.hpp"
+
+#include <numeric>
+
+#include <fmt/core.h>
+
+#include "log.hpp"
+#include "words.hpp"
+
+namespace backplane {
+namespace {
+
+constexpr uint32_t most_threads = 4096;
+
+std::vector<Device> devices_for(const Registry &registry, const std::string &device_text,
+                                const std::vector<double> &split) {
+    std::vector<Device> devices = choose_devices(registry, device_text);
+    const size_t gpus = devices.size() - 1;
+    const auto used = std::span(split).first(std::min(split.size(), gpus));
+    if (!split.empty() && gpus > 0 && std::reduce(used.begin(), used.end()) <= 0) {
+        throw UsageError(fmt::format("-ts gives no share to any of the {} devices in use", gpus));
+    }
+    return devices;
+}
+
+} // namespace
+
+RunningModel::RunningModel(const Model &model, const CommonOptions &common,
+                           const std::string &device_text, const EngineOptions &options)
+    : registry_(common.open_registry(device_text)),
+      engine_(model, devices_for(registry_, device_text, options.split), options) {
+    log_info(engine_.summary());
+}
+
+EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
+    line.option("-dev,--device", "LIST", device_text,
+                "Devices by id or plugin; `gpu` for any GPU, `none` for the CPU alone");
+    line.add({"-t,--threads", "N", "CPU threads (default: the cores that we may use)",
+              [this](const std::string &text) {
+                  options.threads = std::max(0, CommandLine::parse_value<int32_t>(text));
+              }});
+    line.option("-c,--ctx-size", "N", options.context,
+                "Context in tokens (default: the model's, cut to what memory allows)");
+    line.option("-b,--batch-size", "N", options.batch,
+                "Tokens in one step (default: 512, on a GPU 2048)");
+    line.add({"-ngl,--gpu-layers,--n-gpu-layers", "N",
+              "Layers to put on GPUs, or `all` (default: `auto`, as many as fit)",
+              [this](const std::string &text) {
+                  if (text == "auto" || text == "-1") {
+                      options.gpu_layers.reset();
+                  } else {
+                      options.gpu_layers =
+                          text == "all" ? UINT32_MAX : CommandLine::parse_value<uint32_t>(text);
+                  }
+              }});
+    line.add({"-ts,--tensor-split", "LIST", "Each GPU's share of the layers, such as 3,1",
+              [this](const std::string &text) {
+                  options.split.clear();
+                  for (const std::string &share : split_list(text, ',')) {
+                      options.split.push_back(CommandLine::parse_value<double>(share));
+                      if (options.split.back() < 0) {
+                          throw UsageError("a share cannot be negative");
+                      }
+                  }
+              }});
+    line.add({"-fa,--flash-attn", "on", "Accepted; attention is always fused",
+              [](const std::string &text) {
+                  if (text != "on" && text != "auto" && text != "1") {
+                      throw UsageError("attention is always fused, so it takes only `on` or `auto`");
+                  }
+              }});
+    line.add({"--jinja", "", "Accepted; it changes nothing", [](const std::string &) {}});
+}
+
+RunningModel EngineFlags::start(const Model &loaded) const {
+    EngineOptions chosen = options;
+    if (chosen.threads == 0) {
+        chosen.threads = common.settings.count("threads");
+    }
+    if (chosen.threads > most_threads) {
+        throw UsageError(
+            fmt::format("{} threads are more than the limit of {}", chosen.threads, most_threads));
+    }
+    return {loaded, common, device_text, chosen};
+}
+
+} // namespace backplane

@@ -1,0 +1,84 @@
+// A model on its devices, with the sequences that it is continuing.
+#pragma once
+
+#include <array>
+
+#include "pipeline.hpp"
+#include "prediction.hpp"
+#include "sequences.hpp"
+
+namespace backplane {
+
+// Tokens to append to one sequence.
+struct Feed {
+    uint32_t sequence = 0;
+    std::span<const int32_t> tokens;
+    uint32_t predictions = 1; // after how many of the last tokens one is wanted
+};
+
+enum class Logits { best_only, all };
+
+class Engine {
+public:
+    // `devices` is as choose_devices gives it. The model must outlive the engine.
+    Engine(const Model &model, std::vector<Device> devices, const EngineOptions &options);
+
+    uint32_t context() const { return pipeline_.placement().context; }
+    uint32_t batch() const { return pipeline_.placement().graph.limits.max_tokens; }
+    uint32_t vocabulary_size() const { return model_.vocabulary_size(); }
+
+    // The ids of the devices that run any node.
+    std::vector<std::string> device_ids() const;
+
+    // One line with the devices, their layers and the context.
+    std::string summary() const;
+
+    uint32_t length(uint32_t sequence) const { return sequences_.length(sequence); }
+    void truncate(uint32_t sequence, uint32_t length);
+
+    // Queues one step of at most batch() tokens, for different sequences. Two may be in flight.
+    void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only);
+
+    // The predictions of the oldest step, in the order of its feeds. They are valid until the
+    // second submit after that step's.
+    std::vector<Prediction> wait();
+
+    // Whether it pays to submit BP_PREVIOUS_CHOICE(row) before waiting for the step that chooses.
+    // Only then is such a token allowed.
+    bool can_run_ahead() const;
+
+    // Appends any number of tokens, a batch at a time, and predicts the next.
+    Prediction prefill(uint32_t sequence, std::span<const int32_t> tokens,
+                       Logits logits = Logits::best_only);
+
+private:
+    // The arrays behind a bp_step, kept so that their memory is used again.
+    struct StepArrays {
+        std::vector<int32_t> tokens;
+        std::vector<uint32_t> positions;
+        std::vector<uint32_t> sequences;
+        std::vector<uint32_t> selected;
+        std::vector<uint32_t> page_table;
+    };
+
+    struct Results {
+        uint32_t rows = 0;
+        std::vector<float> logits; // empty unless asked for
+        std::vector<float> top_k;
+    };
+
+    void check(std::span<const Feed> feeds) const;
+    bp_step append(std::span<const Feed> feeds);
+    uint32_t top_k_width() const { return model_.graph.values[model_.candidates.index].width; }
+
+    std::vector<Device> devices_;
+    ModelGraph model_;
+    std::array<Results, 2> results_; // before the pipeline, which may write to them until it ends
+    Pipeline pipeline_;
+    Sequences sequences_;
+    StepArrays arrays_;
+    uint64_t submitted_ = 0;
+    uint64_t waited_ = 0;
+};
+
+} // namespace backplane

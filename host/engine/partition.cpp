@@ -1,0 +1,52 @@
+#include "partition.hpp"
+
+#include <algorithm>
+
+namespace backplane {
+namespace {
+
+template <class Element>
+bp_array array_of(const std::vector<Element> &elements) {
+    return {elements.data(), static_cast<uint32_t>(elements.size()), sizeof(Element)};
+}
+
+void add_once(std::vector<uint32_t> &values, uint32_t value) {
+    if (std::ranges::find(values, value) == values.end()) {
+        values.push_back(value);
+    }
+}
+
+} // namespace
+
+bp_graph Part::view(const Graph &whole) const {
+    bp_graph graph = whole.view();
+    graph.nodes = array_of(nodes);
+    graph.inputs = array_of(inputs);
+    graph.outputs = array_of(outputs);
+    return graph;
+}
+
+std::vector<Part> partition(const Graph &graph, std::span<const uint32_t> node_devices) {
+    std::vector<Part> parts;
+    std::vector<size_t> writers(graph.values.size()); // the part that makes each value
+    for (size_t i = 0; i < graph.nodes.size(); ++i) {
+        if (parts.empty() || parts.back().device != node_devices[i]) {
+            parts.push_back({.device = node_devices[i]});
+        }
+        const bp_node &node = graph.nodes[i];
+        for (const uint32_t input : node.inputs) {
+            if (input != BP_NONE && writers[input] != parts.size() - 1) {
+                add_once(parts[writers[input]].outputs, input);
+                add_once(parts.back().inputs, input);
+            }
+        }
+        parts.back().nodes.push_back(node);
+        writers[node.output] = parts.size() - 1;
+    }
+    for (const uint32_t output : graph.outputs) {
+        add_once(parts[writers[output]].outputs, output);
+    }
+    return parts;
+}
+
+} // namespace backplane

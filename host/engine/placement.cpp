@@ -1,0 +1,228 @@
+#include "placement.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+
+#include "log.hpp"
+
+namespace backplane {
+namespace {
+
+// A default context shrinks to this before any layer leaves a GPU, and before weights are left in
+// their file; and to the second before the model is given up.
+constexpr uint32_t comfortable_context = 8192;
+constexpr uint32_t least_context = 512;
+
+// Beyond this a position is no longer exact in f32.
+constexpr uint32_t most_cached_tokens = 1 << 24;
+
+// For drivers, the host's own needs, and other programs.
+constexpr double usable_memory = 0.95;
+
+// The greatest number in [low, high] that passes a test which small numbers pass, or else `low`.
+template <class Test>
+uint32_t greatest_passing(uint32_t low, uint32_t high, Test passes) {
+    if (low >= high || passes(high)) {
+        return std::max(low, high);
+    }
+    while (high - low > 1) {
+        const uint32_t middle = std::midpoint(low, high);
+        (passes(middle) ? low : high) = middle;
+    }
+    return low;
+}
+
+class Planner {
+public:
+    Planner(const ModelGraph &model, std::span<const Device> devices, const EngineOptions &options)
+        : model_(model), devices_(devices), options_(options),
+          cpu_(static_cast<uint32_t>(devices.size() - 1)) {}
+
+    Placement plan() const {
+        const uint32_t all_layers = cpu_ == 0 ? 0 : model_.layer_count + 1;
+        Choice choice{.context = wanted_context(),
+                      .gpu_layers = std::min(options_.gpu_layers.value_or(all_layers), all_layers)};
+
+        const auto gpus_fit = [&](const Choice &tried) { return !shortage(tried, 0, cpu_); };
+        shrink_context(choice, comfortable_context, gpus_fit);
+        if (!options_.gpu_layers) {
+            choice.gpu_layers = greatest_passing(0, all_layers, [&](uint32_t layers) {
+                return gpus_fit({choice.context, layers});
+            });
+        }
+
+        const auto cpu_fits = [&](const Choice &tried) { return !shortage(tried, cpu_, cpu_ + 1); };
+        shrink_context(choice, comfortable_context, cpu_fits);
+        if (!cpu_fits(choice)) {
+            Choice smallest = choice;
+            shrink_context(smallest, least_context, cpu_fits);
+            choice.keep_in_place = !cpu_fits(smallest);
+            shrink_context(choice, least_context, cpu_fits);
+        }
+
+        if (const auto problem = shortage(choice, 0, cpu_ + 1)) {
+            throw std::runtime_error(*problem);
+        }
+        if (choice.keep_in_place) {
+            log_warning("the model is larger than the free memory, so it runs from its file, slowly");
+        }
+        return arrange(choice);
+    }
+
+private:
+    struct Choice {
+        uint32_t context;
+        uint32_t gpu_layers;
+        bool keep_in_place = false;
+    };
+
+    uint32_t wanted_context() const {
+        const uint32_t limit = most_cached_tokens / options_.sequences;
+        if (options_.context > limit) {
+            throw std::runtime_error(
+                fmt::format("a context of {} tokens is above the limit of {}; use a smaller -c",
+                            options_.context, limit));
+        }
+        if (options_.context > model_.trained_context) {
+            const std::string excess =
+                fmt::format("a context of {} tokens is longer than the model's {}", options_.context,
+                            model_.trained_context);
+            if (!model_.can_exceed_context) {
+                throw std::runtime_error(excess + ", which has no later positions; use a smaller -c");
+            }
+            log_warning(excess + "; its text may degrade beyond that");
+        }
+        return options_.context != 0 ? options_.context : std::min(model_.trained_context, limit);
+    }
+
+    // Leaves a context that the user chose as it is.
+    template <class Test>
+    void shrink_context(Choice &choice, uint32_t floor, Test fits) const {
+        if (options_.context != 0 || choice.context <= floor) {
+            return;
+        }
+        const auto with_pages = [&](uint32_t pages) {
+            Choice tried = choice;
+            tried.context = std::min(choice.context, pages * BP_PAGE_TOKENS);
+            return tried;
+        };
+        choice = with_pages(greatest_passing(pages_for(floor), pages_for(choice.context),
+                                             [&](uint32_t pages) { return fits(with_pages(pages)); }));
+    }
+
+    std::vector<uint32_t> layer_devices(uint32_t gpu_layers) const {
+        std::vector<double> shares = options_.split;
+        if (shares.empty()) {
+            for (const Device &device : devices_.first(cpu_)) {
+                shares.push_back(static_cast<double>(std::max<uint64_t>(device.info.memory_free, 1)));
+            }
+        }
+        shares.resize(cpu_);
+        std::partial_sum(shares.begin(), shares.end(), shares.begin());
+
+        std::vector<uint32_t> result(model_.layer_count + 1 - gpu_layers, cpu_);
+        for (uint32_t layer = 0; layer < gpu_layers; ++layer) {
+            const double middle = (layer + 0.5) / gpu_layers * shares.back();
+            result.push_back(std::ranges::upper_bound(shares, middle) - shares.begin());
+        }
+        return result;
+    }
+
+    Graph sized_graph(const Choice &choice) const {
+        Graph graph = model_.graph;
+        const uint32_t default_batch = choice.gpu_layers > 0 && devices_[0].is_gpu() ? 2048 : 512;
+        const uint32_t batch = options_.batch != 0 ? options_.batch : default_batch;
+        const uint32_t max_tokens =
+            std::clamp(batch, options_.sequences, choice.context * options_.sequences);
+        graph.limits = {
+            .max_tokens = max_tokens,
+            .max_selected = std::clamp(options_.predictions, options_.sequences, max_tokens),
+            .max_sequences = options_.sequences,
+            .max_pages = pages_for(choice.context)};
+        graph.outputs = {model_.logits.index, model_.candidates.index};
+        for (bp_cache_info &cache : graph.caches) {
+            cache.page_count = graph.limits.max_pages * options_.sequences;
+        }
+        for (size_t i = 0; choice.keep_in_place && i < graph.weights.size(); ++i) {
+            graph.weights[i].hints = model_.sources[i].mapping ? BP_WEIGHT_KEEP_IN_PLACE : 0;
+        }
+        return graph;
+    }
+
+    Placement arrange(const Choice &choice) const {
+        Placement placement{.graph = sized_graph(choice),
+                            .context = choice.context,
+                            .layer_counts = std::vector<uint32_t>(devices_.size())};
+        const std::vector<uint32_t> preferred = layer_devices(choice.gpu_layers);
+        for (const uint32_t device : preferred) {
+            ++placement.layer_counts[device];
+        }
+
+        const bp_graph view = placement.graph.view();
+        std::vector<uint32_t> node_devices;
+        for (const bp_node &node : placement.graph.nodes) {
+            uint32_t device = preferred[model_.node_layers[node_devices.size()]];
+            if (!devices_[device].supports(view, node)) {
+                device = cpu_;
+                require_cpu_support(view, node);
+            }
+            node_devices.push_back(device);
+        }
+        placement.parts = partition(placement.graph, node_devices);
+        return placement;
+    }
+
+    void require_cpu_support(const bp_graph &view, const bp_node &node) const {
+        if (!devices_[cpu_].supports(view, node)) {
+            throw std::runtime_error(fmt::format(
+                "no device can run the model's {}, not even {} ({}); choose another with --device",
+                operation_name(node.op), devices_[cpu_].id, devices_[cpu_].plugin_name));
+        }
+    }
+
+    // Says which of the devices from `first` to `end` lacks memory, if any does.
+    std::optional<std::string> shortage(const Choice &choice, uint32_t first, uint32_t end) const {
+        if (first == end) {
+            return std::nullopt;
+        }
+        const Placement placement = arrange(choice);
+        uint64_t host_bytes = 0;
+        for (uint32_t index = 0; index < end; ++index) {
+            std::vector<bp_graph> graphs;
+            for (const Part &part : placement.parts) {
+                if (part.device == index) {
+                    graphs.push_back(part.view(placement.graph));
+                }
+            }
+            const Device &device = devices_[index];
+            const auto estimate = graphs.empty() ? std::nullopt : estimate_memory(device, graphs);
+            host_bytes += estimate ? estimate->host + estimate->host_loading : 0;
+            const uint64_t needed = (estimate ? estimate->device : 0) + (index == cpu_ ? host_bytes : 0);
+            const auto usable = static_cast<uint64_t>(usable_memory * device.info.memory_free);
+            if (index >= first && device.info.memory_total != 0 && needed > usable) {
+                return fmt::format("{} would need {} MiB for weights, scratch and a context of {} "
+                                   "tokens, and has {} MiB to give; use a smaller -c{}",
+                                   device.id, needed >> 20, choice.context, usable >> 20,
+                                   index == cpu_ ? " or model" : " or -ngl");
+            }
+        }
+        return std::nullopt;
+    }
+
+    const ModelGraph &model_;
+    std::span<const Device> devices_;
+    const EngineOptions &options_;
+    uint32_t cpu_;
+};
+
+} // namespace
+
+Placement place(const ModelGraph &model, std::span<const Device> devices,
+                const EngineOptions &options) {
+    return Planner(model, devices, options).plan();
+}
+
+} // namespace backplane

@@ -1,0 +1,27 @@
+// Decides, before anything is loaded, which device runs what and how long the context can be.
+#pragma once
+
+#include "device.hpp"
+#include "engine_options.hpp"
+#include "model_graph.hpp"
+#include "partition.hpp"
+
+namespace backplane {
+
+struct Placement {
+    Graph graph; // the model's, with limits, page counts and outputs
+    std::vector<Part> parts;
+    uint32_t context = 0;
+    std::vector<uint32_t> layer_counts; // by device; the output head counts as one
+};
+
+// The last device is the CPU, which takes the layers that do not fit the others and the nodes that
+// they do not support. Throws if the model cannot be made to fit.
+Placement place(const ModelGraph &model, std::span<const Device> devices,
+                const EngineOptions &options);
+
+inline uint32_t pages_for(uint32_t tokens) {
+    return static_cast<uint32_t>((uint64_t{tokens} + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS);
+}
+
+} // namespace backplane

@@ -1,0 +1,45 @@
+// Chooses the next token. The filters have llama.cpp's defaults and order: repeat penalty, top-k,
+// top-p, min-p, and only then temperature.
+#pragma once
+
+#include <random>
+
+#include "prediction.hpp"
+
+namespace backplane {
+
+struct SamplingOptions {
+    float temperature = 0.8f; // 0 or less takes the best
+    uint32_t top_k = 40;      // 0 keeps all
+    float top_p = 0.95f;
+    float min_p = 0.05f;
+    float repeat_penalty = 1;
+    uint32_t repeat_window = 64; // how many of the last tokens are penalized
+    uint32_t seed = 0;
+    std::vector<int32_t> banned;
+};
+
+class Sampler {
+public:
+    explicit Sampler(SamplingOptions options) : options_(std::move(options)), random_(options_.seed) {}
+
+    // How many of the model's best tokens `choose` must see.
+    size_t candidates_needed() const;
+
+    // Whether the choice will be the model's best token, unless that is banned.
+    bool is_greedy() const { return options_.temperature <= 0 && options_.repeat_penalty == 1; }
+
+    // `history` is the sequence so far, with its prompt.
+    int32_t choose(const Prediction &prediction, std::span<const int32_t> history);
+
+private:
+    size_t candidates_kept() const;
+    void penalize(std::vector<Candidate> &candidates, std::span<const int32_t> history) const;
+    void cut_tail(std::vector<Candidate> &sorted) const;
+    int32_t draw(const std::vector<Candidate> &sorted);
+
+    SamplingOptions options_;
+    std::mt19937 random_;
+};
+
+} // namespace backplane

@@ -16,8 +16,19 @@ namespace {
 
 using Row = std::span<const double>;
 
+// Most of a check's time is spent here. Separate sums let the compiler use vector instructions.
 double dot(Row a, Row b) {
-    return std::transform_reduce(a.data(), a.data() + a.size(), b.data(), 0.0);
+    std::array<double, 8> sums{};
+    const size_t whole = a.size() - a.size() % sums.size();
+    for (size_t i = 0; i < whole; i += sums.size()) {
+        for (size_t lane = 0; lane < sums.size(); ++lane) {
+            sums[lane] += a[i + lane] * b[i + lane];
+        }
+    }
+    for (size_t i = whole; i < a.size(); ++i) {
+        sums[0] += a[i] * b[i];
+    }
+    return std::reduce(sums.begin(), sums.end());
 }
 
 double log_sum_exp(Row x) {

@@ -28,7 +28,8 @@ struct Speed {
     double deviation;
 };
 
-void add_list(CommandLine &line, const char *names, std::vector<uint32_t> &target, const char *help) {
+void add_list(CommandLine &line, const char *names, std::vector<uint32_t> &target,
+              const char *help) {
     line.add({names, "N,...", help, [&target](const std::string &text) {
                   target.clear();
                   for (const std::string &number : split_list(text, ',')) {
@@ -126,7 +127,8 @@ void bench_command(CommandLine &line) {
     std::vector<uint32_t> sequence_counts{1};
     uint32_t repeats = 5;
     add_list(line, "-p,--n-prompt", prompts, "Tokens of prompt; 0 for no such test (default: 512)");
-    add_list(line, "-n,--n-gen", generations, "Tokens to generate; 0 for no such test (default: 128)");
+    add_list(line, "-n,--n-gen", generations,
+             "Tokens to generate; 0 for no such test (default: 128)");
     add_list(line, "-d,--n-depth", depths, "Tokens already in each sequence (default: 0)");
     add_list(line, "-np,--parallel", sequence_counts, "Sequences; speeds are totals (default: 1)");
     line.option("-r,--repetitions", "N", repeats, "Repeats of each test (default: 5)");
@@ -143,7 +145,8 @@ void bench_command(CommandLine &line) {
             }
         }
     }
-    std::erase_if(tests, [](const Test &t) { return t.prompt + t.generated == 0 || t.sequences == 0; });
+    std::erase_if(tests,
+                  [](const Test &t) { return t.prompt + t.generated == 0 || t.sequences == 0; });
     if (tests.empty() || repeats == 0) {
         throw UsageError("there is nothing to measure: -r, -np, and -p or -n must be above 0");
     }

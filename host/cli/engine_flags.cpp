@@ -66,7 +66,8 @@ EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
     line.add({"-fa,--flash-attn", "on", "Accepted; attention is always fused",
               [](const std::string &text) {
                   if (text != "on" && text != "auto" && text != "1") {
-                      throw UsageError("attention is always fused, so it takes only `on` or `auto`");
+                      throw UsageError(
+                          "attention is always fused, so it takes only `on` or `auto`");
                   }
               }});
     line.add({"--jinja", "", "Accepted; it changes nothing", [](const std::string &) {}});

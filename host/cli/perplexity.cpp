@@ -51,7 +51,8 @@ void perplexity_command(CommandLine &line) {
     EngineFlags flags(line);
     PromptOptions text_options(line);
     uint32_t most_chunks = UINT32_MAX;
-    line.option("--chunks", "N", most_chunks, "Stop after this many chunks of -c (default 512) tokens");
+    line.option("--chunks", "N", most_chunks,
+                "Stop after this many chunks of -c (default 512) tokens");
     line.parse();
 
     const uint32_t context = flags.options.context != 0 ? flags.options.context : 512;
@@ -83,11 +84,13 @@ void perplexity_command(CommandLine &line) {
             chunk[0] = *tokenizer.bos();
         }
         score_chunk(running.engine(), chunk, score);
-        log_verbose(fmt::format("chunk {} of {}: {:.4f}", index + 1, chunk_count, score.perplexity()));
+        log_verbose(
+            fmt::format("chunk {} of {}: {:.4f}", index + 1, chunk_count, score.perplexity()));
     }
 
     if (flags.common.json) {
-        print_json({{"perplexity", score.perplexity()}, {"chunks", chunk_count}, {"tokens", score.count}});
+        print_json(
+            {{"perplexity", score.perplexity()}, {"chunks", chunk_count}, {"tokens", score.count}});
     } else {
         fmt::print("perplexity {:.4f} over {} tokens in {} chunks of {}\n", score.perplexity(),
                    score.count, chunk_count, context);

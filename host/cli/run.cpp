@@ -84,31 +84,31 @@ void run_command(CommandLine &line) {
     Continuation result;
     Utf8Stream stream;
     bool started = false;
-    const StopReason reason = generate(
-        running.engine(), sampler,
-        {.prompt = prompt,
-         .max_tokens = max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(max_tokens),
-         .logits = needed <= BP_MAX_TOP_K ? Logits::best_only : Logits::all},
-        [&](int32_t token, const Prediction &prediction) {
-            std::string shown;
-            if (std::exchange(started, true)) {
-                ++result.decode_steps;
-            } else {
-                result.prompt_seconds = stopwatch.lap();
-                shown = prompt_text;
-            }
-            const bool ends = tokenizer.ends_generation(token);
-            if (!ends) {
-                const std::string piece = tokenizer.piece(token);
-                result.tokens.push_back(token);
-                result.text += piece;
-                shown += piece;
-                if (logprobs > 0) {
-                    result.logprobs.push_back(best_tokens(prediction, logprobs));
-                }
-            }
-            return (!streams || show(stream.push(shown))) && !ends;
-        });
+    const StopReason reason =
+        generate(running.engine(), sampler,
+                 {.prompt = prompt,
+                  .max_tokens = max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(max_tokens),
+                  .logits = needed <= BP_MAX_TOP_K ? Logits::best_only : Logits::all},
+                 [&](int32_t token, const Prediction &prediction) {
+                     std::string shown;
+                     if (std::exchange(started, true)) {
+                         ++result.decode_steps;
+                     } else {
+                         result.prompt_seconds = stopwatch.lap();
+                         shown = prompt_text;
+                     }
+                     const bool ends = tokenizer.ends_generation(token);
+                     if (!ends) {
+                         const std::string piece = tokenizer.piece(token);
+                         result.tokens.push_back(token);
+                         result.text += piece;
+                         shown += piece;
+                         if (logprobs > 0) {
+                             result.logprobs.push_back(best_tokens(prediction, logprobs));
+                         }
+                     }
+                     return (!streams || show(stream.push(shown))) && !ends;
+                 });
     result.generation_seconds = stopwatch.lap();
 
     const double prompt_rate = rate(prompt.size(), result.prompt_seconds);

@@ -5,7 +5,8 @@ namespace backplane {
 SamplingFlags::SamplingFlags(CommandLine &line) {
     line.option("--temp,--temperature", "T", options_.temperature,
                 "Temperature; 0 always takes the best token (default: 0.8)");
-    line.option("--top-k", "N", options_.top_k, "Keep the N best tokens; 0 keeps all (default: 40)");
+    line.option("--top-k", "N", options_.top_k,
+                "Keep the N best tokens; 0 keeps all (default: 40)");
     line.option("--top-p", "P", options_.top_p,
                 "Keep the best tokens up to this probability (default: 0.95)");
     line.option("--min-p", "P", options_.min_p,

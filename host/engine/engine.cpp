@@ -32,7 +32,8 @@ std::string Engine::summary() const {
         const std::string name =
             fmt::format("{} ({}, {})", device.id, device.plugin_name, device.info.description);
         if (is_used && layers > 0) {
-            shares.push_back(fmt::format("{} of {} layers on {}", layers, model_.layer_count + 1, name));
+            shares.push_back(
+                fmt::format("{} of {} layers on {}", layers, model_.layer_count + 1, name));
         } else if (is_used) {
             shares.push_back(fmt::format("unsupported operations on {}", name));
         } else if (!device.is_cpu()) {
@@ -75,7 +76,8 @@ std::vector<Prediction> Engine::wait() {
     for (size_t row = 0; row < results.rows; ++row) {
         const auto top_k = std::span(results.top_k).subspan(row * top_k_width(), top_k_width());
         if (!std::isfinite(top_k.back())) {
-            throw std::runtime_error("the model's output is not a number; its weights may be damaged");
+            throw std::runtime_error(
+                "the model's output is not a number; its weights may be damaged");
         }
         predictions.emplace_back(top_k,
                                  std::span(results.logits).subspan(row * logit_count, logit_count));
@@ -107,19 +109,21 @@ Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, L
 // Plugins trust a step, so nothing out of range may reach them.
 void Engine::check(std::span<const Feed> feeds) const {
     const auto vocabulary = static_cast<int32_t>(vocabulary_size());
-    const auto choices = static_cast<int32_t>(can_run_ahead() ? results_[(submitted_ + 1) % 2].rows : 0);
+    const auto choices =
+        static_cast<int32_t>(can_run_ahead() ? results_[(submitted_ + 1) % 2].rows : 0);
     size_t tokens = 0;
     size_t predictions = 0;
     for (const Feed &feed : feeds) {
         for (const int32_t token : feed.tokens) {
             if (token >= vocabulary || token < -choices) {
-                throw std::out_of_range(fmt::format(
-                    "token {} has no embedding: the model has {}", token, vocabulary));
+                throw std::out_of_range(
+                    fmt::format("token {} has no embedding: the model has {}", token, vocabulary));
             }
         }
         if (feed.tokens.empty() || feed.predictions > feed.tokens.size() ||
             std::ranges::count(feeds, feed.sequence, &Feed::sequence) > 1) {
-            throw std::logic_error("a feed needs its own sequence, and a token for each prediction");
+            throw std::logic_error(
+                "a feed needs its own sequence, and a token for each prediction");
         }
         tokens += feed.tokens.size();
         predictions += feed.predictions;

@@ -7,12 +7,12 @@
 namespace backplane {
 
 struct EngineOptions {
-    uint32_t context = 0;    // tokens of one sequence; 0 for the model's, cut to what memory allows
-    uint32_t batch = 0;      // tokens of one step; 0 for what suits the first device
-    uint32_t sequences = 1;  // held at once
+    uint32_t context = 0;   // tokens of one sequence; 0 for the model's, cut to what memory allows
+    uint32_t batch = 0;     // tokens of one step; 0 for what suits the first device
+    uint32_t sequences = 1; // held at once
     uint32_t predictions = 1; // of one step; never fewer than `sequences`
-    uint32_t candidates = 1; // of each prediction, up to BP_MAX_TOP_K
-    uint32_t threads = 0;    // 0 lets each plugin choose
+    uint32_t candidates = 1;  // of each prediction, up to BP_MAX_TOP_K
+    uint32_t threads = 0;     // 0 lets each plugin choose
 
     // How many of the last layers leave the CPU, with the output head as one. By default, all that
     // fit.

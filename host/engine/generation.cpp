@@ -9,9 +9,9 @@ StopReason generate(Engine &engine, Sampler &sampler, const GenerationRequest &r
     const uint32_t sequence = request.sequence;
     const size_t prompt_end = engine.length(sequence) + request.prompt.size();
     if (prompt_end > engine.context()) {
-        throw std::length_error(
-            fmt::format("the prompt has {} tokens, but the context holds {}; shorten it or raise -c",
-                        prompt_end, engine.context()));
+        throw std::length_error(fmt::format(
+            "the prompt has {} tokens, but the context holds {}; shorten it or raise -c",
+            prompt_end, engine.context()));
     }
     if (request.max_tokens == 0) {
         return StopReason::length;

@@ -108,7 +108,8 @@ ValueId ModelBuilder::rms_norm(ValueId x, std::string_view name, float epsilon) 
 
 ValueId ModelBuilder::layer_norm(ValueId x, std::string_view name, float epsilon) {
     const WeightId gain = tensor(fmt::format("{}.weight", name));
-    return GraphBuilder::layer_norm(x, gain, optional_tensor(fmt::format("{}.bias", name)), epsilon);
+    return GraphBuilder::layer_norm(x, gain, optional_tensor(fmt::format("{}.bias", name)),
+                                    epsilon);
 }
 
 ValueId ModelBuilder::linear_part(ValueId x, std::string_view name, uint32_t first,
@@ -127,13 +128,15 @@ ValueId ModelBuilder::linear_part(ValueId x, std::string_view name, uint32_t fir
     const auto read = [read = whole.read, skipped](uint64_t offset, std::span<std::byte> to) {
         read(skipped + offset, to);
     };
-    const WeightId matrix = add_weight(info, {fmt::format("{}[{}:{}]", whole.name, first, end), read,
-                                              whole.mapping ? whole.mapping + skipped : nullptr});
+    const WeightId matrix =
+        add_weight(info, {fmt::format("{}[{}:{}]", whole.name, first, end), read,
+                          whole.mapping ? whole.mapping + skipped : nullptr});
     if (!whole_bias) {
         return matmul(x, matrix);
     }
     const std::vector<float> biases = read_floats(*whole_bias);
-    return matmul(x, matrix, add_vector(whole_bias->name, {biases.data() + first, biases.data() + end}));
+    return matmul(x, matrix,
+                  add_vector(whole_bias->name, {biases.data() + first, biases.data() + end}));
 }
 
 ValueId ModelBuilder::logits(ValueId x) {
@@ -179,7 +182,8 @@ ValueId ModelBuilder::self_attention(ValueId q, ValueId k, ValueId v, const Atte
                                   .head_count = shape.kv_heads,
                                   .head_size = shape.head_size,
                                   .page_count = 1});
-    return attention(q, k, v, memory, {.scale = 1 / std::sqrt(static_cast<float>(shape.head_size))});
+    return attention(q, k, v, memory,
+                     {.scale = 1 / std::sqrt(static_cast<float>(shape.head_size))});
 }
 
 ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
@@ -223,8 +227,10 @@ WeightId ModelBuilder::add_weight(const bp_weight_info &info, WeightSource sourc
 }
 
 WeightId ModelBuilder::add_vector(std::string name, std::vector<float> elements) {
-    const bp_weight_info info{
-        .type = BP_TYPE_F32, .columns = static_cast<uint32_t>(elements.size()), .rows = 1, .depth = 1};
+    const bp_weight_info info{.type = BP_TYPE_F32,
+                              .columns = static_cast<uint32_t>(elements.size()),
+                              .rows = 1,
+                              .depth = 1};
     auto read = [kept = std::move(elements)](uint64_t offset, std::span<std::byte> to) {
         std::memcpy(to.data(), std::as_bytes(std::span(kept)).data() + offset, to.size());
     };

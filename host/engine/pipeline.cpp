@@ -44,8 +44,8 @@ Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
     assign_buffers();
 }
 
-Program Pipeline::load(const Part &part, std::span<const WeightSource> sources, const Device &device,
-                       uint32_t threads) {
+Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
+                       const Device &device, uint32_t threads) {
     const Graph &graph = placement_.graph;
     Residence &home = residences_[part.device];
     if (!home.session) {
@@ -59,7 +59,8 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources, 
         for (const bp_node &node : part.nodes) {
             for (const uint32_t weight : node.weights) {
                 if (weight != BP_NONE && !home.weights[weight]) {
-                    home.weights[weight].emplace(*home.session, graph.weights[weight], sources[weight]);
+                    home.weights[weight].emplace(*home.session, graph.weights[weight],
+                                                 sources[weight]);
                     new_weights.push_back(weight);
                 }
             }

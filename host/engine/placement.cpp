@@ -49,9 +49,8 @@ public:
         const auto gpus_fit = [&](const Choice &tried) { return !shortage(tried, 0, cpu_); };
         shrink_context(choice, comfortable_context, gpus_fit);
         if (!options_.gpu_layers) {
-            choice.gpu_layers = greatest_passing(0, all_layers, [&](uint32_t layers) {
-                return gpus_fit({choice.context, layers});
-            });
+            choice.gpu_layers = greatest_passing(
+                0, all_layers, [&](uint32_t layers) { return gpus_fit({choice.context, layers}); });
         }
 
         const auto cpu_fits = [&](const Choice &tried) { return !shortage(tried, cpu_, cpu_ + 1); };
@@ -67,7 +66,8 @@ public:
             throw std::runtime_error(*problem);
         }
         if (choice.keep_in_place) {
-            log_warning("the model is larger than the free memory, so it runs from its file, slowly");
+            log_warning(
+                "the model is larger than the free memory, so it runs from its file, slowly");
         }
         return arrange(choice);
     }
@@ -88,10 +88,11 @@ private:
         }
         if (options_.context > model_.trained_context) {
             const std::string excess =
-                fmt::format("a context of {} tokens is longer than the model's {}", options_.context,
-                            model_.trained_context);
+                fmt::format("a context of {} tokens is longer than the model's {}",
+                            options_.context, model_.trained_context);
             if (!model_.can_exceed_context) {
-                throw std::runtime_error(excess + ", which has no later positions; use a smaller -c");
+                throw std::runtime_error(excess +
+                                         ", which has no later positions; use a smaller -c");
             }
             log_warning(excess + "; its text may degrade beyond that");
         }
@@ -109,15 +110,17 @@ private:
             tried.context = std::min(choice.context, pages * BP_PAGE_TOKENS);
             return tried;
         };
-        choice = with_pages(greatest_passing(pages_for(floor), pages_for(choice.context),
-                                             [&](uint32_t pages) { return fits(with_pages(pages)); }));
+        choice =
+            with_pages(greatest_passing(pages_for(floor), pages_for(choice.context),
+                                        [&](uint32_t pages) { return fits(with_pages(pages)); }));
     }
 
     std::vector<uint32_t> layer_devices(uint32_t gpu_layers) const {
         std::vector<double> shares = options_.split;
         if (shares.empty()) {
             for (const Device &device : devices_.first(cpu_)) {
-                shares.push_back(static_cast<double>(std::max<uint64_t>(device.info.memory_free, 1)));
+                shares.push_back(
+                    static_cast<double>(std::max<uint64_t>(device.info.memory_free, 1)));
             }
         }
         shares.resize(cpu_);
@@ -137,11 +140,11 @@ private:
         const uint32_t batch = options_.batch != 0 ? options_.batch : default_batch;
         const uint32_t max_tokens =
             std::clamp(batch, options_.sequences, choice.context * options_.sequences);
-        graph.limits = {
-            .max_tokens = max_tokens,
-            .max_selected = std::clamp(options_.predictions, options_.sequences, max_tokens),
-            .max_sequences = options_.sequences,
-            .max_pages = pages_for(choice.context)};
+        graph.limits = {.max_tokens = max_tokens,
+                        .max_selected =
+                            std::clamp(options_.predictions, options_.sequences, max_tokens),
+                        .max_sequences = options_.sequences,
+                        .max_pages = pages_for(choice.context)};
         graph.outputs = {model_.logits.index, model_.candidates.index};
         for (bp_cache_info &cache : graph.caches) {
             cache.page_count = graph.limits.max_pages * options_.sequences;
@@ -200,7 +203,8 @@ private:
             const Device &device = devices_[index];
             const auto estimate = graphs.empty() ? std::nullopt : estimate_memory(device, graphs);
             host_bytes += estimate ? estimate->host + estimate->host_loading : 0;
-            const uint64_t needed = (estimate ? estimate->device : 0) + (index == cpu_ ? host_bytes : 0);
+            const uint64_t needed =
+                (estimate ? estimate->device : 0) + (index == cpu_ ? host_bytes : 0);
             const auto usable = static_cast<uint64_t>(usable_memory * device.info.memory_free);
             if (index >= first && device.info.memory_total != 0 && needed > usable) {
                 return fmt::format("{} would need {} MiB for weights, scratch and a context of {} "

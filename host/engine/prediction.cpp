@@ -30,7 +30,8 @@ std::vector<Candidate> Prediction::ranked() const {
 }
 
 void keep_best(std::vector<Candidate> &candidates, size_t count) {
-    const auto end = candidates.begin() + static_cast<ptrdiff_t>(std::min(count, candidates.size()));
+    const auto end =
+        candidates.begin() + static_cast<ptrdiff_t>(std::min(count, candidates.size()));
     std::partial_sort(candidates.begin(), end, candidates.end(), Candidate::is_better);
     candidates.erase(end, candidates.end());
 }

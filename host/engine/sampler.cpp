@@ -70,7 +70,8 @@ void Sampler::penalize(std::vector<Candidate> &candidates, std::span<const int32
 void Sampler::cut_tail(std::vector<Candidate> &sorted) const {
     if (options_.top_p < 1) {
         const std::vector<double> sums = cumulative_weights(sorted, 1);
-        sorted.resize(std::ranges::lower_bound(sums, options_.top_p * sums.back()) - sums.begin() + 1);
+        sorted.resize(std::ranges::lower_bound(sums, options_.top_p * sums.back()) - sums.begin() +
+                      1);
     }
     const float lowest = sorted[0].logit + std::log(std::clamp(options_.min_p, 0.0f, 1.0f));
     std::erase_if(sorted, [&](const Candidate &candidate) { return candidate.logit < lowest; });

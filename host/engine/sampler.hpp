@@ -21,7 +21,8 @@ struct SamplingOptions {
 
 class Sampler {
 public:
-    explicit Sampler(SamplingOptions options) : options_(std::move(options)), random_(options_.seed) {}
+    explicit Sampler(SamplingOptions options)
+        : options_(std::move(options)), random_(options_.seed) {}
 
     // How many of the model's best tokens `choose` must see.
     size_t candidates_needed() const;

@@ -15,7 +15,9 @@ public:
     Sequences(uint32_t count, uint32_t context) : context_(context), sequences_(count) {}
 
     uint32_t length(uint32_t sequence) const { return sequences_.at(sequence).length; }
-    std::span<const uint32_t> pages(uint32_t sequence) const { return sequences_.at(sequence).pages; }
+    std::span<const uint32_t> pages(uint32_t sequence) const {
+        return sequences_.at(sequence).pages;
+    }
 
     // Throws if it would outgrow the context.
     void resize(uint32_t sequence, size_t length);

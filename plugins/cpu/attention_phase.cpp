@@ -126,16 +126,17 @@ private:
         const uint32_t count = divide_up(end - begin, length);
         const auto first = static_cast<uint32_t>(pieces_.size());
         for (uint32_t at = begin; at < end; at += length) {
-            pieces_.push_back(
-                {first_token, tokens, at, std::min(at + length, end), first, count, partial_floats_});
+            pieces_.push_back({first_token, tokens, at, std::min(at + length, end), first, count,
+                               partial_floats_});
             partial_floats_ += count > 1 ? partial_floats(tokens) : 0;
         }
     }
 
     Partial partial_of(const Piece &piece, uint32_t head, const Workspace &workspace) const {
-        float *floats = piece.sibling_count == 1 ? workspace.partial
-                                                 : session_.phase_scratch.data<float>() +
-                                                       head * partial_floats_ + piece.partial_offset;
+        float *floats = piece.sibling_count == 1
+                            ? workspace.partial
+                            : session_.phase_scratch.data<float>() + head * partial_floats_ +
+                                  piece.partial_offset;
         const size_t queries = size_t{piece.tokens} * group_size_;
         float *highest = floats + queries * cache_.padded_size();
         return {floats, highest, highest + queries};
@@ -147,7 +148,8 @@ private:
         const bp_step &step = frame.step;
         const CachedHead cached = cache_.head(step, step.sequences[piece.first_token], head);
         const size_t column = size_t{head} * head_size_;
-        for (uint32_t token = piece.first_token; token < piece.first_token + piece.tokens; ++token) {
+        for (uint32_t token = piece.first_token; token < piece.first_token + piece.tokens;
+             ++token) {
             const uint32_t position = step.positions[token];
             if (position < piece.begin || position >= piece.end) {
                 continue;
@@ -166,7 +168,8 @@ private:
     template <class Body>
     void for_queries(const Piece &piece, uint32_t head, Body body) const {
         size_t query = 0;
-        for (uint32_t token = piece.first_token; token < piece.first_token + piece.tokens; ++token) {
+        for (uint32_t token = piece.first_token; token < piece.first_token + piece.tokens;
+             ++token) {
             for (size_t member = 0; member < group_size_; ++member) {
                 body(query++, token, size_t{head} * group_size_ + member);
             }

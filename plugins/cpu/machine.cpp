@@ -37,7 +37,8 @@ std::vector<fs::path> control_groups(const fs::path &root, const std::string &co
                                              std::getline(memberships, controllers, ':') &&
                                              std::getline(memberships, group);) {
         const bool unified = controllers.empty();
-        if (unified || ("," + controllers + ",").find("," + controller + ",") != std::string::npos) {
+        if (unified ||
+            ("," + controllers + ",").find("," + controller + ",") != std::string::npos) {
             fs::path folder = root / "sys/fs/cgroup" / (unified ? "" : controller);
             folders.push_back(folder);
             for (const fs::path &name : fs::path(group).relative_path()) {

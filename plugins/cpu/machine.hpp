@@ -23,6 +23,7 @@ struct Machine {
 std::vector<uint32_t> allowed_cpus();
 
 // `root` is where proc/ and sys/ are found.
-Machine describe_machine(const std::vector<uint32_t> &cpus, const std::filesystem::path &root = "/");
+Machine describe_machine(const std::vector<uint32_t> &cpus,
+                         const std::filesystem::path &root = "/");
 
 } // namespace backplane::cpu

@@ -7,11 +7,12 @@
 namespace backplane::cpu {
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node, [](bp_type type) { return strip_format(type) != nullptr; });
+    return plugin::is_known(*graph, *node,
+                            [](bp_type type) { return strip_format(type) != nullptr; });
 }
 
-bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs, uint32_t graph_count,
-                   bp_memory_estimate *estimate, bp_error *error) {
+bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
+                   uint32_t graph_count, bp_memory_estimate *estimate, bp_error *error) {
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
         estimate->device = plugin::stored_bytes(all, Weight::resident_bytes, Cache::bytes);
@@ -28,17 +29,14 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs, 
 Program::Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
                  const std::vector<Cache *> &caches)
     : session_(session), inputs_(plugin::ports(graph.inputs)),
-      outputs_(plugin::ports(graph.outputs)), values_(graph.values.count) {
+      outputs_(plugin::ports(graph.outputs)), top_k_(plugin::last_top_k(graph)),
+      values_(graph.values.count) {
+    plugin::require_support(graph, supports);
+
+    // Strips come first, so that an embedding finds those of its table.
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
-        const bp_node *node = bp_graph_node(&graph, i);
-        if (!supports(nullptr, &graph, node)) {
-            throw plugin::Failure(BP_UNSUPPORTED, "node " + std::to_string(i) + " is not supported");
-        }
-        if (node->op == BP_OP_MATMUL) { // first, so that an embedding finds its table's strips
+        if (const bp_node *node = bp_graph_node(&graph, i); node->op == BP_OP_MATMUL) {
             weights[node->weights[0]]->load_strips();
-        }
-        if (node->op == BP_OP_TOP_K) {
-            top_k_ = node->output;
         }
     }
 

@@ -36,7 +36,7 @@ private:
     std::vector<Slot> slots_; // the values that exist after fusion
     std::vector<uint32_t> inputs_;
     std::vector<uint32_t> outputs_;
-    uint32_t top_k_ = BP_NONE; // the value of the last such node
+    uint32_t top_k_; // the value of the last such node
 
     std::vector<Matrix> values_;
     std::vector<int32_t> tokens_;

@@ -32,7 +32,8 @@ void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
     } else if constexpr (Bits == 6) {
         for (int index = 0; index < 6; ++index) {
             const int first = index / 3 * 4;
-            plane(index) = steps[first + index % 3] | field(steps[first + 3], index % 3 * 2, 2) << 6;
+            plane(index) = steps[first + index % 3] | field(steps[first + 3], index % 3 * 2, 2)
+                                                          << 6;
         }
     } else {
         for (int step = 0; step < 4; ++step) {

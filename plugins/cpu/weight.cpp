@@ -28,8 +28,8 @@ size_t strip_bytes_of(const bp_weight_info &info) {
 
 Weight::Weight(Session &session, const bp_weight_info &info, const bp_weight_source &source)
     : session_(session), info_(info), source_(source), format_(format_of(info.type)),
-      kernels_(session.kernels.matrix(info.type)), row_bytes_(bp_row_bytes(info.type, info.columns)),
-      strip_bytes_(strip_bytes_of(info)) {}
+      kernels_(session.kernels.matrix(info.type)),
+      row_bytes_(bp_row_bytes(info.type, info.columns)), strip_bytes_(strip_bytes_of(info)) {}
 
 uint64_t Weight::resident_bytes(const bp_weight_info &info) {
     if (info.rows == 1) {

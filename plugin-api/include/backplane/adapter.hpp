@@ -106,7 +106,8 @@ private:
     static bp_status create_weight(bp_session *session, const bp_weight_info *info,
                                    const bp_weight_source *source, bp_weight **weight,
                                    bp_error *error) {
-        return guarded(error, [&] { create<Weight>(weight, as<Session>(session), *info, *source); });
+        return guarded(error,
+                       [&] { create<Weight>(weight, as<Session>(session), *info, *source); });
     }
 
     static bp_status create_cache(bp_session *session, const bp_cache_info *info, bp_cache **cache,

@@ -8,6 +8,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* For the helpers that CUDA kernels can call too. */
+#ifdef __CUDACC__
+#define BP_ANYWHERE __host__ __device__
+#else
+#define BP_ANYWHERE
+#endif
+
 typedef uint32_t bp_type;
 enum {
     BP_TYPE_F32 = 0,
@@ -124,8 +131,8 @@ static inline uint64_t bp_row_bytes(bp_type type, uint64_t columns) {
 }
 
 /* Unpacks the factor and the minimum of one group of a Q4_K or Q5_K block. */
-static inline void bp_k_group(const uint8_t groups[12], int group, uint8_t *factor,
-                              uint8_t *minimum) {
+BP_ANYWHERE static inline void bp_k_group(const uint8_t groups[12], int group, uint8_t *factor,
+                                          uint8_t *minimum) {
     if (group < 4) {
         *factor = groups[group] & 63;
         *minimum = groups[group + 4] & 63;

@@ -51,19 +51,20 @@ static inline bp_f16 bp_f32_to_f16(float value) {
 }
 
 /* Quant i of a block of 32. `fifth_bits` is NULL for the 4-bit types. */
-static inline int bp_small_quant(const uint8_t *nibbles, const uint8_t *fifth_bits, int i) {
+BP_ANYWHERE static inline int bp_small_quant(const uint8_t *nibbles, const uint8_t *fifth_bits,
+                                             int i) {
     const int low = nibbles[i % 16] >> (i / 16 * 4) & 15;
     return fifth_bits ? low | (fifth_bits[i / 8] >> (i % 8) & 1) << 4 : low;
 }
 
 /* Quant i of a Q4_K or Q5_K block. `fifth_bits` is NULL for Q4_K. */
-static inline int bp_k_quant(const uint8_t *nibbles, const uint8_t *fifth_bits, int i) {
+BP_ANYWHERE static inline int bp_k_quant(const uint8_t *nibbles, const uint8_t *fifth_bits, int i) {
     const int low = nibbles[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
     return fifth_bits ? low | (fifth_bits[i % 32] >> (i / 32) & 1) << 4 : low;
 }
 
 /* Quant i of a Q6_K block, from 0 to 63. */
-static inline int bp_q6_k_quant(const bp_block_q6_k *block, int i) {
+BP_ANYWHERE static inline int bp_q6_k_quant(const bp_block_q6_k *block, int i) {
     const int low = block->nibbles[i / 128][i % 64] >> (i % 128 / 64 * 4) & 15;
     return low | (block->top_bits[i / 128][i % 32] >> (i % 128 / 32 * 2) & 3) << 4;
 }

@@ -263,7 +263,8 @@ typedef struct bp_step {
      * may hold anything. Sequences may share pages that the step does not write. */
     const uint32_t *page_tables;
 
-    const float *const *inputs; /* one matrix for each of bp_graph.inputs */
+    /* One matrix for each of bp_graph.inputs, also borrowed only until submit returns. */
+    const float *const *inputs;
 
     /* For each of bp_graph.outputs, how many of its first rows are wanted, and where. So a step
      * can ask for the full logits of some rows or none, and the top k of all. The matrices (not

@@ -11,6 +11,11 @@
 namespace backplane::plugin {
 
 // Room for the most rows that a value can have, as f32.
+inline uint64_t float_bytes(const bp_graph &graph, uint32_t index) {
+    const bp_value *value = bp_graph_value(&graph, index);
+    return sizeof(float) * value->width * bp_max_row_count(value, &graph);
+}
+
 struct ScratchLayout {
     static constexpr uint64_t kAlignment = 256;
 
@@ -19,14 +24,15 @@ struct ScratchLayout {
 };
 
 // Inputs exist from the start, and outputs until the end. A phase never writes where it reads.
-inline ScratchLayout lay_out_scratch(const bp_graph &graph, const std::vector<Phase> &phases) {
+template <class ValueBytes>
+ScratchLayout lay_out_scratch(const bp_graph &graph, const std::vector<Phase> &phases,
+                              ValueBytes value_bytes) {
     ScratchLayout layout{.offsets = std::vector<uint64_t>(graph.values.count)};
     std::map<uint64_t, uint64_t> taken; // begin -> end
 
     const auto place = [&](uint32_t index) {
-        const bp_value *value = bp_graph_value(&graph, index);
-        const uint64_t exact = sizeof(float) * value->width * bp_max_row_count(value, &graph);
-        const uint64_t size = (exact / ScratchLayout::kAlignment + 1) * ScratchLayout::kAlignment;
+        const uint64_t size =
+            (value_bytes(index) / ScratchLayout::kAlignment + 1) * ScratchLayout::kAlignment;
         uint64_t offset = 0;
         for (const auto &[begin, end] : taken) {
             if (offset + size <= begin) {
@@ -55,6 +61,11 @@ inline ScratchLayout lay_out_scratch(const bp_graph &graph, const std::vector<Ph
         }
     }
     return layout;
+}
+
+inline ScratchLayout lay_out_scratch(const bp_graph &graph, const std::vector<Phase> &phases) {
+    return lay_out_scratch(graph, phases,
+                           [&](uint32_t index) { return float_bytes(graph, index); });
 }
 
 } // namespace backplane::plugin

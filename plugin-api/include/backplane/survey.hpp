@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "backplane/helpers.h"
+#include "backplane/adapter.hpp"
 
 namespace backplane::plugin {
 
@@ -43,6 +43,25 @@ bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type) 
     default:
         return true;
     }
+}
+
+// For compile. `supports` is the plugin's own, and gets no device.
+inline void require_support(const bp_graph &graph, decltype(bp_plugin::supports) supports) {
+    for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+        if (!supports(nullptr, &graph, bp_graph_node(&graph, i))) {
+            throw Failure(BP_UNSUPPORTED, "node " + std::to_string(i) + " is not supported");
+        }
+    }
+}
+
+// The value that BP_PREVIOUS_CHOICE refers to, or BP_NONE.
+inline uint32_t last_top_k(const bp_graph &graph) {
+    for (uint32_t i = graph.nodes.count; i > 0; --i) {
+        if (const bp_node *node = bp_graph_node(&graph, i - 1); node->op == BP_OP_TOP_K) {
+            return node->output;
+        }
+    }
+    return BP_NONE;
 }
 
 // The sum of the sizes of the weights and caches that these graphs name, each counted once.

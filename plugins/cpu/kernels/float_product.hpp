@@ -35,9 +35,8 @@ template <int Rows, int Vectors, class Element>
     const auto for_sums = [&](auto body) BP_INLINE {
         unrolled<Rows * Vectors>([&](auto i) BP_INLINE { body(i / Vectors, i % Vectors); });
     };
-    for_sums([&](int row, int vector) BP_INLINE {
-        sums[row][vector] = load(out + row * width + vector * kLanes);
-    });
+    for_sums([&](int row, int vector)
+                 BP_INLINE { sums[row][vector] = load(out + row * width + vector * kLanes); });
     for (const float *end = left + product.depth; left != end; ++left, right += width) {
         constexpr size_t kBytes = sizeof(Element) * Vectors * kLanes;
         unrolled<(kBytes + kCacheLine - 1) / kCacheLine>(
@@ -49,9 +48,8 @@ template <int Rows, int Vectors, class Element>
                 multiply_add(splat(left[row * left_stride]), columns[vector], sums[row][vector]);
         });
     }
-    for_sums([&](int row, int vector) BP_INLINE {
-        store(out + row * width + vector * kLanes, sums[row][vector]);
-    });
+    for_sums([&](int row, int vector)
+                 BP_INLINE { store(out + row * width + vector * kLanes, sums[row][vector]); });
 }
 
 template <class Element>

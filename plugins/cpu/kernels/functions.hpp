@@ -34,7 +34,9 @@ inline Floats exponential(Floats x) {
     return multiply_add(power, fraction, power);
 }
 
-inline Floats sigmoid(Floats x) { return splat(1.0f) / (splat(1.0f) + exponential(-x)); }
+inline Floats sigmoid(Floats x) {
+    return splat(1.0f) / (splat(1.0f) + exponential(-x));
+}
 
 // Through e^2x - 1, taken without the cancellation that would ruin small arguments.
 inline Floats hyperbolic_tangent(Floats x) {

@@ -12,16 +12,21 @@
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 
-constexpr int centre_of(int bits) { return bits == 5 || bits == 6 ? 1 << (bits - 1) : 0; }
+constexpr int centre_of(int bits) {
+    return bits == 5 || bits == 6 ? 1 << (bits - 1) : 0;
+}
 
-inline Floats load_halves(const bp_f16 *from) { return load(reinterpret_cast<const Half *>(from)); }
+inline Floats load_halves(const bp_f16 *from) {
+    return load(reinterpret_cast<const Half *>(from));
+}
 
 template <int Step, int Bits>
 BP_INLINE inline Ints unpack(const Quants<Bits> &quants, uint32_t row) {
     // The `count` bits at `from` in each byte of a plane, moved to `to`.
     const auto bits = [&](int plane, int from, int count, int to) BP_INLINE {
         const Ints bytes = load_words(quants.planes[plane].words + row);
-        const Ints moved = from >= to ? shift_right(bytes, from - to) : shift_left(bytes, to - from);
+        const Ints moved =
+            from >= to ? shift_right(bytes, from - to) : shift_left(bytes, to - from);
         return moved & splat_byte(((1 << count) - 1) << to);
     };
     if constexpr (Bits == 8) {
@@ -32,9 +37,7 @@ BP_INLINE inline Ints unpack(const Quants<Bits> &quants, uint32_t row) {
         if constexpr (Step % 4 < 3) {
             return bits(kFirst + Step % 4, 0, 6, 0);
         } else {
-            return bits(kFirst, 6, 2, 0) |
-                   bits(kFirst + 1, 6, 2, 2) |
-                   bits(kFirst + 2, 6, 2, 4);
+            return bits(kFirst, 6, 2, 0) | bits(kFirst + 1, 6, 2, 2) | bits(kFirst + 2, 6, 2, 4);
         }
     } else {
         const Ints nibbles = bits(Step % 4, Step / 4 * 4, 4, 0);

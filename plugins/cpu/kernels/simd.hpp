@@ -98,8 +98,12 @@ inline Ints load_words(const uint32_t *from) {
     return words;
 }
 
-inline void store_words(uint32_t *to, Ints words) { std::memcpy(to, &words, sizeof words); }
-inline Ints splat_byte(uint8_t byte) { return splat_word(byte * 0x01010101U); }
+inline void store_words(uint32_t *to, Ints words) {
+    std::memcpy(to, &words, sizeof words);
+}
+inline Ints splat_byte(uint8_t byte) {
+    return splat_word(byte * 0x01010101U);
+}
 
 inline float sum_of_lanes(Floats x) {
     return reduce(x, [](auto a, auto b) { return a + b; });

@@ -8,11 +8,19 @@ using Ints = __m128i;
 constexpr uint32_t kLanes = 4;
 constexpr int kRegisters = 16;
 
-inline Floats splat(float value) { return _mm_set1_ps(value); }
-inline Ints splat_word(uint32_t word) { return _mm_set1_epi32(static_cast<int>(word)); }
+inline Floats splat(float value) {
+    return _mm_set1_ps(value);
+}
+inline Ints splat_word(uint32_t word) {
+    return _mm_set1_epi32(static_cast<int>(word));
+}
 
-inline Floats load(const float *from) { return _mm_loadu_ps(from); }
-inline void store(float *to, Floats x) { _mm_storeu_ps(to, x); }
+inline Floats load(const float *from) {
+    return _mm_loadu_ps(from);
+}
+inline void store(float *to, Floats x) {
+    _mm_storeu_ps(to, x);
+}
 
 inline Floats load(const Brain *from) {
     return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadu_si64(from)));
@@ -42,13 +50,27 @@ inline void store(int8_t *to, Ints x) {
     _mm_storeu_si32(to, _mm_packs_epi16(shorts, shorts));
 }
 
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
-inline Floats maximum(Floats a, Floats b) { return _mm_max_ps(a, b); }
-inline Floats minimum(Floats a, Floats b) { return _mm_min_ps(a, b); }
-inline Floats to_floats(Ints x) { return _mm_cvtepi32_ps(x); }
-inline Ints round_to_ints(Floats x) { return _mm_cvtps_epi32(x); }
-inline Ints shift_left(Ints x, int bits) { return _mm_slli_epi32(x, bits); }
-inline Ints shift_right(Ints x, int bits) { return _mm_srli_epi32(x, bits); }
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+    return a * b + c;
+}
+inline Floats maximum(Floats a, Floats b) {
+    return _mm_max_ps(a, b);
+}
+inline Floats minimum(Floats a, Floats b) {
+    return _mm_min_ps(a, b);
+}
+inline Floats to_floats(Ints x) {
+    return _mm_cvtepi32_ps(x);
+}
+inline Ints round_to_ints(Floats x) {
+    return _mm_cvtps_epi32(x);
+}
+inline Ints shift_left(Ints x, int bits) {
+    return _mm_slli_epi32(x, bits);
+}
+inline Ints shift_right(Ints x, int bits) {
+    return _mm_srli_epi32(x, bits);
+}
 
 template <class Combine>
 inline float reduce(Floats x, Combine combine) {

@@ -1,3 +1,16 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${BACKPLANE_PLUGIN_OUTPUT_DIRECTORY}")
 
 add_subdirectory(cpu)
+
+set(BACKPLANE_CUDA AUTO CACHE STRING "Build the CUDA plugin: ON, OFF, or AUTO for where the toolkit is")
+if(BACKPLANE_CUDA STREQUAL "AUTO")
+    find_package(CUDAToolkit 12 QUIET)
+elseif(BACKPLANE_CUDA)
+    find_package(CUDAToolkit 12 REQUIRED)
+endif()
+if(CUDAToolkit_FOUND)
+    message(STATUS "CUDA plugin: built with toolkit ${CUDAToolkit_VERSION}")
+    add_subdirectory(cuda)
+elseif(BACKPLANE_CUDA)
+    message(STATUS "CUDA plugin: left out, since no CUDA Toolkit of version 12 or later was found")
+endif()

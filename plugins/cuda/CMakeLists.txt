@@ -1,0 +1,52 @@
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+    cmake_minimum_required(VERSION 3.25)
+    project(BackplaneCuda VERSION 0.1.0 LANGUAGES CXX)
+    find_package(Backplane REQUIRED)
+    find_package(CUDAToolkit 12 REQUIRED)
+endif()
+
+set(BACKPLANE_CUDA_ARCHITECTURES "75;80;86;89;90a;100;120" CACHE STRING
+    "GPUs to carry machine code for; those that nvcc does not know are left out")
+set(BACKPLANE_CUDA_PTX 80 CACHE STRING "The architecture of the PTX that all other GPUs run")
+
+execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" --list-gpu-code OUTPUT_VARIABLE known)
+set(native_flags "")
+foreach(architecture IN LISTS BACKPLANE_CUDA_ARCHITECTURES)
+    string(REGEX MATCH "^[0-9]+" number "${architecture}")
+    if(known MATCHES "sm_${number}\n")
+        list(APPEND native_flags "-gencode=arch=compute_${architecture},code=sm_${architecture}")
+    endif()
+endforeach()
+set(portable_flags "-gencode=arch=compute_${BACKPLANE_CUDA_PTX},code=compute_${BACKPLANE_CUDA_PTX}")
+
+# Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
+# toolkit is linked.
+set(modules attention_decode attention_prefill linear_large linear_small rows top_k weights)
+set(fatbins "")
+foreach(module IN LISTS modules)
+    foreach(kind native portable)
+        set(fatbin "${CMAKE_CURRENT_BINARY_DIR}/${module}.${kind}.fatbin")
+        add_custom_command(OUTPUT "${fatbin}"
+            COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -fatbin -std=c++20 --expt-relaxed-constexpr
+                -ccbin "${CMAKE_CXX_COMPILER}" ${${kind}_flags}
+                $<$<BOOL:${BACKPLANE_WERROR}>:--Werror=all-warnings>
+                "-I$<JOIN:$<TARGET_PROPERTY:Backplane::plugin_api,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
+                -MD -MF "${fatbin}.d" -o "${fatbin}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu"
+            DEPENDS kernels/${module}.cu
+            DEPFILE "${fatbin}.d"
+            COMMAND_EXPAND_LISTS VERBATIM)
+        list(APPEND fatbins "${fatbin}")
+    endforeach()
+    string(APPEND module_list "X(${module}) ")
+endforeach()
+configure_file(images.cpp.in images.cpp @ONLY)
+set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
+    OBJECT_DEPENDS "${fatbins}" COMPILE_OPTIONS -fno-lto)
+
+backplane_add_plugin(cuda
+    attention_launches.cpp card.cpp context.cpp driver.cpp entry.cpp linear_launches.cpp plan.cpp
+    program.cpp row_launches.cpp session.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
+target_compile_features(cuda PRIVATE cxx_std_20)
+target_include_directories(cuda PRIVATE .)
+target_include_directories(cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(cuda PRIVATE ${CMAKE_DL_LIBS})

@@ -1,0 +1,95 @@
+// An attention phase: one kernel in decode, and otherwise one to store and one to attend.
+#include "launches.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+class AttentionLaunch {
+public:
+    AttentionLaunch(Assembly &assembly, const plugin::FusedAttention &fused)
+        : node_(fused.attention), max_pages_(assembly.graph.max_pages),
+          query_rope_(fused.query_rope ? make_rope(assembly, *fused.query_rope) : Rope{}),
+          key_rope_(fused.key_rope ? make_rope(assembly, *fused.key_rope) : Rope{}) {
+        const Cache &cache = *assembly.caches[node_.cache];
+        const bp_cache_info &info = cache.info();
+        const uint32_t query_width = assembly.plan.values[node_.output].shape.width;
+        fixed_ = {.sinks = assembly.vector(node_.weights[0]),
+                  .cache = cache.pages(),
+                  .page_table = info.page_table,
+                  .head_count = info.head_count,
+                  .head_size = info.head_size,
+                  .padded_size = Cache::padded_size(info),
+                  .group_size = query_width / info.head_size / info.head_count,
+                  .scale = node_.parameters.attention.scale,
+                  .soft_cap = node_.parameters.attention.soft_cap,
+                  .window = node_.parameters.attention.window};
+        teams_ = decode_teams(info, query_width);
+
+        const std::string size = std::to_string(fixed_.padded_size);
+        decode_ = assembly.kernel("attention_decode", "attention_decode_" + size);
+        prefill_ = assembly.kernel("attention_prefill", "attention_prefill_" + size);
+        store_ = assembly.kernel("attention_prefill", "store_keys");
+    }
+
+    void operator()(const Frame &frame) const {
+        AttentionArguments arguments = fixed_;
+        arguments.step = frame.step;
+        arguments.queries = frame.floats(node_.inputs[0]);
+        arguments.keys = frame.floats(node_.inputs[1]);
+        arguments.values = frame.floats(node_.inputs[2]);
+        arguments.query_rotation = query_rope_.in(frame);
+        arguments.key_rotation = key_rope_.in(frame);
+        arguments.out = frame.value(node_.output);
+        if (frame.run_count == 0) {
+            decode(frame, arguments);
+        } else {
+            prefill(frame, arguments);
+        }
+    }
+
+private:
+    void decode(const Frame &frame, AttentionArguments &arguments) const {
+        arguments.partials = frame.workspace<float>();
+        arguments.arrivals = frame.counters;
+        const uint32_t splits = decode_splits(frame.token_count * teams_, max_pages_,
+                                              frame.session.card().multiprocessors());
+        const auto shared_bytes = static_cast<uint32_t>(kAttentionWarps * partial_bytes(fixed_.padded_size));
+        frame.session.launch(
+            decode_, {{frame.token_count, teams_, splits}, kAttentionWarps * kWarpSize, shared_bytes},
+            arguments);
+    }
+
+    void prefill(const Frame &frame, AttentionArguments &arguments) const {
+        if (arguments.keys) {
+            const uint32_t blocks = divide_up(fixed_.head_count * fixed_.head_size, kRowThreads);
+            frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
+        }
+        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * fixed_.padded_size;
+        arguments.stage_count = stage_count(prefill_, stage_bytes);
+        const uint32_t run_blocks = divide_up(frame.longest_run * fixed_.group_size, kPrefillQueries);
+        frame.session.launch(prefill_,
+                             {{fixed_.head_count, run_blocks, frame.run_count},
+                              kAttentionWarps * kWarpSize,
+                              arguments.stage_count * stage_bytes},
+                             arguments);
+    }
+
+    bp_node node_;
+    uint32_t max_pages_;
+    Rope query_rope_;
+    Rope key_rope_;
+    AttentionArguments fixed_{};
+    uint32_t teams_ = 0;
+    Kernel decode_;
+    Kernel prefill_;
+    Kernel store_;
+};
+
+} // namespace
+
+void add_launches(Assembly &assembly, const plugin::FusedAttention &fused) {
+    AttentionLaunch launch(assembly, fused);
+    assembly.launches.emplace_back(launch);
+}
+
+} // namespace backplane::cuda

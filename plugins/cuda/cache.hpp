@@ -1,0 +1,51 @@
+// The keys and values of one layer. kernels/cache.cuh has their layout.
+#pragma once
+
+#include <bit>
+
+#include "session.hpp"
+
+namespace backplane::cuda {
+
+class Cache {
+public:
+    static constexpr uint32_t kLargestHead = 256;
+
+    Cache(Session &session, const bp_cache_info &info) : session_(session), info_(info) {
+        const Context::Scope scope(session.context());
+        memory_ = session.allocate_zeros(bytes(info));
+    }
+
+    ~Cache() { session_.drain(); }
+    Cache(const Cache &) = delete;
+    Cache &operator=(const Cache &) = delete;
+
+    // The kernels come in three sizes.
+    static uint32_t padded_size(const bp_cache_info &info) {
+        return std::max(64U, std::bit_ceil(info.head_size));
+    }
+
+    static uint64_t bytes(const bp_cache_info &info) { return page_bytes(info) * info.page_count; }
+
+    const bp_cache_info &info() const { return info_; }
+    uint16_t *pages() const { return memory_.pointer<uint16_t>(); }
+
+    void copy_page(uint32_t from, uint32_t to) {
+        const Context::Scope scope(session_.context());
+        const size_t size = page_bytes(info_);
+        check(session_.driver().cuMemcpyDtoDAsync(memory_.address(to * size),
+                                                  memory_.address(from * size), size, session_.stream()),
+              "copy a page of the cache");
+    }
+
+private:
+    static size_t page_bytes(const bp_cache_info &info) {
+        return 2 * sizeof(uint16_t) * BP_PAGE_TOKENS * padded_size(info) * info.head_count;
+    }
+
+    Session &session_;
+    bp_cache_info info_;
+    DeviceMemory memory_;
+};
+
+} // namespace backplane::cuda

@@ -1,0 +1,82 @@
+// NVIDIA's driver library, opened at run time. Nothing of CUDA is linked.
+#pragma once
+
+#include <string>
+
+#include <cuda.h>
+
+#include "backplane/adapter.hpp"
+
+// cuda.h turns some of these names into their versioned forms, for members and symbols alike.
+#define BP_CUDA_FUNCTIONS(X)                                                                       \
+    X(cuInit)                                                                                      \
+    X(cuDriverGetVersion)                                                                          \
+    X(cuDeviceGetCount)                                                                            \
+    X(cuDeviceGet)                                                                                 \
+    X(cuDeviceGetName)                                                                             \
+    X(cuDeviceGetAttribute)                                                                        \
+    X(cuDeviceGetUuid_v2)                                                                          \
+    X(cuDevicePrimaryCtxRetain)                                                                    \
+    X(cuDevicePrimaryCtxRelease)                                                                   \
+    X(cuCtxPushCurrent)                                                                            \
+    X(cuCtxPopCurrent)                                                                             \
+    X(cuMemGetInfo)                                                                                \
+    X(cuMemAlloc)                                                                                  \
+    X(cuMemFree)                                                                                   \
+    X(cuMemHostAlloc)                                                                              \
+    X(cuMemFreeHost)                                                                               \
+    X(cuMemcpyHtoDAsync)                                                                           \
+    X(cuMemcpyDtoHAsync)                                                                           \
+    X(cuMemcpyDtoDAsync)                                                                           \
+    X(cuMemsetD8Async)                                                                             \
+    X(cuModuleLoadData)                                                                            \
+    X(cuModuleUnload)                                                                              \
+    X(cuModuleGetFunction)                                                                         \
+    X(cuFuncGetAttribute)                                                                          \
+    X(cuFuncSetAttribute)                                                                          \
+    X(cuLaunchKernelEx)                                                                            \
+    X(cuStreamCreate)                                                                              \
+    X(cuStreamDestroy)                                                                             \
+    X(cuStreamSynchronize)                                                                         \
+    X(cuStreamBeginCapture)                                                                        \
+    X(cuStreamEndCapture)                                                                          \
+    X(cuGraphInstantiateWithFlags)                                                                 \
+    X(cuGraphLaunch)                                                                               \
+    X(cuGraphDestroy)                                                                              \
+    X(cuGraphExecDestroy)                                                                          \
+    X(cuEventCreate)                                                                               \
+    X(cuEventDestroy)                                                                              \
+    X(cuEventRecord)                                                                               \
+    X(cuEventSynchronize)
+
+namespace backplane::cuda {
+
+struct Driver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define BP_DECLARE(name) decltype(&::name) name = nullptr;
+    BP_CUDA_FUNCTIONS(BP_DECLARE)
+#undef BP_DECLARE
+
+    std::string path;
+    int version = 0; // of the newest CUDA that it supports: 1000 * major + 10 * minor
+};
+
+// Why there is no usable driver or card, and what to do about it.
+class Unavailable : public std::runtime_error {
+public:
+    Unavailable(const std::string &reason, std::string hint)
+        : std::runtime_error(reason), hint_(std::move(hint)) {}
+
+    const std::string &hint() const { return hint_; }
+
+private:
+    std::string hint_;
+};
+
+// Opens and initializes it, or throws Unavailable. It is never unloaded: its threads live on.
+Driver open_driver(const bp_host &host);
+
+// Throws plugin::Failure unless the call succeeded. `action` completes "cannot ...".
+void check(CUresult result, const char *action);
+
+} // namespace backplane::cuda

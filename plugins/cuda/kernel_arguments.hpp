@@ -1,0 +1,241 @@
+// What the host half of the plugin and its kernels agree on: layouts, and each kernel's argument.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backplane/graph.h"
+
+namespace backplane::cuda {
+
+constexpr uint32_t kWarpSize = 32;
+
+// ---- Matrices
+
+// A matrix is repacked into tiles of 16 rows, the height of a tensor-core operand, and a tile is a
+// run of slabs of 128 columns. formats.cuh has the inside of a slab.
+constexpr uint32_t kTileRows = 16;
+constexpr uint32_t kSlabColumns = 128;
+
+struct PackedMatrix {
+    const std::byte *tiles; // null where there is no such matrix
+    const float *bias;      // may be null
+    bp_type type;
+    uint32_t tile_bytes;
+};
+
+// The bytes of a slab, and those that each two slabs share after the last one of their tile.
+struct SlabSize {
+    uint32_t own;
+    uint32_t shared;
+};
+
+constexpr SlabSize slab_size(bp_type type) {
+    constexpr uint32_t kPlane = 4 * kWarpSize; // a word for each lane
+    switch (type) {
+    case BP_TYPE_Q4_0:
+        return {9 * kPlane, 0};
+    case BP_TYPE_Q4_1:
+        return {10 * kPlane, 0};
+    case BP_TYPE_Q5_0:
+        return {11 * kPlane, 0};
+    case BP_TYPE_Q5_1:
+        return {12 * kPlane, 0};
+    case BP_TYPE_Q8_0:
+        return {17 * kPlane, 0};
+    case BP_TYPE_Q4_K:
+        return {9 * kPlane, 64};
+    case BP_TYPE_Q5_K:
+        return {11 * kPlane, 64};
+    case BP_TYPE_Q6_K:
+        return {13 * kPlane, 32};
+    case BP_TYPE_F16:
+    case BP_TYPE_BF16:
+        return {32 * kPlane, 0};
+    case BP_TYPE_F32:
+        return {64 * kPlane, 0};
+    default:
+        return {0, 0};
+    }
+}
+
+struct RepackArguments {
+    const std::byte *source; // `rows` rows in the file's layout
+    std::byte *tiles;
+    bp_type type;
+    uint32_t rows;
+    uint32_t columns;
+    uint32_t row_bytes;
+    uint32_t tile_bytes;
+};
+
+// ---- Values
+
+// Up to this many tokens a product is bound by reading its weights; beyond, by the tensor cores.
+constexpr uint32_t kMostSmallTokens = 32;
+
+// The large product's block of tokens, and the unit in which operands are allocated.
+constexpr uint32_t kBlockTokens = 128;
+
+// A value has up to two forms: row-major f32, and f16 in the order that products read (see
+// operand.cuh). A kernel writes those that are not null.
+struct ValueForms {
+    float *floats;
+    uint16_t *operand;
+    uint32_t rows;
+    uint32_t width;
+};
+
+// ---- Steps
+
+// A step in device memory. Its address and strides never change, so captured launches stay valid.
+struct StepArrays {
+    const int32_t *tokens;
+    const uint32_t *positions;
+    const uint32_t *sequences;
+    const uint32_t *selected;
+    const uint32_t *query_runs; // first token and token count; see AttentionArguments
+    const uint32_t *page_stride;
+    const uint32_t *page_tables;
+    int32_t *choices; // of the last top-k
+    uint32_t sequence_count;
+};
+
+// ---- Products
+
+struct Product {
+    PackedMatrix main;
+    PackedMatrix gate;
+    uint32_t activation;   // BP_ACTIVATION_* or BP_NONE
+    const float *residual; // may be null
+    ValueForms out;
+    uint32_t block_count; // along its rows
+};
+
+constexpr uint32_t kMostProducts = 3;
+
+struct LinearArguments {
+    Product products[kMostProducts];
+    const uint16_t *operand;
+    uint32_t tokens;
+    uint32_t slab_count;
+    uint32_t stage_count; // of the large product's ring in shared memory
+};
+
+constexpr uint32_t kLargeWarps = 8;
+constexpr uint32_t kLargeTilesPerWarp = 2;
+constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
+constexpr uint32_t kMostSmallWarps = 16;
+constexpr uint32_t kMostStages = 6;
+
+// ---- Attention
+
+struct Rotation {
+    const float *angles; // [token][pair_count] of cosine and sine; null for no rotation
+    uint32_t pair_count;
+    uint32_t pairing;
+    float scale;
+};
+
+struct AttentionArguments {
+    StepArrays step;
+    const float *queries;
+    const float *keys; // null where an earlier node has stored them
+    const float *values;
+    Rotation query_rotation;
+    Rotation key_rotation;
+    const float *sinks;
+    ValueForms out;
+
+    uint16_t *cache; // see cache.cuh
+    uint32_t page_table;
+    uint32_t head_count;
+    uint32_t head_size;
+    uint32_t padded_size; // 64, 128 or 256
+    uint32_t group_size;  // query heads for each cached head
+
+    float scale;
+    float soft_cap;
+    uint32_t window;
+
+    // Prefill: a block takes kPrefillQueries queries of one run of tokens.
+    uint32_t stage_count;
+
+    // Decode: the blocks of a token split its context, and the last to finish merges.
+    float *partials;
+    uint32_t *arrivals;
+};
+
+constexpr uint32_t kAttentionWarps = 8;
+constexpr uint32_t kPrefillQueries = 16 * kAttentionWarps;
+constexpr uint32_t kMostSplits = 32;
+
+// The query heads of one block in decode: what the tensor cores take, or shared memory holds.
+constexpr uint32_t decode_heads(uint32_t padded_size) {
+    return padded_size <= 128 ? 8 : 4;
+}
+
+// Tokens of one sequence are cut into runs of this many. All their queries are then a whole number
+// of blocks, whatever the size of a group.
+constexpr uint32_t kRunTokens = kPrefillQueries;
+
+// ---- Rows
+
+constexpr uint32_t kRowThreads = 256;
+constexpr uint32_t kMostNormThreads = 1024;
+
+struct RowArguments {
+    StepArrays step;
+    uint32_t op;
+    bp_parameters parameters;
+    const float *x0;
+    const float *x1;
+    uint32_t x0_width;
+    Rotation rotation;
+    ValueForms out;
+};
+
+struct EmbedArguments {
+    StepArrays step;
+    PackedMatrix table;
+    bool by_position;
+    ValueForms out;
+};
+
+// Without a gain it only changes the form.
+struct NormArguments {
+    const float *in;
+    const float *gain;
+    const float *bias;
+    float epsilon;
+    bool centred;
+    uint32_t size;
+    ValueForms out;
+};
+
+struct AngleArguments {
+    StepArrays step;
+    const float *frequencies;
+    float *angles;
+    uint32_t pair_count;
+};
+
+constexpr uint32_t kMostTopKSlices = 64;
+
+struct TopKSlice {
+    uint64_t keys[BP_MAX_TOP_K];
+    float highest;
+    float total;
+};
+
+struct TopKArguments {
+    const float *in;
+    uint32_t width;
+    uint32_t count;
+    float *out;
+    int32_t *choices; // may be null
+    TopKSlice *slices;
+    uint32_t *arrivals;
+};
+
+} // namespace backplane::cuda

@@ -1,0 +1,191 @@
+// Flash attention for steps in which a sequence has several tokens.
+//
+// A block takes 128 queries that read the same cached head: consecutive tokens, with all the query
+// heads of each. Pages of keys and of values stream through shared memory in turn.
+#include "cache.cuh"
+#include "stage_ring.cuh"
+#include "tensor_cores.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+constexpr uint32_t kThreads = kAttentionWarps * kWarpSize;
+constexpr int kPagePieces = kPage / 8;
+
+// Each lane works on two queries, the tensor cores' upper and lower row.
+struct Query {
+    uint32_t token;
+    uint32_t head;
+    uint32_t position;
+    bool is_real; // or a repeat of the last one, to fill the block
+    float highest = kBelowAnyScore;
+    float total = 0; // this lane's part
+};
+
+using Scores = float[1][kPagePieces][4];
+
+BP_DEVICE void mask(const AttentionArguments &args, const Query (&queries)[2], uint32_t page_begin,
+                    Scores &scores) {
+    BP_UNROLL
+    for (int i = 0; i < 4 * kPagePieces; ++i) {
+        const uint32_t position = queries[i % 4 / 2].position;
+        const uint32_t at = page_begin + i / 4 * 8 + 2 * quad_lane() + i % 2;
+        if (at > position || at < oldest_visible(args, position)) {
+            scores[0][i / 4][i % 4] = -INFINITY;
+        }
+    }
+}
+
+// Turns one row's scores into weights, and rescales what that row has summed.
+template <int Pieces>
+BP_DEVICE void update_softmax(Query &query, int row, Scores &scores, float (&weighted)[1][Pieces][4]) {
+    float highest = query.highest;
+    BP_UNROLL
+    for (int i = 0; i < 2 * kPagePieces; ++i) {
+        highest = fmaxf(highest, scores[0][i / 2][2 * row + i % 2]);
+    }
+    highest = reduce_lanes<4>(highest, Highest{});
+
+    const float shrink = two_to(query.highest - highest);
+    query.highest = highest;
+    query.total *= shrink;
+    BP_UNROLL
+    for (int i = 0; i < 2 * Pieces; ++i) {
+        weighted[0][i / 2][2 * row + i % 2] *= shrink;
+    }
+    BP_UNROLL
+    for (int i = 0; i < 2 * kPagePieces; ++i) {
+        float &score = scores[0][i / 2][2 * row + i % 2];
+        score = two_to(score - highest);
+        query.total += score;
+    }
+}
+
+template <int Pieces>
+BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int row,
+                         const float (&weighted)[1][Pieces][4]) {
+    const float factor = normalizer(args, query.head, query.highest, reduce_lanes<4>(query.total, Sum{}));
+    const bool in_pairs = !args.out.floats && args.head_size % 2 == 0;
+    BP_UNROLL
+    for (int piece = 0; piece < Pieces; ++piece) {
+        const uint32_t element = 8 * piece + 2 * quad_lane();
+        const uint32_t column = query.head * args.head_size + element;
+        const float2 pair{factor * weighted[0][piece][2 * row], factor * weighted[0][piece][2 * row + 1]};
+        if (!query.is_real || element >= args.head_size) {
+            continue;
+        }
+        if (in_pairs) {
+            write_operand_pair(args.out, query.token, column, pair);
+        } else {
+            write(args.out, query.token, column, pair.x);
+            if (element + 1 < args.head_size) {
+                write(args.out, query.token, column + 1, pair.y);
+            }
+        }
+    }
+}
+
+// Grid: cached heads; the blocks of a run; runs. The late runs, which see the most, go first.
+template <int Size>
+BP_DEVICE void attention_prefill(const AttentionArguments &args) {
+    begin_kernel();
+    const uint32_t *run = args.step.query_runs + 2 * (gridDim.z - 1 - blockIdx.z);
+    const uint32_t first_token = run[0];
+    const uint32_t query_count = run[1] * args.group_size;
+    const uint32_t first_query = blockIdx.y * kPrefillQueries;
+    if (first_query >= query_count) {
+        return;
+    }
+    const uint32_t first_position = args.step.positions[first_token];
+    const auto query_at = [&](uint32_t index) {
+        const uint32_t real = min(first_query + index, query_count - 1);
+        return Query{.token = first_token + real / args.group_size,
+                     .head = blockIdx.x * args.group_size + real % args.group_size,
+                     .position = first_position + real / args.group_size,
+                     .is_real = first_query + index < query_count};
+    };
+
+    const uint32_t earliest = query_at(0).position;
+    const uint32_t latest = query_at(kPrefillQueries - 1).position;
+    const uint32_t first_page = oldest_visible(args, earliest) / kPage;
+    const uint32_t page_count = latest / kPage + 1 - first_page;
+    const CachedHead cached(args, first_token, blockIdx.x);
+    auto ring = make_ring<kPage * Size * sizeof(uint16_t)>(
+        args.stage_count, 2 * page_count, [=](uint32_t index) {
+            return cached.keys((first_page + index / 2) * kPage) + index % 2 * kPage * Size;
+        });
+
+    Query queries[2] = {query_at(16 * warp_index() + quad_index()),
+                        query_at(16 * warp_index() + quad_index() + 8)};
+    uint4 query_words[1][Size / 16];
+    BP_UNROLL
+    for (int step = 0; step < Size / 16; ++step) {
+        const auto pair = [&](const Query &query, uint32_t offset) {
+            const uint32_t element = 16 * step + offset + 2 * quad_lane();
+            return to_halves(query_element(args, query.token, query.head, element),
+                             query_element(args, query.token, query.head, element + 1));
+        };
+        query_words[0][step] = {pair(queries[0], 0), pair(queries[1], 0), pair(queries[0], 8),
+                                pair(queries[1], 8)};
+    }
+
+    float weighted[1][Size / 8][4] = {};
+    for (uint32_t page = 0; page < page_count; ++page) {
+        Scores scores = {};
+        multiply_shared(scores, query_words, ring.acquire(2 * page), Size / 8 * kCoreBytes, [] {});
+        ring.release();
+
+        if (args.soft_cap != 0) {
+            BP_UNROLL
+            for (int i = 0; i < 4 * kPagePieces; ++i) {
+                scores[0][i / 4][i % 4] = capped(args, scores[0][i / 4][i % 4]);
+            }
+        }
+        const uint32_t page_begin = (first_page + page) * kPage;
+        if (page_begin + kPage - 1 > earliest || page_begin < oldest_visible(args, latest)) {
+            mask(args, queries, page_begin, scores);
+        }
+        update_softmax(queries[0], 0, scores, weighted);
+        update_softmax(queries[1], 1, scores, weighted);
+
+        uint4 weights[1][kPage / 16];
+        BP_UNROLL
+        for (int step = 0; step < kPage / 16; ++step) {
+            const float(&first)[4] = scores[0][2 * step];
+            const float(&second)[4] = scores[0][2 * step + 1];
+            weights[0][step] = {to_halves(first[0], first[1]), to_halves(first[2], first[3]),
+                                to_halves(second[0], second[1]), to_halves(second[2], second[3])};
+        }
+        multiply_shared(weighted, weights, ring.acquire(2 * page + 1), kPagePieces * kCoreBytes, [] {});
+        ring.release();
+    }
+    write_row(args, queries[0], 0, weighted);
+    write_row(args, queries[1], 1, weighted);
+}
+
+} // namespace
+
+// Grid: tokens, and the elements of their keys a thread each.
+BP_KERNEL(kRowThreads, 1) store_keys(const __grid_constant__ AttentionArguments args) {
+    begin_kernel();
+    const uint32_t token = blockIdx.x;
+    const uint32_t index = blockIdx.y * kRowThreads + threadIdx.x;
+    const uint32_t head = index / args.head_size;
+    if (head < args.head_count) {
+        const uint32_t position = args.step.positions[token];
+        store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
+                      index % args.head_size);
+    }
+}
+
+#define BP_ATTENTION_PREFILL(size)                                                                 \
+    BP_KERNEL(kThreads, 1)                                                                         \
+    attention_prefill_##size(const __grid_constant__ AttentionArguments args) {                    \
+        attention_prefill<size>(args);                                                             \
+    }
+
+BP_ATTENTION_PREFILL(64)
+BP_ATTENTION_PREFILL(128)
+BP_ATTENTION_PREFILL(256)
+
+} // namespace backplane::cuda

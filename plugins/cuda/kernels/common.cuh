@@ -1,0 +1,150 @@
+// Small things that all kernels use.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "../kernel_arguments.hpp"
+
+#define BP_DEVICE __device__ __forceinline__
+#define BP_UNROLL _Pragma("unroll")
+
+// The host finds kernels by their plain names, and each takes one struct.
+#define BP_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+
+namespace backplane::cuda {
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+// All of a block's dynamic shared memory.
+extern __shared__ __align__(128) std::byte shared_memory[];
+
+BP_DEVICE uint32_t lane_index() { return threadIdx.x % kWarpSize; }
+
+// Through a shuffle, which tells the compiler that it is the same for the whole warp.
+BP_DEVICE uint32_t warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+// Tensor cores see a warp as 8 quads of 4 lanes.
+BP_DEVICE uint32_t quad_index() { return lane_index() / 4; }
+BP_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
+
+BP_DEVICE uint32_t divide_up(uint32_t value, uint32_t unit) { return (value + unit - 1) / unit; }
+
+// From compute capability 9.0 on, a kernel starts while the one before it still runs. It lets its
+// own successor start at once, and until it has waited it may touch only weights and the step.
+BP_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+BP_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+BP_DEVICE void begin_kernel() {
+    release_next_kernel();
+    await_previous_kernel();
+}
+
+// The whole warp asks for a range, aligned to 16 bytes, to be brought into the L2 cache.
+BP_DEVICE void prefetch_range(const void *begin, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (lane_index() == 0) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(bytes));
+    }
+#else
+    for (uint32_t offset = 128 * lane_index(); offset < bytes; offset += 128 * kWarpSize) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(begin) + offset));
+    }
+#endif
+}
+
+BP_DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+BP_DEVICE half2 as_half2(uint32_t word) { return *reinterpret_cast<half2 *>(&word); }
+BP_DEVICE uint32_t as_word(half2 pair) { return *reinterpret_cast<uint32_t *>(&pair); }
+BP_DEVICE uint32_t to_halves(float low, float high) { return as_word(__floats2half2_rn(low, high)); }
+
+// An infinity would spread as NaN through every sum that it enters, even with a weight of zero.
+BP_DEVICE float clamp_to_half(float x) { return fminf(fmaxf(x, -65504.0f), 65504.0f); }
+BP_DEVICE uint16_t to_half(float x) { return __half_as_ushort(__float2half_rn(clamp_to_half(x))); }
+
+struct Sum {
+    BP_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+struct Highest {
+    template <class Number>
+    BP_DEVICE Number operator()(Number a, Number b) const {
+        return max(a, b);
+    }
+};
+
+// Over each run of `Lanes` lanes, which all get the result.
+template <uint32_t Lanes = kWarpSize, class Number, class Combine>
+BP_DEVICE Number reduce_lanes(Number x, Combine combine) {
+    BP_UNROLL
+    for (uint32_t distance = Lanes / 2; distance > 0; distance /= 2) {
+        x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+    }
+    return x;
+}
+
+// Zero must be neutral for `combine`.
+template <class Number, class Combine>
+BP_DEVICE Number reduce_block(Number x, Combine combine) {
+    __shared__ Number by_warp[kWarpSize];
+    x = reduce_lanes(x, combine);
+    __syncthreads();
+    if (lane_index() == 0) {
+        by_warp[threadIdx.x / kWarpSize] = x;
+    }
+    __syncthreads();
+    return reduce_lanes(lane_index() < blockDim.x / kWarpSize ? by_warp[lane_index()] : 0, combine);
+}
+
+// True in the last of `count` blocks to call it, which may then read what all of them wrote, past
+// its L1 cache. The counter goes back to zero for the next kernel.
+BP_DEVICE bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
+    __threadfence();
+    __syncthreads();
+    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, count - 1) == count - 1);
+    __threadfence();
+    return last;
+}
+
+BP_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
+BP_DEVICE float activate(uint32_t function, float x) {
+    switch (function) {
+    case BP_ACTIVATION_SILU:
+        return x * sigmoid(x);
+    case BP_ACTIVATION_GELU_TANH: // (1 + tanh u) / 2 = sigmoid(2u)
+        return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case BP_ACTIVATION_SIGMOID:
+        return sigmoid(x);
+    default:
+        return x;
+    }
+}
+
+// Element `index` of a head after RoPE.
+BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *head, uint32_t index) {
+    const uint32_t pair_count = rotation.pair_count;
+    if (index >= 2 * pair_count) {
+        return head[index];
+    }
+    const bool adjacent = rotation.pairing == BP_ROPE_ADJACENT;
+    const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
+    const uint32_t distance = adjacent ? 1 : pair_count;
+    const uint32_t pair = adjacent ? index / 2 : index - (second ? pair_count : 0);
+    const float2 turn = reinterpret_cast<const float2 *>(rotation.angles)[token * pair_count + pair];
+    const float partner = head[second ? index - distance : index + distance];
+    return rotation.scale * (head[index] * turn.x + (second ? partner : -partner) * turn.y);
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,160 @@
+// Products with many tokens, which take as long as the tensor cores do.
+//
+// A block multiplies 256 rows by 128 tokens. The tokens stream through shared memory a slab at a
+// time, while each warp expands its two tiles of weights in registers. In a gated product the later
+// four warps have the gate's rows.
+#include "product.cuh"
+#include "stage_ring.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+constexpr int kTiles = kLargeTilesPerWarp;
+constexpr int kOctets = kBlockTokens / 8;
+constexpr uint32_t kThreads = kLargeWarps * kWarpSize;
+constexpr uint32_t kWarpRows = kTiles * kTileRows;
+constexpr uint32_t kRows = kLargeWarps * kWarpRows;
+
+using Sums = float[kTiles][kOctets][4];
+
+template <class Slab, class Ring>
+BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count, Ring &ring,
+                        Sums &sums) {
+    // Half a slab at a time leaves registers for the next slab.
+    constexpr int kSteps = kSlabSteps / 2;
+    constexpr uint32_t kPrefetchSlabs = 3;
+    Slab slabs[kTiles];
+    const auto load = [&](uint32_t slab) {
+        BP_UNROLL
+        for (int tile = 0; tile < kTiles; ++tile) {
+            slabs[tile].load(tiles[tile], min(slab, slab_count - 1), slab_count);
+            prefetch_range(tiles[tile] + min(slab + kPrefetchSlabs, slab_count - 1) * Slab::kSize.own,
+                           Slab::kSize.own);
+        }
+        __syncwarp();
+    };
+
+    load(0);
+    for (uint32_t slab = 0; slab < slab_count; ++slab) {
+        uint32_t right = 0;
+        BP_UNROLL
+        for (int first = 0; first < kSlabSteps; first += kSteps) {
+            uint4 left[kTiles][kSteps];
+            BP_UNROLL
+            for (int i = 0; i < kTiles * kSteps; ++i) {
+                left[i / kSteps][i % kSteps] = fragment(slabs[i / kSteps], first + i % kSteps);
+            }
+            if (first == 0) {
+                right = ring.acquire(slab);
+            }
+            multiply_shared(sums, left, right + first * 2 * kCoreBytes, 4 * kOctetWords, [&] {
+                if (first != 0) {
+                    load(slab + 1);
+                }
+            });
+        }
+        ring.release();
+    }
+}
+
+// Results pass through shared memory, where gates meet their rows and writes become contiguous.
+constexpr uint32_t kPassTokens = 32;
+constexpr uint32_t kPitch = kRows + 4; // spreads a quad's tokens over the banks
+
+BP_DEVICE void stage_results(const Sums &sums, int pass, float *staged) {
+    float *corner = staged + 2 * quad_lane() * kPitch + warp_index() * kWarpRows + quad_index();
+    BP_UNROLL
+    for (int octet = 0; octet < kPassTokens / 8; ++octet) {
+        BP_UNROLL
+        for (int i = 0; i < 4 * kTiles; ++i) {
+            corner[(8 * octet + i % 2) * kPitch + i / 2 * 8] =
+                sums[i / 4][pass * kPassTokens / 8 + octet][i % 4];
+        }
+    }
+}
+
+__device__ __noinline__ void write_results(const Product &shared_product, const float *staged,
+                                           uint32_t first_token, uint32_t first_row) {
+    const Product product = shared_product; // in registers, where no store can seem to change it
+    const ValueForms &out = product.out;
+    const uint32_t rows = product.gate.tiles ? kRows / 2 : kRows;
+    const uint32_t tokens = min(kPassTokens, out.rows - first_token);
+    const auto result = [&](uint32_t token, uint32_t row) {
+        const float *sum = staged + token * kPitch + row;
+        return finish(product, first_token + token, first_row + row, *sum,
+                      product.gate.tiles ? sum[kRows / 2] : 0);
+    };
+
+    // A thread keeps its row, and has the residuals of several tokens in flight before it stores.
+    constexpr uint32_t kBatch = 8;
+    const uint32_t own_row = threadIdx.x;
+    if (out.floats && own_row < rows && first_row + own_row < out.width) {
+        float *column = out.floats + size_t{first_token} * out.width + first_row + own_row;
+        for (uint32_t first = 0; first < tokens; first += kBatch) {
+            float results[kBatch];
+            BP_UNROLL
+            for (uint32_t i = 0; i < kBatch; ++i) {
+                results[i] = result(min(first + i, tokens - 1), own_row);
+            }
+            BP_UNROLL
+            for (uint32_t i = 0; i < kBatch; ++i) {
+                if (first + i < tokens) {
+                    column[size_t{first + i} * out.width] = results[i];
+                }
+            }
+        }
+    }
+
+    // A warp writes one pair of eight tokens at a time: 128 contiguous bytes.
+    if (out.operand) {
+        for (uint32_t token = quad_index(); token < tokens; token += 8) {
+#pragma unroll 2
+            for (uint32_t i = threadIdx.x / kWarpSize; i < rows / 8; i += kLargeWarps) {
+                const uint32_t row = i / kLanePairs * kSlabColumns + quad_lane() * 32 + i % kLanePairs * 2;
+                if (first_row + row < out.width) {
+                    write_operand_pair(out, first_token + token, first_row + row,
+                                       {result(token, row), result(token, row + 1)});
+                }
+            }
+        }
+    }
+}
+
+} // namespace
+
+// Grid: blocks of tokens, then of rows, so that the blocks which share weights run together.
+BP_KERNEL(kThreads, 1) linear_large(const __grid_constant__ LinearArguments args) {
+    begin_kernel();
+    uint32_t block = blockIdx.y;
+    const Product &product = find_product(args, block);
+    const uint32_t team_size = product.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
+    const PackedMatrix &matrix = warp_index() < team_size ? product.main : product.gate;
+    const std::byte *tiles[kTiles];
+    BP_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+        const uint32_t index = (block * team_size + warp_index() % team_size) * kTiles + tile;
+        tiles[tile] = tile_at(matrix, product.out.width, index);
+    }
+
+    const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
+                              size_t{blockIdx.x} * args.slab_count * kSlabWords;
+    auto ring = make_ring<kLargeStageBytes>(args.stage_count, args.slab_count,
+                                            [=](uint32_t slab) { return operand + slab * kSlabWords; });
+    Sums sums = {};
+    with_slab_type(matrix.type,
+                   [&]<class Slab>(Slab) { multiply<Slab>(tiles, args.slab_count, ring, sums); });
+
+    auto *staged = reinterpret_cast<float *>(shared_memory);
+    BP_UNROLL
+    for (int pass = 0; pass < kBlockTokens / kPassTokens; ++pass) {
+        const uint32_t first_token = blockIdx.x * kBlockTokens + pass * kPassTokens;
+        if (first_token < args.tokens) {
+            __syncthreads();
+            stage_results(sums, pass, staged);
+            __syncthreads();
+            write_results(product, staged, first_token, block * team_size * kWarpRows);
+        }
+    }
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,144 @@
+// Products with up to 32 tokens, which take as long as reading the weights does.
+//
+// A block has one or two tiles of rows, and its warps deal out their slabs. Weights go from global
+// memory straight into registers, and there become the tensor cores' left operand; tokens are the
+// right one, eight at a time. In a gated product half of the warps work on the gate.
+#include "product.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+struct WarpShare {
+    uint32_t first_slab;
+    uint32_t slab_stride;
+};
+
+// How far a warp asks for its slabs ahead of loading them.
+#define kPrefetchSlabs args.stage_count
+
+template <class Slab, int Tiles, int Octets>
+BP_DEVICE void multiply(const LinearArguments &args, const std::byte *const (&tiles)[Tiles],
+                        WarpShare share, float (&sums)[Tiles][Octets][4]) {
+    const uint32_t slab_count = args.slab_count;
+    const auto prefetch = [&](uint32_t slab) {
+        BP_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile) {
+            if (slab < slab_count) {
+                prefetch_range(tiles[tile] + slab * Slab::kSize.own, Slab::kSize.own);
+            }
+        }
+    };
+    Slab slabs[Tiles];
+    const auto load = [&](uint32_t slab) {
+        BP_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile) {
+            if (slab < slab_count) {
+                slabs[tile].load(tiles[tile], slab, slab_count);
+            }
+        }
+    };
+
+    // The weights are on their way while the kernel before this one ends.
+    load(share.first_slab);
+    for (uint32_t ahead = Slab::kIsQuantized ? 1 : 0; ahead < kPrefetchSlabs; ++ahead) {
+        prefetch(share.first_slab + ahead * share.slab_stride);
+    }
+    await_previous_kernel();
+
+    for (uint32_t slab = share.first_slab; slab < slab_count; slab += share.slab_stride) {
+        if (kPrefetchSlabs) prefetch(slab + kPrefetchSlabs * share.slab_stride);
+        const uint4 *operand =
+            reinterpret_cast<const uint4 *>(args.operand) + slab * (kSlabWords / 4) + lane_index();
+        BP_UNROLL
+        for (int step = 0; step < kSlabSteps; step += 2) {
+            uint4 right[Octets];
+            BP_UNROLL
+            for (int octet = 0; octet < Octets; ++octet) {
+                right[octet] = 8 * octet + quad_index() < args.tokens
+                                   ? operand[octet * (kOctetWords / 4) + step / 2 * kWarpSize]
+                                   : uint4{};
+            }
+            BP_UNROLL
+            for (int tile = 0; tile < Tiles; ++tile) {
+                const uint4 first = fragment(slabs[tile], step);
+                const uint4 second = fragment(slabs[tile], step + 1);
+                BP_UNROLL
+                for (int octet = 0; octet < Octets; ++octet) {
+                    multiply_add(sums[tile][octet], first, right[octet].x, right[octet].y);
+                    multiply_add(sums[tile][octet], second, right[octet].z, right[octet].w);
+                }
+            }
+        }
+        load(slab + share.slab_stride);
+    }
+}
+
+// Shared memory: [warp][token][row] floats.
+template <int Tiles, int Octets>
+BP_DEVICE void linear_small(const LinearArguments &args) {
+    constexpr uint32_t kRows = Tiles * kTileRows;
+    release_next_kernel();
+
+    uint32_t block = blockIdx.x;
+    const Product &product = find_product(args, block);
+    const uint32_t warp = warp_index();
+    const uint32_t team_size = blockDim.x / kWarpSize / (product.gate.tiles ? 2 : 1);
+    const PackedMatrix &matrix = warp < team_size ? product.main : product.gate;
+    const std::byte *tiles[Tiles];
+    BP_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile) {
+        tiles[tile] = tile_at(matrix, product.out.width, block * Tiles + tile);
+    }
+
+    float sums[Tiles][Octets][4] = {};
+    with_slab_type(matrix.type, [&]<class Slab>(Slab) {
+        multiply<Slab>(args, tiles, {warp < team_size ? warp : warp - team_size, team_size}, sums);
+    });
+
+    auto *by_warp = reinterpret_cast<float *>(shared_memory);
+    const uint32_t result_count = args.tokens * kRows;
+    BP_UNROLL
+    for (int i = 0; i < Tiles * Octets * 4; ++i) {
+        const int tile = i / 4 / Octets;
+        const int octet = i / 4 % Octets;
+        const uint32_t token = 8 * octet + 2 * quad_lane() + i % 2;
+        const uint32_t row = tile * kTileRows + i % 4 / 2 * 8 + quad_index();
+        if (token < args.tokens) {
+            by_warp[warp * result_count + token * kRows + row] = sums[tile][octet][i % 4];
+        }
+    }
+    __syncthreads();
+
+    for (uint32_t i = threadIdx.x; i < result_count; i += blockDim.x) {
+        const auto team_sum = [&](uint32_t first_warp) {
+            float sum = 0;
+            for (uint32_t member = 0; member < team_size; ++member) {
+                sum += by_warp[(first_warp + member) * result_count + i];
+            }
+            return sum;
+        };
+        const uint32_t token = i / kRows;
+        const uint32_t row = block * kRows + i % kRows;
+        if (row < product.out.width) {
+            const float gate = product.gate.tiles ? team_sum(team_size) : 0;
+            write(product.out, token, row, finish(product, token, row, team_sum(0), gate));
+        }
+    }
+}
+
+} // namespace
+
+// Named for their rows and tokens. Two blocks of the first two fit a multiprocessor, so that the
+// next kernel's can wait there with its weights loaded.
+#define BP_LINEAR_SMALL(name, tiles, octets, blocks)                                               \
+    BP_KERNEL(kMostSmallWarps *kWarpSize, blocks)                                                  \
+    name(const __grid_constant__ LinearArguments args) {                                           \
+        linear_small<tiles, octets>(args);                                                         \
+    }
+
+BP_LINEAR_SMALL(linear_16x8, 1, 1, 2)
+BP_LINEAR_SMALL(linear_32x8, 2, 1, 2)
+BP_LINEAR_SMALL(linear_32x16, 2, 2, 1)
+BP_LINEAR_SMALL(linear_32x32, 2, 4, 1)
+
+} // namespace backplane::cuda

@@ -1,0 +1,49 @@
+// Activations as the f16 operand of a product.
+//
+// A product may sum its columns in any order. We pick the one in which each lane of a quad takes 32
+// consecutive columns of a slab, as 16 pairs, because those share one scale in the weights. Eight
+// tokens of a slab are then 512 words, ordered for the kernel that will read them:
+//
+//     small   [pair / 4][lane][pair % 4]   a lane loads four pairs from global memory at once
+//     large   [pair][lane]                 a pair is one 8x8 matrix in shared memory
+//
+// where lane = 4 * token + column / 32. Above that it is [block of tokens][slab][eight tokens].
+#pragma once
+
+#include "common.cuh"
+
+namespace backplane::cuda {
+
+constexpr uint32_t kLanePairs = 16;
+constexpr uint32_t kOctetWords = kLanePairs * kWarpSize;
+constexpr uint32_t kSlabWords = kBlockTokens / 8 * kOctetWords;
+
+// The word that holds this column and its neighbour.
+BP_DEVICE size_t operand_word(const ValueForms &value, uint32_t token, uint32_t column) {
+    const uint32_t lane = token % 8 * 4 + column / 32 % 4;
+    const uint32_t pair = column % 32 / 2;
+    const uint32_t word = value.rows <= kMostSmallTokens
+                              ? (pair / 4 * kWarpSize + lane) * 4 + pair % 4
+                              : pair * kWarpSize + lane;
+    const size_t slab =
+        token / kBlockTokens * divide_up(value.width, kSlabColumns) + column / kSlabColumns;
+    return slab * kSlabWords + token % kBlockTokens / 8 * kOctetWords + word;
+}
+
+BP_DEVICE void write(const ValueForms &value, uint32_t token, uint32_t column, float x) {
+    if (value.floats) {
+        value.floats[size_t{token} * value.width + column] = x;
+    }
+    if (value.operand) {
+        value.operand[2 * operand_word(value, token, column) + column % 2] = to_half(x);
+    }
+}
+
+// `column` is even, and may lie in the operand's padding.
+BP_DEVICE void write_operand_pair(const ValueForms &value, uint32_t token, uint32_t column,
+                                  float2 pair) {
+    reinterpret_cast<uint32_t *>(value.operand)[operand_word(value, token, column)] =
+        to_halves(clamp_to_half(pair.x), clamp_to_half(pair.y));
+}
+
+} // namespace backplane::cuda

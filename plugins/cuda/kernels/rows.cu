@@ -1,0 +1,148 @@
+// The operations that work along one row.
+#include "operand.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+BP_DEVICE float element(const RowArguments &args, uint32_t row, uint32_t column) {
+    const bp_parameters &parameters = args.parameters;
+    const size_t index = size_t{row} * args.x0_width + column;
+    switch (args.op) {
+    case BP_OP_SELECT_ROWS:
+        return args.x0[size_t{args.step.selected[row]} * args.x0_width + column];
+    case BP_OP_SLICE:
+        return args.x0[index + parameters.slice.offset];
+    case BP_OP_ADD:
+        return args.x0[index] + args.x1[index];
+    case BP_OP_MULTIPLY:
+        return args.x0[index] * args.x1[index];
+    case BP_OP_SCALE:
+        return args.x0[index] * parameters.scale.factor;
+    case BP_OP_SOFT_CAP:
+        return parameters.soft_cap.limit * tanhf(args.x0[index] / parameters.soft_cap.limit);
+    case BP_OP_ACTIVATION:
+        return activate(parameters.activation.function, args.x0[index]);
+    case BP_OP_GATED_ACTIVATION:
+        return activate(parameters.activation.function, args.x0[index]) * args.x1[index];
+    default: {
+        const uint32_t in_head = column % parameters.rope.head_size;
+        return rotated(args.rotation, row, args.x0 + index - in_head, in_head);
+    }
+    }
+}
+
+// The pairs of a row that one thread works on. In the order of the large operand, four neighbouring
+// threads write 16 contiguous bytes. The first few stay in registers between the passes of a norm.
+class ThreadPairs {
+public:
+    BP_DEVICE ThreadPairs(const float *row, uint32_t size) : row_(row), size_(size) {
+        BP_UNROLL
+        for (int i = 0; i < kKept; ++i) {
+            kept_[i] = load(column(i));
+        }
+    }
+
+    // Calls body(column, pair) up to the end of the last slab. Elements past the row are zero.
+    template <class Body>
+    BP_DEVICE void for_each(Body body) const {
+        const uint32_t padded = divide_up(size_, kSlabColumns) * kSlabColumns;
+        BP_UNROLL
+        for (int i = 0; i < kKept; ++i) {
+            if (column(i) < padded) {
+                body(column(i), kept_[i]);
+            }
+        }
+        for (int i = kKept; column(i) < padded; ++i) {
+            body(column(i), load(column(i)));
+        }
+    }
+
+    // Less the mean, with the padding still zero.
+    BP_DEVICE float2 centred(uint32_t at, float2 pair, float mean) const {
+        return {at < size_ ? pair.x - mean : 0, at + 1 < size_ ? pair.y - mean : 0};
+    }
+
+private:
+    static constexpr int kKept = 4;
+
+    static BP_DEVICE uint32_t column(int pass) {
+        const uint32_t index = pass * blockDim.x + threadIdx.x;
+        return index / 64 * kSlabColumns + index % 4 * 32 + index % 64 / 4 * 2;
+    }
+
+    BP_DEVICE float2 load(uint32_t at) const {
+        return {at < size_ ? row_[at] : 0, at + 1 < size_ ? row_[at + 1] : 0};
+    }
+
+    const float *row_;
+    uint32_t size_;
+    float2 kept_[kKept];
+};
+
+} // namespace
+
+// Grid: rows, and columns a thread each.
+BP_KERNEL(kRowThreads, 1) elementwise(const __grid_constant__ RowArguments args) {
+    begin_kernel();
+    const uint32_t column = blockIdx.y * kRowThreads + threadIdx.x;
+    if (column < args.out.width) {
+        write(args.out, blockIdx.x, column, element(args, blockIdx.x, column));
+    }
+}
+
+// Grid: rows, and the runs of each. An operand is written only for a row that is one run.
+BP_KERNEL(kMostNormThreads, 2) normalize(const __grid_constant__ NormArguments args) {
+    release_next_kernel();
+    const uint32_t size = args.size;
+    if (args.gain && blockIdx.x == 0 && size % 4 == 0 && threadIdx.x < kWarpSize) {
+        prefetch_range(args.gain, sizeof(float) * size);
+    }
+    await_previous_kernel();
+
+    const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
+    const ThreadPairs pairs(args.in + first, size);
+    float mean = 0;
+    float inverse = 1;
+    if (args.centred) {
+        pairs.for_each([&](uint32_t, float2 pair) { mean += pair.x + pair.y; });
+        mean = reduce_block(mean, Sum{}) / size;
+    }
+    if (args.gain) {
+        float squares = 0;
+        pairs.for_each([&](uint32_t column, float2 pair) {
+            pair = pairs.centred(column, pair, mean);
+            squares += pair.x * pair.x + pair.y * pair.y;
+        });
+        inverse = rsqrtf(reduce_block(squares, Sum{}) / size + args.epsilon);
+    }
+
+    const auto finish = [&](uint32_t column, float x) {
+        if (column >= size || !args.gain) {
+            return x;
+        }
+        x = (x - mean) * inverse * __ldg(args.gain + column) +
+            (args.bias ? __ldg(args.bias + column) : 0);
+        if (args.out.floats) {
+            args.out.floats[first + column] = x;
+        }
+        return x;
+    };
+    pairs.for_each([&](uint32_t column, float2 pair) {
+        pair = {finish(column, pair.x), finish(column + 1, pair.y)};
+        if (args.out.operand) {
+            write_operand_pair(args.out, blockIdx.x, column, pair);
+        }
+    });
+}
+
+// Grid: tokens.
+BP_KERNEL(kRowThreads, 1) angles(const __grid_constant__ AngleArguments args) {
+    begin_kernel();
+    const auto position = static_cast<float>(args.step.positions[blockIdx.x]);
+    float2 *out = reinterpret_cast<float2 *>(args.angles) + blockIdx.x * args.pair_count;
+    for (uint32_t pair = threadIdx.x; pair < args.pair_count; pair += blockDim.x) {
+        sincosf(position * args.frequencies[pair], &out[pair].y, &out[pair].x);
+    }
+}
+
+} // namespace backplane::cuda

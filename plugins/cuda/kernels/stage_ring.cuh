@@ -1,0 +1,158 @@
+// Streams contiguous pieces of global memory through a ring of stages in shared memory, ahead of
+// the block that works on them. Every thread makes the same calls:
+//
+//     for (uint32_t i = 0; i < count; ++i) {
+//         const uint32_t address = ring.acquire(i);
+//         ...
+//         ring.release();
+//     }
+#pragma once
+
+#include "common.cuh"
+
+namespace backplane::cuda {
+
+#if __CUDA_ARCH__ >= 900
+
+// One thread drives the copy engine. Warps meet only through the stages' barriers, so they drift
+// apart, and one's arithmetic overlaps another's use of the tensor cores.
+template <uint32_t Bytes, class Source>
+class StageRing {
+public:
+    BP_DEVICE StageRing(uint32_t stage_count, uint32_t count, Source source)
+        : stage_count_(stage_count), count_(count), source_(source) {
+        if (threadIdx.x == 0) {
+            for (uint32_t stage = 0; stage < stage_count; ++stage) {
+                initialize(filled(stage), 1);
+                initialize(drained(stage), blockDim.x / kWarpSize);
+            }
+            asm volatile("fence.proxy.async;" ::: "memory");
+            for (uint32_t i = 0; i < min(stage_count, count); ++i) {
+                fill(i, i);
+            }
+        }
+        __syncthreads();
+    }
+
+    // Refills the stage of two pieces ago, which the slowest warp has most likely left.
+    BP_DEVICE uint32_t acquire(uint32_t index) {
+        constexpr uint32_t kLag = 2;
+        if (threadIdx.x == 0 && index >= kLag && index - kLag + stage_count_ < count_) {
+            const bool wrapped = stage_ < kLag;
+            const uint32_t stage = stage_ - kLag + (wrapped ? stage_count_ : 0);
+            await(drained(stage), parity_ ^ (wrapped ? 1 : 0));
+            fill(stage, index - kLag + stage_count_);
+        }
+        __syncwarp();
+        await(filled(stage_), parity_);
+        return address(stage_);
+    }
+
+    BP_DEVICE void release() {
+        __syncwarp();
+        if (lane_index() == 0) {
+            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(drained(stage_)) : "memory");
+        }
+        if (++stage_ == stage_count_) {
+            stage_ = 0;
+            parity_ ^= 1;
+        }
+    }
+
+private:
+    static BP_DEVICE uint32_t address(uint32_t stage) {
+        return shared_address(shared_memory) + stage * Bytes;
+    }
+
+    static BP_DEVICE uint32_t filled(uint32_t stage) {
+        __shared__ uint64_t barriers[2 * kMostStages];
+        return shared_address(&barriers[2 * stage]);
+    }
+
+    static BP_DEVICE uint32_t drained(uint32_t stage) { return filled(stage) + sizeof(uint64_t); }
+
+    static BP_DEVICE void initialize(uint32_t barrier, uint32_t arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+    }
+
+    static BP_DEVICE void await(uint32_t barrier, uint32_t parity) {
+        asm volatile("{\n.reg .pred done;\n"
+                     "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+                     "@!done bra again;\n}" ::"r"(barrier),
+                     "r"(parity)
+                     : "memory");
+    }
+
+    BP_DEVICE void fill(uint32_t stage, uint32_t index) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(stage)),
+                     "n"(Bytes)
+                     : "memory");
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1], %2, [%3];" ::"r"(address(stage)),
+                     "l"(source_(index)), "n"(Bytes), "r"(filled(stage))
+                     : "memory");
+    }
+
+    uint32_t stage_count_;
+    uint32_t count_;
+    Source source_;
+    uint32_t stage_ = 0;
+    uint32_t parity_ = 0;
+};
+
+#else
+
+// Two stages, which all threads fill.
+template <uint32_t Bytes, class Source>
+class StageRing {
+public:
+    BP_DEVICE StageRing(uint32_t /*stage_count*/, uint32_t count, Source source)
+        : count_(count), source_(source) {
+        fill(0);
+    }
+
+    BP_DEVICE uint32_t acquire(uint32_t index) {
+#if __CUDA_ARCH__ >= 800
+        asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+        __syncthreads();
+        if (index + 1 < count_) {
+            fill(index + 1);
+        }
+        return shared_address(stage(index));
+    }
+
+    BP_DEVICE void release() {}
+
+private:
+    static BP_DEVICE uint4 *stage(uint32_t index) {
+        return reinterpret_cast<uint4 *>(shared_memory + index % 2 * Bytes);
+    }
+
+    BP_DEVICE void fill(uint32_t index) const {
+        const auto *from = reinterpret_cast<const uint4 *>(source_(index));
+        uint4 *to = stage(index);
+        for (uint32_t i = threadIdx.x; i < Bytes / sizeof(uint4); i += blockDim.x) {
+#if __CUDA_ARCH__ >= 800
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + i)),
+                         "l"(from + i)
+                         : "memory");
+#else
+            to[i] = from[i];
+#endif
+        }
+    }
+
+    uint32_t count_;
+    Source source_;
+};
+
+#endif
+
+// `source(index)` gives the address of each of `count` pieces.
+template <uint32_t Bytes, class Source>
+BP_DEVICE StageRing<Bytes, Source> make_ring(uint32_t stage_count, uint32_t count, Source source) {
+    return {stage_count, count, source};
+}
+
+} // namespace backplane::cuda

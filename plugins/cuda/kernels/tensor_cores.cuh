@@ -1,0 +1,131 @@
+// Products on tensor cores, in f16 with f32 sums.
+//
+// The left operand is always a warp's 16x16 in registers: lane 4q + t has columns 2t and 2t + 1 of
+// rows q and q + 8, and then the same of the next 8 columns. Sums come in pieces of 16x8, of which
+// that lane has columns 2t and 2t + 1 of row q, and then of row q + 8.
+#pragma once
+
+#include "common.cuh"
+
+namespace backplane::cuda {
+
+// sums += left * right, where lane 4q + t has rows 2t and 2t + 1 of column q of `right` in `first`,
+// and the rows 8 further in `second`.
+BP_DEVICE void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
+#else
+    const auto half_depth = [&](uint32_t upper, uint32_t lower, uint32_t right) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(upper), "r"(lower), "r"(right));
+    };
+    half_depth(left.x, left.y, first);
+    half_depth(left.z, left.w, second);
+#endif
+}
+
+// A right operand in shared memory is made of 8x8 matrices of 128 bytes, each holding 8 consecutive
+// elements of 8 columns. Those of the same columns follow one another, and the next 8 columns start
+// `stride` bytes further.
+constexpr uint32_t kCoreBytes = 128;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+#define BP_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define BP_SUMS_16(i) BP_SUMS_4(i), BP_SUMS_4(i + 1), BP_SUMS_4(i + 2), BP_SUMS_4(i + 3)
+
+// Four warps multiply together, each with its own left operand, and do not wait for the result.
+template <int Pieces>
+BP_DEVICE void start_group_product(float (*sums)[4], uint4 left, uint64_t right) {
+    if constexpr (Pieces == 8) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+                     "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, "
+                     "%31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                     : BP_SUMS_16(0), BP_SUMS_16(4)
+                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));
+    } else {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+                     "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, "
+                     "%31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, "
+                     "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, "
+                     "%61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+                     : BP_SUMS_16(0), BP_SUMS_16(4), BP_SUMS_16(8), BP_SUMS_16(12)
+                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));
+    }
+}
+
+// Keeps the compiler from moving other uses of these registers across the asynchronous product.
+template <int Tiles, int Pieces>
+BP_DEVICE void pin(float (&all_sums)[Tiles][Pieces][4]) {
+    BP_UNROLL
+    for (int i = 0; i < Tiles * Pieces; ++i) {
+        float(*sums)[4] = all_sums[i / Pieces];
+        asm volatile("" : BP_SUMS_4(i % Pieces)::"memory");
+    }
+}
+
+// sums[tile] += left[tile] * right, for a right operand of 16 * Steps rows and 8 * Pieces columns.
+// Every warp of the block must call it. `meanwhile` runs before the result is waited for.
+template <int Tiles, int Steps, int Pieces, class Meanwhile>
+BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Tiles][Steps],
+                               uint32_t right, uint32_t stride, Meanwhile meanwhile) {
+    constexpr int kWidest = Pieces < 16 ? Pieces : 16;
+    const uint64_t descriptor =
+        (right & 0x3ffff) >> 4 | uint64_t{kCoreBytes >> 4} << 16 | uint64_t{stride >> 4} << 32;
+    BP_UNROLL
+    for (int i = 0; i < Tiles * Steps; ++i) {
+        uint4 &words = left[i / Steps][i % Steps];
+        asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+    }
+    pin(sums);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    BP_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+        BP_UNROLL
+        for (int i = 0; i < Tiles * Pieces; i += kWidest) {
+            const uint32_t offset = step * 2 * kCoreBytes + i % Pieces * stride;
+            start_group_product<kWidest>(&sums[i / Pieces][i % Pieces], left[i / Pieces][step],
+                                         descriptor + (offset >> 4));
+        }
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    meanwhile();
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    pin(sums);
+}
+
+#else
+
+template <int Tiles, int Steps, int Pieces, class Meanwhile>
+BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Tiles][Steps],
+                               uint32_t right, uint32_t stride, Meanwhile meanwhile) {
+    meanwhile();
+    // One load brings 16 rows of two pieces: each 8 lanes name the rows of one 8x8 matrix.
+    const uint32_t lane_address = right + lane_index() % 16 * 16 + lane_index() / 16 * stride;
+    BP_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+        BP_UNROLL
+        for (int piece = 0; piece < Pieces; piece += 2) {
+            uint4 words;
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                         : "r"(lane_address + step * 2 * kCoreBytes + piece * stride));
+            BP_UNROLL
+            for (int tile = 0; tile < Tiles; ++tile) {
+                multiply_add(sums[tile][piece], left[tile][step], words.x, words.y);
+                multiply_add(sums[tile][piece + 1], left[tile][step], words.z, words.w);
+            }
+        }
+    }
+}
+
+#endif
+
+} // namespace backplane::cuda

@@ -1,0 +1,98 @@
+// Top-k on the device, so that a step sends back a few numbers instead of a vocabulary. Each block
+// ranks a slice of a row, and the last to finish ranks what they all found.
+#include "common.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+// Keys order as elements do, and among equals the lower index is the greater. Zero is no element.
+using Key = unsigned long long;
+
+BP_DEVICE Key make_key(float value, uint32_t index) {
+    const uint32_t bits = __float_as_uint(value + 0.0f); // which makes -0 the same as 0
+    return Key{bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | ~index;
+}
+
+BP_DEVICE uint32_t index_of(Key key) { return ~static_cast<uint32_t>(key); }
+
+BP_DEVICE float value_of(Key key) {
+    const auto ordered = static_cast<uint32_t>(key >> 32);
+    return __uint_as_float(ordered >> 31 != 0 ? ordered & 0x7fffffff : ~ordered);
+}
+
+// Calls found(rank, key) in every thread for the `count` greatest of `size` keys, in order. A
+// thread looks through its keys again only after one of its own has won.
+template <class KeyAt, class Found>
+BP_DEVICE void rank_keys(uint32_t count, uint32_t size, KeyAt key_at, Found found) {
+    Key winner = ~Key{0};
+    Key mine = winner;
+    for (uint32_t rank = 0; rank < count; ++rank) {
+        if (mine == winner) {
+            mine = 0;
+            for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) {
+                const Key key = key_at(i);
+                mine = key < winner ? max(mine, key) : mine;
+            }
+        }
+        winner = reduce_block(mine, Highest{});
+        found(rank, winner);
+    }
+}
+
+} // namespace
+
+// Grid: rows, slices.
+BP_KERNEL(kRowThreads, 1) top_k(const __grid_constant__ TopKArguments args) {
+    begin_kernel();
+    const uint32_t row = blockIdx.x;
+    const uint32_t slice_count = gridDim.y;
+    const auto begin = static_cast<uint32_t>(uint64_t{args.width} * blockIdx.y / slice_count);
+    const auto size = static_cast<uint32_t>(uint64_t{args.width} * (blockIdx.y + 1) / slice_count) - begin;
+    const float *in = args.in + size_t{row} * args.width + begin;
+    TopKSlice *slices = args.slices + row * slice_count;
+
+    float highest = 0;
+    rank_keys(
+        args.count, size, [&](uint32_t i) { return make_key(in[i], begin + i); },
+        [&](uint32_t rank, Key key) {
+            highest = rank == 0 ? fmaxf(value_of(key), -3e38f) : highest;
+            if (threadIdx.x == 0) {
+                slices[blockIdx.y].keys[rank] = key;
+            }
+        });
+    float total = 0;
+    for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) {
+        total += __expf(in[i] - highest);
+    }
+    total = reduce_block(total, Sum{});
+    if (threadIdx.x == 0) {
+        slices[blockIdx.y].highest = highest;
+        slices[blockIdx.y].total = total;
+    }
+    if (!is_last_to_arrive(args.arrivals + row, slice_count)) {
+        return;
+    }
+
+    float *out = args.out + size_t{row} * (2 * args.count + 1);
+    rank_keys(
+        args.count, slice_count * args.count,
+        [&](uint32_t i) { return Key{__ldcg(&slices[i % slice_count].keys[i / slice_count])}; },
+        [&](uint32_t rank, Key key) {
+            highest = rank == 0 ? value_of(key) : highest;
+            if (threadIdx.x == 0) {
+                out[rank] = static_cast<float>(index_of(key));
+                out[args.count + rank] = value_of(key);
+                if (rank == 0 && args.choices) {
+                    args.choices[row] = static_cast<int32_t>(index_of(key));
+                }
+            }
+        });
+    const TopKSlice *slice = threadIdx.x < slice_count ? &slices[threadIdx.x] : nullptr;
+    total = slice ? __ldcg(&slice->total) * __expf(__ldcg(&slice->highest) - highest) : 0;
+    total = reduce_block(total, Sum{});
+    if (threadIdx.x == 0) {
+        out[2 * args.count] = highest + logf(total);
+    }
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,97 @@
+// Each phase becomes a function that launches its kernels for a step.
+#pragma once
+
+#include <set>
+#include <utility>
+
+#include "cache.hpp"
+#include "plan.hpp"
+#include "weight.hpp"
+
+namespace backplane::cuda {
+
+// All that launches may depend on. Steps with equal frames can replay the same captured launches.
+struct Frame {
+    Session &session;
+    const Plan &plan;
+    StepArrays step;
+    uint32_t *counters;
+    uint32_t token_count;
+    uint32_t selected_count;
+    uint32_t run_count;   // of StepArrays::query_runs; 0 where each sequence has one token
+    uint32_t longest_run; // in tokens
+
+    ValueForms value(uint32_t index) const {
+        const PlannedValue &planned = plan.values[index];
+        return {.floats = planned.is_operand ? nullptr : scratch<float>(planned.offset),
+                .operand = planned.is_operand ? scratch<uint16_t>(planned.offset) : nullptr,
+                .rows = planned.shape.rows == BP_ROWS_SELECTED ? selected_count : token_count,
+                .width = planned.shape.width};
+    }
+
+    // Null for an optional value that is absent.
+    const float *floats(uint32_t index) const { return index == BP_NONE ? nullptr : value(index).floats; }
+
+    template <class Element>
+    Element *workspace() const {
+        return scratch<Element>(plan.workspace_offset);
+    }
+
+    template <class Element>
+    Element *scratch(size_t offset) const {
+        return session.scratch().pointer<Element>(offset);
+    }
+};
+
+using Launch = std::function<void(const Frame &)>;
+
+// A RoPE node, whose angles are computed once a step for all layers.
+struct Rope {
+    Rotation rotation{};
+    size_t angle_offset = 0;
+
+    Rotation in(const Frame &frame) const {
+        Rotation bound = rotation;
+        bound.angles = frame.scratch<float>(angle_offset);
+        return bound;
+    }
+};
+
+// What launches are made from. Making one appends it, after any other that it needs.
+struct Assembly {
+    Session &session;
+    const bp_graph &graph;
+    const Plan &plan;
+    const std::vector<Weight *> &weights;
+    const std::vector<Cache *> &caches;
+    uint32_t last_top_k; // the value whose best indices the next step may name
+
+    std::vector<Launch> launches;
+    std::set<uint32_t> angles_launched;
+
+    // Null for an optional weight that is absent.
+    const float *vector(uint32_t weight) const {
+        return weight == BP_NONE ? nullptr : weights[weight]->vector();
+    }
+
+    Kernel kernel(const std::string &module, const std::string &name) const {
+        return session.card().kernel(module, name);
+    }
+};
+
+void add_launches(Assembly &assembly, const plugin::FusedLinear &fused);
+void add_launches(Assembly &assembly, const plugin::FusedAttention &fused);
+void add_launches(Assembly &assembly, const bp_node &node);
+
+Rope make_rope(Assembly &assembly, const bp_node &node);
+
+// Normalizes by `norm` if there is one, and otherwise only changes the form.
+using Normalizer = std::function<void(const Frame &, const float *in, const ValueForms &out)>;
+Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &norm);
+
+// As many stages as fit and help. The portable ring always has two.
+inline uint32_t stage_count(const Kernel &kernel, uint32_t stage_bytes) {
+    return kernel.is_modern ? std::min(kMostStages, kernel.most_shared_bytes / stage_bytes) : 2;
+}
+
+} // namespace backplane::cuda

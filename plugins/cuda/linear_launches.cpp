@@ -1,0 +1,121 @@
+// A linear phase: its input as an f16 operand, then its products, up to three in one launch.
+#include "launches.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+int tune(const char *name, int fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; }
+
+struct PlannedProduct {
+    Product fixed;
+    uint32_t residual;
+    uint32_t output;
+};
+
+class LinearLaunch {
+public:
+    LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
+        : input_(fused.input), normalizes_(fused.norm.has_value()),
+          normalize_(make_normalizer(assembly, fused.norm)),
+          narrow_(assembly.kernel("linear_small", "linear_16x8")),
+          small_{assembly.kernel("linear_small", "linear_32x8"),
+                 assembly.kernel("linear_small", "linear_32x16"),
+                 assembly.kernel("linear_small", "linear_32x32")},
+          large_(assembly.kernel("linear_large", "linear_large")) {
+        const auto factor = [&](const bp_node &matmul) {
+            PackedMatrix matrix = assembly.weights[matmul.weights[0]]->matrix();
+            matrix.bias = assembly.vector(matmul.weights[1]);
+            return matrix;
+        };
+        for (const plugin::Projection &projection : fused.projections) {
+            products_.push_back({{.main = factor(projection.matmul),
+                                  .gate = projection.gate ? factor(*projection.gate) : PackedMatrix{},
+                                  .activation = projection.activation.value_or(BP_NONE)},
+                                 projection.residual,
+                                 projection.output});
+        }
+    }
+
+    void operator()(const Frame &frame) const {
+        ValueForms in = frame.value(input_);
+        if (normalizes_ || !in.operand) {
+            in.operand = frame.workspace<uint16_t>();
+            const float *floats = std::exchange(in.floats, nullptr);
+            normalize_(frame, floats, in);
+        }
+
+        for (size_t first = 0; in.rows > 0 && first < products_.size(); first += kMostProducts) {
+            LinearArguments arguments{.operand = in.operand,
+                                      .tokens = in.rows,
+                                      .slab_count = divide_up(in.width, kSlabColumns)};
+            for (size_t i = 0; i < std::min<size_t>(kMostProducts, products_.size() - first); ++i) {
+                const PlannedProduct &planned = products_[first + i];
+                arguments.products[i] = planned.fixed;
+                arguments.products[i].residual = frame.floats(planned.residual);
+                arguments.products[i].out = frame.value(planned.output);
+            }
+            if (in.rows <= kMostSmallTokens) {
+                launch_small(frame.session, arguments);
+            } else {
+                launch_large(frame.session, arguments);
+            }
+        }
+    }
+
+private:
+    // Returns the number of blocks in all.
+    static uint32_t deal_rows(LinearArguments &arguments, uint32_t rows, uint32_t gated_rows) {
+        uint32_t total = 0;
+        for (Product &product : arguments.products) {
+            product.block_count = divide_up(product.out.width, product.gate.tiles ? gated_rows : rows);
+            total += product.block_count;
+        }
+        return total;
+    }
+
+    void launch_small(Session &session, LinearArguments &arguments) const {
+        // Two tiles share their loads of the operand, unless that leaves multiprocessors idle.
+        const uint32_t multiprocessors = session.card().multiprocessors();
+        const bool narrow = arguments.tokens <= 8 &&
+                            deal_rows(arguments, 2 * kTileRows, 2 * kTileRows) < multiprocessors * tune("NARROW", 75) / 100;
+        const uint32_t rows = narrow ? kTileRows : 2 * kTileRows;
+        const uint32_t blocks = deal_rows(arguments, rows, rows);
+
+        uint32_t warps = std::min(kMostSmallWarps, 2 * arguments.slab_count);
+        if (blocks > multiprocessors * tune("W8", 200) / 100) warps = std::min(warps, 8U);
+        if (blocks > multiprocessors * tune("W4", 100000) / 100) warps = std::min(warps, 4U);
+        const Kernel &kernel = narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)];
+        arguments.stage_count = tune("PF", 4);
+        session.launch(kernel,
+                       {{blocks, 1, 1}, warps * kWarpSize,
+                        static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)},
+                       arguments);
+    }
+
+    void launch_large(Session &session, LinearArguments &arguments) const {
+        constexpr uint32_t kRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
+        const uint32_t blocks = deal_rows(arguments, kRows, kRows / 2);
+        arguments.stage_count = stage_count(large_, kLargeStageBytes);
+        session.launch(large_,
+                       {{divide_up(arguments.tokens, kBlockTokens), blocks, 1},
+                        kLargeWarps * kWarpSize,
+                        arguments.stage_count * kLargeStageBytes},
+                       arguments);
+    }
+
+    uint32_t input_;
+    bool normalizes_;
+    Normalizer normalize_;
+    std::vector<PlannedProduct> products_;
+    Kernel narrow_;
+    std::array<Kernel, 3> small_; // for up to 8, 16 and 32 tokens
+    Kernel large_;
+};
+
+} // namespace
+
+void add_launches(Assembly &assembly, const plugin::FusedLinear &fused) {
+    assembly.launches.emplace_back(LinearLaunch(assembly, fused));
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,92 @@
+#include "plan.hpp"
+
+#include "backplane/scratch.hpp"
+#include "cache.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+size_t operand_bytes(const bp_graph &graph, const bp_value &value) {
+    return sizeof(uint16_t) * round_up(bp_max_row_count(&value, &graph), kBlockTokens) *
+           round_up(value.width, kSlabColumns);
+}
+
+// Only normalize fills the padding of a last slab, and the others write no operand at all.
+bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
+    const auto *node = std::get_if<bp_node>(&phase.work);
+    return value.width % kSlabColumns == 0 &&
+           !(node && (node->op == BP_OP_EMBED || node->op == BP_OP_TOP_K ||
+                      node->op == BP_OP_RMS_NORM || node->op == BP_OP_LAYER_NORM));
+}
+
+std::vector<PlannedValue> choose_forms(const bp_graph &graph, const std::vector<plugin::Phase> &phases) {
+    std::vector<PlannedValue> values(graph.values.count);
+    for (uint32_t i = 0; i < graph.values.count; ++i) {
+        values[i].shape = *bp_graph_value(&graph, i);
+    }
+    for (const plugin::Phase &phase : phases) {
+        // A linear phase's input is the first that it reads.
+        const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
+        for (size_t i = linear && !linear->norm ? 1 : 0; i < phase.reads.size(); ++i) {
+            values[phase.reads[i]].is_operand = false;
+        }
+        for (const uint32_t value : phase.writes) {
+            values[value].is_operand = can_write_operand(phase, values[value].shape) &&
+                                       bp_find_port(&graph.outputs, value) == BP_NONE;
+        }
+    }
+    return values;
+}
+
+} // namespace
+
+uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width) {
+    const uint32_t group_size = query_width / cache.head_size / cache.head_count;
+    return cache.head_count * divide_up(group_size, decode_heads(Cache::padded_size(cache)));
+}
+
+// Two blocks for each multiprocessor, but none that could never get four pages to itself.
+uint32_t decode_splits(uint32_t teams, uint32_t max_pages, uint32_t multiprocessors) {
+    return std::clamp(2 * multiprocessors / teams, 1U, std::min(kMostSplits, divide_up(max_pages, 4U)));
+}
+
+size_t partial_bytes(uint32_t padded_size) {
+    return sizeof(float) * (padded_size + 2) * decode_heads(padded_size);
+}
+
+Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
+    : phases(plugin::fuse(graph)), values(choose_forms(graph, phases)) {
+    const plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
+        return values[index].is_operand ? operand_bytes(graph, values[index].shape)
+                                        : plugin::float_bytes(graph, index);
+    });
+    for (size_t i = 0; i < values.size(); ++i) {
+        values[i].offset = layout.offsets[i];
+    }
+    scratch_bytes = layout.bytes;
+
+    size_t workspace = 0;
+    for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+        const bp_node &node = *bp_graph_node(&graph, i);
+        const bp_value &out = values[node.output].shape;
+        if (node.op == BP_OP_MATMUL && !values[node.inputs[0]].is_operand) {
+            workspace = std::max(workspace, operand_bytes(graph, values[node.inputs[0]].shape));
+        } else if (node.op == BP_OP_ATTENTION) {
+            const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);
+            workspace = std::max(workspace, 2 * multiprocessors * partial_bytes(Cache::padded_size(cache)));
+            counter_count = std::max<size_t>(counter_count, multiprocessors);
+        } else if (node.op == BP_OP_TOP_K) {
+            const size_t rows = bp_max_row_count(&out, &graph);
+            workspace = std::max(workspace, rows * kMostTopKSlices * sizeof(TopKSlice));
+            counter_count = std::max(counter_count, rows);
+        } else if (node.op == BP_OP_ROPE && angle_offsets.emplace(node.weights[0], scratch_bytes).second) {
+            const size_t pair_count = bp_graph_weight(&graph, node.weights[0])->columns;
+            scratch_bytes += round_up<size_t>(2 * sizeof(float) * pair_count * graph.max_tokens,
+                                              plugin::ScratchLayout::kAlignment);
+        }
+    }
+    workspace_offset = scratch_bytes;
+    scratch_bytes += workspace;
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,40 @@
+// A graph's phases, and where in scratch memory each of their values lies, in which form.
+#pragma once
+
+#include <map>
+
+#include "backplane/fusion.hpp"
+#include "kernel_arguments.hpp"
+
+namespace backplane::cuda {
+
+struct PlannedValue {
+    bp_value shape{};
+    size_t offset = 0;
+
+    // Only products read it, and its producer writes their f16 operand directly.
+    bool is_operand = false;
+};
+
+struct Plan {
+    Plan(const bp_graph &graph, uint32_t multiprocessors);
+
+    std::vector<plugin::Phase> phases;
+    std::vector<PlannedValue> values;
+    std::map<uint32_t, size_t> angle_offsets; // by the weight that holds the frequencies
+
+    // Room that a phase has to itself: a product's operand, or what blocks leave for the last.
+    size_t workspace_offset = 0;
+
+    size_t scratch_bytes = 0;
+    size_t counter_count = 1; // for blocks to tell which of them is the last
+};
+
+// The teams of blocks in decode attention for one token, and the blocks of each.
+uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width);
+uint32_t decode_splits(uint32_t teams, uint32_t max_pages, uint32_t multiprocessors);
+
+// The bytes of kernels/attention_decode.cu's Partial, for all heads of a block.
+size_t partial_bytes(uint32_t padded_size);
+
+} // namespace backplane::cuda

@@ -1,0 +1,232 @@
+#include "program.hpp"
+
+#include <cstring>
+
+#include "backplane/scratch.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+// Each takes about a megabyte, and a server may see every count of sequences.
+constexpr size_t kMostCaptures = 64;
+
+// Tokens, positions, sequences, runs of two words each, selected rows, the stride, page tables.
+size_t step_bytes(size_t tokens, size_t selected, size_t page_entries) {
+    return sizeof(uint32_t) * (5 * tokens + selected + 1 + page_entries);
+}
+
+size_t most_step_bytes(const bp_graph &graph) {
+    return step_bytes(graph.max_tokens, graph.max_selected,
+                      size_t{graph.page_table_count} * graph.max_sequences * graph.max_pages);
+}
+
+// See StepArrays::query_runs.
+std::vector<uint32_t> query_runs(const bp_step &step) {
+    std::vector<uint32_t> runs;
+    for (uint32_t token = 0; step.token_count > step.sequence_count && token < step.token_count; ++token) {
+        if (token == 0 || step.sequences[token] != step.sequences[token - 1] || runs.back() == kRunTokens) {
+            runs.insert(runs.end(), {token, 0});
+        }
+        ++runs.back();
+    }
+    return runs;
+}
+
+} // namespace
+
+bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
+    return plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; }) &&
+           (node->op != BP_OP_ATTENTION ||
+            bp_graph_cache(graph, node->cache)->head_size <= Cache::kLargestHead);
+}
+
+bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint32_t graph_count,
+                   bp_memory_estimate *estimate, bp_error *error) {
+    // Code, captured launches, and what the driver sets aside for them.
+    constexpr uint64_t kDriverBytes = 64 << 20;
+    return plugin::guarded(error, [&] {
+        const std::span all(graphs, graph_count);
+        size_t scratch = Session::kUploadBytes;
+        estimate->host = 2 * Session::kUploadBytes;
+        for (const bp_graph *graph : all) {
+            const Plan plan(*graph, static_cast<const Card *>(device->context)->multiprocessors());
+            scratch = std::max(scratch, plan.scratch_bytes);
+            for (const bp_array &ports : {graph->inputs, graph->outputs}) {
+                for (const uint32_t value : plugin::ports(ports)) {
+                    estimate->host += 2 * plugin::float_bytes(*graph, value);
+                }
+            }
+        }
+        estimate->device =
+            kDriverBytes + scratch + plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
+    });
+}
+
+Program::Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
+                 const std::vector<Cache *> &caches)
+    : session_(session), plan_(graph, session.card().multiprocessors()),
+      inputs_(plugin::ports(graph.inputs)), outputs_(plugin::ports(graph.outputs)),
+      page_table_count_(graph.page_table_count) {
+    plugin::require_support(graph, supports);
+    const Context::Scope scope(session.context());
+    session.reserve_scratch(plan_.scratch_bytes);
+    step_arrays_ = session.allocate_zeros(most_step_bytes(graph));
+    choices_ = session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
+    counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
+    for (Flight &flight : flights_) {
+        flight.done = make_event(session.context());
+    }
+
+    Assembly assembly{session, graph, plan_, weights, caches, plugin::last_top_k(graph)};
+    for (const plugin::Phase &phase : plan_.phases) {
+        std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
+    }
+    launches_ = std::move(assembly.launches);
+    check(session.driver().cuStreamSynchronize(session.stream()), "load the weights");
+}
+
+void Program::submit(const bp_step &step) {
+    const Context::Scope scope(session_.context());
+    Flight &flight = flights_[submitted_ % 2];
+    const Frame frame = send_step(step, flight);
+    send_inputs(step, flight);
+    if (frame.run_count == 0) {
+        replay(frame);
+    } else {
+        launch_all(frame);
+    }
+    fetch_outputs(step, flight);
+    check(session_.driver().cuEventRecord(flight.done.get(), session_.stream()), "queue a step");
+    ++submitted_;
+}
+
+void Program::wait() {
+    const Context::Scope scope(session_.context());
+    const Flight &flight = flights_[waited_++ % 2];
+    check(session_.driver().cuEventSynchronize(flight.done.get()), "finish a step");
+    const auto *from = reinterpret_cast<const float *>(flight.outputs.data());
+    for (const std::span<float> destination : flight.destinations) {
+        std::copy_n(from, destination.size(), destination.data());
+        from += destination.size();
+    }
+}
+
+// Only the page tables, which come last, change their size between steps that share a capture.
+Frame Program::send_step(const bp_step &step, Flight &flight) {
+    const std::vector<uint32_t> runs = query_runs(step);
+    const size_t page_entries =
+        step.page_tables ? size_t{page_table_count_} * step.sequence_count * step.page_stride : 0;
+    std::byte *packed = flight.arrays.reserve(
+        session_.context(), step_bytes(step.token_count, step.selected_count, page_entries));
+    size_t bytes = 0;
+    const auto pack = [&]<class Word>(const Word *words, size_t count) {
+        std::copy_n(words, count, reinterpret_cast<Word *>(packed + bytes));
+        return step_arrays_.pointer<const Word>(std::exchange(bytes, bytes + count * sizeof(Word)));
+    };
+    const StepArrays arrays{.tokens = pack(step.tokens, step.token_count),
+                            .positions = pack(step.positions, step.token_count),
+                            .sequences = pack(step.sequences, step.token_count),
+                            .selected = pack(step.selected, step.selected_count),
+                            .query_runs = pack(runs.data(), runs.size()),
+                            .page_stride = pack(&step.page_stride, 1),
+                            .page_tables = pack(step.page_tables, page_entries),
+                            .choices = choices_.pointer<int32_t>(),
+                            .sequence_count = step.sequence_count};
+    check(session_.driver().cuMemcpyHtoDAsync(step_arrays_.address(), packed, bytes, session_.stream()),
+          "send a step");
+
+    uint32_t longest_run = 0;
+    for (size_t i = 1; i < runs.size(); i += 2) {
+        longest_run = std::max(longest_run, runs[i]);
+    }
+    return {.session = session_,
+            .plan = plan_,
+            .step = arrays,
+            .counters = counters_.pointer<uint32_t>(),
+            .token_count = step.token_count,
+            .selected_count = step.selected_count,
+            .run_count = static_cast<uint32_t>(runs.size() / 2),
+            .longest_run = longest_run};
+}
+
+void Program::send_inputs(const bp_step &step, Flight &flight) {
+    const auto bytes_of = [&](uint32_t value) {
+        const bp_value &shape = plan_.values[value].shape;
+        return sizeof(float) * bp_row_count(&shape, &step) * shape.width;
+    };
+    size_t total = 0;
+    for (const uint32_t value : inputs_) {
+        total += bytes_of(value);
+    }
+    std::byte *pinned = flight.inputs.reserve(session_.context(), total);
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+        if (const size_t bytes = bytes_of(inputs_[i])) {
+            std::memcpy(pinned, step.inputs[i], bytes);
+            const CUdeviceptr to = session_.scratch().address(plan_.values[inputs_[i]].offset);
+            check(session_.driver().cuMemcpyHtoDAsync(to, pinned, bytes, session_.stream()),
+                  "send an input");
+            pinned += bytes;
+        }
+    }
+}
+
+void Program::fetch_outputs(const bp_step &step, Flight &flight) {
+    flight.destinations.clear();
+    size_t total = 0;
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+        const size_t count = size_t{step.output_rows[i]} * plan_.values[outputs_[i]].shape.width;
+        total += flight.destinations.emplace_back(step.outputs[i], count).size_bytes();
+    }
+    std::byte *pinned = flight.outputs.reserve(session_.context(), total);
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+        if (const size_t bytes = flight.destinations[i].size_bytes()) {
+            const CUdeviceptr from = session_.scratch().address(plan_.values[outputs_[i]].offset);
+            check(session_.driver().cuMemcpyDtoHAsync(pinned, from, bytes, session_.stream()),
+                  "fetch an output");
+            pinned += bytes;
+        }
+    }
+}
+
+void Program::launch_all(const Frame &frame) const {
+    for (const Launch &launch : launches_) {
+        launch(frame);
+    }
+}
+
+void Program::replay(const Frame &frame) {
+    const std::pair counts{frame.token_count, frame.selected_count};
+    if (captured_scratch_ != session_.scratch().address() ||
+        (captures_.size() == kMostCaptures && !captures_.contains(counts))) {
+        captures_.clear(); // the driver keeps one that is still running until it ends
+        captured_scratch_ = session_.scratch().address();
+    }
+    Owned<CUgraphExec> &captured = captures_[counts];
+    if (!captured) {
+        captured = capture(frame);
+    }
+    check(session_.driver().cuGraphLaunch(captured.get(), session_.stream()), "launch a step");
+}
+
+Owned<CUgraphExec> Program::capture(const Frame &frame) const {
+    const Driver &driver = session_.driver();
+    check(driver.cuStreamBeginCapture(session_.stream(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
+          "capture a step");
+    CUgraph graph = nullptr;
+    try {
+        launch_all(frame);
+    } catch (...) {
+        if (driver.cuStreamEndCapture(session_.stream(), &graph) == CUDA_SUCCESS) {
+            driver.cuGraphDestroy(graph);
+        }
+        throw;
+    }
+    check(driver.cuStreamEndCapture(session_.stream(), &graph), "capture a step");
+    const Owned<CUgraph> owned(graph, {&session_.context(), driver.cuGraphDestroy});
+
+    CUgraphExec executable = nullptr;
+    check(driver.cuGraphInstantiateWithFlags(&executable, graph, 0), "prepare a captured step");
+    return {executable, {&session_.context(), driver.cuGraphExecDestroy}};
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,63 @@
+// A graph as a list of launches. A step is one copy up, the launches, and the copies back; in
+// decode the launches are captured once, and replayed as one CUDA graph.
+#pragma once
+
+#include <span>
+
+#include "launches.hpp"
+
+namespace backplane::cuda {
+
+bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node);
+
+bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint32_t graph_count,
+                   bp_memory_estimate *estimate, bp_error *error);
+
+class Program {
+public:
+    Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
+            const std::vector<Cache *> &caches);
+    ~Program() { session_.drain(); }
+    Program(const Program &) = delete;
+    Program &operator=(const Program &) = delete;
+
+    void submit(const bp_step &step);
+    void wait();
+
+private:
+    // The host's side of one of the two steps that can be in flight.
+    struct Flight {
+        PinnedMemory arrays;
+        PinnedMemory inputs;
+        PinnedMemory outputs;
+        std::vector<std::span<float>> destinations;
+        Owned<CUevent> done;
+    };
+
+    Frame send_step(const bp_step &step, Flight &flight);
+    void send_inputs(const bp_step &step, Flight &flight);
+    void fetch_outputs(const bp_step &step, Flight &flight);
+    void launch_all(const Frame &frame) const;
+    void replay(const Frame &frame);
+    Owned<CUgraphExec> capture(const Frame &frame) const;
+
+    Session &session_;
+    Plan plan_;
+    std::vector<uint32_t> inputs_;
+    std::vector<uint32_t> outputs_;
+    uint32_t page_table_count_;
+    std::vector<Launch> launches_;
+
+    DeviceMemory step_arrays_;
+    DeviceMemory choices_;
+    DeviceMemory counters_;
+    std::array<Flight, 2> flights_;
+    uint64_t submitted_ = 0;
+    uint64_t waited_ = 0;
+
+    // By the counts of tokens and selected rows. They hold addresses in the session's scratch.
+    std::map<std::pair<uint32_t, uint32_t>, Owned<CUgraphExec>> captures_;
+    CUdeviceptr captured_scratch_ = 0;
+};
+
+} // namespace backplane::cuda

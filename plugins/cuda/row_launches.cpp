@@ -1,0 +1,113 @@
+// The nodes that were not fused.
+#include "launches.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+Launch embedding(Assembly &assembly, const bp_node &node) {
+    return [=, kernel = assembly.kernel("weights", "embed"),
+            table = assembly.weights[node.weights[0]]->matrix()](const Frame &frame) {
+        const ValueForms out = frame.value(node.output);
+        const uint32_t block_columns = kRowThreads / kWarpSize * kSlabColumns;
+        frame.session.launch(
+            kernel, {{out.rows, divide_up(out.width, block_columns), 1}, kRowThreads},
+            EmbedArguments{frame.step, table, (node.flags & BP_EMBED_BY_POSITION) != 0, out});
+    };
+}
+
+Launch top_k(Assembly &assembly, const bp_node &node) {
+    const bool chooses = node.output == assembly.last_top_k;
+    return [=, kernel = assembly.kernel("top_k", "top_k")](const Frame &frame) {
+        const ValueForms in = frame.value(node.inputs[0]);
+        const uint32_t slices = std::min(kMostTopKSlices, divide_up(in.width, 8 * kRowThreads));
+        frame.session.launch(kernel, {{in.rows, slices, 1}, kRowThreads},
+                             TopKArguments{.in = in.floats,
+                                           .width = in.width,
+                                           .count = node.parameters.top_k.count,
+                                           .out = frame.value(node.output).floats,
+                                           .choices = chooses ? frame.step.choices : nullptr,
+                                           .slices = frame.workspace<TopKSlice>(),
+                                           .arrivals = frame.counters});
+    };
+}
+
+Launch elementwise(Assembly &assembly, const bp_node &node) {
+    const Rope rope = node.op == BP_OP_ROPE ? make_rope(assembly, node) : Rope{};
+    return [=, kernel = assembly.kernel("rows", "elementwise")](const Frame &frame) {
+        const ValueForms out = frame.value(node.output);
+        frame.session.launch(kernel, {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
+                             RowArguments{.step = frame.step,
+                                          .op = node.op,
+                                          .parameters = node.parameters,
+                                          .x0 = frame.floats(node.inputs[0]),
+                                          .x1 = frame.floats(node.inputs[1]),
+                                          .x0_width = frame.value(node.inputs[0]).width,
+                                          .rotation = rope.in(frame),
+                                          .out = out});
+    };
+}
+
+Launch launch_of(Assembly &assembly, const bp_node &node) {
+    switch (node.op) {
+    case BP_OP_EMBED:
+        return embedding(assembly, node);
+    case BP_OP_TOP_K:
+        return top_k(assembly, node);
+    case BP_OP_RMS_NORM:
+    case BP_OP_LAYER_NORM:
+        return [=, normalize = make_normalizer(assembly, node)](const Frame &frame) {
+            normalize(frame, frame.floats(node.inputs[0]), frame.value(node.output));
+        };
+    default:
+        return elementwise(assembly, node);
+    }
+}
+
+} // namespace
+
+Rope make_rope(Assembly &assembly, const bp_node &node) {
+    const uint32_t weight = node.weights[0];
+    const Rope rope{{.pair_count = assembly.weights[weight]->info().columns,
+                     .pairing = node.parameters.rope.pairing,
+                     .scale = node.parameters.rope.scale},
+                    assembly.plan.angle_offsets.at(weight)};
+    if (assembly.angles_launched.insert(weight).second) {
+        assembly.launches.emplace_back([=, kernel = assembly.kernel("rows", "angles"),
+                                        frequencies = assembly.vector(weight)](const Frame &frame) {
+            frame.session.launch(kernel, {{frame.token_count, 1, 1}, 2 * kWarpSize},
+                                 AngleArguments{frame.step, frequencies,
+                                                frame.scratch<float>(rope.angle_offset),
+                                                rope.rotation.pair_count});
+        });
+    }
+    return rope;
+}
+
+Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &norm) {
+    NormArguments fixed{};
+    if (norm) {
+        fixed = {.gain = assembly.vector(norm->weights[0]),
+                 .bias = assembly.vector(norm->weights[1]),
+                 .epsilon = norm->parameters.norm.epsilon,
+                 .centred = norm->op == BP_OP_LAYER_NORM,
+                 .size = assembly.weights[norm->weights[0]]->info().columns};
+    }
+    return [=, kernel = assembly.kernel("rows", "normalize")](const Frame &frame, const float *in,
+                                                              const ValueForms &out) {
+        NormArguments arguments = fixed;
+        arguments.in = in;
+        arguments.out = out;
+        arguments.size = fixed.gain ? fixed.size : out.width;
+
+        // Eight elements a thread, in whole slabs.
+        const uint32_t threads = std::min(kMostNormThreads, round_up(divide_up(arguments.size, 8U), 64U));
+        frame.session.launch(kernel, {{out.rows, out.width / arguments.size, 1}, threads}, arguments);
+    };
+}
+
+void add_launches(Assembly &assembly, const bp_node &node) {
+    Launch launch = launch_of(assembly, node);
+    assembly.launches.push_back(std::move(launch));
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,67 @@
+#include "session.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+// Earlier drivers cannot capture a launch that overlaps its predecessor.
+constexpr int kOverlappingDriver = 12030;
+
+} // namespace
+
+Session::Session(const bp_device &device, const bp_session_options & /*options*/)
+    : card_(*static_cast<Card *>(device.context)) {
+    const Context::Scope scope(context());
+    stream_ = make_stream(context());
+    for (Staging &staging : staging_) {
+        staging.copied = make_event(context());
+    }
+}
+
+void Session::drain() const noexcept {
+    const Context::Scope scope(context());
+    driver().cuStreamSynchronize(stream());
+}
+
+DeviceMemory Session::allocate_zeros(size_t bytes) {
+    DeviceMemory memory(context(), bytes);
+    check(driver().cuMemsetD8Async(memory.address(), 0, bytes, stream()), "clear memory");
+    return memory;
+}
+
+void Session::reserve_scratch(size_t bytes) {
+    if (bytes > scratch_.size()) {
+        check(driver().cuStreamSynchronize(stream()), "finish the queued work");
+        scratch_ = allocate_zeros(bytes);
+    }
+}
+
+void Session::upload(CUdeviceptr to, size_t bytes, const std::function<void(void *)> &read) {
+    Staging &staging = staging_[uploads_++ % 2];
+    check(driver().cuEventSynchronize(staging.copied.get()), "upload a weight");
+    read(staging.memory.reserve(context(), bytes));
+    check(driver().cuMemcpyHtoDAsync(to, staging.memory.data(), bytes, stream()), "upload a weight");
+    check(driver().cuEventRecord(staging.copied.get(), stream()), "upload a weight");
+}
+
+void Session::launch_untyped(const Kernel &kernel, const LaunchShape &shape, void *arguments) {
+    const auto [x, y, z] = shape.grid;
+    if (x == 0 || y == 0 || z == 0) {
+        return;
+    }
+    CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{
+        .gridDimX = x,
+        .gridDimY = y,
+        .gridDimZ = z,
+        .blockDimX = shape.threads,
+        .blockDimY = 1,
+        .blockDimZ = 1,
+        .sharedMemBytes = shape.shared_bytes,
+        .hStream = stream(),
+        .attrs = &overlap,
+        .numAttrs = kernel.is_modern && driver().version >= kOverlappingDriver ? 1U : 0U};
+    check(driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr), "launch a kernel");
+}
+
+} // namespace backplane::cuda

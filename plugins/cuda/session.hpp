@@ -1,0 +1,76 @@
+// One stream on a card, with the scratch memory and the upload buffers that its programs share.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "card.hpp"
+
+namespace backplane::cuda {
+
+template <class Number>
+constexpr Number divide_up(Number value, Number unit) {
+    return (value + unit - 1) / unit;
+}
+
+template <class Number>
+constexpr Number round_up(Number value, Number unit) {
+    return divide_up(value, unit) * unit;
+}
+
+struct LaunchShape {
+    std::array<uint32_t, 3> grid;
+    uint32_t threads;
+    uint32_t shared_bytes = 0;
+};
+
+// Its methods are called inside a Scope of its context.
+class Session {
+public:
+    // bp_device.context is the Card.
+    Session(const bp_device &device, const bp_session_options &options);
+    ~Session() { drain(); }
+    Session(const Session &) = delete;
+    Session &operator=(const Session &) = delete;
+
+    Card &card() const { return card_; }
+    const Context &context() const { return card_.context(); }
+    const Driver &driver() const { return context().driver(); }
+    CUstream stream() const { return stream_.get(); }
+
+    // Lets all queued work end, and ignores its errors. Needs no Scope.
+    void drain() const noexcept;
+
+    DeviceMemory allocate_zeros(size_t bytes);
+
+    // It may move as it grows, and holds nothing from one step to the next.
+    void reserve_scratch(size_t bytes);
+    const DeviceMemory &scratch() const { return scratch_; }
+
+    // Does nothing for an empty grid.
+    template <class Arguments>
+    void launch(const Kernel &kernel, const LaunchShape &shape, Arguments arguments) {
+        launch_untyped(kernel, shape, &arguments);
+    }
+
+    // Queues a copy of what `read` puts into a pinned buffer. There are two, so the next read
+    // overlaps this copy.
+    static constexpr size_t kUploadBytes = 8 << 20;
+    void upload(CUdeviceptr to, size_t bytes, const std::function<void(void *buffer)> &read);
+
+private:
+    struct Staging {
+        PinnedMemory memory;
+        Owned<CUevent> copied;
+    };
+
+    void launch_untyped(const Kernel &kernel, const LaunchShape &shape, void *arguments);
+
+    Card &card_;
+    Owned<CUstream> stream_;
+    DeviceMemory scratch_;
+    std::array<Staging, 2> staging_;
+    size_t uploads_ = 0;
+};
+
+} // namespace backplane::cuda

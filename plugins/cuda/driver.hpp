@@ -6,6 +6,7 @@
 #include <cuda.h>
 
 #include "backplane/adapter.hpp"
+#include "diagnosis.hpp"
 
 // cuda.h turns some of these names into their versioned forms, for members and symbols alike.
 #define BP_CUDA_FUNCTIONS(X)                                                                       \
@@ -57,26 +58,28 @@ struct Driver {
     BP_CUDA_FUNCTIONS(BP_DECLARE)
 #undef BP_DECLARE
 
-    std::string path;
-    int version = 0; // of the newest CUDA that it supports: 1000 * major + 10 * minor
+    // cuEventElapsedTime in its first revision. Newer headers rename it to one that older drivers
+    // of the same major version lack.
+    CUresult (*elapsed_milliseconds)(float *milliseconds, CUevent from, CUevent to) = nullptr;
+
+    std::string path; // with links resolved
+    int version = 0;  // of the newest CUDA that it supports: 1000 * major + 10 * minor
 };
 
-// Why there is no usable driver or card, and what to do about it.
-class Unavailable : public std::runtime_error {
+class DriverError : public plugin::Failure {
 public:
-    Unavailable(const std::string &reason, std::string hint)
-        : std::runtime_error(reason), hint_(std::move(hint)) {}
+    DriverError(CUresult result, const char *action);
 
-    const std::string &hint() const { return hint_; }
+    CUresult result() const { return result_; }
 
 private:
-    std::string hint_;
+    CUresult result_;
 };
 
 // Opens and initializes it, or throws Unavailable. It is never unloaded: its threads live on.
 Driver open_driver(const bp_host &host);
 
-// Throws plugin::Failure unless the call succeeded. `action` completes "cannot ...".
+// Throws DriverError unless the call succeeded. `action` completes "cannot ...".
 void check(CUresult result, const char *action);
 
 } // namespace backplane::cuda

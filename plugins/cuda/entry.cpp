@@ -1,62 +1,68 @@
-#include <list>
+// The entry point, and the lifetime of what it hands out.
+#include <mutex>
 
-#include "program.hpp"
+#include "registration.hpp"
 
 namespace backplane::cuda {
 namespace {
 
-struct Offer {
-    Offer(const Driver &driver, CUdevice handle, const CardSettings &settings) : card(driver, handle, settings) {
-        check(driver.cuDeviceGetName(name, sizeof name, handle), "query the card");
-        const Context::Scope scope(card.context());
-        size_t free = 0, total = 0;
-        check(driver.cuMemGetInfo(&free, &total), "query the card");
-        device = {.struct_size = sizeof(bp_device), .kind = BP_KIND_GPU, .family = "cuda", .description = name,
-                  .rank = 200, .memory_total = total, .memory_free = free, .context = &card};
+// A process may hold several registries, and `shutdown` does not say whose turn it is, so all
+// registrations last until the final one. They are on the heap because a static destructor could
+// run after the driver has shut itself down.
+std::mutex mutex;
+std::list<Registration> *registrations = nullptr;
+size_t in_use = 0;
+
+void shutdown() {
+    const std::lock_guard lock(mutex);
+    if (--in_use == 0) {
+        delete registrations;
+        registrations = nullptr;
     }
-    Card card;
-    char name[256] = {};
-    bp_device device{};
-};
+}
 
-struct Registration {
-    Driver driver;
-    std::list<Offer> offers;
-    std::vector<const bp_device *> devices;
-    bp_plugin table;
-};
+const bp_plugin *add_registration(const bp_host &host) {
+    std::list<Registration> added;
+    const bp_plugin *plugin = added.emplace_back(host, shutdown).plugin();
 
-Registration *registration = nullptr;
+    const std::lock_guard lock(mutex);
+    if (!registrations) {
+        registrations = new std::list<Registration>;
+    }
+    registrations->splice(registrations->end(), added);
+    ++in_use;
+    return plugin;
+}
+
+void explain(const bp_host &host, const Diagnosis &diagnosis) {
+    host.explain(&host, diagnosis.reason.c_str(), diagnosis.hint.c_str());
+}
+
+// Work that moves to the CPU in silence looks like a slow GPU.
+void explain_aloud(const bp_host &host, const Diagnosis &diagnosis) {
+    explain(host, diagnosis);
+    host.log(&host, BP_LOG_WARNING, ("going without NVIDIA cards: " + diagnosis.text()).c_str());
+}
 
 } // namespace
 } // namespace backplane::cuda
 
 BP_PLUGIN_ENTRY(host) {
-    using namespace backplane;
     using namespace backplane::cuda;
-    if (!(host->wanted_kinds & BP_KIND_GPU)) {
+    if (!(host->wanted_kinds & (BP_KIND_GPU | BP_KIND_INTEGRATED))) {
+        host->explain(host, "no GPU was asked for", nullptr);
         return nullptr;
     }
     try {
-        auto made = std::make_unique<Registration>(Registration{open_driver(*host)});
-        const char *portable = host->setting(host, "cuda.portable");
-        const char *shared = host->setting(host, "cuda.shared_memory");
-        int count = 0;
-        check(made->driver.cuDeviceGetCount(&count), "count the cards");
-        for (int i = 0; i < count; ++i) {
-            made->devices.push_back(&made->offers.emplace_back(made->driver, i, CardSettings{portable && std::string(portable) == "true", shared ? static_cast<uint32_t>(atoi(shared)) : 0}).device);
-        }
-        made->table = plugin::Adapter<Session, Weight, Cache, Program>::table();
-        made->table.name = "cuda";
-        made->table.device_count = count;
-        made->table.devices = made->devices.data();
-        made->table.supports = supports;
-        made->table.estimate = estimate;
-        made->table.shutdown = [] { delete std::exchange(registration, nullptr); };
-        registration = made.release();
-        return &registration->table;
+        return add_registration(*host);
+    } catch (const NoDriver &error) {
+        explain(*host, error.diagnosis());
+    } catch (const Unavailable &error) {
+        explain_aloud(*host, error.diagnosis());
+    } catch (const DriverError &error) {
+        explain_aloud(*host, diagnose(error.result()));
     } catch (const std::exception &error) {
-        host->explain(host, error.what(), nullptr);
-        return nullptr;
+        explain_aloud(*host, {error.what(), "--device none leaves the driver alone"});
     }
+    return nullptr;
 }

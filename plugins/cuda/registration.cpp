@@ -1,0 +1,98 @@
+#include "registration.hpp"
+
+#include "program.hpp"
+#include "settings.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+constexpr int32_t kRank = 200; // the maker's own route
+
+std::string card_label(const Driver &driver, int ordinal) {
+    const std::string number = "card " + std::to_string(ordinal);
+    try {
+        const DeviceQuery query(driver, ordinal);
+        return number + " (" + query.name() + ", compute capability " + query.compute_capability() +
+               ")";
+    } catch (const DriverError &) {
+        return number; // a card that has fallen off its bus has no name either
+    }
+}
+
+Diagnosis diagnose_card(const Driver &driver, int ordinal, CUresult result) {
+    const Diagnosis diagnosis = result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+                                    ? diagnose_new_ptx(driver.version, CUDA_VERSION)
+                                    : diagnose(result);
+    return {card_label(driver, ordinal) + " cannot be used: " + diagnosis.reason, diagnosis.hint};
+}
+
+} // namespace
+
+Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings &settings)
+    : query(driver, ordinal), card(driver, query.device(), settings), name(query.name()),
+      driver_version(driver_version_text(driver)), pci_address(query.pci_address()),
+      facts(query.facts()) {
+    facts.insert(facts.end(), {{"ordinal", std::to_string(ordinal)},
+                               {"driver_library", driver.path},
+                               {"toolkit", version_text(CUDA_VERSION)},
+                               {"kernels", card.runs_portable_code() ? "portable" : "native"}});
+    for (const auto &[key, value] : facts) {
+        properties.push_back({key, value.c_str()});
+    }
+
+    // Only now, since the context and the kernels have taken their part.
+    size_t free = 0;
+    size_t total = 0;
+    const Context::Scope scope(card.context());
+    check(driver.cuMemGetInfo(&free, &total), "read the size of the card's memory");
+
+    device = {.struct_size = sizeof(bp_device),
+              .kind = query.is_integrated() ? uint32_t{BP_KIND_INTEGRATED} : uint32_t{BP_KIND_GPU},
+              .family = "cuda",
+              .description = name.c_str(),
+              .driver_version = driver_version.c_str(),
+              .pci_address = pci_address.empty() ? nullptr : pci_address.c_str(),
+              .rank = kRank,
+              .memory_total = total,
+              .memory_free = free,
+              .properties = {properties.data(), static_cast<uint32_t>(properties.size()),
+                             sizeof(bp_property)},
+              .context = &card};
+    std::ranges::copy(query.uuid(), device.uuid);
+}
+
+Registration::Registration(const bp_host &host, void (*shutdown)())
+    : settings_(read_card_settings(host)), driver_(open_driver(host)) {
+    const std::vector<Diagnosis> problems = open_cards();
+    if (devices_.empty()) {
+        throw Unavailable(problems.empty() ? diagnose(CUDA_ERROR_NO_DEVICE) : combine(problems));
+    }
+    for (const Diagnosis &problem : problems) {
+        host.log(&host, BP_LOG_WARNING, problem.text().c_str());
+    }
+
+    plugin_ = plugin::Adapter<Session, Weight, Cache, Program>::table();
+    plugin_.name = "cuda";
+    plugin_.version = BP_PLUGIN_VERSION;
+    plugin_.device_count = static_cast<uint32_t>(devices_.size());
+    plugin_.devices = devices_.data();
+    plugin_.supports = supports;
+    plugin_.estimate = estimate;
+    plugin_.shutdown = shutdown;
+}
+
+std::vector<Diagnosis> Registration::open_cards() {
+    int count = 0;
+    check(driver_.cuDeviceGetCount(&count), "count the cards");
+    std::vector<Diagnosis> problems;
+    for (int ordinal = 0; ordinal < count; ++ordinal) {
+        try {
+            devices_.push_back(&offers_.emplace_back(driver_, ordinal, settings_).device);
+        } catch (const DriverError &error) {
+            problems.push_back(diagnose_card(driver_, ordinal, error.result()));
+        }
+    }
+    return problems;
+}
+
+} // namespace backplane::cuda

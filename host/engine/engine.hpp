@@ -37,6 +37,7 @@ public:
     void truncate(uint32_t sequence, uint32_t length);
 
     // Queues one step of at most batch() tokens, for different sequences. Two may be in flight.
+    // A step that breaks a limit throws, and changes nothing.
     void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only);
 
     // The predictions of the oldest step, in the order of its feeds. They are valid until the

@@ -6,11 +6,14 @@
 
 namespace backplane {
 
-void Sequences::resize(uint32_t sequence, size_t length) {
-    if (length > context_) {
+void Sequences::require_room(uint32_t sequence, size_t token_count) const {
+    if (const size_t total = length(sequence) + token_count; total > context_) {
         throw std::length_error(
-            fmt::format("{} tokens do not fit the context of {}; raise -c", length, context_));
+            fmt::format("{} tokens do not fit the context of {}; raise -c", total, context_));
     }
+}
+
+void Sequences::resize(uint32_t sequence, size_t length) {
     Sequence &resized = sequences_.at(sequence);
     resized.length = static_cast<uint32_t>(length);
     while (resized.pages.size() < pages_for(resized.length)) {

@@ -19,7 +19,10 @@ public:
         return sequences_.at(sequence).pages;
     }
 
-    // Throws if it would outgrow the context.
+    // Throws if that many more tokens would outgrow the context.
+    void require_room(uint32_t sequence, size_t token_count) const;
+
+    // To at most the context.
     void resize(uint32_t sequence, size_t length);
 
 private:

@@ -114,7 +114,7 @@ void run_command(CommandLine &line) {
     const double prompt_rate = rate(prompt.size(), result.prompt_seconds);
     const double generation_rate = rate(result.decode_steps, result.generation_seconds);
     if (streams) {
-        show(stream.finish() + "\n");
+        show((started ? stream.finish() : prompt_text) + "\n");
         log_info(fmt::format("{} tokens of prompt at {:.1f} a second, {} generated at {:.1f}",
                              prompt.size(), prompt_rate, result.tokens.size(), generation_rate));
     } else {

@@ -13,4 +13,7 @@ target_compile_options(header-check PRIVATE -pedantic-errors)
 set_target_properties(header-check PROPERTIES
     C_EXTENSIONS OFF CXX_STANDARD 11 EXPORT_COMPILE_COMMANDS OFF)
 
-backplane_add_test(plugin-api SOURCES exports_test.cpp DEPENDS example header-check)
+backplane_add_test(plugin-api
+    SOURCES exports_test.cpp fusion_test.cpp
+    LIBRARIES backplane_engine backplane_tiny_model
+    DEPENDS example header-check)

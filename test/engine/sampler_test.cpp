@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "sampler.hpp"
+#include "testing.hpp"
+
+using namespace backplane;
+using namespace backplane::test;
+
+namespace {
+
+// Tokens 0 to 4 have the probabilities 0.1, 0.4, 0.05, 0.25 and 0.2.
+const std::vector<float> five_logits = {std::log(2.0f), std::log(8.0f), 0, std::log(5.0f),
+                                        std::log(4.0f)};
+
+SamplingOptions no_filters() {
+    return {.temperature = 1, .top_k = 0, .top_p = 1, .min_p = 0};
+}
+
+std::vector<int32_t> draws(const SamplingOptions &options, size_t count,
+                           const std::vector<float> &logits = five_logits,
+                           const std::vector<int32_t> &history = {}) {
+    Sampler sampler(options);
+    std::vector<int32_t> tokens(count);
+    std::ranges::generate(tokens, [&] { return sampler.choose({{}, logits}, history); });
+    return tokens;
+}
+
+// Each count must lie within four standard deviations, so a weight of 0 is never drawn.
+void check_frequencies(const SamplingOptions &options, const std::vector<double> &weights) {
+    constexpr size_t count = 20000;
+    const std::vector<int32_t> tokens = draws(options, count);
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (int32_t id = 0; id < std::ssize(weights); ++id) {
+        CAPTURE(id);
+        const double p = weights[id] / total;
+        CHECK_THAT(static_cast<double>(std::ranges::count(tokens, id)),
+                   WithinAbs(count * p, 4 * std::sqrt(count * p * (1 - p))));
+    }
+}
+
+} // namespace
+
+TEST_CASE("tokens are drawn as often as the filters leave them likely") {
+    SamplingOptions options = no_filters();
+    SECTION("no filter") {
+        check_frequencies(options, {2, 8, 1, 5, 4});
+    }
+    SECTION("a temperature of 0.5 squares the probabilities") {
+        options.temperature = 0.5f;
+        check_frequencies(options, {4, 64, 1, 25, 16});
+    }
+    SECTION("top-k") {
+        options.top_k = 3;
+        check_frequencies(options, {0, 8, 0, 5, 4});
+    }
+    SECTION("top-p keeps the token that crosses it") {
+        options.top_p = 0.66f;
+        check_frequencies(options, {0, 8, 0, 5, 4});
+        options.top_p = 0.64f;
+        check_frequencies(options, {0, 8, 0, 5, 0});
+    }
+    SECTION("top-p counts among what top-k left") {
+        options.top_k = 3;
+        options.top_p = 0.75f; // two tokens have 13/17, though only 13/20 of all
+        check_frequencies(options, {0, 8, 0, 5, 0});
+    }
+    SECTION("min-p is relative to the best") {
+        options.min_p = 0.2f;
+        check_frequencies(options, {2, 8, 0, 5, 4});
+    }
+    SECTION("the temperature comes after the filters") {
+        options.temperature = 0.5f;
+        options.top_p = 0.8f;
+        options.min_p = 0.45f;
+        check_frequencies(options, {0, 64, 0, 25, 16});
+    }
+    SECTION("the best survives any filter") {
+        options.top_p = 0;
+        options.min_p = 2;
+        check_frequencies(options, {0, 1, 0, 0, 0});
+    }
+    SECTION("a banned token takes no place in top-k") {
+        options.top_k = 2;
+        options.banned = {1};
+        check_frequencies(options, {0, 0, 0, 5, 4});
+    }
+}
+
+TEST_CASE("the seed decides the draws") {
+    SamplingOptions options = no_filters();
+    const std::vector<int32_t> first = draws(options, 50);
+    CHECK(draws(options, 50) == first);
+    ++options.seed;
+    CHECK(draws(options, 50) != first);
+}
+
+TEST_CASE("a temperature of 0 takes the best, and the lower id among equals") {
+    CHECK(draws({.temperature = 0}, 20, {1, 3, 3, 2}) == std::vector(20, 1));
+}
+
+TEST_CASE("the penalty lowers each recent token once, whatever the sign of its logit") {
+    const auto choice = [](const std::vector<float> &logits, const std::vector<int32_t> &history) {
+        return draws({.temperature = 0, .repeat_penalty = 2, .repeat_window = 3}, 1, logits,
+                     history)[0];
+    };
+    CHECK(choice({4, 2.1f}, {0}) == 1);
+    CHECK(choice({4, 1.9f}, {0, 0, 0}) == 0);
+    CHECK(choice({-1, -1.9f}, {0}) == 1);
+    CHECK(choice({-1, -2.1f}, {0}) == 0);
+    CHECK(choice({4, 3, 0}, {0, 2, 2}) == 1);
+    CHECK(choice({4, 3, 0}, {0, 2, 2, 2}) == 0);
+}
+
+TEST_CASE("the candidates that a sampler asks for give the draws of all the logits") {
+    SamplingOptions options = no_filters();
+    options.top_k = 2;
+    options.banned = {3};
+    Sampler sampler(options);
+    REQUIRE(sampler.candidates_needed() == 3);
+
+    const float top_three[] = {
+        1, 3, 4, five_logits[1], five_logits[3], five_logits[4], std::log(20.0f)};
+    std::vector<int32_t> tokens(100);
+    std::ranges::generate(tokens, [&] { return sampler.choose({top_three, {}}, {}); });
+    CHECK(tokens == draws(options, 100));
+
+    CHECK(Sampler({.repeat_penalty = 1.1f}).candidates_needed() == SIZE_MAX);
+}

@@ -1,0 +1,148 @@
+// The helpers that turn a graph into phases, and place their values in scratch memory.
+#include <random>
+
+#include "backplane/scratch.hpp"
+#include "model_graph.hpp"
+#include "partition.hpp"
+#include "testing.hpp"
+#include "tiny_model.hpp"
+
+using namespace backplane;
+using namespace backplane::plugin;
+
+namespace {
+
+// A Llama with its top k as the only output.
+Graph llama_graph() {
+    ModelGraph model = build_model_graph(test::tiny_model(), 1);
+    model.graph.limits = {.max_tokens = 7, .max_selected = 2};
+    model.graph.outputs = {model.candidates.index};
+    return model.graph;
+}
+
+std::string describe(const Phase &phase) {
+    if (const auto *attention = std::get_if<FusedAttention>(&phase.work)) {
+        return std::string(attention->query_rope ? "rope " : "") +
+               (attention->key_rope ? "rope " : "") + "attention";
+    }
+    if (const auto *linear = std::get_if<FusedLinear>(&phase.work)) {
+        std::string words = linear->norm ? "norm " : "";
+        for (const Projection &projection : linear->projections) {
+            words += projection.gate ? "gated " : projection.activation ? "activated " : "";
+            words += projection.residual != BP_NONE ? "matmul+residual " : "matmul ";
+        }
+        return words.substr(0, words.size() - 1);
+    }
+    return std::string(operation_name(std::get<bp_node>(phase.work).op));
+}
+
+std::vector<std::string> phases_of(const Graph &graph) {
+    std::vector<std::string> descriptions;
+    std::ranges::transform(fuse(graph.view()), std::back_inserter(descriptions), describe);
+    return descriptions;
+}
+
+// Plays the phases through: whatever is read or exported must have been written, and no later write
+// may have touched its room.
+void check_values_survive(const bp_graph &graph) {
+    const std::vector<Phase> phases = fuse(graph);
+    const ScratchLayout layout = lay_out_scratch(graph, phases);
+    const auto end_of = [&](uint32_t value) {
+        return layout.offsets[value] + float_bytes(graph, value);
+    };
+
+    std::set<uint32_t> intact;
+    const auto write = [&](uint32_t value) {
+        REQUIRE(layout.offsets[value] % ScratchLayout::kAlignment == 0);
+        REQUIRE(end_of(value) <= layout.bytes);
+        std::erase_if(intact, [&](uint32_t other) {
+            return layout.offsets[other] < end_of(value) && layout.offsets[value] < end_of(other);
+        });
+        intact.insert(value);
+    };
+    const auto require_intact = [&](const std::vector<uint32_t> &values) {
+        for (const uint32_t value : values) {
+            CAPTURE(value);
+            REQUIRE(intact.contains(value));
+        }
+    };
+
+    std::ranges::for_each(ports(graph.inputs), write);
+    for (const Phase &phase : phases) {
+        require_intact(phase.reads);
+        std::ranges::for_each(phase.writes, write);
+        require_intact(phase.reads);
+    }
+    require_intact(ports(graph.outputs));
+}
+
+} // namespace
+
+TEST_CASE("a Llama layer becomes five phases") {
+    const std::vector<std::string> layer = {"norm matmul matmul matmul", "rope rope attention",
+                                            "matmul+residual", "norm gated matmul",
+                                            "matmul+residual"};
+    std::vector<std::string> expected = {"embed"};
+    for (int i = 0; i < 4; ++i) {
+        expected.insert(expected.end(), layer.begin(), layer.end());
+    }
+    expected.insert(expected.end() - 3, 2, "select_rows");
+    expected.insert(expected.end(), {"norm matmul", "top_k"});
+    CHECK(phases_of(llama_graph()) == expected);
+}
+
+TEST_CASE("a value that is an output is not fused away") {
+    GraphBuilder g;
+    const auto weight = [&](uint32_t rows) {
+        return g.weight("w", {.type = BP_TYPE_F32, .columns = 8, .rows = rows, .depth = 1});
+    };
+    const ValueId x = g.input(8);
+    const ValueId normalized = g.layer_norm(x, weight(1), {}, 1e-5f);
+    const ValueId product = g.matmul(normalized, weight(8));
+    const ValueId activated = g.activation(product, BP_ACTIVATION_GELU_TANH);
+    g.output(g.add(x, activated));
+
+    const auto phases_exporting = [&](ValueId value) {
+        Graph graph = g.graph();
+        graph.outputs.push_back(value.index);
+        return phases_of(graph);
+    };
+    using Phases = std::vector<std::string>;
+    CHECK(phases_of(g.graph()) == Phases{"norm activated matmul+residual"});
+    CHECK(phases_exporting(normalized) == Phases{"layer_norm", "activated matmul+residual"});
+    CHECK(phases_exporting(product) == Phases{"norm matmul", "activation", "add"});
+    CHECK(phases_exporting(activated) == Phases{"norm activated matmul", "add"});
+}
+
+TEST_CASE("values survive until their last use, wherever a graph is cut and whatever it exports") {
+    const Graph whole = llama_graph();
+    check_values_survive(whole.view());
+
+    std::mt19937 random(3);
+    for (int round = 0; round < 100; ++round) {
+        CAPTURE(round);
+        Graph graph = whole;
+        std::vector<uint32_t> node_devices;
+        uint32_t device = 0;
+        for (const bp_node &node : graph.nodes) {
+            node_devices.push_back(device += random() % 16 == 0);
+            if (random() % 8 == 0) {
+                graph.outputs.push_back(node.output);
+            }
+        }
+        for (const Part &part : partition(graph, node_devices)) {
+            check_values_survive(part.view(graph));
+        }
+    }
+}
+
+TEST_CASE("a chain of any length needs the room of two values") {
+    GraphBuilder g;
+    ValueId x = g.input(1000);
+    for (int i = 0; i < 20; ++i) {
+        x = g.scale(x, 2);
+    }
+    g.output(x);
+    const bp_graph graph = g.graph().view();
+    CHECK(lay_out_scratch(graph, fuse(graph)).bytes == 2 * 4096);
+}

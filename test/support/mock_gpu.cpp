@@ -1,0 +1,38 @@
+// cpu-baseline in disguise: two GPUs that can run a whole model. The setting mock-gpu.mebibytes
+// gives the memory of each.
+#include <dlfcn.h>
+
+#include <string>
+
+#include "backplane/plugin.h"
+
+namespace {
+
+bp_device devices[2];
+const bp_device *const device_pointers[] = {&devices[0], &devices[1]};
+bp_plugin table;
+
+} // namespace
+
+BP_PLUGIN_ENTRY(host) {
+    void *library = dlopen(CPU_BASELINE_PATH, RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        host->explain(host, dlerror(), "build cpu-baseline");
+        return nullptr;
+    }
+    table = *reinterpret_cast<bp_plugin_reg_fn *>(dlsym(library, BP_PLUGIN_ENTRY_SYMBOL))(host);
+
+    const char *mebibytes = host->setting(host, "mock-gpu.mebibytes");
+    for (bp_device &device : devices) {
+        device = *table.devices[0];
+        device.kind = BP_KIND_GPU;
+        device.family = "mock";
+        device.description = "a mock";
+        device.memory_total = device.memory_free = std::stoull(mebibytes ? mebibytes : "1024")
+                                                   << 20;
+    }
+    table.name = "mock-gpu";
+    table.device_count = std::size(devices);
+    table.devices = device_pointers;
+    return &table;
+}

@@ -1,0 +1,174 @@
+// What the CPU variants share: their view of the machine, and their threads.
+#include <sched.h>
+
+#include <algorithm>
+
+#include "machine.hpp"
+#include "testing.hpp"
+#include "thread_pool.hpp"
+
+using namespace backplane::cpu;
+using namespace backplane::test;
+
+namespace {
+
+constexpr uint64_t gibibyte = 1 << 30;
+
+// Eight CPUs and 64 GiB, of which 48 are available.
+struct FakeMachine {
+    FakeMachine() {
+        write_file(root / "proc/meminfo", "MemTotal:       67108864 kB\n"
+                                          "MemFree:         1048576 kB\n"
+                                          "MemAvailable:   50331648 kB\n");
+    }
+
+    void join(const std::string &groups) const { write_file(root / "proc/self/cgroup", groups); }
+
+    void set(const std::string &file, const std::string &text) const {
+        write_file(root / ("sys/fs/cgroup/" + file), text + "\n");
+    }
+
+    static std::string gibibytes(uint64_t count) { return std::to_string(count * gibibyte); }
+
+    Machine describe(const std::vector<uint32_t> &cpus = {0, 1, 2, 3, 4, 5, 6, 7}) const {
+        return describe_machine(cpus, root.path());
+    }
+
+    TemporaryDirectory root;
+};
+
+} // namespace
+
+TEST_CASE_METHOD(FakeMachine, "without limits the whole machine counts") {
+    SECTION("no control groups") {}
+    SECTION("version 2") {
+        join("0::/job\n");
+        set("job/cpu.max", "max 100000");
+        set("job/memory.max", "max");
+    }
+    SECTION("version 1") {
+        join("4:memory:/\n3:cpu,cpuacct:/\n");
+        set("cpu/cpu.cfs_quota_us", "-1");
+        set("cpu/cpu.cfs_period_us", "100000");
+        set("memory/memory.limit_in_bytes", "9223372036854771712");
+    }
+    const Machine machine = describe();
+    CHECK(machine.default_threads() == 8);
+    CHECK(machine.memory_total == 64 * gibibyte);
+    CHECK(machine.memory_free == 48 * gibibyte);
+}
+
+TEST_CASE_METHOD(FakeMachine, "each allowed core gets one thread") {
+    for (int cpu = 0; cpu < 8; ++cpu) {
+        const std::string folder = "sys/devices/system/cpu/cpu" + std::to_string(cpu);
+        write_file(root / (folder + "/topology/thread_siblings_list"),
+                   std::to_string(cpu % 4) + "," + std::to_string(cpu % 4 + 4) + "\n");
+    }
+    CHECK(describe().default_threads() == 4);
+    CHECK(describe({1, 5}).default_threads() == 1);
+    CHECK(describe({1, 6, 7}).default_threads() == 3);
+}
+
+TEST_CASE("the allowed CPUs follow the affinity mask") {
+    const uint32_t last = allowed_cpus().back();
+    std::vector<uint32_t> seen;
+    std::thread([&] { // a mask belongs to one thread
+        cpu_set_t mask[8] = {};
+        CPU_SET_S(last, sizeof mask, mask);
+        sched_setaffinity(0, sizeof mask, mask);
+        seen = allowed_cpus();
+    })
+        .join();
+    CHECK(seen == std::vector{last});
+}
+
+TEST_CASE_METHOD(FakeMachine, "the tightest quota of version 2 bounds the threads") {
+    join("0::/pod/container\n");
+    set("pod/container/cpu.max", "600000 100000");
+    CHECK(describe().default_threads() == 6);
+    CHECK(describe({0, 1}).default_threads() == 2);
+
+    set("pod/cpu.max", "175000 50000");
+    CHECK(describe().default_threads() == 3);
+
+    set("cpu.max", "20000 100000");
+    CHECK(describe().default_threads() == 1);
+}
+
+TEST_CASE_METHOD(FakeMachine, "a container of version 1 finds its quota at the top") {
+    join("5:cpuset:/other\n3:cpu,cpuacct:/docker/1234\n");
+    set("cpu/cpu.cfs_quota_us", "400000");
+    set("cpu/cpu.cfs_period_us", "100000");
+    set("cpu/other/cpu.cfs_quota_us", "100000");
+    set("cpu/other/cpu.cfs_period_us", "100000");
+    CHECK(describe().default_threads() == 4);
+}
+
+TEST_CASE_METHOD(FakeMachine, "file cache under a memory limit counts as free") {
+    SECTION("version 2") {
+        join("0::/pod/container\n");
+        set("pod/container/memory.max", "max");
+        set("pod/memory.max", gibibytes(8));
+        set("pod/memory.current", gibibytes(7));
+        set("pod/memory.stat", "anon " + gibibytes(2) + "\ninactive_file " + gibibytes(4) +
+                                   "\nactive_file " + gibibytes(1));
+    }
+    SECTION("version 1") {
+        join("4:memory:/job\n");
+        set("memory/job/memory.limit_in_bytes", gibibytes(8));
+        set("memory/job/memory.usage_in_bytes", gibibytes(7));
+        set("memory/job/memory.stat", "inactive_file 0\nactive_file 0\ntotal_inactive_file " +
+                                          gibibytes(4) + "\ntotal_active_file " + gibibytes(1));
+    }
+    CHECK(describe().memory_total == 8 * gibibyte);
+    CHECK(describe().memory_free == 6 * gibibyte);
+}
+
+TEST_CASE_METHOD(FakeMachine, "a group that is over its limit has nothing free") {
+    join("0::/\n");
+    set("memory.max", gibibytes(1));
+    set("memory.current", gibibytes(2));
+    CHECK(describe().memory_free == 0);
+}
+
+TEST_CASE("every task runs once, and after all those of the stage before") {
+    const auto more_than_cores = static_cast<uint32_t>(allowed_cpus().size() + 3);
+    ThreadPool pool(GENERATE_COPY(1U, 2U, 5U, more_than_cores));
+    CAPTURE(pool.size());
+
+    // An odd number of stages, so that jobs start on either of a worker's counters.
+    const std::vector<uint32_t> task_counts = {7, 0, 1, 1000, 2, 3, 64};
+    for (int job = 0; job < 20; ++job) {
+        // Not atomic, so that ThreadSanitizer checks the order of the stages too.
+        std::vector<std::vector<int>> runs(task_counts.size());
+        for (size_t stage = 0; stage < runs.size(); ++stage) {
+            runs[stage].resize(task_counts[stage]);
+        }
+        std::atomic<uint32_t> whole_stages_seen = 0;
+        pool.run([&](Worker &worker) {
+            for (std::vector<int> &stage : runs) {
+                worker.share(stage.size(), [&](uint32_t task) { ++stage[task]; });
+                whole_stages_seen += std::ranges::count(stage, 1) == std::ssize(stage);
+            }
+        });
+        REQUIRE(whole_stages_seen == runs.size() * pool.size());
+    }
+}
+
+TEST_CASE("workers take over the share of one that is held up") {
+    ThreadPool pool(3);
+    std::atomic<uint32_t> done = 0;
+    std::atomic<uint32_t> done_by_latecomer = 0;
+    pool.run([&](Worker &worker) {
+        const bool is_late = worker.index() == 1;
+        while (is_late && done < 30) {
+            std::this_thread::yield();
+        }
+        worker.share(30, [&](uint32_t) {
+            done_by_latecomer += is_late;
+            ++done;
+        });
+    });
+    CHECK(done == 30);
+    CHECK(done_by_latecomer == 0);
+}

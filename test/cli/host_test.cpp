@@ -1,7 +1,5 @@
 // The program as a user meets it, in the commands that need no model.
-#include <nlohmann/json.hpp>
-
-#include "testing.hpp"
+#include "host_runs.hpp"
 
 using namespace backplane::test;
 using nlohmann::json;
@@ -11,12 +9,6 @@ namespace {
 
 const fs::path example = build_path("examples/example.so");
 const fs::path mock = build_path("test/lib/mock-plugin.so");
-
-json output_of(const RunResult &result) {
-    INFO(result.err);
-    REQUIRE(result.status == 0);
-    return json::parse(result.out);
-}
 
 } // namespace
 

@@ -75,6 +75,7 @@ EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
 
 RunningModel EngineFlags::start(const Model &loaded) const {
     EngineOptions chosen = options;
+    chosen.stream_from = common.settings.count("stream_from");
     if (chosen.threads == 0) {
         chosen.threads = common.settings.count("threads");
     }

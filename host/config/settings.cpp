@@ -27,6 +27,7 @@ struct Definition {
 constexpr Definition definitions[] = {
     {"plugins.path", Type::paths, ""},
     {"plugins.extra_path", Type::paths, ""},
+    {"stream_from", Type::count, "0"},
     {"threads", Type::count, "0"},
 };
 

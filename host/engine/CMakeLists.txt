@@ -9,6 +9,7 @@ backplane_add_library(engine
     pipeline.cpp
     placement.cpp
     prediction.cpp
+    route.cpp
     sampler.cpp
     sequences.cpp)
 target_link_libraries(backplane_engine PUBLIC backplane_loader backplane_registry)

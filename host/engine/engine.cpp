@@ -15,7 +15,8 @@ Engine::Engine(const Model &model, std::vector<Device> devices, const EngineOpti
 std::vector<std::string> Engine::device_ids() const {
     std::vector<std::string> ids;
     for (uint32_t index = 0; index < devices_.size(); ++index) {
-        if (std::ranges::count(pipeline_.placement().parts, index, &Part::device) != 0) {
+        if (std::ranges::count(pipeline_.placement().parts, index, &Part::device) != 0 ||
+            (index == 0 && pipeline_.has_streamed())) {
             ids.push_back(devices_[index].id);
         }
     }
@@ -36,9 +37,13 @@ std::string Engine::summary() const {
                 fmt::format("{} of {} layers on {}", layers, model_.layer_count + 1, name));
         } else if (is_used) {
             shares.push_back(fmt::format("unsupported operations on {}", name));
-        } else if (!device.is_cpu()) {
+        } else if (!device.is_cpu() && (index != 0 || placement.streaming_parts.empty())) {
             shares.push_back(fmt::format("nothing on {}", name));
         }
+    }
+    if (!placement.streaming_parts.empty()) {
+        shares.push_back(fmt::format("batches of {} tokens or more stream through {}",
+                                     placement.stream_from, devices_[0].id));
     }
     return fmt::format("{}; context {}", fmt::join(shares, "; "), context());
 }

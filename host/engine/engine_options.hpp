@@ -20,6 +20,10 @@ struct EngineOptions {
 
     // Each device's share of those layers. By default, its share of the free memory.
     std::vector<double> split;
+
+    // From this many tokens in a step, a GPU that can do so also takes the products of the layers
+    // left to the CPU, and streams their weights. 0 for where that should start to pay.
+    uint32_t stream_from = 0;
 };
 
 } // namespace backplane

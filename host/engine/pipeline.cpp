@@ -1,10 +1,9 @@
 #include "pipeline.hpp"
 
-#include <algorithm>
+#include <utility>
 
 #include <fmt/format.h>
 
-#include "backplane/helpers.h"
 #include "log.hpp"
 
 namespace backplane {
@@ -25,11 +24,20 @@ auto handles_of(const std::vector<std::optional<Object>> &objects) {
 Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
                    std::span<const Device> devices, uint32_t threads)
     : placement_(std::move(placement)), residences_(devices.size()) {
+    resident_.emplace(load_route(placement_.parts, sources, devices, threads));
+    if (!placement_.streaming_parts.empty()) {
+        streaming_.emplace(load_route(placement_.streaming_parts, sources, devices, threads));
+    }
+}
+
+Route Pipeline::load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
+                           std::span<const Device> devices, uint32_t threads) {
+    std::vector<Program> programs;
     const auto cpu = static_cast<uint32_t>(devices.size() - 1);
     bool warned = false;
-    for (Part &part : placement_.parts) {
+    for (Part &part : parts) {
         try {
-            programs_.push_back(load(part, sources, devices[part.device], threads));
+            programs.push_back(load(part, sources, devices[part.device], threads));
         } catch (const DeviceError &error) {
             if (error.status() != BP_UNSUPPORTED || part.device == cpu) {
                 throw;
@@ -38,10 +46,10 @@ Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
                 log_warning(fmt::format("{}; {} takes that part", error.what(), devices[cpu].id));
             }
             part.device = cpu;
-            programs_.push_back(load(part, sources, devices[cpu], threads));
+            programs.push_back(load(part, sources, devices[cpu], threads));
         }
     }
-    assign_buffers();
+    return {placement_.graph, parts, std::move(programs)};
 }
 
 Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
@@ -83,91 +91,18 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
     }
 }
 
-void Pipeline::assign_buffers() {
-    std::vector<uint32_t> reads_left(placement_.graph.values.size());
-    for (const Part &part : placement_.parts) {
-        for (const uint32_t input : part.inputs) {
-            ++reads_left[input];
-        }
-    }
-
-    value_buffers_.assign(reads_left.size(), BP_NONE);
-    std::vector<uint32_t> unused;
-    for (const Part &part : placement_.parts) {
-        for (const uint32_t output : part.outputs) {
-            if (reads_left[output] == 0) {
-                continue;
-            }
-            if (unused.empty()) {
-                unused.push_back(static_cast<uint32_t>(buffers_.size()));
-                buffers_.emplace_back();
-            }
-            value_buffers_[output] = unused.back();
-            unused.pop_back();
-        }
-        for (const uint32_t input : part.inputs) {
-            if (--reads_left[input] == 0) {
-                unused.push_back(value_buffers_[input]);
-            }
-        }
-    }
-}
-
 void Pipeline::submit(const bp_step &step) {
-    for (size_t index = 0; index + 1 < programs_.size(); ++index) {
-        submit_part(index, step);
-        programs_[index].wait();
-
-        // The model's outputs that a later part also reads went to a buffer.
-        const Graph &graph = placement_.graph;
-        for (size_t port = 0; port < graph.outputs.size(); ++port) {
-            const uint32_t value = graph.outputs[port];
-            if (value_buffers_[value] != BP_NONE &&
-                std::ranges::count(placement_.parts[index].outputs, value) != 0) {
-                std::copy_n(buffers_[value_buffers_[value]].data(),
-                            size_t{step.output_rows[port]} * graph.values[value].width,
-                            step.outputs[port]);
-            }
-        }
-    }
-    submit_part(programs_.size() - 1, step);
+    const bool streams = streaming_ && step.token_count >= placement_.stream_from;
+    Route &route = streams ? *streaming_ : *resident_;
+    route.submit(step);
+    in_flight_.push(&route);
+    has_streamed_ |= streams;
 }
 
 void Pipeline::wait() {
-    programs_.back().wait();
-}
-
-void Pipeline::submit_part(size_t index, const bp_step &step) {
-    const Part &part = placement_.parts[index];
-    const Graph &graph = placement_.graph;
-
-    std::vector<const float *> inputs;
-    inputs.reserve(part.inputs.size());
-    for (const uint32_t value : part.inputs) {
-        inputs.push_back(buffers_[value_buffers_[value]].data());
-    }
-
-    std::vector<float *> outputs;
-    std::vector<uint32_t> output_rows;
-    for (const uint32_t value : part.outputs) {
-        if (value_buffers_[value] == BP_NONE) {
-            const auto port = std::ranges::find(graph.outputs, value) - graph.outputs.begin();
-            outputs.push_back(step.outputs[port]);
-            output_rows.push_back(step.output_rows[port]);
-        } else {
-            const uint32_t rows = bp_row_count(&graph.values[value], &step);
-            std::vector<float> &buffer = buffers_[value_buffers_[value]];
-            buffer.resize(std::max(buffer.size(), size_t{rows} * graph.values[value].width));
-            outputs.push_back(buffer.data());
-            output_rows.push_back(rows);
-        }
-    }
-
-    bp_step own = step;
-    own.inputs = inputs.data();
-    own.outputs = outputs.data();
-    own.output_rows = output_rows.data();
-    programs_[index].submit(own);
+    Route &route = *in_flight_.front();
+    in_flight_.pop();
+    route.wait();
 }
 
 } // namespace backplane

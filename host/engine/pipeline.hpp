@@ -1,9 +1,11 @@
-// The parts of a placed model, loaded and compiled, and the buffers between them.
+// A placed model, loaded on its devices.
 #pragma once
 
 #include <optional>
+#include <queue>
 
 #include "placement.hpp"
+#include "route.hpp"
 
 namespace backplane {
 
@@ -13,10 +15,15 @@ public:
     Pipeline(Placement placement, std::span<const WeightSource> sources,
              std::span<const Device> devices, uint32_t threads);
 
+    Pipeline(const Pipeline &) = delete;
+    Pipeline &operator=(const Pipeline &) = delete;
+
     const Placement &placement() const { return placement_; }
 
-    // `step` has the whole graph's outputs, and no inputs. Only the last part runs on after the
-    // call, so a token can name the previous choice only where there is just one.
+    // Whether any step has taken the placement's streaming parts.
+    bool has_streamed() const { return has_streamed_; }
+
+    // As in Route, by the one that suits the step's size.
     void submit(const bp_step &step);
     void wait();
 
@@ -30,17 +37,15 @@ private:
 
     Program load(const Part &part, std::span<const WeightSource> sources, const Device &device,
                  uint32_t threads);
-    void assign_buffers();
-    void submit_part(size_t index, const bp_step &step);
+    Route load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
+                     std::span<const Device> devices, uint32_t threads);
 
     Placement placement_;
-
-    // Values that cross between parts share these, when they are not needed at the same time.
-    std::vector<std::vector<float>> buffers_;
-    std::vector<uint32_t> value_buffers_; // BP_NONE for a value that does not cross
-
     std::vector<Residence> residences_; // by device
-    std::vector<Program> programs_;     // by part
+    std::optional<Route> resident_;
+    std::optional<Route> streaming_;
+    std::queue<Route *> in_flight_;
+    bool has_streamed_ = false;
 };
 
 } // namespace backplane

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <thread>
 
 #include <fmt/format.h>
 
+#include "backplane/streaming.h"
 #include "log.hpp"
 
 namespace backplane {
@@ -21,6 +23,19 @@ constexpr uint32_t most_cached_tokens = 1 << 24;
 
 // For drivers, the host's own needs, and other programs.
 constexpr double usable_memory = 0.95;
+
+// A weight crosses to the GPU in about the time that one core multiplies this many tokens by it.
+constexpr uint32_t streaming_tokens_per_thread = 16;
+constexpr uint32_t least_streaming_tokens = 64;
+
+// Below this, the trips of the activations cost more than the products.
+constexpr uint64_t least_streamed_matrix = 1 << 21;
+
+bool can_stream(const Device &device) {
+    const auto *streaming = static_cast<const bp_streaming *>(
+        device.plugin->extension ? device.plugin->extension(BP_EXTENSION_STREAMING) : nullptr);
+    return streaming && streaming->can_stream(device.handle);
+}
 
 // The greatest number in [low, high] that passes a test which small numbers pass, or else `low`.
 template <class Test>
@@ -47,10 +62,14 @@ public:
                       .gpu_layers = std::min(options_.gpu_layers.value_or(all_layers), all_layers)};
 
         const auto gpus_fit = [&](const Choice &tried) { return !shortage(tried, 0, cpu_); };
+        choice.streams =
+            cpu_ != 0 && can_stream(devices_[0]) &&
+            gpus_fit({choice.context, options_.gpu_layers ? choice.gpu_layers : 0, true});
         shrink_context(choice, comfortable_context, gpus_fit);
         if (!options_.gpu_layers) {
-            choice.gpu_layers = greatest_passing(
-                0, all_layers, [&](uint32_t layers) { return gpus_fit({choice.context, layers}); });
+            choice.gpu_layers = greatest_passing(0, all_layers, [&](uint32_t layers) {
+                return gpus_fit({choice.context, layers, choice.streams});
+            });
         }
 
         const auto cpu_fits = [&](const Choice &tried) { return !shortage(tried, cpu_, cpu_ + 1); };
@@ -76,6 +95,7 @@ private:
     struct Choice {
         uint32_t context;
         uint32_t gpu_layers;
+        bool streams = false;
         bool keep_in_place = false;
     };
 
@@ -136,7 +156,8 @@ private:
 
     Graph sized_graph(const Choice &choice) const {
         Graph graph = model_.graph;
-        const uint32_t default_batch = choice.gpu_layers > 0 && devices_[0].is_gpu() ? 2048 : 512;
+        const uint32_t default_batch =
+            (choice.gpu_layers > 0 || choice.streams) && devices_[0].is_gpu() ? 2048 : 512;
         const uint32_t batch = options_.batch != 0 ? options_.batch : default_batch;
         const uint32_t max_tokens =
             std::clamp(batch, options_.sequences, choice.context * options_.sequences);
@@ -175,7 +196,48 @@ private:
             node_devices.push_back(device);
         }
         placement.parts = partition(placement.graph, node_devices);
+        if (choice.streams) {
+            add_streaming(placement, std::move(node_devices));
+        }
         return placement;
+    }
+
+    // Attention stays with its cache, and the few selected rows are not worth a trip.
+    void add_streaming(Placement &placement, std::vector<uint32_t> node_devices) const {
+        Graph &graph = placement.graph;
+        const bp_graph view = graph.view();
+        std::vector<uint32_t> matrices;
+        for (size_t i = 0; i < graph.nodes.size(); ++i) {
+            const bp_node &node = graph.nodes[i];
+            const bool stays = node.op == BP_OP_EMBED || node.op == BP_OP_ROPE ||
+                               node.cache != BP_NONE ||
+                               graph.values[node.output].rows != BP_ROWS_TOKENS;
+            if (node_devices[i] == cpu_ && !stays && devices_[0].supports(view, node)) {
+                node_devices[i] = 0;
+                if (node.op == BP_OP_MATMUL) {
+                    matrices.push_back(node.weights[0]);
+                }
+            }
+        }
+
+        const uint32_t threads =
+            options_.threads != 0 ? options_.threads : std::thread::hardware_concurrency();
+        const uint32_t from =
+            options_.stream_from != 0
+                ? options_.stream_from
+                : std::max(least_streaming_tokens, streaming_tokens_per_thread * threads);
+        const auto is_worth_it = [&](uint32_t matrix) {
+            return options_.stream_from != 0 ||
+                   uint64_t{graph.weights[matrix].rows} * graph.weights[matrix].columns >=
+                       least_streamed_matrix;
+        };
+        if (from <= graph.limits.max_tokens && std::ranges::any_of(matrices, is_worth_it)) {
+            for (const uint32_t matrix : matrices) {
+                graph.weights[matrix].hints |= BP_WEIGHT_STREAM;
+            }
+            placement.streaming_parts = partition(graph, node_devices);
+            placement.stream_from = from;
+        }
     }
 
     void require_cpu_support(const bp_graph &view, const bp_node &node) const {
@@ -195,9 +257,11 @@ private:
         uint64_t host_bytes = 0;
         for (uint32_t index = 0; index < end; ++index) {
             std::vector<bp_graph> graphs;
-            for (const Part &part : placement.parts) {
-                if (part.device == index) {
-                    graphs.push_back(part.view(placement.graph));
+            for (const auto *parts : {&placement.parts, &placement.streaming_parts}) {
+                for (const Part &part : *parts) {
+                    if (part.device == index) {
+                        graphs.push_back(part.view(placement.graph));
+                    }
                 }
             }
             const Device &device = devices_[index];

@@ -11,6 +11,10 @@ namespace backplane {
 struct Placement {
     Graph graph; // the model's, with limits, page counts and outputs
     std::vector<Part> parts;
+
+    // Another way through the graph, for steps of `stream_from` tokens or more. May be empty.
+    std::vector<Part> streaming_parts;
+    uint32_t stream_from = 0;
     uint32_t context = 0;
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one
 };

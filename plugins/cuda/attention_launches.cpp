@@ -53,9 +53,11 @@ private:
         arguments.arrivals = frame.counters;
         const uint32_t splits = decode_splits(frame.token_count * teams_, max_pages_,
                                               frame.session.card().multiprocessors());
-        const auto shared_bytes = static_cast<uint32_t>(kAttentionWarps * partial_bytes(fixed_.padded_size));
+        const auto shared_bytes =
+            static_cast<uint32_t>(kAttentionWarps * partial_bytes(fixed_.padded_size));
         frame.session.launch(
-            decode_, {{frame.token_count, teams_, splits}, kAttentionWarps * kWarpSize, shared_bytes},
+            decode_,
+            {{frame.token_count, teams_, splits}, kAttentionWarps * kWarpSize, shared_bytes},
             arguments);
     }
 
@@ -66,7 +68,8 @@ private:
         }
         const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * fixed_.padded_size;
         arguments.stage_count = stage_count(prefill_, stage_bytes);
-        const uint32_t run_blocks = divide_up(frame.longest_run * fixed_.group_size, kPrefillQueries);
+        const uint32_t run_blocks =
+            divide_up(frame.longest_run * fixed_.group_size, kPrefillQueries);
         frame.session.launch(prefill_,
                              {{fixed_.head_count, run_blocks, frame.run_count},
                               kAttentionWarps * kWarpSize,

@@ -34,7 +34,8 @@ public:
         const Context::Scope scope(session_.context());
         const size_t size = page_bytes(info_);
         check(session_.driver().cuMemcpyDtoDAsync(memory_.address(to * size),
-                                                  memory_.address(from * size), size, session_.stream()),
+                                                  memory_.address(from * size), size,
+                                                  session_.stream()),
               "copy a page of the cache");
     }
 

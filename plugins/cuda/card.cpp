@@ -24,7 +24,8 @@ CUmodule Card::load(const std::string &module) {
         const Driver &driver = context_.driver();
         const Image &image = *std::ranges::find(images(), module, &Image::name);
         CUmodule handle = nullptr;
-        CUresult result = driver.cuModuleLoadData(&handle, portable_ ? image.portable : image.native);
+        CUresult result =
+            driver.cuModuleLoadData(&handle, portable_ ? image.portable : image.native);
         if (result == CUDA_ERROR_NO_BINARY_FOR_GPU && !portable_) {
             portable_ = true;
             result = driver.cuModuleLoadData(&handle, image.portable);

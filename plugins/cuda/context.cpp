@@ -41,7 +41,8 @@ Owned<CUevent> make_event(const Context &context) {
     return {event, {&context, context.driver().cuEventDestroy}};
 }
 
-DeviceMemory::DeviceMemory(const Context &context, size_t bytes) : context_(&context), size_(bytes) {
+DeviceMemory::DeviceMemory(const Context &context, size_t bytes)
+    : context_(&context), size_(bytes) {
     const std::string action = "allocate " + std::to_string((bytes >> 20) + 1) + " MiB on the card";
     check(context.driver().cuMemAlloc(&address_, bytes), action.c_str());
 }

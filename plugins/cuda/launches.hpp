@@ -30,7 +30,9 @@ struct Frame {
     }
 
     // Null for an optional value that is absent.
-    const float *floats(uint32_t index) const { return index == BP_NONE ? nullptr : value(index).floats; }
+    const float *floats(uint32_t index) const {
+        return index == BP_NONE ? nullptr : value(index).floats;
+    }
 
     template <class Element>
     Element *workspace() const {
@@ -68,6 +70,7 @@ struct Assembly {
 
     std::vector<Launch> launches;
     std::set<uint32_t> angles_launched;
+    bool streams = false; // some launch reads weights on the host, and so cannot be replayed
 
     // Null for an optional weight that is absent.
     const float *vector(uint32_t weight) const {
@@ -91,7 +94,8 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
 
 // As many stages as fit and help. The portable ring always has two.
 inline uint32_t stage_count(const Kernel &kernel, uint32_t stage_bytes) {
-    return kernel.is_modern ? std::min(kMostStages, kernel.most_shared_bytes / stage_bytes) : 2;
+    return kernel.is_modern ? std::clamp(kernel.most_shared_bytes / stage_bytes, 2U, kMostStages)
+                            : 2;
 }
 
 } // namespace backplane::cuda

@@ -4,10 +4,21 @@
 namespace backplane::cuda {
 namespace {
 
-int tune(const char *name, int fallback) { const char *v = getenv(name); return v ? atoi(v) : fallback; }
+int tune(const char *name, int fallback) {
+    const char *v = getenv(name);
+    return v ? atoi(v) : fallback;
+}
+
+// A matrix with its bias. One that is streamed has no tiles until a step brings them.
+struct Factor {
+    PackedMatrix packed{};
+    Weight *streamed = nullptr;
+};
 
 struct PlannedProduct {
-    Product fixed;
+    Factor main;
+    Factor gate;
+    uint32_t activation;
     uint32_t residual;
     uint32_t output;
 };
@@ -17,22 +28,26 @@ public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
           normalize_(make_normalizer(assembly, fused.norm)),
-          narrow_(assembly.kernel("linear_small", "linear_16x8")),
+          narrow_(
+              assembly.kernel("linear_small", tune("SHALLOW", 0) ? "linear_16x8s" : "linear_16x8")),
           small_{assembly.kernel("linear_small", "linear_32x8"),
                  assembly.kernel("linear_small", "linear_32x16"),
                  assembly.kernel("linear_small", "linear_32x32")},
           large_(assembly.kernel("linear_large", "linear_large")) {
         const auto factor = [&](const bp_node &matmul) {
-            PackedMatrix matrix = assembly.weights[matmul.weights[0]]->matrix();
-            matrix.bias = assembly.vector(matmul.weights[1]);
-            return matrix;
+            Weight *weight = assembly.weights[matmul.weights[0]];
+            Factor made = Weight::is_streamed(weight->info()) ? Factor{.streamed = weight}
+                                                              : Factor{.packed = weight->matrix()};
+            made.packed.bias = assembly.vector(matmul.weights[1]);
+            assembly.streams |= made.streamed != nullptr;
+            return made;
         };
         for (const plugin::Projection &projection : fused.projections) {
-            products_.push_back({{.main = factor(projection.matmul),
-                                  .gate = projection.gate ? factor(*projection.gate) : PackedMatrix{},
-                                  .activation = projection.activation.value_or(BP_NONE)},
-                                 projection.residual,
-                                 projection.output});
+            products_.push_back({.main = factor(projection.matmul),
+                                 .gate = projection.gate ? factor(*projection.gate) : Factor{},
+                                 .activation = projection.activation.value_or(BP_NONE),
+                                 .residual = projection.residual,
+                                 .output = projection.output});
         }
     }
 
@@ -44,15 +59,29 @@ public:
             normalize_(frame, floats, in);
         }
 
+        size_t stream_offset = frame.plan.stream_offset;
+        const auto matrix_of = [&](const Factor &factor) {
+            if (!factor.streamed) {
+                return factor.packed;
+            }
+            PackedMatrix matrix =
+                factor.streamed->load_into(frame.session.scratch().address(stream_offset));
+            matrix.bias = factor.packed.bias;
+            stream_offset += Weight::matrix_bytes(factor.streamed->info());
+            return matrix;
+        };
+
         for (size_t first = 0; in.rows > 0 && first < products_.size(); first += kMostProducts) {
             LinearArguments arguments{.operand = in.operand,
                                       .tokens = in.rows,
                                       .slab_count = divide_up(in.width, kSlabColumns)};
             for (size_t i = 0; i < std::min<size_t>(kMostProducts, products_.size() - first); ++i) {
                 const PlannedProduct &planned = products_[first + i];
-                arguments.products[i] = planned.fixed;
-                arguments.products[i].residual = frame.floats(planned.residual);
-                arguments.products[i].out = frame.value(planned.output);
+                arguments.products[i] = {.main = matrix_of(planned.main),
+                                         .gate = matrix_of(planned.gate),
+                                         .activation = planned.activation,
+                                         .residual = frame.floats(planned.residual),
+                                         .out = frame.value(planned.output)};
             }
             if (in.rows <= kMostSmallTokens) {
                 launch_small(frame.session, arguments);
@@ -67,7 +96,8 @@ private:
     static uint32_t deal_rows(LinearArguments &arguments, uint32_t rows, uint32_t gated_rows) {
         uint32_t total = 0;
         for (Product &product : arguments.products) {
-            product.block_count = divide_up(product.out.width, product.gate.tiles ? gated_rows : rows);
+            product.block_count =
+                divide_up(product.out.width, product.gate.tiles ? gated_rows : rows);
             total += product.block_count;
         }
         return total;
@@ -76,18 +106,25 @@ private:
     void launch_small(Session &session, LinearArguments &arguments) const {
         // Two tiles share their loads of the operand, unless that leaves multiprocessors idle.
         const uint32_t multiprocessors = session.card().multiprocessors();
-        const bool narrow = arguments.tokens <= 8 &&
-                            deal_rows(arguments, 2 * kTileRows, 2 * kTileRows) < multiprocessors * tune("NARROW", 75) / 100;
+        const bool narrow =
+            arguments.tokens <= 8 && deal_rows(arguments, 2 * kTileRows, 2 * kTileRows) <
+                                         multiprocessors * tune("NARROW", 120) / 100;
         const uint32_t rows = narrow ? kTileRows : 2 * kTileRows;
         const uint32_t blocks = deal_rows(arguments, rows, rows);
 
         uint32_t warps = std::min(kMostSmallWarps, 2 * arguments.slab_count);
-        if (blocks > multiprocessors * tune("W8", 200) / 100) warps = std::min(warps, 8U);
-        if (blocks > multiprocessors * tune("W4", 100000) / 100) warps = std::min(warps, 4U);
-        const Kernel &kernel = narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)];
-        arguments.stage_count = tune("PF", 4);
+        if (blocks > multiprocessors * tune("W8", 200) / 100) {
+            warps = std::min(warps, 8U);
+        }
+        if (blocks > multiprocessors * tune("W4", 100000) / 100) {
+            warps = std::min(warps, 4U);
+        }
+        const Kernel &kernel =
+            narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)];
+        arguments.stage_count = tune("PF", 1);
         session.launch(kernel,
-                       {{blocks, 1, 1}, warps * kWarpSize,
+                       {{blocks, 1, 1},
+                        warps * kWarpSize,
                         static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)},
                        arguments);
     }

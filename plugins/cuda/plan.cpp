@@ -2,6 +2,7 @@
 
 #include "backplane/scratch.hpp"
 #include "cache.hpp"
+#include "weight.hpp"
 
 namespace backplane::cuda {
 namespace {
@@ -19,7 +20,8 @@ bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
                       node->op == BP_OP_RMS_NORM || node->op == BP_OP_LAYER_NORM));
 }
 
-std::vector<PlannedValue> choose_forms(const bp_graph &graph, const std::vector<plugin::Phase> &phases) {
+std::vector<PlannedValue> choose_forms(const bp_graph &graph,
+                                       const std::vector<plugin::Phase> &phases) {
     std::vector<PlannedValue> values(graph.values.count);
     for (uint32_t i = 0; i < graph.values.count; ++i) {
         values[i].shape = *bp_graph_value(&graph, i);
@@ -38,6 +40,21 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph, const std::vector<
     return values;
 }
 
+// A phase has the products of one input.
+size_t most_streamed_bytes(const bp_graph &graph) {
+    std::map<uint32_t, size_t> by_input;
+    size_t most = 0;
+    for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+        const bp_node &node = *bp_graph_node(&graph, i);
+        if (node.op == BP_OP_MATMUL) {
+            const bp_weight_info &info = *bp_graph_weight(&graph, node.weights[0]);
+            by_input[node.inputs[0]] += Weight::is_streamed(info) ? Weight::matrix_bytes(info) : 0;
+            most = std::max(most, by_input[node.inputs[0]]);
+        }
+    }
+    return most;
+}
+
 } // namespace
 
 uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width) {
@@ -47,7 +64,8 @@ uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width) {
 
 // Two blocks for each multiprocessor, but none that could never get four pages to itself.
 uint32_t decode_splits(uint32_t teams, uint32_t max_pages, uint32_t multiprocessors) {
-    return std::clamp(2 * multiprocessors / teams, 1U, std::min(kMostSplits, divide_up(max_pages, 4U)));
+    return std::clamp(2 * multiprocessors / teams, 1U,
+                      std::min(kMostSplits, divide_up(max_pages, 4U)));
 }
 
 size_t partial_bytes(uint32_t padded_size) {
@@ -56,10 +74,11 @@ size_t partial_bytes(uint32_t padded_size) {
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     : phases(plugin::fuse(graph)), values(choose_forms(graph, phases)) {
-    const plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
-        return values[index].is_operand ? operand_bytes(graph, values[index].shape)
-                                        : plugin::float_bytes(graph, index);
-    });
+    const plugin::ScratchLayout layout =
+        plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
+            return values[index].is_operand ? operand_bytes(graph, values[index].shape)
+                                            : plugin::float_bytes(graph, index);
+        });
     for (size_t i = 0; i < values.size(); ++i) {
         values[i].offset = layout.offsets[i];
     }
@@ -73,20 +92,24 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             workspace = std::max(workspace, operand_bytes(graph, values[node.inputs[0]].shape));
         } else if (node.op == BP_OP_ATTENTION) {
             const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);
-            workspace = std::max(workspace, 2 * multiprocessors * partial_bytes(Cache::padded_size(cache)));
+            workspace =
+                std::max(workspace, 2 * multiprocessors * partial_bytes(Cache::padded_size(cache)));
             counter_count = std::max<size_t>(counter_count, multiprocessors);
         } else if (node.op == BP_OP_TOP_K) {
             const size_t rows = bp_max_row_count(&out, &graph);
             workspace = std::max(workspace, rows * kMostTopKSlices * sizeof(TopKSlice));
             counter_count = std::max(counter_count, rows);
-        } else if (node.op == BP_OP_ROPE && angle_offsets.emplace(node.weights[0], scratch_bytes).second) {
+        } else if (node.op == BP_OP_ROPE &&
+                   angle_offsets.emplace(node.weights[0], scratch_bytes).second) {
             const size_t pair_count = bp_graph_weight(&graph, node.weights[0])->columns;
             scratch_bytes += round_up<size_t>(2 * sizeof(float) * pair_count * graph.max_tokens,
                                               plugin::ScratchLayout::kAlignment);
         }
     }
     workspace_offset = scratch_bytes;
-    scratch_bytes += workspace;
+    stream_offset =
+        round_up<size_t>(workspace_offset + workspace, plugin::ScratchLayout::kAlignment);
+    scratch_bytes = stream_offset + most_streamed_bytes(graph);
 }
 
 } // namespace backplane::cuda

@@ -26,6 +26,8 @@ struct Plan {
     // Room that a phase has to itself: a product's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
+    size_t stream_offset = 0; // room for the matrices that one phase streams
+
     size_t scratch_bytes = 0;
     size_t counter_count = 1; // for blocks to tell which of them is the last
 };

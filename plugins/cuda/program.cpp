@@ -23,8 +23,10 @@ size_t most_step_bytes(const bp_graph &graph) {
 // See StepArrays::query_runs.
 std::vector<uint32_t> query_runs(const bp_step &step) {
     std::vector<uint32_t> runs;
-    for (uint32_t token = 0; step.token_count > step.sequence_count && token < step.token_count; ++token) {
-        if (token == 0 || step.sequences[token] != step.sequences[token - 1] || runs.back() == kRunTokens) {
+    for (uint32_t token = 0; step.token_count > step.sequence_count && token < step.token_count;
+         ++token) {
+        if (token == 0 || step.sequences[token] != step.sequences[token - 1] ||
+            runs.back() == kRunTokens) {
             runs.insert(runs.end(), {token, 0});
         }
         ++runs.back();
@@ -46,19 +48,22 @@ bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint3
     constexpr uint64_t kDriverBytes = 64 << 20;
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
-        size_t scratch = Session::kUploadBytes;
-        estimate->host = 2 * Session::kUploadBytes;
+        size_t scratch = 0;
+        uint64_t flight = 0;
         for (const bp_graph *graph : all) {
             const Plan plan(*graph, static_cast<const Card *>(device->context)->multiprocessors());
             scratch = std::max(scratch, plan.scratch_bytes);
+            uint64_t ports_bytes = 0;
             for (const bp_array &ports : {graph->inputs, graph->outputs}) {
                 for (const uint32_t value : plugin::ports(ports)) {
-                    estimate->host += 2 * plugin::float_bytes(*graph, value);
+                    ports_bytes += plugin::float_bytes(*graph, value);
                 }
             }
+            flight = std::max(flight, ports_bytes);
         }
-        estimate->device =
-            kDriverBytes + scratch + plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
+        estimate->host = 2 * (Session::kUploadBytes + flight);
+        estimate->device = kDriverBytes + Session::kUploadBytes + scratch +
+                           plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
     });
 }
 
@@ -71,44 +76,44 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     const Context::Scope scope(session.context());
     session.reserve_scratch(plan_.scratch_bytes);
     step_arrays_ = session.allocate_zeros(most_step_bytes(graph));
-    choices_ = session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
+    choices_ =
+        session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
     counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
-    for (Flight &flight : flights_) {
-        flight.done = make_event(session.context());
-    }
 
     Assembly assembly{session, graph, plan_, weights, caches, plugin::last_top_k(graph)};
     for (const plugin::Phase &phase : plan_.phases) {
         std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
     }
     launches_ = std::move(assembly.launches);
+    can_replay_ = !assembly.streams;
     check(session.driver().cuStreamSynchronize(session.stream()), "load the weights");
 }
 
 void Program::submit(const bp_step &step) {
     const Context::Scope scope(session_.context());
-    Flight &flight = flights_[submitted_ % 2];
+    Flight &flight = flights_.emplace_back(session_.take_flight());
     const Frame frame = send_step(step, flight);
     send_inputs(step, flight);
-    if (frame.run_count == 0) {
+    if (can_replay_ && frame.run_count == 0) {
         replay(frame);
     } else {
         launch_all(frame);
     }
     fetch_outputs(step, flight);
     check(session_.driver().cuEventRecord(flight.done.get(), session_.stream()), "queue a step");
-    ++submitted_;
 }
 
 void Program::wait() {
     const Context::Scope scope(session_.context());
-    const Flight &flight = flights_[waited_++ % 2];
+    Flight &flight = flights_.front();
     check(session_.driver().cuEventSynchronize(flight.done.get()), "finish a step");
     const auto *from = reinterpret_cast<const float *>(flight.outputs.data());
     for (const std::span<float> destination : flight.destinations) {
         std::copy_n(from, destination.size(), destination.data());
         from += destination.size();
     }
+    session_.return_flight(std::move(flight));
+    flights_.pop_front();
 }
 
 // Only the page tables, which come last, change their size between steps that share a capture.
@@ -132,7 +137,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
                             .page_tables = pack(step.page_tables, page_entries),
                             .choices = choices_.pointer<int32_t>(),
                             .sequence_count = step.sequence_count};
-    check(session_.driver().cuMemcpyHtoDAsync(step_arrays_.address(), packed, bytes, session_.stream()),
+    check(session_.driver().cuMemcpyHtoDAsync(step_arrays_.address(), packed, bytes,
+                                              session_.stream()),
           "send a step");
 
     uint32_t longest_run = 0;

@@ -2,7 +2,7 @@
 // decode the launches are captured once, and replayed as one CUDA graph.
 #pragma once
 
-#include <span>
+#include <deque>
 
 #include "launches.hpp"
 
@@ -25,15 +25,6 @@ public:
     void wait();
 
 private:
-    // The host's side of one of the two steps that can be in flight.
-    struct Flight {
-        PinnedMemory arrays;
-        PinnedMemory inputs;
-        PinnedMemory outputs;
-        std::vector<std::span<float>> destinations;
-        Owned<CUevent> done;
-    };
-
     Frame send_step(const bp_step &step, Flight &flight);
     void send_inputs(const bp_step &step, Flight &flight);
     void fetch_outputs(const bp_step &step, Flight &flight);
@@ -47,13 +38,12 @@ private:
     std::vector<uint32_t> outputs_;
     uint32_t page_table_count_;
     std::vector<Launch> launches_;
+    bool can_replay_ = true;
 
     DeviceMemory step_arrays_;
     DeviceMemory choices_;
     DeviceMemory counters_;
-    std::array<Flight, 2> flights_;
-    uint64_t submitted_ = 0;
-    uint64_t waited_ = 0;
+    std::deque<Flight> flights_; // the oldest first
 
     // By the counts of tokens and selected rows. They hold addresses in the session's scratch.
     std::map<std::pair<uint32_t, uint32_t>, Owned<CUgraphExec>> captures_;

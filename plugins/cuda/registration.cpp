@@ -6,6 +6,12 @@
 namespace backplane::cuda {
 namespace {
 
+const void *extension(const char *name) {
+    static constexpr bp_streaming kStreaming{sizeof(bp_streaming),
+                                             [](const bp_device *) { return true; }};
+    return std::string_view(name) == BP_EXTENSION_STREAMING ? &kStreaming : nullptr;
+}
+
 constexpr int32_t kRank = 200; // the maker's own route
 
 std::string card_label(const Driver &driver, int ordinal) {
@@ -78,6 +84,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
+    plugin_.extension = extension;
     plugin_.shutdown = shutdown;
 }
 

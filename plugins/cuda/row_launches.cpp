@@ -35,7 +35,8 @@ Launch elementwise(Assembly &assembly, const bp_node &node) {
     const Rope rope = node.op == BP_OP_ROPE ? make_rope(assembly, node) : Rope{};
     return [=, kernel = assembly.kernel("rows", "elementwise")](const Frame &frame) {
         const ValueForms out = frame.value(node.output);
-        frame.session.launch(kernel, {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
+        frame.session.launch(kernel,
+                             {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
                              RowArguments{.step = frame.step,
                                           .op = node.op,
                                           .parameters = node.parameters,
@@ -100,8 +101,10 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
         arguments.size = fixed.gain ? fixed.size : out.width;
 
         // Eight elements a thread, in whole slabs.
-        const uint32_t threads = std::min(kMostNormThreads, round_up(divide_up(arguments.size, 8U), 64U));
-        frame.session.launch(kernel, {{out.rows, out.width / arguments.size, 1}, threads}, arguments);
+        const uint32_t threads =
+            std::min(kMostNormThreads, round_up(divide_up(arguments.size, 8U), 64U));
+        frame.session.launch(kernel, {{out.rows, out.width / arguments.size, 1}, threads},
+                             arguments);
     };
 }
 

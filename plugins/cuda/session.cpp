@@ -1,15 +1,26 @@
 #include "session.hpp"
 
+#include <algorithm>
+#include <future>
+#include <thread>
+
 namespace backplane::cuda {
 namespace {
 
 // Earlier drivers cannot capture a launch that overlaps its predecessor.
 constexpr int kOverlappingDriver = 12030;
 
+// One thread copies out of the file cache at a fraction of what the bus takes.
+constexpr uint32_t kMostReaders = 8;
+constexpr size_t kLeastReaderBytes = 1 << 20;
+
 } // namespace
 
-Session::Session(const bp_device &device, const bp_session_options & /*options*/)
-    : card_(*static_cast<Card *>(device.context)) {
+Session::Session(const bp_device &device, const bp_session_options &options)
+    : card_(*static_cast<Card *>(device.context)),
+      reader_count_(std::clamp(options.thread_count != 0 ? options.thread_count
+                                                         : std::thread::hardware_concurrency(),
+                               1U, kMostReaders)) {
     const Context::Scope scope(context());
     stream_ = make_stream(context());
     for (Staging &staging : staging_) {
@@ -28,18 +39,55 @@ DeviceMemory Session::allocate_zeros(size_t bytes) {
     return memory;
 }
 
-void Session::reserve_scratch(size_t bytes) {
-    if (bytes > scratch_.size()) {
+void Session::grow(DeviceMemory &memory, size_t bytes) {
+    if (bytes > memory.size()) {
         check(driver().cuStreamSynchronize(stream()), "finish the queued work");
-        scratch_ = allocate_zeros(bytes);
+        memory = allocate_zeros(bytes);
     }
 }
 
-void Session::upload(CUdeviceptr to, size_t bytes, const std::function<void(void *)> &read) {
+void Session::reserve_scratch(size_t bytes) {
+    grow(scratch_, bytes);
+}
+
+const DeviceMemory &Session::landing(size_t bytes) {
+    grow(landing_, std::max(bytes, kUploadBytes));
+    return landing_;
+}
+
+Flight Session::take_flight() {
+    if (idle_flights_.empty()) {
+        return {.done = make_event(context())};
+    }
+    Flight flight = std::move(idle_flights_.back());
+    idle_flights_.pop_back();
+    return flight;
+}
+
+void Session::upload(CUdeviceptr to, const bp_weight_source &source, size_t row_bytes,
+                     size_t first_row, size_t rows) {
     Staging &staging = staging_[uploads_++ % 2];
     check(driver().cuEventSynchronize(staging.copied.get()), "upload a weight");
-    read(staging.memory.reserve(context(), bytes));
-    check(driver().cuMemcpyHtoDAsync(to, staging.memory.data(), bytes, stream()), "upload a weight");
+    const size_t bytes = rows * row_bytes;
+    std::byte *buffer = staging.memory.reserve(context(), bytes);
+
+    const size_t share =
+        divide_up(rows, std::clamp<size_t>(bytes / kLeastReaderBytes, 1, reader_count_));
+    std::vector<std::future<void>> reads;
+    for (size_t row = 0; row < rows; row += share) {
+        reads.push_back(
+            std::async(row == 0 ? std::launch::deferred : std::launch::async, [=, &source] {
+                plugin::read_weight(source, (first_row + row) * row_bytes,
+                                    std::min(share, rows - row) * row_bytes,
+                                    buffer + row * row_bytes);
+            }));
+    }
+    for (std::future<void> &read : reads) {
+        read.get();
+    }
+
+    check(driver().cuMemcpyHtoDAsync(to, staging.memory.data(), bytes, stream()),
+          "upload a weight");
     check(driver().cuEventRecord(staging.copied.get(), stream()), "upload a weight");
 }
 
@@ -61,7 +109,8 @@ void Session::launch_untyped(const Kernel &kernel, const LaunchShape &shape, voi
         .hStream = stream(),
         .attrs = &overlap,
         .numAttrs = kernel.is_modern && driver().version >= kOverlappingDriver ? 1U : 0U};
-    check(driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr), "launch a kernel");
+    check(driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr),
+          "launch a kernel");
 }
 
 } // namespace backplane::cuda

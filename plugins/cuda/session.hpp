@@ -3,6 +3,7 @@
 
 #include <array>
 #include <functional>
+#include <span>
 
 #include "card.hpp"
 
@@ -22,6 +23,15 @@ struct LaunchShape {
     std::array<uint32_t, 3> grid;
     uint32_t threads;
     uint32_t shared_bytes = 0;
+};
+
+// The host's side of a step that is under way.
+struct Flight {
+    PinnedMemory arrays;
+    PinnedMemory inputs;
+    PinnedMemory outputs;
+    std::vector<std::span<float>> destinations;
+    Owned<CUevent> done;
 };
 
 // Its methods are called inside a Scope of its context.
@@ -53,10 +63,19 @@ public:
         launch_untyped(kernel, shape, &arguments);
     }
 
-    // Queues a copy of what `read` puts into a pinned buffer. There are two, so the next read
-    // overlaps this copy.
-    static constexpr size_t kUploadBytes = 8 << 20;
-    void upload(CUdeviceptr to, size_t bytes, const std::function<void(void *buffer)> &read);
+    // Queues a copy of some rows of a weight, best about kUploadBytes of them. They pass through
+    // one
+    // of two pinned buffers, so that reading the next overlaps this copy.
+    static constexpr size_t kUploadBytes = 16 << 20;
+    void upload(CUdeviceptr to, const bp_weight_source &source, size_t row_bytes, size_t first_row,
+                size_t rows);
+
+    // Room on the card for rows that are yet to be repacked.
+    const DeviceMemory &landing(size_t bytes);
+
+    // Flights are used again, by any program, since pinning memory is slow.
+    Flight take_flight();
+    void return_flight(Flight flight) { idle_flights_.push_back(std::move(flight)); }
 
 private:
     struct Staging {
@@ -64,11 +83,15 @@ private:
         Owned<CUevent> copied;
     };
 
+    void grow(DeviceMemory &memory, size_t bytes);
     void launch_untyped(const Kernel &kernel, const LaunchShape &shape, void *arguments);
 
     Card &card_;
     Owned<CUstream> stream_;
     DeviceMemory scratch_;
+    DeviceMemory landing_;
+    std::vector<Flight> idle_flights_;
+    size_t reader_count_;
     std::array<Staging, 2> staging_;
     size_t uploads_ = 0;
 };

@@ -1,6 +1,7 @@
 // A weight is uploaded when a program first shows how it is used, in the form that this use needs.
 #pragma once
 
+#include "backplane/streaming.h"
 #include "kernel_arguments.hpp"
 #include "session.hpp"
 
@@ -20,11 +21,15 @@ public:
     const float *vector();
     PackedMatrix matrix();
 
+    // Queues the upload of the matrix into matrix_bytes() of the caller's.
+    PackedMatrix load_into(CUdeviceptr tiles) const;
+
+    static bool is_streamed(const bp_weight_info &info) { return info.hints & BP_WEIGHT_STREAM; }
+    static size_t matrix_bytes(const bp_weight_info &info);
     static uint64_t device_bytes(const bp_weight_info &info);
 
 private:
-    void upload(CUdeviceptr to, uint64_t offset, size_t bytes);
-    DeviceMemory load_tiles();
+    PackedMatrix packed_at(CUdeviceptr tiles) const;
 
     Session &session_;
     bp_weight_info info_;

@@ -26,11 +26,12 @@ struct Partial {
 template <int Size>
 class WarpSoftmax {
 public:
-    BP_DEVICE void add_chunk(const AttentionArguments &args, const uint4 *queries, const uint16_t *page,
-                             uint32_t begin, uint32_t position) {
+    BP_DEVICE void add_chunk(const AttentionArguments &args, const uint4 *queries,
+                             const uint16_t *page, uint32_t begin, uint32_t position) {
         const uint32_t first_octet = begin % kPage / 8;
         const uint4 *keys = reinterpret_cast<const uint4 *>(page) +
-                            (first_octet + quad_index() / 2) * Size + quad_lane() * 8 + quad_index() % 2;
+                            (first_octet + quad_index() / 2) * Size + quad_lane() * 8 +
+                            quad_index() % 2;
         float scores[4][4] = {};
         BP_UNROLL
         for (int part = 0; part < Size / 32; ++part) {
@@ -84,7 +85,8 @@ public:
             Partial<Size> &partial = by_head[quad_index()];
             BP_UNROLL
             for (int piece = 0; piece < Size / 8; ++piece) {
-                reinterpret_cast<float2 *>(partial.weighted)[4 * piece + quad_lane()] = weighted_[piece];
+                reinterpret_cast<float2 *>(partial.weighted)[4 * piece + quad_lane()] =
+                    weighted_[piece];
             }
             if (quad_lane() == 0) {
                 partial.highest = highest_;
@@ -117,7 +119,8 @@ BP_DEVICE Merged merge(const Partial<Size> *partials, uint32_t stride, uint32_t 
     merged.total = reduce_lanes(share * own_total, Sum{});
 #pragma unroll 8
     for (uint32_t i = 0; i < count; ++i) {
-        merged.weighted += __shfl_sync(kAllLanes, share, i) * load(&partials[i * stride].weighted[element]);
+        merged.weighted +=
+            __shfl_sync(kAllLanes, share, i) * load(&partials[i * stride].weighted[element]);
     }
     return merged;
 }
@@ -149,7 +152,8 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     const CachedHead cached(args, token, head);
     const auto prefetch = [&](uint32_t at) {
         if (at / kPage * kPage < end) {
-            prefetch_range(cached.keys(at) + at / kChunk % 2 * kPage * Size, kPage * Size * sizeof(uint16_t));
+            prefetch_range(cached.keys(at) + at / kChunk % 2 * kPage * Size,
+                           kPage * Size * sizeof(uint16_t));
         }
     };
     const uint32_t warp_begin = begin + warp_index() * kChunk;
@@ -160,7 +164,9 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     auto *queries = reinterpret_cast<uint16_t *>(shared_memory);
 #pragma unroll 4
     for (uint32_t i = threadIdx.x; i < 8 * Size; i += kThreads) {
-        queries[i] = i / Size < head_count ? to_half(query_element(args, token, first_head + i / Size, i % Size)) : 0;
+        queries[i] = i / Size < head_count
+                         ? to_half(query_element(args, token, first_head + i / Size, i % Size))
+                         : 0;
     }
     if (args.keys && end == position + 1 && threadIdx.x < args.head_size) {
         store_element(args, newest_page, token, position, head, threadIdx.x);
@@ -170,7 +176,8 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     WarpSoftmax<Size> softmax;
     for (uint32_t at = warp_begin; at < end; at += kAttentionWarps * kChunk) {
         prefetch(at + kAttentionWarps * kChunk);
-        softmax.add_chunk(args, reinterpret_cast<const uint4 *>(queries), cached.keys(at), at, position);
+        softmax.add_chunk(args, reinterpret_cast<const uint4 *>(queries), cached.keys(at), at,
+                          position);
     }
     __syncthreads();
     auto *by_warp = reinterpret_cast<Partial<Size> *>(shared_memory);
@@ -178,7 +185,8 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     __syncthreads();
 
     const uint32_t team = token * gridDim.y + blockIdx.y;
-    auto *by_split = reinterpret_cast<Partial<Size> *>(args.partials) + team * gridDim.z * decode_heads(Size);
+    auto *by_split =
+        reinterpret_cast<Partial<Size> *>(args.partials) + team * gridDim.z * decode_heads(Size);
     const auto finish = [&](uint32_t i, Merged merged) {
         const uint32_t query_head = first_head + i / Size;
         if (i % Size < args.head_size) {

@@ -38,7 +38,8 @@ BP_DEVICE void mask(const AttentionArguments &args, const Query (&queries)[2], u
 
 // Turns one row's scores into weights, and rescales what that row has summed.
 template <int Pieces>
-BP_DEVICE void update_softmax(Query &query, int row, Scores &scores, float (&weighted)[1][Pieces][4]) {
+BP_DEVICE void update_softmax(Query &query, int row, Scores &scores,
+                              float (&weighted)[1][Pieces][4]) {
     float highest = query.highest;
     BP_UNROLL
     for (int i = 0; i < 2 * kPagePieces; ++i) {
@@ -64,13 +65,15 @@ BP_DEVICE void update_softmax(Query &query, int row, Scores &scores, float (&wei
 template <int Pieces>
 BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int row,
                          const float (&weighted)[1][Pieces][4]) {
-    const float factor = normalizer(args, query.head, query.highest, reduce_lanes<4>(query.total, Sum{}));
+    const float factor =
+        normalizer(args, query.head, query.highest, reduce_lanes<4>(query.total, Sum{}));
     const bool in_pairs = !args.out.floats && args.head_size % 2 == 0;
     BP_UNROLL
     for (int piece = 0; piece < Pieces; ++piece) {
         const uint32_t element = 8 * piece + 2 * quad_lane();
         const uint32_t column = query.head * args.head_size + element;
-        const float2 pair{factor * weighted[0][piece][2 * row], factor * weighted[0][piece][2 * row + 1]};
+        const float2 pair{factor * weighted[0][piece][2 * row],
+                          factor * weighted[0][piece][2 * row + 1]};
         if (!query.is_real || element >= args.head_size) {
             continue;
         }
@@ -117,7 +120,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
 
     Query queries[2] = {query_at(16 * warp_index() + quad_index()),
                         query_at(16 * warp_index() + quad_index() + 8)};
-    uint4 query_words[1][Size / 16];
+    uint4 query_words[Size / 16];
     BP_UNROLL
     for (int step = 0; step < Size / 16; ++step) {
         const auto pair = [&](const Query &query, uint32_t offset) {
@@ -125,14 +128,24 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
             return to_halves(query_element(args, query.token, query.head, element),
                              query_element(args, query.token, query.head, element + 1));
         };
-        query_words[0][step] = {pair(queries[0], 0), pair(queries[1], 0), pair(queries[0], 8),
-                                pair(queries[1], 8)};
+        query_words[step] = {pair(queries[0], 0), pair(queries[1], 0), pair(queries[0], 8),
+                             pair(queries[1], 8)};
     }
 
     float weighted[1][Size / 8][4] = {};
     for (uint32_t page = 0; page < page_count; ++page) {
+        // A fresh copy that the compiler cannot see through. ptxas 13.0 takes a register for dead
+        // once
+        // wgmma has read it, though the next page needs it again.
+        const uint32_t zero = page * (args.stage_count / (kMostStages + 1));
+        uint4 left[1][Size / 16];
+        BP_UNROLL
+        for (int step = 0; step < Size / 16; ++step) {
+            const uint4 words = query_words[step];
+            left[0][step] = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
+        }
         Scores scores = {};
-        multiply_shared(scores, query_words, ring.acquire(2 * page), Size / 8 * kCoreBytes, [] {});
+        multiply_shared(scores, left, ring.acquire(2 * page), Size / 8 * kCoreBytes, [] {});
         ring.release();
 
         if (args.soft_cap != 0) {
@@ -156,7 +169,8 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
             weights[0][step] = {to_halves(first[0], first[1]), to_halves(first[2], first[3]),
                                 to_halves(second[0], second[1]), to_halves(second[2], second[3])};
         }
-        multiply_shared(weighted, weights, ring.acquire(2 * page + 1), kPagePieces * kCoreBytes, [] {});
+        multiply_shared(weighted, weights, ring.acquire(2 * page + 1), kPagePieces * kCoreBytes,
+                        [] {});
         ring.release();
     }
     write_row(args, queries[0], 0, weighted);

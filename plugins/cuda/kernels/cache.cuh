@@ -55,7 +55,8 @@ BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uin
     const float key = rotated(args.key_rotation, token, args.keys + first, element);
     const float value = args.values[first + element];
     const uint32_t slot = position % kPage;
-    page[slot / 8 * 8 * args.padded_size + element / 8 * 64 + slot % 8 * 8 + element % 8] = to_half(key);
+    page[slot / 8 * 8 * args.padded_size + element / 8 * 64 + slot % 8 * 8 + element % 8] =
+        to_half(key);
     page[kPage * args.padded_size + element / 8 * 8 * kPage + slot / 8 * 64 + element % 8 * 8 +
          slot % 8] = to_half(value);
 }
@@ -65,7 +66,8 @@ BP_DEVICE float query_element(const AttentionArguments &args, uint32_t token, ui
                               uint32_t element) {
     const float *head = args.queries + size_t{token} * args.out.width + query_head * args.head_size;
     return element < args.head_size
-               ? clamp_to_half(kLog2E * args.scale * rotated(args.query_rotation, token, head, element))
+               ? clamp_to_half(kLog2E * args.scale *
+                               rotated(args.query_rotation, token, head, element))
                : 0;
 }
 

@@ -18,16 +18,26 @@ constexpr uint32_t kAllLanes = 0xffffffff;
 // All of a block's dynamic shared memory.
 extern __shared__ __align__(128) std::byte shared_memory[];
 
-BP_DEVICE uint32_t lane_index() { return threadIdx.x % kWarpSize; }
+BP_DEVICE uint32_t lane_index() {
+    return threadIdx.x % kWarpSize;
+}
 
 // Through a shuffle, which tells the compiler that it is the same for the whole warp.
-BP_DEVICE uint32_t warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+BP_DEVICE uint32_t warp_index() {
+    return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+}
 
 // Tensor cores see a warp as 8 quads of 4 lanes.
-BP_DEVICE uint32_t quad_index() { return lane_index() / 4; }
-BP_DEVICE uint32_t quad_lane() { return threadIdx.x % 4; }
+BP_DEVICE uint32_t quad_index() {
+    return lane_index() / 4;
+}
+BP_DEVICE uint32_t quad_lane() {
+    return threadIdx.x % 4;
+}
 
-BP_DEVICE uint32_t divide_up(uint32_t value, uint32_t unit) { return (value + unit - 1) / unit; }
+BP_DEVICE uint32_t divide_up(uint32_t value, uint32_t unit) {
+    return (value + unit - 1) / unit;
+}
 
 // From compute capability 9.0 on, a kernel starts while the one before it still runs. It lets its
 // own successor start at once, and until it has waited it may touch only weights and the step.
@@ -65,13 +75,23 @@ BP_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-BP_DEVICE half2 as_half2(uint32_t word) { return *reinterpret_cast<half2 *>(&word); }
-BP_DEVICE uint32_t as_word(half2 pair) { return *reinterpret_cast<uint32_t *>(&pair); }
-BP_DEVICE uint32_t to_halves(float low, float high) { return as_word(__floats2half2_rn(low, high)); }
+BP_DEVICE half2 as_half2(uint32_t word) {
+    return *reinterpret_cast<half2 *>(&word);
+}
+BP_DEVICE uint32_t as_word(half2 pair) {
+    return *reinterpret_cast<uint32_t *>(&pair);
+}
+BP_DEVICE uint32_t to_halves(float low, float high) {
+    return as_word(__floats2half2_rn(low, high));
+}
 
 // An infinity would spread as NaN through every sum that it enters, even with a weight of zero.
-BP_DEVICE float clamp_to_half(float x) { return fminf(fmaxf(x, -65504.0f), 65504.0f); }
-BP_DEVICE uint16_t to_half(float x) { return __half_as_ushort(__float2half_rn(clamp_to_half(x))); }
+BP_DEVICE float clamp_to_half(float x) {
+    return fminf(fmaxf(x, -65504.0f), 65504.0f);
+}
+BP_DEVICE uint16_t to_half(float x) {
+    return __half_as_ushort(__float2half_rn(clamp_to_half(x)));
+}
 
 struct Sum {
     BP_DEVICE float operator()(float a, float b) const { return a + b; }
@@ -112,12 +132,15 @@ BP_DEVICE Number reduce_block(Number x, Combine combine) {
 BP_DEVICE bool is_last_to_arrive(uint32_t *counter, uint32_t count) {
     __threadfence();
     __syncthreads();
-    const bool last = __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, count - 1) == count - 1);
+    const bool last =
+        __syncthreads_or(threadIdx.x == 0 && atomicInc(counter, count - 1) == count - 1);
     __threadfence();
     return last;
 }
 
-BP_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+BP_DEVICE float sigmoid(float x) {
+    return __fdividef(1.0f, 1.0f + __expf(-x));
+}
 
 BP_DEVICE float activate(uint32_t function, float x) {
     switch (function) {
@@ -133,7 +156,8 @@ BP_DEVICE float activate(uint32_t function, float x) {
 }
 
 // Element `index` of a head after RoPE.
-BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *head, uint32_t index) {
+BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *head,
+                        uint32_t index) {
     const uint32_t pair_count = rotation.pair_count;
     if (index >= 2 * pair_count) {
         return head[index];
@@ -142,7 +166,8 @@ BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *h
     const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
     const uint32_t distance = adjacent ? 1 : pair_count;
     const uint32_t pair = adjacent ? index / 2 : index - (second ? pair_count : 0);
-    const float2 turn = reinterpret_cast<const float2 *>(rotation.angles)[token * pair_count + pair];
+    const float2 turn =
+        reinterpret_cast<const float2 *>(rotation.angles)[token * pair_count + pair];
     const float partner = head[second ? index - distance : index + distance];
     return rotation.scale * (head[index] * turn.x + (second ? partner : -partner) * turn.y);
 }

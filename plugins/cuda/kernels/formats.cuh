@@ -140,9 +140,9 @@ template <bp_type Type, int Bits>
 struct AffineSuperSlab : QuantizedSlab<Type, Bits, 0> {
     BP_DEVICE Scaling scaling(int row, int /*pair*/) const {
         const uint32_t scales = row == 0 ? this->shared.x : this->shared.y;
-        const half2 factors = __hsub2(
-            as_half2(__byte_perm(this->own.words[this->kScaleWord], 0x64, row == 0 ? 0x4140 : 0x4342)),
-            __float2half2_rn(1024));
+        const half2 factors = __hsub2(as_half2(__byte_perm(this->own.words[this->kScaleWord], 0x64,
+                                                           row == 0 ? 0x4140 : 0x4342)),
+                                      __float2half2_rn(1024));
         return {this->half_of(scales, 0) * __low2float(factors),
                 -this->half_of(scales, 1) * __high2float(factors)};
     }

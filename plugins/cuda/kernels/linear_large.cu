@@ -28,7 +28,8 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
         BP_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
             slabs[tile].load(tiles[tile], min(slab, slab_count - 1), slab_count);
-            prefetch_range(tiles[tile] + min(slab + kPrefetchSlabs, slab_count - 1) * Slab::kSize.own,
+            prefetch_range(tiles[tile] +
+                               min(slab + kPrefetchSlabs, slab_count - 1) * Slab::kSize.own,
                            Slab::kSize.own);
         }
         __syncwarp();
@@ -81,25 +82,25 @@ __device__ __noinline__ void write_results(const Product &shared_product, const 
     const uint32_t tokens = min(kPassTokens, out.rows - first_token);
     const auto result = [&](uint32_t token, uint32_t row) {
         const float *sum = staged + token * kPitch + row;
-        return finish(product, first_token + token, first_row + row, *sum,
-                      product.gate.tiles ? sum[kRows / 2] : 0);
+        return finish(product, first_row + row, *sum, product.gate.tiles ? sum[kRows / 2] : 0);
     };
 
-    // A thread keeps its row, and has the residuals of several tokens in flight before it stores.
-    constexpr uint32_t kBatch = 8;
-    const uint32_t own_row = threadIdx.x;
-    if (out.floats && own_row < rows && first_row + own_row < out.width) {
-        float *column = out.floats + size_t{first_token} * out.width + first_row + own_row;
+    // A thread keeps its row, and has the residuals of many tokens in flight before it stores.
+    constexpr uint32_t kBatch = 16;
+    const uint32_t own_row = first_row + threadIdx.x;
+    if (out.floats && threadIdx.x < rows && own_row < out.width) {
+        float *column = out.floats + size_t{first_token} * out.width + own_row;
         for (uint32_t first = 0; first < tokens; first += kBatch) {
-            float results[kBatch];
+            float residuals[kBatch];
             BP_UNROLL
             for (uint32_t i = 0; i < kBatch; ++i) {
-                results[i] = result(min(first + i, tokens - 1), own_row);
+                residuals[i] = residual(product, first_token + min(first + i, tokens - 1), own_row);
             }
             BP_UNROLL
             for (uint32_t i = 0; i < kBatch; ++i) {
                 if (first + i < tokens) {
-                    column[size_t{first + i} * out.width] = results[i];
+                    column[size_t{first + i} * out.width] =
+                        result(first + i, threadIdx.x) + residuals[i];
                 }
             }
         }
@@ -110,10 +111,15 @@ __device__ __noinline__ void write_results(const Product &shared_product, const 
         for (uint32_t token = quad_index(); token < tokens; token += 8) {
 #pragma unroll 2
             for (uint32_t i = threadIdx.x / kWarpSize; i < rows / 8; i += kLargeWarps) {
-                const uint32_t row = i / kLanePairs * kSlabColumns + quad_lane() * 32 + i % kLanePairs * 2;
+                const uint32_t row =
+                    i / kLanePairs * kSlabColumns + quad_lane() * 32 + i % kLanePairs * 2;
                 if (first_row + row < out.width) {
+                    const auto complete = [&](uint32_t at) {
+                        return result(token, at) +
+                               residual(product, first_token + token, first_row + at);
+                    };
                     write_operand_pair(out, first_token + token, first_row + row,
-                                       {result(token, row), result(token, row + 1)});
+                                       {complete(row), complete(row + 1)});
                 }
             }
         }
@@ -138,8 +144,9 @@ BP_KERNEL(kThreads, 1) linear_large(const __grid_constant__ LinearArguments args
 
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
                               size_t{blockIdx.x} * args.slab_count * kSlabWords;
-    auto ring = make_ring<kLargeStageBytes>(args.stage_count, args.slab_count,
-                                            [=](uint32_t slab) { return operand + slab * kSlabWords; });
+    auto ring = make_ring<kLargeStageBytes>(args.stage_count, args.slab_count, [=](uint32_t slab) {
+        return operand + slab * kSlabWords;
+    });
     Sums sums = {};
     with_slab_type(matrix.type,
                    [&]<class Slab>(Slab) { multiply<Slab>(tiles, args.slab_count, ring, sums); });

@@ -13,68 +13,73 @@ struct WarpShare {
     uint32_t slab_stride;
 };
 
-// How far a warp asks for its slabs ahead of loading them.
-#define kPrefetchSlabs args.stage_count
-
 template <class Slab, int Tiles, int Octets>
+BP_DEVICE void add_slab(const LinearArguments &args, const Slab (&slabs)[Tiles], uint32_t index,
+                        float (&sums)[Tiles][Octets][4]) {
+    const uint4 *operand =
+        reinterpret_cast<const uint4 *>(args.operand) + index * (kSlabWords / 4) + lane_index();
+    BP_UNROLL
+    for (int step = 0; step < kSlabSteps; step += 2) {
+        uint4 right[Octets];
+        BP_UNROLL
+        for (int octet = 0; octet < Octets; ++octet) {
+            right[octet] = 8 * octet + quad_index() < args.tokens
+                               ? operand[octet * (kOctetWords / 4) + step / 2 * kWarpSize]
+                               : uint4{};
+        }
+        BP_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile) {
+            const uint4 first = fragment(slabs[tile], step);
+            const uint4 second = fragment(slabs[tile], step + 1);
+            BP_UNROLL
+            for (int octet = 0; octet < Octets; ++octet) {
+                multiply_add(sums[tile][octet], first, right[octet].x, right[octet].y);
+                multiply_add(sums[tile][octet], second, right[octet].z, right[octet].w);
+            }
+        }
+    }
+}
+
+// A warp has `Depth` slabs of each tile in registers or on their way there.
+template <class Slab, int Depth, int Tiles, int Octets>
 BP_DEVICE void multiply(const LinearArguments &args, const std::byte *const (&tiles)[Tiles],
                         WarpShare share, float (&sums)[Tiles][Octets][4]) {
     const uint32_t slab_count = args.slab_count;
-    const auto prefetch = [&](uint32_t slab) {
+    Slab slabs[Depth][Tiles];
+    const auto load = [&](int slot, uint32_t index) {
         BP_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
-            if (slab < slab_count) {
-                prefetch_range(tiles[tile] + slab * Slab::kSize.own, Slab::kSize.own);
-            }
-        }
-    };
-    Slab slabs[Tiles];
-    const auto load = [&](uint32_t slab) {
-        BP_UNROLL
-        for (int tile = 0; tile < Tiles; ++tile) {
-            if (slab < slab_count) {
-                slabs[tile].load(tiles[tile], slab, slab_count);
-            }
-        }
-    };
-
-    // The weights are on their way while the kernel before this one ends.
-    load(share.first_slab);
-    for (uint32_t ahead = Slab::kIsQuantized ? 1 : 0; ahead < kPrefetchSlabs; ++ahead) {
-        prefetch(share.first_slab + ahead * share.slab_stride);
-    }
-    await_previous_kernel();
-
-    for (uint32_t slab = share.first_slab; slab < slab_count; slab += share.slab_stride) {
-        if (kPrefetchSlabs) prefetch(slab + kPrefetchSlabs * share.slab_stride);
-        const uint4 *operand =
-            reinterpret_cast<const uint4 *>(args.operand) + slab * (kSlabWords / 4) + lane_index();
-        BP_UNROLL
-        for (int step = 0; step < kSlabSteps; step += 2) {
-            uint4 right[Octets];
-            BP_UNROLL
-            for (int octet = 0; octet < Octets; ++octet) {
-                right[octet] = 8 * octet + quad_index() < args.tokens
-                                   ? operand[octet * (kOctetWords / 4) + step / 2 * kWarpSize]
-                                   : uint4{};
-            }
-            BP_UNROLL
-            for (int tile = 0; tile < Tiles; ++tile) {
-                const uint4 first = fragment(slabs[tile], step);
-                const uint4 second = fragment(slabs[tile], step + 1);
-                BP_UNROLL
-                for (int octet = 0; octet < Octets; ++octet) {
-                    multiply_add(sums[tile][octet], first, right[octet].x, right[octet].y);
-                    multiply_add(sums[tile][octet], second, right[octet].z, right[octet].w);
+            if (index < slab_count) {
+                slabs[slot][tile].load(tiles[tile], index, slab_count);
+                if (!Slab::kIsQuantized && args.stage_count) {
+                    prefetch_range(tiles[tile] + index * Slab::kSize.own, Slab::kSize.own);
                 }
             }
         }
-        load(slab + share.slab_stride);
+    };
+
+    // The first weights arrive while the kernel before this one ends.
+    BP_UNROLL
+    for (int slot = 0; slot < Depth; ++slot) {
+        load(slot, share.first_slab + slot * share.slab_stride);
+    }
+    await_previous_kernel();
+
+    for (uint32_t first = share.first_slab; first < slab_count;
+         first += Depth * share.slab_stride) {
+        BP_UNROLL
+        for (int slot = 0; slot < Depth; ++slot) {
+            const uint32_t index = first + slot * share.slab_stride;
+            if (index < slab_count) {
+                add_slab(args, slabs[slot], index, sums);
+                load(slot, index + Depth * share.slab_stride);
+            }
+        }
     }
 }
 
 // Shared memory: [warp][token][row] floats.
-template <int Tiles, int Octets>
+template <int Depth, int Tiles, int Octets>
 BP_DEVICE void linear_small(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     release_next_kernel();
@@ -92,7 +97,8 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
     float sums[Tiles][Octets][4] = {};
     with_slab_type(matrix.type, [&]<class Slab>(Slab) {
-        multiply<Slab>(args, tiles, {warp < team_size ? warp : warp - team_size, team_size}, sums);
+        multiply<Slab, Depth>(args, tiles, {warp < team_size ? warp : warp - team_size, team_size},
+                              sums);
     });
 
     auto *by_warp = reinterpret_cast<float *>(shared_memory);
@@ -120,8 +126,9 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
         const uint32_t token = i / kRows;
         const uint32_t row = block * kRows + i % kRows;
         if (row < product.out.width) {
+            const float before = residual(product, token, row);
             const float gate = product.gate.tiles ? team_sum(team_size) : 0;
-            write(product.out, token, row, finish(product, token, row, team_sum(0), gate));
+            write(product.out, token, row, before + finish(product, row, team_sum(0), gate));
         }
     }
 }
@@ -130,15 +137,16 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
 // Named for their rows and tokens. Two blocks of the first two fit a multiprocessor, so that the
 // next kernel's can wait there with its weights loaded.
-#define BP_LINEAR_SMALL(name, tiles, octets, blocks)                                               \
+#define BP_LINEAR_SMALL(name, depth, tiles, octets, blocks)                                        \
     BP_KERNEL(kMostSmallWarps *kWarpSize, blocks)                                                  \
     name(const __grid_constant__ LinearArguments args) {                                           \
-        linear_small<tiles, octets>(args);                                                         \
+        linear_small<depth, tiles, octets>(args);                                                  \
     }
 
-BP_LINEAR_SMALL(linear_16x8, 1, 1, 2)
-BP_LINEAR_SMALL(linear_32x8, 2, 1, 2)
-BP_LINEAR_SMALL(linear_32x16, 2, 2, 1)
-BP_LINEAR_SMALL(linear_32x32, 2, 4, 1)
+BP_LINEAR_SMALL(linear_16x8, 2, 1, 1, 2)
+BP_LINEAR_SMALL(linear_16x8s, 1, 1, 1, 2)
+BP_LINEAR_SMALL(linear_32x8, 1, 2, 1, 2)
+BP_LINEAR_SMALL(linear_32x16, 2, 2, 2, 1)
+BP_LINEAR_SMALL(linear_32x32, 1, 2, 4, 1)
 
 } // namespace backplane::cuda

@@ -20,8 +20,8 @@ BP_DEVICE const std::byte *tile_at(const PackedMatrix &matrix, uint32_t rows, ui
     return matrix.tiles + size_t{min(index, (rows - 1) / kTileRows)} * matrix.tile_bytes;
 }
 
-// Bias, activation and residual, in the order of plugin::Projection.
-BP_DEVICE float finish(const Product &product, uint32_t token, uint32_t row, float sum, float gate) {
+// Bias and activation: all of plugin::Projection but its residual.
+BP_DEVICE float finish(const Product &product, uint32_t row, float sum, float gate) {
     if (product.main.bias) {
         sum += __ldg(product.main.bias + row);
     }
@@ -31,7 +31,12 @@ BP_DEVICE float finish(const Product &product, uint32_t token, uint32_t row, flo
     } else {
         sum = activate(product.activation, sum);
     }
-    return product.residual ? sum + product.residual[size_t{token} * product.out.width + row] : sum;
+    return sum;
+}
+
+// Apart from the rest, so that it can be asked for early.
+BP_DEVICE float residual(const Product &product, uint32_t token, uint32_t row) {
+    return product.residual ? product.residual[size_t{token} * product.out.width + row] : 0;
 }
 
 } // namespace backplane::cuda

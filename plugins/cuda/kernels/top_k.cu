@@ -13,7 +13,9 @@ BP_DEVICE Key make_key(float value, uint32_t index) {
     return Key{bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | ~index;
 }
 
-BP_DEVICE uint32_t index_of(Key key) { return ~static_cast<uint32_t>(key); }
+BP_DEVICE uint32_t index_of(Key key) {
+    return ~static_cast<uint32_t>(key);
+}
 
 BP_DEVICE float value_of(Key key) {
     const auto ordered = static_cast<uint32_t>(key >> 32);
@@ -47,7 +49,8 @@ BP_KERNEL(kRowThreads, 1) top_k(const __grid_constant__ TopKArguments args) {
     const uint32_t row = blockIdx.x;
     const uint32_t slice_count = gridDim.y;
     const auto begin = static_cast<uint32_t>(uint64_t{args.width} * blockIdx.y / slice_count);
-    const auto size = static_cast<uint32_t>(uint64_t{args.width} * (blockIdx.y + 1) / slice_count) - begin;
+    const auto size =
+        static_cast<uint32_t>(uint64_t{args.width} * (blockIdx.y + 1) / slice_count) - begin;
     const float *in = args.in + size_t{row} * args.width + begin;
     TopKSlice *slices = args.slices + row * slice_count;
 

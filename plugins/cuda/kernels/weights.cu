@@ -19,9 +19,11 @@ public:
         case BP_TYPE_Q4_1:
             return bp_small_quant(block<bp_block_q4_1>().nibbles, nullptr, i);
         case BP_TYPE_Q5_0:
-            return bp_small_quant(block<bp_block_q5_0>().nibbles, block<bp_block_q5_0>().fifth_bits, i);
+            return bp_small_quant(block<bp_block_q5_0>().nibbles, block<bp_block_q5_0>().fifth_bits,
+                                  i);
         case BP_TYPE_Q5_1:
-            return bp_small_quant(block<bp_block_q5_1>().nibbles, block<bp_block_q5_1>().fifth_bits, i);
+            return bp_small_quant(block<bp_block_q5_1>().nibbles, block<bp_block_q5_1>().fifth_bits,
+                                  i);
         case BP_TYPE_Q8_0:
             return block<bp_block_q8_0>().quants[i] + 128;
         case BP_TYPE_Q4_K:
@@ -106,7 +108,8 @@ BP_DEVICE void pack_quantized(const RepackArguments &args, uint32_t row, uint32_
         for (int index = 0; index < count; ++index) {
             uint32_t bits = 0;
             for (int i = 0; i < 2 * pairs; ++i) {
-                const uint32_t field = source.quant(2 * pairs * index + i) >> first & ((1 << count) - 1);
+                const uint32_t field =
+                    source.quant(2 * pairs * index + i) >> first & ((1 << count) - 1);
                 bits |= field << (i / 2 * count + i % 2 * 16);
             }
             *reinterpret_cast<uint32_t *>(word(first_word + lower * count + index)) = bits;
@@ -136,7 +139,8 @@ template <class Slab>
 BP_DEVICE void pack_floats(const RepackArguments &args, uint32_t row, uint32_t column,
                            std::byte *tile) {
     constexpr uint32_t kRowHalves = Slab::kWords; // two rows of 16-bit pieces in kWords words
-    const auto *source = reinterpret_cast<const uint16_t *>(args.source + size_t{row} * args.row_bytes);
+    const auto *source =
+        reinterpret_cast<const uint16_t *>(args.source + size_t{row} * args.row_bytes);
     const uint32_t first = column / 32 * kRowHalves;
     const uint32_t lane = row % 8 * 4 + column / 32 % 4;
     std::byte *slab = tile + column / kSlabColumns * Slab::kSize.own;

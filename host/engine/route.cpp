@@ -1,0 +1,95 @@
+#include "route.hpp"
+
+#include <algorithm>
+
+#include "backplane/helpers.h"
+
+namespace backplane {
+
+Route::Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs)
+    : graph_(graph), parts_(parts), programs_(std::move(programs)) {
+    std::vector<uint32_t> reads_left(graph_.values.size());
+    for (const Part &part : parts_) {
+        for (const uint32_t input : part.inputs) {
+            ++reads_left[input];
+        }
+    }
+
+    value_buffers_.assign(reads_left.size(), BP_NONE);
+    std::vector<uint32_t> unused;
+    for (const Part &part : parts_) {
+        for (const uint32_t output : part.outputs) {
+            if (reads_left[output] == 0) {
+                continue;
+            }
+            if (unused.empty()) {
+                unused.push_back(static_cast<uint32_t>(buffers_.size()));
+                buffers_.emplace_back();
+            }
+            value_buffers_[output] = unused.back();
+            unused.pop_back();
+        }
+        for (const uint32_t input : part.inputs) {
+            if (--reads_left[input] == 0) {
+                unused.push_back(value_buffers_[input]);
+            }
+        }
+    }
+}
+
+void Route::submit(const bp_step &step) {
+    for (size_t index = 0; index + 1 < programs_.size(); ++index) {
+        submit_part(index, step);
+        programs_[index].wait();
+
+        // The model's outputs that a later part also reads went to a buffer.
+        for (size_t port = 0; port < graph_.outputs.size(); ++port) {
+            const uint32_t value = graph_.outputs[port];
+            if (value_buffers_[value] != BP_NONE &&
+                std::ranges::count(parts_[index].outputs, value) != 0) {
+                std::copy_n(buffers_[value_buffers_[value]].data(),
+                            size_t{step.output_rows[port]} * graph_.values[value].width,
+                            step.outputs[port]);
+            }
+        }
+    }
+    submit_part(programs_.size() - 1, step);
+}
+
+void Route::wait() {
+    programs_.back().wait();
+}
+
+void Route::submit_part(size_t index, const bp_step &step) {
+    const Part &part = parts_[index];
+
+    std::vector<const float *> inputs;
+    inputs.reserve(part.inputs.size());
+    for (const uint32_t value : part.inputs) {
+        inputs.push_back(buffers_[value_buffers_[value]].data());
+    }
+
+    std::vector<float *> outputs;
+    std::vector<uint32_t> output_rows;
+    for (const uint32_t value : part.outputs) {
+        if (value_buffers_[value] == BP_NONE) {
+            const auto port = std::ranges::find(graph_.outputs, value) - graph_.outputs.begin();
+            outputs.push_back(step.outputs[port]);
+            output_rows.push_back(step.output_rows[port]);
+        } else {
+            const uint32_t rows = bp_row_count(&graph_.values[value], &step);
+            std::vector<float> &buffer = buffers_[value_buffers_[value]];
+            buffer.resize(std::max(buffer.size(), size_t{rows} * graph_.values[value].width));
+            outputs.push_back(buffer.data());
+            output_rows.push_back(rows);
+        }
+    }
+
+    bp_step own = step;
+    own.inputs = inputs.data();
+    own.outputs = outputs.data();
+    own.output_rows = output_rows.data();
+    programs_[index].submit(own);
+}
+
+} // namespace backplane

@@ -1,0 +1,32 @@
+// One way through a graph: its parts, compiled, and the buffers between them.
+#pragma once
+
+#include "partition.hpp"
+#include "session.hpp"
+
+namespace backplane {
+
+class Route {
+public:
+    // `programs` runs parallel to `parts`.
+    Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs);
+
+    // `step` has the whole graph's outputs, and no inputs. Only the last part runs on after the
+    // call, so a token can name the previous choice only where there is just one.
+    void submit(const bp_step &step);
+    void wait();
+
+private:
+    void submit_part(size_t index, const bp_step &step);
+
+    const Graph &graph_;
+    std::span<const Part> parts_;
+
+    // Values that cross between parts share these, when they are not needed at the same time.
+    std::vector<std::vector<float>> buffers_;
+    std::vector<uint32_t> value_buffers_; // BP_NONE for a value that does not cross
+
+    std::vector<Program> programs_;
+};
+
+} // namespace backplane

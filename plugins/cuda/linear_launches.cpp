@@ -4,11 +4,6 @@
 namespace backplane::cuda {
 namespace {
 
-int tune(const char *name, int fallback) {
-    const char *v = getenv(name);
-    return v ? atoi(v) : fallback;
-}
-
 // A matrix with its bias. One that is streamed has no tiles until a step brings them.
 struct Factor {
     PackedMatrix packed{};
@@ -28,8 +23,7 @@ public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
           normalize_(make_normalizer(assembly, fused.norm)),
-          narrow_(
-              assembly.kernel("linear_small", tune("SHALLOW", 0) ? "linear_16x8s" : "linear_16x8")),
+          narrow_(assembly.kernel("linear_small", "linear_16x8")),
           small_{assembly.kernel("linear_small", "linear_32x8"),
                  assembly.kernel("linear_small", "linear_32x16"),
                  assembly.kernel("linear_small", "linear_32x32")},
@@ -104,24 +98,20 @@ private:
     }
 
     void launch_small(Session &session, LinearArguments &arguments) const {
-        // Two tiles share their loads of the operand, unless that leaves multiprocessors idle.
-        const uint32_t multiprocessors = session.card().multiprocessors();
+        // Two tiles share their loads of the operand, unless that leaves multiprocessors short of
+        // work.
+        const uint32_t room = 2 * session.card().multiprocessors(); // for blocks of the most warps
         const bool narrow =
-            arguments.tokens <= 8 && deal_rows(arguments, 2 * kTileRows, 2 * kTileRows) <
-                                         multiprocessors * tune("NARROW", 120) / 100;
+            arguments.tokens <= 8 && deal_rows(arguments, kTileRows, kTileRows) <= room;
         const uint32_t rows = narrow ? kTileRows : 2 * kTileRows;
         const uint32_t blocks = deal_rows(arguments, rows, rows);
 
-        uint32_t warps = std::min(kMostSmallWarps, 2 * arguments.slab_count);
-        if (blocks > multiprocessors * tune("W8", 200) / 100) {
-            warps = std::min(warps, 8U);
-        }
-        if (blocks > multiprocessors * tune("W4", 100000) / 100) {
-            warps = std::min(warps, 4U);
-        }
+        // With blocks to spare, smaller ones overlap each other's start and end.
+        const uint32_t warps = std::min(blocks > room ? kMostSmallWarps / 2 : kMostSmallWarps,
+                                        2 * arguments.slab_count);
         const Kernel &kernel =
             narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)];
-        arguments.stage_count = tune("PF", 1);
+
         session.launch(kernel,
                        {{blocks, 1, 1},
                         warps * kWarpSize,

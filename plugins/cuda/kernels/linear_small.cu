@@ -40,46 +40,30 @@ BP_DEVICE void add_slab(const LinearArguments &args, const Slab (&slabs)[Tiles],
     }
 }
 
-// A warp has `Depth` slabs of each tile in registers or on their way there.
-template <class Slab, int Depth, int Tiles, int Octets>
+// The many warps keep enough loads in flight. Prefetching further ahead only slows them.
+template <class Slab, int Tiles, int Octets>
 BP_DEVICE void multiply(const LinearArguments &args, const std::byte *const (&tiles)[Tiles],
                         WarpShare share, float (&sums)[Tiles][Octets][4]) {
-    const uint32_t slab_count = args.slab_count;
-    Slab slabs[Depth][Tiles];
-    const auto load = [&](int slot, uint32_t index) {
+    Slab slabs[Tiles];
+    const auto load = [&](uint32_t index) {
         BP_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
-            if (index < slab_count) {
-                slabs[slot][tile].load(tiles[tile], index, slab_count);
-                if (!Slab::kIsQuantized && args.stage_count) {
-                    prefetch_range(tiles[tile] + index * Slab::kSize.own, Slab::kSize.own);
-                }
+            if (index < args.slab_count) {
+                slabs[tile].load(tiles[tile], index, args.slab_count);
             }
         }
     };
 
-    // The first weights arrive while the kernel before this one ends.
-    BP_UNROLL
-    for (int slot = 0; slot < Depth; ++slot) {
-        load(slot, share.first_slab + slot * share.slab_stride);
-    }
+    load(share.first_slab); // these arrive while the kernel before this one ends
     await_previous_kernel();
-
-    for (uint32_t first = share.first_slab; first < slab_count;
-         first += Depth * share.slab_stride) {
-        BP_UNROLL
-        for (int slot = 0; slot < Depth; ++slot) {
-            const uint32_t index = first + slot * share.slab_stride;
-            if (index < slab_count) {
-                add_slab(args, slabs[slot], index, sums);
-                load(slot, index + Depth * share.slab_stride);
-            }
-        }
+    for (uint32_t index = share.first_slab; index < args.slab_count; index += share.slab_stride) {
+        add_slab(args, slabs, index, sums);
+        load(index + share.slab_stride);
     }
 }
 
 // Shared memory: [warp][token][row] floats.
-template <int Depth, int Tiles, int Octets>
+template <int Tiles, int Octets>
 BP_DEVICE void linear_small(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     release_next_kernel();
@@ -97,8 +81,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
     float sums[Tiles][Octets][4] = {};
     with_slab_type(matrix.type, [&]<class Slab>(Slab) {
-        multiply<Slab, Depth>(args, tiles, {warp < team_size ? warp : warp - team_size, team_size},
-                              sums);
+        multiply<Slab>(args, tiles, {warp < team_size ? warp : warp - team_size, team_size}, sums);
     });
 
     auto *by_warp = reinterpret_cast<float *>(shared_memory);
@@ -137,16 +120,15 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
 // Named for their rows and tokens. Two blocks of the first two fit a multiprocessor, so that the
 // next kernel's can wait there with its weights loaded.
-#define BP_LINEAR_SMALL(name, depth, tiles, octets, blocks)                                        \
+#define BP_LINEAR_SMALL(name, tiles, octets, blocks)                                               \
     BP_KERNEL(kMostSmallWarps *kWarpSize, blocks)                                                  \
     name(const __grid_constant__ LinearArguments args) {                                           \
-        linear_small<depth, tiles, octets>(args);                                                  \
+        linear_small<tiles, octets>(args);                                                         \
     }
 
-BP_LINEAR_SMALL(linear_16x8, 2, 1, 1, 2)
-BP_LINEAR_SMALL(linear_16x8s, 1, 1, 1, 2)
-BP_LINEAR_SMALL(linear_32x8, 1, 2, 1, 2)
-BP_LINEAR_SMALL(linear_32x16, 2, 2, 2, 1)
-BP_LINEAR_SMALL(linear_32x32, 1, 2, 4, 1)
+BP_LINEAR_SMALL(linear_16x8, 1, 1, 2)
+BP_LINEAR_SMALL(linear_32x8, 2, 1, 2)
+BP_LINEAR_SMALL(linear_32x16, 2, 2, 1)
+BP_LINEAR_SMALL(linear_32x32, 2, 4, 1)
 
 } // namespace backplane::cuda

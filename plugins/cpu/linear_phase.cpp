@@ -8,7 +8,10 @@ namespace backplane::cpu {
 namespace {
 
 // A block's activations should stay in the L2 cache while the strips pass, and its sums in the L1.
+// Fewer than the least would unpack the weights too often.
 constexpr uint32_t kMostBlockTokens = 128;
+constexpr uint32_t kLeastBlockTokens = 64;
+constexpr uint32_t kBlockActivations = 1 << 19;
 
 // Up to here each worker prepares the input for itself, which costs less than meeting again.
 constexpr uint32_t kMostPrivateTokens = 4;
@@ -62,7 +65,8 @@ public:
         const Activations all = prepare_input(in, workspace, worker);
 
         // Equal blocks, in whole register tiles.
-        const uint32_t block_count = divide_up(in.rows, kMostBlockTokens);
+        const uint32_t block_count = divide_up(
+            in.rows, std::clamp(kBlockActivations / columns_, kLeastBlockTokens, kMostBlockTokens));
         const uint32_t block_tokens = round_up(divide_up(in.rows, block_count), 8U);
         worker.share(divide_up(in.rows, block_tokens) * strip_count_, [&](uint32_t task) {
             const uint32_t first_token = task / strip_count_ * block_tokens;

@@ -48,6 +48,19 @@ std::vector<Device> default_devices(const Registry &registry) {
     return devices;
 }
 
+// The verdicts of the plugins that gave no device, but for CPU variants, which are named after the
+// CPU's family.
+std::string reasons_for_no_gpu(const Registry &registry) {
+    const std::string cpu_family = lower_case(best_cpu(registry).info.family);
+    std::string reasons;
+    for (const auto &plugin : registry.plugins()) {
+        if (plugin->devices().empty() && !lower_case(plugin->name()).starts_with(cpu_family)) {
+            reasons += fmt::format(" ({}: {})", plugin->name(), plugin->verdict().text());
+        }
+    }
+    return reasons;
+}
+
 std::vector<Device> best_gpus(const Registry &registry) {
     for (const uint32_t kind : {BP_KIND_GPU, BP_KIND_INTEGRATED}) {
         auto devices = devices_where(registry, [&](const Device &device) {
@@ -57,8 +70,9 @@ std::vector<Device> best_gpus(const Registry &registry) {
             return devices;
         }
     }
-    throw std::runtime_error("--device gpu: no plugin offers a GPU; --list-devices gives the "
-                             "reasons, and --device none runs on the CPU");
+    throw std::runtime_error(
+        fmt::format("--device gpu: no plugin offers a GPU{}; --device none runs on the CPU",
+                    reasons_for_no_gpu(registry)));
 }
 
 [[noreturn]] void throw_no_such_device(const Registry &registry, const std::string &word) {

@@ -1,1 +1,4 @@
 add_subdirectory(cpu)
+if(TARGET cuda)
+    add_subdirectory(cuda)
+endif()

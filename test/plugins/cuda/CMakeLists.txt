@@ -1,0 +1,20 @@
+find_package(CUDAToolkit REQUIRED)
+
+add_library(mock-cuda SHARED mock_driver.cpp)
+target_include_directories(mock-cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(mock-cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(mock-cuda PRIVATE -O0 -U_FORTIFY_SOURCE)
+set_target_properties(mock-cuda PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib/mock-cuda")
+
+backplane_add_test(cuda
+    SOURCES loader_test.cpp running_test.cpp "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
+    LIBRARIES backplane_registry backplane_tiny_model nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
+    DEPENDS host cpu-baseline cuda mock-cuda)
+target_include_directories(test-cuda PRIVATE "${PROJECT_SOURCE_DIR}/plugins")
+
+find_file(BACKPLANE_CUDA_STUB libcuda.so NO_DEFAULT_PATH
+    PATHS "${CUDAToolkit_LIBRARY_DIR}/stubs" "${CUDAToolkit_BIN_DIR}/../lib64/stubs")
+mark_as_advanced(BACKPLANE_CUDA_STUB)
+set_source_files_properties(loader_test.cpp PROPERTIES COMPILE_DEFINITIONS
+    "BACKPLANE_CUDA_STUB=\"${BACKPLANE_CUDA_STUB}\";BACKPLANE_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR}")

@@ -19,6 +19,7 @@ add_executable(host
     bench.cpp
     engine_flags.cpp
     perplexity.cpp
+    profiler.cpp
     run.cpp
     sampling_flags.cpp
     version.cpp)

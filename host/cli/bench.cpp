@@ -177,6 +177,7 @@ void bench_command(CommandLine &line) {
     if (flags.common.json) {
         print_json(rows);
     }
+    running.finish();
 }
 
 } // namespace backplane

@@ -18,6 +18,11 @@ bool is_positional(const Option &option) {
     return !option.names.starts_with('-');
 }
 
+// Such a value, written "[=FILE]", can only follow an equals sign. Without one it is empty.
+bool has_optional_value(const Option &option) {
+    return option.value_name.starts_with("[=");
+}
+
 // CLI11 takes no long option with one dash, so it knows -ngl as --ngl.
 std::string cli11_spelling(const std::string &name) {
     const bool is_long_with_one_dash = name.size() > 2 && name[0] == '-' && name[1] != '-';
@@ -53,10 +58,12 @@ std::vector<std::string> respell(const std::vector<std::string> &arguments,
                                  const std::vector<Option> &options) {
     std::vector<std::string> known = {"-h", "--help"};
     std::map<std::string, bool> takes_value;
+    std::map<std::string, bool> may_omit_value;
     for (const Option &option : options) {
         for (const std::string &name : split_list(option.names, ',')) {
             known.push_back(name);
             takes_value[name] = !option.value_name.empty();
+            may_omit_value[name] = has_optional_value(option);
         }
     }
 
@@ -83,6 +90,8 @@ std::vector<std::string> respell(const std::vector<std::string> &arguments,
                 throw UsageError(fmt::format("{} takes no value; leave out the '='", name));
             }
             respelled.push_back(word->substr(name.size() + 1));
+        } else if (may_omit_value[name]) {
+            respelled.emplace_back();
         } else if (takes_value[name]) {
             if (++word == arguments.end()) {
                 throw UsageError(fmt::format("{} needs a value after it", name));
@@ -103,7 +112,7 @@ std::string help_text(const std::string &name, const std::string &summary,
         if (is_positional(option)) {
             usage += " " + label;
         } else {
-            label += " " + option.value_name;
+            label += (has_optional_value(option) ? "" : " ") + option.value_name;
         }
         table += fmt::format("  {:<30} {}\n", label, option.help);
     }

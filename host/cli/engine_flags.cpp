@@ -25,11 +25,22 @@ std::vector<Device> devices_for(const Registry &registry, const std::string &dev
 
 } // namespace
 
-RunningModel::RunningModel(const Model &model, const CommonOptions &common,
-                           const std::string &device_text, const EngineOptions &options)
-    : registry_(common.open_registry(device_text)),
-      engine_(model, devices_for(registry_, device_text, options.split), options) {
-    log_info(engine_.summary());
+RunningModel::RunningModel(const Model &model, const EngineFlags &flags,
+                           const EngineOptions &options)
+    : profiler_(flags.profile), registry_(flags.common.open_registry(flags.device_text)),
+      devices_(devices_for(registry_, flags.device_text, options.split)), threads_(options.threads),
+      engine_(std::in_place, model, devices_, options) {
+    log_info(engine_->summary());
+    if (profiler_) {
+        engine_->start_profile(profiler_->profile());
+    }
+}
+
+void RunningModel::finish() {
+    engine_.reset();
+    if (profiler_) {
+        profiler_->report(devices_, threads_);
+    }
 }
 
 EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
@@ -63,6 +74,8 @@ EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
                       }
                   }
               }});
+    line.option("--profile", "[=FILE]", profile,
+                "Show where the time went; FILE gets a trace for Perfetto");
     line.add({"-fa,--flash-attn", "on", "Accepted; attention is always fused",
               [](const std::string &text) {
                   if (text != "on" && text != "auto" && text != "1") {
@@ -83,7 +96,7 @@ RunningModel EngineFlags::start(const Model &loaded) const {
         throw UsageError(
             fmt::format("{} threads are more than the limit of {}", chosen.threads, most_threads));
     }
-    return {loaded, common, device_text, chosen};
+    return {loaded, *this, chosen};
 }
 
 } // namespace backplane

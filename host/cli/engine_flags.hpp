@@ -4,20 +4,28 @@
 #include "common_options.hpp"
 #include "engine.hpp"
 #include "model_options.hpp"
+#include "profiler.hpp"
 
 namespace backplane {
+
+struct EngineFlags;
 
 // A model at work, with the plugins that must outlive it.
 class RunningModel {
 public:
-    RunningModel(const Model &model, const CommonOptions &common, const std::string &device_text,
-                 const EngineOptions &options);
+    RunningModel(const Model &model, const EngineFlags &flags, const EngineOptions &options);
 
-    Engine &engine() { return engine_; }
+    Engine &engine() { return *engine_; }
+
+    // Unloads the model, and reports the profile if one was asked for.
+    void finish();
 
 private:
+    std::optional<Profiler> profiler_;
     Registry registry_;
-    Engine engine_;
+    std::vector<Device> devices_;
+    uint32_t threads_;
+    std::optional<Engine> engine_;
 };
 
 struct EngineFlags {
@@ -30,6 +38,7 @@ struct EngineFlags {
     ModelOptions model;
     EngineOptions options; // a command adds what it needs before it starts
     std::string device_text;
+    std::optional<std::filesystem::path> profile; // empty for no trace
 };
 
 } // namespace backplane

@@ -95,6 +95,7 @@ void perplexity_command(CommandLine &line) {
         fmt::print("perplexity {:.4f} over {} tokens in {} chunks of {}\n", score.perplexity(),
                    score.count, chunk_count, context);
     }
+    running.finish();
 }
 
 } // namespace backplane

@@ -139,6 +139,7 @@ void run_command(CommandLine &line) {
         log_warning(fmt::format("stopped, since the context of {} tokens is full",
                                 running.engine().context()));
     }
+    running.finish();
 }
 
 } // namespace backplane

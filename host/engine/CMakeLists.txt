@@ -2,6 +2,7 @@ backplane_add_library(engine
     architectures/architectures.cpp
     architectures/gpt2.cpp
     architectures/llama.cpp
+    device_limits.cpp
     engine.cpp
     generation.cpp
     model_graph.cpp
@@ -9,6 +10,8 @@ backplane_add_library(engine
     pipeline.cpp
     placement.cpp
     prediction.cpp
+    profile.cpp
+    profile_table.cpp
     route.cpp
     sampler.cpp
     sequences.cpp)

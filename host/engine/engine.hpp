@@ -33,6 +33,9 @@ public:
     // One line with the devices, their layers and the context.
     std::string summary() const;
 
+    // Tells `profile` of all later steps. None may be in flight.
+    void start_profile(Profile &profile) { pipeline_.start_profile(profile); }
+
     uint32_t length(uint32_t sequence) const { return sequences_.length(sequence); }
     void truncate(uint32_t sequence, uint32_t length);
 

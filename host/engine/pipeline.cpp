@@ -91,6 +91,13 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
     }
 }
 
+void Pipeline::start_profile(Profile &profile) {
+    resident_->start_profile(profile);
+    if (streaming_) {
+        streaming_->start_profile(profile);
+    }
+}
+
 void Pipeline::submit(const bp_step &step) {
     const bool streams = streaming_ && step.token_count >= placement_.stream_from;
     Route &route = streams ? *streaming_ : *resident_;

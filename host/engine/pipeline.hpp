@@ -27,6 +27,8 @@ public:
     void submit(const bp_step &step);
     void wait();
 
+    void start_profile(Profile &profile);
+
 private:
     // What one device holds. The lists run parallel to the graph's tables.
     struct Residence {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backplane/helpers.h"
+#include "profile.hpp"
 
 namespace backplane {
 
@@ -37,10 +38,20 @@ Route::Route(const Graph &graph, std::span<const Part> parts, std::vector<Progra
     }
 }
 
+void Route::start_profile(Profile &profile) {
+    for (Program &program : programs_) {
+        program.start_profile();
+    }
+    profile_ = &profile;
+}
+
 void Route::submit(const bp_step &step) {
+    if (profile_) {
+        profile_->note_step(step);
+    }
     for (size_t index = 0; index + 1 < programs_.size(); ++index) {
         submit_part(index, step);
-        programs_[index].wait();
+        wait_for_part(index);
 
         // The model's outputs that a later part also reads went to a buffer.
         for (size_t port = 0; port < graph_.outputs.size(); ++port) {
@@ -57,7 +68,14 @@ void Route::submit(const bp_step &step) {
 }
 
 void Route::wait() {
-    programs_.back().wait();
+    wait_for_part(programs_.size() - 1);
+}
+
+void Route::wait_for_part(size_t index) {
+    programs_[index].wait();
+    if (profile_) {
+        profile_->note_wait(parts_[index], programs_[index].spans());
+    }
 }
 
 void Route::submit_part(size_t index, const bp_step &step) {
@@ -89,6 +107,9 @@ void Route::submit_part(size_t index, const bp_step &step) {
     own.inputs = inputs.data();
     own.outputs = outputs.data();
     own.output_rows = output_rows.data();
+    if (profile_) {
+        profile_->note_submit(part);
+    }
     programs_[index].submit(own);
 }
 

@@ -6,6 +6,8 @@
 
 namespace backplane {
 
+class Profile;
+
 class Route {
 public:
     // `programs` runs parallel to `parts`.
@@ -16,8 +18,12 @@ public:
     void submit(const bp_step &step);
     void wait();
 
+    // Tells `profile` of all later steps.
+    void start_profile(Profile &profile);
+
 private:
     void submit_part(size_t index, const bp_step &step);
+    void wait_for_part(size_t index);
 
     const Graph &graph_;
     std::span<const Part> parts_;
@@ -27,6 +33,7 @@ private:
     std::vector<uint32_t> value_buffers_; // BP_NONE for a value that does not cross
 
     std::vector<Program> programs_;
+    Profile *profile_ = nullptr;
 };
 
 } // namespace backplane

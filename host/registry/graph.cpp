@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "backplane/names.h"
+
 namespace backplane {
 namespace {
 
@@ -55,29 +57,7 @@ bp_graph Graph::view() const {
 }
 
 std::string_view operation_name(uint32_t op) {
-    constexpr std::pair<uint32_t, std::string_view> names[] = {
-        {BP_OP_EMBED, "embed"},
-        {BP_OP_SELECT_ROWS, "select_rows"},
-        {BP_OP_SLICE, "slice"},
-        {BP_OP_ADD, "add"},
-        {BP_OP_MULTIPLY, "multiply"},
-        {BP_OP_SCALE, "scale"},
-        {BP_OP_SOFT_CAP, "soft_cap"},
-        {BP_OP_RMS_NORM, "rms_norm"},
-        {BP_OP_LAYER_NORM, "layer_norm"},
-        {BP_OP_MATMUL, "matmul"},
-        {BP_OP_ACTIVATION, "activation"},
-        {BP_OP_GATED_ACTIVATION, "gated_activation"},
-        {BP_OP_ROPE, "rope"},
-        {BP_OP_ATTENTION, "attention"},
-        {BP_OP_TOP_K, "top_k"},
-    };
-    for (const auto &[known, name] : names) {
-        if (known == op) {
-            return name;
-        }
-    }
-    return "unknown";
+    return bp_operation_name(op);
 }
 
 // ---- Tables ------------------------------------------------------------------------------------

@@ -1,5 +1,6 @@
 #include "session.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -109,6 +110,25 @@ void Program::wait() {
     if (device_.plugin->wait) {
         call(device_, "finish a step", device_.plugin->wait, handle_.get());
     }
+}
+
+bool Program::start_profile() {
+    const auto find = device_.plugin->extension;
+    profiling_ = static_cast<const bp_profiling *>(find ? find(BP_EXTENSION_PROFILE) : nullptr);
+    if (profiling_) {
+        call(device_, "time its steps", profiling_->start, handle_.get());
+    }
+    return profiling_ != nullptr;
+}
+
+std::vector<bp_span> Program::spans() const {
+    const bp_array array = profiling_ ? profiling_->spans(handle_.get()) : bp_array{};
+    std::vector<bp_span> spans(array.count);
+    for (uint32_t i = 0; i < array.count; ++i) {
+        std::memcpy(&spans[i], bp_element(&array, i),
+                    std::min<size_t>(array.stride, sizeof(bp_span)));
+    }
+    return spans;
 }
 
 } // namespace backplane

@@ -11,7 +11,9 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
+#include "backplane/profile.h"
 #include "device.hpp"
 
 namespace backplane {
@@ -97,9 +99,16 @@ public:
     // Returns once the oldest step has delivered its outputs.
     void wait();
 
+    // Has later steps timed, and says whether the plugin can do that.
+    bool start_profile();
+
+    // Of the step that was last waited for; none unless it was timed.
+    std::vector<bp_span> spans() const;
+
 private:
     Device device_;
     PluginObject<bp_program> handle_;
+    const bp_profiling *profiling_ = nullptr;
 };
 
 } // namespace backplane

@@ -79,14 +79,36 @@ void apply_memory_limit(const fs::path &group, const MemoryFiles &files, Machine
             number_in(after_word(group / "memory.stat", files.statistic_prefix + cache));
         used -= std::min(used, bytes.value_or(0));
     }
-    machine.memory_total = std::min(machine.memory_total, *limit);
+    if (*limit < machine.memory_total) {
+        machine.memory_limit = machine.memory_total = *limit;
+    }
     machine.memory_free = std::min(machine.memory_free, *limit - std::min(*limit, used));
+}
+
+fs::path cpu_folder(uint32_t cpu, const fs::path &root) {
+    return root / "sys/devices/system/cpu" / ("cpu" + std::to_string(cpu));
+}
+
+std::string list_caches(uint32_t cpu, const fs::path &root) {
+    std::string list;
+    for (int index = 0;; ++index) {
+        const fs::path folder = cpu_folder(cpu, root) / "cache" / ("index" + std::to_string(index));
+        std::string level;
+        std::string type;
+        std::string size;
+        if (!(std::ifstream(folder / "level") >> level && std::ifstream(folder / "type") >> type &&
+              std::ifstream(folder / "size") >> size)) {
+            return list;
+        }
+        list.append(list.empty() ? "L" : ", L").append(level);
+        list.append(type == "Data" ? "d " : type == "Instruction" ? "i " : " ").append(size);
+    }
 }
 
 uint32_t count_cores(const std::vector<uint32_t> &cpus, const fs::path &root) {
     std::set<uint64_t> first_siblings;
     for (const uint32_t cpu : cpus) {
-        const fs::path folder = root / "sys/devices/system/cpu" / ("cpu" + std::to_string(cpu));
+        const fs::path folder = cpu_folder(cpu, root);
         first_siblings.insert(
             number_in(std::ifstream(folder / "topology/thread_siblings_list")).value_or(cpu));
     }
@@ -118,7 +140,8 @@ Machine describe_machine(const std::vector<uint32_t> &cpus, const fs::path &root
     Machine machine{.allowed_cpus = static_cast<uint32_t>(cpus.size()),
                     .allowed_cores = count_cores(cpus, root),
                     .memory_total = system_memory("MemTotal:"),
-                    .memory_free = system_memory("MemAvailable:")};
+                    .memory_free = system_memory("MemAvailable:"),
+                    .caches = cpus.empty() ? "" : list_caches(cpus.front(), root)};
 
     for (const fs::path &group : control_groups(root, "cpu")) {
         if (const auto quota = cpu_quota_of(group)) {

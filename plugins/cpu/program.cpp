@@ -1,6 +1,7 @@
 #include "program.hpp"
 
 #include <algorithm>
+#include <chrono>
 
 #include "backplane/adapter.hpp"
 
@@ -50,7 +51,9 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     std::ranges::for_each(inputs_, add_slot);
     Assembly assembly{session, graph, weights, caches};
     for (const plugin::Phase &phase : fused) {
+        const size_t begin = assembly.phases.size();
         std::visit([&](const auto &work) { add_phase(assembly, work); }, phase.work);
+        metered_.push_back({{graph, phase}, begin, assembly.phases.size()});
         std::ranges::for_each(phase.writes, add_slot);
     }
     phases_ = std::move(assembly.phases);
@@ -63,12 +66,51 @@ void Program::submit(const bp_step &step) {
     for (const auto &phase : phases_) {
         phase->prepare(frame);
     }
+    if (span_log_) {
+        run_timed(frame);
+    } else {
+        session_.pool.run([&](Worker &worker) {
+            for (const auto &phase : phases_) {
+                phase->run(frame, worker);
+            }
+        });
+    }
+    deliver(step);
+}
+
+void Program::wait() {
+    if (span_log_) {
+        span_log_->wait();
+    }
+}
+
+// The workers meet at the end of every phase. The first to go on tells when that was, since any
+// other may have lost its core for a while.
+void Program::run_timed(const Frame &frame) {
+    using Clock = std::chrono::steady_clock;
+    std::vector<std::vector<double>> ends(session_.pool.size(),
+                                          std::vector<double>(metered_.size()));
+    const Clock::time_point begun = Clock::now();
     session_.pool.run([&](Worker &worker) {
-        for (const auto &phase : phases_) {
-            phase->run(frame, worker);
+        for (size_t index = 0; index < metered_.size(); ++index) {
+            for (size_t i = metered_[index].begin; i < metered_[index].end; ++i) {
+                phases_[i]->run(frame, worker);
+            }
+            ends[worker.index()][index] =
+                std::chrono::duration<double>(Clock::now() - begun).count();
         }
     });
-    deliver(step);
+
+    std::vector<bp_span> &spans = span_log_->submit();
+    double start = 0;
+    for (size_t index = 0; index < metered_.size(); ++index) {
+        const auto of_phase = [&](const std::vector<double> &own) { return own[index]; };
+        const double end = of_phase(*std::ranges::min_element(ends, {}, of_phase));
+        bp_span &span = spans.emplace_back(metered_[index].meter.span(frame.step));
+        span.start = start;
+        span.duration = end - start;
+        start = end;
+    }
 }
 
 // Inputs, and outputs that are wanted whole, are used where the host has them.

@@ -1,6 +1,7 @@
 // A graph as a list of phases, and the memory that their values live in.
 #pragma once
 
+#include "backplane/profiling.hpp"
 #include "backplane/scratch.hpp"
 #include "phase.hpp"
 
@@ -18,7 +19,10 @@ public:
 
     // The caller is one of the workers, so the step is done when submit returns.
     void submit(const bp_step &step);
-    void wait() {}
+    void wait();
+
+    void start_profile() { span_log_.emplace(); }
+    bp_array spans() const { return span_log_->last_waited(); }
 
 private:
     struct Slot {
@@ -29,6 +33,7 @@ private:
 
     void bind_values(const bp_step &step);
     void resolve_tokens(const bp_step &step);
+    void run_timed(const Frame &frame);
     void deliver(const bp_step &step);
 
     Session &session_;
@@ -41,6 +46,9 @@ private:
     std::vector<Matrix> values_;
     std::vector<int32_t> tokens_;
     std::vector<int32_t> choices_; // of the previous step
+
+    std::vector<plugin::MeteredPhase> metered_;
+    std::optional<plugin::SpanLog> span_log_; // only while profiling
 };
 
 } // namespace backplane::cpu

@@ -46,6 +46,7 @@ Registration::Registration(const Variant &variant) {
         plugin_.devices = devices_;
         plugin_.supports = supports;
         plugin_.estimate = estimate;
+        plugin_.extension = plugin::find_profile_extension<Program>;
     }
 }
 
@@ -63,9 +64,11 @@ void Registration::describe_device(const Variant &variant) {
     context_ = {variant.kernels, machine.default_threads()};
     facts_ = {
         {"features", list_features([](const Feature &f) { return f.present && f.enabled; })},
+        {"caches", machine.caches.empty() ? "unknown" : machine.caches},
         {"allowed_cpus", std::to_string(machine.allowed_cpus)},
         {"allowed_cores", std::to_string(machine.allowed_cores)},
         {"cpu_quota", machine.cpu_quota ? std::to_string(*machine.cpu_quota) : "none"},
+        {"memory_limit", machine.memory_limit ? std::to_string(*machine.memory_limit) : "none"},
         {"default_threads", std::to_string(machine.default_threads())},
     };
     for (const auto &[key, value] : facts_) {

@@ -46,7 +46,7 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
 backplane_add_plugin(cuda
     attention_launches.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp entry.cpp
     linear_launches.cpp plan.cpp program.cpp registration.cpp row_launches.cpp session.cpp
-    settings.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
+    settings.cpp step_timer.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 target_compile_features(cuda PRIVATE cxx_std_20)
 target_compile_definitions(cuda PRIVATE BP_PLUGIN_VERSION="${PROJECT_VERSION}")
 target_include_directories(cuda PRIVATE .)

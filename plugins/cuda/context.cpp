@@ -35,9 +35,9 @@ Owned<CUstream> make_stream(const Context &context) {
     return {stream, {&context, context.driver().cuStreamDestroy}};
 }
 
-Owned<CUevent> make_event(const Context &context) {
+Owned<CUevent> make_event(const Context &context, unsigned flags) {
     CUevent event = nullptr;
-    check(context.driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "make an event");
+    check(context.driver().cuEventCreate(&event, flags), "make an event");
     return {event, {&context, context.driver().cuEventDestroy}};
 }
 

@@ -53,7 +53,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Handle>>;
 // All that follows is made inside a Scope.
 
 Owned<CUstream> make_stream(const Context &context);
-Owned<CUevent> make_event(const Context &context);
+Owned<CUevent> make_event(const Context &context, unsigned flags = CU_EVENT_DISABLE_TIMING);
 
 class DeviceMemory {
 public:

@@ -82,7 +82,9 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
 
     Assembly assembly{session, graph, plan_, weights, caches, plugin::last_top_k(graph)};
     for (const plugin::Phase &phase : plan_.phases) {
+        const size_t begin = assembly.launches.size();
         std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
+        metered_.push_back({{graph, phase}, begin, assembly.launches.size()});
     }
     launches_ = std::move(assembly.launches);
     can_replay_ = !assembly.streams;
@@ -92,14 +94,18 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
 void Program::submit(const bp_step &step) {
     const Context::Scope scope(session_.context());
     Flight &flight = flights_.emplace_back(session_.take_flight());
-    const Frame frame = send_step(step, flight);
-    send_inputs(step, flight);
-    if (can_replay_ && frame.run_count == 0) {
-        replay(frame);
+    if (timer_) {
+        queue_timed(step, flight);
     } else {
-        launch_all(frame);
+        const Frame frame = send_step(step, flight);
+        send_inputs(step, flight);
+        if (can_replay_ && frame.run_count == 0) {
+            replay(frame);
+        } else {
+            launch_all(frame);
+        }
+        fetch_outputs(step, flight);
     }
-    fetch_outputs(step, flight);
     check(session_.driver().cuEventRecord(flight.done.get(), session_.stream()), "queue a step");
 }
 
@@ -107,6 +113,9 @@ void Program::wait() {
     const Context::Scope scope(session_.context());
     Flight &flight = flights_.front();
     check(session_.driver().cuEventSynchronize(flight.done.get()), "finish a step");
+    if (timer_) {
+        timer_->collect();
+    }
     const auto *from = reinterpret_cast<const float *>(flight.outputs.data());
     for (const std::span<float> destination : flight.destinations) {
         std::copy_n(from, destination.size(), destination.data());
@@ -114,6 +123,25 @@ void Program::wait() {
     }
     session_.return_flight(std::move(flight));
     flights_.pop_front();
+}
+
+// Never replayed, since each step in flight needs events of its own.
+void Program::queue_timed(const bp_step &step, Flight &flight) {
+    timer_->begin_step();
+    const Frame frame = send_step(step, flight);
+    const size_t sent =
+        step_bytes(step.token_count, step.selected_count,
+                   size_t{page_table_count_} * step.sequence_count * step.page_stride) +
+        send_inputs(step, flight);
+    timer_->end_span({.name = "copy to the card", .kind = BP_SPAN_TRANSFER, .bytes = sent});
+    for (const plugin::MeteredPhase &phase : metered_) {
+        for (size_t i = phase.begin; i < phase.end; ++i) {
+            launches_[i](frame);
+        }
+        timer_->end_span(phase.meter.span(step));
+    }
+    const size_t fetched = fetch_outputs(step, flight);
+    timer_->end_span({.name = "copy from the card", .kind = BP_SPAN_TRANSFER, .bytes = fetched});
 }
 
 // Only the page tables, which come last, change their size between steps that share a capture.
@@ -155,7 +183,7 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
             .longest_run = longest_run};
 }
 
-void Program::send_inputs(const bp_step &step, Flight &flight) {
+size_t Program::send_inputs(const bp_step &step, Flight &flight) {
     const auto bytes_of = [&](uint32_t value) {
         const bp_value &shape = plan_.values[value].shape;
         return sizeof(float) * bp_row_count(&shape, &step) * shape.width;
@@ -174,9 +202,10 @@ void Program::send_inputs(const bp_step &step, Flight &flight) {
             pinned += bytes;
         }
     }
+    return total;
 }
 
-void Program::fetch_outputs(const bp_step &step, Flight &flight) {
+size_t Program::fetch_outputs(const bp_step &step, Flight &flight) {
     flight.destinations.clear();
     size_t total = 0;
     for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -192,6 +221,7 @@ void Program::fetch_outputs(const bp_step &step, Flight &flight) {
             pinned += bytes;
         }
     }
+    return total;
 }
 
 void Program::launch_all(const Frame &frame) const {

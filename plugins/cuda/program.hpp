@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "launches.hpp"
+#include "step_timer.hpp"
 
 namespace backplane::cuda {
 
@@ -24,10 +25,17 @@ public:
     void submit(const bp_step &step);
     void wait();
 
+    void start_profile() { timer_.emplace(session_); }
+    bp_array spans() const { return timer_->spans(); }
+
 private:
+    void queue_timed(const bp_step &step, Flight &flight);
     Frame send_step(const bp_step &step, Flight &flight);
-    void send_inputs(const bp_step &step, Flight &flight);
-    void fetch_outputs(const bp_step &step, Flight &flight);
+
+    // Both return the bytes that they copy.
+    size_t send_inputs(const bp_step &step, Flight &flight);
+    size_t fetch_outputs(const bp_step &step, Flight &flight);
+
     void launch_all(const Frame &frame) const;
     void replay(const Frame &frame);
     Owned<CUgraphExec> capture(const Frame &frame) const;
@@ -48,6 +56,9 @@ private:
     // By the counts of tokens and selected rows. They hold addresses in the session's scratch.
     std::map<std::pair<uint32_t, uint32_t>, Owned<CUgraphExec>> captures_;
     CUdeviceptr captured_scratch_ = 0;
+
+    std::vector<plugin::MeteredPhase> metered_;
+    std::optional<StepTimer> timer_; // only while profiling
 };
 
 } // namespace backplane::cuda

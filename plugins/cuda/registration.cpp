@@ -9,7 +9,9 @@ namespace {
 const void *extension(const char *name) {
     static constexpr bp_streaming kStreaming{sizeof(bp_streaming),
                                              [](const bp_device *) { return true; }};
-    return std::string_view(name) == BP_EXTENSION_STREAMING ? &kStreaming : nullptr;
+    return std::string_view(name) == BP_EXTENSION_STREAMING
+               ? &kStreaming
+               : plugin::find_profile_extension<Program>(name);
 }
 
 constexpr int32_t kRank = 200; // the maker's own route

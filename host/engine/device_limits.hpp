@@ -1,0 +1,19 @@
+// The most that a device does in a second, as its plugin shows it on one large Q8_0 product: with
+// one token that is bound by memory, and with many by arithmetic.
+#pragma once
+
+#include <optional>
+
+#include "device.hpp"
+
+namespace backplane {
+
+struct DeviceLimits {
+    double bytes_per_second = 0;
+    double operations_per_second = 0;
+};
+
+// Takes about a second, and up to 1 GiB. Nothing if the plugin cannot run or time the product.
+std::optional<DeviceLimits> measure_limits(const Device &device, uint32_t threads);
+
+} // namespace backplane

@@ -1,0 +1,159 @@
+// For plugins written in C++: all of profile.h but the clock. No part of the ABI.
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "backplane/adapter.hpp"
+#include "backplane/fusion.hpp"
+#include "backplane/names.h"
+#include "backplane/profile.h"
+
+namespace backplane::plugin {
+
+// Names a phase, and counts its bytes and operations in a step.
+class PhaseMeter {
+public:
+    PhaseMeter(const bp_graph &graph, const Phase &phase)
+        : shape_(*bp_graph_value(&graph, phase.writes.front())) {
+        for (const auto *values : {&phase.reads, &phase.writes}) {
+            for (const uint32_t value : *values) {
+                row_bytes_ += sizeof(float) * bp_graph_value(&graph, value)->width;
+            }
+        }
+        std::visit([&](const auto &work) { describe(graph, work); }, phase.work);
+    }
+
+    // Without its times.
+    bp_span span(const bp_step &step) const {
+        const uint64_t rows = bp_row_count(&shape_, &step);
+        bp_span span{.name = name_.c_str(),
+                     .kind = BP_SPAN_COMPUTE,
+                     .bytes = rows * row_bytes_ + (rows > 0 ? weight_bytes_ : 0),
+                     .operations = rows * row_operations_};
+        if (position_bytes_ > 0) {
+            add_attention(step, span);
+        }
+        return span;
+    }
+
+private:
+    void describe(const bp_graph &graph, const FusedLinear &fused) {
+        const uint64_t columns = bp_graph_value(&graph, fused.input)->width;
+        uint64_t rows = 0;
+        const auto add_product = [&](const bp_node &matmul) {
+            add_weights(graph, matmul);
+            rows += bp_graph_weight(&graph, matmul.weights[0])->rows;
+        };
+        for (const Projection &projection : fused.projections) {
+            add_product(projection.matmul);
+            if (projection.gate) {
+                add_product(*projection.gate);
+            }
+        }
+        if (fused.norm) {
+            add_weights(graph, *fused.norm);
+        }
+        row_operations_ = 2 * rows * columns;
+
+        // The shape tells a layer's products apart.
+        const Projection &first = fused.projections.front();
+        name_ = std::string(fused.norm ? "norm + " : "") + (first.gate ? "gated " : "") +
+                "matmul " + std::to_string(rows) + "x" + std::to_string(columns) +
+                (first.residual != BP_NONE ? " + add" : "");
+    }
+
+    void describe(const bp_graph &graph, const FusedAttention &fused) {
+        const bp_cache_info *cache = bp_graph_cache(&graph, fused.attention.cache);
+        name_ = fused.query_rope ? "rope + attention" : "attention";
+        position_bytes_ = 2 * bp_row_bytes(cache->type, cache->head_size) * cache->head_count;
+        window_ = fused.attention.parameters.attention.window;
+    }
+
+    void describe(const bp_graph &graph, const bp_node &node) {
+        name_ = bp_operation_name(node.op);
+        if (node.op == BP_OP_EMBED) {
+            const bp_weight_info *table = bp_graph_weight(&graph, node.weights[0]);
+            row_bytes_ += bp_row_bytes(table->type, table->columns);
+        } else {
+            add_weights(graph, node);
+            row_operations_ = bp_graph_value(&graph, node.inputs[0])->width;
+        }
+    }
+
+    void add_weights(const bp_graph &graph, const bp_node &node) {
+        for (const uint32_t weight : node.weights) {
+            weight_bytes_ +=
+                weight == BP_NONE ? 0 : bp_weight_bytes(bp_graph_weight(&graph, weight));
+        }
+    }
+
+    // A sequence's cache is read once for all its tokens. Each token multiplies by all that it
+    // sees, once for the keys and once for the values.
+    void add_attention(const bp_step &step, bp_span &span) const {
+        for (uint32_t token = 0; token < step.token_count; ++token) {
+            const uint64_t length = step.positions[token] + 1;
+            const uint64_t seen = window_ == 0 ? length : std::min(length, window_);
+            const bool is_first = token == 0 || step.sequences[token] != step.sequences[token - 1];
+            span.bytes += (is_first ? seen : 1) * position_bytes_;
+            span.operations += 4 * seen * shape_.width;
+        }
+    }
+
+    std::string name_;
+    bp_value shape_; // of what it writes first
+    uint64_t weight_bytes_ = 0;
+    uint64_t row_bytes_ = 0;
+    uint64_t row_operations_ = 0;
+    uint64_t position_bytes_ = 0; // of an attention's cache
+    uint64_t window_ = 0;
+};
+
+// A phase that became the entries from `begin` to `end` of a plugin's list of kernels.
+struct MeteredPhase {
+    PhaseMeter meter;
+    size_t begin;
+    size_t end;
+};
+
+// The spans of the two steps that can be in flight.
+class SpanLog {
+public:
+    // Call one in each submit and one in each wait. They return that step's list.
+    std::vector<bp_span> &submit() {
+        std::vector<bp_span> &spans = steps_[submitted_++ % 2];
+        spans.clear();
+        return spans;
+    }
+    std::vector<bp_span> &wait() { return steps_[waited_++ % 2]; }
+
+    bp_array last_waited() const {
+        const std::vector<bp_span> &spans = steps_[(waited_ + 1) % 2];
+        return {spans.data(), static_cast<uint32_t>(spans.size()), sizeof(bp_span)};
+    }
+
+private:
+    std::array<std::vector<bp_span>, 2> steps_;
+    uint64_t submitted_ = 0;
+    uint64_t waited_ = 0;
+};
+
+// A bp_plugin.extension for Adapter's Program, which needs start_profile() and spans().
+template <class Program>
+const void *find_profile_extension(const char *name) {
+    static constexpr bp_profiling kExtension = {
+        .struct_size = sizeof(bp_profiling),
+        .start =
+            [](bp_program *program, bp_error *error) {
+                return guarded(error,
+                               [&] { reinterpret_cast<Program *>(program)->start_profile(); });
+            },
+        .spans =
+            [](const bp_program *program) {
+                return reinterpret_cast<const Program *>(program)->spans();
+            }};
+    return name == std::string_view(BP_EXTENSION_PROFILE) ? &kExtension : nullptr;
+}
+
+} // namespace backplane::plugin

@@ -6,6 +6,7 @@ set_source_files_properties(published_models_test.cpp PROPERTIES
     COMPILE_DEFINITIONS BACKPLANE_TEST_DOWNLOADS="${BACKPLANE_TEST_DOWNLOADS}")
 
 backplane_add_test(cli
-    SOURCES command_line_test.cpp host_test.cpp published_models_test.cpp running_test.cpp
+    SOURCES command_line_test.cpp host_test.cpp profile_test.cpp published_models_test.cpp
+        running_test.cpp
     LIBRARIES backplane_command_line backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS host cpu-baseline cpu-avx2 cpu-avx512 example mock-gpu mock-plugin)

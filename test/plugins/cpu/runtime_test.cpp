@@ -39,6 +39,27 @@ struct FakeMachine {
 
 } // namespace
 
+TEST_CASE_METHOD(FakeMachine, "the caches and a limit on memory are described") {
+    CHECK(describe().caches.empty());
+    CHECK_FALSE(describe().memory_limit);
+
+    const auto add_cache = [&](const std::string &index, const char *level, const char *type,
+                               const char *size) {
+        const auto folder = root / ("sys/devices/system/cpu/cpu2/cache/index" + index);
+        write_file(folder / "level", level);
+        write_file(folder / "type", type);
+        write_file(folder / "size", size);
+    };
+    add_cache("0", "1", "Data", "48K");
+    add_cache("1", "1", "Instruction", "32K");
+    add_cache("2", "2", "Unified", "2048K");
+    CHECK(describe({2, 3}).caches == "L1d 48K, L1i 32K, L2 2048K");
+
+    join("0::/job\n");
+    set("job/memory.max", gibibytes(4));
+    CHECK(describe().memory_limit == 4 * gibibyte);
+}
+
 TEST_CASE_METHOD(FakeMachine, "without limits the whole machine counts") {
     SECTION("no control groups") {}
     SECTION("version 2") {

@@ -83,3 +83,30 @@ TEST_CASE_METHOD(MockMachine, "a driver's error in the middle of a run ends it, 
     CHECK(result.out.size() <= 4 + 100);
     CHECK(run({"-n", "200", "--json"}).out.empty());
 }
+
+TEST_CASE_METHOD(MockMachine, "a profile times the card's phases and transfers, without replay") {
+    const std::filesystem::path trace = directory / "trace.json";
+    const RunResult result = run({"--profile=" + trace.string()});
+    CHECK(result.out == "onceaaaaaaaa\n");
+    CHECK_THAT(result.err, has_text("Generation: steps 7") && has_text("nothing left to move") &&
+                               !has_text("cuda0    not measured"));
+    CHECK_THAT(read_file(log), has_text("graph launches: 0\n") && has_text("leftovers: 0"));
+
+    const json events = json::parse(read_file(trace)).at("traceEvents");
+    std::map<std::string, std::vector<json>> by_name;
+    for (const json &event : events) {
+        by_name[event["name"]].push_back(event);
+    }
+    CHECK(by_name["rope + attention"].size() == 8 * 4);
+    CHECK(by_name["copy to the card"].size() == 8);
+    REQUIRE(by_name["copy from the card"].size() == 8);
+    CHECK(by_name["copy from the card"].back()["cat"] == "transfer");
+    CHECK(by_name["copy from the card"].back()["args"]["bytes"] == 3 * sizeof(float));
+}
+
+TEST_CASE_METHOD(MockMachine, "a profile of a split model says what the card could gain") {
+    const RunResult result = run({"--profile", "-ngl", "2", "-b", "2", "--set", "stream_from=2"});
+    CHECK(result.status == 0);
+    CHECK_THAT(result.err, has_text("cuda0    all phases") && has_text("cpu0     all phases") &&
+                               has_text("x at the limits of cuda0"));
+}

@@ -8,7 +8,7 @@ find_package(Threads REQUIRED)
 # Everything but the kernels, compiled once and for the baseline.
 add_library(backplane_cpu_runtime STATIC
     attention_phase.cpp linear_phase.cpp machine.cpp memory.cpp processor.cpp program.cpp
-    registration.cpp rope.cpp row_phase.cpp strips.cpp thread_pool.cpp weight.cpp)
+    registration.cpp rope.cpp row_phase.cpp thread_pool.cpp weight.cpp)
 target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
 target_include_directories(backplane_cpu_runtime PUBLIC .)
 target_link_libraries(backplane_cpu_runtime PUBLIC Backplane::plugin_api Threads::Threads)

@@ -9,9 +9,11 @@
 #include <cstdint>
 
 #include "backplane/graph.h"
-#include "strips.hpp"
+#include "backplane/strips.hpp"
 
 namespace backplane::cpu {
+
+using namespace strips;
 
 // ---- Matrix products
 

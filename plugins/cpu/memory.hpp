@@ -3,17 +3,12 @@
 
 #include <cstddef>
 
+#include "backplane/arithmetic.hpp"
+
 namespace backplane::cpu {
 
-template <class Number>
-constexpr Number divide_up(Number value, Number unit) {
-    return (value + unit - 1) / unit;
-}
-
-template <class Number>
-constexpr Number round_up(Number value, Number unit) {
-    return divide_up(value, unit) * unit;
-}
+using plugin::divide_up;
+using plugin::round_up;
 
 class Memory {
 public:

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "backplane/strip_packing.hpp"
 #include "session.hpp"
 
 namespace backplane::cpu {

@@ -1,38 +1,9 @@
-// The entry point, and the lifetime of what it hands out.
-#include <mutex>
+#include "backplane/registrations.hpp"
 
 #include "registration.hpp"
 
 namespace backplane::cuda {
 namespace {
-
-// A process may hold several registries, and `shutdown` does not say whose turn it is, so all
-// registrations last until the final one. They are on the heap because a static destructor could
-// run after the driver has shut itself down.
-std::mutex mutex;
-std::list<Registration> *registrations = nullptr;
-size_t in_use = 0;
-
-void shutdown() {
-    const std::lock_guard lock(mutex);
-    if (--in_use == 0) {
-        delete registrations;
-        registrations = nullptr;
-    }
-}
-
-const bp_plugin *add_registration(const bp_host &host) {
-    std::list<Registration> added;
-    const bp_plugin *plugin = added.emplace_back(host, shutdown).plugin();
-
-    const std::lock_guard lock(mutex);
-    if (!registrations) {
-        registrations = new std::list<Registration>;
-    }
-    registrations->splice(registrations->end(), added);
-    ++in_use;
-    return plugin;
-}
 
 void explain(const bp_host &host, const Diagnosis &diagnosis) {
     host.explain(&host, diagnosis.reason.c_str(), diagnosis.hint.c_str());
@@ -54,7 +25,7 @@ BP_PLUGIN_ENTRY(host) {
         return nullptr;
     }
     try {
-        return add_registration(*host);
+        return backplane::plugin::Registrations<Registration>::add(*host);
     } catch (const NoDriver &error) {
         explain(*host, error.diagnosis());
     } catch (const Unavailable &error) {

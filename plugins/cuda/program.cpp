@@ -49,19 +49,12 @@ bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint3
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
         size_t scratch = 0;
-        uint64_t flight = 0;
+
         for (const bp_graph *graph : all) {
             const Plan plan(*graph, static_cast<const Card *>(device->context)->multiprocessors());
             scratch = std::max(scratch, plan.scratch_bytes);
-            uint64_t ports_bytes = 0;
-            for (const bp_array &ports : {graph->inputs, graph->outputs}) {
-                for (const uint32_t value : plugin::ports(ports)) {
-                    ports_bytes += plugin::float_bytes(*graph, value);
-                }
-            }
-            flight = std::max(flight, ports_bytes);
         }
-        estimate->host = 2 * (Session::kUploadBytes + flight);
+        estimate->host = 2 * (Session::kUploadBytes + plugin::most_port_bytes(all));
         estimate->device = kDriverBytes + Session::kUploadBytes + scratch +
                            plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
     });

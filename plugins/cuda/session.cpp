@@ -1,8 +1,6 @@
 #include "session.hpp"
 
 #include <algorithm>
-#include <future>
-#include <thread>
 
 namespace backplane::cuda {
 namespace {
@@ -10,17 +8,10 @@ namespace {
 // Earlier drivers cannot capture a launch that overlaps its predecessor.
 constexpr int kOverlappingDriver = 12030;
 
-// One thread copies out of the file cache at a fraction of what the bus takes.
-constexpr uint32_t kMostReaders = 8;
-constexpr size_t kLeastReaderBytes = 1 << 20;
-
 } // namespace
 
 Session::Session(const bp_device &device, const bp_session_options &options)
-    : card_(*static_cast<Card *>(device.context)),
-      reader_count_(std::clamp(options.thread_count != 0 ? options.thread_count
-                                                         : std::thread::hardware_concurrency(),
-                               1U, kMostReaders)) {
+    : card_(*static_cast<Card *>(device.context)), readers_(options) {
     const Context::Scope scope(context());
     stream_ = make_stream(context());
     for (Staging &staging : staging_) {
@@ -71,21 +62,10 @@ void Session::upload(CUdeviceptr to, const bp_weight_source &source, size_t row_
     const size_t bytes = rows * row_bytes;
     std::byte *buffer = staging.memory.reserve(context(), bytes);
 
-    const size_t share =
-        divide_up(rows, std::clamp<size_t>(bytes / kLeastReaderBytes, 1, reader_count_));
-    std::vector<std::future<void>> reads;
-    for (size_t row = 0; row < rows; row += share) {
-        reads.push_back(
-            std::async(row == 0 ? std::launch::deferred : std::launch::async, [=, &source] {
-                plugin::read_weight(source, (first_row + row) * row_bytes,
-                                    std::min(share, rows - row) * row_bytes,
-                                    buffer + row * row_bytes);
-            }));
-    }
-    for (std::future<void> &read : reads) {
-        read.get();
-    }
-
+    readers_.share(rows, row_bytes, [&](size_t row, size_t count) {
+        plugin::read_weight(source, (first_row + row) * row_bytes, count * row_bytes,
+                            buffer + row * row_bytes);
+    });
     check(driver().cuMemcpyHtoDAsync(to, staging.memory.data(), bytes, stream()),
           "upload a weight");
     check(driver().cuEventRecord(staging.copied.get(), stream()), "upload a weight");

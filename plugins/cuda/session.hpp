@@ -5,19 +5,13 @@
 #include <functional>
 #include <span>
 
+#include "backplane/parallel.hpp"
 #include "card.hpp"
 
 namespace backplane::cuda {
 
-template <class Number>
-constexpr Number divide_up(Number value, Number unit) {
-    return (value + unit - 1) / unit;
-}
-
-template <class Number>
-constexpr Number round_up(Number value, Number unit) {
-    return divide_up(value, unit) * unit;
-}
+using plugin::divide_up;
+using plugin::round_up;
 
 struct LaunchShape {
     std::array<uint32_t, 3> grid;
@@ -91,7 +85,7 @@ private:
     DeviceMemory scratch_;
     DeviceMemory landing_;
     std::vector<Flight> idle_flights_;
-    size_t reader_count_;
+    plugin::Readers readers_;
     std::array<Staging, 2> staging_;
     size_t uploads_ = 0;
 };

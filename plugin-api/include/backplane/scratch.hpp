@@ -16,6 +16,21 @@ inline uint64_t float_bytes(const bp_graph &graph, uint32_t index) {
     return sizeof(float) * value->width * bp_max_row_count(value, &graph);
 }
 
+// The most that any one of these graphs takes in and gives out in a step.
+inline uint64_t most_port_bytes(std::span<const bp_graph *const> graphs) {
+    uint64_t most = 0;
+    for (const bp_graph *graph : graphs) {
+        uint64_t bytes = 0;
+        for (const bp_array &array : {graph->inputs, graph->outputs}) {
+            for (const uint32_t value : ports(array)) {
+                bytes += float_bytes(*graph, value);
+            }
+        }
+        most = std::max(most, bytes);
+    }
+    return most;
+}
+
 struct ScratchLayout {
     static constexpr uint64_t kAlignment = 256;
 

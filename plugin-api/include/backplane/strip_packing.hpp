@@ -1,24 +1,37 @@
-#include "strips.hpp"
+// For plugins written in C++: from the block layouts of a file to those of strips.hpp. No part of
+// the ABI.
+#pragma once
 
 #include <array>
 #include <cstring>
 
-namespace backplane::cpu {
-namespace {
+#include "backplane/strips.hpp"
+
+namespace backplane::strips {
+
+struct StripFormat {
+    uint32_t block_columns;
+    uint32_t block_bytes;
+
+    // `source` has `rows` <= kStripRows rows in the file's layout. Missing rows become zeros.
+    void (*pack)(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *strip);
+};
+
+namespace packing {
 
 // One row of a group: for each step, a word of 4 quants.
 using Steps = std::array<uint32_t, kGroupSteps>;
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-uint32_t word_at(const void *bytes, int index) {
+inline uint32_t word_at(const void *bytes, int index) {
     uint32_t word = 0;
     std::memcpy(&word, static_cast<const char *>(bytes) + sizeof word * index, sizeof word);
     return word;
 }
 
 // The same bit field of each byte of a word.
-uint32_t field(uint32_t word, int first_bit, int bit_count) {
+inline uint32_t field(uint32_t word, int first_bit, int bit_count) {
     return word >> first_bit & kEachByte * ((1U << bit_count) - 1);
 }
 
@@ -102,7 +115,7 @@ void repack(const Source &source, uint32_t row, AffineSuperBlock<Bits> &block) {
     }
 }
 
-void repack(const bp_block_q6_k &source, uint32_t row, SymmetricSuperBlock &block) {
+inline void repack(const bp_block_q6_k &source, uint32_t row, SymmetricSuperBlock &block) {
     block.scales[row] = source.scale;
     for (int i = 0; i < 16; ++i) {
         block.factors[i][row] = source.factors[i];
@@ -141,11 +154,14 @@ void pack(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *s
 }
 
 template <class Source, class Packed, uint32_t BlockColumns>
-constexpr StripFormat kFormat{BlockColumns, sizeof(Packed), pack<Source, Packed, BlockColumns>};
+inline constexpr StripFormat kFormat{BlockColumns, sizeof(Packed),
+                                     pack<Source, Packed, BlockColumns>};
 
-} // namespace
+} // namespace packing
 
-const StripFormat *strip_format(bp_type type) {
+// Null for a type that has no such layout.
+inline const StripFormat *strip_format(bp_type type) {
+    using packing::kFormat;
     switch (type) {
     case BP_TYPE_F32:
         return &kFormat<float, std::array<float, kStripRows>, 1>;
@@ -173,4 +189,4 @@ const StripFormat *strip_format(bp_type type) {
     }
 }
 
-} // namespace backplane::cpu
+} // namespace backplane::strips

@@ -1,6 +1,7 @@
-// The layout that matrices are repacked into, the same for every variant.
+// For plugins written in C++: a layout to repack matrices into, which suits SIMD lanes and shader
+// invocations alike. No part of the ABI.
 //
-// A matrix is cut into strips of 32 rows, which the kernels read from start to end. Within a strip
+// A matrix is cut into strips of 32 rows, which kernels read from start to end. Within a strip
 // the rows are interleaved so that each lane of a vector works on its own row, and nothing is ever
 // summed across lanes.
 #pragma once
@@ -10,7 +11,7 @@
 
 #include "backplane/blocks.h"
 
-namespace backplane::cpu {
+namespace backplane::strips {
 
 constexpr uint32_t kStripRows = 32;
 
@@ -66,15 +67,4 @@ struct SymmetricSuperBlock { // Q6_K, with a factor for each half of a group
     Quants<6> groups[8];
 };
 
-struct StripFormat {
-    uint32_t block_columns;
-    uint32_t block_bytes;
-
-    // `source` has `rows` <= kStripRows rows in the file's layout. Missing rows become zeros.
-    void (*pack)(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *strip);
-};
-
-// Null for a type that the kernels do not know.
-const StripFormat *strip_format(bp_type type);
-
-} // namespace backplane::cpu
+} // namespace backplane::strips

@@ -1,0 +1,64 @@
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+    cmake_minimum_required(VERSION 3.25)
+    project(BackplaneVulkan VERSION 0.1.0 LANGUAGES C CXX)
+    find_package(Backplane REQUIRED)
+    include(FindTools.cmake)
+endif()
+find_package(Threads REQUIRED)
+
+set(glslc_command "${GLSLC}" --target-env=vulkan1.2 -O)
+set(shader_outputs "")
+set(shader_cases "")
+
+# add_shader(<name> <file> [<flag>...])
+macro(add_shader name file)
+    set(output "${CMAKE_CURRENT_BINARY_DIR}/${name}.inc")
+    add_custom_command(OUTPUT "${output}"
+        COMMAND ${glslc_command} ${ARGN} -Werror -mfmt=c -MD -MF "${output}.d" -o "${output}"
+            "${CMAKE_CURRENT_SOURCE_DIR}/shaders/${file}"
+        DEPENDS shaders/${file} "${GLSLC}"
+        DEPFILE "${output}.d"
+        VERBATIM)
+    list(APPEND shader_outputs "${output}")
+    string(APPEND shader_cases "    if (name == \"${name}\") {\n"
+        "        static constexpr uint32_t kCode[] =\n#include \"${name}.inc\"\n"
+        "            ;\n        return kCode;\n    }\n")
+endmacro()
+
+foreach(name attend columns elementwise embed merge_splits prepare store_keys top_k)
+    add_shader(${name} ${name}.comp)
+endforeach()
+add_shader(columns_dot columns.comp -DINTEGER_DOT)
+
+# Cooperative matrices need a newer compiler and newer headers than some distributions have.
+execute_process(
+    COMMAND "${GLSLC}" --target-env=vulkan1.2 -o "${CMAKE_CURRENT_BINARY_DIR}/probe.spv"
+        "${CMAKE_CURRENT_SOURCE_DIR}/shaders/tiles.comp"
+    RESULT_VARIABLE probe_status OUTPUT_QUIET ERROR_QUIET)
+file(STRINGS "${VULKAN_INCLUDE_DIR}/vulkan/vulkan_core.h" headers_know
+    REGEX "^#define VK_KHR_cooperative_matrix ")
+set(definitions BP_PLUGIN_VERSION="${PROJECT_VERSION}")
+if(probe_status EQUAL 0 AND headers_know)
+    message(STATUS "Vulkan plugin: built with integer dot products and cooperative matrices")
+    add_shader(tiles tiles.comp)
+    list(APPEND definitions BP_VULKAN_MATRICES)
+else()
+    message(STATUS "Vulkan plugin: built with integer dot products; "
+        "cooperative matrices need a newer glslc and newer Vulkan headers")
+endif()
+
+configure_file(shaders.cpp.in shaders.cpp @ONLY)
+set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" PROPERTIES
+    OBJECT_DEPENDS "${shader_outputs}")
+set_source_files_properties("${VOLK_SOURCE}" PROPERTIES COMPILE_OPTIONS -w)
+cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
+
+backplane_add_plugin(vulkan
+    api.cpp attention_dispatches.cpp entry.cpp flight.cpp gpu.cpp hardware.cpp linear_dispatches.cpp
+    pipelines.cpp plan.cpp program.cpp registration.cpp row_dispatches.cpp session.cpp settings.cpp
+    step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+target_compile_features(vulkan PRIVATE cxx_std_20)
+target_compile_definitions(vulkan PRIVATE ${definitions})
+target_include_directories(vulkan PRIVATE .)
+target_include_directories(vulkan SYSTEM PRIVATE "${VULKAN_INCLUDE_DIR}" "${volk_directory}")
+target_link_libraries(vulkan PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

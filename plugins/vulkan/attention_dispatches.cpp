@@ -1,0 +1,101 @@
+// An attention phase. In decode at a short context it is one dispatch; a step in which a sequence
+// has several tokens stores them first, and a split context is merged afterwards.
+#include <bit>
+
+#include "dispatches.hpp"
+
+namespace backplane::vulkan {
+namespace {
+
+// Up to here, going through the tiles in turn is faster than another dispatch.
+constexpr uint32_t kLongestUnsplitContext = 2 * kRowThreads;
+
+class AttentionRecorder {
+public:
+    AttentionRecorder(const Assembly &assembly, const plugin::FusedAttention &fused)
+        : node_(fused.attention), cache_(*assembly.caches[node_.cache]),
+          sinks_(assembly.vector(node_.weights[0])),
+          query_rope_(fused.query_rope ? assembly.rope(*fused.query_rope) : Rope{}),
+          key_rope_(fused.key_rope ? assembly.rope(*fused.key_rope) : Rope{}),
+          group_size_(bp_graph_value(&assembly.graph, node_.output)->width /
+                      cache_.info().head_size / cache_.info().head_count) {}
+
+    void operator()(const Frame &frame) const {
+        const StepData &data = frame.data;
+        const uint32_t head_count = cache_.info().head_count;
+        const uint32_t run_queries = data.longest_run * group_size_;
+        const uint32_t queries = run_queries <= kMostQueries / 2 ? kMostQueries / 2 : kMostQueries;
+        const uint32_t run_workgroups = head_count * divide_up(run_queries, queries);
+
+        AttentionArguments arguments = arguments_for(frame);
+        if (data.longest_context > kLongestUnsplitContext) {
+            arguments.split_count =
+                std::clamp(kMostSplitWorkgroups / (run_workgroups * data.run_count), 1U,
+                           std::min(kMostSplits, divide_up(data.longest_context, kRowThreads)));
+        }
+        if (arguments.keys != 0 && data.longest_run > 1) {
+            frame.flight.dispatch(variant("store_keys"), {head_count, data.run_count, 1},
+                                  arguments);
+            frame.flight.barrier();
+            arguments.keys = 0;
+        }
+        frame.flight.dispatch(variant("attend", queries),
+                              {run_workgroups, data.run_count, arguments.split_count}, arguments);
+        if (arguments.split_count > 1) {
+            frame.flight.barrier();
+            frame.flight.dispatch(variant("merge_splits"),
+                                  {head_count * group_size_, frame.step.token_count, 1}, arguments);
+        }
+        frame.flight.count_work(uint64_t{2} * frame.step.token_count * data.longest_context *
+                                frame.width(node_.output));
+    }
+
+private:
+    ShaderVariant variant(std::string_view name, uint32_t queries = kMostQueries) const {
+        ShaderVariant shader{
+            name, {cache_.info().head_size, cache_.info().head_count, group_size_, queries}};
+        for (const Rotation &rotation : {query_rope_.rotation, key_rope_.rotation}) {
+            shader.constants.insert(
+                shader.constants.end(),
+                {rotation.pair_count, rotation.pairing, std::bit_cast<uint32_t>(rotation.scale)});
+        }
+        return shader;
+    }
+
+    AttentionArguments arguments_for(const Frame &frame) const {
+        const bp_step &step = frame.step;
+        const size_t table_bytes = sizeof(uint32_t) * step.sequence_count * step.page_stride;
+        return {.runs = frame.step_array(0),
+                .page_table = frame.step_array(frame.data.page_tables +
+                                               cache_.info().page_table * table_bytes),
+                .queries = frame.value(node_.inputs[0]),
+                .keys = frame.value(node_.inputs[1]),
+                .values = frame.value(node_.inputs[2]),
+                .query_angles = query_rope_.angles(frame),
+                .key_angles = key_rope_.angles(frame),
+                .sinks = sinks_,
+                .cache = cache_.address(),
+                .partials = frame.workspace(),
+                .results = frame.value(node_.output),
+                .page_stride = step.page_stride,
+                .split_count = 1,
+                .window = node_.parameters.attention.window,
+                .scale = node_.parameters.attention.scale,
+                .soft_cap = node_.parameters.attention.soft_cap};
+    }
+
+    bp_node node_;
+    const Cache &cache_;
+    Address sinks_;
+    Rope query_rope_;
+    Rope key_rope_;
+    uint32_t group_size_; // query heads for each cached head
+};
+
+} // namespace
+
+Recorder make_recorder(const Assembly &assembly, const plugin::FusedAttention &fused) {
+    return AttentionRecorder(assembly, fused);
+}
+
+} // namespace backplane::vulkan

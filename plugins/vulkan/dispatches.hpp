@@ -1,0 +1,81 @@
+// Each phase becomes a function that records its dispatches for a step.
+#pragma once
+
+#include "cache.hpp"
+#include "plan.hpp"
+#include "step_data.hpp"
+#include "weight.hpp"
+
+namespace backplane::vulkan {
+
+// One step, as the phases see it.
+struct Frame {
+    Flight &flight;
+    const Plan &plan;
+    const bp_step &step;
+    const StepData &data;
+    Address scratch;
+    Address choices;
+
+    uint32_t rows(uint32_t value) const { return bp_row_count(&plan.shapes[value], &step); }
+    uint32_t width(uint32_t value) const { return plan.shapes[value].width; }
+
+    // 0 for an optional value that is absent.
+    Address value(uint32_t index) const {
+        return index == BP_NONE ? 0 : scratch + plan.offsets[index];
+    }
+
+    Address step_array(size_t offset) const { return scratch + plan.step_offset + offset; }
+    Address workspace() const { return scratch + plan.workspace_offset; }
+};
+
+// The barrier after its last dispatch is the caller's.
+using Recorder = std::function<void(const Frame &)>;
+
+struct Rope {
+    Rotation rotation;
+    uint32_t frequencies = BP_NONE;
+
+    Address angles(const Frame &frame) const {
+        return frequencies == BP_NONE ? 0 : frame.step_array(frame.data.angles.at(frequencies));
+    }
+};
+
+// What recorders are made from.
+struct Assembly {
+    const Hardware &hardware;
+    const bp_graph &graph;
+    const std::vector<Weight *> &weights;
+    const std::vector<Cache *> &caches;
+    Frequencies &frequencies;
+
+    // 0 for an optional weight that is absent.
+    Address vector(uint32_t weight) const {
+        return weight == BP_NONE ? 0 : weights[weight]->vector();
+    }
+
+    Rope rope(const bp_node &node) const;
+
+    // 256 invocations where the device allows them.
+    uint32_t wide_workgroup() const;
+};
+
+// prepare.comp, with a norm or without.
+class Preparer {
+public:
+    Preparer(const Assembly &assembly, const std::optional<bp_node> &norm);
+
+    // `multiple` is what rows are padded to.
+    void record(const Frame &frame, uint32_t value, Form form, uint32_t multiple,
+                Address results) const;
+
+private:
+    PrepareArguments fixed_{};
+    uint32_t threads_;
+};
+
+Recorder make_recorder(const Assembly &assembly, const plugin::FusedLinear &fused);
+Recorder make_recorder(const Assembly &assembly, const plugin::FusedAttention &fused);
+Recorder make_recorder(const Assembly &assembly, const bp_node &node);
+
+} // namespace backplane::vulkan

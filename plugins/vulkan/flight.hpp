@@ -1,0 +1,80 @@
+// A batch of commands on its way through the queue, with the host memory that it copies.
+#pragma once
+
+#include <array>
+
+#include "pipelines.hpp"
+
+namespace backplane::vulkan {
+
+using Grid = std::array<uint32_t, 3>;
+
+class Flight {
+public:
+    Flight(Gpu &gpu, Pipelines &pipelines);
+
+    // Its commands come after all that was submitted before. The staging buffers get at least
+    // these sizes.
+    void begin(size_t upload_bytes = 0, size_t download_bytes = 0);
+
+    std::byte *uploads() const { return uploads_.mapping(); }
+    const std::byte *downloads() const { return downloads_.mapping(); }
+
+    void upload(size_t from, const Buffer &buffer, size_t to, size_t bytes) {
+        copy(uploads_, from, buffer, to, bytes);
+    }
+    void download(const Buffer &buffer, size_t from, size_t to, size_t bytes) {
+        copy(buffer, from, downloads_, to, bytes);
+    }
+    void copy(const Buffer &source, size_t from, const Buffer &target, size_t to, size_t bytes);
+
+    // Does nothing for an empty grid. Dispatches may overlap until the next barrier.
+    template <class Arguments>
+    void dispatch(const ShaderVariant &shader, const Grid &grid, const Arguments &arguments) {
+        static_assert(sizeof arguments <= kPushConstantBytes);
+        dispatch(shader, grid, &arguments, sizeof arguments);
+    }
+
+    void barrier();          // between dispatches
+    void transfer_barrier(); // between copies, dispatches and the host
+
+    // Submits what it has once that holds enough multiplications, since drivers reset a small GPU
+    // that is busy with one submission for too long.
+    void count_work(uint64_t multiplications);
+
+    // Notes the time at which all earlier commands have ended. After `wait`, `seconds` has each
+    // since the first.
+    void reserve_timestamps(uint32_t count);
+    void timestamp();
+    std::vector<double> seconds() const;
+
+    void submit();
+    void wait();
+
+private:
+    void dispatch(const ShaderVariant &shader, const Grid &grid, const void *arguments,
+                  uint32_t size);
+    void begin_commands();
+    void submit_commands(VkFence fence);
+    void record_barrier(VkPipelineStageFlags stages, VkAccessFlags accesses);
+
+    Gpu &gpu_;
+    const VolkDeviceTable &api_;
+    Pipelines &pipelines_;
+    Owned<VkCommandPool> pool_;
+    Owned<VkFence> fence_;
+    Buffer uploads_;
+    Buffer downloads_;
+
+    std::vector<VkCommandBuffer> command_buffers_;
+    size_t buffers_used_ = 0;
+    VkCommandBuffer commands_ = VK_NULL_HANDLE;
+    uint64_t work_ = 0;
+    bool is_submitted_ = false;
+
+    Owned<VkQueryPool> timestamps_;
+    uint32_t timestamp_room_ = 0;
+    uint32_t timestamp_count_ = 0;
+};
+
+} // namespace backplane::vulkan

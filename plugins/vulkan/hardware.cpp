@@ -1,0 +1,161 @@
+#include "hardware.hpp"
+
+#include <algorithm>
+#include <cstdio>
+
+namespace backplane::vulkan {
+namespace {
+
+template <class Part>
+Part properties_of(VkPhysicalDevice physical, VkStructureType type) {
+    Part part{.sType = type};
+    VkPhysicalDeviceProperties2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                    .pNext = &part};
+    vkGetPhysicalDeviceProperties2(physical, &all);
+    return part;
+}
+
+template <class Part>
+Part features_of(VkPhysicalDevice physical, VkStructureType type) {
+    Part part{.sType = type};
+    VkPhysicalDeviceFeatures2 all{.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2,
+                                  .pNext = &part};
+    vkGetPhysicalDeviceFeatures2(physical, &all);
+    return part;
+}
+
+VkPhysicalDeviceVulkan12Features core_features(VkPhysicalDevice physical) {
+    return features_of<VkPhysicalDeviceVulkan12Features>(
+        physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES);
+}
+
+std::string pci_address_of(VkPhysicalDevice physical) {
+    const auto bus = properties_of<VkPhysicalDevicePCIBusInfoPropertiesEXT>(
+        physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PCI_BUS_INFO_PROPERTIES_EXT);
+    char text[40];
+    (void)std::snprintf(text, sizeof text, "%04x:%02x:%02x.%x", bus.pciDomain, bus.pciBus,
+                        bus.pciDevice, bus.pciFunction);
+    return text;
+}
+
+// The largest of the device's own heaps, and what other programs leave of it.
+void measure_memory(Hardware &hardware) {
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget{
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+    const bool has_budget = hardware.has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+    VkPhysicalDeviceMemoryProperties2 all{.sType =
+                                              VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
+                                          .pNext = has_budget ? &budget : nullptr};
+    vkGetPhysicalDeviceMemoryProperties2(hardware.handle, &all);
+    hardware.memory = all.memoryProperties;
+    for (uint32_t i = 0; i < hardware.memory.memoryHeapCount; ++i) {
+        const VkMemoryHeap &heap = hardware.memory.memoryHeaps[i];
+        if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) && heap.size > hardware.memory_total) {
+            hardware.memory_total = heap.size;
+            hardware.memory_free =
+                has_budget
+                    ? budget.heapBudget[i] - std::min(budget.heapBudget[i], budget.heapUsage[i])
+                    : heap.size;
+        }
+    }
+}
+
+bool find_queue(Hardware &hardware) {
+    const auto families = enumerate<VkQueueFamilyProperties>([&](uint32_t *count, auto *list) {
+        vkGetPhysicalDeviceQueueFamilyProperties(hardware.handle, count, list);
+    });
+    // One without graphics, where there is one, does not hold up the desktop.
+    std::optional<uint32_t> found;
+    for (uint32_t i = 0; i < families.size(); ++i) {
+        const VkQueueFlags flags = families[i].queueFlags;
+        if ((flags & VK_QUEUE_COMPUTE_BIT) && (!found || !(flags & VK_QUEUE_GRAPHICS_BIT))) {
+            found = i;
+        }
+    }
+    hardware.queue_family = found.value_or(0);
+    hardware.timestamp_bits = found ? families[*found].timestampValidBits : 0;
+    return found.has_value();
+}
+
+// What tiles.comp is written for: subgroups of 32, and 16x16x16 products of f16 with f32 sums.
+bool has_matrix_units([[maybe_unused]] VkInstance instance,
+                      [[maybe_unused]] const Hardware &hardware) {
+#ifdef BP_VULKAN_MATRICES
+    const VkPhysicalDevice physical = hardware.handle;
+    if (!hardware.has(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME) ||
+        !hardware.has(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
+        return false;
+    }
+    const auto sizes = properties_of<VkPhysicalDeviceSubgroupSizeControlProperties>(
+        physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES);
+    const auto control = features_of<VkPhysicalDeviceSubgroupSizeControlFeatures>(
+        physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES);
+    const auto list_shapes =
+        reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(
+            vkGetInstanceProcAddr(instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
+    const auto core = core_features(physical);
+    constexpr uint32_t kSharedBytes = 36 << 10;
+    if (!list_shapes || !core.shaderFloat16 || !core.vulkanMemoryModel ||
+        !control.subgroupSizeControl || !control.computeFullSubgroups ||
+        sizes.minSubgroupSize > 32 || sizes.maxSubgroupSize < 32 ||
+        !(sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) ||
+        hardware.properties.limits.maxComputeSharedMemorySize < kSharedBytes) {
+        return false;
+    }
+    const auto shapes = enumerate<VkCooperativeMatrixPropertiesKHR>(
+        [&](uint32_t *count, auto *list) { list_shapes(physical, count, list); },
+        {.sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR});
+    return std::ranges::any_of(shapes, [](const VkCooperativeMatrixPropertiesKHR &shape) {
+        return shape.MSize == 16 && shape.NSize == 16 && shape.KSize == 16 &&
+               shape.scope == VK_SCOPE_SUBGROUP_KHR &&
+               shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.BType == shape.AType &&
+               shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape.ResultType == shape.CType;
+    });
+#else
+    return false;
+#endif
+}
+
+// Some drivers offer cooperative matrices on hardware without matrix units, where they are slow.
+// Such hardware does not accelerate mixed dot products either, so those vouch for both.
+Path choose_path(VkInstance instance, const Hardware &hardware, const Settings &settings) {
+    if (!hardware.has(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) {
+        return Path::kPortable;
+    }
+    const auto dot = properties_of<VkPhysicalDeviceShaderIntegerDotProductProperties>(
+        hardware.handle, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES);
+    if (!settings.path_is_chosen && !dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated) {
+        return Path::kPortable;
+    }
+    return std::min(settings.path,
+                    has_matrix_units(instance, hardware) ? Path::kMatrix : Path::kIntegerDot);
+}
+
+} // namespace
+
+Hardware::Hardware(VkInstance instance, VkPhysicalDevice physical, const Settings &settings)
+    : handle(physical),
+      extensions(enumerate<VkExtensionProperties>([&](uint32_t *count, auto *list) {
+          vkEnumerateDeviceExtensionProperties(physical, nullptr, count, list);
+      })) {
+    vkGetPhysicalDeviceProperties(physical, &properties);
+    if (properties.apiVersion < VK_API_VERSION_1_2) {
+        shortcoming = "its driver offers Vulkan 1." +
+                      std::to_string(VK_API_VERSION_MINOR(properties.apiVersion)) +
+                      ", and 1.2 is needed";
+    } else if (!core_features(physical).bufferDeviceAddress) {
+        shortcoming = "its driver lacks bufferDeviceAddress";
+    } else if (!find_queue(*this)) {
+        shortcoming = "it has no compute queue";
+    } else {
+        identity = properties_of<VkPhysicalDeviceVulkan11Properties>(
+            physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES);
+        driver = properties_of<VkPhysicalDeviceVulkan12Properties>(
+            physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
+        pci_address = has(VK_EXT_PCI_BUS_INFO_EXTENSION_NAME) ? pci_address_of(physical) : "";
+        measure_memory(*this);
+        path = choose_path(instance, *this, settings);
+    }
+}
+
+} // namespace backplane::vulkan

@@ -1,0 +1,40 @@
+// What a physical device says of itself, and what follows from that.
+#pragma once
+
+#include <optional>
+
+#include "api.hpp"
+#include "settings.hpp"
+
+namespace backplane::vulkan {
+
+struct Hardware {
+    Hardware(VkInstance instance, VkPhysicalDevice physical, const Settings &settings);
+
+    VkPhysicalDevice handle;
+    VkPhysicalDeviceProperties properties{};
+    VkPhysicalDeviceMemoryProperties memory{};
+    std::vector<VkExtensionProperties> extensions;
+
+    // Why the shaders cannot run on it. If there is a reason, what follows is not filled in.
+    std::optional<std::string> shortcoming;
+
+    VkPhysicalDeviceVulkan11Properties identity{};
+    VkPhysicalDeviceVulkan12Properties driver{};
+    std::string pci_address; // empty if unknown
+    uint64_t memory_total = 0;
+    uint64_t memory_free = 0;
+    uint32_t queue_family = 0;
+    uint32_t timestamp_bits = 0;
+    Path path = Path::kPortable;
+
+    // The host writes the device's memory directly, so weights need no staging.
+    bool shares_memory() const {
+        return properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU ||
+               properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+    }
+
+    bool has(const char *extension) const { return has_extension(extensions, extension); }
+};
+
+} // namespace backplane::vulkan

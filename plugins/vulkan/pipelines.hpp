@@ -1,0 +1,45 @@
+// Compute pipelines, compiled when first used and remembered on disk.
+#pragma once
+
+#include <map>
+
+#include "gpu.hpp"
+
+namespace backplane::vulkan {
+
+// The most that every device allows.
+constexpr uint32_t kPushConstantBytes = 128;
+
+struct ShaderVariant {
+    std::string_view name;
+    std::vector<uint32_t> constants; // in the order of their ids
+
+    auto operator<=>(const ShaderVariant &) const = default;
+};
+
+class Pipelines {
+public:
+    // Without a directory, nothing is remembered.
+    Pipelines(const Gpu &gpu, const std::filesystem::path &cache_directory);
+
+    // All share one layout, of push constants alone.
+    VkPipelineLayout layout() const { return layout_.get(); }
+    VkPipeline get(const ShaderVariant &variant);
+
+    // A cache that cannot be written is no error.
+    void save() noexcept;
+
+private:
+    Owned<VkPipeline> compile(const ShaderVariant &variant) const;
+
+    const Gpu &gpu_;
+    std::filesystem::path file_;
+    size_t saved_bytes_ = 0;
+    Owned<VkPipelineLayout> layout_;
+    Owned<VkPipelineCache> cache_;
+
+    std::mutex mutex_;
+    std::map<ShaderVariant, Owned<VkPipeline>> pipelines_;
+};
+
+} // namespace backplane::vulkan

@@ -1,0 +1,25 @@
+// A graph's phases, and where in scratch memory everything lies.
+#pragma once
+
+#include "backplane/scratch.hpp"
+
+namespace backplane::vulkan {
+
+struct Plan {
+    explicit Plan(const bp_graph &graph);
+
+    std::vector<plugin::Phase> phases;
+    std::vector<bp_value> shapes; // by value, like `offsets`
+    std::vector<uint64_t> offsets;
+
+    size_t step_offset = 0;
+
+    // Room that a phase has to itself. A product's operand can be needed both as floats and as
+    // bytes, and the second then starts at `second_operand_offset`.
+    size_t workspace_offset = 0;
+    size_t second_operand_offset = 0;
+
+    size_t scratch_bytes = 0;
+};
+
+} // namespace backplane::vulkan

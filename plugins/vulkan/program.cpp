@@ -1,0 +1,179 @@
+#include "program.hpp"
+
+#include <cstring>
+
+#include "backplane/strip_packing.hpp"
+
+namespace backplane::vulkan {
+namespace {
+
+// The longest side of a grid that every device allows.
+constexpr uint32_t kMostWorkgroups = 65535;
+
+bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
+    return plugin::is_known(*graph, *node,
+                            [](bp_type type) { return strips::strip_format(type) != nullptr; });
+}
+
+// Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.
+uint64_t largest_allocation(const Hardware &hardware) {
+    return std::min<uint64_t>(hardware.identity.maxMemoryAllocationSize, INT32_MAX);
+}
+
+bool fits_attention(const Hardware &hardware, const bp_cache_info &cache) {
+    const size_t query_bytes = sizeof(float) * kMostQueries * round_up(cache.head_size, 8U);
+    constexpr size_t kOtherSharedBytes = 5 << 10;
+    return cache.head_size <= 4 * kRowThreads &&
+           Cache::bytes(cache) <= largest_allocation(hardware) &&
+           query_bytes + kOtherSharedBytes <= hardware.properties.limits.maxComputeSharedMemorySize;
+}
+
+} // namespace
+
+bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node) {
+    const Hardware &hardware = static_cast<const Card *>(device->context)->hardware;
+    return is_known(device, graph, node) &&
+           std::max(graph->max_tokens, graph->max_selected) <= kMostWorkgroups &&
+           (node->op != BP_OP_ATTENTION ||
+            fits_attention(hardware, *bp_graph_cache(graph, node->cache)));
+}
+
+bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
+                   uint32_t graph_count, bp_memory_estimate *estimate, bp_error *error) {
+    constexpr uint64_t kDriverBytes = 64 << 20; // pipelines and command buffers
+    return plugin::guarded(error, [&] {
+        const std::span all(graphs, graph_count);
+        size_t scratch = 0;
+        for (const bp_graph *graph : all) {
+            scratch = std::max(scratch, Plan(*graph).scratch_bytes);
+        }
+        estimate->device =
+            kDriverBytes + scratch + plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
+        estimate->host = 2 * (Session::kUploadBytes + plugin::most_port_bytes(all));
+    });
+}
+
+Program::Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
+                 const std::vector<Cache *> &caches)
+    : session_(session), plan_(graph), inputs_(plugin::ports(graph.inputs)),
+      outputs_(plugin::ports(graph.outputs)), page_table_count_(graph.page_table_count),
+      choices_(session.gpu(), sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected),
+               Buffer::Place::kDevice) {
+    plugin::require_support(graph, is_known);
+    const Hardware &hardware = session.card().hardware;
+    if (plan_.scratch_bytes > largest_allocation(hardware)) {
+        throw plugin::Failure(
+            BP_UNSUPPORTED,
+            "a step needs more scratch memory than one buffer holds; use a smaller -b");
+    }
+    session.reserve_scratch(plan_.scratch_bytes);
+
+    const Assembly assembly{hardware, graph, weights, caches, frequencies_};
+    for (const plugin::Phase &phase : plan_.phases) {
+        recorders_.push_back(std::visit(
+            [&](const auto &work) { return make_recorder(assembly, work); }, phase.work));
+        meters_.emplace_back(graph, phase);
+    }
+}
+
+void Program::start_profile() {
+    if (session_.card().hardware.timestamp_bits == 0) {
+        throw plugin::Failure(BP_UNSUPPORTED, "the GPU has no timestamps");
+    }
+    is_profiled_ = true;
+}
+
+void Program::submit(const bp_step &step) {
+    const StepData data(step, page_table_count_, frequencies_);
+    Pending &pending = pending_.emplace_back(Pending{session_.take_flight()});
+    Flight &flight = *pending.flight;
+    size_t upload_bytes = std::span(data.words).size_bytes();
+    size_t download_bytes = 0;
+    for (size_t port = 0; port < inputs_.size(); ++port) {
+        upload_bytes += input_bytes(step, port);
+    }
+    for (size_t port = 0; port < outputs_.size(); ++port) {
+        const size_t count = size_t{step.output_rows[port]} * plan_.shapes[outputs_[port]].width;
+        download_bytes += pending.destinations.emplace_back(step.outputs[port], count).size_bytes();
+    }
+    flight.begin(upload_bytes, download_bytes);
+
+    std::vector<bp_span> *spans = is_profiled_ ? &span_log_.submit() : nullptr;
+    const auto end_span = [&](const bp_span &span) {
+        spans->push_back(span);
+        flight.timestamp();
+    };
+    if (spans) {
+        flight.reserve_timestamps(static_cast<uint32_t>(recorders_.size()) + 3);
+        flight.timestamp();
+    }
+
+    send(step, data, flight);
+    if (spans) {
+        end_span({.name = "upload", .kind = BP_SPAN_TRANSFER, .bytes = upload_bytes});
+    }
+    const Frame frame{flight, plan_, step, data, session_.scratch().address(), choices_.address()};
+    for (size_t phase = 0; phase < recorders_.size(); ++phase) {
+        recorders_[phase](frame);
+        flight.barrier();
+        if (spans) {
+            end_span(meters_[phase].span(step));
+        }
+    }
+    fetch(pending);
+    if (spans) {
+        end_span({.name = "download", .kind = BP_SPAN_TRANSFER, .bytes = download_bytes});
+    }
+    flight.submit();
+}
+
+void Program::wait() {
+    Pending &pending = pending_.front();
+    pending.flight->wait();
+    const auto *from = reinterpret_cast<const float *>(pending.flight->downloads());
+    for (const std::span<float> destination : pending.destinations) {
+        std::copy_n(from, destination.size(), destination.data());
+        from += destination.size();
+    }
+    if (is_profiled_) {
+        const std::vector<double> seconds = pending.flight->seconds();
+        std::vector<bp_span> &spans = span_log_.wait();
+        for (size_t i = 0; i < spans.size(); ++i) {
+            spans[i].start = seconds[i];
+            spans[i].duration = seconds[i + 1] - seconds[i];
+        }
+    }
+    session_.return_flight(std::move(pending.flight));
+    pending_.pop_front();
+}
+
+size_t Program::input_bytes(const bp_step &step, size_t port) const {
+    const bp_value &shape = plan_.shapes[inputs_[port]];
+    return sizeof(float) * bp_row_count(&shape, &step) * shape.width;
+}
+
+void Program::send(const bp_step &step, const StepData &data, Flight &flight) const {
+    size_t staged = 0;
+    const auto upload = [&](const void *from, size_t to, size_t bytes) {
+        std::copy_n(static_cast<const std::byte *>(from), bytes, flight.uploads() + staged);
+        flight.upload(staged, session_.scratch(), to, bytes);
+        staged += bytes;
+    };
+    upload(data.words.data(), plan_.step_offset, std::span(data.words).size_bytes());
+    for (size_t port = 0; port < inputs_.size(); ++port) {
+        upload(step.inputs[port], plan_.offsets[inputs_[port]], input_bytes(step, port));
+    }
+    flight.transfer_barrier();
+}
+
+void Program::fetch(const Pending &pending) const {
+    pending.flight->transfer_barrier();
+    size_t staged = 0;
+    for (size_t port = 0; port < outputs_.size(); ++port) {
+        const size_t bytes = pending.destinations[port].size_bytes();
+        pending.flight->download(session_.scratch(), plan_.offsets[outputs_[port]], staged, bytes);
+        staged += bytes;
+    }
+}
+
+} // namespace backplane::vulkan

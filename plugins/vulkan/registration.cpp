@@ -1,0 +1,140 @@
+#include "registration.hpp"
+
+#include "program.hpp"
+
+namespace backplane::vulkan {
+namespace {
+
+constexpr const char *kInstallDriver =
+    "install your GPU's Vulkan driver (on Debian, mesa-vulkan-drivers or nvidia-vulkan-icd)";
+
+VkInstance create_instance() {
+    if (volkInitialize() != VK_SUCCESS) {
+        throw Unavailable("there is no Vulkan loader (libvulkan.so.1)",
+                          "to use a GPU through Vulkan, install it (on Debian, libvulkan1)");
+    }
+    if (volkGetInstanceVersion() < VK_API_VERSION_1_2) {
+        throw Unavailable("the Vulkan loader is older than 1.2", "update it");
+    }
+    const VkApplicationInfo application{.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
+                                        .pEngineName = "Backplane",
+                                        .apiVersion = VK_API_VERSION_1_2};
+    VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                              .pApplicationInfo = &application};
+
+    // Drivers such as MoltenVK stay hidden without this.
+    const char *portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;
+    const auto extensions = enumerate<VkExtensionProperties>([](uint32_t *count, auto *list) {
+        vkEnumerateInstanceExtensionProperties(nullptr, count, list);
+    });
+    if (has_extension(extensions, portability)) {
+        info.flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
+        info.enabledExtensionCount = 1;
+        info.ppEnabledExtensionNames = &portability;
+    }
+
+    VkInstance instance = VK_NULL_HANDLE;
+    const VkResult result = vkCreateInstance(&info, nullptr, &instance);
+    if (result == VK_ERROR_INCOMPATIBLE_DRIVER) {
+        throw Unavailable("there is no Vulkan driver", kInstallDriver);
+    }
+    check(result, "start Vulkan");
+    volkLoadInstanceOnly(instance);
+    return instance;
+}
+
+uint32_t kind_of(const Hardware &hardware) {
+    switch (hardware.properties.deviceType) {
+    case VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU:
+        return BP_KIND_INTEGRATED;
+    case VK_PHYSICAL_DEVICE_TYPE_CPU:
+        return BP_KIND_SOFTWARE;
+    default:
+        return BP_KIND_GPU;
+    }
+}
+
+// Where two drivers serve one card, a native one goes before a translation to another API.
+int32_t rank_of(const Hardware &hardware) {
+    const VkDriverId id = hardware.driver.driverID;
+    const bool translates = id == VK_DRIVER_ID_MESA_DOZEN || id == VK_DRIVER_ID_MOLTENVK ||
+                            id == VK_DRIVER_ID_MESA_VENUS;
+    return (translates ? 50 : 100) + static_cast<int32_t>(hardware.path);
+}
+
+} // namespace
+
+Registration::Offer::Offer(Hardware found, const Settings &settings)
+    : card(std::move(found), settings) {
+    const Hardware &hardware = card.hardware;
+    const VkPhysicalDeviceLimits &limits = hardware.properties.limits;
+    const uint32_t api = hardware.properties.apiVersion;
+    driver_version = std::string(hardware.driver.driverName) + " " + hardware.driver.driverInfo;
+    facts = {
+        {"vulkan", std::to_string(VK_API_VERSION_MAJOR(api)) + "." +
+                       std::to_string(VK_API_VERSION_MINOR(api))},
+        {"path", path_name(hardware.path)},
+        {"subgroup_size", std::to_string(hardware.identity.subgroupSize)},
+        {"shared_memory_per_workgroup", std::to_string(limits.maxComputeSharedMemorySize)},
+        {"max_workgroup_invocations", std::to_string(limits.maxComputeWorkGroupInvocations)},
+        {"max_allocation", std::to_string(hardware.identity.maxMemoryAllocationSize)},
+    };
+    for (const auto &[key, value] : facts) {
+        properties.push_back({key, value.c_str()});
+    }
+    device = {.struct_size = sizeof(bp_device),
+              .kind = kind_of(hardware),
+              .family = "vulkan",
+              .description = hardware.properties.deviceName,
+              .driver_version = driver_version.c_str(),
+              .pci_address = hardware.pci_address.empty() ? nullptr : hardware.pci_address.c_str(),
+              .rank = rank_of(hardware),
+              .memory_total = hardware.memory_total,
+              .memory_free = hardware.memory_free,
+              .properties = {properties.data(), static_cast<uint32_t>(properties.size()),
+                             sizeof(bp_property)},
+              .context = &card};
+    std::ranges::copy(hardware.identity.deviceUUID, device.uuid);
+}
+
+Registration::Registration(const bp_host &host, void (*shutdown)())
+    : settings_(host), instance_(create_instance()) {
+    const auto found = enumerate<VkPhysicalDevice>([&](uint32_t *count, auto *list) {
+        if (vkEnumeratePhysicalDevices(instance_.get(), count, list) < 0) {
+            *count = 0;
+        }
+    });
+    if (found.empty()) {
+        throw Unavailable("no Vulkan driver found its hardware",
+                          "if there is a GPU, check that you may open /dev/dri/renderD* and that "
+                          "its driver is installed");
+    }
+
+    std::string shortcomings;
+    for (VkPhysicalDevice physical : found) {
+        Hardware hardware(instance_.get(), physical, settings_);
+        if (hardware.shortcoming) {
+            const std::string text = std::string(hardware.properties.deviceName) +
+                                     " is left out: " + *hardware.shortcoming;
+            host.log(&host, BP_LOG_WARNING, text.c_str());
+            shortcomings += (shortcomings.empty() ? "" : "; ") + text;
+        } else {
+            devices_.push_back(&offers_.emplace_back(std::move(hardware), settings_).device);
+        }
+    }
+    if (devices_.empty()) {
+        host.explain(&host, shortcomings.c_str(), "update the GPU's driver");
+    }
+
+    plugin_ = plugin::Adapter<Session, Weight, Cache, Program>::table();
+    plugin_.name = "vulkan";
+    plugin_.version = BP_PLUGIN_VERSION;
+    plugin_.device_count = static_cast<uint32_t>(devices_.size());
+    plugin_.devices = devices_.data();
+    plugin_.supports = supports;
+    plugin_.estimate = estimate;
+    plugin_.extension = plugin::find_profile_extension<Program>;
+    plugin_.shutdown = shutdown;
+}
+
+} // namespace backplane::vulkan

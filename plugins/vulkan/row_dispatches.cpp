@@ -1,0 +1,124 @@
+// The nodes that were not fused.
+#include "dispatches.hpp"
+
+namespace backplane::vulkan {
+namespace {
+
+Recorder embedding(const Assembly &assembly, const bp_node &node) {
+    Weight &table = *assembly.weights[node.weights[0]];
+    return [=, &pieces = table.pieces(),
+            shader = ShaderVariant{"embed", {table.info().type}}](const Frame &frame) {
+        const uint32_t columns = frame.width(node.output);
+        const bool by_position = (node.flags & BP_EMBED_BY_POSITION) != 0;
+        for (const Weight::Piece &piece : pieces) {
+            frame.flight.dispatch(
+                shader, {divide_up(columns, 32 * kRowThreads), frame.rows(node.output), 1},
+                EmbedArguments{
+                    .strips = piece.strips.address(),
+                    .ids = frame.step_array(by_position ? frame.data.positions : frame.data.tokens),
+                    .choices = frame.choices,
+                    .results = frame.value(node.output),
+                    .first_row = piece.first_row,
+                    .rows = piece.rows,
+                    .columns = columns});
+        }
+    };
+}
+
+Recorder top_k(const Assembly &assembly, const bp_node &node) {
+    const bool chooses = node.output == plugin::last_top_k(assembly.graph);
+    return [=](const Frame &frame) {
+        const uint32_t width = frame.width(node.inputs[0]);
+        const TopKArguments arguments{
+            .values = frame.value(node.inputs[0]),
+            .lists = frame.workspace(),
+            .results = frame.value(node.output),
+            .choices = chooses ? frame.choices : 0,
+            .width = width,
+            .count = node.parameters.top_k.count,
+            .slice_count = std::min(kMostTopKSlices, divide_up(width, 8 * kRowThreads))};
+        frame.flight.dispatch({"top_k", {VK_FALSE}},
+                              {arguments.slice_count, frame.rows(node.output), 1}, arguments);
+        frame.flight.barrier();
+        frame.flight.dispatch({"top_k", {VK_TRUE}}, {1, frame.rows(node.output), 1}, arguments);
+    };
+}
+
+Recorder elementwise(const Assembly &assembly, const bp_node &node) {
+    return [=, rope = node.op == BP_OP_ROPE ? assembly.rope(node) : Rope{}](const Frame &frame) {
+        const uint32_t width = frame.width(node.output);
+        frame.flight.dispatch(
+            {"elementwise"}, {divide_up(width, kRowThreads), frame.rows(node.output), 1},
+            ElementwiseArguments{.x0 = frame.value(node.inputs[0]),
+                                 .x1 = frame.value(node.inputs[1]),
+                                 .results = frame.value(node.output),
+                                 .selected = frame.step_array(frame.data.selected),
+                                 .angles = rope.angles(frame),
+                                 .op = node.op,
+                                 .parameter = node.parameters.words[0],
+                                 .x0_width = frame.width(node.inputs[0]),
+                                 .width = width,
+                                 .rotation = rope.rotation});
+    };
+}
+
+} // namespace
+
+Rope Assembly::rope(const bp_node &node) const {
+    const uint32_t weight = node.weights[0];
+    if (!frequencies.contains(weight)) {
+        frequencies[weight] = weights[weight]->read_vector();
+    }
+    return {
+        {weights[weight]->info().columns, node.parameters.rope.pairing, node.parameters.rope.scale},
+        weight};
+}
+
+uint32_t Assembly::wide_workgroup() const {
+    const VkPhysicalDeviceLimits &limits = hardware.properties.limits;
+    return std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) >= 256
+               ? 256
+               : kRowThreads;
+}
+
+Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm)
+    : threads_(assembly.wide_workgroup()) {
+    if (norm) {
+        fixed_ = {.gain = assembly.vector(norm->weights[0]),
+                  .bias = assembly.vector(norm->weights[1]),
+                  .size = assembly.weights[norm->weights[0]]->info().columns,
+                  .epsilon = norm->parameters.norm.epsilon,
+                  .centred = norm->op == BP_OP_LAYER_NORM};
+    }
+}
+
+void Preparer::record(const Frame &frame, uint32_t value, Form form, uint32_t multiple,
+                      Address results) const {
+    PrepareArguments arguments = fixed_;
+    arguments.values = frame.value(value);
+    arguments.results = results;
+    arguments.size = fixed_.gain != 0 ? fixed_.size : frame.width(value);
+    arguments.padded_size = round_up(arguments.size, multiple);
+    frame.flight.dispatch({"prepare", {static_cast<uint32_t>(form), threads_}},
+                          {divide_up(arguments.padded_size, 4 * threads_),
+                           frame.width(value) / arguments.size, frame.rows(value)},
+                          arguments);
+}
+
+Recorder make_recorder(const Assembly &assembly, const bp_node &node) {
+    switch (node.op) {
+    case BP_OP_EMBED:
+        return embedding(assembly, node);
+    case BP_OP_TOP_K:
+        return top_k(assembly, node);
+    case BP_OP_RMS_NORM:
+    case BP_OP_LAYER_NORM:
+        return [=, preparer = Preparer(assembly, node)](const Frame &frame) {
+            preparer.record(frame, node.inputs[0], Form::kFloats, 1, frame.value(node.output));
+        };
+    default:
+        return elementwise(assembly, node);
+    }
+}
+
+} // namespace backplane::vulkan

@@ -1,0 +1,62 @@
+#include "session.hpp"
+
+namespace backplane::vulkan {
+
+Card::Opened &Card::open() {
+    const std::lock_guard lock(mutex_);
+    if (!opened_) {
+        opened_ = std::make_unique<Opened>(hardware, settings);
+    }
+    return *opened_;
+}
+
+Session::Session(const bp_device &device, const bp_session_options &options)
+    : card_(*static_cast<Card *>(device.context)), opened_(card_.open()), readers_(options),
+      errands_{{{gpu(), opened_.pipelines}, {gpu(), opened_.pipelines}}} {}
+
+Session::~Session() {
+    gpu().drain();
+    opened_.pipelines.save();
+}
+
+void Session::reserve_scratch(size_t bytes) {
+    if (bytes > scratch_.size()) {
+        gpu().drain();
+        scratch_ = Buffer(gpu(), bytes, Buffer::Place::kDevice);
+    }
+}
+
+Buffer Session::load(size_t count, size_t item_bytes, const Fill &fill) {
+    if (card_.hardware.shares_memory()) {
+        Buffer buffer(gpu(), count * item_bytes, Buffer::Place::kShared);
+        fill(0, count, buffer.mapping());
+        return buffer;
+    }
+    Buffer buffer(gpu(), count * item_bytes, Buffer::Place::kDevice);
+    const size_t run = std::max<size_t>(1, kUploadBytes / item_bytes);
+    try {
+        for (size_t first = 0; first < count; first += run) {
+            const size_t items = std::min(run, count - first);
+            Flight &flight = errand();
+            flight.begin(items * item_bytes);
+            fill(first, items, flight.uploads());
+            flight.upload(0, buffer, first * item_bytes, items * item_bytes);
+            flight.submit();
+        }
+    } catch (...) {
+        gpu().drain(); // copies into the buffer may be under way
+        throw;
+    }
+    return buffer;
+}
+
+std::unique_ptr<Flight> Session::take_flight() {
+    if (idle_flights_.empty()) {
+        return std::make_unique<Flight>(gpu(), opened_.pipelines);
+    }
+    std::unique_ptr<Flight> flight = std::move(idle_flights_.back());
+    idle_flights_.pop_back();
+    return flight;
+}
+
+} // namespace backplane::vulkan

@@ -1,0 +1,75 @@
+// What the programs of one session share: scratch memory, staging buffers and flights.
+#pragma once
+
+#include <functional>
+
+#include "backplane/parallel.hpp"
+#include "flight.hpp"
+
+namespace backplane::vulkan {
+
+// What bp_device.context points to. The device is opened for its first session, so that listing
+// it is quick, and stays open with its pipelines for later ones.
+class Card {
+public:
+    Card(Hardware found, const Settings &chosen) : hardware(std::move(found)), settings(chosen) {}
+
+    struct Opened {
+        Opened(const Hardware &hardware, const Settings &settings)
+            : gpu(hardware), pipelines(gpu, settings.cache_directory) {}
+
+        Gpu gpu;
+        Pipelines pipelines;
+    };
+
+    Opened &open();
+
+    const Hardware hardware;
+    const Settings &settings;
+
+private:
+    std::mutex mutex_;
+    std::unique_ptr<Opened> opened_;
+};
+
+class Session {
+public:
+    Session(const bp_device &device, const bp_session_options &options);
+    ~Session();
+    Session(const Session &) = delete;
+    Session &operator=(const Session &) = delete;
+
+    const Card &card() const { return card_; }
+    Gpu &gpu() const { return opened_.gpu; }
+    const plugin::Readers &readers() const { return readers_; }
+
+    // It may move as it grows, and holds nothing from one step to the next.
+    void reserve_scratch(size_t bytes);
+    const Buffer &scratch() const { return scratch_; }
+
+    // A buffer of `count` items, which `fill` writes, some at a time, straight into the device's
+    // memory or into a staging buffer. There are two of those, so that filling overlaps copying.
+    static constexpr size_t kUploadBytes = 16 << 20;
+    using Fill = std::function<void(size_t first, size_t count, std::byte *to)>;
+    Buffer load(size_t count, size_t item_bytes, const Fill &fill);
+
+    // For commands that belong to no step. Call begin and submit on it.
+    Flight &errand() { return errands_[errands_begun_++ % 2]; }
+
+    // Flights are used again, by any program.
+    std::unique_ptr<Flight> take_flight();
+    void return_flight(std::unique_ptr<Flight> flight) {
+        idle_flights_.push_back(std::move(flight));
+    }
+
+private:
+    Card &card_;
+    Card::Opened &opened_;
+    plugin::Readers readers_;
+    Buffer scratch_;
+    std::array<Flight, 2> errands_;
+    size_t errands_begun_ = 0;
+    std::vector<std::unique_ptr<Flight>> idle_flights_;
+};
+
+} // namespace backplane::vulkan

@@ -1,0 +1,51 @@
+#include "settings.hpp"
+
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+
+namespace backplane::vulkan {
+namespace {
+
+std::filesystem::path default_cache_directory() {
+    if (const char *cache = std::getenv("XDG_CACHE_HOME"); cache && *cache) {
+        return std::filesystem::path(cache) / "backplane";
+    }
+    const char *home = std::getenv("HOME");
+    return home && *home ? std::filesystem::path(home) / ".cache/backplane" : "";
+}
+
+} // namespace
+
+const char *path_name(Path path) {
+    return path == Path::kPortable ? "portable" : path == Path::kIntegerDot ? "dot" : "matrix";
+}
+
+Settings::Settings(const bp_host &host) : cache_directory(default_cache_directory()) {
+    if (const char *text = host.setting(&host, "vulkan.path");
+        text && std::strcmp(text, "auto") != 0) {
+        for (const Path candidate : {Path::kPortable, Path::kIntegerDot, Path::kMatrix}) {
+            if (std::strcmp(text, path_name(candidate)) == 0) {
+                path = candidate;
+                path_is_chosen = true;
+            }
+        }
+        if (!path_is_chosen) {
+            throw std::invalid_argument(std::string("the setting vulkan.path is '") + text +
+                                        "', not auto, portable, dot or matrix");
+        }
+    }
+    if (const char *text = host.setting(&host, "vulkan.largest_buffer")) {
+        const char *end = text + std::strlen(text);
+        const uint64_t most = largest_buffer;
+        const auto [stop, error] = std::from_chars(text, end, largest_buffer);
+        if (error != std::errc() || stop != end || largest_buffer == 0 || largest_buffer > most) {
+            throw std::invalid_argument(std::string("the setting vulkan.largest_buffer is '") +
+                                        text + "', not a number of bytes up to " +
+                                        std::to_string(most));
+        }
+    }
+}
+
+} // namespace backplane::vulkan

@@ -1,0 +1,112 @@
+// The push constants and fixed sizes of the files in shaders/, which say what they mean.
+#pragma once
+
+#include <cstdint>
+
+namespace backplane::vulkan {
+
+using Address = uint64_t; // 0 for none
+
+constexpr uint32_t kRowThreads = 128;
+
+enum class Form : uint32_t { kFloats, kHalves, kBytes };
+
+struct PrepareArguments {
+    Address values;
+    Address gain;
+    Address bias;
+    Address results;
+    uint32_t size;
+    uint32_t padded_size;
+    float epsilon;
+    uint32_t centred;
+};
+
+struct LinearArguments {
+    Address strips;
+    Address bias;
+    Address operand;
+    Address gate_strips;
+    Address gate_bias;
+    Address gate_operand;
+    Address residual;
+    Address results;
+    uint32_t rows;
+    uint32_t result_stride;
+    uint32_t tokens;
+    uint32_t group_count;
+    uint32_t activation;
+};
+
+constexpr uint32_t kTileSide = 128;
+constexpr uint32_t kTileColumns = 64;
+
+struct EmbedArguments {
+    Address strips;
+    Address ids;
+    Address choices;
+    Address results;
+    uint32_t first_row;
+    uint32_t rows;
+    uint32_t columns;
+};
+
+struct Rotation {
+    uint32_t pair_count = 0;
+    uint32_t pairing = 0;
+    float scale = 1;
+};
+
+struct ElementwiseArguments {
+    Address x0;
+    Address x1;
+    Address results;
+    Address selected;
+    Address angles;
+    uint32_t op;
+    uint32_t parameter;
+    uint32_t x0_width;
+    uint32_t width;
+    Rotation rotation;
+};
+
+// The most queries of a workgroup of attend.comp, and the most tokens of a run: consecutive ones of
+// one sequence.
+constexpr uint32_t kMostQueries = 8;
+
+// Contexts are split while that gives no more workgroups than this.
+constexpr uint32_t kMostSplitWorkgroups = 1024;
+constexpr uint32_t kMostSplits = 64;
+
+struct AttentionArguments {
+    Address runs;
+    Address page_table;
+    Address queries;
+    Address keys;
+    Address values;
+    Address query_angles;
+    Address key_angles;
+    Address sinks;
+    Address cache;
+    Address partials;
+    Address results;
+    uint32_t page_stride;
+    uint32_t split_count;
+    uint32_t window;
+    float scale;
+    float soft_cap;
+};
+
+constexpr uint32_t kMostTopKSlices = 128;
+
+struct TopKArguments {
+    Address values;
+    Address lists;
+    Address results;
+    Address choices;
+    uint32_t width;
+    uint32_t count;
+    uint32_t slice_count;
+};
+
+} // namespace backplane::vulkan

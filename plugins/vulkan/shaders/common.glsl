@@ -1,0 +1,79 @@
+// What all shaders share. Memory is reached by address, so no descriptor's range limits a tensor.
+// Only tiles.comp uses subgroups; the others are right at any subgroup width.
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_buffer_reference_uvec2 : require
+#extension GL_EXT_control_flow_attributes : require
+
+layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) buffer Words2 { uvec2 at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 16) buffer Words4 { uvec4 at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 4) buffer Floats { float at[]; };
+
+#define IS_GIVEN(address) (uvec2(address) != uvec2(0))
+
+// The numbers of backplane/graph.h.
+const uint kActivationSilu = 0;
+const uint kActivationGeluTanh = 1;
+const uint kActivationSigmoid = 2;
+const uint kRopeAdjacent = 0;
+const uint kPage = 64;
+
+// The most that every device allows in a workgroup.
+const uint kRowThreads = 128;
+
+// Finite, since shaders need not honour infinities.
+const float kBelowAnyScore = -1e30;
+
+uint divide_up(uint value, uint unit) {
+    return (value + unit - 1) / unit;
+}
+
+uint to_halves(vec2 pair) {
+    return packHalf2x16(clamp(pair, -65504.0, 65504.0));
+}
+
+float sigmoid(float x) {
+    return 1 / (1 + exp(min(-x, 80.0)));
+}
+
+// Some drivers' tanh overflows for large arguments, or loses the small ones.
+float soft_cap(float x, float limit) {
+    const float u = x / limit;
+    return abs(u) < 0.1 ? x * (1 + u * u * (u * u * (2.0 / 15) - 1.0 / 3))
+                        : limit * (2 * sigmoid(2 * u) - 1);
+}
+
+float activate(uint function, float x) {
+    switch (function) {
+    case kActivationSilu:
+        return x * sigmoid(x);
+    case kActivationGeluTanh: // (1 + tanh u) / 2 = sigmoid(2u)
+        return x * sigmoid(1.59576912 * (x + 0.044715 * x * x * x));
+    case kActivationSigmoid:
+        return sigmoid(x);
+    default:
+        return x;
+    }
+}
+
+struct Rotation {
+    uint pair_count; // 0 for no rotation
+    uint pairing;
+    float scale;
+};
+
+// Element `index` of the head that starts at `head`, after RoPE. `angles` is [token][pair] of
+// cosine and sine.
+float rotated(Rotation rotation, Floats angles, uint token, Floats values, uint head, uint index) {
+    const float own = values.at[head + index];
+    if (index >= 2 * rotation.pair_count) {
+        return own;
+    }
+    const bool adjacent = rotation.pairing == kRopeAdjacent;
+    const bool second = adjacent ? index % 2 != 0 : index >= rotation.pair_count;
+    const uint gap = adjacent ? 1 : rotation.pair_count;
+    const uint pair = adjacent ? index / 2 : index - (second ? gap : 0);
+    const vec2 turn = uintBitsToFloat(Words2(angles).at[token * rotation.pair_count + pair]);
+    const float partner = values.at[head + (second ? index - gap : index + gap)];
+    return rotation.scale * (own * turn.x + (second ? partner : -partner) * turn.y);
+}

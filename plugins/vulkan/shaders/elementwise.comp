@@ -1,0 +1,55 @@
+#version 460
+// The operations in which an invocation can compute one element alone.
+#include "common.glsl"
+
+// The numbers of backplane/graph.h.
+const uint kSelectRows = 2, kSlice = 3, kAdd = 4, kMultiply = 5, kScale = 6, kSoftCap = 7;
+const uint kActivation = 11, kGatedActivation = 12;
+
+layout(local_size_x = kRowThreads) in;
+
+layout(push_constant) uniform Arguments {
+    Floats x0;
+    Floats x1;
+    Floats results;
+    Words selected;
+    Floats angles;
+    uint op;
+    uint parameter; // the first word of bp_parameters
+    uint x0_width;
+    uint width;
+    Rotation rotation;
+} args;
+
+float element(uint row, uint column) {
+    const uint index = row * args.x0_width + column;
+    switch (args.op) {
+    case kSelectRows:
+        return args.x0.at[args.selected.at[row] * args.x0_width + column];
+    case kSlice:
+        return args.x0.at[index + args.parameter];
+    case kAdd:
+        return args.x0.at[index] + args.x1.at[index];
+    case kMultiply:
+        return args.x0.at[index] * args.x1.at[index];
+    case kScale:
+        return args.x0.at[index] * uintBitsToFloat(args.parameter);
+    case kSoftCap:
+        return soft_cap(args.x0.at[index], uintBitsToFloat(args.parameter));
+    case kActivation:
+        return activate(args.parameter, args.x0.at[index]);
+    case kGatedActivation:
+        return activate(args.parameter, args.x0.at[index]) * args.x1.at[index];
+    default:
+        const uint in_head = column % args.parameter;
+        return rotated(args.rotation, args.angles, row, args.x0, index - in_head, in_head);
+    }
+}
+
+// Grid: a column an invocation; rows.
+void main() {
+    const uint column = gl_GlobalInvocationID.x;
+    if (column < args.width) {
+        args.results.at[gl_WorkGroupID.y * args.width + column] = element(gl_WorkGroupID.y, column);
+    }
+}

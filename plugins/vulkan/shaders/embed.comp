@@ -1,0 +1,44 @@
+#version 460
+// Looks up the rows of a table, or of the piece of it that starts at `first_row`.
+#include "common.glsl"
+#include "strips.glsl"
+
+layout(constant_id = 0) const uint kType = 0;
+layout(local_size_x = kRowThreads) in;
+
+layout(push_constant) uniform Arguments {
+    Words strips;
+    Words ids; // tokens or positions
+    Words choices;
+    Floats results;
+    uint first_row;
+    uint rows;
+    uint columns;
+} args;
+
+// Grid: a group an invocation; tokens.
+void main() {
+    const uint token = gl_WorkGroupID.y;
+    const int id = int(args.ids.at[token]);
+    const uint table_row = (id >= 0 ? id : args.choices.at[-1 - id]) - args.first_row;
+    const uint group_count = divide_up(args.columns, kGroupColumns);
+    if (table_row >= args.rows || gl_GlobalInvocationID.x >= group_count) {
+        return;
+    }
+
+    const uint index = table_row / kStripRows * group_count + gl_GlobalInvocationID.x;
+    const uint row = table_row % kStripRows;
+    Group group;
+    if (!is_float(kType)) {
+        group = load_group(kType, args.strips, index, row);
+    }
+    [[unroll]] for (uint step = 0; step < 8; ++step) {
+        const vec4 weights = step_weights(kType, args.strips, group, index, step, row);
+        [[unroll]] for (uint i = 0; i < 4; ++i) {
+            const uint column = gl_GlobalInvocationID.x * kGroupColumns + 4 * step + i;
+            if (column < args.columns) {
+                args.results.at[token * args.columns + column] = weights[i];
+            }
+        }
+    }
+}

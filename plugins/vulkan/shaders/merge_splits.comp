@@ -1,0 +1,34 @@
+#version 460
+// Joins the softmaxes that the splits of a context have left.
+#include "common.glsl"
+#include "attention.glsl"
+
+shared vec2 statistics[kRowThreads]; // each split's highest score and total
+
+// Grid: query heads; tokens.
+void main() {
+    const uint thread = gl_LocalInvocationID.x;
+    const uint query = gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
+    const uint first = query * args.split_count * kPartialSize;
+    if (thread < args.split_count) {
+        const uint at = first + thread * kPartialSize + kHeadSize;
+        statistics[thread] = vec2(args.partials.at[at], args.partials.at[at + 1]);
+    }
+    barrier();
+
+    float highest = kBelowAnyScore;
+    for (uint split = 0; split < args.split_count; ++split) {
+        highest = max(highest, statistics[split].x);
+    }
+    for (uint element = thread; element < kHeadSize; element += kRowThreads) {
+        vec2 sums = vec2(0); // weighted, and total
+        for (uint batch = 0; batch < args.split_count; batch += 8) {
+            [[unroll]] for (uint i = 0; i < 8; ++i) { // so that eight loads are in flight
+                const uint split = min(batch + i, args.split_count - 1);
+                const float share = batch + i == split ? exp(statistics[split].x - highest) : 0;
+                sums += share * vec2(args.partials.at[first + split * kPartialSize + element], statistics[split].y);
+            }
+        }
+        write_result(query, element, sums.x, highest, sums.y);
+    }
+}

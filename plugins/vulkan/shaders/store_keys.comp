@@ -1,0 +1,13 @@
+#version 460
+// Rotates the keys of a step, and writes them and the values to the cache.
+#include "common.glsl"
+#include "attention.glsl"
+
+// Grid: cached heads; runs.
+void main() {
+    const uvec4 run = args.runs.at[gl_WorkGroupID.y];
+    for (uint i = gl_LocalInvocationID.x; i < run.y * 2 * kOctets; i += kRowThreads) {
+        const uint token = i / (2 * kOctets);
+        store_octet(run.x + token, run.z + token, run.w, gl_WorkGroupID.x, i % (2 * kOctets));
+    }
+}

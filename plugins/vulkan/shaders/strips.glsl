@@ -1,0 +1,129 @@
+// Reads the strips of backplane/strips.hpp, a group of 32 columns at a time. With FOUR_ROWS an
+// invocation works on four neighbouring rows, as the components of vectors; otherwise on one.
+//
+// Types are specialization constants, so every branch on them disappears.
+
+const uint kF32 = 0, kF16 = 1, kBF16 = 30;
+const uint kQ4_0 = 2, kQ4_1 = 3, kQ5_0 = 6, kQ5_1 = 7, kQ8_0 = 8;
+const uint kQ4_K = 12, kQ5_K = 13, kQ6_K = 14;
+
+const uint kStripRows = 32;
+const uint kGroupColumns = 32;
+
+// Offsets are in words, and name the field of row 0. Loading and taking apart are separate, so that
+// a load need not be waited for at once.
+#ifdef FOUR_ROWS
+#define ROW_WORDS uvec4
+#define ROW_FLOATS vec4
+#define ROW_SHORTS uvec2
+uvec4 load_words(Words strips, uint offset, uint row) { return Words4(strips).at[(offset + row) / 4]; }
+uvec2 load_shorts(Words strips, uint offset, uint row) { return Words2(strips).at[offset / 2 + row / 4]; }
+vec4 halves_of(uvec2 shorts, uint row) { return vec4(unpackHalf2x16(shorts.x), unpackHalf2x16(shorts.y)); }
+vec4 brains_of(uvec2 shorts, uint row) { return uintBitsToFloat(shorts.xxyy << uvec4(16, 0, 16, 0) & 0xffff0000u); }
+vec4 bytes_of(uint word, uint row) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
+#else
+#define ROW_WORDS uint
+#define ROW_FLOATS float
+#define ROW_SHORTS uint
+uint load_words(Words strips, uint offset, uint row) { return strips.at[offset + row]; }
+uint load_shorts(Words strips, uint offset, uint row) { return strips.at[offset + row / 2]; }
+float halves_of(uint shorts, uint row) { return unpackHalf2x16(shorts >> row % 2 * 16).x; }
+float brains_of(uint shorts, uint row) { return uintBitsToFloat(shorts >> row % 2 * 16 << 16); }
+float bytes_of(uint word, uint row) { return float(bitfieldExtract(int(word), int(row % 4 * 8), 8)); }
+#endif
+
+bool is_float(uint type) { return type == kF32 || type == kF16 || type == kBF16; }
+bool is_super(uint type) { return type == kQ4_K || type == kQ5_K || type == kQ6_K; }
+bool is_affine(uint type) { return type == kQ4_1 || type == kQ5_1 || type == kQ4_K || type == kQ5_K; }
+
+uint bits_of(uint type) {
+    return type == kQ8_0 ? 8 : type == kQ6_K ? 6 : type == kQ5_0 || type == kQ5_1 || type == kQ5_K ? 5 : 4;
+}
+
+// `column` counts on through the strips: strip * padded columns + column.
+ROW_FLOATS float_weight(uint type, Words strips, uint column, uint row) {
+    if (type == kF32) {
+        return uintBitsToFloat(load_words(strips, column * kStripRows, row));
+    }
+    const ROW_SHORTS shorts = load_shorts(strips, column * (kStripRows / 2), row);
+    return type == kF16 ? halves_of(shorts, row) : brains_of(shorts, row);
+}
+
+struct Group {
+    ROW_WORDS planes[8];
+    ROW_SHORTS scale;
+    ROW_SHORTS second_scale; // the offset, or the scale of the minimums
+    uvec2 factors;           // factor and minimum, or the factors of both halves
+};
+
+// `index` counts on through the strips: strip * groups in a row + group.
+Group load_group(uint type, Words strips, uint index, uint row) {
+    const uint group_words = kStripRows * bits_of(type);
+    const uint scale_words = is_affine(type) ? 32 : 16;
+    const uint header_words = scale_words + (is_super(type) ? 128 : 0);
+    const uint block_groups = is_super(type) ? 8 : 1;
+    const uint block = index / block_groups * (header_words + block_groups * group_words);
+    const uint member = index % block_groups;
+
+    Group group;
+    [[unroll]] for (uint plane = 0; plane < 8; ++plane) {
+        if (plane < bits_of(type)) {
+            const uint offset = block + header_words + member * group_words + plane * kStripRows;
+            group.planes[plane] = load_words(strips, offset, row);
+        }
+    }
+    group.scale = load_shorts(strips, block, row);
+    if (is_affine(type)) {
+        group.second_scale = load_shorts(strips, block + 16, row);
+    }
+    if (is_super(type)) {
+        const uint first = block + scale_words + (type == kQ6_K ? 16 : 8) * member + row / 4;
+        group.factors = uvec2(strips.at[first], strips.at[first + (type == kQ6_K ? 8 : 64)]);
+    }
+    return group;
+}
+
+// Four quants, as unsigned bytes.
+ROW_WORDS step_quants(uint type, Group group, uint step) {
+    if (type == kQ8_0) {
+        return group.planes[step] ^ 0x80808080u;
+    }
+    if (type == kQ6_K) {
+        const uint first = step / 4 * 3;
+        return step % 4 < 3 ? group.planes[first + step % 4] & 0x3f3f3f3fu
+                            : (group.planes[first] >> 6 & 0x03030303u) |
+                                  (group.planes[first + 1] >> 4 & 0x0c0c0c0cu) |
+                                  (group.planes[first + 2] >> 2 & 0x30303030u);
+    }
+    const ROW_WORDS nibbles = group.planes[step % 4] >> step / 4 * 4 & 0x0f0f0f0fu;
+    return bits_of(type) == 5 ? nibbles | (group.planes[4] >> step & 0x01010101u) << 4 : nibbles;
+}
+
+// weight = scale * quant + offset. Only Q6_K's differ between the halves of a group.
+ROW_FLOATS scale_of(uint type, Group group, uint half_index, uint row) {
+    const ROW_FLOATS scale = halves_of(group.scale, row);
+    return is_super(type) ? scale * bytes_of(group.factors[type == kQ6_K ? half_index : 0], row) : scale;
+}
+
+ROW_FLOATS offset_of(uint type, Group group, uint half_index, uint row) {
+    if (!is_affine(type)) {
+        return scale_of(type, group, half_index, row) * -float(1 << (bits_of(type) - 1));
+    }
+    const ROW_FLOATS second = halves_of(group.second_scale, row);
+    return is_super(type) ? -second * bytes_of(group.factors.y, row) : second;
+}
+
+#ifndef FOUR_ROWS
+// The four weights of a step. A byte under the exponent of 2^23 is that much more than 2^23, which
+// spares the slow conversion from integers.
+vec4 step_weights(uint type, Words strips, Group group, uint index, uint step, uint row) {
+    if (is_float(type)) {
+        const uint column = index * kGroupColumns + 4 * step;
+        return vec4(float_weight(type, strips, column, row), float_weight(type, strips, column + 1, row),
+                    float_weight(type, strips, column + 2, row), float_weight(type, strips, column + 3, row));
+    }
+    const uvec4 bytes = uvec4(step_quants(type, group, step)) >> uvec4(0, 8, 16, 24) & 0xffu;
+    precise const vec4 quants = uintBitsToFloat(bytes | 0x4b000000u) - 8388608.0;
+    return quants * scale_of(type, group, step / 4, row) + offset_of(type, group, step / 4, row);
+}
+#endif

@@ -1,0 +1,84 @@
+#include "weight.hpp"
+
+#include <cstring>
+
+#include "backplane/strip_packing.hpp"
+
+namespace backplane::vulkan {
+namespace {
+
+using strips::kStripRows;
+
+// A grid has at least 65,535 workgroups a side, and each takes 16 rows or more.
+constexpr uint64_t kMostPieceRows = 1 << 19;
+
+size_t strip_bytes(const bp_weight_info &info) {
+    const strips::StripFormat &format = *strips::strip_format(info.type);
+    return size_t{round_up(info.columns, strips::kGroupColumns)} / format.block_columns *
+           format.block_bytes;
+}
+
+} // namespace
+
+uint64_t Weight::device_bytes(const bp_weight_info &info) {
+    constexpr uint64_t kGranule = 64 << 10; // of allocations, with most drivers
+    return round_up(info.rows == 1 ? bp_weight_bytes(&info)
+                                   : strip_bytes(info) * divide_up(info.rows, kStripRows),
+                    kGranule);
+}
+
+std::vector<float> Weight::read_vector() const {
+    std::vector<float> elements(info_.columns);
+    plugin::read_weight(source_, 0, bp_weight_bytes(&info_), elements.data());
+    return elements;
+}
+
+VkDeviceAddress Weight::vector() {
+    if (vector_.size() == 0) {
+        const size_t bytes = bp_weight_bytes(&info_);
+        vector_ = session_.load(1, bytes, [&](size_t, size_t, std::byte *to) {
+            plugin::read_weight(source_, 0, bytes, to);
+        });
+    }
+    return vector_.address();
+}
+
+const std::vector<Weight::Piece> &Weight::pieces() {
+    const uint64_t widest_row = sizeof(float) * round_up(info_.columns, strips::kGroupColumns);
+    const uint64_t fitting_rows =
+        std::min(session_.card().settings.largest_buffer / widest_row, kMostPieceRows);
+    const auto piece_rows =
+        static_cast<uint32_t>(std::max<uint64_t>(1, fitting_rows / kStripRows) * kStripRows);
+
+    for (auto first = static_cast<uint32_t>(pieces_.size() * piece_rows); first < info_.rows;
+         first += piece_rows) {
+        const uint32_t rows = std::min(piece_rows, info_.rows - first);
+        const auto fill = [&](size_t first_strip, size_t count, std::byte *to) {
+            session_.readers().share(count, strip_bytes(info_), [&](size_t skipped, size_t share) {
+                pack(first / kStripRows + first_strip + skipped, share,
+                     to + skipped * strip_bytes(info_));
+            });
+        };
+        pieces_.push_back(
+            {session_.load(divide_up(rows, kStripRows), strip_bytes(info_), fill), first, rows});
+    }
+    return pieces_;
+}
+
+// Through a strip of our own, since the device's memory may be fast only when written in order.
+void Weight::pack(size_t first_strip, size_t strip_count, std::byte *to) const {
+    const size_t row_bytes = bp_row_bytes(info_.type, info_.columns);
+    std::vector<std::byte> rows(row_bytes * kStripRows);
+    std::vector<strips::Plane> strip(divide_up(strip_bytes(info_), sizeof(strips::Plane)));
+    for (size_t index = first_strip; index < first_strip + strip_count;
+         ++index, to += strip_bytes(info_)) {
+        const auto count =
+            static_cast<uint32_t>(std::min<size_t>(kStripRows, info_.rows - index * kStripRows));
+        plugin::read_weight(source_, index * rows.size(), count * row_bytes, rows.data());
+        strips::strip_format(info_.type)
+            ->pack(rows.data(), count, info_.columns, reinterpret_cast<std::byte *>(strip.data()));
+        std::memcpy(to, strip.data(), strip_bytes(info_));
+    }
+}
+
+} // namespace backplane::vulkan

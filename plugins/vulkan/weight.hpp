@@ -1,0 +1,43 @@
+// A weight is uploaded when a program first shows how it is used, in the form that this use needs.
+#pragma once
+
+#include "session.hpp"
+
+namespace backplane::vulkan {
+
+class Weight {
+public:
+    Weight(Session &session, const bp_weight_info &info, const bp_weight_source &source)
+        : session_(session), info_(info), source_(source) {}
+    ~Weight() { session_.gpu().drain(); }
+    Weight(const Weight &) = delete;
+    Weight &operator=(const Weight &) = delete;
+
+    const bp_weight_info &info() const { return info_; }
+    bool is_float() const { return bp_traits(info_.type).block_length == 1; }
+
+    std::vector<float> read_vector() const;
+    VkDeviceAddress vector();
+
+    // The matrix as strips, with float rows padded to whole groups. One that exceeds the largest
+    // buffer is cut into pieces, at rows that do not depend on its type.
+    struct Piece {
+        Buffer strips;
+        uint32_t first_row;
+        uint32_t rows;
+    };
+    const std::vector<Piece> &pieces();
+
+    static uint64_t device_bytes(const bp_weight_info &info);
+
+private:
+    void pack(size_t first_strip, size_t strip_count, std::byte *to) const;
+
+    Session &session_;
+    bp_weight_info info_;
+    bp_weight_source source_;
+    Buffer vector_;
+    std::vector<Piece> pieces_;
+};
+
+} // namespace backplane::vulkan

@@ -7,19 +7,12 @@
 namespace backplane::vulkan {
 namespace {
 
-int tune(const char *name, int fallback) {
-    static std::map<const char *, int> m;
-    auto [it, n] = m.emplace(name, fallback);
-    if (n && getenv(name)) {
-        it->second = atoi(getenv(name));
-    }
-    return it->second;
-}
-
 // Tokens that share one unpacking in columns.comp, and the count beyond which tiles.comp is faster
 // though mostly empty.
 constexpr uint32_t kMostColumnTokens = 8;
 constexpr uint32_t kLeastTileTokens = 33;
+
+constexpr uint32_t kMostHalvedRows = 8192;
 
 struct Factor {
     const std::vector<Weight::Piece> *pieces = nullptr;
@@ -124,16 +117,15 @@ private:
                                   arguments);
             return;
         }
-        // Half a strip to a workgroup gives a large GPU enough of them for one token.
+
+        // A workgroup takes a strip, or only half where a large GPU would get too few of them.
+        // Full blocks of tokens need so many registers that smaller workgroups fit better.
         const uint32_t token_block = std::min(kMostColumnTokens, std::bit_ceil(tokens));
-        const uint32_t lanes = token_block == kMostColumnTokens      ? 8
-                               : piece.rows * (gated ? 2 : 1) > 8192 ? tune("LB", 4)
-                                                                     : tune("LS", 4);
-        const uint32_t threads =
-            piece.rows * (gated ? 2 : 1) > 8192 ? tune("TB", threads_) : tune("TS", threads_);
+        const bool is_full = token_block == kMostColumnTokens;
+        const uint32_t lanes = is_full || piece.rows * (gated ? 2 : 1) > kMostHalvedRows ? 8 : 4;
         frame.flight.dispatch(
             {path_ == Path::kPortable ? "columns" : "columns_dot",
-             {product.main.type, gate_type, token_block, lanes, token_block == 8 ? 128 : threads}},
+             {product.main.type, gate_type, token_block, lanes, is_full ? kRowThreads : threads_}},
             {divide_up(tokens, token_block), divide_up(piece.rows, 4 * lanes), 1}, arguments);
     }
 

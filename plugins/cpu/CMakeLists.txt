@@ -31,6 +31,11 @@ function(add_cpu_variant variant)
     # Always optimized and never at link time: a shared inline function left out of line, or moved
     # by the linker, would carry the new instructions into code that runs before the check.
     target_compile_options(${kernels} PRIVATE ${flags} -O3 -fno-lto -fno-math-errno)
+    if(BACKPLANE_SANITIZE)
+        # These would check every capture of the inlined lambdas, and take ten minutes a file.
+        target_compile_options(${kernels} PRIVATE -g0 -fno-sanitize-address-use-after-scope
+            -fno-sanitize=null,alignment,object-size,pointer-overflow)
+    endif()
     set_target_properties(${kernels} PROPERTIES
         POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF)
 

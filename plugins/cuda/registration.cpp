@@ -1,18 +1,11 @@
 #include "registration.hpp"
 
+#include "backplane/extensions.hpp"
 #include "program.hpp"
 #include "settings.hpp"
 
 namespace backplane::cuda {
 namespace {
-
-const void *extension(const char *name) {
-    static constexpr bp_streaming kStreaming{sizeof(bp_streaming),
-                                             [](const bp_device *) { return true; }};
-    return std::string_view(name) == BP_EXTENSION_STREAMING
-               ? &kStreaming
-               : plugin::find_profile_extension<Program>(name);
-}
 
 constexpr int32_t kRank = 200; // the maker's own route
 
@@ -86,7 +79,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
-    plugin_.extension = extension;
+    plugin_.extension = plugin::find_profile_or_streaming_extension<Program>;
     plugin_.shutdown = shutdown;
 }
 

@@ -1,7 +1,5 @@
 // An attention phase. In decode at a short context it is one dispatch; a step in which a sequence
 // has several tokens stores them first, and a split context is merged afterwards.
-#include <bit>
-
 #include "dispatches.hpp"
 
 namespace backplane::vulkan {
@@ -52,14 +50,7 @@ public:
 
 private:
     ShaderVariant variant(std::string_view name, uint32_t queries = kMostQueries) const {
-        ShaderVariant shader{
-            name, {cache_.info().head_size, cache_.info().head_count, group_size_, queries}};
-        for (const Rotation &rotation : {query_rope_.rotation, key_rope_.rotation}) {
-            shader.constants.insert(
-                shader.constants.end(),
-                {rotation.pair_count, rotation.pairing, std::bit_cast<uint32_t>(rotation.scale)});
-        }
-        return shader;
+        return {name, {cache_.info().head_size, queries}};
     }
 
     AttentionArguments arguments_for(const Frame &frame) const {
@@ -77,11 +68,14 @@ private:
                 .cache = cache_.address(),
                 .partials = frame.workspace(),
                 .results = frame.value(node_.output),
-                .page_stride = step.page_stride,
+                .head_count = cache_.info().head_count,
+                .group_size = group_size_,
                 .split_count = 1,
                 .window = node_.parameters.attention.window,
                 .scale = node_.parameters.attention.scale,
-                .soft_cap = node_.parameters.attention.soft_cap};
+                .soft_cap = node_.parameters.attention.soft_cap,
+                .query_rotation = query_rope_.rotation,
+                .key_rotation = key_rope_.rotation};
     }
 
     bp_node node_;

@@ -151,6 +151,7 @@ void Flight::wait() {
     if (std::exchange(is_submitted_, false)) {
         VkFence fence = fence_.get();
         check(api_.vkWaitForFences(gpu_.device(), 1, &fence, VK_TRUE, UINT64_MAX), "finish a step");
+        kept_.clear();
         check(api_.vkResetFences(gpu_.device(), 1, &fence), "finish a step");
     }
 }

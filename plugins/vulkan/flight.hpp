@@ -48,6 +48,9 @@ public:
     void timestamp();
     std::vector<double> seconds() const;
 
+    // Until `wait`.
+    void keep(std::shared_ptr<const void> object) { kept_.push_back(std::move(object)); }
+
     void submit();
     void wait();
 
@@ -65,6 +68,7 @@ private:
     Owned<VkFence> fence_;
     Buffer uploads_;
     Buffer downloads_;
+    std::vector<std::shared_ptr<const void>> kept_;
 
     std::vector<VkCommandBuffer> command_buffers_;
     size_t buffers_used_ = 0;

@@ -15,7 +15,8 @@ constexpr uint32_t kLeastTileTokens = 33;
 constexpr uint32_t kMostHalvedRows = 8192;
 
 struct Factor {
-    const std::vector<Weight::Piece> *pieces = nullptr;
+    const Weight *weight = nullptr;
+    Weight::Pieces pieces; // for a streamed weight, only while its step is recorded
     bp_type type = BP_TYPE_F32;
     bool is_float = false;
     Address bias = 0;
@@ -37,7 +38,8 @@ public:
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
             (matrix.is_float() ? needs_floats_ : needs_bytes_) = true;
-            return Factor{&matrix.pieces(), matrix.info().type, matrix.is_float(),
+            return Factor{&matrix, Weight::is_streamed(matrix.info()) ? nullptr : matrix.pieces(),
+                          matrix.info().type, matrix.is_float(),
                           assembly.vector(matmul.weights[1])};
         };
         for (const plugin::Projection &projection : fused.projections) {
@@ -68,7 +70,13 @@ public:
         frame.flight.barrier();
 
         uint64_t rows = 0;
-        for (const Product &product : products_) {
+        for (Product product : products_) {
+            for (Factor *factor : {&product.main, &product.gate}) {
+                if (factor->weight && !factor->pieces) {
+                    factor->pieces = factor->weight->load_pieces();
+                    frame.flight.keep(factor->pieces);
+                }
+            }
             for (size_t piece = 0; piece < product.main.pieces->size(); ++piece) {
                 record_piece(frame, product, piece);
             }

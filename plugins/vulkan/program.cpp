@@ -43,12 +43,19 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
     constexpr uint64_t kDriverBytes = 64 << 20; // pipelines and command buffers
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
+        const auto resident_bytes = [](const bp_weight_info &info) {
+            return Weight::is_streamed(info) ? 0 : Weight::device_bytes(info);
+        };
         size_t scratch = 0;
+        uint64_t streamed = 0; // a step holds all of its own until it ends
         for (const bp_graph *graph : all) {
             scratch = std::max(scratch, Plan(*graph).scratch_bytes);
+            streamed = std::max(
+                streamed, plugin::stored_bytes({&graph, 1}, Weight::device_bytes, Cache::bytes) -
+                              plugin::stored_bytes({&graph, 1}, resident_bytes, Cache::bytes));
         }
-        estimate->device =
-            kDriverBytes + scratch + plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
+        estimate->device = kDriverBytes + scratch + streamed +
+                           plugin::stored_bytes(all, resident_bytes, Cache::bytes);
         estimate->host = 2 * (Session::kUploadBytes + plugin::most_port_bytes(all));
     });
 }

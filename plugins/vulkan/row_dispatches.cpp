@@ -6,11 +6,11 @@ namespace {
 
 Recorder embedding(const Assembly &assembly, const bp_node &node) {
     Weight &table = *assembly.weights[node.weights[0]];
-    return [=, &pieces = table.pieces(),
+    return [=, pieces = table.pieces(),
             shader = ShaderVariant{"embed", {table.info().type}}](const Frame &frame) {
         const uint32_t columns = frame.width(node.output);
         const bool by_position = (node.flags & BP_EMBED_BY_POSITION) != 0;
-        for (const Weight::Piece &piece : pieces) {
+        for (const Weight::Piece &piece : *pieces) {
             frame.flight.dispatch(
                 shader, {divide_up(columns, 32 * kRowThreads), frame.rows(node.output), 1},
                 EmbedArguments{
@@ -69,9 +69,9 @@ Rope Assembly::rope(const bp_node &node) const {
     if (!frequencies.contains(weight)) {
         frequencies[weight] = weights[weight]->read_vector();
     }
-    return {
-        {weights[weight]->info().columns, node.parameters.rope.pairing, node.parameters.rope.scale},
-        weight};
+    return {{2 * weights[weight]->info().columns + node.parameters.rope.pairing,
+             node.parameters.rope.scale},
+            weight};
 }
 
 uint32_t Assembly::wide_workgroup() const {

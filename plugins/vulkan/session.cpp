@@ -32,9 +32,10 @@ Buffer Session::load(size_t count, size_t item_bytes, const Fill &fill) {
         fill(0, count, buffer.mapping());
         return buffer;
     }
-    Buffer buffer(gpu(), count * item_bytes, Buffer::Place::kDevice);
+    Buffer buffer;
     const size_t run = std::max<size_t>(1, kUploadBytes / item_bytes);
     try {
+        buffer = Buffer(gpu(), count * item_bytes, Buffer::Place::kDevice);
         for (size_t first = 0; first < count; first += run) {
             const size_t items = std::min(run, count - first);
             Flight &flight = errand();
@@ -44,7 +45,7 @@ Buffer Session::load(size_t count, size_t item_bytes, const Fill &fill) {
             flight.submit();
         }
     } catch (...) {
-        gpu().drain(); // copies into the buffer may be under way
+        gpu().drain(); // copies into this buffer or its siblings may be under way
         throw;
     }
     return buffer;

@@ -52,8 +52,7 @@ struct EmbedArguments {
 };
 
 struct Rotation {
-    uint32_t pair_count = 0;
-    uint32_t pairing = 0;
+    uint32_t pairs = 0;
     float scale = 1;
 };
 
@@ -90,11 +89,14 @@ struct AttentionArguments {
     Address cache;
     Address partials;
     Address results;
-    uint32_t page_stride;
+    uint32_t head_count;
+    uint32_t group_size;
     uint32_t split_count;
     uint32_t window;
     float scale;
     float soft_cap;
+    Rotation query_rotation;
+    Rotation key_rotation;
 };
 
 constexpr uint32_t kMostTopKSlices = 128;

@@ -22,7 +22,8 @@ StepData::StepData(const bp_step &step, uint32_t page_table_count, const Frequen
         for (count = 1; count < most && step.sequences[first + count] == step.sequences[first];) {
             ++count;
         }
-        words.insert(words.end(), {first, count, step.positions[first], step.sequences[first]});
+        words.insert(words.end(), {first, count, step.positions[first],
+                                   step.sequences[first] * step.page_stride});
         longest_run = std::max(longest_run, count);
         longest_context = std::max(longest_context, step.positions[first] + count);
     }

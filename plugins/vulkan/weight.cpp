@@ -43,15 +43,22 @@ VkDeviceAddress Weight::vector() {
     return vector_.address();
 }
 
-const std::vector<Weight::Piece> &Weight::pieces() {
+Weight::Pieces Weight::pieces() {
+    if (!pieces_) {
+        pieces_ = load_pieces();
+    }
+    return pieces_;
+}
+
+Weight::Pieces Weight::load_pieces() const {
     const uint64_t widest_row = sizeof(float) * round_up(info_.columns, strips::kGroupColumns);
     const uint64_t fitting_rows =
         std::min(session_.card().settings.largest_buffer / widest_row, kMostPieceRows);
     const auto piece_rows =
         static_cast<uint32_t>(std::max<uint64_t>(1, fitting_rows / kStripRows) * kStripRows);
 
-    for (auto first = static_cast<uint32_t>(pieces_.size() * piece_rows); first < info_.rows;
-         first += piece_rows) {
+    auto pieces = std::make_shared<std::vector<Piece>>();
+    for (uint32_t first = 0; first < info_.rows; first += piece_rows) {
         const uint32_t rows = std::min(piece_rows, info_.rows - first);
         const auto fill = [&](size_t first_strip, size_t count, std::byte *to) {
             session_.readers().share(count, strip_bytes(info_), [&](size_t skipped, size_t share) {
@@ -59,10 +66,10 @@ const std::vector<Weight::Piece> &Weight::pieces() {
                      to + skipped * strip_bytes(info_));
             });
         };
-        pieces_.push_back(
+        pieces->push_back(
             {session_.load(divide_up(rows, kStripRows), strip_bytes(info_), fill), first, rows});
     }
-    return pieces_;
+    return pieces;
 }
 
 // Through a strip of our own, since the device's memory may be fast only when written in order.

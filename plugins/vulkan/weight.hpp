@@ -1,6 +1,7 @@
 // A weight is uploaded when a program first shows how it is used, in the form that this use needs.
 #pragma once
 
+#include "backplane/streaming.h"
 #include "session.hpp"
 
 namespace backplane::vulkan {
@@ -26,7 +27,13 @@ public:
         uint32_t first_row;
         uint32_t rows;
     };
-    const std::vector<Piece> &pieces();
+    using Pieces = std::shared_ptr<const std::vector<Piece>>;
+    Pieces pieces();
+
+    // Uploads a copy that lasts only as long as the caller keeps it.
+    Pieces load_pieces() const;
+
+    static bool is_streamed(const bp_weight_info &info) { return info.hints & BP_WEIGHT_STREAM; }
 
     static uint64_t device_bytes(const bp_weight_info &info);
 
@@ -37,7 +44,7 @@ private:
     bp_weight_info info_;
     bp_weight_source source_;
     Buffer vector_;
-    std::vector<Piece> pieces_;
+    Pieces pieces_;
 };
 
 } // namespace backplane::vulkan

@@ -91,7 +91,7 @@ BP_KERNEL(kRowThreads, 1) elementwise(const __grid_constant__ RowArguments args)
 }
 
 // Grid: rows, and the runs of each. An operand is written only for a row that is one run.
-BP_KERNEL(kMostNormThreads, 2) normalize(const __grid_constant__ NormArguments args) {
+BP_KERNEL(kMostNormThreads, 1) normalize(const __grid_constant__ NormArguments args) {
     release_next_kernel();
     const uint32_t size = args.size;
     if (args.gain && blockIdx.x == 0 && size % 4 == 0 && threadIdx.x < kWarpSize) {

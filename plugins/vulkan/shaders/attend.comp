@@ -15,7 +15,7 @@ shared vec4 by_segment[kQuads * kSegments];
 
 uvec4 run;
 uint head;
-uint first_query; // within the run: token * kGroupSize + member
+uint first_query; // within the run: token * group size + member
 
 // The state of the softmax. Every invocation has the same `highest`.
 vec4 highest[kQuads];
@@ -24,11 +24,11 @@ vec4 weighted[2 * kQueries];
 
 // Queries past the run's last repeat it.
 uint token_of(uint query) {
-    return min((first_query + query) / kGroupSize, run.y - 1);
+    return min((first_query + query) / args.group_size, run.y - 1);
 }
 
 uint index_of(uint query) {
-    return ((run.x + token_of(query)) * kHeadCount + head) * kGroupSize + (first_query + query) % kGroupSize;
+    return ((run.x + token_of(query)) * args.head_count + head) * args.group_size + (first_query + query) % args.group_size;
 }
 
 uint oldest_visible(uint position) {
@@ -36,12 +36,11 @@ uint oldest_visible(uint position) {
 }
 
 void load_queries() {
-    const Rotation rotation = Rotation(kQueryPairs, kQueryPairing, kQueryFactor);
     for (uint element = gl_LocalInvocationID.x; element < 8 * kOctets; element += kTile) {
         [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
             vec4 four;
             [[unroll]] for (uint i = 0; i < 4; ++i) {
-                four[i] = rotated(rotation, args.query_angles, run.x + token_of(4 * quad + i), args.queries,
+                four[i] = rotated(args.query_rotation, args.query_angles, run.x + token_of(4 * quad + i), args.queries,
                                   index_of(4 * quad + i) * kHeadSize, min(element, kHeadSize - 1));
             }
             queries[element * kQuads + quad] = element < kHeadSize ? args.scale * four : vec4(0);
@@ -160,7 +159,7 @@ void write_query(uint query, float query_highest, float total) {
     barrier();
 
     const uint partial = (index_of(query) * args.split_count + gl_WorkGroupID.z) * kPartialSize;
-    for (uint element = thread; element < kHeadSize && first_query + query < run.y * kGroupSize; element += kTile) {
+    for (uint element = thread; element < kHeadSize && first_query + query < run.y * args.group_size; element += kTile) {
         float sum = 0;
         for (uint team = 0; team < kTeams; ++team) {
             sum += by_position[2 * team * kOctets + element / 4][element % 4];
@@ -181,9 +180,9 @@ void write_query(uint query, float query_highest, float total) {
 void main() {
     const uint thread = gl_LocalInvocationID.x;
     run = args.runs.at[gl_WorkGroupID.y];
-    head = gl_WorkGroupID.x % kHeadCount;
-    first_query = gl_WorkGroupID.x / kHeadCount * kQueries;
-    if (first_query >= run.y * kGroupSize) {
+    head = gl_WorkGroupID.x % args.head_count;
+    first_query = gl_WorkGroupID.x / args.head_count * kQueries;
+    if (first_query >= run.y * args.group_size) {
         return;
     }
     const uint oldest = oldest_visible(run.z + token_of(0));

@@ -57,23 +57,23 @@ float activate(uint function, float x) {
 }
 
 struct Rotation {
-    uint pair_count; // 0 for no rotation
-    uint pairing;
+    uint pairs; // twice their count, plus their pairing; 0 for no rotation
     float scale;
 };
 
 // Element `index` of the head that starts at `head`, after RoPE. `angles` is [token][pair] of
 // cosine and sine.
 float rotated(Rotation rotation, Floats angles, uint token, Floats values, uint head, uint index) {
+    const uint pair_count = rotation.pairs / 2;
     const float own = values.at[head + index];
-    if (index >= 2 * rotation.pair_count) {
+    if (index >= 2 * pair_count) {
         return own;
     }
-    const bool adjacent = rotation.pairing == kRopeAdjacent;
-    const bool second = adjacent ? index % 2 != 0 : index >= rotation.pair_count;
-    const uint gap = adjacent ? 1 : rotation.pair_count;
+    const bool adjacent = rotation.pairs % 2 == kRopeAdjacent;
+    const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
+    const uint gap = adjacent ? 1 : pair_count;
     const uint pair = adjacent ? index / 2 : index - (second ? gap : 0);
-    const vec2 turn = uintBitsToFloat(Words2(angles).at[token * rotation.pair_count + pair]);
+    const vec2 turn = uintBitsToFloat(Words2(angles).at[token * pair_count + pair]);
     const float partner = values.at[head + (second ? index - gap : index + gap)];
     return rotation.scale * (own * turn.x + (second ? partner : -partner) * turn.y);
 }

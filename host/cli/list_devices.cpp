@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include "backplane/helpers.h"
+#include "closed_cards.hpp"
 #include "commands.hpp"
 #include "common_options.hpp"
+#include "hidden_cards.hpp"
 #include "json_output.hpp"
 #include "log.hpp"
 
@@ -23,7 +25,7 @@ std::vector<bp_property> properties_of(const Device &device) {
     return properties;
 }
 
-Json to_json(const Device &device) {
+Json to_json(const Device &device, const Registry &registry) {
     Json properties = Json::object();
     for (const auto &[key, value] : properties_of(device)) {
         properties[key] = value;
@@ -36,15 +38,22 @@ Json to_json(const Device &device) {
             {"memory_free", device.info.memory_free},
             {"default", device.is_default},
             {"same_as", device.same_as.empty() ? Json() : Json(device.same_as)},
+            {"hidden", is_hidden(device, registry.devices())},
             {"rank", device.info.rank},
             {"properties", properties}};
 }
 
 Json to_json(const Registry &registry) {
-    Json listing = {
-        {"devices", Json::array()}, {"plugins", Json::array()}, {"directories", Json::array()}};
+    Json listing = {{"devices", Json::array()},
+                    {"closed_cards", Json::array()},
+                    {"plugins", Json::array()},
+                    {"directories", Json::array()}};
     for (const Device &device : registry.devices()) {
-        listing["devices"].push_back(to_json(device));
+        listing["devices"].push_back(to_json(device, registry));
+    }
+    for (const ClosedCard &card : closed_cards(registry.devices())) {
+        listing["closed_cards"].push_back(
+            {{"address", card.address}, {"reason", card.reason}, {"hint", card.hint}});
     }
     for (const auto &plugin : registry.plugins()) {
         listing["plugins"].push_back({{"name", plugin->name()},
@@ -59,7 +68,7 @@ Json to_json(const Registry &registry) {
     return listing;
 }
 
-void print_device(const Device &device) {
+void print_device(const Device &device, const Registry &registry) {
     std::string text = device.info.description;
     if (device.info.memory_total > 0) {
         text += fmt::format(", {} of {} MiB free", device.info.memory_free >> 20,
@@ -69,6 +78,10 @@ void print_device(const Device &device) {
         text += " (default)";
     } else if (!device.same_as.empty()) {
         text += fmt::format(" (same as {})", device.same_as);
+    } else if (is_hidden(device, registry.devices())) {
+        text += fmt::format(" (hidden by {}; used only when named)", hiding_variable);
+    } else if (device.info.kind == BP_KIND_SOFTWARE) {
+        text += " (used only when named)";
     }
     fmt::print("  {:<9} {:<13} {:<12} {}\n", device.id, device.plugin_name,
                kind_name(device.info.kind), text);
@@ -93,10 +106,16 @@ void print_plugin(const LoadedPlugin &plugin) {
 void print_listing(const Registry &registry) {
     fmt::print("Devices:{}\n", registry.devices().empty() ? " none" : "");
     for (const Device &device : registry.devices()) {
-        print_device(device);
+        print_device(device, registry);
     }
 
-    const char *heading = is_verbose() ? "\nPlugins:\n" : "\nPlugins that gave no device:\n";
+    const char *heading = "\nCards that cannot be opened:\n";
+    for (const ClosedCard &card : closed_cards(registry.devices())) {
+        fmt::print("{}  {}\n      {}\n      {}\n", std::exchange(heading, ""), card.address,
+                   card.reason, card.hint);
+    }
+
+    heading = is_verbose() ? "\nPlugins:\n" : "\nPlugins that gave no device:\n";
     for (const auto &plugin : registry.plugins()) {
         if (is_verbose() || plugin->devices().empty()) {
             fmt::print("{}", std::exchange(heading, ""));

@@ -1,8 +1,10 @@
 backplane_add_library(registry
+    closed_cards.cpp
     device.cpp
     device_choice.cpp
     discovery.cpp
     graph.cpp
+    hidden_cards.cpp
     loaded_plugin.cpp
     registry.cpp
     session.cpp

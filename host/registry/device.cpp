@@ -15,6 +15,14 @@ std::string pci_address(const bp_device &device) {
     return lower_case(device.pci_address ? device.pci_address : "");
 }
 
+bool have_one_driver(const bp_device &a, const bp_device &b) {
+    const auto driver = [](const bp_device &device) {
+        return std::pair<std::string_view, std::string_view>(
+            device.family, device.driver_version ? device.driver_version : "");
+    };
+    return driver(a) == driver(b);
+}
+
 } // namespace
 
 std::string_view kind_name(uint32_t kind) {
@@ -37,9 +45,20 @@ std::string_view kind_name(uint32_t kind) {
 }
 
 bool is_same_hardware(const bp_device &a, const bp_device &b) {
-    return (a.kind == BP_KIND_CPU && b.kind == BP_KIND_CPU) ||
-           (has_uuid(a) && std::ranges::equal(a.uuid, b.uuid)) ||
-           (!pci_address(a).empty() && pci_address(a) == pci_address(b));
+    if (a.kind == BP_KIND_CPU && b.kind == BP_KIND_CPU) {
+        return true;
+    }
+    const bool have_uuids = has_uuid(a) && has_uuid(b);
+    const bool have_addresses = !pci_address(a).empty() && !pci_address(b).empty();
+    const bool same_uuid = have_uuids && std::ranges::equal(a.uuid, b.uuid);
+    const bool same_address = have_addresses && pci_address(a) == pci_address(b);
+
+    // Two drivers may name one card differently, but what one driver tells apart is apart: slices
+    // of a card share its address, and some drivers give all cards of a model the same UUID.
+    if (have_uuids && have_addresses && have_one_driver(a, b)) {
+        return same_uuid && same_address;
+    }
+    return same_uuid || same_address;
 }
 
 } // namespace backplane

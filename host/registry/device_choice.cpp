@@ -6,6 +6,9 @@
 
 #include <fmt/format.h>
 
+#include "closed_cards.hpp"
+#include "hidden_cards.hpp"
+#include "log.hpp"
 #include "registry.hpp"
 #include "words.hpp"
 
@@ -23,9 +26,17 @@ std::vector<Device> devices_where(const Registry &registry, Predicate predicate)
     return devices;
 }
 
+// Two routes may have nothing in common but a third, which knows both the UUID and the address.
+bool lead_to_one_place(const Device &a, const Device &b) {
+    const auto best_route = [](const Device &device) {
+        return device.same_as.empty() ? device.id : device.same_as;
+    };
+    return best_route(a) == best_route(b);
+}
+
 bool has_route_to(const std::vector<Device> &devices, const Device &device) {
     return std::ranges::any_of(
-        devices, [&](const Device &other) { return is_same_hardware(other.info, device.info); });
+        devices, [&](const Device &other) { return lead_to_one_place(other, device); });
 }
 
 Device best_cpu(const Registry &registry) {
@@ -42,14 +53,32 @@ Device best_cpu(const Registry &registry) {
                     fmt::join(directories, " or ")));
 }
 
+// Work that moves to the CPU in silence looks like a slow GPU. A card that was kept out of a
+// container is missing on purpose, and without Vulkan its permissions would change nothing.
+void warn_of_closed_cards(const Registry &registry) {
+    const auto is_vulkan = [](const auto &plugin) { return plugin->name() == "vulkan"; };
+    if (std::ranges::none_of(registry.plugins(), is_vulkan)) {
+        return;
+    }
+    for (const ClosedCard &card : closed_cards(registry.devices())) {
+        if (card.lacks_permission) {
+            log_warning(fmt::format("the card at {} is not used: {}; {}", card.address, card.reason,
+                                    card.hint));
+        }
+    }
+}
+
 std::vector<Device> default_devices(const Registry &registry) {
     auto devices = devices_where(registry, [](const Device &device) { return device.is_default; });
     std::ranges::stable_partition(devices, &Device::is_gpu);
+    if (std::ranges::none_of(devices, &Device::is_gpu)) {
+        warn_of_closed_cards(registry);
+    }
     return devices;
 }
 
 // The verdicts of the plugins that gave no device, but for CPU variants, which are named after the
-// CPU's family.
+// CPU's family; then the cards that are hidden or closed.
 std::string reasons_for_no_gpu(const Registry &registry) {
     const std::string cpu_family = lower_case(best_cpu(registry).info.family);
     std::string reasons;
@@ -58,13 +87,22 @@ std::string reasons_for_no_gpu(const Registry &registry) {
             reasons += fmt::format(" ({}: {})", plugin->name(), plugin->verdict().text());
         }
     }
+    for (const Device &device : registry.devices()) {
+        if (is_hidden(device, registry.devices())) {
+            reasons += fmt::format(" ({}: hidden by {})", device.id, hiding_variable);
+        }
+    }
+    for (const ClosedCard &card : closed_cards(registry.devices())) {
+        reasons += fmt::format(" ({}: {}; {})", card.address, card.reason, card.hint);
+    }
     return reasons;
 }
 
 std::vector<Device> best_gpus(const Registry &registry) {
     for (const uint32_t kind : {BP_KIND_GPU, BP_KIND_INTEGRATED}) {
         auto devices = devices_where(registry, [&](const Device &device) {
-            return device.info.kind == kind && device.same_as.empty();
+            return device.info.kind == kind && device.same_as.empty() &&
+                   !is_hidden(device, registry.devices());
         });
         if (!devices.empty()) {
             return devices;
@@ -95,6 +133,29 @@ std::vector<Device> best_gpus(const Registry &registry) {
                                          word, fmt::join(choices, ", ")));
 }
 
+// Software and hidden cards count only if the plugin has nothing else that could be meant.
+std::vector<Device> devices_of_plugin(const Registry &registry, const std::string &name) {
+    std::vector<Device> devices;
+    for (const Device &device : registry.devices()) {
+        if (lower_case(device.plugin_name) == name && !has_route_to(devices, device)) {
+            devices.push_back(device);
+        }
+    }
+    const auto is_software = [](const Device &device) {
+        return device.info.kind == BP_KIND_SOFTWARE;
+    };
+    const auto is_out_of_sight = [&](const Device &device) {
+        return is_hidden(device, registry.devices());
+    };
+    if (!std::ranges::all_of(devices, is_software)) {
+        std::erase_if(devices, is_software);
+    }
+    if (!std::ranges::all_of(devices, is_out_of_sight)) {
+        std::erase_if(devices, is_out_of_sight);
+    }
+    return devices;
+}
+
 std::vector<Device> devices_named(const Registry &registry, const std::string &word) {
     if (means_cpu(word)) {
         return {best_cpu(registry)};
@@ -102,15 +163,11 @@ std::vector<Device> devices_named(const Registry &registry, const std::string &w
     if (word == "gpu") {
         return best_gpus(registry);
     }
-    std::vector<Device> devices;
-    for (const Device &device : registry.devices()) {
-        if (device.id == word) {
-            return {device};
-        }
-        if (lower_case(device.plugin_name) == word && !has_route_to(devices, device)) {
-            devices.push_back(device);
-        }
+    if (const auto named = std::ranges::find(registry.devices(), word, &Device::id);
+        named != registry.devices().end()) {
+        return {*named};
     }
+    std::vector<Device> devices = devices_of_plugin(registry, word);
     if (devices.empty()) {
         throw_no_such_device(registry, word);
     }
@@ -122,7 +179,7 @@ void add_once(std::vector<Device> &chosen, const Device &device) {
         if (other.id == device.id) {
             return;
         }
-        if (is_same_hardware(other.info, device.info)) {
+        if (lead_to_one_place(other, device)) {
             throw std::runtime_error(fmt::format(
                 "--device: {} ({}) and {} ({}) are the same hardware; name only one of them",
                 other.id, other.plugin_name, device.id, device.plugin_name));

@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "discovery.hpp"
+#include "hidden_cards.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -107,7 +108,8 @@ void Registry::mark_default_devices() {
     const auto mark = [&](uint32_t kinds, size_t at_most) {
         size_t marked = 0;
         for (Device &device : devices_) {
-            if ((device.info.kind & kinds) && device.same_as.empty() && marked < at_most) {
+            if ((device.info.kind & kinds) && device.same_as.empty() &&
+                !is_hidden(device, devices_) && marked < at_most) {
                 device.is_default = true;
                 ++marked;
             }

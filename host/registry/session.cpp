@@ -11,15 +11,17 @@
 namespace backplane {
 namespace {
 
+std::string failure_text(std::string_view task, const bp_error &error) {
+    const std::string_view cause(error.message, strnlen(error.message, sizeof error.message));
+    return fmt::format("cannot {}: {}", task, cause.empty() ? "the plugin gave no reason" : cause);
+}
+
 // Calls a function of the plugin, whose last parameter is a bp_error, and throws if it fails.
 template <typename Function, typename... Arguments>
 void call(const Device &device, std::string_view task, Function function, Arguments... arguments) {
     bp_error error{};
     if (const bp_status status = function(arguments..., &error); status != BP_OK) {
-        const std::string_view cause(error.message, strnlen(error.message, sizeof error.message));
-        throw DeviceError(status, device,
-                          fmt::format("cannot {}: {}", task,
-                                      cause.empty() ? "the plugin gave no reason" : cause));
+        throw DeviceError(status, device, failure_text(task, error));
     }
 }
 
@@ -59,8 +61,14 @@ Session::Session(Device device, uint32_t thread_count)
     : device_(std::move(device)), handle_(nullptr, device_.plugin->close_session) {
     const bp_session_options options{.struct_size = sizeof options, .thread_count = thread_count};
     bp_session *session = nullptr;
-    call(device_, "open a session", device_.plugin->open_session, device_.handle, &options,
-         &session);
+    bp_error error{};
+    if (const bp_status status =
+            device_.plugin->open_session(device_.handle, &options, &session, &error);
+        status != BP_OK) {
+        throw DeviceError(status, device_,
+                          failure_text("open a session", error) +
+                              "; --device chooses another of those that --list-devices shows");
+    }
     handle_.reset(session);
 }
 

@@ -9,10 +9,10 @@ void explain(const bp_host &host, const Diagnosis &diagnosis) {
     host.explain(&host, diagnosis.reason.c_str(), diagnosis.hint.c_str());
 }
 
-// Work that moves to the CPU in silence looks like a slow GPU.
+// Work that moves to the CPU, or to a slower route, in silence looks like a slow GPU.
 void explain_aloud(const bp_host &host, const Diagnosis &diagnosis) {
     explain(host, diagnosis);
-    host.log(&host, BP_LOG_WARNING, ("going without NVIDIA cards: " + diagnosis.text()).c_str());
+    host.log(&host, BP_LOG_WARNING, ("going without CUDA: " + diagnosis.text()).c_str());
 }
 
 } // namespace

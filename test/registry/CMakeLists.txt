@@ -1,4 +1,4 @@
 backplane_add_test(registry
-    SOURCES graph_test.cpp registry_test.cpp
+    SOURCES closed_cards_test.cpp graph_test.cpp registry_test.cpp
     LIBRARIES backplane_registry
     DEPENDS mock-plugin no-entry)

@@ -139,6 +139,24 @@ TEST_CASE("one card reached by two routes counts once") {
     CHECK(choose_devices(registry, "generic0").at(0).same_as == "native0");
 }
 
+TEST_CASE("two routes that only a third connects are one card too") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("both", BP_KIND_GPU, {{"uuid", "7"}, {"pci", "7"}, {"rank", "200"}});
+    mocks.add("left", BP_KIND_GPU, {{"uuid", "7"}});
+    mocks.add("right", BP_KIND_GPU, {{"pci", "7"}});
+    CHECK_THROWS_WITH(chosen(mocks.open(), "left,right"), has_text("same hardware"));
+}
+
+TEST_CASE("slices of a card stay apart, and the whole card is not counted beside them") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("first", BP_KIND_GPU, {{"family", "slice"}, {"uuid", "1"}, {"pci", "7"}});
+    mocks.add("second", BP_KIND_GPU, {{"family", "slice"}, {"uuid", "2"}, {"pci", "7"}});
+    mocks.add("whole", BP_KIND_GPU, {{"uuid", "3"}, {"pci", "7"}, {"rank", "50"}});
+    CHECK(chosen(mocks.open(), "") == Names{"slice0", "slice1", "cpu0"});
+}
+
 TEST_CASE("the default goes by kind before rank") {
     MockPlugins mocks;
     add_cpus(mocks);

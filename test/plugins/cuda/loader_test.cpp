@@ -28,7 +28,7 @@ struct Loader : MockMachine {
 
         const RunResult fallback = run({"--json"});
         CHECK(output_of(fallback)["devices"] == json{"cpu0"});
-        CHECK_THAT(fallback.err, has_text("warning: cuda: going without NVIDIA cards: " + reason));
+        CHECK_THAT(fallback.err, has_text("warning: cuda: going without CUDA: " + reason));
         check_gpu_is_refused(reason);
     }
 

@@ -153,6 +153,24 @@ TEST_CASE_METHOD(Tiny, "weights that are not numbers give an error") {
     CHECK_THROWS_WITH(engine.prefill(0, Tokens{1}), has_text("not a number"));
 }
 
+TEST_CASE_METHOD(Tiny, "large batches stream through a GPU that holds no layer") {
+    Settings settings;
+    settings.assign("mock-gpu.streams=true");
+    const Registry streaming(
+        settings, {.files = {plugin_path("cpu-baseline"), build_path("test/lib/mock-gpu.so")},
+                   .scan_directories = false});
+    const auto [prompt_size, devices] = GENERATE(table<size_t, std::vector<std::string>>({
+        {15, {"cpu0"}},
+        {16, {"mock0", "cpu0"}},
+    }));
+    Engine engine(model, choose_devices(streaming, "mock0"),
+                  {.candidates = 2, .threads = 1, .gpu_layers = 0, .stream_from = 16});
+
+    const Tokens prompt = random_tokens(prompt_size);
+    CHECK(continuation(engine, prompt, 20).tokens == continuation(alone, prompt, 20).tokens);
+    CHECK(engine.device_ids() == devices);
+}
+
 TEST_CASE_METHOD(Tiny, "only a model that is whole on one GPU runs ahead") {
     CHECK(Engine(model, gpus(), {}).can_run_ahead());
     CHECK_FALSE(Engine(model, gpus(), {.gpu_layers = 4}).can_run_ahead());

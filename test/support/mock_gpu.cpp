@@ -1,16 +1,22 @@
 // cpu-baseline in disguise: two GPUs that can run a whole model. The setting mock-gpu.mebibytes
-// gives the memory of each.
+// gives the memory of each, and with mock-gpu.streams set they offer to stream weights.
 #include <dlfcn.h>
 
 #include <string>
 
-#include "backplane/plugin.h"
+#include "backplane/streaming.h"
 
 namespace {
 
 bp_device devices[2];
 const bp_device *const device_pointers[] = {&devices[0], &devices[1]};
 bp_plugin table;
+
+const void *streaming_extension(const char *name) {
+    static constexpr bp_streaming streaming{sizeof streaming,
+                                            [](const bp_device *) { return true; }};
+    return std::string_view(name) == BP_EXTENSION_STREAMING ? &streaming : nullptr;
+}
 
 } // namespace
 
@@ -30,6 +36,9 @@ BP_PLUGIN_ENTRY(host) {
         device.description = "a mock";
         device.memory_total = device.memory_free = std::stoull(mebibytes ? mebibytes : "1024")
                                                    << 20;
+    }
+    if (host->setting(host, "mock-gpu.streams")) {
+        table.extension = streaming_extension;
     }
     table.name = "mock-gpu";
     table.device_count = std::size(devices);

@@ -1,5 +1,9 @@
 #include "registration.hpp"
 
+#include <algorithm>
+#include <cstdio>
+
+#include "backplane/extensions.hpp"
 #include "program.hpp"
 
 namespace backplane::vulkan {
@@ -7,10 +11,11 @@ namespace {
 
 constexpr const char *kInstallDriver =
     "install your GPU's Vulkan driver (on Debian, mesa-vulkan-drivers or nvidia-vulkan-icd)";
+constexpr const char *kUpdateDriver = "update its driver, if there is a newer one";
 
 VkInstance create_instance() {
     if (volkInitialize() != VK_SUCCESS) {
-        throw Unavailable("there is no Vulkan loader (libvulkan.so.1)",
+        throw Unavailable("the Vulkan loader (libvulkan.so.1) is missing or damaged",
                           "to use a GPU through Vulkan, install it (on Debian, libvulkan1)");
     }
     if (volkGetInstanceVersion() < VK_API_VERSION_1_2) {
@@ -43,6 +48,29 @@ VkInstance create_instance() {
     return instance;
 }
 
+std::vector<VkPhysicalDevice> find_devices(VkInstance instance) {
+    const auto found = enumerate<VkPhysicalDevice>([&](uint32_t *count, auto *list) {
+        const VkResult result = vkEnumeratePhysicalDevices(instance, count, list);
+        if (result == VK_ERROR_INITIALIZATION_FAILED) { // from drivers without their hardware
+            *count = 0;
+        } else if (result != VK_INCOMPLETE) {
+            check(result, "list the GPUs");
+        }
+    });
+    if (found.empty()) {
+        throw Unavailable("no Vulkan driver found its hardware",
+                          "if there is a GPU, check that you may open /dev/dri/renderD* and that "
+                          "its driver is installed");
+    }
+    return found;
+}
+
+std::string hexadecimal(uint32_t id) {
+    char text[16];
+    (void)std::snprintf(text, sizeof text, "0x%04x", id);
+    return text;
+}
+
 uint32_t kind_of(const Hardware &hardware) {
     switch (hardware.properties.deviceType) {
     case VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU:
@@ -62,6 +90,15 @@ int32_t rank_of(const Hardware &hardware) {
     return (translates ? 50 : 100) + static_cast<int32_t>(hardware.path);
 }
 
+// The loader's order depends on its version and on the desktop, and vulkan0 should be the best.
+bool goes_before(const bp_device *a, const bp_device *b) {
+    const auto key = [](const bp_device *device) {
+        return std::tuple(device->kind == BP_KIND_SOFTWARE, device->kind == BP_KIND_INTEGRATED,
+                          -device->rank);
+    };
+    return key(a) < key(b);
+}
+
 } // namespace
 
 Registration::Offer::Offer(Hardware found, const Settings &settings)
@@ -73,6 +110,8 @@ Registration::Offer::Offer(Hardware found, const Settings &settings)
     facts = {
         {"vulkan", std::to_string(VK_API_VERSION_MAJOR(api)) + "." +
                        std::to_string(VK_API_VERSION_MINOR(api))},
+        {"vendor_id", hexadecimal(hardware.properties.vendorID)},
+        {"device_id", hexadecimal(hardware.properties.deviceID)},
         {"path", path_name(hardware.path)},
         {"subgroup_size", std::to_string(hardware.identity.subgroupSize)},
         {"shared_memory_per_workgroup", std::to_string(limits.maxComputeSharedMemorySize)},
@@ -99,32 +138,22 @@ Registration::Offer::Offer(Hardware found, const Settings &settings)
 
 Registration::Registration(const bp_host &host, void (*shutdown)())
     : settings_(host), instance_(create_instance()) {
-    const auto found = enumerate<VkPhysicalDevice>([&](uint32_t *count, auto *list) {
-        if (vkEnumeratePhysicalDevices(instance_.get(), count, list) < 0) {
-            *count = 0;
-        }
-    });
-    if (found.empty()) {
-        throw Unavailable("no Vulkan driver found its hardware",
-                          "if there is a GPU, check that you may open /dev/dri/renderD* and that "
-                          "its driver is installed");
-    }
-
     std::string shortcomings;
-    for (VkPhysicalDevice physical : found) {
+    for (VkPhysicalDevice physical : find_devices(instance_.get())) {
         Hardware hardware(instance_.get(), physical, settings_);
         if (hardware.shortcoming) {
             const std::string text = std::string(hardware.properties.deviceName) +
                                      " is left out: " + *hardware.shortcoming;
-            host.log(&host, BP_LOG_WARNING, text.c_str());
+            host.log(&host, BP_LOG_WARNING, (text + "; " + kUpdateDriver).c_str());
             shortcomings += (shortcomings.empty() ? "" : "; ") + text;
         } else {
             devices_.push_back(&offers_.emplace_back(std::move(hardware), settings_).device);
         }
     }
     if (devices_.empty()) {
-        host.explain(&host, shortcomings.c_str(), "update the GPU's driver");
+        host.explain(&host, shortcomings.c_str(), kUpdateDriver);
     }
+    std::ranges::stable_sort(devices_, goes_before);
 
     plugin_ = plugin::Adapter<Session, Weight, Cache, Program>::table();
     plugin_.name = "vulkan";

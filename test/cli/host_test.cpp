@@ -86,9 +86,10 @@ TEST_CASE("plugins are found beside a moved program, and never in the working di
 }
 
 TEST_CASE("a plugin reads its settings from the environment, and is shut down") {
-    const RunResult result = run_host({"--list-devices", "--verbose", "--plugin", mock.filename()},
-                                      {.environment = {{"BACKPLANE_MOCK_PLUGIN_FAMILY", "Toaster"}},
-                                       .working_directory = mock.parent_path()});
+    const RunResult result =
+        run_host_with({}, {"--list-devices", "--verbose", "--plugin", mock.filename()},
+                      {.environment = {{"BACKPLANE_MOCK_PLUGIN_FAMILY", "Toaster"}},
+                       .working_directory = mock.parent_path()});
     CHECK_THAT(result.out, has_text("toaster0") && has_text("Looked for plugins in"));
     CHECK_THAT(result.err, has_text("mock-plugin: shut down"));
 }

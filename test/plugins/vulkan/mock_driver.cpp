@@ -1,0 +1,275 @@
+// A Vulkan driver that describes devices and opens them, but has no memory to give. Variables steer
+// it:
+//
+//   MOCK_VULKAN_DEVICES   its devices, separated by semicolons. Each is a name and then any of
+//                           integrated, software   its type, if it is not discrete
+//                           gib=N                  its memory (8)
+//                           card=N                 the UUID and address of the mock CUDA card N
+//                           uuid=N, bus=N          only the one or the other, of that card
+//                           nvidia                 its maker
+//                           driver=NAME            `dozen` translates to another API
+//                           old, no-addresses      it has Vulkan 1.1, or lacks bufferDeviceAddress
+//                           portable               it has VK_KHR_portability_subset
+//   MOCK_VULKAN_FAIL      FUNCTION=RESULT
+//   MOCK_VULKAN_LOG       a file that hears of every object that is made or destroyed
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include <vulkan/vk_icd.h>
+
+namespace {
+
+std::string variable(const std::string &name) {
+    const char *value = std::getenv(("MOCK_VULKAN_" + name).c_str());
+    return value ? value : "";
+}
+
+void log(const std::string &line) {
+    std::ofstream(variable("LOG"), std::ios::app) << line << '\n';
+}
+
+VkResult planned_result(const std::string &function) {
+    const std::string plan = variable("FAIL");
+    return plan.starts_with(function + "=")
+               ? static_cast<VkResult>(std::stoi(plan.substr(function.size() + 1)))
+               : VK_SUCCESS;
+}
+
+// The loader keeps a pointer of its own at the start of an instance, a device or a queue.
+struct Object {
+    VK_LOADER_DATA loader_data{ICD_LOADER_MAGIC};
+};
+
+struct Card : Object {
+    explicit Card(const std::string &description) {
+        std::istringstream words(description);
+        words >> name;
+        for (std::string word; words >> word;) {
+            const size_t equals = word.find('=');
+            claims[word.substr(0, equals)] = word.substr(equals + 1);
+        }
+        if (has("card")) {
+            claims["uuid"] = claims["bus"] = claims["card"];
+        }
+    }
+
+    bool has(const std::string &claim) const { return claims.contains(claim); }
+    uint32_t number(const std::string &claim) const { return std::stoul(claims.at(claim)); }
+
+    std::string name;
+    std::map<std::string, std::string> claims = {{"gib", "8"}, {"driver", "native"}};
+};
+
+struct Instance : Object {
+    std::vector<Card> cards;
+};
+
+struct Device : Object {
+    Object queue;
+};
+
+const Card &card_of(VkPhysicalDevice physical) {
+    return *reinterpret_cast<Card *>(physical);
+}
+
+template <class Kind, class Handle>
+VkResult create(const char *function, Handle *handle) {
+    const VkResult result = planned_result(function);
+    if (result == VK_SUCCESS) {
+        log(std::string("made by ") + function);
+        *handle = reinterpret_cast<Handle>(new Kind);
+    }
+    return result;
+}
+
+template <class Kind>
+void destroy(void *handle) {
+    log("destroyed");
+    delete static_cast<Kind *>(handle);
+}
+
+template <class Element>
+VkResult hand_out(const std::vector<Element> &elements, uint32_t *count, Element *list) {
+    *count = list ? std::min<size_t>(*count, elements.size()) : elements.size();
+    if (list) {
+        std::copy_n(elements.begin(), *count, list);
+    }
+    return *count < elements.size() ? VK_INCOMPLETE : VK_SUCCESS;
+}
+
+template <class Part>
+Part *find_in_chain(void *head, VkStructureType type) {
+    auto *link = static_cast<VkBaseOutStructure *>(head);
+    while (link && link->sType != type) {
+        link = link->pNext;
+    }
+    return reinterpret_cast<Part *>(link);
+}
+
+VkResult create_instance(const VkInstanceCreateInfo *, const void *, VkInstance *instance) {
+    const VkResult result = create<Instance>("vkCreateInstance", instance);
+    std::istringstream list(variable("DEVICES"));
+    for (std::string entry; result == VK_SUCCESS && std::getline(list, entry, ';');) {
+        reinterpret_cast<Instance *>(*instance)->cards.emplace_back(entry);
+    }
+    return result;
+}
+
+VkResult list_cards(VkInstance instance, uint32_t *count, VkPhysicalDevice *list) {
+    std::vector<VkPhysicalDevice> handles;
+    for (Card &card : reinterpret_cast<Instance *>(instance)->cards) {
+        handles.push_back(reinterpret_cast<VkPhysicalDevice>(&card));
+    }
+    const VkResult result = planned_result("vkEnumeratePhysicalDevices");
+    return result == VK_SUCCESS ? hand_out(handles, count, list) : result;
+}
+
+VkResult list_extensions(VkPhysicalDevice physical, const char *, uint32_t *count,
+                         VkExtensionProperties *list) {
+    std::vector<VkExtensionProperties> extensions;
+    if (card_of(physical).has("bus")) {
+        extensions.push_back({VK_EXT_PCI_BUS_INFO_EXTENSION_NAME, 1});
+    }
+    if (card_of(physical).has("portable")) {
+        extensions.push_back({"VK_KHR_portability_subset", 1});
+    }
+    return hand_out(extensions, count, list);
+}
+
+void describe(VkPhysicalDevice physical, VkPhysicalDeviceProperties *properties) {
+    const Card &card = card_of(physical);
+    *properties = {.apiVersion = card.has("old") ? VK_API_VERSION_1_1 : VK_API_VERSION_1_2,
+                   .vendorID = card.has("nvidia") ? 0x10deU : 0x1002U,
+                   .deviceType = card.has("software")     ? VK_PHYSICAL_DEVICE_TYPE_CPU
+                                 : card.has("integrated") ? VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
+                                                          : VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU};
+    std::strcpy(properties->deviceName, card.name.c_str());
+}
+
+void describe_in_full(VkPhysicalDevice physical, VkPhysicalDeviceProperties2 *all) {
+    const Card &card = card_of(physical);
+    describe(physical, &all->properties);
+    if (auto *identity = find_in_chain<VkPhysicalDeviceVulkan11Properties>(
+            all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES)) {
+        for (uint32_t i = 0; i < VK_UUID_SIZE; ++i) {
+            identity->deviceUUID[i] = card.has("uuid") ? 0xa0 + 0x10 * card.number("uuid") + i : 0;
+        }
+    }
+    if (auto *driver = find_in_chain<VkPhysicalDeviceVulkan12Properties>(
+            all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES)) {
+        const std::string &name = card.claims.at("driver");
+        driver->driverID = name == "dozen" ? VK_DRIVER_ID_MESA_DOZEN : VK_DRIVER_ID_MESA_RADV;
+        std::strcpy(driver->driverName, name.c_str());
+    }
+    if (auto *address = find_in_chain<VkPhysicalDevicePCIBusInfoPropertiesEXT>(
+            all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PCI_BUS_INFO_PROPERTIES_EXT)) {
+        address->pciBus = 0x3b + card.number("bus");
+    }
+}
+
+void describe_features(VkPhysicalDevice physical, VkPhysicalDeviceFeatures2 *all) {
+    if (auto *core = find_in_chain<VkPhysicalDeviceVulkan12Features>(
+            all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES)) {
+        core->bufferDeviceAddress = !card_of(physical).has("no-addresses");
+    }
+}
+
+void describe_memory(VkPhysicalDevice physical, VkPhysicalDeviceMemoryProperties2 *all) {
+    all->memoryProperties = {.memoryHeapCount = 1,
+                             .memoryHeaps = {{VkDeviceSize{card_of(physical).number("gib")} << 30,
+                                              VK_MEMORY_HEAP_DEVICE_LOCAL_BIT}}};
+}
+
+VkResult open_card(VkPhysicalDevice, const VkDeviceCreateInfo *info, const void *,
+                   VkDevice *device) {
+    for (uint32_t i = 0; i < info->enabledExtensionCount; ++i) {
+        log(std::string("enabled ") + info->ppEnabledExtensionNames[i]);
+    }
+    return create<Device>("vkCreateDevice", device);
+}
+
+template <class Function>
+PFN_vkVoidFunction erased(Function function) {
+    return reinterpret_cast<PFN_vkVoidFunction>(+function);
+}
+
+// The loader turns down a driver that lacks these, though nothing calls them.
+constexpr const char *kUncalled[] = {
+    "vkGetPhysicalDeviceFeatures", "vkGetPhysicalDeviceMemoryProperties",
+    "vkGetPhysicalDeviceFormatProperties", "vkGetPhysicalDeviceImageFormatProperties",
+    "vkGetPhysicalDeviceSparseImageFormatProperties"};
+
+#define PLAIN_OBJECT(Name)                                                                         \
+    {"vkCreate" #Name, erased([](VkDevice, const void *, const void *, Vk##Name *handle) {         \
+         return create<Object>("vkCreate" #Name, handle);                                          \
+     })},                                                                                          \
+    {                                                                                              \
+        "vkDestroy" #Name,                                                                         \
+            erased([](VkDevice, Vk##Name handle, const void *) { destroy<Object>(handle); })       \
+    }
+
+PFN_vkVoidFunction find_function(const void *, const char *name) {
+    static const std::map<std::string, PFN_vkVoidFunction> functions = {
+        {"vkEnumerateInstanceVersion", erased([](uint32_t *version) {
+             *version = VK_API_VERSION_1_2;
+             return VK_SUCCESS;
+         })},
+        {"vkEnumerateInstanceExtensionProperties",
+         erased([](const char *, uint32_t *count, VkExtensionProperties *list) {
+             return hand_out({}, count, list);
+         })},
+        {"vkCreateInstance", erased(create_instance)},
+        {"vkDestroyInstance",
+         erased([](VkInstance instance, const void *) { destroy<Instance>(instance); })},
+        {"vkEnumeratePhysicalDevices", erased(list_cards)},
+        {"vkEnumerateDeviceExtensionProperties", erased(list_extensions)},
+        {"vkGetPhysicalDeviceProperties", erased(describe)},
+        {"vkGetPhysicalDeviceProperties2", erased(describe_in_full)},
+        {"vkGetPhysicalDeviceFeatures2", erased(describe_features)},
+        {"vkGetPhysicalDeviceMemoryProperties2", erased(describe_memory)},
+        {"vkGetPhysicalDeviceQueueFamilyProperties",
+         erased([](VkPhysicalDevice, uint32_t *count, VkQueueFamilyProperties *list) {
+             hand_out({{.queueFlags = VK_QUEUE_COMPUTE_BIT, .queueCount = 1}}, count, list);
+         })},
+        {"vkCreateDevice", erased(open_card)},
+        {"vkDestroyDevice", erased([](VkDevice device, const void *) { destroy<Device>(device); })},
+        {"vkGetDeviceProcAddr", erased(find_function)},
+        {"vkGetDeviceQueue", erased([](VkDevice device, uint32_t, uint32_t, VkQueue *queue) {
+             *queue = reinterpret_cast<VkQueue>(&reinterpret_cast<Device *>(device)->queue);
+         })},
+        {"vkQueueWaitIdle", erased([](VkQueue) { return VK_SUCCESS; })},
+        {"vkGetPipelineCacheData", erased([](VkDevice, VkPipelineCache, size_t *size, void *) {
+             *size = 0;
+             return VK_SUCCESS;
+         })},
+        {"vkCreateBuffer", erased([](VkDevice, const void *, const void *, VkBuffer *) {
+             return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+         })},
+        PLAIN_OBJECT(PipelineLayout),
+        PLAIN_OBJECT(PipelineCache),
+        PLAIN_OBJECT(CommandPool),
+        PLAIN_OBJECT(Fence),
+    };
+    if (std::ranges::count(kUncalled, std::string_view(name)) != 0) {
+        return std::abort;
+    }
+    const auto found = functions.find(name);
+    return found == functions.end() ? nullptr : found->second;
+}
+
+} // namespace
+
+extern "C" VkResult vk_icdNegotiateLoaderICDInterfaceVersion(uint32_t *version) {
+    *version = std::min(*version, 5U);
+    return VK_SUCCESS;
+}
+
+extern "C" PFN_vkVoidFunction vk_icdGetInstanceProcAddr(VkInstance instance, const char *name) {
+    return find_function(instance, name);
+}

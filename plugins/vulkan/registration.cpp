@@ -162,7 +162,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
-    plugin_.extension = plugin::find_profile_extension<Program>;
+    plugin_.extension = plugin::find_profile_or_streaming_extension<Program>;
     plugin_.shutdown = shutdown;
 }
 

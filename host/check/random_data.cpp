@@ -53,6 +53,19 @@ void set_scales(bp_type type, bp_any_block &block, float size, Random &random) {
     case BP_TYPE_Q8_0:
         block.q8_0.scale = signed_scale(74);
         break;
+    case BP_TYPE_IQ4_NL:
+        block.iq4_nl.scale = signed_scale(68);
+        break;
+    case BP_TYPE_MXFP4:
+        block.mxfp4.exponent = 128 + std::lround(std::log2(bp_f16_to_f32(scale(5.9F))));
+        break;
+    case BP_TYPE_Q2_K:
+        block.q2_k.scale = scale(13.8F);
+        block.q2_k.minimum_scale = near(block.q2_k.scale, 1.5F);
+        break;
+    case BP_TYPE_Q3_K:
+        block.q3_k.scale = signed_scale(43);
+        break;
     case BP_TYPE_Q4_K:
         block.q4_k.scale = scale(260);
         block.q4_k.minimum_scale = near(block.q4_k.scale, 7.5F);
@@ -64,6 +77,9 @@ void set_scales(bp_type type, bp_any_block &block, float size, Random &random) {
     case BP_TYPE_Q6_K:
         block.q6_k.scale = signed_scale(1370);
         break;
+    case BP_TYPE_IQ4_XS:
+        block.iq4_xs.scale = signed_scale(1250);
+        break;
     }
 }
 
@@ -73,6 +89,12 @@ void set_extreme_quants(bp_type type, bp_any_block &block, Random &random) {
     switch (type) {
     case BP_TYPE_Q8_0:
         std::ranges::fill(block.q8_0.quants, highest ? INT8_MAX : INT8_MIN);
+        break;
+    case BP_TYPE_MXFP4:
+        std::ranges::fill(block.mxfp4.nibbles, highest ? 0x77 : 0xff);
+        break;
+    case BP_TYPE_Q2_K:
+        std::ranges::fill(block.q2_k.groups, 0xff);
         break;
     case BP_TYPE_Q4_K:
         std::ranges::fill(block.q4_k.groups, 0xff);

@@ -14,6 +14,8 @@ set_target_properties(header-check PROPERTIES
     C_EXTENSIONS OFF CXX_STANDARD 11 EXPORT_COMPILE_COMMANDS OFF)
 
 backplane_add_test(plugin-api
-    SOURCES exports_test.cpp fusion_test.cpp
+    SOURCES decode_test.cpp exports_test.cpp fusion_test.cpp
     LIBRARIES backplane_engine backplane_tiny_model
     DEPENDS example header-check)
+set_source_files_properties(decode_test.cpp PROPERTIES
+    COMPILE_DEFINITIONS "DECODED_BLOCKS=\"${CMAKE_CURRENT_SOURCE_DIR}/decoded_blocks.txt\"")

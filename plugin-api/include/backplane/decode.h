@@ -57,6 +57,13 @@ BP_ANYWHERE static inline int bp_small_quant(const uint8_t *nibbles, const uint8
     return fifth_bits ? low | (fifth_bits[i / 8] >> (i % 8) & 1) << 4 : low;
 }
 
+/* Quant i of a Q2_K or Q3_K block. `third_bits` is NULL for Q2_K. */
+BP_ANYWHERE static inline int bp_pair_quant(const uint8_t pairs[2][32], const uint8_t *third_bits,
+                                            int i) {
+    const int low = pairs[i / 128][i % 32] >> (i % 128 / 32 * 2) & 3;
+    return third_bits ? low | (third_bits[i % 32] >> (i / 32) & 1) << 2 : low;
+}
+
 /* Quant i of a Q4_K or Q5_K block. `fifth_bits` is NULL for Q4_K. */
 BP_ANYWHERE static inline int bp_k_quant(const uint8_t *nibbles, const uint8_t *fifth_bits, int i) {
     const int low = nibbles[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
@@ -73,6 +80,38 @@ static inline void bp_decode_small(float scale, float offset, const uint8_t *nib
                                    const uint8_t *fifth_bits, float *out) {
     for (int i = 0; i < 32; ++i) {
         out[i] = scale * (float)bp_small_quant(nibbles, fifth_bits, i) + offset;
+    }
+}
+
+static inline void bp_decode_levels(float scale, const int8_t levels[16], const uint8_t *nibbles,
+                                    float *out) {
+    for (int i = 0; i < 32; ++i) {
+        out[i] = scale * (float)levels[bp_small_quant(nibbles, NULL, i)];
+    }
+}
+
+/* 2^(exponent - 128). The lowest two are subnormal. */
+static inline float bp_mxfp4_scale(uint8_t exponent) {
+    return bp_f32_from_bits(exponent < 2 ? 0x00200000U << exponent : (exponent - 1U) << 23);
+}
+
+static inline void bp_decode_q2_k(const bp_block_q2_k *block, float *out) {
+    for (int group = 0; group < 16; ++group) {
+        const float step = bp_f16_to_f32(block->scale) * (float)(block->groups[group] & 15);
+        const float lowest =
+            bp_f16_to_f32(block->minimum_scale) * (float)(block->groups[group] >> 4);
+        for (int i = 16 * group; i < 16 * (group + 1); ++i) {
+            out[i] = step * (float)bp_pair_quant(block->pairs, NULL, i) - lowest;
+        }
+    }
+}
+
+static inline void bp_decode_q3_k(const bp_block_q3_k *block, float *out) {
+    for (int group = 0; group < 16; ++group) {
+        const float step = bp_f16_to_f32(block->scale) * (float)bp_q3_k_factor(block, group);
+        for (int i = 16 * group; i < 16 * (group + 1); ++i) {
+            out[i] = step * (float)(bp_pair_quant(block->pairs, block->third_bits, i) - 4);
+        }
     }
 }
 
@@ -98,12 +137,19 @@ typedef union bp_any_block {
     bp_block_q5_0 q5_0;
     bp_block_q5_1 q5_1;
     bp_block_q8_0 q8_0;
+    bp_block_iq4_nl iq4_nl;
+    bp_block_mxfp4 mxfp4;
+    bp_block_q2_k q2_k;
+    bp_block_q3_k q3_k;
     bp_block_q4_k q4_k;
     bp_block_q5_k q5_k;
     bp_block_q6_k q6_k;
+    bp_block_iq4_xs iq4_xs;
 } bp_any_block;
 
 static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *out) {
+    static const int8_t iq4_levels[16] = BP_IQ4_LEVELS;
+    static const int8_t mxfp4_levels[16] = BP_MXFP4_LEVELS;
     switch (type) {
     case BP_TYPE_F32:
         *out = b->f32;
@@ -135,6 +181,18 @@ static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *o
             out[i] = bp_f16_to_f32(b->q8_0.scale) * (float)b->q8_0.quants[i];
         }
         break;
+    case BP_TYPE_IQ4_NL:
+        bp_decode_levels(bp_f16_to_f32(b->iq4_nl.scale), iq4_levels, b->iq4_nl.nibbles, out);
+        break;
+    case BP_TYPE_MXFP4:
+        bp_decode_levels(bp_mxfp4_scale(b->mxfp4.exponent), mxfp4_levels, b->mxfp4.nibbles, out);
+        break;
+    case BP_TYPE_Q2_K:
+        bp_decode_q2_k(&b->q2_k, out);
+        break;
+    case BP_TYPE_Q3_K:
+        bp_decode_q3_k(&b->q3_k, out);
+        break;
     case BP_TYPE_Q4_K:
         bp_decode_k(b->q4_k.scale, b->q4_k.minimum_scale, b->q4_k.groups, b->q4_k.nibbles, NULL,
                     out);
@@ -149,6 +207,13 @@ static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *o
             for (int i = 16 * group; i < 16 * (group + 1); ++i) {
                 out[i] = step * (float)(bp_q6_k_quant(&b->q6_k, i) - 32);
             }
+        }
+        break;
+    case BP_TYPE_IQ4_XS:
+        for (int group = 0; group < 8; ++group, out += 32) {
+            const float factor = (float)bp_iq4_xs_factor(&b->iq4_xs, group);
+            bp_decode_levels(bp_f16_to_f32(b->iq4_xs.scale) * factor, iq4_levels,
+                             b->iq4_xs.nibbles[group], out);
         }
         break;
     default:

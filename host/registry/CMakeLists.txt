@@ -8,7 +8,8 @@ backplane_add_library(registry
     loaded_plugin.cpp
     registry.cpp
     session.cpp
-    shared_library.cpp)
+    shared_library.cpp
+    standard_output.cpp)
 target_link_libraries(backplane_registry
     PUBLIC Backplane::plugin_api backplane_config
     PRIVATE ${CMAKE_DL_LIBS})

@@ -18,6 +18,10 @@ struct EngineOptions {
     // fit.
     std::optional<uint32_t> gpu_layers;
 
+    // How many of the first layers keep their experts on the CPU. By default, as few as memory
+    // allows.
+    std::optional<uint32_t> cpu_expert_layers;
+
     // Each device's share of those layers. By default, its share of the free memory.
     std::vector<double> split;
 

@@ -38,3 +38,14 @@ function(backplane_add_library name)
     target_include_directories(backplane_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
     target_link_libraries(backplane_${name} PUBLIC fmt::fmt)
 endfunction()
+
+# backplane_install_helper(<target> <name> [<component>]) puts a program in libexec/backplane.
+function(backplane_install_helper target name)
+    list(APPEND ARGN runtime)
+    list(GET ARGN 0 component)
+    set_target_properties(${target} PROPERTIES
+        OUTPUT_NAME ${name}
+        RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/libexec/backplane")
+    install(TARGETS ${target}
+        DESTINATION "${CMAKE_INSTALL_LIBEXECDIR}/backplane" COMPONENT ${component})
+endfunction()

@@ -6,6 +6,7 @@ target_link_libraries(backplane_command_line PRIVATE backplane_config CLI11::CLI
 add_executable(host
     check_plugin.cpp
     common_options.cpp
+    config.cpp
     helper_program.cpp
     inspect.cpp
     json_output.cpp

@@ -30,7 +30,9 @@ std::string cli11_spelling(const std::string &name) {
 }
 
 void declare(CLI::App &app, const Option &option) {
-    std::vector<std::string> names = split_list(option.names, ',');
+    const bool is_optional = option.names.starts_with('[');
+    std::vector<std::string> names = split_list(
+        is_optional ? option.names.substr(1, option.names.size() - 2) : option.names, ',');
     std::ranges::transform(names, names.begin(), cli11_spelling);
     const std::string joined = fmt::to_string(fmt::join(names, ","));
 
@@ -38,7 +40,7 @@ void declare(CLI::App &app, const Option &option) {
                                 ? app.add_flag(joined)->disable_flag_override()
                                 : app.add_option(joined)->type_name(option.value_name);
     if (is_positional(option)) {
-        declared->required();
+        declared->required(!is_optional);
     } else {
         declared->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
     }
@@ -138,6 +140,9 @@ void CommandLine::parse() const {
                                      app.remaining().front(), name_));
     } catch (const CLI::ParseError &error) {
         throw UsageError(fmt::format("{}; see {} --help", error.what(), name_));
+    }
+    for (const auto &action : actions_) {
+        action();
     }
 }
 

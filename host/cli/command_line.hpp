@@ -55,11 +55,14 @@ public:
         add({names, value_name, help, [&target](const std::string &text) { store(text, target); }});
     }
 
-    // Must be given.
+    // Must be given, unless its name is in brackets: "[KEY]".
     template <typename Target>
     void positional(const char *name, Target &target, const char *help) {
         option(name, name, target, help);
     }
+
+    // Runs at the end of parse, for a group of options that must see all its values together.
+    void when_parsed(std::function<void()> action) { actions_.push_back(std::move(action)); }
 
     void parse() const;
 
@@ -110,6 +113,7 @@ private:
     std::string summary_;
     std::vector<std::string> arguments_;
     std::vector<Option> options_;
+    std::vector<std::function<void()>> actions_;
 };
 
 } // namespace backplane

@@ -7,6 +7,7 @@ namespace backplane {
 
 void inspect_command(CommandLine &line);
 void check_plugin_command(CommandLine &line);
+void config_command(CommandLine &line);
 void list_devices_command(CommandLine &line);
 void pull_command(CommandLine &line);
 void quantize_command(CommandLine &line);

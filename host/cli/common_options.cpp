@@ -1,30 +1,43 @@
 #include "common_options.hpp"
 
 #include "log.hpp"
+#include "pull.hpp"
 
 namespace backplane {
 
-CommonOptions::CommonOptions(CommandLine &line) {
+CommonOptions::CommonOptions(CommandLine &line, ReadSettings moment) {
     line.flag("--json", json, "Print the result as JSON");
     line.add({"-v,--verbose", "", "Say more on standard error",
               [](const std::string &) { set_verbose(true); }});
-    line.add({"--set", "KEY=VALUE", "Override a setting (repeatable)",
-              [this](const std::string &assignment) {
-                  try {
-                      settings.assign(assignment);
-                  } catch (const std::invalid_argument &error) {
-                      throw UsageError(error.what());
-                  }
-              }});
+    line.option("--set", "KEY=VALUE", assignments, "Override a setting (repeatable)");
     line.option("--plugin", "FILE", plugins.files, "Load this plugin too (repeatable)");
     line.option("--plugin-dir", "DIR", plugins.directories,
                 "Look for plugins here instead (repeatable)");
+    if (moment == ReadSettings::when_parsed) {
+        line.when_parsed([this] { read_settings(); });
+    }
+}
+
+void CommonOptions::read_settings() {
+    try {
+        settings = Settings::from_process_environment(assignments);
+    } catch (const BadSetting &error) {
+        if (error.layer == Setting::Layer::flag) {
+            throw UsageError(error.what());
+        }
+        throw;
+    }
+    if (settings.boolean("offline")) {
+        forbid_downloads(settings.find("offline")->origin);
+    }
 }
 
 Registry CommonOptions::open_registry(std::string_view device_text) const {
     RegistryOptions options = plugins;
     options.wanted_kinds = wanted_kinds(device_text);
-    return Registry(settings, options);
+    Registry registry(settings, options);
+    settings.warn_of_mistyped_plugin_keys();
+    return registry;
 }
 
 } // namespace backplane

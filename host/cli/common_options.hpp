@@ -11,15 +11,21 @@ namespace backplane {
 
 // Like every group of options, it declares itself when it is made, and is filled by line.parse().
 struct CommonOptions {
-    explicit CommonOptions(CommandLine &line);
+    // A command that must work while a settings file is broken reads them only on request.
+    enum class ReadSettings { when_parsed, on_request };
+
+    explicit CommonOptions(CommandLine &line, ReadSettings moment = ReadSettings::when_parsed);
     CommonOptions(const CommonOptions &) = delete;
     CommonOptions &operator=(const CommonOptions &) = delete;
+
+    void read_settings();
 
     // Loads the plugins, asking only for the kinds of device that the text of --device can name.
     Registry open_registry(std::string_view device_text = {}) const;
 
     bool json = false;
-    Settings settings = Settings::from_process_environment();
+    std::vector<std::string> assignments; // of --set
+    Settings settings;
     RegistryOptions plugins;
 };
 

@@ -30,6 +30,7 @@ constexpr Command commands[] = {
     {"tokenize", tokenize_command, "Show the tokens of a text"},
     {"quantize", quantize_command, "Write a model as one GGUF file of a chosen type"},
     {"pull", pull_command, "Download a model from Hugging Face"},
+    {"config", config_command, "Show the settings with their origins, or change one"},
     {"check-plugin", check_plugin_command, "Compare a plugin with the reference operations"},
     {"--list-devices", list_devices_command, "List the devices, and the plugins that gave none"},
     {"--version", version_command, "Print the release and the version of the plugin ABI"},

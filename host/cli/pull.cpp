@@ -8,9 +8,19 @@
 #include "json_output.hpp"
 
 namespace backplane {
+namespace {
+
+// Held for the whole process, so that no command can forget to pass it on.
+std::string forbidding_origin;
+
+} // namespace
+
+void forbid_downloads(std::string origin) {
+    forbidding_origin = std::move(origin);
+}
 
 std::filesystem::path fetch_model(std::string_view spec) {
-    const auto [status, output] = run_helper("pull", {std::string(spec)});
+    const auto [status, output] = run_helper("pull", {std::string(spec), forbidding_origin});
     if (status == 2) {
         throw UsageError(output);
     }

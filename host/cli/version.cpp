@@ -7,7 +7,7 @@
 namespace backplane {
 
 void version_command(CommandLine &line) {
-    CommonOptions common(line);
+    CommonOptions common(line, CommonOptions::ReadSettings::on_request);
     line.parse();
 
     const std::string abi = fmt::format("{}.{}", BP_ABI_MAJOR, BP_ABI_MINOR);

@@ -1,1 +1,22 @@
-backplane_add_library(config log.cpp progress_bar.cpp settings.cpp words.cpp)
+find_package(tomlplusplus REQUIRED)
+
+backplane_add_library(config
+    file_lock.cpp
+    installation.cpp
+    log.cpp
+    progress_bar.cpp
+    setting_places.cpp
+    setting_table.cpp
+    setting_values.cpp
+    settings.cpp
+    settings_file.cpp
+    words.cpp)
+target_link_libraries(backplane_config PRIVATE tomlplusplus::tomlplusplus ${CMAKE_DL_LIBS})
+
+set(layout BACKPLANE_PREFIX="${CMAKE_INSTALL_PREFIX}"
+    BACKPLANE_FULL_SYSCONFDIR="${CMAKE_INSTALL_FULL_SYSCONFDIR}")
+foreach(folder BINDIR LIBDIR LIBEXECDIR)
+    file(RELATIVE_PATH relative "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_${folder}}")
+    list(APPEND layout BACKPLANE_${folder}="${relative}")
+endforeach()
+set_source_files_properties(installation.cpp PROPERTIES COMPILE_DEFINITIONS "${layout}")

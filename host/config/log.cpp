@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <mutex>
 #include <string>
 
 namespace backplane {
@@ -9,13 +10,33 @@ namespace {
 
 std::atomic<bool> verbose_output = false;
 
-// One write keeps the lines of different threads apart. It must not throw: plugins log through it.
-void write_line(std::string_view prefix, std::string_view message) {
+// Recursive, since a sink may call back into the library.
+std::recursive_mutex sink_mutex;
+LogSink current_sink;
+
+// It must not throw: plugins log through it.
+void write_line(LogLevel level, std::string_view prefix, std::string_view message) {
+    const std::lock_guard lock(sink_mutex);
+    if (const LogSink sink = current_sink) {
+        sink(level, message);
+        return;
+    }
+    // One write keeps our lines apart from those of helpers.
     const std::string line = std::string(prefix).append(message).append("\n");
     std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
 } // namespace
+
+void set_log_sink(LogSink sink) {
+    const std::lock_guard lock(sink_mutex);
+    current_sink = std::move(sink);
+}
+
+bool has_log_sink() {
+    const std::lock_guard lock(sink_mutex);
+    return static_cast<bool>(current_sink);
+}
 
 void set_verbose(bool verbose) {
     verbose_output = verbose;
@@ -26,20 +47,20 @@ bool is_verbose() {
 }
 
 void log_error(std::string_view message) {
-    write_line("error: ", message);
+    write_line(LogLevel::error, "error: ", message);
 }
 
 void log_warning(std::string_view message) {
-    write_line("warning: ", message);
+    write_line(LogLevel::warning, "warning: ", message);
 }
 
 void log_info(std::string_view message) {
-    write_line("", message);
+    write_line(LogLevel::info, "", message);
 }
 
 void log_verbose(std::string_view message) {
     if (is_verbose()) {
-        write_line("", message);
+        write_line(LogLevel::verbose, "", message);
     }
 }
 

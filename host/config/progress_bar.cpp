@@ -6,10 +6,12 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include "log.hpp"
+
 namespace backplane {
 
 ProgressBar::ProgressBar(std::string label)
-    : label_(std::move(label)), is_visible_(::isatty(STDERR_FILENO) != 0) {}
+    : label_(std::move(label)), is_visible_(!has_log_sink() && ::isatty(STDERR_FILENO) != 0) {}
 
 ProgressBar::~ProgressBar() {
     if (shown_percent_ >= 0) {

@@ -4,13 +4,10 @@ find_package(CURL 7.85 REQUIRED)
 add_executable(backplane_pull
     cache.cpp
     environment.cpp
-    file_lock.cpp
     http.cpp
     hub.cpp
     main.cpp
     model_spec.cpp)
 target_link_libraries(backplane_pull PRIVATE
     backplane_config CURL::libcurl nlohmann_json::nlohmann_json)
-set_target_properties(backplane_pull PROPERTIES
-    OUTPUT_NAME pull
-    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/libexec/backplane")
+backplane_install_helper(backplane_pull pull)

@@ -83,7 +83,7 @@ void Cache::add(const std::string &commit, const std::string &file, const std::s
         fs::create_directories(directory);
     }
 
-    const FileLock lock(locks_ / (etag + ".lock"));
+    const FileLock lock(locks_ / (etag + ".lock"), "another download of the same file");
     if (!fs::exists(blob)) {
         const fs::path partial = blob.string() + ".incomplete";
         complete(partial);

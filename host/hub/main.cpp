@@ -1,4 +1,5 @@
-// pull OWNER/REPO[:QUANT]: the helper behind `host pull` and -hf.
+// pull OWNER/REPO[:QUANT] ORIGIN: the helper behind `host pull` and -hf. ORIGIN is empty, or says
+// where the setting `offline` was switched on.
 //
 // Standard output is the answer to the host: the model's path with exit status 0, and otherwise
 // the error, with 2 for wrong usage and 1 for the rest. Progress goes to standard error.
@@ -37,16 +38,21 @@ fs::path download(const ModelSpec &spec, const Environment &environment, const C
     return cache.path_of(revision.commit, selection.model);
 }
 
-fs::path pull(std::string_view text) {
+fs::path pull(std::string_view text, std::string_view offline_origin) {
     const ModelSpec spec = ModelSpec::parse(text);
     const Environment environment = Environment::of_process();
     const Cache cache(environment.cache, spec);
-    if (environment.offline) {
+    if (environment.offline || !offline_origin.empty()) {
         if (const auto path = find_in_cache(spec, cache)) {
             return *path;
         }
-        throw std::runtime_error(fmt::format("{} is not in {}; unset HF_HUB_OFFLINE to download it",
-                                             text, environment.cache.string()));
+        const std::string missing =
+            fmt::format("{} is not in {}", text, environment.cache.string());
+        throw std::runtime_error(
+            offline_origin.empty()
+                ? missing + "; unset HF_HUB_OFFLINE to download it"
+                : fmt::format("{}, and the setting offline (from {}) forbids downloads", missing,
+                              offline_origin));
     }
     try {
         return download(spec, environment, cache);
@@ -64,7 +70,10 @@ fs::path pull(std::string_view text) {
 
 int main(int argc, char **argv) {
     try {
-        fmt::print("{}", backplane::hub::pull(argc == 2 ? argv[1] : "").string());
+        if (argc != 3) {
+            throw std::invalid_argument("this program is run by `backplane pull`");
+        }
+        fmt::print("{}", backplane::hub::pull(argv[1], argv[2]).string());
         return 0;
     } catch (const std::invalid_argument &error) {
         fmt::print("{}", error.what());

@@ -41,12 +41,16 @@ std::vector<char *> null_terminated(std::vector<std::string> &strings) {
 RunResult run_program(const std::vector<std::string> &command, const RunOptions &options) {
     std::vector<std::string> words = options.launcher;
     words.insert(words.end(), command.begin(), command.end());
-    std::vector<std::string> environment = environment_with(options.environment);
 
     // Files, unlike pipes, never fill up and stall the child.
     const TemporaryDirectory capture;
     const std::filesystem::path out = capture / "out";
     const std::filesystem::path err = capture / "err";
+
+    // The settings of whoever runs the tests play no part.
+    std::map<std::string, std::string> additions = options.environment;
+    additions.emplace("XDG_CONFIG_HOME", capture.path());
+    std::vector<std::string> environment = environment_with(additions);
 
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);

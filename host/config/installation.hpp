@@ -1,0 +1,19 @@
+// Where the parts of this installation are. They are found from the program or library that holds
+// this code, so that a build tree works, and an installed one can be moved.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace backplane {
+
+// <libdir>/backplane/plugins
+std::filesystem::path plugin_directory();
+
+// <libexecdir>/backplane/<name>, whether it exists or not.
+std::filesystem::path helper_path(std::string_view name);
+
+// <sysconfdir>/backplane. A tree that is not at its configured prefix has its own etc/backplane.
+std::filesystem::path system_settings_directory();
+
+} // namespace backplane

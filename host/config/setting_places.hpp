@@ -1,0 +1,37 @@
+// Where settings come from: the files, and the variables of the environment.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "settings.hpp"
+
+namespace backplane {
+
+inline constexpr const char *site_variable = "BACKPLANE_SITE_CONFIG";
+
+// The variables that concern settings. A program that runs with more rights than its user, as a
+// setuid one does, has none.
+Settings::Environment process_environment();
+
+// plugins.extra_path is BACKPLANE_PLUGINS_EXTRA_PATH.
+std::string variable_name(std::string_view key);
+
+// Each is empty if the environment does not say.
+std::filesystem::path home_directory(const Settings::Environment &environment);
+std::filesystem::path default_cache_directory(const Settings::Environment &environment);
+std::filesystem::path site_settings_file(const Settings::Environment &environment);
+std::filesystem::path user_settings_file(const Settings::Environment &environment);
+
+struct SettingsFile {
+    std::filesystem::path path; // it need not exist
+    Setting::Layer layer;
+};
+
+// In the order in which they are read.
+std::vector<SettingsFile> settings_files(const Settings::Environment &environment,
+                                         const std::filesystem::path &system_directory);
+
+} // namespace backplane

@@ -41,6 +41,8 @@ void run_conformance(const Device &device, const ConformanceOptions &options,
     add_row_cases(cases);
     add_matmul_cases(cases);
     add_attention_cases(cases);
+    add_expert_cases(cases);
+    add_recurrent_cases(cases);
     add_step_cases(cases);
     add_model_cases(cases);
     for (const Case &test : cases.all) {

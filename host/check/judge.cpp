@@ -17,12 +17,16 @@ constexpr size_t shortest_row_judged_alone = 32;
 double node_tolerance(const Graph &graph, const bp_node &node) {
     switch (node.op) {
     case BP_OP_MATMUL:
+    case BP_OP_EXPERT_MATMUL:
+    case BP_OP_EXPERT_SUM:
         return is_quantized(graph.weights[node.weights[0]].type) ? BP_TOLERANCE_QUANTIZED_MATMUL
                                                                  : BP_TOLERANCE_FLOAT_MATMUL;
     case BP_OP_ROPE:
         return BP_TOLERANCE_ROPE;
     case BP_OP_ATTENTION:
         return BP_TOLERANCE_ATTENTION;
+    case BP_OP_GATED_DELTA_RULE:
+        return BP_TOLERANCE_DELTA_RULE;
     default:
         return BP_TOLERANCE_ELEMENTWISE;
     }
@@ -66,7 +70,12 @@ void Judge::compare(std::span<const float> actual, const std::vector<Matrix> &ex
         if (node_.op == BP_OP_TOP_K) {
             squares = top_k_squares(row, expected.row(r), exact[node_.inputs[0]].row(r), where);
         } else {
-            for (size_t i = 0; i < row.size(); ++i) {
+            // Indices are right or wrong, and would drown the errors of the shares.
+            const size_t indices = node_.op == BP_OP_ROUTE_EXPERTS ? row.size() / 2 : 0;
+            if (!std::ranges::equal(row.first(indices), expected.row(r).first(indices))) {
+                throw Mismatch(fmt::format("route_experts, {}: it chose other experts", where));
+            }
+            for (size_t i = indices; i < row.size(); ++i) {
                 squares.add(row[i], expected.row(r)[i]);
             }
         }

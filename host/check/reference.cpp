@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 #include <stdexcept>
 
@@ -10,52 +9,13 @@
 
 #include "backplane/decode.h"
 #include "backplane/helpers.h"
+#include "reference_layers.hpp"
 
 namespace backplane::check {
 namespace {
 
-using Row = std::span<const double>;
-
-// Most of a check's time is spent here. Separate sums let the compiler use vector instructions.
-double dot(Row a, Row b) {
-    std::array<double, 8> sums{};
-    const size_t whole = a.size() - a.size() % sums.size();
-    for (size_t i = 0; i < whole; i += sums.size()) {
-        for (size_t lane = 0; lane < sums.size(); ++lane) {
-            sums[lane] += a[i + lane] * b[i + lane];
-        }
-    }
-    for (size_t i = whole; i < a.size(); ++i) {
-        sums[0] += a[i] * b[i];
-    }
-    return std::reduce(sums.begin(), sums.end());
-}
-
-double log_sum_exp(Row x) {
-    const double largest = *std::ranges::max_element(x);
-    double sum = 0;
-    for (const double element : x) {
-        sum += std::exp(element - largest);
-    }
-    return largest + std::log(sum);
-}
-
 double soft_cap(double x, double limit) {
     return limit * std::tanh(x / limit);
-}
-
-double activate(uint32_t function, double x) {
-    switch (function) {
-    case BP_ACTIVATION_SILU:
-        return x / (1 + std::exp(-x));
-    case BP_ACTIVATION_GELU_TANH:
-        return x / 2 *
-               (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-    case BP_ACTIVATION_SIGMOID:
-        return 1 / (1 + std::exp(-x));
-    default:
-        throw std::invalid_argument(fmt::format("activation {} has no reference", function));
-    }
 }
 
 template <typename Function>
@@ -153,15 +113,23 @@ void attend(Row query, const std::vector<const CacheSlot *> &visible, size_t off
     }
 }
 
+Matrix scale_rows(Matrix x, const Matrix &factors) {
+    for (size_t i = 0; i < x.elements.size(); ++i) {
+        x.elements[i] *= factors.elements[i / x.width];
+    }
+    return x;
+}
+
+double clamped_gated_activation(double gate, double up, double limit, double slope) {
+    gate = std::min(gate, limit);
+    return gate * sigmoid(slope * gate) * (std::clamp(up, -limit, limit) + 1);
+}
+
 Matrix top_k(const Matrix &x, size_t k) {
     Matrix y(x.rows, 2 * k + 1);
     for (size_t r = 0; r < x.rows; ++r) {
         const Row row = x.row(r);
-        std::vector<uint32_t> order(x.width);
-        std::iota(order.begin(), order.end(), 0);
-        std::partial_sort(
-            order.data(), order.data() + k, order.data() + order.size(),
-            [&](uint32_t a, uint32_t b) { return row[a] != row[b] ? row[a] > row[b] : a < b; });
+        const std::vector<uint32_t> order = best_indices(row, k);
         for (size_t i = 0; i < k; ++i) {
             y.row(r)[i] = order[i];
             y.row(r)[k + i] = row[order[i]];
@@ -175,10 +143,10 @@ Matrix top_k(const Matrix &x, size_t k) {
 
 void Reference::set_weight(uint32_t index, const bp_weight_info &info,
                            std::span<const std::byte> bytes) {
-    Matrix &weight = weights_[index] = Matrix(info.rows, info.columns);
+    Matrix &weight = weights_[index] = Matrix(size_t{info.rows} * info.depth, info.columns);
     const uint64_t row_bytes = bp_row_bytes(info.type, info.columns);
     std::vector<float> decoded(info.columns);
-    for (size_t r = 0; r < info.rows; ++r) {
+    for (size_t r = 0; r < weight.rows; ++r) {
         bp_decode(info.type, &bytes[r * row_bytes], info.columns, decoded.data());
         std::ranges::copy(decoded, weight.row(r).begin());
     }
@@ -186,6 +154,7 @@ void Reference::set_weight(uint32_t index, const bp_weight_info &info,
 
 void Reference::copy_page(uint32_t cache, uint32_t from, uint32_t to) {
     caches_[cache][to] = caches_[cache][from];
+    states_[cache][to] = states_[cache][from];
 }
 
 std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step) {
@@ -200,6 +169,10 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step) {
         const bp_parameters &p = node.parameters;
         const auto x = [&](int slot) -> const Matrix & { return values.at(node.inputs[slot]); };
         const auto w = [&](int slot) { return optional_vector(node.weights[slot]); };
+        const auto experts = [&] {
+            return Experts{weights_.at(node.weights[0]), graph.weights[node.weights[0]].rows, w(1)};
+        };
+        const auto state_of = [&](size_t token) { return state(graph, node.cache, step, token); };
         switch (node.op) {
         case BP_OP_EMBED:
             return node.flags & BP_EMBED_BY_POSITION
@@ -234,6 +207,23 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step) {
             return attention(graph, node, step, values);
         case BP_OP_TOP_K:
             return top_k(x(0), p.top_k.count);
+        case BP_OP_SCALE_ROWS:
+            return scale_rows(x(0), x(1));
+        case BP_OP_CLAMPED_GATED_ACTIVATION:
+            return each_pair(x(0), x(1), [&](double gate, double up) {
+                return clamped_gated_activation(gate, up, p.clamped.limit, p.clamped.slope);
+            });
+        case BP_OP_ROUTE_EXPERTS:
+            return route_experts(x(0), w(0), node);
+        case BP_OP_EXPERT_MATMUL:
+            return expert_matmul(x(0), x(1), experts());
+        case BP_OP_EXPERT_SUM:
+            return expert_sum(x(0), x(1), experts());
+        case BP_OP_CAUSAL_CONVOLUTION:
+            return causal_convolution(x(0), weights_.at(node.weights[0]), p.activation.function,
+                                      state_of);
+        case BP_OP_GATED_DELTA_RULE:
+            return gated_delta_rule(x(0), {x(1), x(2), w(0), w(1)}, node, state_of);
         default:
             throw std::invalid_argument(fmt::format("operation {} has no reference", node.op));
         }
@@ -283,8 +273,19 @@ Matrix Reference::attention(const Graph &graph, const bp_node &node, const bp_st
     return y;
 }
 
+std::span<double> Reference::state(const Graph &graph, uint32_t cache, const bp_step &step,
+                                   size_t token) {
+    const bp_cache_info &info = graph.caches[cache];
+    std::vector<double> &elements =
+        states_[cache][*bp_pages(&step, info.page_table, step.sequences[token])];
+    if (step.positions[token] == 0) {
+        elements.assign(size_t{info.head_count} * info.head_size, 0);
+    }
+    return elements;
+}
+
 std::span<const double> Reference::optional_vector(uint32_t weight) const {
-    return weight == BP_NONE ? Row() : weights_.at(weight).row(0);
+    return weight == BP_NONE ? Row() : Row(weights_.at(weight).elements);
 }
 
 } // namespace backplane::check

@@ -7,21 +7,9 @@
 #include <vector>
 
 #include "graph.hpp"
+#include "reference_math.hpp"
 
 namespace backplane::check {
-
-struct Matrix {
-    Matrix() = default;
-    Matrix(size_t row_count, size_t row_width)
-        : rows(row_count), width(row_width), elements(row_count * row_width) {}
-
-    std::span<double> row(size_t r) { return {elements.data() + r * width, width}; }
-    std::span<const double> row(size_t r) const { return {elements.data() + r * width, width}; }
-
-    size_t rows = 0;
-    size_t width = 0;
-    std::vector<double> elements;
-};
 
 // What a cache holds for one position: every head, side by side.
 struct CacheSlot {
@@ -45,10 +33,12 @@ private:
 
     Matrix attention(const Graph &graph, const bp_node &node, const bp_step &step,
                      const std::vector<Matrix> &values);
+    std::span<double> state(const Graph &graph, uint32_t cache, const bp_step &step, size_t token);
     std::span<const double> optional_vector(uint32_t weight) const;
 
     std::map<uint32_t, Matrix> weights_;
-    std::map<uint32_t, std::map<uint32_t, Page>> caches_; // by cache, then by page
+    std::map<uint32_t, std::map<uint32_t, Page>> caches_;                // by cache, then by page
+    std::map<uint32_t, std::map<uint32_t, std::vector<double>>> states_; // likewise
 };
 
 } // namespace backplane::check

@@ -67,6 +67,11 @@ void add_elementwise_cases(Cases &cases) {
                     [](G &g, uint32_t n) { return g.multiply(g.input(n), g.input(n)); });
     add_elementwise(cases, "scale", [](G &g, uint32_t n) { return g.scale(g.input(n), -1.7F); });
     add_elementwise(cases, "soft_cap", [](G &g, uint32_t n) { return g.soft_cap(g.input(n), 30); });
+    add_elementwise(cases, "scale_rows",
+                    [](G &g, uint32_t n) { return g.scale_rows(g.input(n), g.input(1)); });
+    add_elementwise(cases, "clamped_gated_activation", [](G &g, uint32_t n) {
+        return g.clamped_gated_activation(g.input(n), g.input(n), 1.5F, 1.702F);
+    });
 
     constexpr std::pair<const char *, uint32_t> functions[] = {{"silu", BP_ACTIVATION_SILU},
                                                                {"gelu", BP_ACTIVATION_GELU_TANH},

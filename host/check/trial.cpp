@@ -12,6 +12,7 @@ namespace backplane::check {
 namespace {
 
 constexpr uint32_t page_count = 64;
+constexpr uint32_t state_table = Trial::default_limits.page_table_count - 1;
 
 // Outputs start out as this, and so do the rows after them, which must stay that way.
 constexpr float unwritten = std::numeric_limits<float>::quiet_NaN();
@@ -74,7 +75,7 @@ Trial::Trial(const Device &device, uint32_t thread_count, std::string_view seed)
 // ---- Weights and caches ------------------------------------------------------------------------
 
 WeightId Trial::matrix(bp_type type, uint32_t columns, uint32_t rows, MatrixOptions options) {
-    const bp_weight_info info = {type, columns, rows, 1, options.hints};
+    const bp_weight_info info = {type, columns, rows, options.depth, options.hints};
     WeightData data = {.storage = random_.matrix(info, options.quants),
                        .is_mapped = options.mapping != MatrixOptions::Mapping::none};
     if (options.mapping == MatrixOptions::Mapping::misaligned) {
@@ -101,6 +102,15 @@ WeightId Trial::frequencies(uint32_t pair_count) {
 CacheId Trial::cache(uint32_t head_count, uint32_t head_size, uint32_t page_table) {
     return builder_.cache(
         {BP_CACHE_ATTENTION, BP_TYPE_F16, head_count, head_size, page_count, page_table});
+}
+
+CacheId Trial::state(uint32_t head_count, uint32_t head_size) {
+    return builder_.cache(
+        {BP_CACHE_STATE, BP_TYPE_F32, head_count, head_size, page_count, state_table});
+}
+
+bool Trial::has_cache(uint32_t kind) const {
+    return std::ranges::count(builder_.graph().caches, kind, &bp_cache_info::kind) != 0;
 }
 
 WeightId Trial::add_weight(const bp_weight_info &info, WeightData data) {
@@ -185,27 +195,42 @@ uint32_t Trial::take_page() {
     return page;
 }
 
+// Returns the new page.
+uint32_t Trial::copy_page(uint32_t page, uint32_t cache_kind) {
+    const uint32_t copy = take_page();
+    for (auto &[index, cache] : caches_) {
+        const bp_cache_info &info = builder_.graph().caches[index];
+        if (info.kind != cache_kind) {
+            continue;
+        }
+        const uint32_t from = page_in_table(page, info.page_table);
+        const uint32_t to = page_in_table(copy, info.page_table);
+        cache.copy_page(from, to);
+        if (current_->in_flight.empty()) {
+            reference_.copy_page(index, from, to);
+        } else {
+            current_->in_flight.back().copies_after.push_back({index, from, to});
+        }
+    }
+    return copy;
+}
+
 Sequence Trial::fork(const Sequence &parent) {
     Sequence child = parent;
-    if (parent.length % BP_PAGE_TOKENS != 0) {
-        child.pages.back() = take_page();
-        for (auto &[index, cache] : caches_) {
-            const uint32_t table = builder_.graph().caches[index].page_table;
-            const uint32_t from = page_in_table(parent.pages.back(), table);
-            const uint32_t to = page_in_table(child.pages.back(), table);
-            cache.copy_page(from, to);
-            if (current_->in_flight.empty()) {
-                reference_.copy_page(index, from, to);
-            } else {
-                current_->in_flight.back().copies_after.push_back({index, from, to});
-            }
-        }
+    if (has_cache(BP_CACHE_ATTENTION) && parent.length % BP_PAGE_TOKENS != 0) {
+        child.pages.back() = copy_page(parent.pages.back(), BP_CACHE_ATTENTION);
+    }
+    if (has_cache(BP_CACHE_STATE)) {
+        child.state_page = copy_page(parent.state_page, BP_CACHE_STATE);
     }
     return child;
 }
 
 void Trial::release(Sequence &sequence) {
     free_pages_.insert(free_pages_.end(), sequence.pages.begin(), sequence.pages.end());
+    if (sequence.state_page != BP_NONE) {
+        free_pages_.push_back(sequence.state_page);
+    }
     sequence = {};
 }
 
@@ -215,8 +240,11 @@ void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
     for (const auto &[sequence, token_count] : chunks) {
         const uint32_t needed = (sequence->length + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS;
         step.page_stride = std::max(step.page_stride, needed);
-        while (!caches_.empty() && sequence->pages.size() < needed) {
+        while (has_cache(BP_CACHE_ATTENTION) && sequence->pages.size() < needed) {
             sequence->pages.push_back(take_page());
+        }
+        if (has_cache(BP_CACHE_STATE) && sequence->state_page == BP_NONE) {
+            sequence->state_page = take_page();
         }
     }
     for (uint32_t table = 0; table < graph.limits.page_table_count; ++table) {
@@ -226,6 +254,10 @@ void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
                 const bool is_seen = i >= first / BP_PAGE_TOKENS && i < sequence->pages.size();
                 step.page_tables.push_back(is_seen ? page_in_table(sequence->pages[i], table)
                                                    : BP_NONE);
+            }
+            if (table == state_table && sequence->state_page != BP_NONE) {
+                *(step.page_tables.end() - step.page_stride) =
+                    page_in_table(sequence->state_page, table);
             }
         }
     }

@@ -29,11 +29,13 @@ struct MatrixOptions {
     Quants quants = Quants::random;
     Mapping mapping = Mapping::aligned;
     uint32_t hints = 0;
+    uint32_t depth = 1;
 };
 
 struct Sequence {
     uint32_t length = 0;
     std::vector<uint32_t> pages;
+    uint32_t state_page = BP_NONE;
 };
 
 // The next tokens of a sequence.
@@ -61,6 +63,7 @@ public:
     WeightId bias(uint32_t length) { return vector(random_.normal(length, 0, 0.5F)); }
     WeightId frequencies(uint32_t pair_count);
     CacheId cache(uint32_t head_count, uint32_t head_size, uint32_t page_table = 0);
+    CacheId state(uint32_t head_count, uint32_t head_size); // in the last page table
 
     // Makes a program of the nodes, inputs and outputs added since the last, and returns its
     // number. Steps go to that program, until `use` names another.
@@ -81,7 +84,7 @@ public:
     // Runs steps in which some sequences prefill while others decode.
     void run_mixed_batches();
 
-    // A sequence that shares the full pages of `parent`, and has a copy of its last.
+    // A sequence that shares the full pages of `parent`, and has copies of its last and its state.
     Sequence fork(const Sequence &parent);
 
     // The next sequences to need pages get these.
@@ -122,6 +125,8 @@ private:
     Graph take_new_part();
     bp_weight *load_weight(uint32_t index);
     uint32_t take_page();
+    uint32_t copy_page(uint32_t page, uint32_t cache_kind);
+    bool has_cache(uint32_t kind) const;
     void fill_page_tables(Step &step, const std::vector<Chunk> &chunks);
 
     Random random_;

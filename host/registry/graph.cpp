@@ -39,6 +39,14 @@ const char *rows_name(bp_value value) {
     return value.rows == BP_ROWS_TOKENS ? "token" : "selected token";
 }
 
+void check_choice(uint32_t op, uint32_t count, uint32_t width) {
+    const uint32_t most = std::min<uint32_t>(width, BP_MAX_TOP_K);
+    require(count >= 1 && count <= most, operation_name(op), "k is {}, not from 1 to {}", count,
+            most);
+    require(width <= 1 << 24, operation_name(op), "f32 cannot hold the indices of a row of {}",
+            width);
+}
+
 } // namespace
 
 bp_graph Graph::view() const {
@@ -71,7 +79,7 @@ ValueId GraphBuilder::input(uint32_t width, uint32_t rows) {
 WeightId GraphBuilder::weight(std::string name, const bp_weight_info &info) {
     const bp_type_traits traits = bp_traits(info.type);
     require(traits.name, name, "its type, number {}, is unknown", info.type);
-    require(info.columns > 0 && info.rows > 0 && info.depth == 1, name,
+    require(info.columns > 0 && info.rows > 0 && info.depth > 0, name,
             "its shape, {} x {} x {}, is not that of a matrix", info.columns, info.rows,
             info.depth);
     require(is_multiple(info.columns, traits.block_length), name,
@@ -101,6 +109,7 @@ uint32_t GraphBuilder::output(ValueId x) {
 // ---- Operations --------------------------------------------------------------------------------
 
 ValueId GraphBuilder::embed(WeightId table) {
+    check_single(BP_OP_EMBED, table);
     return append(BP_OP_EMBED, {BP_ROWS_TOKENS, info(table).columns}, {}, {table});
 }
 
@@ -162,6 +171,7 @@ ValueId GraphBuilder::layer_norm(ValueId x, WeightId gain, WeightId bias, float 
 }
 
 ValueId GraphBuilder::matmul(ValueId x, WeightId matrix, WeightId bias) {
+    check_single(BP_OP_MATMUL, matrix);
     require(info(matrix).columns == width(x), "matmul", "{} has {} columns, but its input has {}",
             name(matrix), info(matrix).columns, width(x));
     check_vector(BP_OP_MATMUL, bias, info(matrix).rows);
@@ -196,7 +206,7 @@ ValueId GraphBuilder::rope(ValueId x, WeightId frequencies, const RopeParameters
 
 ValueId GraphBuilder::attention(ValueId queries, ValueId keys, ValueId values, CacheId cache,
                                 const AttentionParameters &parameters) {
-    const bp_cache_info &stored = graph_.caches.at(cache.index);
+    const bp_cache_info &stored = check_cache(BP_OP_ATTENTION, cache, BP_CACHE_ATTENTION);
     const uint32_t stored_width = stored.head_count * stored.head_size;
     check_shape(BP_OP_ATTENTION, queries, {BP_ROWS_TOKENS, width(queries)});
     require(is_multiple(width(queries), stored_width), "attention",
@@ -218,11 +228,109 @@ ValueId GraphBuilder::attention(ValueId queries, ValueId keys, ValueId values, C
 }
 
 ValueId GraphBuilder::top_k(ValueId x, uint32_t count) {
-    const uint32_t most = std::min<uint32_t>(width(x), BP_MAX_TOP_K);
-    require(count >= 1 && count <= most, "top_k", "k is {}, not from 1 to {}", count, most);
-    require(width(x) <= 1 << 24, "top_k", "f32 cannot hold the indices of a row of {}", width(x));
+    check_choice(BP_OP_TOP_K, count, width(x));
     const ValueId y = append(BP_OP_TOP_K, {shape(x).rows, 2 * count + 1}, {x});
     last_node().parameters.top_k = {count};
+    return y;
+}
+
+ValueId GraphBuilder::scale_rows(ValueId x, ValueId factor) {
+    check_shape(BP_OP_SCALE_ROWS, factor, {shape(x).rows, 1});
+    return append(BP_OP_SCALE_ROWS, shape(x), {x, factor});
+}
+
+ValueId GraphBuilder::clamped_gated_activation(ValueId gate, ValueId up, float limit, float slope) {
+    check_shape(BP_OP_CLAMPED_GATED_ACTIVATION, up, shape(gate));
+    require(limit > 0, "clamped_gated_activation", "its limit, {}, is not positive", limit);
+    const ValueId y = append(BP_OP_CLAMPED_GATED_ACTIVATION, shape(gate), {gate, up});
+    last_node().parameters.clamped = {limit, slope};
+    return y;
+}
+
+// ---- Experts -----------------------------------------------------------------------------------
+
+ValueId GraphBuilder::route_experts(ValueId scores, const RoutingParameters &parameters) {
+    check_choice(BP_OP_ROUTE_EXPERTS, parameters.count, width(scores));
+    check_vector(BP_OP_ROUTE_EXPERTS, parameters.factors, width(scores));
+    const ValueId y = append(BP_OP_ROUTE_EXPERTS, {shape(scores).rows, 2 * parameters.count},
+                             {scores}, {parameters.factors});
+    last_node().flags = parameters.shares_among_all ? BP_SHARES_AMONG_ALL : 0;
+    last_node().parameters.top_k = {parameters.count};
+    return y;
+}
+
+ValueId GraphBuilder::expert_matmul(ValueId x, ValueId routing, WeightId experts, WeightId biases) {
+    const uint32_t chosen = check_experts(BP_OP_EXPERT_MATMUL, routing, experts, biases);
+    check_shape(BP_OP_EXPERT_MATMUL, x, {shape(routing).rows, info(experts).columns});
+    return append(BP_OP_EXPERT_MATMUL, {shape(x).rows, chosen * info(experts).rows}, {x, routing},
+                  {experts, biases});
+}
+
+ValueId GraphBuilder::expert_sum(ValueId x, ValueId routing, WeightId experts, WeightId biases) {
+    const uint32_t chosen = check_experts(BP_OP_EXPERT_SUM, routing, experts, biases);
+    check_shape(BP_OP_EXPERT_SUM, x, {shape(routing).rows, chosen * info(experts).columns});
+    return append(BP_OP_EXPERT_SUM, {shape(x).rows, info(experts).rows}, {x, routing},
+                  {experts, biases});
+}
+
+// Returns how many experts a token uses.
+uint32_t GraphBuilder::check_experts(uint32_t op, ValueId routing, WeightId experts,
+                                     WeightId biases) const {
+    const auto router = std::ranges::find(graph_.nodes.rbegin(), graph_.nodes.rend(), routing.index,
+                                          &bp_node::output);
+    require(router != graph_.nodes.rend() && router->op == BP_OP_ROUTE_EXPERTS, operation_name(op),
+            "value {} is no routing", routing.index);
+    const uint32_t routed = width({router->inputs[0]});
+    require(routed == info(experts).depth, operation_name(op),
+            "{} has {} experts, but the router chooses among {}", name(experts),
+            info(experts).depth, routed);
+    check_floats(op, biases, info(experts).rows, routed);
+    return router->parameters.top_k.count;
+}
+
+// ---- Recurrent layers --------------------------------------------------------------------------
+
+ValueId GraphBuilder::causal_convolution(ValueId x, WeightId taps, CacheId state,
+                                         uint32_t function) {
+    constexpr uint32_t op = BP_OP_CAUSAL_CONVOLUTION;
+    const bp_cache_info &stored = check_cache(op, state, BP_CACHE_STATE);
+    require(stored.head_count < BP_MAX_TAPS, operation_name(op),
+            "it has {} taps, and {} at most fit", uint64_t{stored.head_count} + 1, BP_MAX_TAPS);
+    check_shape(op, x, {BP_ROWS_TOKENS, stored.head_size});
+    check_floats(op, taps, stored.head_count + 1, width(x));
+    const ValueId y = append(op, shape(x), {x}, {taps});
+    last_node().cache = state.index;
+    last_node().parameters.activation = {function};
+    return y;
+}
+
+ValueId GraphBuilder::gated_delta_rule(ValueId queries_keys_values, ValueId steps,
+                                       ValueId strengths, CacheId state,
+                                       const DeltaRuleParameters &parameters) {
+    constexpr uint32_t op = BP_OP_GATED_DELTA_RULE;
+    const bp_cache_info &stored = check_cache(op, state, BP_CACHE_STATE);
+    const uint32_t heads = stored.head_count;
+    require(is_multiple(heads, parameters.key_heads), operation_name(op),
+            "{} heads are not whole groups for {} key heads", heads, parameters.key_heads);
+    require(is_multiple(stored.head_size, parameters.key_size), operation_name(op),
+            "a state of {} elements is no matrix of {} rows", stored.head_size,
+            parameters.key_size);
+    const uint32_t values_width = heads * (stored.head_size / parameters.key_size);
+    check_shape(op, queries_keys_values,
+                {BP_ROWS_TOKENS, 2 * parameters.key_heads * parameters.key_size + values_width});
+    check_shape(op, steps, {BP_ROWS_TOKENS, heads});
+    check_shape(op, strengths, {BP_ROWS_TOKENS, heads});
+    for (const WeightId vector : {parameters.decay_rates, parameters.step_biases}) {
+        require(vector.index != BP_NONE, operation_name(op), "it needs decay rates and biases");
+        check_vector(op, vector, heads);
+    }
+
+    const ValueId y =
+        append(op, {BP_ROWS_TOKENS, values_width}, {queries_keys_values, steps, strengths},
+               {parameters.decay_rates, parameters.step_biases});
+    last_node().cache = state.index;
+    last_node().parameters.delta = {parameters.key_heads, parameters.key_size, parameters.order,
+                                    parameters.epsilon};
     return y;
 }
 
@@ -234,13 +342,32 @@ void GraphBuilder::check_shape(uint32_t op, ValueId x, bp_value expected) const 
             rows_name(shape(x)), expected.width, rows_name(expected));
 }
 
-// An optional vector that is absent passes.
 void GraphBuilder::check_vector(uint32_t op, WeightId w, uint32_t length) const {
+    check_floats(op, w, length, 1);
+}
+
+// An optional weight that is absent passes.
+void GraphBuilder::check_floats(uint32_t op, WeightId w, uint32_t columns, uint32_t rows) const {
     if (w.index != BP_NONE) {
-        require(info(w).type == BP_TYPE_F32 && info(w).rows == 1 && info(w).columns == length,
-                operation_name(op), "{} is {} x {} of {}, where an f32 vector of {} is needed",
-                name(w), info(w).columns, info(w).rows, bp_traits(info(w).type).name, length);
+        check_single(op, w);
+        require(info(w).type == BP_TYPE_F32 && info(w).rows == rows && info(w).columns == columns,
+                operation_name(op), "{} is {} x {} of {}, where an f32 {} is needed", name(w),
+                info(w).columns, info(w).rows, bp_traits(info(w).type).name,
+                rows == 1 ? fmt::format("vector of {}", columns)
+                          : fmt::format("matrix of {} x {}", columns, rows));
     }
+}
+
+void GraphBuilder::check_single(uint32_t op, WeightId matrix) const {
+    require(info(matrix).depth == 1, operation_name(op), "{} holds {} matrices, not one",
+            name(matrix), info(matrix).depth);
+}
+
+const bp_cache_info &GraphBuilder::check_cache(uint32_t op, CacheId cache, uint32_t kind) const {
+    const bp_cache_info &stored = graph_.caches.at(cache.index);
+    require(stored.kind == kind, operation_name(op), "its cache is of kind {}, not {}", stored.kind,
+            kind);
+    return stored;
 }
 
 void GraphBuilder::check_norm(uint32_t op, ValueId x, WeightId gain) const {

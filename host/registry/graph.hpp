@@ -60,6 +60,21 @@ struct AttentionParameters {
     WeightId sinks;
 };
 
+struct RoutingParameters {
+    uint32_t count = 0;            // of the experts that a token uses
+    bool shares_among_all = false; // or among the chosen alone
+    WeightId factors;
+};
+
+struct DeltaRuleParameters {
+    uint32_t key_heads = 0;
+    uint32_t key_size = 0;
+    uint32_t order = BP_HEADS_GROUPED;
+    float epsilon = 0;
+    WeightId decay_rates;
+    WeightId step_biases;
+};
+
 // Checks the shapes of each node as it is added, so that no plugin has to. Throws
 // std::invalid_argument, with the operation and the bad value.
 class GraphBuilder {
@@ -94,6 +109,18 @@ public:
 
     ValueId top_k(ValueId x, uint32_t count);
 
+    ValueId scale_rows(ValueId x, ValueId factor);
+    ValueId clamped_gated_activation(ValueId gate, ValueId up, float limit, float slope);
+
+    ValueId route_experts(ValueId scores, const RoutingParameters &parameters);
+    ValueId expert_matmul(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
+    ValueId expert_sum(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
+
+    // `function` may be BP_NONE.
+    ValueId causal_convolution(ValueId x, WeightId taps, CacheId state, uint32_t function);
+    ValueId gated_delta_rule(ValueId queries_keys_values, ValueId steps, ValueId strengths,
+                             CacheId state, const DeltaRuleParameters &parameters);
+
     uint32_t width(ValueId x) const { return shape(x).width; }
     const Graph &graph() const { return graph_; }
     Graph finish() { return std::move(graph_); }
@@ -105,6 +132,10 @@ private:
 
     void check_shape(uint32_t op, ValueId x, bp_value expected) const;
     void check_vector(uint32_t op, WeightId w, uint32_t length) const;
+    void check_floats(uint32_t op, WeightId w, uint32_t columns, uint32_t rows) const;
+    void check_single(uint32_t op, WeightId matrix) const;
+    uint32_t check_experts(uint32_t op, ValueId routing, WeightId experts, WeightId biases) const;
+    const bp_cache_info &check_cache(uint32_t op, CacheId cache, uint32_t kind) const;
     void check_norm(uint32_t op, ValueId x, WeightId gain) const;
 
     ValueId append(uint32_t op, bp_value result, std::initializer_list<ValueId> inputs,

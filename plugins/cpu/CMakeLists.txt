@@ -7,8 +7,9 @@ find_package(Threads REQUIRED)
 
 # Everything but the kernels, compiled once and for the baseline.
 add_library(backplane_cpu_runtime STATIC
-    attention_phase.cpp linear_phase.cpp machine.cpp memory.cpp processor.cpp program.cpp
-    registration.cpp rope.cpp row_phase.cpp thread_pool.cpp weight.cpp)
+    attention_phase.cpp expert_phase.cpp linear_phase.cpp machine.cpp memory.cpp processor.cpp
+    program.cpp recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp thread_pool.cpp
+    weight.cpp)
 target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
 target_include_directories(backplane_cpu_runtime PUBLIC .)
 target_link_libraries(backplane_cpu_runtime PUBLIC Backplane::plugin_api Threads::Threads)
@@ -25,7 +26,7 @@ function(add_cpu_variant variant)
     set(kernels cpu_${variant}_kernels)
     add_library(${kernels} OBJECT
         kernels/attention.cpp kernels/float_matmul.cpp kernels/quantized_matmul.cpp
-        kernels/rows.cpp kernels/variant.cpp)
+        kernels/recurrent.cpp kernels/rows.cpp kernels/variant.cpp)
     target_link_libraries(${kernels} PUBLIC backplane_cpu_runtime)
     target_compile_definitions(${kernels} PUBLIC BP_CPU_VARIANT=${variant} BP_CPU_LANES=${arg_LANES})
     # Always optimized and never at link time: a shared inline function left out of line, or moved

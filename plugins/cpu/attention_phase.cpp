@@ -43,13 +43,10 @@ public:
         const bp_step &step = frame.step;
         pieces_.clear();
         partial_floats_ = 0;
-        for (uint32_t first = 0, end = 0; first < step.token_count; first = end) {
-            while (end < step.token_count && step.sequences[end] == step.sequences[first]) {
-                ++end;
-            }
-            for (uint32_t token = first; token < end; token += block_tokens_) {
-                add_block(step, token, std::min(block_tokens_, end - token),
-                          end - first <= block_tokens_);
+        for (const auto [first, count] : token_ranges(step)) {
+            for (uint32_t done = 0; done < count; done += block_tokens_) {
+                add_block(step, first + done, std::min(block_tokens_, count - done),
+                          count <= block_tokens_);
             }
         }
         pieces_done_.assign(pieces_.size() * head_count_, 0);

@@ -103,6 +103,41 @@ struct AttentionBlock {
     float *scratch; // (queries + padded_size) * BP_PAGE_TOKENS
 };
 
+// ---- Recurrent layers
+
+// One token, for some channels.
+struct Convolution {
+    const float *rows[BP_MAX_TAPS]; // of the input, oldest first
+    const float *taps;              // [tap][channel], with `tap_stride` channels in a row
+    size_t tap_stride;
+    uint32_t tap_count;
+    uint32_t channels;
+    uint32_t activation; // BP_ACTIVATION_* or BP_NONE
+};
+
+// The most tokens that any variant takes through the delta rule at once.
+constexpr uint32_t kDeltaChunk = 8;
+
+// Consecutive tokens, for one head.
+struct DeltaChunk {
+    float *state; // key_size * value_size, in a layout of the kernel's
+    uint32_t key_size;
+    uint32_t value_size;
+    float epsilon;
+
+    uint32_t tokens;
+    const float *queries; // of the first token, like the next three
+    const float *keys;
+    const float *values;
+    float *out;
+    size_t in_stride;
+    size_t out_stride;
+    float decays[kDeltaChunk];
+    float strengths[kDeltaChunk];
+
+    float *scratch; // 3 * kDeltaChunk * key_size
+};
+
 // ---- Rows
 
 struct Norm {
@@ -129,10 +164,14 @@ struct Kernels {
                             const float *value);
     void (*attend)(const AttentionBlock &block);
 
+    void (*convolve)(const Convolution &convolution, float *out);
+    void (*delta_rule)(const DeltaChunk &chunk);
+    uint32_t delta_chunk; // the most tokens that it takes
+
     void (*normalize)(const Norm &norm, const float *in, float *out);
     // Turns and scales the pairs of one head. `out` may not be `in`.
     void (*rotate)(const Rotation &rotation, float scale, const float *in, float *out);
-    // The node is one whose result depends only on the same element of x0 and x1.
+    // The node is one whose result depends only on the same element of x0 and x1, or x1's only one.
     void (*elementwise)(const bp_node &node, const float *x0, const float *x1, float *out,
                         uint32_t width);
     void (*top_k)(const float *row, uint32_t width, uint32_t count, float *out);

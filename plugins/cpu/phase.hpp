@@ -25,6 +25,21 @@ struct Frame {
     const std::vector<Matrix> &values;
 };
 
+struct TokenRange {
+    uint32_t first;
+    uint32_t count;
+};
+
+// The tokens of each sequence of a step.
+inline std::vector<TokenRange> token_ranges(const bp_step &step) {
+    std::vector<TokenRange> ranges(step.sequence_count);
+    for (uint32_t token = step.token_count; token-- > 0;) {
+        TokenRange &range = ranges[step.sequences[token]];
+        range = {token, range.count + 1};
+    }
+    return ranges;
+}
+
 class Phase {
 public:
     virtual ~Phase() = default;
@@ -64,5 +79,8 @@ struct Assembly {
 void add_phase(Assembly &assembly, const plugin::FusedLinear &fused);
 void add_phase(Assembly &assembly, const plugin::FusedAttention &fused);
 void add_phase(Assembly &assembly, const bp_node &node);
+
+std::unique_ptr<Phase> make_expert_phase(Assembly &assembly, const bp_node &node);
+std::unique_ptr<Phase> make_recurrent_phase(Assembly &assembly, const bp_node &node);
 
 } // namespace backplane::cpu

@@ -1,5 +1,6 @@
-// The nodes that were not fused. Each works a row at a time.
+// The nodes that were not fused. Most work a row at a time.
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "phase.hpp"
@@ -24,6 +25,27 @@ private:
     uint32_t output_;
     RowFunction function_;
 };
+
+void route(const Kernels &kernels, const bp_node &node, const Matrix &scores, uint32_t row,
+           const float *factors, float *out) {
+    const uint32_t count = node.parameters.top_k.count;
+    float best[2 * BP_MAX_TOP_K + 1];
+    kernels.top_k(scores.row(row), scores.width, count, best);
+    std::copy_n(best, count, out);
+
+    float *shares = out + count;
+    float total = 0;
+    for (uint32_t i = 0; i < count; ++i) {
+        shares[i] = std::exp(best[count + i] - best[count]);
+        total += shares[i];
+    }
+    if (node.flags & BP_SHARES_AMONG_ALL) {
+        total = std::exp(best[2 * size_t{count}] - best[count]);
+    }
+    for (uint32_t i = 0; i < count; ++i) {
+        shares[i] *= (factors ? factors[static_cast<uint32_t>(best[i])] : 1) / total;
+    }
+}
 
 RowFunction row_function(Assembly &assembly, const bp_node &node) {
     const Kernels *kernels = &assembly.session.kernels;
@@ -66,6 +88,11 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
             const Matrix &in = frame.values[x0];
             kernels->top_k(in.row(row), in.width, node.parameters.top_k.count, out);
         };
+    case BP_OP_ROUTE_EXPERTS:
+        return [=, factors = assembly.vector(node.weights[0])](const Frame &frame, uint32_t row,
+                                                               float *out) {
+            route(*kernels, node, frame.values[x0], row, factors, out);
+        };
     default:
         return [=](const Frame &frame, uint32_t row, float *out) {
             kernels->elementwise(node, frame.values[x0].row(row),
@@ -74,11 +101,23 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
     }
 }
 
+std::unique_ptr<Phase> make_phase(Assembly &assembly, const bp_node &node) {
+    switch (node.op) {
+    case BP_OP_EXPERT_MATMUL:
+    case BP_OP_EXPERT_SUM:
+        return make_expert_phase(assembly, node);
+    case BP_OP_CAUSAL_CONVOLUTION:
+    case BP_OP_GATED_DELTA_RULE:
+        return make_recurrent_phase(assembly, node);
+    default:
+        return std::make_unique<RowPhase>(node.output, row_function(assembly, node));
+    }
+}
+
 } // namespace
 
 void add_phase(Assembly &assembly, const bp_node &node) {
-    auto phase = std::make_unique<RowPhase>(node.output, row_function(assembly, node));
-    assembly.phases.push_back(std::move(phase));
+    assembly.phases.push_back(make_phase(assembly, node));
 }
 
 } // namespace backplane::cpu

@@ -32,19 +32,19 @@ Weight::Weight(Session &session, const bp_weight_info &info, const bp_weight_sou
       row_bytes_(bp_row_bytes(info.type, info.columns)), strip_bytes_(strip_bytes_of(info)) {}
 
 uint64_t Weight::resident_bytes(const bp_weight_info &info) {
-    if (info.rows == 1) {
+    if (info.rows == 1 && info.depth == 1) {
         return bp_weight_bytes(&info);
     }
     if (info.hints & BP_WEIGHT_KEEP_IN_PLACE) {
         return 0;
     }
-    return strip_bytes_of(info) * divide_up(info.rows, kStripRows);
+    return strip_bytes_of(info) * divide_up(info.rows, kStripRows) * info.depth;
 }
 
 const float *Weight::vector() {
     if (vector_.empty()) {
-        std::vector<float> elements(round_up(info_.columns, kStripRows));
-        plugin::read_weight(source_, 0, row_bytes_, elements.data());
+        std::vector<float> elements(round_up(info_.columns * info_.rows, kStripRows));
+        plugin::read_weight(source_, 0, bp_weight_bytes(&info_), elements.data());
         vector_ = std::move(elements);
     }
     return vector_.data();
@@ -54,18 +54,18 @@ void Weight::load_strips() {
     if (strips_.size() != 0 || ((info_.hints & BP_WEIGHT_KEEP_IN_PLACE) && source_.mapping)) {
         return;
     }
-    Memory strips(strip_bytes_ * strip_count(), Memory::Use::kWhole);
+    const uint32_t all_strips = strip_count() * info_.depth;
+    Memory strips(strip_bytes_ * all_strips, Memory::Use::kWhole);
     const size_t source_bytes = row_bytes_ * kStripRows;
     const auto strips_per_read = static_cast<uint32_t>(divide_up(kReadBytes, source_bytes));
     session_.reserve_worker_scratch(strips_per_read * source_bytes);
 
     const auto load_run = [&](uint32_t first, std::byte *buffer) {
-        const uint32_t end = std::min(first + strips_per_read, strip_count());
-        const uint64_t offset = first * source_bytes;
-        plugin::read_weight(source_, offset,
-                            std::min(end * source_bytes, info_.rows * row_bytes_) - offset, buffer);
+        const uint32_t end = std::min(first + strips_per_read, all_strips);
+        const uint64_t offset = file_offset(first);
+        plugin::read_weight(source_, offset, file_offset(end) - offset, buffer);
         for (uint32_t strip = first; strip < end; ++strip) {
-            format_.pack(buffer + (strip - first) * source_bytes, rows_in(strip), info_.columns,
+            format_.pack(buffer + (file_offset(strip) - offset), rows_in(strip), info_.columns,
                          strips.data() + strip * strip_bytes_);
         }
     };
@@ -73,7 +73,7 @@ void Weight::load_strips() {
     std::mutex failure_mutex;
     std::exception_ptr failure;
     session_.pool.run([&](Worker &worker) {
-        worker.share(divide_up(strip_count(), strips_per_read), [&](uint32_t run) {
+        worker.share(divide_up(all_strips, strips_per_read), [&](uint32_t run) {
             try {
                 load_run(run * strips_per_read, session_.worker_scratch[worker.index()].data());
             } catch (...) {
@@ -94,8 +94,7 @@ void Weight::multiply(uint32_t strip, const Activations &in, StripSums *sums,
     if (strips_.size() != 0) {
         kernels_.multiply(strips_.data() + strip * strip_bytes_, in, sums);
     } else {
-        format_.pack(file_rows() + row_bytes_ * strip * kStripRows, rows_in(strip), info_.columns,
-                     scratch);
+        format_.pack(file_rows() + file_offset(strip), rows_in(strip), info_.columns, scratch);
         kernels_.multiply(scratch, in, sums);
     }
 }
@@ -117,8 +116,13 @@ void Weight::decode_row(uint32_t row, float *out) const {
     }
 }
 
+uint64_t Weight::file_offset(uint32_t strip) const {
+    const uint64_t expert = strip / strip_count();
+    return (expert * info_.rows + uint64_t{strip % strip_count()} * kStripRows) * row_bytes_;
+}
+
 uint32_t Weight::rows_in(uint32_t strip) const {
-    return std::min(kStripRows, info_.rows - strip * kStripRows);
+    return std::min(kStripRows, info_.rows - strip % strip_count() * kStripRows);
 }
 
 const std::byte *Weight::file_rows() const {

@@ -14,11 +14,12 @@ public:
 
     const bp_weight_info &info() const { return info_; }
 
-    // As a vector, padded with zeros to whole strips.
+    // As floats, padded with zeros to whole strips.
     const float *vector();
 
     // As a matrix to multiply. One that must stay in its mapping is repacked a strip at a time
-    // whenever it is used, into `scratch_bytes()` of the caller's.
+    // whenever it is used, into `scratch_bytes()` of the caller's. Each expert has `strip_count()`
+    // strips, numbered on from those of the one before.
     void load_strips();
     uint32_t strip_count() const { return divide_up(info_.rows, kStripRows); }
     size_t scratch_bytes() const { return strips_.size() != 0 ? 0 : strip_bytes_; }
@@ -32,6 +33,7 @@ public:
     static uint64_t resident_bytes(const bp_weight_info &info);
 
 private:
+    uint64_t file_offset(uint32_t strip) const;
     uint32_t rows_in(uint32_t strip) const;
     const std::byte *file_rows() const;
 

@@ -37,7 +37,8 @@ std::vector<uint32_t> query_runs(const bp_step &step) {
 } // namespace
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; }) &&
+    return node->op <= BP_OP_TOP_K &&
+           plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; }) &&
            (node->op != BP_OP_ATTENTION ||
             bp_graph_cache(graph, node->cache)->head_size <= Cache::kLargestHead);
 }

@@ -11,8 +11,9 @@ namespace {
 constexpr uint32_t kMostWorkgroups = 65535;
 
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node,
-                            [](bp_type type) { return strips::strip_format(type) != nullptr; });
+    return node->op <= BP_OP_TOP_K && plugin::is_known(*graph, *node, [](bp_type type) {
+               return strips::strip_format(type) != nullptr;
+           });
 }
 
 // Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.

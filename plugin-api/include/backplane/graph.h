@@ -42,7 +42,7 @@ typedef struct bp_weight_info {
     bp_type type;
     uint32_t columns;
     uint32_t rows;
-    uint32_t depth; /* 1 for every operation defined so far */
+    uint32_t depth; /* the number of experts; 1 for all other weights */
     uint32_t hints; /* BP_WEIGHT_*; unknown ones may be ignored */
 } bp_weight_info;
 
@@ -50,7 +50,14 @@ typedef struct bp_weight_info {
 #define BP_PAGE_TOKENS 64
 
 enum {
-    BP_CACHE_ATTENTION = 0, /* a key and a value for each head at each position */
+    /* A key and a value for each head at each position. */
+    BP_CACHE_ATTENTION = 0,
+
+    /* A page is the whole state of one sequence: head_count * head_size elements, however long the
+     * sequence is. The first entry of the sequence's page table names it. The state counts as zero
+     * before position 0, and a step that begins later continues where the page was left. Only one
+     * node names such a cache. */
+    BP_CACHE_STATE = 1,
 };
 
 /* The memory of one layer. Its layout is up to the plugin, and a new page holds nothing useful. */
@@ -130,13 +137,61 @@ enum {
      * the k largest of x0, best first and the lower index first among equals; then those k
      * elements; then log(sum(exp(x0))). Indices are exact, as x0 is at most 2^24 wide. */
     BP_OP_TOP_K = 15,
+
+    /* y = x0 * x1[0], where x1 has one column. */
+    BP_OP_SCALE_ROWS = 16,
+
+    /* With g = min(x0, clamped.limit), and u = x1 held between -clamped.limit and clamped.limit,
+     * y = g * sigmoid(clamped.slope * g) * (u + 1). */
+    BP_OP_CLAMPED_GATED_ACTIVATION = 17,
+
+    /* x0 has a score for each expert. With k = top_k.count, y has 2k elements: the indices of k
+     * experts, as BP_OP_TOP_K chooses them, and then their shares. The shares are the softmax of
+     * those k scores or, with BP_SHARES_AMONG_ALL, their part of the softmax of all. The optional
+     * w0 has a factor for each expert's share. Indices are in range and distinct even where scores
+     * are not numbers. */
+    BP_OP_ROUTE_EXPERTS = 18,
+
+    /* x1 is a routing, as BP_OP_ROUTE_EXPERTS writes it, to experts e[0], ..., e[k - 1]. y has k
+     * runs of w0.rows elements, and run j is (matrix e[j] of w0) x0 + (row e[j] of w1). The biases
+     * w1 are optional, and BP_TYPE_F32. */
+    BP_OP_EXPERT_MATMUL = 19,
+
+    /* Likewise, but x0 has k runs of w0.columns elements, and the results are added up:
+     * y = sum over j of share[j] * ((matrix e[j] of w0) (run j of x0) + (row e[j] of w1)). */
+    BP_OP_EXPERT_SUM = 20,
+
+    /* Each channel c is convolved over the positions of its sequence. w0 is BP_TYPE_F32, with a row
+     * of n taps for each channel, and 2 <= n <= BP_MAX_TAPS. At position p,
+     *
+     *     y[c] = f(sum over t < n of w0[c][t] * (x0[c] at position p - (n - 1) + t))
+     *
+     * with f = activation.function, or none if that is BP_NONE. The cache is a state of the last
+     * n - 1 rows of x0 (head_count), each of head_size channels. */
+    BP_OP_CAUSAL_CONVOLUTION = 21,
+
+    /* The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The cache is a state with a matrix
+     * S of delta.key_size rows for each of its heads; the head_size is the number of S's elements,
+     * and a value is as long as a row of S. x0 holds delta.key_heads queries, as many keys, and
+     * then a value for each of the cache's heads. x1, x2, w0 and w1 have one element for each of
+     * those heads, and w0 is not positive. For head h, with the query and key that delta.order
+     * gives it, and unit(x) = x / sqrt(sum(x^2) + delta.epsilon), each token in turn does:
+     *
+     *     k = unit(key)
+     *     S = S * exp(w0[h] * log(1 + exp(x1[h] + w1[h])))
+     *     S = S + outer(k, sigmoid(x2[h]) * (value - k S))
+     *     y = unit(query) S / sqrt(delta.key_size)
+     */
+    BP_OP_GATED_DELTA_RULE = 22,
 };
 
 #define BP_MAX_TOP_K 64
+#define BP_MAX_TAPS 8
 
 /* bp_node.flags. A plugin must decline a node that has a flag it does not know. */
 enum {
     BP_EMBED_BY_POSITION = 1 << 0,
+    BP_SHARES_AMONG_ALL = 1 << 1,
 };
 
 enum {
@@ -150,12 +205,20 @@ enum {
     BP_ROPE_HALVES = 1,   /* pair i is elements i and i + w0.columns */
 };
 
+/* Which query and key head h of a delta rule takes. */
+enum {
+    BP_HEADS_GROUPED = 0, /* number h / (head_count / key_heads) */
+    BP_HEADS_TILED = 1,   /* number h % key_heads */
+};
+
 /* How far a result may lie from the definition: the root mean square of a row's error, over that
  * of the exact row. They allow activations of 8 bits (in blocks of 32) beside quantized weights,
- * and of 16 bits beside float weights and in attention. */
+ * and of 16 bits beside float weights, in attention and in the delta rule. The experts' products
+ * count as matmuls. */
 #define BP_TOLERANCE_ELEMENTWISE 1e-4
 #define BP_TOLERANCE_ROPE 1e-3
 #define BP_TOLERANCE_ATTENTION 5e-3
+#define BP_TOLERANCE_DELTA_RULE 5e-3
 #define BP_TOLERANCE_FLOAT_MATMUL 5e-3
 #define BP_TOLERANCE_QUANTIZED_MATMUL 2e-2
 
@@ -193,6 +256,16 @@ typedef union bp_parameters {
     struct {
         uint32_t count;
     } top_k;
+    struct {
+        float limit;
+        float slope;
+    } clamped;
+    struct {
+        uint32_t key_heads;
+        uint32_t key_size;
+        uint32_t order; /* BP_HEADS_* */
+        float epsilon;
+    } delta;
 } bp_parameters;
 
 typedef struct bp_node {

@@ -24,6 +24,13 @@ static inline const char *bp_operation_name(uint32_t op) {
         {BP_OP_ROPE, "rope"},
         {BP_OP_ATTENTION, "attention"},
         {BP_OP_TOP_K, "top_k"},
+        {BP_OP_SCALE_ROWS, "scale_rows"},
+        {BP_OP_CLAMPED_GATED_ACTIVATION, "clamped_gated_activation"},
+        {BP_OP_ROUTE_EXPERTS, "route_experts"},
+        {BP_OP_EXPERT_MATMUL, "expert_matmul"},
+        {BP_OP_EXPERT_SUM, "expert_sum"},
+        {BP_OP_CAUSAL_CONVOLUTION, "causal_convolution"},
+        {BP_OP_GATED_DELTA_RULE, "gated_delta_rule"},
     };
     for (size_t i = 0; i < sizeof names / sizeof names[0]; ++i) {
         if (names[i].op == op) {

@@ -132,7 +132,8 @@ typedef struct bp_device {
     const char *driver_version; /* may be NULL */
 
     /* Devices with the same UUID or PCI address are one piece of hardware, and so are all of kind
-     * CPU. The one of highest rank stands for it. */
+     * CPU. The one of highest rank stands for it. Two devices of one driver are the same only if
+     * both agree, since some drivers give all cards of a model one UUID. */
     uint8_t uuid[16];        /* all zero if unknown */
     const char *pci_address; /* "0000:3b:00.0", or NULL */
     int32_t rank;            /* about 100 for a portable route, 200 for the maker's own */

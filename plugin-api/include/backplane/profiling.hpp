@@ -23,6 +23,9 @@ public:
             }
         }
         std::visit([&](const auto &work) { describe(graph, work); }, phase.work);
+        if (chosen_bytes_ == 0) {
+            chosen_bytes_ = weight_bytes_;
+        }
     }
 
     // Without its times.
@@ -30,7 +33,7 @@ public:
         const uint64_t rows = bp_row_count(&shape_, &step);
         bp_span span{.name = name_.c_str(),
                      .kind = BP_SPAN_COMPUTE,
-                     .bytes = rows * row_bytes_ + (rows > 0 ? weight_bytes_ : 0),
+                     .bytes = rows * row_bytes_ + std::min(weight_bytes_, rows * chosen_bytes_),
                      .operations = rows * row_operations_};
         if (position_bytes_ > 0) {
             add_attention(step, span);
@@ -76,6 +79,12 @@ private:
         if (node.op == BP_OP_EMBED) {
             const bp_weight_info *table = bp_graph_weight(&graph, node.weights[0]);
             row_bytes_ += bp_row_bytes(table->type, table->columns);
+        } else if (node.op == BP_OP_EXPERT_MATMUL || node.op == BP_OP_EXPERT_SUM) {
+            const bp_weight_info *experts = bp_graph_weight(&graph, node.weights[0]);
+            const uint64_t chosen = bp_graph_value(&graph, node.inputs[1])->width / 2;
+            add_weights(graph, node);
+            chosen_bytes_ = weight_bytes_ / experts->depth * chosen;
+            row_operations_ = 2 * chosen * experts->rows * experts->columns;
         } else {
             add_weights(graph, node);
             row_operations_ = bp_graph_value(&graph, node.inputs[0])->width;
@@ -104,6 +113,7 @@ private:
     std::string name_;
     bp_value shape_; // of what it writes first
     uint64_t weight_bytes_ = 0;
+    uint64_t chosen_bytes_ = 0; // the part of the weights that one row needs
     uint64_t row_bytes_ = 0;
     uint64_t row_operations_ = 0;
     uint64_t position_bytes_ = 0; // of an attention's cache

@@ -19,27 +19,40 @@ inline std::vector<uint32_t> ports(const bp_array &array) {
     return values;
 }
 
-// Whether a node keeps to the operations, flags and enumerators of ABI 1.0, with an F16 cache and
-// weights of the types that `knows_type` accepts.
+// Whether a node keeps to the operations, flags and enumerators of ABI 1.0, with F16 attention
+// caches, F32 states, and weights of the types that `knows_type` accepts.
 template <class KnowsType>
 bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type) {
-    const uint32_t known_flags = node.op == BP_OP_EMBED ? BP_EMBED_BY_POSITION : 0;
-    if (node.op < BP_OP_EMBED || node.op > BP_OP_TOP_K || (node.flags & ~known_flags) != 0) {
+    const uint32_t known_flags = (node.op == BP_OP_EMBED ? BP_EMBED_BY_POSITION : 0) |
+                                 (node.op == BP_OP_ROUTE_EXPERTS ? BP_SHARES_AMONG_ALL : 0);
+    if (node.op < BP_OP_EMBED || node.op > BP_OP_GATED_DELTA_RULE ||
+        (node.flags & ~known_flags) != 0) {
         return false;
     }
+    const auto has_cache = [&](uint32_t kind, bp_type type) {
+        const bp_cache_info *cache = bp_graph_cache(&graph, node.cache);
+        return cache->kind == kind && cache->type == type;
+    };
+    const uint32_t function = node.parameters.activation.function;
     switch (node.op) {
     case BP_OP_EMBED:
     case BP_OP_MATMUL:
+    case BP_OP_EXPERT_MATMUL:
+    case BP_OP_EXPERT_SUM:
         return knows_type(bp_graph_weight(&graph, node.weights[0])->type);
     case BP_OP_ACTIVATION:
     case BP_OP_GATED_ACTIVATION:
-        return node.parameters.activation.function <= BP_ACTIVATION_SIGMOID;
+        return function <= BP_ACTIVATION_SIGMOID;
     case BP_OP_ROPE:
         return node.parameters.rope.pairing <= BP_ROPE_HALVES;
-    case BP_OP_ATTENTION: {
-        const bp_cache_info *cache = bp_graph_cache(&graph, node.cache);
-        return cache->kind == BP_CACHE_ATTENTION && cache->type == BP_TYPE_F16;
-    }
+    case BP_OP_ATTENTION:
+        return has_cache(BP_CACHE_ATTENTION, BP_TYPE_F16);
+    case BP_OP_CAUSAL_CONVOLUTION:
+        return has_cache(BP_CACHE_STATE, BP_TYPE_F32) &&
+               (function <= BP_ACTIVATION_SIGMOID || function == BP_NONE);
+    case BP_OP_GATED_DELTA_RULE:
+        return has_cache(BP_CACHE_STATE, BP_TYPE_F32) &&
+               node.parameters.delta.order <= BP_HEADS_TILED;
     default:
         return true;
     }

@@ -107,6 +107,15 @@ void elementwise(const bp_node &node, const float *x0, const float *x1, float *o
             return lanes.write(out, x * splat(parameters.scale.factor));
         case BP_OP_SOFT_CAP:
             return lanes.write(out, soft_cap(x, parameters.soft_cap.limit));
+        case BP_OP_SCALE_ROWS:
+            return lanes.write(out, x * splat(*x1));
+        case BP_OP_CLAMPED_GATED_ACTIVATION: {
+            const Floats limit = splat(parameters.clamped.limit);
+            const Floats gate = minimum(limit, x);
+            const Floats up = minimum(limit, maximum(-limit, lanes.read(x1)));
+            return lanes.write(out, gate * sigmoid(gate * splat(parameters.clamped.slope)) *
+                                        (up + splat(1.0f)));
+        }
         case BP_OP_GATED_ACTIVATION:
             return lanes.write(out, activate(parameters.activation.function, x) * lanes.read(x1));
         default:

@@ -16,6 +16,12 @@ void store_key_value(const CachedHead &head, uint32_t position, const float *key
                      const float *value);
 void attend(const AttentionBlock &block);
 
+// Each token of a chunk takes two of the registers, which are twice as many with AVX-512.
+constexpr uint32_t kDeltaTokens = BP_CPU_LANES == 16 ? kDeltaChunk : 6;
+
+void convolve(const Convolution &convolution, float *out);
+void delta_rule(const DeltaChunk &chunk);
+
 void normalize(const Norm &norm, const float *in, float *out);
 void rotate(const Rotation &rotation, float scale, const float *in, float *out);
 void elementwise(const bp_node &node, const float *x0, const float *x1, float *out, uint32_t width);

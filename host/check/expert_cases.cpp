@@ -1,0 +1,133 @@
+// Routing, and the products with experts. Scores are always inputs: from a product, near ties could
+// fall either way, and the results would have nothing in common.
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/core.h>
+
+#include "cases.hpp"
+
+namespace backplane::check {
+namespace {
+
+struct Mixture {
+    bp_type type = BP_TYPE_F32;
+    uint32_t columns = is_quantized(type) ? std::max(96U, bp_traits(type).block_length) : 172;
+    uint32_t rows = 43;
+    uint32_t experts = 5;
+    uint32_t chosen = 2;
+    bool has_biases = false;
+    MatrixOptions options;
+};
+
+void check_routing(Trial &trial, uint32_t experts, const RoutingParameters &parameters) {
+    GraphBuilder &g = trial.builder();
+    g.output(g.route_experts(g.input(experts), parameters));
+    trial.compile();
+    trial.run_every_size();
+    trial.run_every_size([](Step &step) { // ties, and scores that overflow exp
+        std::ranges::transform(step.inputs[0], step.inputs[0].begin(),
+                               [](float x) { return std::round(x) + 100; });
+    });
+}
+
+WeightId stack(Trial &trial, const Mixture &mixture, uint32_t columns, uint32_t rows) {
+    MatrixOptions options = mixture.options;
+    options.depth = mixture.experts;
+    return trial.matrix(mixture.type, columns, rows, options);
+}
+
+WeightId biases(Trial &trial, const Mixture &mixture, uint32_t rows) {
+    return mixture.has_biases ? trial.matrix(BP_TYPE_F32, rows, mixture.experts) : WeightId();
+}
+
+// The scores must be the first input.
+void run_mixture(Trial &trial, ValueId y, uint32_t experts) {
+    trial.builder().output(y);
+    trial.compile();
+    trial.run_every_size();
+
+    // Some experts get every token, and the others none.
+    Sequence sequence;
+    Step step = trial.step({{&sequence, Trial::default_limits.max_tokens}});
+    for (size_t i = experts; i < step.inputs[0].size(); ++i) {
+        step.inputs[0][i] = step.inputs[0][i % experts];
+    }
+    trial.run(step);
+}
+
+void add_products(Cases &cases, const std::string &name, const Mixture &m) {
+    for (const bool sums : {false, true}) {
+        cases.add((sums ? "expert_sum " : "expert_matmul ") + name, [=](Trial &trial) {
+            GraphBuilder &g = trial.builder();
+            const ValueId routing = g.route_experts(g.input(m.experts), {m.chosen});
+            const WeightId experts = stack(trial, m, m.columns, m.rows);
+            const WeightId bias = biases(trial, m, m.rows);
+            run_mixture(trial,
+                        sums ? g.expert_sum(g.input(m.chosen * m.columns), routing, experts, bias)
+                             : g.expert_matmul(g.input(m.columns), routing, experts, bias),
+                        m.experts);
+        });
+    }
+}
+
+// As a model's last layer has it: on the selected rows, of which there may be none.
+void check_chain(Trial &trial, const Mixture &m) {
+    GraphBuilder &g = trial.builder();
+    const ValueId routing = g.route_experts(g.select_rows(g.input(m.experts)), {m.chosen});
+    const ValueId x = g.select_rows(g.input(m.columns));
+    const ValueId h = g.rms_norm(x, trial.gain(m.columns), 1e-5F);
+    const auto widen = [&] {
+        const WeightId experts = stack(trial, m, m.columns, m.rows);
+        return g.expert_matmul(h, routing, experts, biases(trial, m, m.rows));
+    };
+    const ValueId gate = widen();
+    const ValueId up = widen();
+    const ValueId gated = m.has_biases ? g.clamped_gated_activation(gate, up, 2, 1.702F)
+                                       : g.gated_activation(gate, up, BP_ACTIVATION_SILU);
+    const WeightId down = stack(trial, m, m.rows, m.columns);
+    run_mixture(trial, g.add(x, g.expert_sum(gated, routing, down, biases(trial, m, m.columns))),
+                m.experts);
+
+    Sequence sequence;
+    Step step = trial.step({{&sequence, 5}});
+    step.selected = {};
+    trial.run(step);
+}
+
+} // namespace
+
+void add_expert_cases(Cases &cases) {
+    constexpr std::pair<uint32_t, uint32_t> choices[] = {{1, 1},   {8, 2},    {60, 4},
+                                                         {128, 8}, {512, 10}, {70, BP_MAX_TOP_K}};
+    for (const auto &choice : choices) {
+        const std::string name = fmt::format("route_experts {} of {}", choice.second, choice.first);
+        cases.add(name, [=](Trial &trial) { check_routing(trial, choice.first, {choice.second}); });
+        cases.add(name + ", among all and with factors", [=](Trial &trial) {
+            check_routing(trial, choice.first, {choice.second, true, trial.gain(choice.first)});
+        });
+    }
+
+    for (const bp_type type : weight_types) {
+        add_products(cases, type_name(type), {type});
+    }
+    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q4_0}) {
+        const std::string name = type_name(type);
+        add_products(cases, name + " with biases", {.type = type, .has_biases = true});
+        add_products(cases, name + " 1 of 1", {.type = type, .experts = 1, .chosen = 1});
+        add_products(cases, name + " 8 of 128", {.type = type, .experts = 128, .chosen = 8});
+        add_products(cases, name + " large", {.type = type, .columns = 544, .rows = 601});
+        add_products(cases, name + " in place",
+                     {.type = type, .options = {.hints = BP_WEIGHT_KEEP_IN_PLACE}});
+        add_products(cases, name + " unmapped",
+                     {.type = type, .options = {.mapping = MatrixOptions::Mapping::none}});
+        for (const bool has_biases : {false, true}) {
+            cases.add("chain experts " + name + (has_biases ? " clamped, with biases" : ""),
+                      [=](Trial &trial) {
+                          check_chain(trial, {.type = type, .rows = 64, .has_biases = has_biases});
+                      });
+        }
+    }
+}
+
+} // namespace backplane::check

@@ -1,0 +1,124 @@
+#include "reference_layers.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace backplane::check {
+namespace {
+
+// Element i of what one expert makes of x.
+double expert_result(const Experts &experts, double expert, size_t i, Row x) {
+    const size_t row = static_cast<size_t>(expert) * experts.rows + i;
+    return dot(experts.matrices.row(row), x) + (experts.biases.empty() ? 0 : experts.biases[row]);
+}
+
+std::vector<double> unit(Row x, double epsilon) {
+    const double length = std::sqrt(dot(x, x) + epsilon);
+    std::vector<double> y(x.size());
+    std::ranges::transform(x, y.begin(), [&](double element) { return element / length; });
+    return y;
+}
+
+} // namespace
+
+Matrix route_experts(const Matrix &scores, Row factors, const bp_node &node) {
+    const size_t k = node.parameters.top_k.count;
+    Matrix y(scores.rows, 2 * k);
+    for (size_t r = 0; r < scores.rows; ++r) {
+        const Row all = scores.row(r);
+        const std::vector<uint32_t> chosen = best_indices(all, k);
+        std::vector<double> best(k);
+        std::ranges::transform(chosen, best.begin(), [&](uint32_t expert) { return all[expert]; });
+        const double normaliser = log_sum_exp(node.flags & BP_SHARES_AMONG_ALL ? all : Row(best));
+        for (size_t j = 0; j < k; ++j) {
+            y.row(r)[j] = chosen[j];
+            y.row(r)[k + j] =
+                std::exp(best[j] - normaliser) * (factors.empty() ? 1 : factors[chosen[j]]);
+        }
+    }
+    return y;
+}
+
+Matrix expert_matmul(const Matrix &x, const Matrix &routing, const Experts &experts) {
+    const size_t k = routing.width / 2;
+    Matrix y(x.rows, k * experts.rows);
+    for (size_t r = 0; r < x.rows; ++r) {
+        for (size_t j = 0; j < k; ++j) {
+            for (size_t i = 0; i < experts.rows; ++i) {
+                y.row(r)[j * experts.rows + i] =
+                    expert_result(experts, routing.row(r)[j], i, x.row(r));
+            }
+        }
+    }
+    return y;
+}
+
+Matrix expert_sum(const Matrix &x, const Matrix &routing, const Experts &experts) {
+    const size_t k = routing.width / 2;
+    const size_t columns = experts.matrices.width;
+    Matrix y(x.rows, experts.rows);
+    for (size_t r = 0; r < x.rows; ++r) {
+        for (size_t j = 0; j < k; ++j) {
+            const Row run = x.row(r).subspan(j * columns, columns);
+            for (size_t i = 0; i < experts.rows; ++i) {
+                y.row(r)[i] +=
+                    routing.row(r)[k + j] * expert_result(experts, routing.row(r)[j], i, run);
+            }
+        }
+    }
+    return y;
+}
+
+Matrix causal_convolution(const Matrix &x, const Matrix &taps, uint32_t function,
+                          const StateOf &state_of) {
+    Matrix y(x.rows, x.width);
+    for (size_t r = 0; r < x.rows; ++r) {
+        const std::span<double> earlier = state_of(r); // [tap][channel]
+        std::vector<double> window(earlier.begin(), earlier.end());
+        window.insert(window.end(), x.row(r).begin(), x.row(r).end());
+        for (size_t channel = 0; channel < x.width; ++channel) {
+            double sum = 0;
+            for (size_t tap = 0; tap < taps.width; ++tap) {
+                sum += taps.row(channel)[tap] * window[tap * x.width + channel];
+            }
+            y.row(r)[channel] = function == BP_NONE ? sum : activate(function, sum);
+        }
+        std::ranges::copy(Row(window).subspan(x.width), earlier.begin());
+    }
+    return y;
+}
+
+Matrix gated_delta_rule(const Matrix &x, const DeltaRuleGates &gates, const bp_node &node,
+                        const StateOf &state_of) {
+    const auto [key_heads, key_size, order, epsilon] = node.parameters.delta;
+    const size_t heads = gates.steps.width;
+    const size_t keys_width = size_t{key_heads} * key_size;
+    const size_t value_size = (x.width - 2 * keys_width) / heads;
+
+    Matrix y(x.rows, heads * value_size);
+    for (size_t r = 0; r < x.rows; ++r) {
+        const std::span<double> state = state_of(r); // [head][element of a value][of a key]
+        for (size_t h = 0; h < heads; ++h) {
+            const size_t pair = order == BP_HEADS_TILED ? h % key_heads : h / (heads / key_heads);
+            const auto query = unit(x.row(r).subspan(pair * key_size, key_size), epsilon);
+            const auto key =
+                unit(x.row(r).subspan(keys_width + pair * key_size, key_size), epsilon);
+            const double step = std::log1p(std::exp(gates.steps.row(r)[h] + gates.step_biases[h]));
+            const double decay = std::exp(gates.decay_rates[h] * step);
+            const double strength = sigmoid(gates.strengths.row(r)[h]);
+
+            for (size_t i = h * value_size; i < (h + 1) * value_size; ++i) {
+                const std::span<double> column = state.subspan(i * key_size, key_size);
+                const double recalled = decay * dot(key, column);
+                const double correction = strength * (x.row(r)[2 * keys_width + i] - recalled);
+                for (size_t j = 0; j < key_size; ++j) {
+                    column[j] = decay * column[j] + key[j] * correction;
+                }
+                y.row(r)[i] = dot(query, column) / std::sqrt(key_size);
+            }
+        }
+    }
+    return y;
+}
+
+} // namespace backplane::check

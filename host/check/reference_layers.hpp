@@ -1,0 +1,39 @@
+// The reference for the operations of expert layers and recurrent layers.
+#pragma once
+
+#include <functional>
+
+#include "backplane/graph.h"
+#include "reference_math.hpp"
+
+namespace backplane::check {
+
+Matrix route_experts(const Matrix &scores, Row factors, const bp_node &node);
+
+// The matrices of all experts, one below the other. `biases` may be empty.
+struct Experts {
+    const Matrix &matrices;
+    size_t rows; // of one expert
+    Row biases;
+};
+
+Matrix expert_matmul(const Matrix &x, const Matrix &routing, const Experts &experts);
+Matrix expert_sum(const Matrix &x, const Matrix &routing, const Experts &experts);
+
+// The state of a token's sequence, as the token before it left it. Called once for each, in order.
+using StateOf = std::function<std::span<double>(size_t token)>;
+
+Matrix causal_convolution(const Matrix &x, const Matrix &taps, uint32_t function,
+                          const StateOf &state_of);
+
+struct DeltaRuleGates {
+    const Matrix &steps;
+    const Matrix &strengths;
+    Row decay_rates;
+    Row step_biases;
+};
+
+Matrix gated_delta_rule(const Matrix &x, const DeltaRuleGates &gates, const bp_node &node,
+                        const StateOf &state_of);
+
+} // namespace backplane::check

@@ -1,0 +1,67 @@
+#include "reference_math.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <stdexcept>
+
+#include <fmt/core.h>
+
+#include "backplane/graph.h"
+
+namespace backplane::check {
+
+// Most of a check's time is spent here. Separate sums let the compiler use vector instructions.
+double dot(Row a, Row b) {
+    std::array<double, 8> sums{};
+    const size_t whole = a.size() - a.size() % sums.size();
+    for (size_t i = 0; i < whole; i += sums.size()) {
+        for (size_t lane = 0; lane < sums.size(); ++lane) {
+            sums[lane] += a[i + lane] * b[i + lane];
+        }
+    }
+    for (size_t i = whole; i < a.size(); ++i) {
+        sums[0] += a[i] * b[i];
+    }
+    return std::reduce(sums.begin(), sums.end());
+}
+
+double log_sum_exp(Row x) {
+    const double largest = *std::ranges::max_element(x);
+    double sum = 0;
+    for (const double element : x) {
+        sum += std::exp(element - largest);
+    }
+    return largest + std::log(sum);
+}
+
+double sigmoid(double x) {
+    return 1 / (1 + std::exp(-x));
+}
+
+double activate(uint32_t function, double x) {
+    switch (function) {
+    case BP_ACTIVATION_SILU:
+        return x * sigmoid(x);
+    case BP_ACTIVATION_GELU_TANH:
+        return x / 2 *
+               (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+    case BP_ACTIVATION_SIGMOID:
+        return sigmoid(x);
+    default:
+        throw std::invalid_argument(fmt::format("activation {} has no reference", function));
+    }
+}
+
+std::vector<uint32_t> best_indices(Row x, size_t k) {
+    std::vector<uint32_t> order(x.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::partial_sort(order.data(), order.data() + k, order.data() + order.size(),
+                      [&](uint32_t a, uint32_t b) { return x[a] != x[b] ? x[a] > x[b] : a < b; });
+    order.resize(k);
+    return order;
+}
+
+} // namespace backplane::check

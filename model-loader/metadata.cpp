@@ -238,6 +238,14 @@ void Metadata::set(std::string_view key, Value value) {
     }
 }
 
+void Metadata::erase(std::string_view key) {
+    std::erase_if(entries_, [&](const Entry &entry) { return entry.key == key; });
+    positions_.clear();
+    for (const Entry &entry : entries_) {
+        positions_.emplace(entry.key, positions_.size());
+    }
+}
+
 #define BACKPLANE_METADATA_TYPE(T)                                                                 \
     template std::optional<T> Metadata::find<T>(std::string_view) const;                           \
     template T Metadata::get<T>(std::string_view) const;                                           \

@@ -91,6 +91,7 @@ public:
     void set(std::string_view key, T value) {
         set(key, Value::of(std::move(value)));
     }
+    void erase(std::string_view key); // if it is there
 
 private:
     std::vector<Entry> entries_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include <fmt/format.h>
+
 #include "file_error.hpp"
 #include "foreign_file.hpp"
 #include "gguf.hpp"
@@ -17,6 +19,16 @@ uint64_t Tensor::element_count() const {
 
 uint64_t Tensor::byte_count() const {
     return bp_row_bytes(type, element_count());
+}
+
+std::string Model::container() const {
+    return format + (version == 0 ? "" : fmt::format(" v{}", version)) +
+           (parts == 1 ? "" : fmt::format(" in {} parts", parts));
+}
+
+std::string Model::summary() const {
+    return fmt::format("{}: {}{}{}", path.string(), container(), notices.empty() ? "" : "; ",
+                       fmt::join(notices, "; "));
 }
 
 const Tensor *Model::find_tensor(std::string_view name) const {

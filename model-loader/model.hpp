@@ -29,17 +29,29 @@ struct Tensor {
     // Null unless the file is mapped and holds the tensor in exactly this form.
     const std::byte *mapping = nullptr;
 
+    // The file's own name for a type that no longer exists, and that `read` widens to `type`.
+    std::string_view retired_type;
+
     uint64_t element_count() const;
     uint64_t byte_count() const;
 };
 
 struct Model {
     std::filesystem::path path;
-    std::string format;   // "gguf" or "safetensors"
+    std::string format;   // "ggml", "ggmf", "ggjt", "gguf" or "safetensors"
     uint32_t version = 0; // 0 where the format has none
     uint32_t parts = 1;
     Metadata metadata;
     std::vector<Tensor> tensors; // they keep their files open
+
+    std::vector<std::filesystem::path> files; // the parts, unless `path` is a folder
+    std::vector<std::string> notices;         // what its user should be told, a clause each
+
+    // "ggjt v1", "gguf v3 in 2 parts"
+    std::string container() const;
+
+    // One line for the log: the name, the container and the notices.
+    std::string summary() const;
 
     const Tensor *find_tensor(std::string_view name) const;
 };

@@ -11,25 +11,6 @@
 namespace backplane {
 namespace {
 
-// Fills `out` with `count` units, from unit `first` on.
-using ReadUnits = std::function<void(uint64_t first, uint64_t count, std::byte *out)>;
-
-// Has `view` read through `read_units`, in whole units: rows, or single values.
-Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units) {
-    view.mapping = nullptr;
-    view.read = [name = view.name, size = view.byte_count(), unit_bytes,
-                 read = std::move(read_units)](uint64_t offset, std::span<std::byte> out) {
-        if (offset > size || out.size() > size - offset || offset % unit_bytes != 0 ||
-            out.size() % unit_bytes != 0) {
-            throw std::runtime_error(fmt::format("a read of {} is not of whole rows", name));
-        }
-        if (!out.empty()) {
-            read(offset / unit_bytes, out.size() / unit_bytes, out.data());
-        }
-    };
-    return view;
-}
-
 // Gathers columns of `source` as rows. Each source row gives one strip, and enough strips are
 // turned at a time to fill whole cache lines of the result.
 template <size_t ValueBytes>
@@ -78,6 +59,21 @@ void read_interleaved(const Tensor &source, uint64_t head_size, uint64_t first, 
 }
 
 } // namespace
+
+Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units) {
+    view.mapping = nullptr;
+    view.read = [name = view.name, size = view.byte_count(), unit_bytes,
+                 read = std::move(read_units)](uint64_t offset, std::span<std::byte> out) {
+        if (offset > size || out.size() > size - offset || offset % unit_bytes != 0 ||
+            out.size() % unit_bytes != 0) {
+            throw std::runtime_error(fmt::format("a read of {} is not of whole rows", name));
+        }
+        if (!out.empty()) {
+            read(offset / unit_bytes, out.size() / unit_bytes, out.data());
+        }
+    };
+    return view;
+}
 
 Tensor widened_to_f32(Tensor source) {
     if (source.type == BP_TYPE_F32) {

@@ -7,6 +7,12 @@
 
 namespace backplane {
 
+// Fills `out` with `count` units, from unit `first` on.
+using ReadUnits = std::function<void(uint64_t first, uint64_t count, std::byte *out)>;
+
+// Has `view` read through `read_units`, in whole units: rows, or single values.
+Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units);
+
 Tensor widened_to_f32(Tensor source);
 
 // Of a matrix.

@@ -13,15 +13,17 @@ class SpecialTokens {
 public:
     struct Match {
         size_t start;
-        size_t length;
+        size_t end;
         int32_t id;
     };
+    using Filter = std::function<bool(size_t offset, size_t length)>;
 
     // The vocabulary must outlive this.
     explicit SpecialTokens(const Vocabulary &vocabulary);
 
-    // The leftmost, and of those the longest. User-defined tokens always count.
-    std::optional<Match> find_first(std::string_view text, bool with_control) const;
+    // The leftmost at or after `from`, and of those the longest. User-defined tokens always count.
+    std::optional<Match> find_first(std::string_view text, size_t from,
+                                    const Filter &allows_control) const;
 
 private:
     const Vocabulary &vocabulary_;

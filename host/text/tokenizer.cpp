@@ -39,10 +39,12 @@ std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vo
     add(eos);
     add(vocabulary.special_id(metadata, "tokenizer.ggml.eot_token_id"));
     add(vocabulary.special_id(metadata, "tokenizer.ggml.eom_token_id"));
-    // Most files declare one ending, though a chat model has one for a turn and one for a text.
-    for (const char *name : {"<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>",
-                             "<|im_end|>", "<|end|>", "<end_of_turn>"}) {
-        add(vocabulary.find(name, TokenType::control));
+    add(vocabulary.find("</s>", TokenType::control)); // to Gemma it is an HTML tag
+    for (const std::string_view name : ending_names) {
+        // In gpt-oss this one closes a message, such as the reasoning, and the turn goes on.
+        if (name != "<|end|>" || !vocabulary.find("<|return|>")) {
+            add(vocabulary.find(name));
+        }
     }
     return endings;
 }
@@ -73,22 +75,26 @@ struct Tokenizer::Parts {
 
 Tokenizer::Tokenizer(const Metadata &metadata) : parts_(std::make_shared<const Parts>(metadata)) {}
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOptions &options) const {
     if (text.size() > max_text_bytes) {
         throw std::runtime_error("the text exceeds the limit of 1 GiB; give it in parts");
     }
+    const SpecialTokens::Filter allows_control = [&](size_t offset, size_t length) {
+        return options.parse_special &&
+               (!options.allows_control || options.allows_control(offset, length));
+    };
     std::vector<int32_t> tokens;
-    while (!text.empty()) {
-        const auto special = parts_->special_tokens.find_first(text, options.parse_special);
-        const std::string_view plain = special ? text.substr(0, special->start) : text;
-        if (!plain.empty()) {
-            parts_->model->encode(plain, tokens);
+    for (size_t done = 0; done < text.size();) {
+        const auto special = parts_->special_tokens.find_first(text, done, allows_control);
+        const size_t plain_end = special ? special->start : text.size();
+        if (plain_end > done) {
+            parts_->model->encode(text.substr(done, plain_end - done), tokens);
         }
         if (!special) {
             break;
         }
         tokens.push_back(special->id);
-        text.remove_prefix(special->start + special->length);
+        done = special->end;
     }
 
     if (options.add_bos && parts_->adds_bos && parts_->bos &&
@@ -135,6 +141,10 @@ size_t Tokenizer::size() const {
 
 std::optional<int32_t> Tokenizer::bos() const {
     return parts_->bos;
+}
+
+std::optional<int32_t> Tokenizer::eos() const {
+    return parts_->eos;
 }
 
 bool Tokenizer::adds_bos() const {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,12 +22,16 @@ public:
         // models want after every text.
         bool add_bos = true;
         bool parse_special = false; // whether "<s>" and the like stand for their control tokens
+
+        // If set, parse_special holds only at the places in the text for which this is true.
+        // Elsewhere a control token's name is plain text, and merges with its neighbours.
+        std::function<bool(size_t offset, size_t length)> allows_control;
     };
 
     explicit Tokenizer(const Metadata &metadata);
 
     // Takes any bytes, valid UTF-8 or not.
-    std::vector<int32_t> encode(std::string_view text, EncodeOptions options) const;
+    std::vector<int32_t> encode(std::string_view text, const EncodeOptions &options) const;
     std::vector<int32_t> encode(std::string_view text) const { return encode(text, {}); }
 
     // The bytes that a token prints, which may be part of a character (see Utf8Stream). Empty for
@@ -38,6 +43,7 @@ public:
 
     size_t size() const;
     std::optional<int32_t> bos() const;
+    std::optional<int32_t> eos() const;
     bool adds_bos() const;
     bool ends_generation(int32_t id) const;
 

@@ -19,6 +19,11 @@ Vocabulary::Vocabulary(const Metadata &metadata)
             types_[id] = is_known ? static_cast<TokenType>(type) : TokenType::unused;
         }
     }
+    for (const std::string_view name : ending_names) {
+        if (const auto id = find(name)) {
+            types_[static_cast<size_t>(*id)] = TokenType::control;
+        }
+    }
 }
 
 std::optional<int32_t> Vocabulary::special_id(const Metadata &metadata, std::string_view key,

@@ -1,11 +1,24 @@
 // A model's tokens: their spellings as stored, and their types.
 #pragma once
 
+#include <array>
+
 #include "metadata.hpp"
 #include "string_index.hpp"
 #include "token_spelling.hpp"
 
 namespace backplane {
+
+// Most files declare one ending, though a chat model has one for a text, one for a turn and one for
+// a call of a tool. These are control tokens, whatever type a converter gave them.
+constexpr auto ending_names = std::to_array<std::string_view>({
+    "<|endoftext|>", "<|im_end|>", "<|end|>",                            // GPT-2, ChatML, Phi
+    "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", // Llama 3 and 4
+    "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",             // Gemma
+    "<|return|>", "<|call|>",                                            // gpt-oss
+    "<｜end▁of▁sentence｜>", "<|EOT|>",                                  // DeepSeek
+    "<|END_OF_TURN_TOKEN|>",                                             // Command R
+});
 
 class Vocabulary {
 public:

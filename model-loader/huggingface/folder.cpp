@@ -130,7 +130,7 @@ Model read_folder(const fs::path &folder, const LoadOptions &options) {
     translate_tensors(model, architecture);
     check_embeddings(model, config["vocab_size"]);
 
-    translate_tokenizer(folder, config, metadata);
+    translate_tokenizer(folder, config, config["vocab_size"].size(), metadata);
     model.metadata = std::move(metadata);
     return model;
 }

@@ -10,6 +10,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// The config.json of a multimodal model may keep a setting with the others of its language model.
+JsonNode text_setting(const JsonNode &config, std::string_view key) {
+    return config[key] ? config[key] : config["text_config"][key];
+}
+
 // tokenizer_config.json spells a special token, and config.json may give its id instead.
 std::optional<uint32_t> special_id(std::string_view role, const JsonNode &settings,
                                    const JsonNode &config, const StringList &tokens) {
@@ -22,7 +27,7 @@ std::optional<uint32_t> special_id(std::string_view role, const JsonNode &settin
         }
     }
     // Published files also have lists, -1 and ids beyond the vocabulary here.
-    const JsonNode id = config[fmt::format("{}_token_id", role)];
+    const JsonNode id = text_setting(config, fmt::format("{}_token_id", role));
     return id.is_index_below(tokens.size()) ? std::optional(id.token_id()) : std::nullopt;
 }
 
@@ -99,13 +104,13 @@ void add_chat_templates(const fs::path &folder, const JsonNode &settings, Metada
 
 } // namespace
 
-void translate_tokenizer(const fs::path &folder, const JsonNode &config, Metadata &metadata) {
+void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_t token_count,
+                         Metadata &metadata) {
     if (!fs::exists(folder / "tokenizer.json")) {
         throw FileError(folder, "the folder has no tokenizer.json; download it, or have "
                                 "transformers write it with the tokenizer's save_pretrained()");
     }
-    const Pipeline pipeline =
-        read_tokenizer_json(folder / "tokenizer.json", config["vocab_size"].size(), metadata);
+    const Pipeline pipeline = read_tokenizer_json(folder / "tokenizer.json", token_count, metadata);
 
     const JsonNode settings = JsonNode::read_if_present(folder / "tokenizer_config.json");
     if (const JsonNode space = settings["add_prefix_space"]; !pipeline.byte_level) {
@@ -117,7 +122,7 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, Metadat
 
     const JsonNode endings =
         JsonNode::read_if_present(folder / "generation_config.json")["eos_token_id"];
-    add_further_endings(endings ? endings : config["eos_token_id"], metadata);
+    add_further_endings(endings ? endings : text_setting(config, "eos_token_id"), metadata);
     add_chat_templates(folder, settings, metadata);
 }
 

@@ -6,8 +6,8 @@
 
 namespace backplane::huggingface {
 
-// The vocabulary is padded to the vocab_size of `config`, which has been checked.
+// The vocabulary is cut or padded to `token_count`, the rows of the token embeddings.
 void translate_tokenizer(const std::filesystem::path &folder, const JsonNode &config,
-                         Metadata &metadata);
+                         uint32_t token_count, Metadata &metadata);
 
 } // namespace backplane::huggingface

@@ -217,13 +217,8 @@ TEST_CASE("settings that would change the result are refused by name") {
         {"config.json", R"({"num_attention_heads": 3})", "3 heads of 8"},
         {"config.json", R"({"hidden_size": null})", "'hidden_size' is missing"},
         {"config.json", R"({"vocab_size": 1000000})", "the rows of the token embeddings"},
-        {"tokenizer.json", R"({"normalizer": {"type": "Lowercase"}})", "Lowercase"},
-        {"tokenizer.json", R"({"pre_tokenizer": {"type": "Whitespace"}})", "Whitespace"},
-        {"tokenizer.json", R"({"pre_tokenizer": {"use_regex": false}})", "GPT-2, Llama 3"},
-        {"tokenizer.json", R"({"pre_tokenizer": {"add_prefix_space": true}})", "add_prefix_space"},
         {"tokenizer.json", R"({"model": {"type": "WordPiece"}})", "WordPiece"},
         {"tokenizer.json", R"({"model": {"vocab": {"c": 10}}})", "an id below 10"},
-        {"tokenizer.json", R"({"added_tokens": [{"rstrip": true}]})", "rstrip"},
     };
     for (const auto &[file, changes, message] : cases) {
         const Folder folder;

@@ -44,6 +44,11 @@ void write_file(const fs::path &path, std::string_view bytes) {
     }
 }
 
+void keep_fuzz_seed(std::string_view fuzzer, std::string_view bytes) {
+    const size_t name = std::hash<std::string_view>()(bytes);
+    write_file(build_path("test/seeds") / fuzzer / std::to_string(name), bytes);
+}
+
 TemporaryDirectory::TemporaryDirectory() {
     std::string name = fs::temp_directory_path() / "backplane-test-XXXXXX";
     if (!mkdtemp(name.data())) {

@@ -23,6 +23,9 @@ std::string read_file(const std::filesystem::path &path);
 // Makes the folders that lead to `path`, too.
 void write_file(const std::filesystem::path &path, std::string_view bytes);
 
+// Keeps an input in the build folder, for the fuzzer of this name to start from.
+void keep_fuzz_seed(std::string_view fuzzer, std::string_view bytes);
+
 // A new, empty folder that is removed with all that it holds.
 class TemporaryDirectory {
 public:

@@ -149,6 +149,29 @@ TEST_CASE("control tokens are found on request, and user-defined ones always") {
     CHECK_FALSE(tokenizer.ends_generation(1));
 }
 
+TEST_CASE("control tokens can be allowed in only a part of a text") {
+    const Tokenizer tokenizer(sentencepiece_vocabulary());
+    const Ids ids = tokenizer.encode(
+        "a<s>b</s>", {.add_bos = false,
+                      .parse_special = true,
+                      .allows_control = [](size_t offset, size_t) { return offset > 1; }});
+    CHECK(ids == Ids{3, 4, 10 + '<', 10 + 's', 10 + '>', 5, 2});
+    CHECK(tokenizer.eos() == 2);
+}
+
+TEST_CASE("the ends of turns are known by name, whatever type the file gives them") {
+    Metadata metadata = byte_level_vocabulary("gpt-2");
+    metadata.set("tokenizer.ggml.tokens", list_of({"<|end|>", "<turn|>", "</s>"}));
+    const Tokenizer phi(metadata);
+    CHECK((phi.ends_generation(0) && phi.ends_generation(1) && !phi.ends_generation(2)));
+    CHECK(phi.piece(0).empty());
+
+    metadata.set("tokenizer.ggml.tokens", list_of({"<|end|>", "<|return|>", "<|call|>"}));
+    const Tokenizer gpt_oss(metadata);
+    CHECK_FALSE(gpt_oss.ends_generation(0));
+    CHECK((gpt_oss.ends_generation(1) && gpt_oss.ends_generation(2)));
+}
+
 TEST_CASE("a file can say that it has no BOS") {
     Metadata metadata = sentencepiece_vocabulary();
     metadata.set("tokenizer.ggml.bos_token_id", uint32_t{0xffffffff});

@@ -24,9 +24,9 @@ struct Worksheet {
         return g.input(width);
     }
 
-    WeightId weight(uint32_t columns, const std::vector<float> &elements) {
-        const bp_weight_info info = {BP_TYPE_F32, columns,
-                                     static_cast<uint32_t>(elements.size() / columns), 1};
+    WeightId weight(uint32_t columns, const std::vector<float> &elements, uint32_t depth = 1) {
+        const auto rows = static_cast<uint32_t>(elements.size() / columns / depth);
+        const bp_weight_info info = {BP_TYPE_F32, columns, rows, depth};
         const WeightId id = g.weight("w", info);
         reference.set_weight(id.index, info, std::as_bytes(std::span(elements)));
         return id;
@@ -84,6 +84,8 @@ TEST_CASE_METHOD(Worksheet, "the reference computes element by element") {
     expect(g.activation(c, BP_ACTIVATION_SIGMOID), {0.75, 0.5});
     expect(g.gated_activation(c, b, BP_ACTIVATION_SILU), {0.75 * ln3 * 3, 0});
     expect(g.activation(a, BP_ACTIVATION_GELU_TANH), {0.8411920, -0.0454023});
+    expect(g.scale_rows(a, g.slice(b, 1, 1)), {5, -10});
+    expect(g.clamped_gated_activation(b, a, 1, ln3), {1.5, 0});
 }
 
 TEST_CASE_METHOD(Worksheet, "the reference normalises each run, and multiplies by rows") {
@@ -121,6 +123,37 @@ TEST_CASE_METHOD(Worksheet, "the reference attends causally, in groups") {
 
 TEST_CASE_METHOD(Worksheet, "the reference puts the lower index first among equals") {
     expect(g.top_k(input(4, {0, ln3, 0, ln3}), 3), {1, 3, 0, ln3, ln3, 0, std::log(8.0)});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference routes to experts, and weighs their results") {
+    const ValueId scores = input(3, {0, 0, ln3});
+    const ValueId routing = g.route_experts(scores, {2});
+    expect(routing, {2, 0, 0.75, 0.25});
+    expect(g.route_experts(scores, {2, true, weight(3, {10, 1, 2})}), {2, 0, 1.2, 2});
+
+    const WeightId experts = weight(2, {1, 2, 3, 4, 5, 6}, 3);
+    const WeightId biases = weight(1, {100, 200, 300});
+    expect(g.expert_matmul(input(2, {1, 1}), routing, experts, biases), {311, 103});
+    expect(g.expert_sum(input(4, {4, 0, 0, 2}), routing, experts), {0.75 * 20 + 0.25 * 4});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference convolves over earlier positions") {
+    const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 2, 1, 1, 0});
+    expect(g.causal_convolution(input(1, {1, 2, 3}), weight(3, {100, 10, 1}), state, BP_NONE),
+           {1, 12, 123});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference's delta rule fades, and corrects what it recalls") {
+    // Each token halves the state and writes half of its error: 4, and then 2 + (10 - 2) / 2.
+    const ValueId x = input(3, {5, 3, 8, -2, 7, 10});
+    const ValueId zeros = input(1, {0, 0});
+    const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 1, 1, 1, 0});
+    expect(g.gated_delta_rule(x, zeros, zeros, state,
+                              {.key_heads = 1,
+                               .key_size = 1,
+                               .decay_rates = weight(1, {-1}),
+                               .step_biases = weight(1, {0})}),
+           {4, -6});
 }
 
 TEST_CASE("random weights of every type have the size that keeps a matmul's output near 1") {

@@ -6,6 +6,7 @@ backplane_add_library(engine
     engine.cpp
     generation.cpp
     model_graph.cpp
+    node_devices.cpp
     partition.cpp
     pipeline.cpp
     placement.cpp

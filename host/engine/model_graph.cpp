@@ -36,7 +36,7 @@ bp_weight_info matrix_info(const Tensor &tensor) {
 
 } // namespace
 
-ModelGraph build_model_graph(const Model &model, uint32_t candidate_count) {
+ModelGraph build_model_graph(const Model &model, uint32_t candidate_count, uint32_t /*context*/) {
     try {
         const Architecture architecture =
             find_architecture(model.metadata.get<std::string>("general.architecture"));
@@ -188,6 +188,7 @@ ValueId ModelBuilder::self_attention(ValueId q, ValueId k, ValueId v, const Atte
 
 ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
     result_.logits = logits;
+    result_.page_groups = {{}};
     result_.candidates = top_k(logits, std::min(candidate_count, width(logits)));
     result_.node_layers.resize(graph().nodes.size(), layer_);
     result_.graph = GraphBuilder::finish();

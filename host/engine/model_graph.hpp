@@ -9,9 +9,18 @@
 
 namespace backplane {
 
+// The caches that one page table addresses.
+struct PageGroup {
+    uint32_t kind = BP_CACHE_ATTENTION; // with BP_CACHE_STATE, a sequence has one page
+    uint32_t window = 0;                // no token sees this many positions back; 0 for no limit
+
+    bool operator==(const PageGroup &) const = default;
+};
+
 struct ModelGraph {
-    Graph graph;                       // without limits, page counts or outputs
-    std::vector<WeightSource> sources; // parallel to graph.weights
+    Graph graph;                        // without limits, page counts or outputs
+    std::vector<WeightSource> sources;  // parallel to graph.weights
+    std::vector<PageGroup> page_groups; // by bp_cache_info.page_table
 
     // Placement moves whole layers. The embedding belongs to the first, and the output head counts
     // as one more after the last.
@@ -27,7 +36,8 @@ struct ModelGraph {
     uint32_t vocabulary_size() const { return graph.values[logits.index].width; }
 };
 
-ModelGraph build_model_graph(const Model &model, uint32_t candidate_count);
+// `context` is the one that was asked for, or 0. Long RoPE turns faster in a short one.
+ModelGraph build_model_graph(const Model &model, uint32_t candidate_count, uint32_t context = 0);
 
 struct AttentionShape {
     uint32_t heads;

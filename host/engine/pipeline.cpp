@@ -74,6 +74,7 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
                 }
             }
             if (node.cache != BP_NONE && !home.caches[node.cache]) {
+                require_unplaced(node.cache, device);
                 home.caches[node.cache].emplace(*home.session, graph.caches[node.cache]);
                 new_caches.push_back(node.cache);
             }
@@ -88,6 +89,27 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
             home.caches[cache].reset();
         }
         throw;
+    }
+}
+
+// Only a part that left its device at the last moment can part a cache from its other readers.
+void Pipeline::require_unplaced(uint32_t cache, const Device &device) const {
+    for (const Residence &other : residences_) {
+        if (other.session && other.caches[cache]) {
+            throw std::runtime_error(fmt::format(
+                "{} and {} would both need the same cache; run on the CPU alone with --device none",
+                other.session->device().id, device.id));
+        }
+    }
+}
+
+void Pipeline::copy_page(uint32_t group, uint32_t from, uint32_t to) {
+    for (Residence &home : residences_) {
+        for (size_t index = 0; index < home.caches.size(); ++index) {
+            if (home.caches[index] && placement_.graph.caches[index].page_table == group) {
+                home.caches[index]->copy_page(from, to);
+            }
+        }
     }
 }
 

@@ -27,6 +27,9 @@ public:
     void submit(const bp_step &step);
     void wait();
 
+    // In every cache of a page group, after the steps submitted so far.
+    void copy_page(uint32_t group, uint32_t from, uint32_t to);
+
     void start_profile(Profile &profile);
 
 private:
@@ -39,6 +42,7 @@ private:
 
     Program load(const Part &part, std::span<const WeightSource> sources, const Device &device,
                  uint32_t threads);
+    void require_unplaced(uint32_t cache, const Device &device) const;
     Route load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
                      std::span<const Device> devices, uint32_t threads);
 

@@ -9,6 +9,7 @@
 
 #include "backplane/streaming.h"
 #include "log.hpp"
+#include "node_devices.hpp"
 
 namespace backplane {
 namespace {
@@ -59,16 +60,30 @@ public:
     Placement plan() const {
         const uint32_t all_layers = cpu_ == 0 ? 0 : model_.layer_count + 1;
         Choice choice{.context = wanted_context(),
-                      .gpu_layers = std::min(options_.gpu_layers.value_or(all_layers), all_layers)};
+                      .gpu_layers = std::min(options_.gpu_layers.value_or(all_layers), all_layers),
+                      .cpu_experts = options_.cpu_expert_layers.value_or(0)};
 
         const auto gpus_fit = [&](const Choice &tried) { return !shortage(tried, 0, cpu_); };
-        choice.streams =
-            cpu_ != 0 && can_stream(devices_[0]) &&
-            gpus_fit({choice.context, options_.gpu_layers ? choice.gpu_layers : 0, true});
+        Choice streamed = choice;
+        streamed.gpu_layers = options_.gpu_layers ? choice.gpu_layers : 0;
+        streamed.streams = true;
+        choice.streams = cpu_ != 0 && can_stream(devices_[0]) && gpus_fit(streamed);
         shrink_context(choice, comfortable_context, gpus_fit);
+
+        // Experts leave first: they are most of a layer's bytes, and a token reads few of them.
+        if (!options_.cpu_expert_layers) {
+            const uint32_t layers = model_.layer_count;
+            choice.cpu_experts = layers - greatest_passing(0, layers, [&](uint32_t kept) {
+                                     Choice tried = choice;
+                                     tried.cpu_experts = layers - kept;
+                                     return gpus_fit(tried);
+                                 });
+        }
         if (!options_.gpu_layers) {
             choice.gpu_layers = greatest_passing(0, all_layers, [&](uint32_t layers) {
-                return gpus_fit({choice.context, layers, choice.streams});
+                Choice tried = choice;
+                tried.gpu_layers = layers;
+                return gpus_fit(tried);
             });
         }
 
@@ -95,6 +110,7 @@ private:
     struct Choice {
         uint32_t context;
         uint32_t gpu_layers;
+        uint32_t cpu_experts = 0; // layers
         bool streams = false;
         bool keep_in_place = false;
     };
@@ -135,7 +151,8 @@ private:
                                         [&](uint32_t pages) { return fits(with_pages(pages)); }));
     }
 
-    std::vector<uint32_t> layer_devices(uint32_t gpu_layers) const {
+    std::vector<LayerDevices> layer_devices(const Choice &choice) const {
+        const uint32_t gpu_layers = choice.gpu_layers;
         std::vector<double> shares = options_.split;
         if (shares.empty()) {
             for (const Device &device : devices_.first(cpu_)) {
@@ -146,12 +163,32 @@ private:
         shares.resize(cpu_);
         std::partial_sum(shares.begin(), shares.end(), shares.begin());
 
-        std::vector<uint32_t> result(model_.layer_count + 1 - gpu_layers, cpu_);
+        std::vector<LayerDevices> result(model_.layer_count + 1 - gpu_layers, {cpu_, cpu_});
         for (uint32_t layer = 0; layer < gpu_layers; ++layer) {
             const double middle = (layer + 0.5) / gpu_layers * shares.back();
-            result.push_back(std::ranges::upper_bound(shares, middle) - shares.begin());
+            const auto gpu =
+                static_cast<uint32_t>(std::ranges::upper_bound(shares, middle) - shares.begin());
+            result.push_back({gpu, gpu});
+        }
+
+        // Unless the user named the first layers, they are spread out, to relieve every GPU.
+        const uint64_t moved = std::min(choice.cpu_experts, model_.layer_count);
+        for (uint64_t i = 0; i < moved; ++i) {
+            result[options_.cpu_expert_layers ? i : i * model_.layer_count / moved].experts = cpu_;
         }
         return result;
+    }
+
+    uint32_t page_count(const PageGroup &group, const GraphLimits &limits) const {
+        if (group.kind == BP_CACHE_STATE) {
+            return options_.sequences;
+        }
+        const uint64_t whole = uint64_t{limits.max_pages} * options_.sequences;
+
+        // A sequence's window and its new tokens may each end in the middle of a page.
+        const uint64_t windows = uint64_t{pages_for(group.window) + 2} * options_.sequences +
+                                 pages_for(limits.max_tokens);
+        return static_cast<uint32_t>(group.window == 0 ? whole : std::min(whole, windows));
     }
 
     Graph sized_graph(const Choice &choice) const {
@@ -165,10 +202,11 @@ private:
                         .max_selected =
                             std::clamp(options_.predictions, options_.sequences, max_tokens),
                         .max_sequences = options_.sequences,
-                        .max_pages = pages_for(choice.context)};
+                        .max_pages = pages_for(choice.context),
+                        .page_table_count = static_cast<uint32_t>(model_.page_groups.size())};
         graph.outputs = {model_.logits.index, model_.candidates.index};
         for (bp_cache_info &cache : graph.caches) {
-            cache.page_count = graph.limits.max_pages * options_.sequences;
+            cache.page_count = page_count(model_.page_groups[cache.page_table], graph.limits);
         }
         for (size_t i = 0; choice.keep_in_place && i < graph.weights.size(); ++i) {
             graph.weights[i].hints = model_.sources[i].mapping ? BP_WEIGHT_KEEP_IN_PLACE : 0;
@@ -180,20 +218,19 @@ private:
         Placement placement{.graph = sized_graph(choice),
                             .context = choice.context,
                             .layer_counts = std::vector<uint32_t>(devices_.size())};
-        const std::vector<uint32_t> preferred = layer_devices(choice.gpu_layers);
-        for (const uint32_t device : preferred) {
-            ++placement.layer_counts[device];
+        for (const PageGroup &group : model_.page_groups) {
+            placement.page_counts.push_back(page_count(group, placement.graph.limits));
         }
 
-        const bp_graph view = placement.graph.view();
-        std::vector<uint32_t> node_devices;
-        for (const bp_node &node : placement.graph.nodes) {
-            uint32_t device = preferred[model_.node_layers[node_devices.size()]];
-            if (!devices_[device].supports(view, node)) {
-                device = cpu_;
-                require_cpu_support(view, node);
-            }
-            node_devices.push_back(device);
+        const std::vector<LayerDevices> layers = layer_devices(choice);
+        std::vector<uint32_t> node_devices =
+            assign_nodes(placement.graph, model_.node_layers, layers, devices_);
+        for (const LayerDevices &layer : layers) {
+            ++placement.layer_counts[layer.device];
+        }
+        for (size_t i = 0; i < node_devices.size(); ++i) {
+            placement.cpu_expert_layers += placement.graph.nodes[i].op == BP_OP_EXPERT_SUM &&
+                                           node_devices[i] != layers[model_.node_layers[i]].device;
         }
         placement.parts = partition(placement.graph, node_devices);
         if (choice.streams) {
@@ -202,15 +239,17 @@ private:
         return placement;
     }
 
-    // Attention stays with its cache, and the few selected rows are not worth a trip.
+    // Attention stays with its cache, only plain matrices can stream, and the few selected rows are
+    // not worth a trip.
     void add_streaming(Placement &placement, std::vector<uint32_t> node_devices) const {
         Graph &graph = placement.graph;
         const bp_graph view = graph.view();
+        const std::vector<bool> of_experts = find_expert_nodes(graph);
         std::vector<uint32_t> matrices;
         for (size_t i = 0; i < graph.nodes.size(); ++i) {
             const bp_node &node = graph.nodes[i];
             const bool stays = node.op == BP_OP_EMBED || node.op == BP_OP_ROPE ||
-                               node.cache != BP_NONE ||
+                               node.cache != BP_NONE || of_experts[i] ||
                                graph.values[node.output].rows != BP_ROWS_TOKENS;
             if (node_devices[i] == cpu_ && !stays && devices_[0].supports(view, node)) {
                 node_devices[i] = 0;
@@ -237,14 +276,6 @@ private:
             }
             placement.streaming_parts = partition(graph, node_devices);
             placement.stream_from = from;
-        }
-    }
-
-    void require_cpu_support(const bp_graph &view, const bp_node &node) const {
-        if (!devices_[cpu_].supports(view, node)) {
-            throw std::runtime_error(fmt::format(
-                "no device can run the model's {}, not even {} ({}); choose another with --device",
-                operation_name(node.op), devices_[cpu_].id, devices_[cpu_].plugin_name));
         }
     }
 

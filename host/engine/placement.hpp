@@ -17,6 +17,8 @@ struct Placement {
     uint32_t stream_from = 0;
     uint32_t context = 0;
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one
+    uint32_t cpu_expert_layers = 0;     // that are on a GPU but for their experts
+    std::vector<uint32_t> page_counts;  // by page group
 };
 
 // The last device is the CPU, which takes the layers that do not fit the others and the nodes that

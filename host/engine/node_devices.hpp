@@ -1,0 +1,25 @@
+// From the devices that layers were given to the device of each node.
+#pragma once
+
+#include <span>
+
+#include "device.hpp"
+#include "graph.hpp"
+
+namespace backplane {
+
+struct LayerDevices {
+    uint32_t device;
+    uint32_t experts;
+};
+
+// By node: whether it is a product of experts, or lies between two of them.
+std::vector<bool> find_expert_nodes(const Graph &graph);
+
+// The last device is the CPU, and takes what the others decline. A layer's experts stay together,
+// and so do the nodes that share a cache. Throws if the CPU declines too.
+std::vector<uint32_t> assign_nodes(const Graph &graph, std::span<const uint32_t> node_layers,
+                                   std::span<const LayerDevices> layers,
+                                   std::span<const Device> devices);
+
+} // namespace backplane

@@ -102,19 +102,16 @@ std::string version_text(int version) {
     return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
-void require_driver_version(const std::string &library, int driver_version, int toolkit_version) {
+Diagnosis diagnose_old_driver(const std::string &library, int driver_version, int toolkit_version) {
     const int major = toolkit_version / 1000;
-    if (driver_version / 1000 >= major) {
-        return;
-    }
     constexpr int kOldestToolkit = 12000;
-    throw Unavailable({library + " supports CUDA " + version_text(driver_version) +
-                           ", and this build needs a driver for CUDA " +
-                           version_text(1000 * major) + first_release(major) + " or later",
-                       driver_version < kOldestToolkit
-                           ? "update the NVIDIA driver"
-                           : "update the NVIDIA driver, or use a build made with CUDA " +
-                                 std::to_string(driver_version / 1000)});
+    return {library + " supports CUDA " + version_text(driver_version) +
+                ", and this build needs a driver for CUDA " + version_text(1000 * major) +
+                first_release(major) + " or later",
+            driver_version < kOldestToolkit
+                ? "update the NVIDIA driver"
+                : "update the NVIDIA driver, or use a build made with CUDA " +
+                      std::to_string(driver_version / 1000)};
 }
 
 Diagnosis diagnose_new_ptx(int driver_version, int toolkit_version) {

@@ -42,9 +42,8 @@ Diagnosis diagnose(int result);
 // Versions are those of CUDA, as 1000 * major + 10 * minor. This gives "12.8".
 std::string version_text(int version);
 
-// Throws Unavailable unless the driver runs this toolkit's machine code, as any of the same major
-// version or a later one does.
-void require_driver_version(const std::string &library, int driver_version, int toolkit_version);
+// For a driver of an earlier major version than the toolkit's.
+Diagnosis diagnose_old_driver(const std::string &library, int driver_version, int toolkit_version);
 
 // A toolkit's PTX needs a driver of at least its own minor version too.
 Diagnosis diagnose_new_ptx(int driver_version, int toolkit_version);

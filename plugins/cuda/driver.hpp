@@ -62,8 +62,9 @@ struct Driver {
     // of the same major version lack.
     CUresult (*elapsed_milliseconds)(float *milliseconds, CUevent from, CUevent to) = nullptr;
 
-    std::string path; // with links resolved
-    int version = 0;  // of the newest CUDA that it supports: 1000 * major + 10 * minor
+    std::string path;   // with links resolved
+    std::string choice; // which of the machine's drivers it is, and why that one
+    int version = 0;    // of the newest CUDA that it supports: 1000 * major + 10 * minor
 };
 
 class DriverError : public plugin::Failure {
@@ -77,7 +78,7 @@ private:
 };
 
 // Opens and initializes it, or throws Unavailable. It is never unloaded: its threads live on.
-Driver open_driver(const bp_host &host);
+Driver open_driver(const bp_host &host, int toolkit_version);
 
 // Throws DriverError unless the call succeeded. `action` completes "cannot ...".
 void check(CUresult result, const char *action);

@@ -35,6 +35,7 @@ Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings
       facts(query.facts()) {
     facts.insert(facts.end(), {{"ordinal", std::to_string(ordinal)},
                                {"driver_library", driver.path},
+                               {"driver_choice", driver.choice},
                                {"toolkit", version_text(CUDA_VERSION)},
                                {"kernels", card.runs_portable_code() ? "portable" : "native"}});
     for (const auto &[key, value] : facts) {
@@ -63,7 +64,7 @@ Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings
 }
 
 Registration::Registration(const bp_host &host, void (*shutdown)())
-    : settings_(read_card_settings(host)), driver_(open_driver(host)) {
+    : settings_(read_card_settings(host)), driver_(open_driver(host, CUDA_VERSION)) {
     const std::vector<Diagnosis> problems = open_cards();
     if (devices_.empty()) {
         throw Unavailable(problems.empty() ? diagnose(CUDA_ERROR_NO_DEVICE) : combine(problems));

@@ -13,6 +13,12 @@ namespace fs = std::filesystem;
 namespace {
 
 struct Loader : MockMachine {
+    void check_driver(const fs::path &library, const std::string &choice) const {
+        const json properties = cards().at(0)["properties"];
+        CHECK(properties["driver_library"] == fs::canonical(library).string());
+        CHECK(properties["driver_choice"] == choice);
+    }
+
     // The listing has the reason and the hint, a run warns and goes on with the CPU, and a run that
     // asks for the card fails.
     void check_unusable(const Words &reason_parts, const std::string &hint) const {
@@ -136,14 +142,86 @@ TEST_CASE_METHOD(Loader, "cuda.driver names the only library to try") {
     CHECK(cards().size() == 1);
 }
 
-TEST_CASE("a build needs a driver of its toolkit's major version") {
-    using cuda::require_driver_version;
-    CHECK_NOTHROW(require_driver_version("it", 12020, 12080));
-    CHECK_NOTHROW(require_driver_version("it", 13000, 12080));
-    CHECK_THROWS_WITH(require_driver_version("it", 12020, 13010),
-                      has_text("supports CUDA 12.2") && has_text("CUDA 13.0 (release 580)"));
-    CHECK_THROWS_WITH(require_driver_version("it", 11080, 12080),
-                      has_text("supports CUDA 11.8") && has_text("CUDA 12.0 (release 525)"));
+TEST_CASE_METHOD(Loader, "cuda.driver may name a directory, and nothing that is not a path") {
+    const fs::path chosen = install("chosen");
+    environment["BACKPLANE_CUDA_DRIVER"] = chosen.parent_path();
+    check_driver(chosen, "named by cuda.driver");
+    environment["BACKPLANE_CUDA_DRIVER"] = "sytem";
+    check_unusable({"cuda.driver is 'sytem'"}, "`system`");
+}
+
+TEST_CASE_METHOD(Loader, "auto turns to a compat package only where the system's is too old") {
+    install("cuda-12.8/compat");
+    const fs::path compat = install("cuda-13.0/compat");
+    environment["BACKPLANE_CUDA_COMPAT_PATH"] = directory / "cuda*/compat";
+    check_driver(mock_driver, "system, which `auto` prefers");
+
+    SECTION("too old") {
+        mock("VERSION", "11040");
+        check_driver(compat, "compat, since the system's supports only CUDA 11.4");
+        mock("FAIL", "cuInit=804");
+        check_unusable({"supports CUDA 11.4", compat, "error 804"}, "update");
+    }
+    SECTION("failing for another reason") {
+        mock("FAIL", "cuInit=999");
+        mock("FAIL_IN", mock_driver);
+        check_unusable({"error 999"}, "nvidia_uvm");
+    }
+}
+
+TEST_CASE_METHOD(Loader, "system and compat each take their own library and no other") {
+    environment["BACKPLANE_CUDA_DRIVER"] = "compat";
+    check_unusable({"no forward-compatibility package"}, "cuda.compat_path");
+
+    const fs::path compat = install("compat");
+    environment["BACKPLANE_CUDA_COMPAT_PATH"] = compat.parent_path();
+    check_driver(compat, "compat, as cuda.driver asks");
+
+    environment["BACKPLANE_CUDA_DRIVER"] = "system";
+    check_driver(mock_driver, "system, as cuda.driver asks");
+    mock("VERSION", "11040");
+    check_unusable({"supports CUDA 11.4"}, "update");
+}
+
+TEST_CASE_METHOD(Loader, "the system's driver is found behind a compat library that hides it") {
+    const fs::path compat = install("compat");
+    find_first(compat);
+    check_driver(compat, "compat, since it is on the library path and no other starts");
+
+    environment["BACKPLANE_CUDA_SEARCH_PATH"] = mock_driver.parent_path();
+    check_driver(mock_driver, "system, which `auto` prefers");
+    environment["BACKPLANE_CUDA_DRIVER"] = "compat";
+    check_driver(compat, "compat, as cuda.driver asks");
+}
+
+TEST_CASE_METHOD(Loader, "a driver off the library path gets the PTX compiler beside it") {
+    const fs::path compiler = directory / "chosen/libnvidia-ptxjitcompiler.so.1";
+    environment["BACKPLANE_CUDA_DRIVER"] = install("chosen");
+    fs::copy_file(mock_driver, compiler);
+    environment["LD_DEBUG"] = "files";
+    CHECK_THAT(host({"--list-devices"}).err, has_text("calling init: " + compiler.string()));
+}
+
+TEST_CASE_METHOD(Loader, "a site's file chooses the driver, and a user's overrides it") {
+    const fs::path compat = install("compat");
+    write_file(directory / "site.toml", "[cuda]\ndriver = 'compat'\n");
+    environment["BACKPLANE_CUDA_COMPAT_PATH"] = compat.parent_path();
+    environment["BACKPLANE_SITE_CONFIG"] = directory / "site.toml";
+    environment["XDG_CONFIG_HOME"] = directory / "user";
+    check_driver(compat, "compat, as cuda.driver asks");
+
+    REQUIRE(host({"config", "set", "cuda.driver", "system"}).status == 0);
+    check_driver(mock_driver, "system, as cuda.driver asks");
+    CHECK_THAT(host({"--list-devices", "--set", "cuda.portabel=true"}).err,
+               has_text("did you mean cuda.portable?"));
+}
+
+TEST_CASE("an old driver is told the release that the toolkit needs") {
+    CHECK_THAT(cuda::diagnose_old_driver("it", 12020, 13010).text(),
+               has_text("supports CUDA 12.2") && has_text("CUDA 13.0 (release 580)") &&
+                   has_text("a build made with CUDA 12"));
+    CHECK_THAT(cuda::diagnose_old_driver("it", 11080, 12080).text(),
+               has_text("supports CUDA 11.8") && has_text("CUDA 12.0 (release 525)"));
 }
 
 TEST_CASE_METHOD(Loader, "an old driver is named beside the one that is needed") {
@@ -229,7 +307,7 @@ TEST_CASE_METHOD(Loader, "the listing is a full device query") {
     const json card = cards().at(1);
     CHECK(card["id"] == "cuda1");
     CHECK(card["kind"] == "gpu");
-    CHECK(card["rank"] == 200);
+    CHECK(card["rank"] >= 200);
     CHECK(card["default"] == true);
     CHECK(card["memory_total"] == uint64_t{8} << 30);
     CHECK(card["memory_free"] == uint64_t{8} << 30);

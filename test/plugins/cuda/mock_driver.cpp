@@ -2,6 +2,7 @@
 // strict as the real one about contexts, handles and bounds. Variables steer it:
 //
 //   MOCK_CUDA_VERSION      what cuDriverGetVersion says (default: the toolkit's)
+//   MOCK_CUDA_COMPAT_VERSION  the same, in a copy of the library in a folder compat/
 //   MOCK_CUDA_CARDS        how many there are (1)
 //   MOCK_CUDA_CAPABILITY   of each, as 10 * major + minor (90)
 //   MOCK_CUDA_INTEGRATED   1 if they share the host's memory
@@ -199,7 +200,8 @@ CUresult cuInit(unsigned /*flags*/) {
 }
 
 CUresult cuDriverGetVersion(int *version) {
-    *version = number("VERSION", CUDA_VERSION);
+    const bool is_compat = own_path().find("/compat/") != std::string::npos;
+    *version = number(is_compat ? "COMPAT_VERSION" : "VERSION", CUDA_VERSION);
     return CUDA_SUCCESS;
 }
 

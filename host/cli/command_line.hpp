@@ -42,6 +42,8 @@ public:
     CommandLine(std::string name, std::string summary, std::vector<std::string> arguments)
         : name_(std::move(name)), summary_(std::move(summary)), arguments_(std::move(arguments)) {}
 
+    const std::vector<std::string> &arguments() const { return arguments_; }
+
     void add(Option option) { options_.push_back(std::move(option)); }
 
     void flag(const char *names, bool &target, const char *help) {

@@ -25,17 +25,6 @@ struct Installation {
     fs::path helpers;   // <libexecdir>/backplane
 };
 
-// With links resolved. Empty where /proc is not mounted.
-fs::path own_file() {
-    Dl_info info{};
-    link_map *object = nullptr;
-    const bool is_library = dladdr1(reinterpret_cast<void *>(&own_file), &info,
-                                    reinterpret_cast<void **>(&object), RTLD_DL_LINKMAP) != 0 &&
-                            object->l_name[0] != '\0';
-    std::error_code ignored;
-    return fs::canonical(is_library ? object->l_name : "/proc/self/exe", ignored);
-}
-
 Installation at_prefix(const fs::path &prefix, const Layout &layout) {
     return {prefix, (prefix / layout.libraries / "backplane").lexically_normal(),
             (prefix / layout.helpers / "backplane").lexically_normal()};
@@ -81,6 +70,16 @@ const Installation &installation() {
 }
 
 } // namespace
+
+fs::path own_file() {
+    Dl_info info{};
+    link_map *object = nullptr;
+    const bool is_library = dladdr1(reinterpret_cast<void *>(&locate), &info,
+                                    reinterpret_cast<void **>(&object), RTLD_DL_LINKMAP) != 0 &&
+                            object->l_name[0] != '\0';
+    std::error_code ignored;
+    return fs::canonical(is_library ? object->l_name : "/proc/self/exe", ignored);
+}
 
 fs::path plugin_directory() {
     return installation().libraries / "plugins";

@@ -7,6 +7,9 @@
 
 namespace backplane {
 
+// That program or library, with links resolved. Empty for a program where /proc is not mounted.
+std::filesystem::path own_file();
+
 // <libdir>/backplane/plugins
 std::filesystem::path plugin_directory();
 

@@ -27,7 +27,8 @@ constexpr const char *plugin_path_variable = "BACKPLANE_PLUGIN_PATH";
 // The server's key is one of them, and must stay out of listings.
 bool stands_for_no_setting(const std::string &name) {
     return !name.starts_with(variable_prefix) || name == site_variable ||
-           name == plugin_path_variable || name == "BACKPLANE_API_KEY";
+           name == plugin_path_variable || name == "BACKPLANE_API_KEY" ||
+           name == "BACKPLANE_SYSROOT";
 }
 
 std::optional<Setting> find_variable(const Settings::Environment &environment,

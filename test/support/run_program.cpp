@@ -47,9 +47,11 @@ RunResult run_program(const std::vector<std::string> &command, const RunOptions 
     const std::filesystem::path out = capture / "out";
     const std::filesystem::path err = capture / "err";
 
-    // The settings of whoever runs the tests play no part.
+    // The settings, the cache and the cards of whoever runs the tests play no part.
     std::map<std::string, std::string> additions = options.environment;
-    additions.emplace("XDG_CONFIG_HOME", capture.path());
+    for (const char *name : {"XDG_CONFIG_HOME", "XDG_CACHE_HOME", "BACKPLANE_SYSROOT"}) {
+        additions.emplace(name, capture.path());
+    }
     std::vector<std::string> environment = environment_with(additions);
 
     posix_spawn_file_actions_t actions;

@@ -13,3 +13,12 @@ function(backplane_add_plugin name)
             "LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map")
     endif()
 endfunction()
+
+# backplane_install_plugin(<name>) installs it where the Backplane that it is built for looks, or
+# in BACKPLANE_PLUGIN_INSTALL_DIR if that is set.
+function(backplane_install_plugin name)
+    if(NOT BACKPLANE_PLUGIN_INSTALL_DIR)
+        set(BACKPLANE_PLUGIN_INSTALL_DIR "${Backplane_PLUGIN_DIR}")
+    endif()
+    install(TARGETS ${name} LIBRARY DESTINATION "${BACKPLANE_PLUGIN_INSTALL_DIR}" COMPONENT runtime)
+endfunction()

@@ -1,9 +1,20 @@
 add_library(backplane_plugin_api INTERFACE)
 add_library(Backplane::plugin_api ALIAS backplane_plugin_api)
+set_target_properties(backplane_plugin_api PROPERTIES EXPORT_NAME plugin_api)
 target_include_directories(backplane_plugin_api INTERFACE
     "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
     "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
 include("${CMAKE_CURRENT_SOURCE_DIR}/BackplanePlugin.cmake")
+set(Backplane_PLUGIN_DIR "${CMAKE_INSTALL_LIBDIR}/backplane/plugins" PARENT_SCOPE)
 
-add_subdirectory(example)
+# Outside the plugin directory: as an accelerator it would be chosen by default, and it is slow.
+backplane_add_plugin(example example/example.c)
+set_target_properties(example PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+
+install(TARGETS backplane_plugin_api EXPORT BackplaneTargets COMPONENT development)
+install(DIRECTORY include/backplane TYPE INCLUDE COMPONENT development)
+install(FILES BackplanePlugin.cmake exports.map
+    DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/Backplane" COMPONENT development)
+install(DIRECTORY example/
+    DESTINATION "${CMAKE_INSTALL_DATADIR}/backplane/plugin-template" COMPONENT development)

@@ -116,7 +116,8 @@ std::string help_text(const std::string &name, const std::string &summary,
         } else {
             label += (has_optional_value(option) ? "" : " ") + option.value_name;
         }
-        table += fmt::format("  {:<30} {}\n", label, option.help);
+        // The manual pages and the completions are made from this table, by its two spaces.
+        table += fmt::format("  {:<29}  {}\n", label, option.help);
     }
     return fmt::format("{}.\n\nUsage: {} [OPTIONS]\n\n{}", summary, usage, table);
 }

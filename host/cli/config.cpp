@@ -135,8 +135,11 @@ void check_spelling(const std::string &key) {
 std::string checked_text(const std::string &key, const std::string &value) {
     try {
         Settings().set(key, {value, Layer::flag, "config set"});
+        static_cast<void>(Json(value).dump());
     } catch (const BadSetting &error) {
         throw UsageError(error.what());
+    } catch (const Json::type_error &) {
+        throw UsageError(fmt::format("the value of {} is not UTF-8, as TOML must be", key));
     }
     const SettingDefinition *definition = find_definition(key);
     const PathBases bases = {home_directory(process_environment()), fs::current_path()};

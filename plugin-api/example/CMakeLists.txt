@@ -1,4 +1,7 @@
-backplane_add_plugin(example example.c)
+cmake_minimum_required(VERSION 3.25)
+project(ExamplePlugin LANGUAGES C)
 
-# Outside the plugin directory: as an accelerator it would be chosen by default, and it is slow.
-set_target_properties(example PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+find_package(Backplane REQUIRED)
+
+backplane_add_plugin(example example.c)
+backplane_install_plugin(example)

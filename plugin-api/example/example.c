@@ -1,7 +1,7 @@
 /* A whole plugin. It multiplies by F32 matrices, and the host gives every other node to the CPU.
  *
- *     cc -O2 -shared -fPIC -I plugin-api/include plugin-api/example/example.c -o example.so
- *     host check-plugin example.so
+ *     cmake -B build && cmake --build build
+ *     backplane check-plugin build/example.so
  */
 #include <stdlib.h>
 #include <string.h>

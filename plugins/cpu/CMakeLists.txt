@@ -44,6 +44,7 @@ function(add_cpu_variant variant)
     target_link_libraries(cpu-${variant} PRIVATE ${kernels})
     target_compile_definitions(cpu-${variant} PRIVATE
         BP_CPU_NAME="cpu-${variant}" BP_CPU_FEATURES="${features}" BP_CPU_RANK=${arg_RANK})
+    backplane_install_plugin(cpu-${variant})
 endfunction()
 
 add_cpu_variant(baseline LANES 4 RANK 100 FEATURES sse2)

@@ -72,6 +72,20 @@ TEST_CASE_METHOD(Pull, "a folder arrives in the shared cache layout, and only on
           "two");
 }
 
+TEST_CASE_METHOD(Pull, "the setting offline forbids downloads, and leaves the cache in use") {
+    options.environment["BACKPLANE_OFFLINE"] = "true";
+    for (const RunResult &refusal : {pull(), run_host({"-hf", "org/model", "-p", "a"}, options)}) {
+        CHECK(refusal.status == 1);
+        CHECK_THAT(refusal.err, has_text("offline (from BACKPLANE_OFFLINE) forbids downloads"));
+    }
+    CHECK(take_downloads().empty());
+
+    CHECK(run_host({"pull", "org/model", "--set", "offline=false"}, options).status == 0);
+    hub.state()->commit = std::string(40, 'd');
+    hub.state()->files["m-Q4_0.gguf"] = "newer";
+    CHECK(pulled() == "0123456789");
+}
+
 TEST_CASE_METHOD(Pull, "the quantization picks the file") {
     hub.state()->files = {{"m-BF16.gguf", "bf16"},
                           {"m-F16.gguf", "f16"},

@@ -13,9 +13,19 @@ target_compile_options(header-check PRIVATE -pedantic-errors)
 set_target_properties(header-check PROPERTIES
     C_EXTENSIONS OFF CXX_STANDARD 11 EXPORT_COMPILE_COMMANDS OFF)
 
+# A plugin for each frozen version of the ABI, which sees none of today's headers.
+file(GLOB versions CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/frozen" frozen/*)
+foreach(version IN LISTS versions)
+    add_library(frozen-${version} MODULE frozen/${version}/example.c)
+    target_include_directories(frozen-${version} PRIVATE frozen/${version})
+    set_target_properties(frozen-${version} PROPERTIES
+        PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib/frozen")
+endforeach()
+list(TRANSFORM versions PREPEND frozen- OUTPUT_VARIABLE frozen_plugins)
+
 backplane_add_test(plugin-api
-    SOURCES decode_test.cpp exports_test.cpp fusion_test.cpp
-    LIBRARIES backplane_engine backplane_tiny_model
-    DEPENDS example header-check)
+    SOURCES decode_test.cpp exports_test.cpp frozen_test.cpp fusion_test.cpp
+    LIBRARIES backplane_engine backplane_tiny_model nlohmann_json::nlohmann_json
+    DEPENDS cpu-baseline example header-check host ${frozen_plugins})
 set_source_files_properties(decode_test.cpp PROPERTIES
     COMPILE_DEFINITIONS "DECODED_BLOCKS=\"${CMAKE_CURRENT_SOURCE_DIR}/decoded_blocks.txt\"")

@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# make-packages.sh FOLDER [source | deb | tarball | rpm]...
+#
+# Makes those packages in FOLDER, or all four. Each is built from the source tarball, as a
+# distribution would build it; the binary tarball is made of the .deb files.
+set -euo pipefail
+umask 022
+
+root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
+output=$(realpath -m "$1")
+kinds=("${@:2}")
+((${#kinds[@]} > 0)) || kinds=(source deb tarball rpm)
+
+version=$(sed -n 's/^project(Backplane VERSION \([0-9.]*\).*/\1/p' "$root/CMakeLists.txt")
+name=backplane-$version
+work=$output/work
+
+: "${SOURCE_DATE_EPOCH:=$(git -C "$root" log -1 --format=%ct)}"
+export SOURCE_DATE_EPOCH
+
+wants() {
+    [[ " ${kinds[*]} " == *" $1 "* ]]
+}
+
+# The same files give the same bytes, whoever packs them and whenever.
+pack() {
+    tar --create --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 --numeric-owner \
+        --mode=u+w,go-w,a+rX "$@" | gzip --no-name --best
+}
+
+make_source() {
+    git -C "$root" ls-files -z |
+        pack --directory="$root" --transform="s,^,$name/,S" --null --files-from=- \
+            >"$output/$name.tar.gz"
+}
+
+make_deb() {
+    mkdir "$work/deb"
+    cp "$output/$name.tar.gz" "$work/deb/backplane_$version.orig.tar.gz"
+    tar --extract --file="$output/$name.tar.gz" --directory="$work/deb"
+    cp -a "$work/deb/$name/packaging/debian" "$work/deb/$name/"
+    (cd "$work/deb/$name" && dpkg-buildpackage --no-sign)
+    find "$work/deb" -maxdepth 1 -type f -exec mv --target-directory="$output" {} +
+}
+
+make_tarball() {
+    local package unpacked=$work/unpacked tree
+    tree=$name-linux-$(uname -m)
+    for package in backplane libbackplane0 libbackplane-dev; do
+        dpkg-deb --extract "$output/${package}_$version"-*.deb "$unpacked"
+    done
+    mv "$unpacked/usr" "$work/$tree"
+    mv "$unpacked/etc" "$work/$tree/"
+    rm -rf "$work/$tree/lib/systemd" # it names /usr
+    "$root/packaging/carry-libraries.sh" "$work/$tree"
+    pack --directory="$work" "$tree" >"$output/$tree.tar.gz"
+}
+
+make_rpm() {
+    local options=()
+    [[ " ${DEB_BUILD_OPTIONS:-} " == *" nocheck "* ]] && options+=(--without check)
+    [[ " ${DEB_BUILD_PROFILES:-} " == *" pkg.backplane.nocuda "* ]] && options+=(--without cuda)
+    # Here the build dependencies are dpkg's packages, of which rpm knows nothing.
+    rpmbuild -ba --nodeps "${options[@]}" --define "_topdir $work/rpm" \
+        --define "_sourcedir $output" --define "_buildhost reproducible" \
+        --define "use_source_date_epoch_as_buildtime 1" \
+        --define "clamp_mtime_to_source_date_epoch 1" "$root/packaging/backplane.spec"
+    find "$work/rpm/RPMS" "$work/rpm/SRPMS" -type f -exec mv --target-directory="$output" {} +
+}
+
+for kind in "${kinds[@]}"; do
+    if [[ ! $kind =~ ^(source|deb|tarball|rpm)$ ]]; then
+        echo "there is no package '$kind'; name source, deb, tarball or rpm" >&2
+        exit 2
+    fi
+done
+rm -rf "$work"
+mkdir -p "$work"
+make_source
+if wants deb || wants tarball; then make_deb; fi
+if wants tarball; then make_tarball; fi
+if wants rpm; then make_rpm; fi
+rm -rf "$work"
+ls -l "$output"

@@ -1,5 +1,6 @@
 add_subdirectory(config)
 add_subdirectory(registry)
+add_subdirectory(probe)
 add_subdirectory(text)
 add_subdirectory(engine)
 add_subdirectory(check)

@@ -2,10 +2,12 @@ backplane_add_library(check
     attention_cases.cpp
     check_step.cpp
     conformance.cpp
+    contract_cases.cpp
     expert_cases.cpp
     judge.cpp
     matmul_cases.cpp
     model_cases.cpp
+    plugin_check.cpp
     random_data.cpp
     recurrent_cases.cpp
     reference.cpp

@@ -1,27 +1,12 @@
 #include "conformance.hpp"
 
+#include <stdexcept>
+
 #include "cases.hpp"
+#include "contract_cases.hpp"
 #include "words.hpp"
 
 namespace backplane::check {
-namespace {
-
-CaseResult run_case(const Case &test, const Device &device, uint32_t thread_count) {
-    try {
-        Trial trial(device, thread_count, test.name);
-        test.run(trial);
-        return {.name = test.name, .error_share = trial.finish()};
-    } catch (const Unsupported &refusal) {
-        return {test.name, Outcome::unsupported, refusal.what()};
-    } catch (const DeviceError &error) {
-        const bool is_refusal = error.status() == BP_UNSUPPORTED;
-        return {test.name, is_refusal ? Outcome::unsupported : Outcome::failed, error.what()};
-    } catch (const Mismatch &mismatch) {
-        return {test.name, Outcome::failed, mismatch.what()};
-    }
-}
-
-} // namespace
 
 std::string_view outcome_name(Outcome outcome) {
     switch (outcome) {
@@ -35,8 +20,25 @@ std::string_view outcome_name(Outcome outcome) {
     return "unknown";
 }
 
-void run_conformance(const Device &device, const ConformanceOptions &options,
-                     const std::function<void(const CaseResult &)> &report) {
+bool ConformanceOptions::selects(std::string_view case_name) const {
+    return (name.empty() || name == case_name) &&
+           lower_case(case_name).find(lower_case(filter)) != std::string::npos;
+}
+
+CaseResult DeviceCase::run(const Device &device, uint32_t thread_count) const {
+    try {
+        return {.name = name, .error_share = body(device, thread_count)};
+    } catch (const Unsupported &refusal) {
+        return {name, Outcome::unsupported, refusal.what()};
+    } catch (const DeviceError &error) {
+        const bool is_refusal = error.status() == BP_UNSUPPORTED;
+        return {name, is_refusal ? Outcome::unsupported : Outcome::failed, error.what()};
+    } catch (const std::runtime_error &mismatch) {
+        return {name, Outcome::failed, mismatch.what()};
+    }
+}
+
+std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
     Cases cases;
     add_row_cases(cases);
     add_matmul_cases(cases);
@@ -45,10 +47,23 @@ void run_conformance(const Device &device, const ConformanceOptions &options,
     add_recurrent_cases(cases);
     add_step_cases(cases);
     add_model_cases(cases);
+
+    std::vector<DeviceCase> all = contract_cases();
     for (const Case &test : cases.all) {
-        if (lower_case(test.name).find(lower_case(options.filter)) != std::string::npos) {
-            report(run_case(test, device, options.thread_count));
-        }
+        all.push_back({test.name, [test](const Device &device, uint32_t thread_count) {
+                           Trial trial(device, thread_count, test.name);
+                           test.run(trial);
+                           return trial.finish();
+                       }});
+    }
+    std::erase_if(all, [&](const DeviceCase &test) { return !options.selects(test.name); });
+    return all;
+}
+
+void run_conformance(const Device &device, const ConformanceOptions &options,
+                     const std::function<void(const CaseResult &)> &report) {
+    for (const DeviceCase &test : device_cases(options)) {
+        report(test.run(device, options.thread_count));
     }
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "device.hpp"
 
@@ -23,9 +24,24 @@ struct CaseResult {
 struct ConformanceOptions {
     std::string filter; // runs only the cases whose names contain this
     uint32_t thread_count = 0;
+    std::string name; // or only the one of this name
+
+    bool selects(std::string_view case_name) const;
 };
 
-// Each case has a session of its own, so one that fails does not disturb the next.
+// What a device is put through: the ABI's rules, then the operations.
+struct DeviceCase {
+    std::string name;
+
+    // Returns its largest error over the tolerance, or throws.
+    std::function<double(const Device &device, uint32_t thread_count)> body;
+
+    // It has a session of its own, so one that fails does not disturb the next.
+    CaseResult run(const Device &device, uint32_t thread_count) const;
+};
+
+std::vector<DeviceCase> device_cases(const ConformanceOptions &options);
+
 void run_conformance(const Device &device, const ConformanceOptions &options,
                      const std::function<void(const CaseResult &)> &report);
 

@@ -7,6 +7,7 @@ add_executable(host
     check_plugin.cpp
     common_options.cpp
     config.cpp
+    device_listing.cpp
     helper_program.cpp
     inspect.cpp
     json_output.cpp
@@ -36,7 +37,7 @@ set_source_files_properties(version.cpp PROPERTIES
     COMPILE_DEFINITIONS "BACKPLANE_VERSION=\"${PROJECT_VERSION}\"")
 
 # Helpers are found relative to the program, so that an installed tree can be moved.
-add_dependencies(host backplane_pull)
+add_dependencies(host backplane_probe backplane_pull)
 file(RELATIVE_PATH bin_to_libexecdir
     "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBEXECDIR}")
 set_source_files_properties(helper_program.cpp PROPERTIES

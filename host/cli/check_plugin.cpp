@@ -1,12 +1,15 @@
 #include <cstdio>
 #include <map>
+#include <utility>
 
 #include <fmt/core.h>
 
 #include "commands.hpp"
 #include "common_options.hpp"
-#include "conformance.hpp"
 #include "json_output.hpp"
+#include "plugin_check.hpp"
+#include "shared_library.hpp"
+#include "standard_output.hpp"
 
 namespace backplane {
 namespace {
@@ -14,60 +17,90 @@ namespace {
 using check::CaseResult;
 using check::Outcome;
 
-void print_result(const CaseResult &result) {
-    const std::string detail =
-        result.outcome == Outcome::passed
-            ? fmt::format("{:.0f}% of the tolerance", 100 * result.error_share)
-            : result.reason;
-    fmt::print("  {:<12} {:<56} {}\n", outcome_name(result.outcome), result.name, detail);
-    std::fflush(stdout); // if the plugin crashes, the last line shows where
+std::string shell_word(const std::string &word) {
+    constexpr const char *plain =
+        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_./=:,+";
+    if (!word.empty() && word.find_first_not_of(plain) == std::string::npos) {
+        return word;
+    }
+    std::string quoted = "'";
+    for (const char c : word) {
+        quoted += c == '\'' ? "'\\''" : std::string(1, c);
+    }
+    return quoted + "'";
 }
 
-Json to_json(const Device &device, const CaseResult &result) {
-    return {{"name", result.name},
-            {"device", device.id},
-            {"status", outcome_name(result.outcome)},
-            {"reason", result.reason},
-            {"error_share", result.error_share}};
+// Up to the name of a case.
+std::string repeating_command(const std::filesystem::path &file, const CommonOptions &common,
+                              std::optional<uint32_t> thread_count) {
+    std::string command = fmt::format("{} check-plugin {}", shell_word(executable_path()),
+                                      shell_word(std::filesystem::current_path() / file));
+    for (const std::string &assignment : common.assignments) {
+        command += " --set " + shell_word(assignment);
+    }
+    return command + (thread_count ? fmt::format(" -t {}", *thread_count) : "") + " --case ";
+}
+
+void print_result(const CaseResult &result, const std::string &command) {
+    const std::string detail =
+        result.outcome == Outcome::passed && result.error_share > 0
+            ? fmt::format("{:.0f}% of the tolerance", 100 * result.error_share)
+            : result.reason;
+    fmt::print(results(), "  {:<12} {:<{}}{}\n", outcome_name(result.outcome), result.name,
+               detail.empty() ? 1 : std::max<size_t>(57, result.name.size() + 1), detail);
+    if (!command.empty()) {
+        fmt::print(results(), "  {:<12} {}\n", "  repeat it:", command);
+    }
+    std::fflush(results());
+}
+
+Json to_json(const check::PluginResult &found, const std::string &command) {
+    return {{"name", found.result.name},
+            {"device", found.device_id.empty() ? Json() : Json(found.device_id)},
+            {"status", outcome_name(found.result.outcome)},
+            {"reason", found.result.reason},
+            {"error_share", found.result.error_share},
+            {"command", command.empty() ? Json() : Json(command)}};
 }
 
 } // namespace
 
 void check_plugin_command(CommandLine &line) {
     std::filesystem::path file;
-    std::string filter;
+    check::ConformanceOptions options;
     std::optional<uint32_t> thread_count;
     line.positional("FILE", file, "The plugin; each of its devices is checked");
-    line.option("--filter", "TEXT", filter, "Run only the cases whose names contain this");
+    line.option("--filter", "TEXT", options.filter, "Run only the cases whose names contain this");
+    line.option("--case", "NAME", options.name, "Run only the case of this name");
     line.option("-t,--threads", "N", thread_count, "Threads that the plugin may use");
     CommonOptions common(line);
     line.parse();
+    options.thread_count = thread_count.value_or(common.settings.count("threads"));
+    reserve_standard_output();
 
-    const Registry registry(common.settings, {.files = {file}, .scan_directories = false});
-    if (registry.devices().empty()) {
-        throw std::runtime_error(fmt::format("{} offers no device to check: {}", file.string(),
-                                             registry.plugins().front()->verdict().text()));
-    }
-
-    const check::ConformanceOptions options = {
-        filter, thread_count.value_or(common.settings.count("threads"))};
     std::map<Outcome, int> counts;
     Json cases = Json::array();
-    for (const Device &device : registry.devices()) {
+    std::string heading;
+    check::check_plugin(file, common.settings, options, [&](const check::PluginResult &found) {
+        const std::string command =
+            found.result.outcome == Outcome::failed
+                ? repeating_command(file, common, thread_count) + shell_word(found.result.name)
+                : "";
+        ++counts[found.result.outcome];
+        cases.push_back(to_json(found, command));
         if (!common.json) {
-            fmt::print("{}: {}\n", device.plugin_name, device.info.description);
-        }
-        check::run_conformance(device, options, [&](const CaseResult &result) {
-            ++counts[result.outcome];
-            cases.push_back(to_json(device, result));
-            if (!common.json) {
-                print_result(result);
+            if (const std::string next = found.device_id + found.subject;
+                std::exchange(heading, next) != next) {
+                fmt::print(results(), "{}\n", found.subject);
             }
-        });
-    }
+            print_result(found.result, command);
+        }
+    });
     if (cases.empty()) {
-        throw UsageError(fmt::format(
-            "--filter: no case has '{}' in its name; without --filter, all are listed", filter));
+        throw UsageError(fmt::format("no case has '{}' {} its name; without --filter and --case, "
+                                     "all are listed",
+                                     options.name.empty() ? options.filter : options.name,
+                                     options.name.empty() ? "in" : "as"));
     }
 
     if (common.json) {
@@ -76,14 +109,13 @@ void check_plugin_command(CommandLine &line) {
                     {"unsupported", counts[Outcome::unsupported]},
                     {"cases", cases}});
     } else {
-        fmt::print("{} passed, {} failed, {} unsupported\n", counts[Outcome::passed],
+        fmt::print(results(), "{} passed, {} failed, {} unsupported\n", counts[Outcome::passed],
                    counts[Outcome::failed], counts[Outcome::unsupported]);
     }
     if (counts[Outcome::failed] > 0) {
-        std::fflush(stdout);
-        throw std::runtime_error(
-            fmt::format("{} failed {} of {} cases; --filter with a case's name repeats it",
-                        file.string(), counts[Outcome::failed], cases.size()));
+        std::fflush(results());
+        throw std::runtime_error(fmt::format("{} failed {} of {} cases", file.string(),
+                                             counts[Outcome::failed], cases.size()));
     }
 }
 

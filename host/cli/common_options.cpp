@@ -2,6 +2,7 @@
 
 #include "log.hpp"
 #include "pull.hpp"
+#include "standard_output.hpp"
 
 namespace backplane {
 
@@ -33,6 +34,9 @@ void CommonOptions::read_settings() {
 }
 
 Registry CommonOptions::open_registry(std::string_view device_text) const {
+    if (json) {
+        reserve_standard_output();
+    }
     RegistryOptions options = plugins;
     options.wanted_kinds = wanted_kinds(device_text);
     Registry registry(settings, options);

@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 
+#include "standard_output.hpp"
+
 namespace backplane {
 
 void print_json(const Json &document) {
-    fmt::print("{}\n", document.dump(2, ' ', false, Json::error_handler_t::replace));
+    fmt::print(results(), "{}\n", document.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
 } // namespace backplane

@@ -2,73 +2,18 @@
 
 #include <fmt/core.h>
 
-#include "backplane/helpers.h"
-#include "closed_cards.hpp"
 #include "commands.hpp"
 #include "common_options.hpp"
+#include "device_listing.hpp"
 #include "hidden_cards.hpp"
-#include "json_output.hpp"
 #include "log.hpp"
+#include "standard_output.hpp"
+#include "unused_cards.hpp"
 
 namespace backplane {
 namespace {
 
-// The plugin's own properties, after those fields of the device that people look for among them.
-std::vector<bp_property> properties_of(const Device &device) {
-    std::vector<bp_property> properties = {{"driver_version", device.info.driver_version},
-                                           {"pci_address", device.info.pci_address}};
-    for (uint32_t i = 0; i < device.info.properties.count; ++i) {
-        properties.push_back(
-            *static_cast<const bp_property *>(bp_element(&device.info.properties, i)));
-    }
-    std::erase_if(properties, [](const bp_property &entry) { return !entry.key || !entry.value; });
-    return properties;
-}
-
-Json to_json(const Device &device, const Registry &registry) {
-    Json properties = Json::object();
-    for (const auto &[key, value] : properties_of(device)) {
-        properties[key] = value;
-    }
-    return {{"id", device.id},
-            {"plugin", device.plugin_name},
-            {"kind", kind_name(device.info.kind)},
-            {"description", device.info.description},
-            {"memory_total", device.info.memory_total},
-            {"memory_free", device.info.memory_free},
-            {"default", device.is_default},
-            {"same_as", device.same_as.empty() ? Json() : Json(device.same_as)},
-            {"hidden", is_hidden(device, registry.devices())},
-            {"rank", device.info.rank},
-            {"properties", properties}};
-}
-
-Json to_json(const Registry &registry) {
-    Json listing = {{"devices", Json::array()},
-                    {"closed_cards", Json::array()},
-                    {"plugins", Json::array()},
-                    {"directories", Json::array()}};
-    for (const Device &device : registry.devices()) {
-        listing["devices"].push_back(to_json(device, registry));
-    }
-    for (const ClosedCard &card : closed_cards(registry.devices())) {
-        listing["closed_cards"].push_back(
-            {{"address", card.address}, {"reason", card.reason}, {"hint", card.hint}});
-    }
-    for (const auto &plugin : registry.plugins()) {
-        listing["plugins"].push_back({{"name", plugin->name()},
-                                      {"path", plugin->path().string()},
-                                      {"status", status_name(plugin->verdict().status)},
-                                      {"reason", plugin->verdict().reason},
-                                      {"hint", plugin->verdict().hint}});
-    }
-    for (const std::filesystem::path &directory : registry.directories()) {
-        listing["directories"].push_back(directory.string());
-    }
-    return listing;
-}
-
-void print_device(const Device &device, const Registry &registry) {
+void print_device(const Device &device) {
     std::string text = device.info.description;
     if (device.info.memory_total > 0) {
         text += fmt::format(", {} of {} MiB free", device.info.memory_free >> 20,
@@ -78,56 +23,57 @@ void print_device(const Device &device, const Registry &registry) {
         text += " (default)";
     } else if (!device.same_as.empty()) {
         text += fmt::format(" (same as {})", device.same_as);
-    } else if (is_hidden(device, registry.devices())) {
+    } else if (device.is_hidden) {
         text += fmt::format(" (hidden by {}; used only when named)", hiding_variable);
     } else if (device.info.kind == BP_KIND_SOFTWARE) {
         text += " (used only when named)";
     }
-    fmt::print("  {:<9} {:<13} {:<12} {}\n", device.id, device.plugin_name,
+    fmt::print(results(), "  {:<9} {:<13} {:<12} {}\n", device.id, device.plugin_name,
                kind_name(device.info.kind), text);
-    if (is_verbose()) {
-        for (const auto &[key, value] : properties_of(device)) {
-            fmt::print("      {}: {}\n", key, value);
+    for (const auto &[key, value] : properties_of(device)) {
+        // By this ending a plugin marks what it chose on the user's behalf, and why.
+        if (is_verbose() || std::string_view(key).ends_with("_choice")) {
+            fmt::print(results(), "      {}: {}\n", key, value);
         }
     }
 }
 
-void print_plugin(const LoadedPlugin &plugin) {
-    const Verdict &verdict = plugin.verdict();
-    fmt::print("  {:<13} {:<12} {}\n", plugin.name(), status_name(verdict.status),
-               plugin.path().string());
-    for (const std::string &text : {verdict.reason, verdict.hint}) {
+void print_advice(const std::string &reason, const std::string &hint) {
+    for (const std::string &text : {reason, hint}) {
         if (!text.empty()) {
-            fmt::print("      {}\n", text);
+            fmt::print(results(), "      {}\n", text);
         }
     }
 }
 
 void print_listing(const Registry &registry) {
-    fmt::print("Devices:{}\n", registry.devices().empty() ? " none" : "");
+    fmt::print(results(), "Devices:{}\n", registry.devices().empty() ? " none" : "");
     for (const Device &device : registry.devices()) {
-        print_device(device, registry);
+        print_device(device);
     }
 
-    const char *heading = "\nCards that cannot be opened:\n";
-    for (const ClosedCard &card : closed_cards(registry.devices())) {
-        fmt::print("{}  {}\n      {}\n      {}\n", std::exchange(heading, ""), card.address,
-                   card.reason, card.hint);
+    const char *heading = "\nGPUs that no plugin serves:\n";
+    for (const UnusedCard &card : unused_cards(registry)) {
+        fmt::print(results(), "{}  {}  {}, kernel driver: {}\n", std::exchange(heading, ""), card.address,
+                   card.description, card.kernel_driver.empty() ? "none" : card.kernel_driver);
+        print_advice(card.reason, card.hint);
     }
 
     heading = is_verbose() ? "\nPlugins:\n" : "\nPlugins that gave no device:\n";
     for (const auto &plugin : registry.plugins()) {
         if (is_verbose() || plugin->devices().empty()) {
-            fmt::print("{}", std::exchange(heading, ""));
-            print_plugin(*plugin);
+            const Verdict &verdict = plugin->verdict();
+            fmt::print(results(), "{}  {:<13} {:<12} {}\n", std::exchange(heading, ""), plugin->name(),
+                       status_name(verdict.status), plugin->path().string());
+            print_advice(verdict.reason, verdict.hint);
         }
     }
 
-    if (is_verbose() || registry.devices().empty()) {
-        fmt::print("\nLooked for plugins in:\n");
-        for (const std::filesystem::path &directory : registry.directories()) {
-            fmt::print("  {}\n", directory.string());
-        }
+    fmt::print(results(), "\nLooked for plugins in:\n");
+    for (const std::filesystem::path &directory : registry.directories()) {
+        std::error_code ignored;
+        fmt::print(results(), "  {}{}\n", directory.string(),
+                   std::filesystem::exists(directory, ignored) ? "" : " (does not exist)");
     }
 }
 
@@ -137,9 +83,13 @@ void list_devices_command(CommandLine &line) {
     CommonOptions common(line);
     line.parse();
 
-    const Registry registry = common.open_registry();
+    reserve_standard_output();
+    Registry registry = common.open_registry();
+    if (is_verbose()) {
+        registry.verify_all();
+    }
     if (common.json) {
-        print_json(to_json(registry));
+        print_json(device_listing(registry));
     } else {
         print_listing(registry);
     }

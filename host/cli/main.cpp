@@ -9,6 +9,7 @@
 
 #include "commands.hpp"
 #include "log.hpp"
+#include "standard_output.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -101,7 +102,7 @@ ExitStatus run(const std::string &program, std::vector<std::string> arguments) {
             return wrong_usage;
         }
         dispatch(program, std::move(arguments));
-        if (std::fflush(stdout) != 0 || std::ferror(stdout)) {
+        if (std::fflush(results()) != 0 || std::ferror(results())) {
             throw std::system_error(errno, std::generic_category(), "cannot write the result");
         }
         return done;

@@ -9,6 +9,7 @@
 #include "json_output.hpp"
 #include "log.hpp"
 #include "prompt_options.hpp"
+#include "standard_output.hpp"
 #include "tokenizer.hpp"
 
 namespace backplane {
@@ -92,7 +93,7 @@ void perplexity_command(CommandLine &line) {
         print_json(
             {{"perplexity", score.perplexity()}, {"chunks", chunk_count}, {"tokens", score.count}});
     } else {
-        fmt::print("perplexity {:.4f} over {} tokens in {} chunks of {}\n", score.perplexity(),
+        fmt::print(results(), "perplexity {:.4f} over {} tokens in {} chunks of {}\n", score.perplexity(),
                    score.count, chunk_count, context);
     }
     running.finish();

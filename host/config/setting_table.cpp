@@ -10,8 +10,15 @@ constexpr SettingDefinition definitions[] = {
     {"cache_dir", path, "", "Where compiled shaders and the like are kept"},
     {"offline", boolean, "false", "Forbid downloads; models already in the cache still load"},
 
+    {"devices.gpu_only", boolean, "false", "Without --device, fail if there is no usable GPU"},
+    {"devices.order", words, "", "Ids or plugins to prefer, and the order to use them in"},
+
+    {"plugins.disable", words, "", "Plugins to leave alone, by name"},
     {"plugins.extra_path", paths, "", "More directories to look for plugins in"},
     {"plugins.path", paths, "", "Directories to look for plugins in, instead of the built-in ones"},
+    {"plugins.probe", boolean, "true", "Try each plugin in a child process before loading it"},
+    {"plugins.timeout", seconds, "20", "How long a plugin may take to find its devices"},
+    {"plugins.verify", boolean, "true", "Have each device compute a known answer before its use"},
 
     {"stream_from", count, "0",
      "From this many tokens in a step, a GPU also computes the CPU's layers; 0 is automatic"},

@@ -1,20 +1,28 @@
 backplane_add_library(registry
-    closed_cards.cpp
+    child_process.cpp
     device.cpp
     device_choice.cpp
     discovery.cpp
+    elf_file.cpp
+    file_trust.cpp
     graph.cpp
     hidden_cards.cpp
+    kernel_cards.cpp
+    known_answer.cpp
+    linked_plugins.cpp
     loaded_plugin.cpp
+    plugin_file.cpp
+    plugin_table.cpp
+    probe.cpp
+    probe_memory.cpp
+    ranking.cpp
+    registration.cpp
     registry.cpp
     session.cpp
     shared_library.cpp
-    standard_output.cpp)
+    standard_output.cpp
+    unused_cards.cpp
+    verdict.cpp)
 target_link_libraries(backplane_registry
     PUBLIC Backplane::plugin_api backplane_config
-    PRIVATE ${CMAKE_DL_LIBS})
-
-# Plugins are found relative to the program, so that an installed tree can be moved.
-file(RELATIVE_PATH bin_to_libdir "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
-set_source_files_properties(discovery.cpp PROPERTIES
-    COMPILE_DEFINITIONS "BACKPLANE_BIN_TO_LIBDIR=\"${bin_to_libdir}\"")
+    PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backplane/helpers.h"
 #include "words.hpp"
 
 namespace backplane {
@@ -42,6 +43,23 @@ std::string_view kind_name(uint32_t kind) {
     default:
         return "unknown";
     }
+}
+
+std::vector<bp_property> properties_of(const Device &device) {
+    std::vector<bp_property> properties = {{"driver_version", device.info.driver_version},
+                                           {"pci_address", device.info.pci_address}};
+    for (uint32_t i = 0; i < device.info.properties.count; ++i) {
+        properties.push_back(
+            *static_cast<const bp_property *>(bp_element(&device.info.properties, i)));
+    }
+    std::erase_if(properties, [](const bp_property &entry) { return !entry.key || !entry.value; });
+    return properties;
+}
+
+std::string property_of(const Device &device, std::string_view key) {
+    const std::vector<bp_property> properties = properties_of(device);
+    const auto found = std::ranges::find(properties, key, &bp_property::key);
+    return found == properties.end() ? "" : found->value;
 }
 
 bool is_same_hardware(const bp_device &a, const bp_device &b) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backplane/plugin.h"
 
@@ -22,6 +23,8 @@ struct Device {
 
     std::string same_as; // the id that stands for this piece of hardware, if it is another's
     bool is_default = false;
+    bool is_hidden = false;  // the user keeps it from programs, so it is used only when named
+    uint32_t preference = 0; // its place in the setting devices.order
 
     bool is_cpu() const { return info.kind == BP_KIND_CPU; }
     bool is_gpu() const { return info.kind == BP_KIND_GPU || info.kind == BP_KIND_INTEGRATED; }
@@ -35,6 +38,12 @@ constexpr uint32_t all_device_kinds = UINT32_MAX;
 
 // "cpu", "gpu", "integrated", ...
 std::string_view kind_name(uint32_t kind);
+
+// The plugin's own properties, after those fields of the device that people look for among them.
+std::vector<bp_property> properties_of(const Device &device);
+
+// Empty if it has none of that key.
+std::string property_of(const Device &device, std::string_view key);
 
 bool is_same_hardware(const bp_device &a, const bp_device &b);
 

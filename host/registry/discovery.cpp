@@ -4,9 +4,8 @@
 
 #include <fmt/core.h>
 
+#include "installation.hpp"
 #include "log.hpp"
-#include "shared_library.hpp"
-#include "words.hpp"
 
 namespace backplane {
 namespace {
@@ -14,15 +13,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *third_party_directory = "/usr/local/lib/backplane/plugins";
-
-fs::path own_directory() {
-    const fs::path bin = executable_path().parent_path();
-    const fs::path installed = bin / BACKPLANE_BIN_TO_LIBDIR / "backplane/plugins";
-    // A build tree has lib/, whatever the libdir is called once installed.
-    const fs::path built = bin / "../lib/backplane/plugins";
-    std::error_code ignored;
-    return !fs::exists(installed, ignored) && fs::exists(built, ignored) ? built : installed;
-}
 
 void add_once(std::vector<fs::path> &paths, const fs::path &path) {
     const auto is_same = [&](const fs::path &other) {
@@ -40,6 +30,8 @@ std::vector<fs::path> shared_objects_in(const fs::path &directory) {
     for (const fs::directory_entry &entry : fs::directory_iterator(directory, error)) {
         if (entry.path().extension() == ".so") {
             files.push_back(entry.path());
+        } else {
+            log_verbose(entry.path().string() + " is skipped: its name does not end in .so");
         }
     }
     if (error && error != std::errc::no_such_file_or_directory) {
@@ -54,14 +46,10 @@ std::vector<fs::path> shared_objects_in(const fs::path &directory) {
 
 std::vector<fs::path> plugin_directories(const Settings &settings, std::vector<fs::path> given) {
     if (given.empty()) {
-        const auto entries = split_list(settings.variable("BACKPLANE_PLUGIN_PATH"), ':');
-        given.assign(entries.begin(), entries.end());
-    }
-    if (given.empty()) {
         given = settings.paths("plugins.path");
     }
     if (given.empty()) {
-        given = {own_directory().lexically_normal(), third_party_directory};
+        given = {plugin_directory(), third_party_directory};
     }
     std::ranges::copy(settings.paths("plugins.extra_path"), std::back_inserter(given));
 

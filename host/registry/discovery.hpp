@@ -8,9 +8,8 @@
 
 namespace backplane {
 
-// `given` (from --plugin-dir), else BACKPLANE_PLUGIN_PATH, else plugins.path, else the built-in
-// directories; then plugins.extra_path. The working directory is there only if one of those says
-// so.
+// `given` (from --plugin-dir), else plugins.path, else the built-in directories; then
+// plugins.extra_path. The working directory is there only if one of those says so.
 std::vector<std::filesystem::path> plugin_directories(const Settings &settings,
                                                       std::vector<std::filesystem::path> given);
 

@@ -5,7 +5,6 @@
 
 #include <fmt/format.h>
 
-#include "backplane/helpers.h"
 #include "words.hpp"
 
 namespace backplane {
@@ -16,14 +15,8 @@ bool is_cuda(const Device &device) {
 }
 
 bool is_nvidia(const Device &device) {
-    for (uint32_t i = 0; i < device.info.properties.count; ++i) {
-        const auto &[key, value] =
-            *static_cast<const bp_property *>(bp_element(&device.info.properties, i));
-        if (key && value && std::string_view(key) == "vendor_id") {
-            return std::string_view(value) == "0x10de";
-        }
-    }
-    return is_cuda(device);
+    const std::string vendor = property_of(device, "vendor_id");
+    return vendor.empty() ? is_cuda(device) : vendor == "0x10de";
 }
 
 std::string pci_address(const Device &device) {

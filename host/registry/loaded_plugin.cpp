@@ -1,203 +1,192 @@
 #include "loaded_plugin.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <optional>
-#include <span>
+#include <future>
+#include <system_error>
+#include <thread>
+#include <utility>
 
 #include <fmt/core.h>
 
-#include "backplane/helpers.h"
+#include "child_process.hpp"
+#include "known_answer.hpp"
 #include "log.hpp"
-#include "shared_library.hpp"
+#include "plugin_file.hpp"
+#include "probe.hpp"
+#include "probe_protocol.hpp"
+#include "registration.hpp"
+#include "words.hpp"
 
 namespace backplane {
 namespace {
 
-LoadedPlugin &owner(const bp_host *host) {
-    return *static_cast<LoadedPlugin *>(host->context);
-}
-
-// An older plugin's struct is shorter than ours, and a newer one's longer.
-template <typename Struct>
-Struct at_our_size(const Struct &theirs) {
-    Struct ours{};
-    std::memcpy(&ours, &theirs, std::min<size_t>(theirs.struct_size, sizeof ours));
-    return ours;
-}
-
-// The name of a field that must be set and is not, or null.
-const char *missing_field(const bp_plugin &table) {
-    const std::pair<const char *, bool> fields[] = {
-        {"name", table.name && *table.name},
-        {"devices", table.devices},
-        {"supports", table.supports},
-        {"open_session", table.open_session},
-        {"close_session", table.close_session},
-        {"create_weight", table.create_weight},
-        {"destroy_weight", table.destroy_weight},
-        {"destroy_cache", table.destroy_cache || !table.create_cache},
-        {"copy_page", table.copy_page || !table.create_cache},
-        {"compile", table.compile},
-        {"destroy_program", table.destroy_program},
-        {"submit", table.submit},
-    };
-    for (const auto &[name, is_set] : fields) {
-        if (!is_set) {
-            return name;
-        }
+// Nothing, if the time runs out. The work then goes on by itself, so it must own all that it uses.
+template <typename Work>
+auto within(double seconds, Work work) -> std::optional<decltype(work())> {
+    const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
+    auto result = task->get_future();
+    std::thread thread;
+    try {
+        thread = std::thread([task] { (*task)(); });
+    } catch (const std::system_error &) {
+        (*task)(); // a sandbox that allows no child may allow no thread either
+        return result.get();
     }
-    return nullptr;
+    if (result.wait_until(deadline_in(seconds)) == std::future_status::timeout) {
+        thread.detach();
+        return std::nullopt;
+    }
+    thread.join();
+    return result.get();
 }
 
-bool describes_itself(const bp_device *device) {
-    return device && BP_HAS_FIELD(bp_device, device, description) && device->family &&
-           device->description;
-}
-
-Verdict malformed(std::string reason) {
-    return {PluginStatus::invalid, std::move(reason), "report this to the plugin's author"};
+Verdict disabled(const Settings &settings) {
+    return {PluginStatus::disabled,
+            fmt::format("plugins.disable names it (from {})",
+                        settings.find("plugins.disable")->origin),
+            "to use it, take it out of that setting"};
 }
 
 } // namespace
 
-std::string_view status_name(PluginStatus status) {
-    switch (status) {
-    case PluginStatus::active:
-        return "active";
-    case PluginStatus::superseded:
-        return "superseded";
-    case PluginStatus::no_devices:
-        return "no-devices";
-    case PluginStatus::declined:
-        return "declined";
-    case PluginStatus::invalid:
-        return "invalid";
-    case PluginStatus::incompatible:
-        return "incompatible";
-    }
-    return "unknown";
-}
+class LoadedPlugin::Log {
+public:
+    explicit Log(std::string name) : name_(std::move(name)) {}
 
-LoadedPlugin::LoadedPlugin(std::filesystem::path path, Settings settings, uint32_t wanted_kinds)
-    : path_(std::move(path)), name_(path_.stem().string()), settings_(std::move(settings)),
-      host_{.struct_size = sizeof(bp_host),
-            .abi_major = BP_ABI_MAJOR,
-            .abi_minor = BP_ABI_MINOR,
-            .wanted_kinds = wanted_kinds,
-            .context = this,
-            .log = log,
-            .setting = setting,
-            .explain = explain,
-            .extension = [](const bp_host *, const char *) -> const void * { return nullptr; }} {
-    verdict_ = load();
-}
-
-LoadedPlugin::~LoadedPlugin() {
-    if (table_.shutdown) {
-        table_.shutdown();
-    }
-}
-
-Verdict LoadedPlugin::load() {
-    // The loader would wait for ever on a pipe.
-    if (std::error_code ignored; !std::filesystem::is_regular_file(path_, ignored)) {
-        return {PluginStatus::invalid, "there is no file at this path", "name a plugin's .so file"};
-    }
-    std::optional<SharedLibrary> library;
-    try {
-        library.emplace(path_);
-    } catch (const std::runtime_error &error) {
-        return {PluginStatus::invalid, fmt::format("it cannot be loaded: {}", error.what()),
-                "install the plugin again with the libraries that it needs, or remove it"};
-    }
-    auto *entry = reinterpret_cast<bp_plugin_reg_fn *>(library->symbol(BP_PLUGIN_ENTRY_SYMBOL));
-    if (!entry) {
-        library->unload();
-        return {PluginStatus::invalid, "it does not export " BP_PLUGIN_ENTRY_SYMBOL,
-                "if it is no plugin, move it out of the plugin directory"};
-    }
-    const bp_plugin *offered = entry(&host_);
-    if (!offered) {
-        library->unload();
-        return explained(PluginStatus::declined, "it gave no reason");
-    }
-    return adopt(*offered);
-}
-
-Verdict LoadedPlugin::adopt(const bp_plugin &offered) {
-    if (offered.abi_major != BP_ABI_MAJOR) {
-        return {PluginStatus::incompatible,
-                fmt::format("it was built for ABI {}.{}, and this host has ABI {}.{}",
-                            offered.abi_major, offered.abi_minor, BP_ABI_MAJOR, BP_ABI_MINOR),
-                fmt::format("install a build of it for ABI {}", BP_ABI_MAJOR)};
-    }
-    if (!BP_HAS_FIELD(bp_plugin, &offered, submit)) {
-        return malformed(fmt::format("its table has {} bytes, too few for the functions that every "
-                                     "plugin needs",
-                                     offered.struct_size));
-    }
-    table_ = at_our_size(offered);
-    if (table_.name && *table_.name) {
-        name_ = table_.name;
-    }
-    if (table_.device_count == 0) {
-        return explained(PluginStatus::no_devices, "it found no device");
-    }
-    if (const char *field = missing_field(table_)) {
-        return malformed(fmt::format("its table lacks `{}`", field));
-    }
-
-    const std::span offered_devices(table_.devices, table_.device_count);
-    if (!std::ranges::all_of(offered_devices, describes_itself)) {
-        return malformed("one of its devices lacks a family or a description");
-    }
-    for (const bp_device *device : offered_devices) {
-        if (device->kind & host_.wanted_kinds) {
-            devices_.push_back({.plugin_name = name_,
-                                .plugin = &table_,
-                                .info = at_our_size(*device),
-                                .handle = device});
+    void write(uint32_t level, const std::string &message) {
+        const std::string line = fmt::format("{}: {}", name_, message);
+        const std::lock_guard lock(mutex_);
+        if (level != BP_LOG_WARNING) {
+            log_verbose(line);
+        } else if (is_holding_) {
+            held_.push_back(line);
+        } else {
+            log_warning(line);
         }
     }
-    if (devices_.empty()) {
-        return {PluginStatus::no_devices, "it has no device of the kind that was asked for"};
+
+    std::vector<std::string> release() {
+        const std::lock_guard lock(mutex_);
+        is_holding_ = false;
+        return std::exchange(held_, {});
     }
-    return {PluginStatus::active};
+
+private:
+    std::string name_;
+    std::mutex mutex_;
+    bool is_holding_ = true;
+    std::vector<std::string> held_;
+};
+
+LoadedPlugin::LoadedPlugin(PluginSource source, Settings settings, uint32_t wanted_kinds)
+    : source_(std::move(source)), settings_(std::move(settings)), wanted_kinds_(wanted_kinds),
+      name_(source_.name()), log_(std::make_shared<Log>(name_)) {
+    if (is_disabled_as(name_) || is_disabled_as(path().stem().string()) ||
+        is_disabled_as(path().filename().string())) {
+        verdict_ = disabled(settings_);
+    } else if (!source_.entry) {
+        verdict_ = objection_to(path()).value_or(verdict_);
+    }
 }
 
-Verdict LoadedPlugin::explained(PluginStatus status, const char *default_reason) {
+LoadedPlugin::~LoadedPlugin() = default;
+
+bool LoadedPlugin::is_disabled_as(const std::string &name) const {
+    return std::ranges::count(settings_.words("plugins.disable"), lower_case(name), lower_case) > 0;
+}
+
+void LoadedPlugin::probe() {
+    if (is_active()) {
+        probe_ = std::make_unique<Probe>(source_, settings_, wanted_kinds_);
+        verdict_ = probe_->harm().value_or(verdict_);
+    }
+}
+
+void LoadedPlugin::load() {
+    if (!is_active()) {
+        return;
+    }
+    const HostServices services = {
+        .wanted_kinds = wanted_kinds_,
+        .setting = [settings = settings_](const std::string &key) -> std::optional<std::string> {
+            const std::optional<Setting> found = settings.find(key);
+            return found ? std::optional(found->text) : std::nullopt;
+        },
+        .log = [log = log_](uint32_t level, const std::string &text) { log->write(level, text); }};
+    const double seconds = settings_.seconds("plugins.timeout");
+    try {
+        registration_ = within(seconds, [source = source_, services] {
+                            return std::make_shared<Registration>(source, services);
+                        }).value_or(nullptr);
+    } catch (...) {
+        verdict_ = crash_verdict(
+            name_, fmt::format("it {} {}", current_exception_text(), stages::registering));
+        return;
+    }
+    if (!registration_) {
+        verdict_ = timeout_verdict(name_, stages::registering, seconds);
+        return;
+    }
+
+    name_ = registration_->name();
+    verdict_ = registration_->verdict();
+    devices_ = registration_->devices();
+    if (is_disabled_as(name_)) {
+        withdraw_all(disabled(settings_));
+    } else if (is_active()) {
+        probe_->confirm();
+    }
+}
+
+bool LoadedPlugin::offers(const Device &device) const {
+    return !devices_.empty() && devices_.front().plugin == device.plugin;
+}
+
+void LoadedPlugin::withdraw(const Device &device) {
+    std::erase_if(devices_, [&](const Device &own) { return own.handle == device.handle; });
+}
+
+void LoadedPlugin::withdraw_all(Verdict verdict) {
+    devices_.clear();
+    verdict_ = std::move(verdict);
+}
+
+std::vector<std::string> LoadedPlugin::take_warnings() {
+    return log_->release();
+}
+
+std::optional<Verdict> LoadedPlugin::verify(const Device &device) const {
+    if (!settings_.boolean("plugins.verify")) {
+        return std::nullopt;
+    }
     const std::lock_guard lock(mutex_);
-    return {status, explanation_.reason.empty() ? default_reason : explanation_.reason,
-            explanation_.hint};
-}
-
-void LoadedPlugin::log(const bp_host *host, uint32_t level, const char *message) noexcept {
-    // The file's name, unlike the plugin's, is known before the plugin runs.
-    const std::string line =
-        fmt::format("{}: {}", owner(host).path_.stem().string(), message ? message : "");
-    if (level == BP_LOG_WARNING) {
-        log_warning(line);
-    } else {
-        log_verbose(line);
+    if (!answers_.contains(device.handle)) {
+        answers_[device.handle] = compute_known_answer(device);
     }
+    return answers_[device.handle];
 }
 
-const char *LoadedPlugin::setting(const bp_host *host, const char *key) noexcept {
-    LoadedPlugin &self = owner(host);
-    const std::optional<Setting> found = key ? self.settings_.find(key) : std::nullopt;
-    if (!found) {
-        return nullptr;
+std::optional<Verdict> LoadedPlugin::compute_known_answer(const Device &device) const {
+    const std::vector<Device> &offered = registration_->devices();
+    const auto place = std::ranges::find(offered, device.handle, &Device::handle);
+    const Probe probe(source_, settings_, wanted_kinds_, place - offered.begin());
+    if (probe.harm()) {
+        return probe.harm();
     }
-    const std::lock_guard lock(self.mutex_);
-    return self.lent_settings_.try_emplace(key, found->text).first->second.c_str();
-}
 
-void LoadedPlugin::explain(const bp_host *host, const char *reason, const char *hint) noexcept {
-    LoadedPlugin &self = owner(host);
-    const std::lock_guard lock(self.mutex_);
-    self.explanation_.reason = reason ? reason : "";
-    self.explanation_.hint = hint ? hint : "";
+    const double seconds = settings_.seconds("plugins.timeout");
+    const auto failure = within(
+        seconds, [device, alive = registration_] { return known_answer_failure(device); });
+    if (!failure) {
+        return timeout_verdict(name_, stages::computing, seconds);
+    }
+    if (*failure) {
+        return Verdict{PluginStatus::invalid, "it fails to compute a known answer: " + **failure,
+                       fmt::format("update the plugin or its driver; `check-plugin {}` tells more",
+                                   path().string())};
+    }
+    probe.confirm();
+    return std::nullopt;
 }
 
 } // namespace backplane

@@ -1,49 +1,37 @@
-// One plugin file: opened, asked for its devices, and judged.
+// One plugin of a registry: examined, probed, asked for its devices under a time limit, and judged.
 #pragma once
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "device.hpp"
+#include "plugin_source.hpp"
 #include "settings.hpp"
+#include "verdict.hpp"
 
 namespace backplane {
 
-enum class PluginStatus {
-    active,
-    superseded,   // another plugin serves the same hardware better, or has the same name
-    no_devices,   // it registered, with none
-    declined,     // it returned NULL
-    invalid,      // the file or its table is not that of a plugin
-    incompatible, // it was built for another major version of the ABI
-};
+class Probe;
+class Registration;
 
-// "active", "no-devices", ...
-std::string_view status_name(PluginStatus status);
-
-struct Verdict {
-    PluginStatus status = PluginStatus::active;
-    std::string reason;
-    std::string hint; // what the user can do, if anything
-
-    std::string text() const { return hint.empty() ? reason : reason + "; " + hint; }
-};
-
+// Whatever the plugin or its file does wrong gives a verdict, not an exception.
 class LoadedPlugin {
 public:
-    // A file that is no usable plugin gives a verdict, not an exception.
-    LoadedPlugin(std::filesystem::path path, Settings settings, uint32_t wanted_kinds);
+    LoadedPlugin(PluginSource source, Settings settings, uint32_t wanted_kinds);
     ~LoadedPlugin();
-    LoadedPlugin(const LoadedPlugin &) = delete;
-    LoadedPlugin &operator=(const LoadedPlugin &) = delete;
 
-    const std::filesystem::path &path() const { return path_; }
+    // In this order. The first may run beside those of other plugins.
+    void probe();
+    void load();
 
-    // The file's stem, if the plugin never got to say.
+    // For a plugin that is linked in, only its name.
+    const std::filesystem::path &path() const { return source_.path; }
+    // From the file's name, if the plugin never got to say.
     const std::string &name() const { return name_; }
 
     const Verdict &verdict() const { return verdict_; }
@@ -52,29 +40,38 @@ public:
 
     // Without ids: the registry gives those.
     const std::vector<Device> &devices() const { return devices_; }
-    void withdraw_devices() { devices_.clear(); }
+    bool offers(const Device &device) const;
+    void withdraw(const Device &device);
+    void withdraw_all(Verdict verdict);
+
+    // Those that it gave while it registered, which are not shown until it is known that no other
+    // build of it works. Later ones are shown at once.
+    std::vector<std::string> take_warnings();
+
+    // Has the device compute the known answer, once, and says what is wrong with it, if anything.
+    // May be called from any thread.
+    std::optional<Verdict> verify(const Device &device) const;
 
 private:
-    Verdict load();
-    Verdict adopt(const bp_plugin &offered);
-    Verdict explained(PluginStatus status, const char *default_reason);
+    class Log;
 
-    // What bp_host offers.
-    static void log(const bp_host *host, uint32_t level, const char *message) noexcept;
-    static const char *setting(const bp_host *host, const char *key) noexcept;
-    static void explain(const bp_host *host, const char *reason, const char *hint) noexcept;
+    bool is_disabled_as(const std::string &name) const;
+    std::optional<Verdict> compute_known_answer(const Device &device) const;
 
-    std::filesystem::path path_;
-    std::string name_;
+    PluginSource source_;
     Settings settings_;
-    bp_host host_;
-    bp_plugin table_{};
-    std::vector<Device> devices_;
+    uint32_t wanted_kinds_;
+    std::string name_;
     Verdict verdict_;
+    std::vector<Device> devices_;
+    std::unique_ptr<Probe> probe_;
 
-    std::mutex mutex_; // the plugin may call from any thread; guards the rest
-    std::map<std::string, std::string> lent_settings_;
-    Verdict explanation_;
+    // Shared with a thread that hangs in the plugin, and may yet come back.
+    std::shared_ptr<Log> log_;
+    std::shared_ptr<Registration> registration_;
+
+    mutable std::mutex mutex_; // guards the answers
+    mutable std::map<const bp_device *, std::optional<Verdict>> answers_;
 };
 
 } // namespace backplane

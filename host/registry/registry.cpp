@@ -2,12 +2,18 @@
 
 #include <algorithm>
 #include <functional>
+#include <future>
 #include <map>
+#include <set>
+#include <tuple>
 
 #include <fmt/core.h>
 
 #include "discovery.hpp"
 #include "hidden_cards.hpp"
+#include "installation.hpp"
+#include "log.hpp"
+#include "ranking.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -21,34 +27,102 @@ int32_t best_rank(const LoadedPlugin *plugin) {
     return best;
 }
 
+// What decides between builds of one plugin, in this order.
+struct Merit {
+    bool is_given = false; // with --plugin
+    size_t device_count = 0;
+    int32_t rank = 0;
+
+    auto operator<=>(const Merit &) const = default;
+};
+
+Verdict outdone(const Merit &loser, const Merit &winner, const std::filesystem::path &by) {
+    const char *advantage = winner == loser || winner.is_given != loser.is_given ? "came first"
+                            : winner.device_count != loser.device_count ? "serves more devices"
+                                                                        : "ranks higher";
+    return {PluginStatus::superseded,
+            fmt::format("{} has the same name, and {}", by.string(), advantage),
+            "to use this one, give it with --plugin, or remove the other"};
+}
+
 } // namespace
 
-Registry::Registry(const Settings &settings, const RegistryOptions &options) {
+Registry::Registry(const Settings &settings, const RegistryOptions &options) : settings_(settings) {
     if (options.scan_directories) {
         directories_ = plugin_directories(settings, options.directories);
     }
-    for (const std::filesystem::path &file : plugin_files(options.files, directories_)) {
-        load(file, settings, options.wanted_kinds);
+    if (!options.linked.empty()) {
+        std::erase(directories_, plugin_directory());
     }
+
+    // Of two plugins that are equally good the first wins, so those that were given lead.
+    std::vector<PluginSource> sources;
+    for (const std::filesystem::path &file : plugin_files(options.files, directories_)) {
+        sources.push_back({file});
+    }
+    const size_t given_count = plugin_files(options.files, {}).size();
+    sources.insert(sources.begin() + static_cast<ptrdiff_t>(given_count), options.linked.begin(),
+                   options.linked.end());
+    for (const PluginSource &source : sources) {
+        plugins_.push_back(std::make_unique<LoadedPlugin>(source, settings, options.wanted_kinds));
+    }
+
+    load_plugins();
+    choose_among_namesakes(given_count);
+    show_warnings();
     collect_devices();
-    join_routes();
-    mark_superseded_plugins();
-    mark_default_devices();
+    apply_device_order();
+    judge_routes();
 }
 
-void Registry::load(const std::filesystem::path &file, const Settings &settings,
-                    uint32_t wanted_kinds) {
-    auto plugin = std::make_unique<LoadedPlugin>(file, settings, wanted_kinds);
-    for (const auto &earlier : plugins_) {
-        if (plugin->is_active() && earlier->is_active() && earlier->name() == plugin->name()) {
-            plugin->withdraw_devices();
-            plugin->set_verdict(
-                {PluginStatus::superseded,
-                 fmt::format("{} has the same name, and came first", earlier->path().string()),
-                 "remove one of the two, or give this one with --plugin"});
+// No plugin loads until every child is gone, since a card may admit only one process at a time.
+void Registry::load_plugins() {
+    std::vector<std::future<void>> probes;
+    for (const auto &plugin : plugins_) {
+        probes.push_back(std::async(&LoadedPlugin::probe, plugin.get()));
+    }
+    std::ranges::for_each(probes, &std::future<void>::get);
+    std::ranges::for_each(plugins_, &LoadedPlugin::load);
+}
+
+void Registry::choose_among_namesakes(size_t given_count) {
+    std::vector<Merit> merits;
+    std::map<std::string, size_t> winners;
+    for (size_t i = 0; i < plugins_.size(); ++i) {
+        const LoadedPlugin &plugin = *plugins_[i];
+        merits.push_back({i < given_count, plugin.devices().size(), best_rank(&plugin)});
+        if (plugin.is_active()) {
+            size_t &winner = winners.try_emplace(plugin.name(), i).first->second;
+            winner = merits[i] > merits[winner] ? i : winner;
         }
     }
-    plugins_.push_back(std::move(plugin));
+    for (size_t i = 0; i < plugins_.size(); ++i) {
+        LoadedPlugin &plugin = *plugins_[i];
+        if (const size_t winner = plugin.is_active() ? winners[plugin.name()] : i; winner != i) {
+            plugin.withdraw_all(outdone(merits[i], merits[winner], plugins_[winner]->path()));
+        }
+    }
+}
+
+// A build that cannot run is no news if another one works, or has quietly found no hardware.
+void Registry::show_warnings() {
+    std::vector<std::vector<std::string>> warnings;
+    std::set<std::string> settled;
+    for (const auto &plugin : plugins_) {
+        const bool is_quiet = warnings.emplace_back(plugin->take_warnings()).empty();
+        if (plugin->is_active() || (is_quiet && plugin->verdict().status == PluginStatus::declined)) {
+            settled.insert(plugin->name());
+        }
+    }
+    std::set<std::string> shown;
+    for (size_t i = 0; i < plugins_.size(); ++i) {
+        const bool is_news = plugins_[i]->is_active() || !settled.contains(plugins_[i]->name());
+        for (const std::string &warning : warnings[i]) {
+            if (is_news && shown.insert(warning).second) {
+                log_warning(warning);
+            }
+        }
+    }
 }
 
 // Plugins go by rank, which makes the widest CPU variant cpu0. The devices of one plugin keep its
@@ -56,68 +130,97 @@ void Registry::load(const std::filesystem::path &file, const Settings &settings,
 void Registry::collect_devices() {
     std::vector<const LoadedPlugin *> ranked;
     for (const auto &plugin : plugins_) {
-        if (plugin->is_active()) {
-            ranked.push_back(plugin.get());
-        }
+        ranked.push_back(plugin.get());
     }
     std::ranges::stable_sort(ranked, std::greater(), best_rank);
 
-    std::map<std::string, int> family_sizes;
+    struct Family {
+        size_t place;
+        int size = 0;
+    };
+    std::map<std::string, Family> families;
     for (const LoadedPlugin *plugin : ranked) {
         for (Device device : plugin->devices()) {
-            const std::string family = lower_case(device.info.family);
-            device.id = family + std::to_string(family_sizes[family]++);
+            const std::string name = lower_case(device.info.family);
+            Family &family = families.try_emplace(name, Family{families.size()}).first->second;
+            device.id = name + std::to_string(family.size++);
             devices_.push_back(std::move(device));
         }
     }
-}
+    std::ranges::stable_sort(devices_, {}, [&](const Device &device) {
+        return std::pair(!device.is_cpu(), families.at(lower_case(device.info.family)).place);
+    });
 
-void Registry::join_routes() {
-    std::vector<Device *> by_rank(devices_.size());
-    std::ranges::transform(devices_, by_rank.begin(), [](Device &device) { return &device; });
-    std::ranges::stable_sort(by_rank, std::greater(),
-                             [](const Device *device) { return device->info.rank; });
-
-    for (auto device = by_rank.begin(); device != by_rank.end(); ++device) {
-        const auto better = std::find_if(by_rank.begin(), device, [&](const Device *other) {
-            return is_same_hardware(other->info, (*device)->info);
-        });
-        if (better != device) {
-            (*device)->same_as = (*better)->same_as.empty() ? (*better)->id : (*better)->same_as;
-        }
+    // Which cards are hidden is a fact of the machine, whatever routes the user prefers.
+    rank_devices(devices_);
+    for (Device &device : devices_) {
+        device.is_hidden = is_hidden(device, devices_);
     }
 }
 
-void Registry::mark_superseded_plugins() {
+void Registry::apply_device_order() {
+    const std::vector<std::string> order = settings_.words("devices.order");
+    for (Device &device : devices_) {
+        const auto entry = std::ranges::find_if(order, [&](const std::string &word) {
+            return lower_case(word) == device.id ||
+                   lower_case(word) == lower_case(device.plugin_name);
+        });
+        device.preference = static_cast<uint32_t>(entry - order.begin());
+    }
+}
+
+void Registry::judge_routes() {
+    rank_devices(devices_);
     for (const auto &plugin : plugins_) {
-        const bool stands_for_hardware = std::ranges::any_of(devices_, [&](const Device &device) {
-            return device.plugin_name == plugin->name() && device.same_as.empty();
-        });
-        if (plugin->is_active() && !stands_for_hardware) {
-            const auto own = std::ranges::find(devices_, plugin->name(), &Device::plugin_name);
-            const auto better = std::ranges::find(devices_, own->same_as, &Device::id);
-            plugin->set_verdict(
-                {PluginStatus::superseded,
-                 fmt::format("{} is a better route to the same hardware", better->plugin_name),
-                 fmt::format("--device {} uses it all the same", plugin->name())});
+        const auto is_own = [&](const Device &device) { return plugin->offers(device); };
+        const auto own = std::ranges::find_if(devices_, is_own);
+        if (own == devices_.end()) {
+            continue;
         }
+        if (std::ranges::any_of(devices_, [&](const Device &device) {
+                return is_own(device) && device.same_as.empty();
+            })) {
+            plugin->set_verdict({PluginStatus::active});
+            continue;
+        }
+        const Device &better = *std::ranges::find(devices_, own->same_as, &Device::id);
+        plugin->set_verdict(
+            {PluginStatus::superseded,
+             fmt::format("{} is {} route to the same hardware", better.plugin_name,
+                         better.preference < own->preference ? "by devices.order the preferred"
+                                                             : "a better"),
+             fmt::format("--device {} uses it all the same", plugin->name())});
     }
 }
 
-void Registry::mark_default_devices() {
-    const auto mark = [&](uint32_t kinds, size_t at_most) {
-        size_t marked = 0;
-        for (Device &device : devices_) {
-            if ((device.info.kind & kinds) && device.same_as.empty() &&
-                !is_hidden(device, devices_) && marked < at_most) {
-                device.is_default = true;
-                ++marked;
-            }
+LoadedPlugin &Registry::plugin_of(const Device &device) const {
+    return **std::ranges::find_if(plugins_, [&](const auto &one) { return one->offers(device); });
+}
+
+std::optional<Verdict> Registry::verify(const Device &device) const {
+    return plugin_of(device).verify(device);
+}
+
+void Registry::verify_all() {
+    std::vector<std::tuple<LoadedPlugin *, Device, Verdict>> failures;
+    for (const Device &device : devices_) {
+        if (const auto failure = device.is_hidden ? std::nullopt : verify(device)) {
+            failures.emplace_back(&plugin_of(device), device, *failure);
         }
-        return marked > 0;
-    };
-    if (!mark(BP_KIND_GPU | BP_KIND_ACCELERATOR, devices_.size()) && !mark(BP_KIND_INTEGRATED, 1)) {
-        mark(BP_KIND_CPU, 1);
+    }
+    for (const auto &[plugin, device, failure] : failures) {
+        plugin->withdraw(device);
+        devices_.erase(std::ranges::find(devices_, device.id, &Device::id));
+    }
+    judge_routes();
+
+    // A plugin that has other devices left keeps its status.
+    for (auto &[plugin, device, failure] : failures) {
+        if (!plugin->devices().empty()) {
+            failure = {plugin->verdict().status,
+                       fmt::format("{} is left out: {}", device.id, failure.reason), failure.hint};
+        }
+        plugin->set_verdict(failure);
     }
 }
 

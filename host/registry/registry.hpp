@@ -2,15 +2,19 @@
 //
 //     const Registry registry(settings, {.wanted_kinds = wanted_kinds(device_text)});
 //     const std::vector<Device> devices = choose_devices(registry, device_text);
+//
+// Threads may share a registry, or each make their own.
 #pragma once
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "device.hpp"
 #include "loaded_plugin.hpp"
+#include "plugin_source.hpp"
 #include "settings.hpp"
 
 namespace backplane {
@@ -18,6 +22,7 @@ namespace backplane {
 struct RegistryOptions {
     std::vector<std::filesystem::path> directories; // --plugin-dir
     std::vector<std::filesystem::path> files;       // --plugin
+    std::vector<PluginSource> linked = linked_plugins(); // they stand in for our own directory
     bool scan_directories = true;
     uint32_t wanted_kinds = all_device_kinds;
 };
@@ -27,21 +32,32 @@ class Registry {
 public:
     explicit Registry(const Settings &settings, const RegistryOptions &options = {});
 
+    const Settings &settings() const { return settings_; }
+
     // Where it looked.
     const std::vector<std::filesystem::path> &directories() const { return directories_; }
 
     const std::vector<std::unique_ptr<LoadedPlugin>> &plugins() const { return plugins_; }
 
-    // The better routes come first.
+    // The CPU's variants, then each other family, in the order of their ids.
     const std::vector<Device> &devices() const { return devices_; }
 
-private:
-    void load(const std::filesystem::path &file, const Settings &settings, uint32_t wanted_kinds);
-    void collect_devices();
-    void join_routes();
-    void mark_superseded_plugins();
-    void mark_default_devices();
+    // Has the device compute the known answer, once, and says what is wrong with it, if anything.
+    std::optional<Verdict> verify(const Device &device) const;
 
+    // Does that for all devices but the hidden ones, and leaves out those that fail.
+    void verify_all();
+
+private:
+    void load_plugins();
+    void choose_among_namesakes(size_t given_count);
+    void show_warnings();
+    void collect_devices();
+    void apply_device_order();
+    void judge_routes();
+    LoadedPlugin &plugin_of(const Device &device) const;
+
+    Settings settings_;
     std::vector<std::filesystem::path> directories_;
     std::vector<std::unique_ptr<LoadedPlugin>> plugins_;
     std::vector<Device> devices_;
@@ -53,8 +69,9 @@ private:
 // The kinds of device that the text can name, so that `none` opens no GPU driver.
 uint32_t wanted_kinds(std::string_view device_text);
 
-// The devices to use, in order. The last, and no other, is a CPU device, which takes what the
-// others cannot. Throws if a device that is named cannot be had.
+// The devices to use, in order, each of which has given the known answer. The last, and no other,
+// is a CPU device, which takes what the others cannot. Throws if a device that is named cannot be
+// had.
 std::vector<Device> choose_devices(const Registry &registry, std::string_view device_text);
 
 } // namespace backplane

@@ -2,13 +2,22 @@
 #pragma once
 
 #include <filesystem>
+#include <stdexcept>
+#include <string>
+#include <vector>
 
 namespace backplane {
+
+// The loader's own refusal, as opposed to what a library's constructor may throw.
+class LoaderError : public std::runtime_error {
+public:
+    using std::runtime_error::runtime_error;
+};
 
 // Stays loaded unless it is told to unload: a driver's threads may run until the process ends.
 class SharedLibrary {
 public:
-    // Keeps the library's symbols to itself. Throws with the loader's reason.
+    // Keeps the library's symbols to itself. Throws LoaderError.
     explicit SharedLibrary(const std::filesystem::path &path);
 
     // Null if there is none.
@@ -19,6 +28,12 @@ public:
 private:
     void *handle_;
 };
+
+// The files of all the libraries in this process.
+std::vector<std::string> loaded_libraries();
+
+// Whether an address lies in any of this process's memory.
+bool is_mapped(const void *address);
 
 // The running program, with symbolic links resolved.
 std::filesystem::path executable_path();

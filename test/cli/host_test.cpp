@@ -112,3 +112,50 @@ TEST_CASE("check-plugin fails with a plugin that is wrong or gives no device") {
     CHECK(absent.status == 1);
     CHECK_THAT(absent.err, has_text("the mock has no driver; install one"));
 }
+
+TEST_CASE("check-plugin finds broken rules, and gives a command that repeats each failure") {
+    const auto [fault, name, reason] = GENERATE(table<std::string, std::string, std::string>({
+        {"cut-table", "lifetime registration", "too few"},
+        {"aborts", "lifetime registration", "SIGABRT"},
+        {"overstates-table", "abi table sizes", "bp_plugin.struct_size"},
+        {"ignores-flags", "abi unknown operations, flags and types", "a flag"},
+        {"ignores-strides", "abi longer structs of a later host", "SIGSEGV"},
+        {"crashes-in-shutdown", "lifetime shutdown and exit", "SIGSEGV"},
+        {"hides-errors", "error a weight cannot be read", "does not pass on"},
+    }));
+    const RunResult result =
+        run_host({"check-plugin", mock, "--json", "--filter", name.substr(0, name.find(' ')), "--set",
+                  "mock-plugin.fault=" + fault, "--set", "mock-plugin.name=it's odd"});
+    CHECK(result.status == 1);
+    const json cases = json::parse(result.out)["cases"];
+    const auto found = std::ranges::find(cases, name, [](const json &one) { return one["name"]; });
+    REQUIRE(found != cases.end());
+    CHECK(found->at("status") == "failed");
+    CHECK_THAT(found->at("reason"), has_text(reason));
+
+    const RunResult again = run_program({"sh", "-c", found->at("command")});
+    CHECK(again.status == 1);
+    CHECK_THAT(again.out, has_text(reason) && has_text("0 passed, 1 failed"));
+}
+
+TEST_CASE("check-plugin goes on after a crash, and stops after a hang") {
+    const Words command = {"check-plugin", mock, "--json", "--filter", "matmul f32", "--set"};
+    const json whole = output_of(run_host(joined(command, {"mock-plugin.fault=noisy"})));
+    const json crashed =
+        json::parse(run_host(joined(command, {"mock-plugin.fault=crashes-in-steps"})).out);
+    CHECK(crashed["failed"] == whole["passed"]);
+    CHECK(crashed["cases"].size() == whole["cases"].size());
+
+    const json hung = json::parse(
+        run_host(joined(command, {"mock-plugin.fault=hangs-in-steps", "--set", "plugins.timeout=0.2"}))
+            .out);
+    CHECK(hung["failed"] == 1);
+    CHECK_THAT(hung["cases"].back()["reason"], has_text("no answer"));
+}
+
+TEST_CASE("check-plugin names what a plugin should not export") {
+    const RunResult result =
+        run_host({"check-plugin", build_path("test/lib/mock-twin.so"), "--case", "abi exports"});
+    CHECK(result.status == 1);
+    CHECK_THAT(result.out, has_text("exports 3 more than its entry point"));
+}

@@ -1,4 +1,4 @@
 backplane_add_test(registry
-    SOURCES closed_cards_test.cpp graph_test.cpp registry_test.cpp
-    LIBRARIES backplane_registry
-    DEPENDS mock-plugin no-entry)
+    SOURCES graph_test.cpp probing_test.cpp registry_test.cpp unused_cards_test.cpp
+    LIBRARIES backplane_registry backplane_tiny_model linked-example nlohmann_json::nlohmann_json
+    DEPENDS host cpu-baseline mock-plugin mock-twin no-entry)

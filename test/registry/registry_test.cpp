@@ -1,5 +1,7 @@
 #include "registry.hpp"
 
+#include <future>
+
 #include "discovery.hpp"
 #include "mock_plugins.hpp"
 #include "testing.hpp"
@@ -30,6 +32,14 @@ Names chosen(const Registry &registry, std::string_view text) {
     return ids;
 }
 
+Names ids_of(const Registry &registry) {
+    Names ids;
+    for (const Device &device : registry.devices()) {
+        ids.push_back(device.id);
+    }
+    return ids;
+}
+
 void add_cpus(MockPlugins &mocks) {
     mocks.add("cpu-narrow", BP_KIND_CPU, {{"family", "cpu"}, {"rank", "1"}});
     mocks.add("cpu-wide", BP_KIND_CPU, {{"family", "cpu"}, {"rank", "2"}});
@@ -38,8 +48,8 @@ void add_cpus(MockPlugins &mocks) {
 } // namespace
 
 TEST_CASE("each source of plugin directories replaces the next") {
-    Settings settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", ":/one::/two"}});
-    settings.assign("plugins.path=/setting");
+    Settings settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", ":/one::/two"},
+                                            {"BACKPLANE_PLUGINS_PATH", "/setting"}});
     settings.assign("plugins.extra_path=/extra:/two");
     CHECK(plugin_directories(settings, {"/flag"}) == Paths{"/flag", "/extra", "/two"});
     CHECK(plugin_directories(settings, {}) == Paths{"/one", "/two", "/extra"});
@@ -61,7 +71,7 @@ TEST_CASE("every shared object counts, and counts once") {
           Paths{directory / "libA é.so", directory / "b.so"});
 }
 
-TEST_CASE("every file that gives no device gets a reason and a hint") {
+TEST_CASE("every plugin that gives no device gets a reason and a hint") {
     MockPlugins mocks;
     mocks.add("good", BP_KIND_GPU);
     mocks.add("idle", BP_KIND_GPU, {{"devices", "0"}});
@@ -70,10 +80,6 @@ TEST_CASE("every file that gives no device gets a reason and a hint") {
          {"declines", "next-major", "cut-table", "no-submit", "no-description"}) {
         mocks.add(fault, BP_KIND_GPU, {{"fault", fault}});
     }
-    write_file(mocks.directory / "empty.so", "");
-    write_file(mocks.directory / "text.so", std::string(4096, 'x'));
-    fs::create_directory(mocks.directory / "folder.so");
-    fs::copy(build_path("test/lib/no-entry.so"), mocks.directory.path());
     const Registry registry = mocks.open();
 
     const std::tuple<const char *, const char *, const char *> expected[] = {
@@ -84,10 +90,6 @@ TEST_CASE("every file that gives no device gets a reason and a hint") {
         {"cut-table", "invalid", "too few"},
         {"no-submit", "invalid", "`submit`"},
         {"no-description", "invalid", "description"},
-        {"empty", "invalid", "cannot be loaded"},
-        {"text", "invalid", "cannot be loaded"},
-        {"folder", "invalid", "no file"},
-        {"no-entry", "invalid", "backplane_plugin_reg"},
     };
     for (const auto &[file, status, reason] : expected) {
         INFO(file);
@@ -206,4 +208,72 @@ TEST_CASE("a device that cannot be had is an error that says why") {
     CHECK_THROWS_WITH(chosen(mocks.open(), "card0"), has_text("no driver; install one"));
     CHECK_THROWS_WITH(chosen(mocks.open(), "tpu0"),
                       has_text("tpu0") && has_text("cpu0 (cpu-wide)"));
+}
+
+TEST_CASE("devices are listed by family, the CPU's first") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("cpu-widest", BP_KIND_CPU, {{"family", "cpu"}, {"rank", "150"}});
+    mocks.add("generic", BP_KIND_GPU, {{"rank", "100"}});
+    mocks.add("native", BP_KIND_GPU, {{"rank", "200"}, {"devices", "2"}});
+    CHECK(ids_of(mocks.open()) == Names{"cpu0", "cpu1", "cpu2", "native0", "native1", "generic0"});
+}
+
+TEST_CASE("devices.order picks routes and their order, and skips what the machine lacks") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.add("generic", BP_KIND_GPU, {{"uuid", "7"}, {"rank", "100"}});
+    mocks.add("native", BP_KIND_GPU, {{"uuid", "7"}, {"rank", "200"}});
+    mocks.add("other", BP_KIND_GPU, {{"devices", "2"}});
+    CHECK(chosen(mocks.open(), "") == Names{"native0", "other0", "other1", "cpu0"});
+
+    mocks.set("devices.order", "absent0,OTHER1,generic,cpu-narrow");
+    const Registry registry = mocks.open();
+    CHECK(chosen(registry, "") == Names{"other1", "generic0", "other0", "cpu1"});
+    CHECK(chosen(registry, "other0,native0") == Names{"other0", "native0", "cpu1"});
+    CHECK_THAT(verdict_of(registry, "native").reason, has_text("devices.order"));
+}
+
+TEST_CASE("the next route takes the place of one that computes wrongly") {
+    MockPlugins mocks;
+    add_cpus(mocks);
+    mocks.set("cpu-wide.fault", "gives-nan");
+    mocks.add("generic", BP_KIND_GPU, {{"uuid", "7"}, {"rank", "100"}});
+    mocks.add("native", BP_KIND_GPU, {{"uuid", "7"}, {"rank", "200"}, {"fault", "gives-nan"}});
+    Registry registry = mocks.open();
+    CHECK(chosen(registry, "") == Names{"generic0", "cpu1"});
+    CHECK(chosen(registry, "gpu") == Names{"generic0", "cpu1"});
+
+    registry.verify_all();
+    CHECK(ids_of(registry) == Names{"cpu1", "generic0"});
+    CHECK(verdict_of(registry, "generic").status == PluginStatus::active);
+}
+
+TEST_CASE("of builds with one name, a given one wins, then the most devices, then the rank") {
+    MockPlugins mocks;
+    mocks.add("card.1", BP_KIND_GPU, {{"name", "card"}, {"rank", "1"}});
+    mocks.add("card.2", BP_KIND_GPU, {{"name", "card"}, {"rank", "2"}});
+    CHECK_THAT(verdict_of(mocks.open(), "card.1").reason, has_text("ranks higher"));
+    mocks.set("card.1.devices", "2");
+    CHECK_THAT(verdict_of(mocks.open(), "card.2").reason, has_text("serves more devices"));
+
+    const Registry registry(mocks.settings, {.directories = {mocks.directory.path()},
+                                             .files = {mocks.directory / "card.2.so"}});
+    CHECK_THAT(verdict_of(registry, "card.1").reason, has_text("came first"));
+}
+
+extern "C" bp_plugin_reg_fn example_reg;
+
+TEST_CASE("threads may make registries at once, of files and of entry points that are linked in") {
+    const auto choose = [] {
+        return chosen(Registry(Settings(), {.files = {plugin_path("cpu-baseline")},
+                                            .linked = {{"example", example_reg}},
+                                            .scan_directories = false}),
+                      "");
+    };
+    std::vector<std::future<Names>> results(4);
+    std::ranges::generate(results, [&] { return std::async(std::launch::async, choose); });
+    for (std::future<Names> &result : results) {
+        CHECK(result.get() == Names{"example0", "cpu0"});
+    }
 }

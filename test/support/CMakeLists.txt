@@ -6,19 +6,23 @@ set_source_files_properties(test_files.cpp PROPERTIES COMPILE_DEFINITIONS
 backplane_add_library(tiny_model tiny_model.cpp)
 target_link_libraries(backplane_tiny_model PUBLIC backplane_loader)
 
-set(example_source "${PROJECT_SOURCE_DIR}/plugin-api/example/example.c")
-backplane_add_plugin(mock-plugin mock_plugin.cpp "${example_source}")
-target_link_libraries(mock-plugin PRIVATE ${CMAKE_DL_LIBS})
-set_source_files_properties("${example_source}" PROPERTIES
-    COMPILE_DEFINITIONS BP_PLUGIN_ENTRY_NAME=example_reg)
+# The example plugin, with its entry point under another name.
+add_library(linked-example OBJECT "${PROJECT_SOURCE_DIR}/plugin-api/example/example.c")
+target_link_libraries(linked-example PUBLIC Backplane::plugin_api)
+target_compile_definitions(linked-example PRIVATE BP_PLUGIN_ENTRY_NAME=example_reg)
 
-# The same, with no function of the name that the host looks for.
-backplane_add_plugin(no-entry "${example_source}")
+backplane_add_plugin(no-entry $<TARGET_OBJECTS:linked-example>)
+backplane_add_plugin(mock-plugin mock_plugin.cpp)
+target_link_libraries(mock-plugin PRIVATE linked-example ${CMAKE_DL_LIBS})
+
+add_library(mock-twin MODULE mock_plugin_twin.c)
+target_link_libraries(mock-twin PRIVATE linked-example)
+set_target_properties(mock-twin PROPERTIES PREFIX "")
 
 backplane_add_plugin(mock-gpu mock_gpu.cpp)
 target_link_libraries(mock-gpu PRIVATE ${CMAKE_DL_LIBS})
 target_compile_definitions(mock-gpu PRIVATE CPU_BASELINE_PATH="$<TARGET_FILE:cpu-baseline>")
 add_dependencies(mock-gpu cpu-baseline)
 
-set_target_properties(mock-plugin no-entry mock-gpu PROPERTIES
+set_target_properties(mock-plugin mock-twin no-entry mock-gpu PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")

@@ -2,10 +2,23 @@
 // under that name what it should claim to be and what it should get wrong:
 //
 //     NAME.name, NAME.kind, NAME.rank, NAME.family, NAME.uuid, NAME.pci, NAME.devices, NAME.fault
+//     NAME.hosts     names one device for each of its entries, which commas separate
+//     NAME.journal   a file that gets a line at each call of the entry point, with the process's id
+//     NAME.delay     milliseconds that such a call takes
+//
+// Constructors and destructors get no settings, so their faults go by the name itself.
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
 #include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -23,6 +36,7 @@ struct Mock {
     std::vector<bp_device> devices;
     std::vector<const bp_device *> device_pointers;
     std::vector<uint32_t> output_widths; // of the last graph compiled
+    int steps = 0;                       // of that graph
 
     struct {
         bp_plugin known;
@@ -30,9 +44,104 @@ struct Mock {
     } table{};
 } mock;
 
+std::filesystem::path own_path() {
+    Dl_info self;
+    dladdr(&mock, &self);
+    return self.dli_fname;
+}
+
+// Sanitizers would otherwise turn the signal into an exit status.
+void die_of(int signal) {
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+}
+
+void hang() {
+    while (true) {
+        pause();
+    }
+}
+
+void make_noise() {
+    std::puts("noise through the C library");
+    std::ignore = write(STDOUT_FILENO, "noise from a system call\n", 25);
+}
+
+struct Lifetime {
+    Lifetime() {
+        if (name == "constructor-crashes") {
+            die_of(SIGSEGV);
+        } else if (name == "constructor-throws") {
+            throw std::runtime_error("too early");
+        } else if (name == "leaves-marker") {
+            std::ofstream(own_path().replace_extension("marker")) << "it ran";
+        } else if (name == "noisy") {
+            make_noise();
+        }
+    }
+
+    ~Lifetime() {
+        if (name == "destructor-crashes") {
+            die_of(SIGSEGV);
+        } else if (name == "noisy") {
+            make_noise();
+        }
+    }
+
+    std::string name = own_path().stem();
+} const lifetime;
+
 const char *setting(const char *key, const char *otherwise) {
     const char *value = mock.host->setting(mock.host, (mock.name + "." + key).c_str());
     return value ? value : otherwise;
+}
+
+// Returns how many lines the journal then has.
+ptrdiff_t write_journal() {
+    const char *path = setting("journal", "/dev/null");
+    std::ofstream(path, std::ios::app) << getpid() << '\n';
+    std::ifstream journal(path);
+    return std::count(std::istreambuf_iterator<char>(journal), {}, '\n');
+}
+
+void misbehave_in_entry() {
+    const ptrdiff_t call = write_journal();
+    usleep(1000 * std::stoul(setting("delay", "0")));
+    if (mock.fault == "aborts") {
+        std::fputs("the firmware is too old\n", stderr);
+        std::abort();
+    } else if (mock.fault == "throws") {
+        throw std::runtime_error("no such register");
+    } else if (mock.fault == "exits") {
+        std::exit(0);
+    } else if (mock.fault == "hangs" || (mock.fault == "hangs-later" && call > 1)) {
+        hang();
+    } else if (mock.fault == "forks-and-hangs") {
+        if (fork() == 0) {
+            write_journal();
+        }
+        hang();
+    } else if (mock.fault == "illegal-instruction") {
+        std::signal(SIGILL, SIG_DFL);
+#ifdef __x86_64__
+        __builtin_trap();
+#endif
+        die_of(SIGILL);
+    } else if (mock.fault == "noisy") {
+        make_noise();
+    }
+}
+
+bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node) {
+    bp_node seen = *node;
+    seen.flags = mock.fault == "ignores-flags" ? 0 : seen.flags;
+    return mock.example->supports(device, graph, &seen);
+}
+
+bp_status create_weight(bp_session *session, const bp_weight_info *info,
+                        const bp_weight_source *source, bp_weight **weight, bp_error *error) {
+    const bp_status status = mock.example->create_weight(session, info, source, weight, error);
+    return status != BP_OK && mock.fault == "hides-errors" ? bp_fail(error, status, "") : status;
 }
 
 bp_status compile(bp_session *session, const bp_graph *graph, bp_weight *const *weights,
@@ -40,6 +149,10 @@ bp_status compile(bp_session *session, const bp_graph *graph, bp_weight *const *
     if (mock.fault == "refuses-to-compile") {
         return bp_fail(error, BP_UNSUPPORTED, "this graph is too odd");
     }
+    if (mock.fault == "ignores-strides" && graph->values.stride != sizeof(bp_value)) {
+        die_of(SIGSEGV);
+    }
+    mock.steps = 0;
     mock.output_widths.clear();
     for (uint32_t port = 0; port < graph->outputs.count; ++port) {
         const uint32_t value = *static_cast<const uint32_t *>(bp_element(&graph->outputs, port));
@@ -49,8 +162,15 @@ bp_status compile(bp_session *session, const bp_graph *graph, bp_weight *const *
 }
 
 bp_status submit(bp_program *program, const bp_step *step, bp_error *error) {
-    if (mock.fault == "fails-steps") {
+    if (mock.fault == "fails-steps" && ++mock.steps > 2) { // the known answer takes two
         return bp_fail(error, BP_FAILED, "the device fell off the bus");
+    }
+    if (mock.fault == "crashes-in-steps") {
+        die_of(SIGSEGV);
+    } else if (mock.fault == "hangs-in-steps") {
+        hang();
+    } else if (mock.fault == "noisy") {
+        make_noise();
     }
     const bp_status status = mock.example->submit(program, step, error);
     float *output = step->outputs[0];
@@ -69,8 +189,18 @@ bp_status submit(bp_program *program, const bp_step *step, bp_error *error) {
     return status;
 }
 
+void shutdown() {
+    mock.host->log(mock.host, BP_LOG_DEBUG, "shut down");
+    if (mock.fault == "crashes-in-shutdown") {
+        die_of(SIGSEGV);
+    }
+}
+
 void make_devices() {
-    mock.devices.assign(std::stoul(setting("devices", "1")),
+    const std::string hosts = setting("hosts", "");
+    const size_t count = hosts.empty() ? std::stoul(setting("devices", "1"))
+                                       : std::ranges::count(hosts, ',') + 1;
+    mock.devices.assign(count,
                         {.struct_size = sizeof(bp_device),
                          .kind = static_cast<uint32_t>(std::stoul(setting("kind", "16"))),
                          .family = setting("family", mock.name.c_str()),
@@ -86,8 +216,8 @@ void make_devices() {
 void spoil(bp_plugin &table) {
     if (mock.fault == "next-major") {
         ++table.abi_major;
-    } else if (mock.fault == "long-table") {
-        ++table.abi_minor;
+    } else if (mock.fault == "long-table" || mock.fault == "overstates-table") {
+        table.abi_minor += mock.fault == "long-table" ? 1 : 0;
         table.struct_size = sizeof mock.table;
     } else if (mock.fault == "short-table") {
         table.struct_size = offsetof(bp_plugin, wait);
@@ -95,16 +225,22 @@ void spoil(bp_plugin &table) {
         table.struct_size = offsetof(bp_plugin, compile);
     } else if (mock.fault == "no-submit") {
         table.submit = nullptr;
+    } else if (mock.fault == "garbage-table") {
+        std::memset(&table, 0xa5, sizeof table);
+    } else if (mock.fault == "garbage-pointer") {
+        std::memset(&table.compile, 0xa5, sizeof table.compile);
     }
 }
 
 } // namespace
 
 BP_PLUGIN_ENTRY(host) {
-    Dl_info self;
-    dladdr(&mock, &self);
-    mock = {.host = host, .name = std::filesystem::path(self.dli_fname).stem().string()};
+    mock = {.host = host, .name = lifetime.name};
     mock.fault = setting("fault", "");
+    misbehave_in_entry();
+    if (mock.fault == "silent-null") {
+        return nullptr;
+    }
 
     host->explain(host, "the mock has no driver", "install one");
     if (mock.fault == "declines") {
@@ -119,9 +255,11 @@ BP_PLUGIN_ENTRY(host) {
     table.name = setting("name", mock.name.c_str());
     table.device_count = mock.devices.size();
     table.devices = mock.device_pointers.data();
+    table.supports = supports;
+    table.create_weight = create_weight;
     table.compile = compile;
     table.submit = submit;
-    table.shutdown = [] { mock.host->log(mock.host, BP_LOG_DEBUG, "shut down"); };
+    table.shutdown = shutdown;
     spoil(table);
     return &table;
 }

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "registry.hpp"
 #include "test_files.hpp"
@@ -14,10 +15,15 @@ struct MockPlugins {
              const std::map<std::string, std::string> &claims = {}) {
         std::filesystem::copy_file(build_path("test/lib/mock-plugin.so"),
                                    directory / (name + ".so"));
-        settings.assign(name + ".kind=" + std::to_string(kind));
+        set(name + ".kind", std::to_string(kind));
         for (const auto &[key, value] : claims) {
-            settings.assign(name + "." + key + "=" + value);
+            set(name + "." + key, value);
         }
+    }
+
+    void set(const std::string &key, const std::string &value) {
+        settings.assign(key + "=" + value);
+        flags.insert(flags.end(), {"--set", key + "=" + value});
     }
 
     Registry open(uint32_t kinds = all_device_kinds) const {
@@ -26,6 +32,7 @@ struct MockPlugins {
 
     TemporaryDirectory directory;
     Settings settings;
+    std::vector<std::string> flags = {"--plugin-dir", directory.path()}; // the same, for `host`
 };
 
 } // namespace backplane::test

@@ -29,8 +29,7 @@ struct MockMachine {
 
     RunResult host(const Words &arguments) const {
         std::filesystem::remove(log);
-        return run_host_with({plugin_path("cpu-baseline"), plugin_path("cuda")}, arguments,
-                             {.environment = environment});
+        return run_host_with(plugins, arguments, {.environment = environment});
     }
 
     // Later flags override these. The mock's every token is "a".
@@ -55,12 +54,14 @@ struct MockMachine {
         return found;
     }
 
+    Words plugins = {plugin_path("cpu-baseline"), plugin_path("cuda")};
     TemporaryDirectory directory;
     std::filesystem::path model = directory / "model.gguf";
     std::filesystem::path log = directory / "driver.log";
     std::map<std::string, std::string> environment = {
         {"LD_LIBRARY_PATH", mock_driver.parent_path()},
         {"BACKPLANE_CUDA_SEARCH_PATH", directory / "nowhere"},
+        {"BACKPLANE_PLUGINS_VERIFY", "false"}, // the mock computes nothing
         {"MOCK_CUDA_LOG", log}};
 };
 

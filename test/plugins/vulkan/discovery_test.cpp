@@ -12,6 +12,7 @@ struct MockDriver : VulkanMachine {
         write_manifest(false);
         use_drivers(manifest);
         environment["MOCK_VULKAN_LOG"] = log;
+        environment["BACKPLANE_PLUGINS_VERIFY"] = "false"; // the mock computes nothing
         install("A card=0");
     }
 
@@ -173,6 +174,14 @@ TEST_CASE_METHOD(MockDriver, "a failure halfway through set-up is explained, and
     CHECK(result.out.empty());
     CHECK_THAT(result.err, has_text("error: vulkan0 (vulkan) cannot open a session") &&
                                has_text(message) && has_text("--device"));
+    check_nothing_is_left();
+}
+
+TEST_CASE_METHOD(MockDriver, "a card that cannot give the known answer leaves the run to the CPU") {
+    SKIP_WITHOUT_LOADER();
+    const RunResult result = run({"--set", "plugins.verify=true"});
+    CHECK(output_of(result)["devices"] == json{"cpu0"});
+    CHECK_THAT(result.err, has_text("vulkan0 (vulkan) is refused") && has_text("out of memory"));
     check_nothing_is_left();
 }
 

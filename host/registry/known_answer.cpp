@@ -1,0 +1,156 @@
+#include "known_answer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+
+#include <fmt/core.h>
+
+#include "backplane/decode.h"
+#include "backplane/helpers.h"
+
+namespace backplane {
+namespace {
+
+constexpr uint32_t columns = 256;
+constexpr uint32_t rows = 32;
+
+// In all of these, the exponent of every float lies in a byte of odd offset.
+constexpr bp_type float_types[] = {BP_TYPE_F16, BP_TYPE_F32, BP_TYPE_BF16};
+constexpr bp_type quantized_types[] = {BP_TYPE_Q8_0, BP_TYPE_Q4_0, BP_TYPE_Q4_K, BP_TYPE_Q6_K,
+                                       BP_TYPE_Q5_K, BP_TYPE_Q4_1, BP_TYPE_Q5_0, BP_TYPE_Q5_1};
+
+bool is_quantized(bp_type type) {
+    return bp_traits(type).block_length > 1;
+}
+
+Graph product_graph(bp_type type) {
+    GraphBuilder builder({.max_tokens = KnownProduct::most_tokens});
+    const WeightId matrix = builder.weight("the known answer's matrix", {type, columns, rows, 1});
+    builder.output(builder.matmul(builder.input(columns), matrix));
+    return builder.finish();
+}
+
+// Random, but for the exponents, which keep the weights near 1.
+std::vector<std::byte> random_blocks(const bp_weight_info &info, std::minstd_rand &random) {
+    const uint32_t exponent = is_quantized(info.type) ? 0x20 : 0x3c;
+    std::vector<std::byte> bytes(bp_weight_bytes(&info));
+    for (size_t i = 0; i < bytes.size(); ++i) {
+        const uint32_t bits = random() >> 8;
+        bytes[i] = static_cast<std::byte>(i % 2 == 0 ? bits : exponent | (bits & 0x83));
+    }
+    return bytes;
+}
+
+} // namespace
+
+KnownProduct::KnownProduct(bp_type type)
+    : graph_(product_graph(type)), inputs_(size_t{most_tokens} * columns) {
+    std::minstd_rand random;
+    blocks_ = random_blocks(graph_.weights[0], random);
+
+    // Rounding to 8 bits in blocks, or to 16 bits, leaves these as they are.
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+        inputs_[i] = (i % 32 == 0 ? 127 : static_cast<float>(random() % 255) - 127) / 128;
+    }
+}
+
+std::vector<KnownProduct> KnownProduct::supported_by(const Device &device) {
+    std::vector<KnownProduct> products;
+    for (const std::span<const bp_type> types :
+         std::initializer_list<std::span<const bp_type>>{float_types, quantized_types}) {
+        const auto type = std::ranges::find_if(types, [&](bp_type candidate) {
+            const Graph graph = product_graph(candidate);
+            return device.supports(graph.view(), graph.nodes[0]);
+        });
+        if (type != types.end()) {
+            products.emplace_back(*type);
+        }
+    }
+    return products;
+}
+
+WeightSource KnownProduct::source() const {
+    const auto read = [this](uint64_t offset, std::span<std::byte> destination) {
+        std::copy_n(blocks_.data() + offset, destination.size(), destination.data());
+    };
+    return {graph_.weight_names[0], read, blocks_.data()};
+}
+
+Program KnownProduct::compile(const Session &session, const Weight &weight) const {
+    bp_weight *const weights[] = {weight.handle()};
+    return {session, graph_.view(), weights, {}};
+}
+
+KnownProduct::Question::Question(const KnownProduct &product, uint32_t token_count)
+    : zeros(token_count), positions(token_count), answer(size_t{token_count} * rows, NAN),
+      input(product.inputs_.data()), output(answer.data()),
+      step{.struct_size = sizeof(bp_step),
+           .token_count = token_count,
+           .sequence_count = 1,
+           .page_stride = 1,
+           .tokens = reinterpret_cast<const int32_t *>(zeros.data()),
+           .positions = positions.data(),
+           .sequences = zeros.data(),
+           .selected = zeros.data(),
+           .page_tables = zeros.data(),
+           .inputs = &input,
+           .output_rows = &step.token_count,
+           .outputs = &output} {
+    std::iota(positions.begin(), positions.end(), 0);
+}
+
+void KnownProduct::judge(const Question &question) const {
+    const double tolerance =
+        is_quantized(type()) ? BP_TOLERANCE_QUANTIZED_MATMUL : BP_TOLERANCE_FLOAT_MATMUL;
+    std::vector<float> matrix(size_t{rows} * columns);
+    bp_decode(type(), blocks_.data(), matrix.size(), matrix.data());
+
+    for (size_t token = 0; token < question.step.token_count; ++token) {
+        const float *x = &inputs_[token * columns];
+        double errors = 0;
+        double squares = 0;
+        for (size_t row = 0; row < rows; ++row) {
+            const double exact = std::inner_product(x, x + columns, &matrix[row * columns], 0.0);
+            errors += std::pow(question.answer[token * rows + row] - exact, 2);
+            squares += exact * exact;
+        }
+        if (const double error = std::sqrt(errors / squares); !(error <= tolerance)) {
+            throw std::runtime_error(fmt::format(
+                "its product of a matrix of {} with {} token{} is wrong: the error is {:.2g}, and "
+                "the tolerance {:g}",
+                bp_traits(type()).name, question.step.token_count,
+                question.step.token_count == 1 ? "" : "s", error, tolerance));
+        }
+    }
+}
+
+void KnownProduct::ask(Program &program, uint32_t token_count) const {
+    const Question question(*this, token_count);
+    program.submit(question.step);
+    program.wait();
+    judge(question);
+}
+
+std::optional<std::string> known_answer_failure(const Device &device) {
+    try {
+        const std::vector<KnownProduct> products = KnownProduct::supported_by(device);
+        const Session session(device, 1);
+        for (const KnownProduct &product : products) {
+            const Weight weight = product.load(session);
+            Program program = product.compile(session, weight);
+            product.ask(program, 1);
+            product.ask(program, KnownProduct::most_tokens);
+        }
+        return std::nullopt;
+    } catch (const DeviceError &error) {
+        return error.status() == BP_UNSUPPORTED ? std::nullopt
+                                                : std::optional<std::string>(error.what());
+    } catch (const std::runtime_error &error) {
+        return error.what();
+    }
+}
+
+} // namespace backplane

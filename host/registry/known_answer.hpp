@@ -1,0 +1,60 @@
+// A small product whose answer is known: some drivers run the kernels and return nonsense.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "graph.hpp"
+#include "session.hpp"
+
+namespace backplane {
+
+// One matmul, with its data. It must outlive what is loaded from it.
+class KnownProduct {
+public:
+    static constexpr uint32_t most_tokens = 40; // enough for the kernels of prompts
+
+    explicit KnownProduct(bp_type type);
+
+    // Of the first float type, and of the first quantized one, that the device supports.
+    static std::vector<KnownProduct> supported_by(const Device &device);
+
+    const Graph &graph() const { return graph_; }
+    WeightSource source() const;
+    Weight load(const Session &session) const { return {session, graph_.weights[0], source()}; }
+    Program compile(const Session &session, const Weight &weight) const;
+
+    // A step and the room for its result. It must outlive the step.
+    struct Question {
+        Question(const KnownProduct &product, uint32_t token_count);
+        Question(const Question &) = delete;
+        Question &operator=(const Question &) = delete;
+
+        std::vector<uint32_t> zeros;
+        std::vector<uint32_t> positions;
+        std::vector<float> answer;
+        const float *input;
+        float *output;
+        bp_step step;
+    };
+
+    // Throws std::runtime_error if the answer is wrong.
+    void judge(const Question &question) const;
+
+    // Submits, waits and judges.
+    void ask(Program &program, uint32_t token_count) const;
+
+private:
+    bp_type type() const { return graph_.weights[0].type; }
+
+    Graph graph_;
+    std::vector<std::byte> blocks_;
+    std::vector<float> inputs_; // [most_tokens][columns]
+};
+
+// What went wrong, if anything. A device that can compute no such product has nothing to fail.
+std::optional<std::string> known_answer_failure(const Device &device);
+
+} // namespace backplane

@@ -1,0 +1,136 @@
+#include "plugin_table.hpp"
+
+#include <cstdint>
+#include <string>
+
+#include <fmt/core.h>
+
+#include "backplane/helpers.h"
+#include "shared_library.hpp"
+
+namespace backplane {
+namespace {
+
+// Far above what any version will need, and far below what random bytes give.
+constexpr uint32_t largest_struct = 16384;
+constexpr uint32_t longest_list = 4096;
+
+struct Pointer {
+    template <typename Target>
+    Pointer(const char *field, Target *target, bool must_be_set)
+        : name(field), address(reinterpret_cast<const void *>(target)), is_required(must_be_set) {}
+
+    const char *name;
+    const void *address;
+    bool is_required;
+};
+
+// Completes "its table ...", or is empty.
+std::string flaw_among(std::initializer_list<Pointer> pointers) {
+    for (const auto &[name, address, is_required] : pointers) {
+        if (!address && is_required) {
+            return fmt::format("lacks `{}`", name);
+        }
+        if (address && !is_mapped(address)) {
+            return fmt::format("has garbage in `{}`", name);
+        }
+    }
+    return "";
+}
+
+template <typename Struct>
+bool is_readable(const Struct *address) {
+    return reinterpret_cast<uintptr_t>(address) % alignof(Struct) == 0 && is_mapped(address);
+}
+
+std::string flaw_of_table(const bp_plugin &table) {
+    const bool has_devices = table.device_count > 0;
+    const bool has_caches = has_devices && table.create_cache;
+    if (table.device_count > longest_list) {
+        return fmt::format("is garbage: it counts {} devices", table.device_count);
+    }
+    return flaw_among({
+        {"name", table.name, has_devices},
+        {"version", table.version, false},
+        {"devices", has_devices ? table.devices : nullptr, has_devices},
+        {"supports", table.supports, has_devices},
+        {"estimate", table.estimate, false},
+        {"open_session", table.open_session, has_devices},
+        {"close_session", table.close_session, has_devices},
+        {"create_weight", table.create_weight, has_devices},
+        {"destroy_weight", table.destroy_weight, has_devices},
+        {"create_cache", table.create_cache, false},
+        {"destroy_cache", table.destroy_cache, has_caches},
+        {"copy_page", table.copy_page, has_caches},
+        {"compile", table.compile, has_devices},
+        {"destroy_program", table.destroy_program, has_devices},
+        {"submit", table.submit, has_devices},
+        {"wait", table.wait, false},
+        {"extension", table.extension, false},
+        {"shutdown", table.shutdown, false},
+    });
+}
+
+std::string flaw_of_device(const bp_device *offered) {
+    if (!is_readable(offered) || offered->struct_size > largest_struct) {
+        return "is garbage";
+    }
+    const bp_device device = at_our_size(*offered);
+    const bp_array &properties = device.properties;
+    std::string flaw = flaw_among({
+        {"family", device.family, true},
+        {"description", device.description, true},
+        {"driver_version", device.driver_version, false},
+        {"pci_address", device.pci_address, false},
+        {"properties", properties.count > 0 ? properties.data : nullptr, properties.count > 0},
+    });
+    for (uint32_t i = 0; i < properties.count && flaw.empty(); ++i) {
+        const auto *property = static_cast<const bp_property *>(bp_element(&properties, i));
+        if (i == longest_list || properties.stride < sizeof *property || !is_readable(property)) {
+            return "has garbage in `properties`";
+        }
+        flaw = flaw_among(
+            {{"properties", property->key, false}, {"properties", property->value, false}});
+    }
+    return flaw;
+}
+
+Verdict malformed(std::string reason) {
+    return {PluginStatus::invalid, std::move(reason), "report this to the plugin's author"};
+}
+
+} // namespace
+
+std::optional<Verdict> defect_of(const bp_plugin *offered) {
+    if (!is_readable(offered)) {
+        return malformed("its table is garbage: the entry point returned a bad address");
+    }
+    if (offered->struct_size > largest_struct || !BP_HAS_FIELD(bp_plugin, offered, abi_minor)) {
+        return malformed(
+            fmt::format("its table is garbage: it claims {} bytes", offered->struct_size));
+    }
+    if (offered->abi_major != BP_ABI_MAJOR) {
+        return Verdict{PluginStatus::incompatible,
+                       fmt::format("it was built for ABI {}.{}, and this host has ABI {}.{}",
+                                   offered->abi_major, offered->abi_minor, BP_ABI_MAJOR,
+                                   BP_ABI_MINOR),
+                       fmt::format("install a build of it for ABI {}", BP_ABI_MAJOR)};
+    }
+    if (!BP_HAS_FIELD(bp_plugin, offered, submit)) {
+        return malformed(fmt::format(
+            "its table has {} bytes, too few for the functions that every plugin needs",
+            offered->struct_size));
+    }
+    const bp_plugin table = at_our_size(*offered);
+    if (const std::string flaw = flaw_of_table(table); !flaw.empty()) {
+        return malformed("its table " + flaw);
+    }
+    for (uint32_t i = 0; i < table.device_count; ++i) {
+        if (const std::string flaw = flaw_of_device(table.devices[i]); !flaw.empty()) {
+            return malformed(fmt::format("its device {} {}", i, flaw));
+        }
+    }
+    return std::nullopt;
+}
+
+} // namespace backplane

@@ -1,0 +1,160 @@
+#include "unused_cards.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+
+#include <fmt/core.h>
+
+#include "hidden_cards.hpp"
+#include "kernel_cards.hpp"
+#include "words.hpp"
+
+namespace backplane {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Advice alone: nothing that the host does depends on these names.
+struct Maker {
+    uint32_t vendor_id;
+    const char *name;
+    const char *plugin;
+    const char *kernel_driver;
+    const char *needs; // besides the plugin
+};
+
+constexpr const char *mesa = "a Vulkan driver (on Debian, mesa-vulkan-drivers)";
+constexpr Maker nvidia = {0x10de, "NVIDIA", "cuda", "NVIDIA's driver", "NVIDIA's driver"};
+constexpr Maker makers[] = {nvidia,
+                            {0x1002, "AMD", "vulkan", "the module amdgpu and its firmware", mesa},
+                            {0x8086, "Intel", "vulkan", "the module i915 or xe", mesa}};
+
+// Servers and virtual machines have display adapters of other makers, which compute nothing.
+const Maker *maker_of(const KernelCard &card) {
+    const Maker *maker = std::ranges::find(makers, card.vendor_id, &Maker::vendor_id);
+    return maker == std::end(makers) ? nullptr : maker;
+}
+
+// A driver need not tell a card's address. Then its device may be any card of the same maker.
+bool is_reached(const KernelCard &card, const std::vector<Device> &devices) {
+    return std::ranges::any_of(devices, [&](const Device &device) {
+        if (device.info.pci_address) {
+            return lower_case(device.info.pci_address) == card.address;
+        }
+        const std::string vendor = property_of(device, "vendor_id");
+        return device.is_gpu() && (vendor.empty() || card.vendor_id == 0 ||
+                                   vendor == fmt::format("{:#06x}", card.vendor_id));
+    });
+}
+
+struct Advice {
+    std::string reason;
+    std::string hint;
+    bool is_deliberate = false;
+};
+
+std::optional<Advice> about_kernel_driver(const KernelCard &card, const Maker &maker) {
+    if (card.kernel_driver.empty()) {
+        return Advice{"no kernel driver is bound to it",
+                      fmt::format("install {}, and reboot", maker.kernel_driver)};
+    }
+    if (card.kernel_driver == "vfio-pci" || card.kernel_driver == "pci-stub") {
+        return Advice{"it is set aside for virtual machines",
+                      fmt::format("to use it here, bind {} to it", maker.kernel_driver), true};
+    }
+    if (card.kernel_driver == "nouveau") {
+        return Advice{"its kernel driver is nouveau, which cannot run CUDA",
+                      "install NVIDIA's driver and reboot; or use the plugin vulkan with NVK, "
+                      "from Mesa 24.1 or later"};
+    }
+    return std::nullopt;
+}
+
+std::optional<Advice> about_node(const fs::path &node) {
+    const std::error_code error = node.empty() ? std::error_code() : access_error(node);
+    if (error == std::errc::permission_denied) {
+        return Advice{fmt::format("this user may not open {}", node.string()),
+                      "join the group that owns it, usually `render` or `video`, and log in again"};
+    }
+    if (error) {
+        return Advice{fmt::format("{} cannot be opened ({})", node.string(), error.message()),
+                      "to use the card in a container or sandbox, pass that file in", true};
+    }
+    return std::nullopt;
+}
+
+// Of several builds, one that has devices says the most.
+const LoadedPlugin *plugin_called(std::string_view name, const Registry &registry) {
+    const LoadedPlugin *found = nullptr;
+    for (const auto &plugin : registry.plugins()) {
+        if (plugin->name() == name && (!found || !plugin->devices().empty())) {
+            found = plugin.get();
+        }
+    }
+    return found;
+}
+
+Advice diagnose(const KernelCard &card, const Maker &maker, const Registry &registry,
+                const fs::path &root) {
+    if (const auto advice = about_kernel_driver(card, maker)) {
+        return *advice;
+    }
+    const bool is_nvidia = maker.vendor_id == nvidia.vendor_id;
+    if (is_nvidia && std::getenv(hiding_variable)) {
+        return {fmt::format("{} is set, and may hide it", hiding_variable),
+                "to use the card, add it to that list", true};
+    }
+    const auto closed = about_node(is_nvidia ? root / "dev/nvidiactl" : card.render_node);
+    const LoadedPlugin *plugin = plugin_called(maker.plugin, registry);
+    if (!plugin) {
+        return {"no plugin for it is installed",
+                fmt::format("install the plugin {0} ({0}.so), which needs {1}", maker.plugin,
+                            maker.needs),
+                closed && closed->is_deliberate};
+    }
+    const Verdict &verdict = plugin->verdict();
+    if (closed && verdict.status != PluginStatus::disabled) {
+        return *closed;
+    }
+    if (!plugin->devices().empty()) {
+        return {fmt::format("the plugin {} has devices, but not this one", maker.plugin),
+                fmt::format("install or update {}, and check that this job or container was given "
+                            "the card",
+                            maker.needs)};
+    }
+    return {fmt::format("the plugin {} has the status {}", maker.plugin,
+                        status_name(verdict.status)),
+            verdict.hint, verdict.status == PluginStatus::disabled};
+}
+
+} // namespace
+
+std::string UnusedCard::text() const {
+    return fmt::format("the {} at {} is not used: {}; {}", description, address, reason, hint);
+}
+
+std::vector<UnusedCard> unused_cards(const Registry &registry) {
+    const std::string given_root = registry.settings().variable("BACKPLANE_SYSROOT");
+    const fs::path root = given_root.empty() ? "/" : given_root;
+
+    std::vector<UnusedCard> cards;
+    for (const KernelCard &card : kernel_cards(root)) {
+        if (is_reached(card, registry.devices())) {
+            continue;
+        }
+        const Maker *maker = maker_of(card);
+        if (const auto advice =
+                maker ? diagnose(card, *maker, registry, root) : about_node(card.render_node)) {
+            cards.push_back({card.address,
+                             maker ? fmt::format("{} GPU {:04x}:{:04x}", maker->name,
+                                                 card.vendor_id, card.device_id)
+                                   : "GPU",
+                             card.kernel_driver, advice->reason, advice->hint,
+                             advice->is_deliberate});
+        }
+    }
+    return cards;
+}
+
+} // namespace backplane

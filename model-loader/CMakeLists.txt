@@ -12,13 +12,27 @@ backplane_add_library(loader
     huggingface/tokenizer_json.cpp
     huggingface/tokenizer_pipeline.cpp
     json_file.cpp
+    k_quants.cpp
+    legacy/old_blocks.cpp
+    legacy/old_model.cpp
+    legacy/old_vocabulary.cpp
+    legacy/part.cpp
+    memory_lock.cpp
     metadata.cpp
     model.cpp
+    part_files.cpp
     pre_tokenizers.cpp
     quantizer.cpp
+    recipes.cpp
     safetensors.cpp
+    split_gguf.cpp
     stored_tensor.cpp
-    tensor_views.cpp)
+    tensor_views.cpp
+    text_steps.cpp)
 target_link_libraries(backplane_loader
     PUBLIC Backplane::plugin_api
     PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+
+# Its search spends its time in sums that may only be vectorized with these.
+set_source_files_properties(k_quants.cpp PROPERTIES
+    COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math")

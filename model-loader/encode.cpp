@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "backplane/decode.h"
+#include "k_quants.hpp"
 
 namespace backplane {
 namespace {
@@ -35,18 +36,44 @@ bp_block_q8_0 encode_q8_0(Block values) {
     return block;
 }
 
-// The levels run from -8 to 7, so the scale takes the sign that puts the largest value on -8.
-bp_block_q4_0 encode_q4_0(Block values) {
-    const float scale = largest_in_magnitude(values) / -8;
-    const float inverse = inverse_of(scale);
-    const auto quant = [&](size_t i) {
-        return std::min(static_cast<int>(values[i] * inverse + 8.5f), 15);
-    };
-    bp_block_q4_0 block{.scale = bp_f32_to_f16(scale)};
-    for (size_t i = 0; i < 16; ++i) {
-        block.nibbles[i] = static_cast<uint8_t>(quant(i) | quant(i + 16) << 4);
+// Fills in the quants of a block of 4 or 5 bits, with each value's `position` rounded down.
+template <int Levels, class Encoded, class Position>
+Encoded with_quants(Encoded block, Block values, Position position) {
+    for (size_t i = 0; i < values.size(); ++i) {
+        const int quant = std::min(static_cast<int>(position(values[i])), Levels - 1);
+        block.nibbles[i % 16] |= (quant & 15) << (i / 16 * 4);
+        if constexpr (Levels == 32) {
+            block.fifth_bits[i / 8] |= (quant >> 4) << (i % 8);
+        }
     }
     return block;
+}
+
+// One more level lies below zero than above, so the scale takes the sign that puts the largest
+// value on the lowest level.
+template <class Encoded, int Levels>
+Encoded encode_symmetric(Block values) {
+    constexpr float middle = Levels / 2.0f;
+    const float scale = largest_in_magnitude(values) / -middle;
+    const float inverse = inverse_of(scale);
+    return with_quants<Levels>(Encoded{.scale = bp_f32_to_f16(scale)}, values,
+                               [=](float value) { return value * inverse + (middle + 0.5f); });
+}
+
+template <class Encoded, int Levels>
+Encoded encode_with_offset(Block values) {
+    const float least = std::ranges::min(values);
+    const float scale = (std::ranges::max(values) - least) / (Levels - 1);
+    const float inverse = inverse_of(scale);
+    return with_quants<Levels>(
+        Encoded{.scale = bp_f32_to_f16(scale), .offset = bp_f32_to_f16(least)}, values,
+        [=](float value) { return (value - least) * inverse + 0.5f; });
+}
+
+// Rounds to the nearest, ties to even.
+uint16_t encode_bf16(std::span<const float, 1> value) {
+    const uint32_t bits = bp_f32_to_bits(value[0]);
+    return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 template <size_t Length, class Encoder>
@@ -74,8 +101,22 @@ bool encode(bp_type type, std::span<const float> values, std::byte *out) {
                               [](auto value) { return bp_f32_to_f16(value[0]); });
     case BP_TYPE_Q8_0:
         return encode_each<32>(values, 127 * largest_f16, out, encode_q8_0);
+    case BP_TYPE_BF16:
+        return encode_each<1>(values, bp_bf16_to_f32(0x7f7f), out, encode_bf16);
     case BP_TYPE_Q4_0:
-        return encode_each<32>(values, 8 * largest_f16, out, encode_q4_0);
+        return encode_each<32>(values, 8 * largest_f16, out, encode_symmetric<bp_block_q4_0, 16>);
+    case BP_TYPE_Q5_0:
+        return encode_each<32>(values, 16 * largest_f16, out, encode_symmetric<bp_block_q5_0, 32>);
+    case BP_TYPE_Q4_1:
+        return encode_each<32>(values, largest_f16, out, encode_with_offset<bp_block_q4_1, 16>);
+    case BP_TYPE_Q5_1:
+        return encode_each<32>(values, largest_f16, out, encode_with_offset<bp_block_q5_1, 32>);
+    case BP_TYPE_Q4_K:
+        return encode_each<256>(values, 16 * largest_f16, out, encode_q4_k);
+    case BP_TYPE_Q5_K:
+        return encode_each<256>(values, 16 * largest_f16, out, encode_q5_k);
+    case BP_TYPE_Q6_K:
+        return encode_each<256>(values, 16 * largest_f16, out, encode_q6_k);
     default:
         throw std::invalid_argument("weights cannot be encoded as this type");
     }

@@ -1,4 +1,4 @@
-// Reading, mapping and writing files: all the operating-system calls of the loader.
+// Reading, mapping and writing files. With memory_lock, all the loader's operating-system calls.
 #pragma once
 
 #include <cstddef>
@@ -24,6 +24,7 @@ public:
     // Bypasses the mapping, so no page stays resident. Safe to call from several threads.
     void read(uint64_t offset, std::span<std::byte> destination) const;
     std::string read_text(uint64_t offset, size_t size) const;
+    std::string read_magic() const; // four bytes, or all of a shorter file
 
 private:
     std::filesystem::path path_;
@@ -32,7 +33,8 @@ private:
     std::byte *mapping_ = nullptr;
 };
 
-// A file that appears under its name only once it is whole.
+// A file that appears under its name only once it is whole. Until then it has no name at all, so
+// that a process that is killed leaves nothing; or a temporary one, if the file system needs it.
 class OutputFile {
 public:
     explicit OutputFile(std::filesystem::path path);
@@ -47,6 +49,7 @@ public:
 private:
     std::filesystem::path path_;
     std::filesystem::path temporary_path_;
+    bool has_temporary_name_ = false;
     int descriptor_ = -1;
 };
 

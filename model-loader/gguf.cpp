@@ -1,6 +1,7 @@
 #include "gguf.hpp"
 
 #include <bit>
+#include <optional>
 #include <unordered_set>
 
 #include "file_error.hpp"
@@ -23,25 +24,52 @@ uint32_t read_version(HeaderReader &header) {
         throw FileError(header.path(), "this GGUF file is big-endian; download the usual, "
                                        "little-endian one");
     }
-    if (version != 2 && version != 3) {
+    if (version < 1 || version > 3) {
         throw FileError(header.path(),
-                        "GGUF version {} is not supported; download the model as version 2 or 3",
+                        "GGUF version {} is not supported, only 1 to 3; download the model again, "
+                        "or look for a newer release of this program",
                         version);
     }
     return version;
 }
 
-uint64_t read_count(HeaderReader &header, std::string_view things, uint64_t limit) {
-    const auto count = header.number<uint64_t>();
+// Reads the fields whose form has changed over time.
+class FieldReader : public HeaderReader {
+public:
+    explicit FieldReader(const InputFile &file) : HeaderReader(file) {
+        bytes(gguf_magic.size());
+        version_ = read_version(*this);
+    }
+
+    uint32_t version() const { return version_; }
+    uint64_t size_bytes() const { return version_ == 1 ? sizeof(uint32_t) : sizeof(uint64_t); }
+    uint64_t size() { return version_ == 1 ? number<uint32_t>() : number<uint64_t>(); }
+
+    // Until early in version 2, llama.cpp counted a NUL into every string. The first one is a key,
+    // and shows whether this file is of that kind.
+    std::string_view string() {
+        std::string_view text = bytes(size());
+        if (!counts_nul_) {
+            counts_nul_ = version_ <= 2 && text.ends_with('\0');
+        }
+        if (*counts_nul_ && text.ends_with('\0')) {
+            text.remove_suffix(1);
+        }
+        return text;
+    }
+
+private:
+    uint32_t version_ = 0;
+    std::optional<bool> counts_nul_;
+};
+
+uint64_t read_count(FieldReader &header, std::string_view things, uint64_t limit) {
+    const uint64_t count = header.size();
     if (count > limit) {
         throw damaged(header,
                       fmt::format("it declares {} {}, and the limit is {}", count, things, limit));
     }
     return count;
-}
-
-std::string_view read_string(HeaderReader &header) {
-    return header.bytes(header.number<uint64_t>());
 }
 
 ValueType read_value_type(HeaderReader &header, std::string_view key) {
@@ -53,22 +81,22 @@ ValueType read_value_type(HeaderReader &header, std::string_view key) {
     return static_cast<ValueType>(type);
 }
 
-Value read_value(HeaderReader &header, std::string_view key) {
+Value read_value(FieldReader &header, std::string_view key) {
     Value value{.type = read_value_type(header, key)};
     uint64_t count = 1;
     if (value.type == ValueType::array) {
         value.is_array = true;
         value.type = read_value_type(header, key);
-        count = header.number<uint64_t>();
+        count = header.size();
     }
     if (value.type == ValueType::array) {
         throw FileError(header.path(), "key {} holds nested arrays, which are not supported",
                         quoted_excerpt(key));
     }
     if (value.type == ValueType::string) {
-        header.require(count, sizeof(uint64_t));
+        header.require(count, header.size_bytes());
         for (uint64_t i = 0; i < count; ++i) {
-            value.strings.push_back(read_string(header));
+            value.strings.push_back(header.string());
         }
     } else {
         header.require(count, element_bytes(value.type));
@@ -79,10 +107,10 @@ Value read_value(HeaderReader &header, std::string_view key) {
     return value;
 }
 
-Metadata read_metadata(HeaderReader &header, uint64_t key_count) {
+Metadata read_metadata(FieldReader &header, uint64_t key_count) {
     Metadata metadata;
     for (uint64_t i = 0; i < key_count; ++i) {
-        const std::string key(read_string(header));
+        const std::string key(header.string());
         if (metadata.contains(key)) {
             throw damaged(header, fmt::format("key {} occurs twice", quoted_excerpt(key)));
         }
@@ -96,15 +124,15 @@ struct TensorRecord {
     uint64_t offset = 0; // from the start of the data
 };
 
-TensorRecord read_tensor_record(HeaderReader &header, uint64_t alignment) {
-    Tensor tensor{.name = std::string(read_string(header))};
+TensorRecord read_tensor_record(FieldReader &header, uint64_t alignment) {
+    Tensor tensor{.name = std::string(header.string())};
     const auto rank = header.number<uint32_t>();
     if (rank > max_tensor_rank) {
         throw damaged(
             header, fmt::format("tensor {} has {} dimensions", quoted_excerpt(tensor.name), rank));
     }
     for (uint32_t i = 0; i < rank; ++i) {
-        tensor.shape.push_back(header.number<uint64_t>());
+        tensor.shape.push_back(header.size());
     }
     tensor.type = header.number<uint32_t>();
     check_tensor_form(tensor, header.path());
@@ -117,7 +145,7 @@ TensorRecord read_tensor_record(HeaderReader &header, uint64_t alignment) {
     return {std::move(tensor), offset};
 }
 
-std::vector<Tensor> read_tensors(HeaderReader &header, uint64_t count, uint64_t alignment,
+std::vector<Tensor> read_tensors(FieldReader &header, uint64_t count, uint64_t alignment,
                                  const std::shared_ptr<const InputFile> &file) {
     std::vector<TensorRecord> records;
     std::unordered_set<std::string> names;
@@ -149,25 +177,21 @@ std::vector<Tensor> read_tensors(HeaderReader &header, uint64_t count, uint64_t 
 uint64_t gguf_alignment(const Metadata &metadata, const std::filesystem::path &path) {
     const uint32_t alignment = metadata.find<uint32_t>("general.alignment").value_or(32);
     if (!std::has_single_bit(alignment)) {
-        throw FileError(path, "general.alignment is {}, but must be a power of two", alignment);
+        throw FileError(path, "general.alignment is {}, but must be a power of two; download the file again", alignment);
     }
     return alignment;
 }
 
 Model read_gguf(const std::shared_ptr<const InputFile> &file) {
-    HeaderReader header(*file);
-    header.bytes(gguf_magic.size());
-    Model model{.path = file->path(), .format = "gguf", .version = read_version(header)};
+    FieldReader header(*file);
+    Model model{.path = file->path(),
+                .format = "gguf",
+                .version = header.version(),
+                .files = {file->path()}};
     const uint64_t tensor_count = read_count(header, "tensors", max_tensor_count);
     const uint64_t key_count = read_count(header, "keys", max_key_count);
 
     model.metadata = read_metadata(header, key_count);
-    if (const auto parts = model.metadata.find<uint32_t>("split.count"); parts > 1U) {
-        throw FileError(model.path,
-                        "this is one of {} parts, and split models are not supported; join them "
-                        "with `llama-gguf-split --merge`",
-                        *parts);
-    }
     model.tensors =
         read_tensors(header, tensor_count, gguf_alignment(model.metadata, model.path), file);
     return model;

@@ -18,7 +18,7 @@ constexpr uint64_t round_up(uint64_t size, uint64_t alignment) {
     return (size + alignment - 1) / alignment * alignment;
 }
 
-// Reads versions 2 and 3, which share one layout.
+// Reads one file, of version 1 to 3.
 Model read_gguf(const std::shared_ptr<const InputFile> &file);
 
 } // namespace backplane

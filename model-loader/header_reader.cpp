@@ -13,7 +13,7 @@ void HeaderReader::require(uint64_t count, uint64_t bytes_each) const {
                         "on beyond them; download it again",
                         file_.size());
     }
-    if (count > (max_header_bytes - position_) / bytes_each) {
+    if (count > (max_header_bytes - (position_ - start_)) / bytes_each) {
         throw FileError(path(),
                         "the header exceeds the limit of {} MiB, so the file is probably damaged; "
                         "download it again",

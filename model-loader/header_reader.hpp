@@ -1,4 +1,4 @@
-// Reads the fields at the start of a file in order, and never past its end.
+// Reads the fields of a header in order, and never past the end of the file.
 #pragma once
 
 #include <bit>
@@ -17,7 +17,9 @@ constexpr uint64_t max_header_bytes = uint64_t{256} << 20;
 
 class HeaderReader {
 public:
-    explicit HeaderReader(const InputFile &file) : file_(file) {}
+    // `start` lies within the file.
+    explicit HeaderReader(const InputFile &file, uint64_t start = 0)
+        : file_(file), start_(start), position_(start), buffer_position_(start) {}
 
     const std::filesystem::path &path() const { return file_.path(); }
     uint64_t position() const { return position_; }
@@ -37,8 +39,9 @@ public:
 
 private:
     const InputFile &file_;
-    uint64_t position_ = 0;
-    uint64_t buffer_position_ = 0;
+    uint64_t start_;
+    uint64_t position_;
+    uint64_t buffer_position_;
     std::string buffer_;
 };
 

@@ -9,9 +9,28 @@
 #include "foreign_file.hpp"
 #include "gguf.hpp"
 #include "huggingface/folder.hpp"
-#include "safetensors.hpp"
+#include "legacy/old_model.hpp"
+#include "split_gguf.hpp"
 
 namespace backplane {
+namespace {
+
+Model read_file(const std::shared_ptr<const InputFile> &file, const LoadOptions &options) {
+    refuse_foreign_file(*file);
+    // A file cut off inside its magic still counts, and is told that it is incomplete.
+    const std::string magic = file->read_magic();
+    if (gguf_magic.starts_with(magic)) {
+        Model model = with_other_parts(read_gguf(file), options);
+        refuse_foreign_gguf(model);
+        return model;
+    }
+    if (legacy::has_magic(magic)) {
+        return legacy::read_model(file, options);
+    }
+    refuse_unknown_file(*file);
+}
+
+} // namespace
 
 uint64_t Tensor::element_count() const {
     return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
@@ -38,22 +57,14 @@ const Tensor *Model::find_tensor(std::string_view name) const {
 
 Model load_model(const std::filesystem::path &path, const LoadOptions &options) {
     if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+        refuse_foreign_folder(path);
         return huggingface::read_folder(path, options);
     }
-    const auto file = std::make_shared<const InputFile>(path, options.map);
-    refuse_foreign_file(*file);
-
-    // A file cut off inside the magic is still a GGUF file, and is told that it is incomplete.
-    const uint64_t magic_size = std::min<uint64_t>(file->size(), gguf_magic.size());
-    if (gguf_magic.starts_with(file->read_text(0, magic_size))) {
-        return read_gguf(file);
+    Model model = read_file(std::make_shared<const InputFile>(path, options.map), options);
+    if (model.format != "gguf" || model.version == 1) {
+        model.notices.emplace_back("to convert this old format, run `host quantize IN OUT.gguf copy`");
     }
-    if (looks_like_safetensors(*file)) {
-        throw FileError(path, "a safetensors file holds only weights; name the folder that has it "
-                              "together with config.json and tokenizer.json");
-    }
-    throw FileError(path, "not a model in a known format; name a GGUF file or a Hugging Face "
-                          "folder with config.json and safetensors weights");
+    return model;
 }
 
 } // namespace backplane

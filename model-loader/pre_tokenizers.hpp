@@ -1,20 +1,25 @@
 // The ways in which byte-level BPE vocabularies cut text into words before they merge.
 //
-// A GGUF file names one in tokenizer.ggml.pre, and a tokenizer.json spells out its patterns. This
-// one table serves to recognize the latter and to run the former.
+// A GGUF file names one in tokenizer.ggml.pre, and a tokenizer.json spells out its steps. This one
+// table serves to run the former, and to find the name of the latter.
 #pragma once
 
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include "text_steps.hpp"
+
 namespace backplane {
 
 struct PreTokenizer {
-    std::vector<std::string_view> names;    // the first is the one that converters write
+    std::vector<std::string_view> names;    // the first is the one that we write
     std::vector<std::string_view> patterns; // each cuts the pieces that the one before left
+    bool composes = false;                  // text is put in NFC first
     bool keeps_known_words = false;         // a word that is a token skips the merges
     bool adds_bos = false;                  // where the model does not say
+
+    std::vector<TextStep> steps() const;
 };
 
 // What tokenizer.json calls ByteLevel with use_regex, and Digits with individual_digits.
@@ -26,5 +31,11 @@ std::span<const PreTokenizer> known_pre_tokenizers();
 
 // Throws for an unknown name.
 const PreTokenizer &pre_tokenizer_named(std::string_view name);
+
+// The one that cuts as these steps do, whether or not it composes; else the one named "default".
+const PreTokenizer &pre_tokenizer_like(std::span<const TextStep> steps);
+
+// Whether only our own keys say how the model's byte-level vocabulary cuts text.
+bool has_nameless_pre_tokenizer(const Metadata &metadata);
 
 } // namespace backplane

@@ -9,45 +9,37 @@
 #include "encode.hpp"
 #include "file_error.hpp"
 #include "gguf_writer.hpp"
+#include "recipes.hpp"
 
 namespace backplane {
 namespace {
 
-// general.file_type has a numbering of its own.
-uint32_t file_type_of(bp_type type) {
-    switch (type) {
-    case BP_TYPE_F16:
-        return 1;
-    case BP_TYPE_Q4_0:
-        return 2;
-    case BP_TYPE_Q8_0:
-        return 7;
-    default:
-        throw std::invalid_argument("a model can be written as F16, Q8_0 or Q4_0");
-    }
-}
+namespace fs = std::filesystem;
 
-bp_type choose_type(const Tensor &tensor, bool is_output, const QuantizeOptions &options) {
-    // These are added to activations or scale them, and are a tiny share of a model.
-    if (tensor.element_count() == tensor.shape[0] || tensor.name == "position_embd.weight") {
-        return BP_TYPE_F32;
+// Of a folder, all but its GGUF files count, since those are what people write there.
+bool is_input(const Model &model, const fs::path &output) {
+    if (!fs::exists(output)) {
+        return false;
     }
-    if (tensor.shape[0] % bp_traits(options.type).block_length != 0) {
-        return BP_TYPE_F16;
+    std::vector<fs::path> inputs = model.files;
+    if (fs::is_directory(model.path)) {
+        for (const fs::path &entry : fs::directory_iterator(model.path)) {
+            if (entry.extension() != ".gguf" && fs::exists(entry)) {
+                inputs.push_back(entry);
+            }
+        }
     }
-    // Errors in the output matrix go straight into the logits, and cost the most.
-    return is_output && options.type == BP_TYPE_Q4_0 && !options.pure ? bp_type{BP_TYPE_Q8_0}
-                                                                      : options.type;
+    return std::ranges::any_of(inputs,
+                               [&](const fs::path &input) { return equivalent(input, output); });
 }
 
 std::vector<Tensor> plan_tensors(const Model &model, const QuantizeOptions &options) {
-    const std::string_view output =
-        model.find_tensor("output.weight") ? "output.weight" : "token_embd.weight";
-    std::vector<Tensor> planned;
-    for (const Tensor &tensor : model.tensors) {
-        planned.push_back({.name = tensor.name,
-                           .type = choose_type(tensor, tensor.name == output, options),
-                           .shape = tensor.shape});
+    std::vector<Tensor> planned = model.tensors;
+    if (options.type) {
+        const TypeChooser chooser(model, *options.type, options.pure);
+        for (Tensor &tensor : planned) {
+            tensor.type = chooser.choose(tensor);
+        }
     }
     return planned;
 }
@@ -128,14 +120,16 @@ void share_among_threads(size_t count, unsigned threads,
 
 } // namespace
 
-void quantize(const Model &model, const std::filesystem::path &output,
+void quantize(const Model &model, const fs::path &output,
               const QuantizeOptions &options) {
-    if (std::filesystem::exists(output) && std::filesystem::equivalent(model.path, output)) {
-        throw FileError(output, "this is the input, which would be lost; name another output");
+    if (is_input(model, output)) {
+        throw FileError(output, "this is the input or a part of it, which would be lost; name another output");
     }
     constexpr uint32_t block_layouts_version = 2;
     Metadata metadata = model.metadata;
-    metadata.set("general.file_type", file_type_of(options.type));
+    if (options.type) {
+        metadata.set("general.file_type", recipe_of(*options.type).file_type);
+    }
     metadata.set("general.quantization_version", block_layouts_version);
 
     const std::vector<Tensor> tensors = plan_tensors(model, options);

@@ -2,16 +2,18 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "model.hpp"
 
 namespace backplane {
 
 struct QuantizeOptions {
-    bp_type type = BP_TYPE_Q8_0; // F16, Q8_0 or Q4_0
-    bool pure = false;           // gives the output matrix of a Q4_0 model no finer type
+    // That of one of the recipes (see recipes.hpp), or none to copy every tensor as it is.
+    std::optional<bp_type> type = BP_TYPE_Q8_0;
+    bool pure = false; // gives no matrix a finer type
     unsigned threads = 1;
-    // Called with counts of weights, by one thread at a time.
+    // Called with counts of weights, by one thread at a time. It may throw, to stop the work.
     std::function<void(uint64_t done, uint64_t total)> progress;
 };
 

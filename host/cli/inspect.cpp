@@ -41,11 +41,15 @@ Json value_json(const Value &value) {
     return array;
 }
 
+std::string_view type_in_file(const Tensor &tensor) {
+    return tensor.retired_type.empty() ? bp_traits(tensor.type).name : tensor.retired_type;
+}
+
 Json model_json(const Model &model) {
     Json tensors = Json::array();
     for (const Tensor &tensor : model.tensors) {
         tensors.push_back({{"name", tensor.name},
-                           {"type", bp_traits(tensor.type).name},
+                           {"type", type_in_file(tensor)},
                            {"shape", tensor.shape},
                            {"bytes", tensor.byte_count()}});
     }
@@ -76,15 +80,14 @@ void print_model(const Model &model) {
         weights += tensor.element_count();
         bytes += tensor.byte_count();
     }
-    fmt::print("{}{}, {} tensors, {:.2f} million weights, {:.1f} MB\n\n", model.format,
-               model.version == 0 ? "" : fmt::format(" v{}", model.version), model.tensors.size(),
+    fmt::print("{}, {} tensors, {:.2f} million weights, {:.1f} MB\n\n", model.container(), model.tensors.size(),
                static_cast<double>(weights) / 1e6, static_cast<double>(bytes) / 1e6);
     for (const auto &[key, value] : model.metadata.entries()) {
         fmt::print("{:<42} {}\n", printable(key), value_text(value));
     }
     fmt::print("\n");
     for (const Tensor &tensor : model.tensors) {
-        fmt::print("{:<42} {:<5} [{}]\n", printable(tensor.name), bp_traits(tensor.type).name,
+        fmt::print("{:<42} {:<6} [{}]\n", printable(tensor.name), type_in_file(tensor),
                    fmt::join(tensor.shape, ", "));
     }
 }

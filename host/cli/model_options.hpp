@@ -1,7 +1,8 @@
-// -m, -hf and --no-mmap: which model, and how to read it.
+// -m, -hf, --no-mmap and --mlock: which model, and how to read it.
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <string>
 
 #include "command_line.hpp"
@@ -15,13 +16,21 @@ public:
     ModelOptions(const ModelOptions &) = delete;
     ModelOptions &operator=(const ModelOptions &) = delete;
 
-    // Downloads the model first, if it has to.
+    // Downloads the model first, if it has to. From here on, a long read of its weights shows
+    // progress.
     Model load() const;
 
+    // For when the plugins have their weights: ends the progress, and honours --mlock.
+    void finish_loading(const Model &model) const;
+
 private:
+    class Reads;
+
     std::filesystem::path path_;
     std::string repository_;
     bool no_mmap_ = false;
+    bool mlock_ = false;
+    mutable std::shared_ptr<Reads> reads_; // of the model that was loaded last
 };
 
 } // namespace backplane

@@ -1,26 +1,69 @@
-#include <algorithm>
-#include <cctype>
+#include <atomic>
+#include <csignal>
 #include <thread>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "commands.hpp"
 #include "common_options.hpp"
 #include "json_output.hpp"
+#include "log.hpp"
+#include "pre_tokenizers.hpp"
 #include "progress_bar.hpp"
 #include "quantizer.hpp"
+#include "recipes.hpp"
+#include "words.hpp"
 
 namespace backplane {
 namespace {
 
-bp_type parse_type(const std::string &name) {
-    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q8_0, BP_TYPE_Q4_0}) {
-        if (std::ranges::equal(name, std::string_view(bp_traits(type).name), {},
-                               [](unsigned char c) { return std::tolower(c); })) {
-            return type;
+std::string type_names() {
+    std::string names;
+    for (const Recipe &recipe : known_recipes()) {
+        names += fmt::format("{}, ", recipe.name);
+    }
+    return names + "or copy";
+}
+
+// None for `copy`.
+std::optional<bp_type> parse_type(const std::string &text) {
+    const std::string name = lower_case(text);
+    if (name == "copy") {
+        return std::nullopt;
+    }
+    for (const Recipe &recipe : known_recipes()) {
+        if (name == lower_case(recipe.name) || name + "_m" == lower_case(recipe.name)) {
+            return recipe.type;
         }
     }
-    throw UsageError(fmt::format("cannot write the type '{}'; choose F16, Q8_0 or Q4_0", name));
+    throw UsageError(fmt::format("cannot write the type '{}'; choose {}", text, type_names()));
+}
+
+std::atomic<int> caught_signal = 0;
+
+// Where the output needs a temporary name, a signal must wait until that is removed.
+void quantize_until_interrupted(const Model &model, const std::filesystem::path &output,
+                                QuantizeOptions options) {
+    struct Interruption {};
+    for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+        if (std::signal(number, [](int caught) { caught_signal = caught; }) == SIG_IGN) {
+            std::signal(number, SIG_IGN); // as under nohup
+        }
+    }
+    std::signal(SIGXFSZ, SIG_IGN); // so that a limit on the size of files is an error like any other
+    try {
+        ProgressBar bar(output.filename().string());
+        options.progress = [&](uint64_t done, uint64_t total) {
+            if (caught_signal != 0) {
+                throw Interruption();
+            }
+            bar.update(done, total);
+        };
+        quantize(model, output, options);
+    } catch (const Interruption &) {
+        std::signal(caught_signal, SIG_DFL);
+        std::raise(caught_signal);
+    }
 }
 
 } // namespace
@@ -34,8 +77,8 @@ void quantize_command(CommandLine &line) {
     QuantizeOptions options;
     line.positional("IN", input, "A model file, or a Hugging Face folder");
     line.positional("OUT", output, "The GGUF file to write");
-    line.positional("TYPE", type, "F16, Q8_0 or Q4_0");
-    line.flag("--pure", options.pure, "Give the output matrix Q4_0 too, and not Q8_0");
+    line.positional("TYPE", type, type_names().c_str());
+    line.flag("--pure", options.pure, "Give no matrix a finer type than TYPE");
     line.option("-t,--threads", "N", threads, "Threads to use (default: one for each processor)");
     line.parse();
 
@@ -45,14 +88,15 @@ void quantize_command(CommandLine &line) {
         options.threads = std::thread::hardware_concurrency();
     }
     const Model model = load_model(input, {.map = false});
-    {
-        ProgressBar bar(output.filename().string());
-        options.progress = [&](uint64_t done, uint64_t total) { bar.update(done, total); };
-        quantize(model, output, options);
+    log_verbose(model.summary());
+    if (has_nameless_pre_tokenizer(model.metadata)) {
+        log_warning("GGUF has no name for this model's pre-tokenizer, so programs other than this "
+                    "one will cut its text differently");
     }
+    quantize_until_interrupted(model, output, options);
 
     const uint64_t bytes = std::filesystem::file_size(output);
-    const char *type_name = bp_traits(options.type).name;
+    const std::string type_name = options.type ? lower_case(recipe_of(*options.type).name) : "copy";
     if (common.json) {
         print_json({{"path", output.string()}, {"type", type_name}, {"bytes", bytes}});
     } else {

@@ -4,10 +4,12 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 backplane_add_library(text
     byte_level_bpe.cpp
     pair_merger.cpp
+    pattern.cpp
     sentencepiece.cpp
     special_tokens.cpp
     string_index.cpp
     tokenizer.cpp
+    unicode_forms.cpp
     utf8_stream.cpp
     vocabulary.cpp
     word_splitter.cpp)

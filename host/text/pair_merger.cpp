@@ -1,6 +1,9 @@
 #include "pair_merger.hpp"
 
 #include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <string>
 
 #include "utf8.hpp"
 
@@ -19,6 +22,9 @@ void PairMerger::offer_pair(std::string_view word, uint32_t start) {
 }
 
 const std::vector<std::string_view> &PairMerger::merge(std::string_view word) {
+    if (word.size() >= std::numeric_limits<uint32_t>::max()) {
+        throw std::runtime_error("a word of the text exceeds the limit of 4 GiB");
+    }
     symbols_.assign(word.size() + 1, {});
     for (uint32_t start = 0, previous = 0; start < word.size();) {
         const auto length = static_cast<uint32_t>(first_character(word.substr(start)).length);
@@ -54,6 +60,13 @@ const std::vector<std::string_view> &PairMerger::merge(std::string_view word) {
         result_.push_back(word.substr(start, symbols_[start].length));
     }
     return result_;
+}
+
+PairMerger::Rank rank_in(const StringIndex &merges) {
+    return [&merges, pair = std::string()](std::string_view left, std::string_view right) mutable {
+        const auto rank = merges.find(pair.assign(left).append(1, ' ').append(right));
+        return rank ? std::optional(static_cast<float>(*rank)) : std::nullopt;
+    };
 }
 
 } // namespace backplane

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "string_index.hpp"
+
 namespace backplane {
 
 // Starts from a word's characters and keeps joining the neighbours of the lowest rank, the
@@ -43,5 +45,9 @@ private:
     std::vector<Candidate> heap_;
     std::vector<std::string_view> result_;
 };
+
+// By the place of "left right" in a list, which must outlive the result. Merges are looked up as
+// they are stored, so that start-up need not parse them.
+PairMerger::Rank rank_in(const StringIndex &merges);
 
 } // namespace backplane

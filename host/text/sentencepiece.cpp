@@ -1,5 +1,6 @@
 // SentencePiece's BPE: neighbours join when together they spell a token, the best score first. A
-// character that is no token falls back to its bytes.
+// character that is no token falls back to its bytes. Gemma 4's files and every tokenizer.json give
+// a list of merges in the place of the scores.
 #include <array>
 #include <bitset>
 
@@ -12,21 +13,30 @@
 namespace backplane {
 namespace {
 
-// Names the two bytes around a position.
-size_t byte_pair_at(std::string_view text, size_t position) {
-    return size_t{static_cast<uint8_t>(text[position - 1])} << 8 |
-           static_cast<uint8_t>(text[position]);
+std::vector<TextStep> steps_of(const Metadata &metadata, bool usually_adds_space) {
+    if (auto steps = find_text_steps(metadata)) {
+        return *std::move(steps);
+    }
+    std::vector<TextStep> steps = {{TextStep::Kind::replace, " ", std::string(space_mark)}};
+    if (metadata.find<bool>("tokenizer.ggml.add_space_prefix").value_or(usually_adds_space)) {
+        steps.push_back({.kind = TextStep::Kind::prepend, .text = std::string(space_mark)});
+    }
+    return steps;
 }
 
 class SentencePiece final : public SubwordModel {
 public:
     SentencePiece(const Metadata &metadata, const Vocabulary &vocabulary)
         : vocabulary_(vocabulary),
+          is_gemma4_(metadata.get<std::string>("tokenizer.ggml.model") == "gemma4"),
+          splitter_(steps_of(metadata, !is_gemma4_)),
           scores_(metadata.find_array<float>("tokenizer.ggml.scores")
                       .value_or(std::vector<float>(static_cast<size_t>(vocabulary.size())))),
-          adds_space_(metadata.find<bool>("tokenizer.ggml.add_space_prefix").value_or(true)),
           unknown_(vocabulary.special_id(metadata, "tokenizer.ggml.unknown_token_id", 0)) {
         vocabulary.check_length("tokenizer.ggml.scores", scores_.size());
+        if (is_gemma4_ || metadata.contains(text_steps_key)) {
+            merges_.emplace(metadata.get_strings("tokenizer.ggml.merges"));
+        }
         for (size_t byte = 0; byte < byte_tokens_.size(); ++byte) {
             byte_tokens_[byte] = vocabulary.find(fmt::format("<0x{:02X}>", byte));
         }
@@ -38,24 +48,28 @@ public:
         }
     }
 
-    void encode(std::string_view text, std::vector<int32_t> &tokens) const override {
-        const std::string marked =
-            std::string(adds_space_ ? space_mark : "") + replace_all(text, " ", space_mark);
-        PairMerger merger([this](auto left, auto right) { return rank(left, right); });
-        for (std::string_view rest = marked; !rest.empty();) {
-            const std::string_view word = first_word(rest);
-            for (const std::string_view symbol : merger.merge(word)) {
-                append_symbol(symbol, tokens);
+    void encode(Stretch stretch, std::vector<int32_t> &tokens) const override {
+        PairMerger merger(merges_ ? rank_in(*merges_)
+                                  : std::bind_front(&SentencePiece::rank_by_score, this));
+        splitter_.split(stretch, [&](std::string_view rest) {
+            while (!rest.empty()) {
+                const std::string_view word = first_word(rest);
+                for (const std::string_view symbol : merger.merge(word)) {
+                    append_symbol(symbol, tokens);
+                }
+                rest.remove_prefix(word.size());
             }
-            rest.remove_prefix(word.size());
-        }
+        });
     }
 
     std::string decode(std::string_view spelling) const override {
         return replace_all(spelling, space_mark, " ");
     }
 
-    Defaults defaults() const override { return {.adds_bos = true, .bos = 1, .eos = 2}; }
+    Defaults defaults() const override {
+        return is_gemma4_ ? Defaults{.adds_bos = true, .bos = 2, .eos = 1}
+                          : Defaults{.adds_bos = true, .bos = 1, .eos = 2};
+    }
 
 private:
     // SentencePiece knows no words. But nothing can join across two bytes that no token has side
@@ -75,7 +89,7 @@ private:
         return is_mergeable ? id : std::nullopt;
     }
 
-    std::optional<float> rank(std::string_view left, std::string_view right) const {
+    std::optional<float> rank_by_score(std::string_view left, std::string_view right) const {
         const auto id = find_mergeable({left.data(), left.size() + right.size()});
         return id ? std::optional(-scores_[static_cast<size_t>(*id)]) : std::nullopt;
     }
@@ -95,8 +109,10 @@ private:
     }
 
     const Vocabulary &vocabulary_;
+    bool is_gemma4_;
+    WordSplitter splitter_;
     std::vector<float> scores_;
-    bool adds_space_;
+    std::optional<StringIndex> merges_;
     std::optional<int32_t> unknown_;
     std::array<std::optional<int32_t>, 256> byte_tokens_;
     std::bitset<1 << 16> occurs_in_a_token_; // by byte_pair_at()

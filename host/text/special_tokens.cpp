@@ -1,5 +1,8 @@
 #include "special_tokens.hpp"
 
+#include "text_steps.hpp"
+#include "utf8.hpp"
+
 namespace backplane {
 namespace {
 
@@ -8,13 +11,45 @@ bool is_special(TokenType type) {
            type == TokenType::unknown;
 }
 
+bool is_space(Character character) {
+    const int32_t point = character.code_point;
+    if (!character.is_valid()) {
+        return false;
+    }
+    const utf8proc_category_t category = utf8proc_category(point);
+    return (point >= '\t' && point <= '\r') || point == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
+           category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
+}
+
+std::set<int32_t> ids_in(const Metadata &metadata, std::string_view key) {
+    const auto ids = metadata.find_array<int32_t>(key).value_or(std::vector<int32_t>());
+    return {ids.begin(), ids.end()};
+}
+
+// Phi-3's markers swallow the white space after them, which GGUF's keys cannot say.
+bool is_phi3_conversion(const Metadata &metadata) {
+    return metadata.find<std::string>("general.architecture") == "phi3" &&
+           metadata.find<std::string>("tokenizer.ggml.model") == "llama" &&
+           !metadata.contains(text_steps_key);
+}
+
 } // namespace
 
-SpecialTokens::SpecialTokens(const Vocabulary &vocabulary) : vocabulary_(vocabulary) {
+SpecialTokens::SpecialTokens(const Metadata &metadata, const Vocabulary &vocabulary)
+    : vocabulary_(vocabulary), strip_left_(ids_in(metadata, strip_left_key)),
+      strip_right_(ids_in(metadata, strip_right_key)) {
+    const bool is_phi3 = is_phi3_conversion(metadata);
     for (int32_t id = 0; id < vocabulary.size(); ++id) {
         const std::string_view text = vocabulary.text(id);
-        if (is_special(vocabulary.type(id)) && !text.empty()) {
-            lengths_by_first_byte_[static_cast<uint8_t>(text.front())].insert(text.size());
+        if (!is_special(vocabulary.type(id)) || text.empty()) {
+            continue;
+        }
+        lengths_by_first_byte_[static_cast<uint8_t>(text.front())].insert(text.size());
+        if (text.size() > 1) {
+            starts_a_token_.set(byte_pair_at(text, 1));
+        }
+        if (is_phi3 && text != "<unk>" && text != "<s>" && text != "<|endoftext|>") {
+            strip_right_.insert(id);
         }
     }
 }
@@ -22,17 +57,41 @@ SpecialTokens::SpecialTokens(const Vocabulary &vocabulary) : vocabulary_(vocabul
 std::optional<SpecialTokens::Match> SpecialTokens::find_first(std::string_view text, size_t from,
                                                               const Filter &allows_control) const {
     for (size_t start = from; start < text.size(); ++start) {
-        for (const size_t length : lengths_by_first_byte_[static_cast<uint8_t>(text[start])]) {
-            const std::string_view candidate = text.substr(start, length);
-            const auto id = vocabulary_.find(candidate);
+        const bool may_be_long =
+            start + 1 < text.size() && starts_a_token_[byte_pair_at(text, start + 1)];
+        const size_t longest = may_be_long ? text.size() - start : 1;
+        const auto &lengths = lengths_by_first_byte_[static_cast<uint8_t>(text[start])];
+        for (auto length = lengths.lower_bound(longest); length != lengths.end(); ++length) {
+            const auto id = vocabulary_.find(text.substr(start, *length));
             if (id && is_special(vocabulary_.type(*id)) &&
                 (vocabulary_.type(*id) == TokenType::user_defined ||
-                 allows_control(start, candidate.size()))) {
-                return Match{start, start + candidate.size(), *id};
+                 allows_control(start, *length))) {
+                return with_spaces({start, start + *length, *id}, text, from);
             }
         }
     }
     return std::nullopt;
+}
+
+SpecialTokens::Match SpecialTokens::with_spaces(Match match, std::string_view text,
+                                                size_t from) const {
+    if (strip_left_.contains(match.id)) {
+        const std::string_view before = text.substr(0, match.start);
+        match.start = from;
+        for (size_t position = from; position < before.size();) {
+            const Character character = first_character(before.substr(position));
+            position += character.length;
+            match.start = is_space(character) ? match.start : position;
+        }
+    }
+    while (strip_right_.contains(match.id) && match.end < text.size()) {
+        const Character character = first_character(text.substr(match.end));
+        if (!is_space(character)) {
+            break;
+        }
+        match.end += character.length;
+    }
+    return match;
 }
 
 } // namespace backplane

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <functional>
 #include <set>
 
@@ -11,6 +12,7 @@ namespace backplane {
 
 class SpecialTokens {
 public:
+    // It includes the white space that some tokens swallow.
     struct Match {
         size_t start;
         size_t end;
@@ -19,14 +21,19 @@ public:
     using Filter = std::function<bool(size_t offset, size_t length)>;
 
     // The vocabulary must outlive this.
-    explicit SpecialTokens(const Vocabulary &vocabulary);
+    SpecialTokens(const Metadata &metadata, const Vocabulary &vocabulary);
 
     // The leftmost at or after `from`, and of those the longest. User-defined tokens always count.
     std::optional<Match> find_first(std::string_view text, size_t from,
                                     const Filter &allows_control) const;
 
 private:
+    Match with_spaces(Match match, std::string_view text, size_t from) const;
+
     const Vocabulary &vocabulary_;
+    std::set<int32_t> strip_left_;
+    std::set<int32_t> strip_right_;
+    std::bitset<1 << 16> starts_a_token_; // by the first two bytes
     std::array<std::set<size_t, std::greater<>>, 256> lengths_by_first_byte_;
 };
 

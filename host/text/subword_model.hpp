@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "vocabulary.hpp"
+#include "word_splitter.hpp"
 
 namespace backplane {
 
@@ -14,8 +15,8 @@ class SubwordModel {
 public:
     virtual ~SubwordModel() = default;
 
-    // Appends the tokens of text that is not empty and holds no special token.
-    virtual void encode(std::string_view text, std::vector<int32_t> &tokens) const = 0;
+    // Appends the tokens of text that holds no special token.
+    virtual void encode(Stretch stretch, std::vector<int32_t> &tokens) const = 0;
 
     // The bytes that the spelling of a normal token stands for.
     virtual std::string decode(std::string_view spelling) const = 0;

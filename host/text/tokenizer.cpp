@@ -10,20 +10,20 @@
 namespace backplane {
 namespace {
 
-// Spelled for merging, a text grows up to threefold, and offsets into it have 32 bits.
+// Spelled for merging, a text usually grows up to threefold, and offsets into it have 32 bits.
 constexpr size_t max_text_bytes = size_t{1} << 30;
 
 std::unique_ptr<SubwordModel> make_subword_model(const Metadata &metadata,
                                                  const Vocabulary &vocabulary) {
     const auto kind = metadata.get<std::string>("tokenizer.ggml.model");
-    if (kind == "llama") {
+    if (kind == "llama" || kind == "gemma4") {
         return make_sentencepiece(metadata, vocabulary);
     }
     if (kind == "gpt2") {
         return make_byte_level_bpe(metadata, vocabulary);
     }
     throw std::runtime_error(fmt::format("the model's tokenizer {} is not supported; those known "
-                                         "are llama (SentencePiece) and gpt2 (byte-level BPE)",
+                                         "are llama and gemma4 (SentencePiece) and gpt2 (byte-level BPE)",
                                          quoted_excerpt(kind)));
 }
 
@@ -53,7 +53,7 @@ std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vo
 
 struct Tokenizer::Parts {
     explicit Parts(const Metadata &metadata)
-        : vocabulary(metadata), special_tokens(vocabulary),
+        : vocabulary(metadata), special_tokens(metadata, vocabulary),
           model(make_subword_model(metadata, vocabulary)) {
         const SubwordModel::Defaults defaults = model->defaults();
         bos = vocabulary.special_id(metadata, "tokenizer.ggml.bos_token_id", defaults.bos);
@@ -88,7 +88,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
         const auto special = parts_->special_tokens.find_first(text, done, allows_control);
         const size_t plain_end = special ? special->start : text.size();
         if (plain_end > done) {
-            parts_->model->encode(text.substr(done, plain_end - done), tokens);
+            parts_->model->encode({text.substr(done, plain_end - done), done == 0}, tokens);
         }
         if (!special) {
             break;

@@ -1,132 +1,126 @@
 #include "word_splitter.hpp"
 
-#include <array>
-#include <limits>
 #include <stdexcept>
 #include <string>
 
-#include <fmt/core.h>
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
+#include "byte_spelling.hpp"
+#include "unicode_forms.hpp"
 #include "utf8.hpp"
 
 namespace backplane {
-namespace {
 
-template <class T>
-using Owned = std::unique_ptr<T, void (*)(T *)>;
+using Kind = TextStep::Kind;
 
-std::runtime_error pattern_error(int code) {
-    std::array<PCRE2_UCHAR, 256> message{};
-    pcre2_get_error_message(code, message.data(), message.size());
-    return std::runtime_error(fmt::format("the pre-tokenizer failed: {}",
-                                          reinterpret_cast<const char *>(message.data())));
-}
-
-// PCRE2's \s also takes U+180E, which Unicode, and so the models' own tokenizers, do not.
-std::string with_unicode_spaces(std::string_view pattern) {
-    std::string result;
-    while (!pattern.empty()) {
-        const std::string_view atom = pattern.substr(0, pattern.front() == '\\' ? 2 : 1);
-        if (atom == R"(\s)") {
-            result += R"(\p{White_Space})";
-        } else if (atom == R"(\S)") {
-            result += R"(\P{White_Space})";
-        } else {
-            result += atom;
-        }
-        pattern.remove_prefix(atom.size());
-    }
-    return result;
-}
-
-size_t valid_prefix_length(std::string_view text) {
-    size_t length = 0;
-    while (length < text.size()) {
-        const Character character = first_character(text.substr(length));
-        if (!character.is_valid()) {
-            break;
-        }
-        length += character.length;
-    }
-    return length;
-}
-
-} // namespace
-
-class WordSplitter::Pattern {
+// One stretch on its way through the steps.
+class WordSplitter::Run {
 public:
-    explicit Pattern(std::string_view pattern) {
-        const std::string source = with_unicode_spaces(pattern);
-        int error = 0;
-        PCRE2_SIZE error_offset = 0;
-        code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
-                                  PCRE2_UTF | PCRE2_UCP, &error, &error_offset, nullptr));
-        if (!code_) {
-            throw pattern_error(error);
-        }
-        pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE); // PCRE2 interprets if this fails
-        // A long run of spaces takes as many steps, and the default limit would refuse it.
-        pcre2_set_match_limit(limits_.get(), std::numeric_limits<uint32_t>::max());
-    }
+    Run(const WordSplitter &splitter, size_t text_bytes, const Visitor &visit)
+        : splitter_(splitter), visit_(visit), bytes_left_(4096 + 64 * uint64_t{text_bytes}) {}
 
-    // Visits the matches in valid UTF-8, and the gaps between them.
-    void cut(std::string_view text, const Visitor &visit) const {
-        const Owned<pcre2_match_data> match(pcre2_match_data_create(1, nullptr),
-                                            pcre2_match_data_free);
-        size_t done = 0;
-        while (done < text.size()) {
-            // Left to check the encoding, PCRE2 would go over the rest of the text at each match.
-            const int status =
-                pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                            done, PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), limits_.get());
-            if (status == PCRE2_ERROR_NOMATCH) {
-                visit(text.substr(done));
-                return;
-            }
-            if (status < 0) {
-                throw pattern_error(status);
-            }
-            const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(match.get());
-            if (bounds[0] > done) {
-                visit(text.substr(done, bounds[0] - done));
-            }
-            visit(text.substr(bounds[0], bounds[1] - bounds[0]));
-            done = bounds[1];
+    void pass(Stretch piece, size_t stage) {
+        if (piece.text.empty()) {
+            return;
+        }
+        if (stage == splitter_.steps_.size()) {
+            visit_(piece.text);
+        } else if (splitter_.steps_[stage].cuts()) {
+            cut(piece, stage);
+        } else {
+            const std::string text = rewritten(piece, stage);
+            check_growth(text.size());
+            bytes_left_ -= text.size();
+            pass({text, piece.is_first}, stage + 1);
         }
     }
 
 private:
-    Owned<pcre2_code> code_{nullptr, pcre2_code_free};
-    Owned<pcre2_match_context> limits_{pcre2_match_context_create(nullptr),
-                                       pcre2_match_context_free};
+    // Replacements that feed one another could fill the memory.
+    void check_growth(size_t bytes) const {
+        if (bytes > bytes_left_) {
+            throw std::runtime_error("the model's tokenizer makes text grow beyond the limit of 64 "
+                                     "times its size, so it is damaged; download it again");
+        }
+    }
+
+    std::string rewritten(Stretch piece, size_t stage) const {
+        const TextStep &step = splitter_.steps_[stage];
+        switch (step.kind) {
+        case Kind::nfc:
+        case Kind::nfkc:
+            return normalized(piece.text, {.composed = true, .compatible = step.kind != Kind::nfc});
+        case Kind::nfd:
+        case Kind::nfkd:
+            return normalized(piece.text, {.composed = false, .compatible = step.kind != Kind::nfd});
+        case Kind::lowercase:
+            return lower_cased(piece.text);
+        case Kind::spell_bytes:
+            return spell_bytes(piece.text);
+        case Kind::replace:
+            return replaced(piece.text, *splitter_.patterns_[stage], step.text);
+        default:
+            const bool is_due =
+                step.kind == Kind::prepend ||
+                (!piece.text.starts_with(step.text) && (step.kind == Kind::prefix || piece.is_first));
+            return std::string(is_due ? step.text : "").append(piece.text);
+        }
+    }
+
+    std::string replaced(std::string_view text, const Pattern &pattern,
+                         std::string_view replacement) const {
+        std::string result;
+        const auto replace_in = [&](std::string_view run) {
+            size_t done = 0;
+            pattern.for_each_match(run, [&](size_t start, size_t end) {
+                result.append(run.substr(done, start - done)).append(replacement);
+                check_growth(result.size());
+                done = end;
+            });
+            result += run.substr(done);
+        };
+        for_each_run(text, replace_in, [&](std::string_view byte) { result += byte; });
+        return result;
+    }
+
+    void cut(Stretch piece, size_t stage) {
+        const Kind kind = splitter_.steps_[stage].kind;
+        const auto hand_on = [&](std::string_view part) {
+            pass({part, piece.is_first && part.data() == piece.text.data()}, stage + 1);
+        };
+        const auto cut_run = [&](std::string_view run) {
+            size_t done = 0;
+            const auto end_piece = [&](size_t end, bool is_kept) {
+                if (is_kept) {
+                    hand_on(run.substr(done, end - done));
+                }
+                done = end;
+            };
+            splitter_.patterns_[stage]->for_each_match(run, [&](size_t start, size_t end) {
+                if (kind != Kind::cut_after) {
+                    end_piece(start, kind != Kind::keep);
+                }
+                if (kind != Kind::cut_before) {
+                    end_piece(end, kind != Kind::remove);
+                }
+            });
+            end_piece(run.size(), kind != Kind::keep);
+        };
+        for_each_run(piece.text, cut_run, hand_on);
+    }
+
+    const WordSplitter &splitter_;
+    const Visitor &visit_;
+    uint64_t bytes_left_; // that the steps may still write
 };
 
-WordSplitter::WordSplitter(std::span<const std::string_view> patterns)
-    : patterns_(patterns.begin(), patterns.end()) {}
-
-WordSplitter::~WordSplitter() = default;
-
-void WordSplitter::split(std::string_view text, const Visitor &visit) const {
-    while (!text.empty()) {
-        const size_t valid = valid_prefix_length(text);
-        if (valid > 0) {
-            split_valid(text.substr(0, valid), 0, visit);
-        } else {
-            visit(text.substr(0, 1));
-        }
-        text.remove_prefix(valid > 0 ? valid : 1);
+WordSplitter::WordSplitter(std::vector<TextStep> steps) : steps_(std::move(steps)) {
+    for (const TextStep &step : steps_) {
+        patterns_.push_back(step.has_pattern() ? std::optional(Pattern(step.pattern))
+                                               : std::nullopt);
     }
 }
 
-void WordSplitter::split_valid(std::string_view text, size_t stage, const Visitor &visit) const {
-    if (stage == patterns_.size()) {
-        visit(text);
-        return;
-    }
-    patterns_[stage].cut(text,
-                         [&](std::string_view piece) { split_valid(piece, stage + 1, visit); });
+void WordSplitter::split(Stretch stretch, const Visitor &visit) const {
+    Run(*this, stretch.text.size(), visit).pass(stretch, 0);
 }
 
 } // namespace backplane

@@ -1,30 +1,37 @@
-// Cuts text into words by a pre-tokenizer's patterns.
+// Runs a tokenizer's steps on text, and so turns it into the words that are merged.
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <span>
+#include <optional>
 #include <string_view>
 #include <vector>
 
+#include "pattern.hpp"
+#include "text_steps.hpp"
+
 namespace backplane {
+
+// Text between two special tokens.
+struct Stretch {
+    std::string_view text;
+    bool is_first = true; // nothing of the whole text lies before it
+};
 
 class WordSplitter {
 public:
     using Visitor = std::function<void(std::string_view word)>;
 
-    explicit WordSplitter(std::span<const std::string_view> patterns);
-    ~WordSplitter();
+    explicit WordSplitter(std::vector<TextStep> steps);
 
-    // The words, joined, are the text. A byte that is not valid UTF-8 is a word by itself.
-    void split(std::string_view text, const Visitor &visit) const;
+    // No word is empty. No step changes a byte that is not valid UTF-8, other than to spell it,
+    // and those that cut make it a word by itself.
+    void split(Stretch stretch, const Visitor &visit) const;
 
 private:
-    class Pattern;
+    class Run;
 
-    void split_valid(std::string_view text, size_t stage, const Visitor &visit) const;
-
-    std::vector<Pattern> patterns_;
+    std::vector<TextStep> steps_;
+    std::vector<std::optional<Pattern>> patterns_; // one for each step
 };
 
 } // namespace backplane

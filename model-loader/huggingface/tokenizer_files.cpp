@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "file.hpp"
+#include "pre_tokenizers.hpp"
 #include "tokenizer_json.hpp"
 
 namespace backplane::huggingface {
@@ -29,6 +30,20 @@ std::optional<uint32_t> special_id(std::string_view role, const JsonNode &settin
     // Published files also have lists, -1 and ids beyond the vocabulary here.
     const JsonNode id = text_setting(config, fmt::format("{}_token_id", role));
     return id.is_index_below(tokens.size()) ? std::optional(id.token_id()) : std::nullopt;
+}
+
+// Both in full, and as nearly as GGUF's own keys can say it.
+void add_steps(const Pipeline &pipeline, Metadata &metadata) {
+    store_text_steps(pipeline.steps, metadata);
+    if (!pipeline.is_byte_level) {
+        metadata.set("tokenizer.ggml.pre", "default");
+        metadata.set("tokenizer.ggml.add_space_prefix", pipeline.adds_space());
+        return;
+    }
+    metadata.set("tokenizer.ggml.pre", pre_tokenizer_like(pipeline.steps).names.front());
+    if (pipeline.ignores_merges) { // which older libraries dropped on saving
+        metadata.set(ignore_merges_key, *pipeline.ignores_merges);
+    }
 }
 
 void add_special_tokens(const JsonNode &settings, const JsonNode &config, const Pipeline &pipeline,
@@ -72,17 +87,28 @@ void add_further_endings(const JsonNode &endings, Metadata &metadata) {
     }
 }
 
+// Without the mark that some editors put first, which would become part of every prompt.
+std::string read_template(const fs::path &path) {
+    const InputFile file(path);
+    if (file.size() > max_json_bytes) {
+        throw FileError(path, "a template beyond the limit of {} MiB", max_json_bytes >> 20);
+    }
+    constexpr std::string_view byte_order_mark = "\ufeff";
+    const std::string text = file.read_text(0, file.size());
+    return text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
+}
+
 void add_chat_templates(const fs::path &folder, const JsonNode &settings, Metadata &metadata) {
     constexpr std::string_view key = "tokenizer.chat_template";
     if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
-        const InputFile file(path);
-        if (file.size() > max_json_bytes) {
-            throw FileError(path, "a template beyond the limit of {} MiB", max_json_bytes >> 20);
-        }
-        metadata.set(key, file.read_text(0, file.size()));
+        metadata.set(key, read_template(path));
         return;
     }
-    const JsonNode templates = settings["chat_template"];
+    // Multimodal models may have theirs only in the processor's file.
+    const JsonNode templates =
+        settings["chat_template"]
+            ? settings["chat_template"]
+            : JsonNode::read_if_present(folder / "chat_template.json")["chat_template"];
     if (templates.is_string()) {
         metadata.set(key, templates.text());
         return;
@@ -110,14 +136,13 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
         throw FileError(folder, "the folder has no tokenizer.json; download it, or have "
                                 "transformers write it with the tokenizer's save_pretrained()");
     }
-    const Pipeline pipeline = read_tokenizer_json(folder / "tokenizer.json", token_count, metadata);
+    Pipeline pipeline = read_tokenizer_json(folder / "tokenizer.json", token_count, metadata);
 
     const JsonNode settings = JsonNode::read_if_present(folder / "tokenizer_config.json");
-    if (const JsonNode space = settings["add_prefix_space"]; !pipeline.byte_level) {
-        metadata.set("tokenizer.ggml.add_space_prefix", space.flag_or(pipeline.adds_space));
-    } else if (space.flag_or(false)) {
-        throw space.unsupported();
+    if (const JsonNode space = settings["add_prefix_space"]) {
+        pipeline.set_adds_space(space.flag());
     }
+    add_steps(pipeline, metadata);
     add_special_tokens(settings, config, pipeline, metadata);
 
     const JsonNode endings =

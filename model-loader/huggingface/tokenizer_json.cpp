@@ -16,10 +16,15 @@ public:
     void put(const JsonNode &id, std::string_view text, TokenType type) {
         if (!id.is_index_below(entries_.size())) {
             throw id.must_be(
-                fmt::format("an id below {}, the vocab_size of config.json", entries_.size()));
+                fmt::format("an id below {}, the rows of the token embeddings", entries_.size()));
         }
         entries_[id.token_id()] = {static_cast<uint32_t>(texts_.size()), type};
         texts_.push_back(text);
+    }
+
+    bool has_room_for(const JsonNode &id) const { return id.token_id() < entries_.size(); }
+    bool is_taken(const JsonNode &id) const {
+        return entries_[id.token_id()].type != TokenType::unused;
     }
 
     StringList spellings() const {
@@ -54,17 +59,43 @@ private:
     StringList texts_;
 };
 
+// Publishers often leave the markers of their chat format unflagged.
+bool looks_special(std::string_view text) {
+    return (text.starts_with("<|") && text.ends_with("|>")) ||
+           (text.starts_with("<｜") && text.ends_with("｜>"));
+}
+
 void put_added_token(const JsonNode &token, bool is_sentencepiece, TokenTable &table) {
-    for (const char *option : {"single_word", "lstrip", "rstrip"}) {
-        token[option].require_default(false);
-    }
-    std::string text = token["content"].text();
-    // Publishers often leave the markers of their chat format unflagged.
-    if (token["special"].flag_or(false) || (text.starts_with("<|") && text.ends_with("|>"))) {
+    token["single_word"].require_default(false);
+    const std::string text = token["content"].text();
+    if (token["special"].flag_or(false) || looks_special(text)) {
         table.put(token["id"], text, TokenType::control);
-    } else {
-        table.put(token["id"], is_sentencepiece ? replace_all(text, space_mark, " ") : text,
-                  TokenType::user_defined);
+    } else if (!is_sentencepiece || text.find(space_mark) == std::string::npos) {
+        table.put(token["id"], text, TokenType::user_defined);
+    } else if (!table.is_taken(token["id"])) { // else merges make it, as with Gemma's runs of spaces
+        table.put(token["id"], replace_all(text, space_mark, " "), TokenType::user_defined);
+    }
+}
+
+void put_added_tokens(const JsonNode &list, bool is_sentencepiece, TokenTable &table,
+                      Metadata &metadata) {
+    std::vector<JsonNode> tokens = list.members();
+    // The small Gemma 3 models share a tokenizer whose last token, for images, they have no row for.
+    std::erase_if(tokens, [&](const JsonNode &token) { return !table.has_room_for(token["id"]); });
+    for (const JsonNode &token : tokens) {
+        put_added_token(token, is_sentencepiece, table);
+    }
+    for (const auto &[option, key] :
+         {std::pair{"lstrip", strip_left_key}, std::pair{"rstrip", strip_right_key}}) {
+        std::vector<int32_t> ids;
+        for (const JsonNode &token : tokens) {
+            if (token[option].flag_or(false)) {
+                ids.push_back(static_cast<int32_t>(token["id"].token_id()));
+            }
+        }
+        if (!ids.empty()) {
+            metadata.set(key, ids);
+        }
     }
 }
 
@@ -81,7 +112,7 @@ std::string merge_text(const JsonNode &merge) {
 }
 
 // The file was made by listing SentencePiece's merges by falling score, so their order gives back
-// scores that choose alike. The true ones are only in tokenizer.model.
+// scores that choose alike, for the programs that go by scores.
 std::vector<float> scores_from_merges(const StringList &tokens, const StringList &merges) {
     std::unordered_map<std::string_view, size_t> ids;
     for (size_t id = 0; id < tokens.size(); ++id) {
@@ -112,24 +143,18 @@ Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_c
     const JsonNode tokenizer =
         JsonNode::read(path, {{{"model", "vocab"}, take_token}, {{"model", "merges"}, take_merge}});
 
-    const Pipeline pipeline = recognize_pipeline(tokenizer);
-    const bool is_sentencepiece = pipeline.byte_level == nullptr;
-    for (const JsonNode &token : tokenizer["added_tokens"].members()) {
-        put_added_token(token, is_sentencepiece, table);
-    }
+    Pipeline pipeline = translate_pipeline(tokenizer);
+    const bool is_sentencepiece = !pipeline.is_byte_level;
+    put_added_tokens(tokenizer["added_tokens"], is_sentencepiece, table, metadata);
 
     metadata.set("tokenizer.ggml.model", is_sentencepiece ? "llama" : "gpt2");
-    metadata.set("tokenizer.ggml.pre",
-                 is_sentencepiece ? "default" : pipeline.byte_level->names.front());
     metadata.set("tokenizer.ggml.tokens", table.spellings());
     if (is_sentencepiece) {
         metadata.set("tokenizer.ggml.scores",
                      scores_from_merges(metadata.get_strings("tokenizer.ggml.tokens"), merges));
     }
     metadata.set("tokenizer.ggml.token_type", table.types(is_sentencepiece));
-    if (!is_sentencepiece) {
-        metadata.set("tokenizer.ggml.merges", std::move(merges));
-    }
+    metadata.set("tokenizer.ggml.merges", std::move(merges));
     return pipeline;
 }
 

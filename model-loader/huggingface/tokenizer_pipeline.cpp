@@ -1,18 +1,32 @@
 #include "tokenizer_pipeline.hpp"
 
 #include <algorithm>
+#include <cctype>
+#include <iterator>
+#include <map>
 
+#include "pre_tokenizers.hpp"
 #include "token_spelling.hpp"
 
 namespace backplane::huggingface {
 namespace {
 
-// A stage is absent, one step, or a Sequence with its steps under `list_key`.
+using Kind = TextStep::Kind;
+using Steps = std::vector<TextStep>;
+
+// A stage is absent, one step, or a Sequence with its stages under `list_key`.
 std::vector<JsonNode> steps_of(const JsonNode &stage, std::string_view list_key) {
     if (!stage) {
         return {};
     }
-    return stage["type"].text() == "Sequence" ? stage[list_key].members() : std::vector{stage};
+    if (stage["type"].text() != "Sequence") {
+        return {stage};
+    }
+    std::vector<JsonNode> steps;
+    for (const JsonNode &member : stage[list_key].members()) {
+        std::ranges::move(steps_of(member, list_key), std::back_inserter(steps));
+    }
+    return steps;
 }
 
 bool is(const JsonNode &step, std::string_view type) {
@@ -30,73 +44,135 @@ void check_model(const JsonNode &model) {
     }
 }
 
-std::vector<std::string> split_patterns(const std::vector<JsonNode> &steps) {
-    std::vector<std::string> patterns;
-    for (const JsonNode &step : steps) {
-        if (is(step, "ByteLevel") && &step == &steps.back()) {
-            step["add_prefix_space"].require_default(false);
-            if (step["use_regex"].flag_or(true)) {
-                patterns.emplace_back(gpt2_pattern);
-            }
-        } else if (is(step, "Digits") && step["individual_digits"].flag_or(false)) {
-            patterns.emplace_back(digit_pattern);
-        } else if (is(step, "Split") && step["behavior"].text() == "Isolated" &&
-                   step["pattern"]["Regex"]) {
-            patterns.push_back(step["pattern"]["Regex"].text());
-        } else {
-            throw step.unsupported();
+std::string literal_pattern(std::string_view text) {
+    std::string pattern;
+    for (const char c : text) {
+        if (std::ispunct(static_cast<unsigned char>(c))) {
+            pattern += '\\';
         }
+        pattern += c;
     }
-    return patterns;
+    return pattern;
 }
 
-Pipeline recognize_byte_level(const JsonNode &tokenizer, const std::vector<JsonNode> &steps) {
-    if (!steps_of(tokenizer["normalizer"], "normalizers").empty()) {
-        throw tokenizer["normalizer"].unsupported();
-    }
-    const std::vector<std::string> patterns = split_patterns(steps);
-    for (const PreTokenizer &known : known_pre_tokenizers()) {
-        if (std::ranges::equal(known.patterns, patterns)) {
-            // Older libraries dropped ignore_merges on saving, so only its presence tells.
-            if (!known.keeps_known_words) {
-                tokenizer["model"]["ignore_merges"].require_default(false);
-            }
-            return {.byte_level = &known};
-        }
-    }
-    throw tokenizer["pre_tokenizer"].unsupported("those of GPT-2, Llama 3, Qwen 2 and SmolLM are");
+std::string pattern_of(const JsonNode &step) {
+    const JsonNode pattern = step["pattern"];
+    return pattern["Regex"] ? pattern["Regex"].text() : literal_pattern(pattern["String"].text());
 }
 
-// Older files mark spaces in the normalizer, and newer ones in the pre-tokenizer.
-Pipeline recognize_sentencepiece(const JsonNode &tokenizer, const std::vector<JsonNode> &steps) {
-    Pipeline pipeline;
-    bool marks_spaces = false;
-    for (const JsonNode &step : steps_of(tokenizer["normalizer"], "normalizers")) {
-        if (is(step, "Prepend") && step["prepend"].text() == space_mark) {
-            pipeline.adds_space = true;
-        } else if (is(step, "Replace") && step["pattern"]["String"].text_or("") == " " &&
-                   step["content"].text() == space_mark) {
-            marks_spaces = true;
-        } else {
-            throw step.unsupported();
+void add_normalizer(const JsonNode &step, Steps &steps) {
+    static const std::map<std::string, TextStep, std::less<>> plain = {
+        {"NFC", {Kind::nfc}},
+        {"NFD", {Kind::nfd}},
+        {"NFKC", {Kind::nfkc}},
+        {"NFKD", {Kind::nfkd}},
+        {"Lowercase", {Kind::lowercase}},
+        {"StripAccents", {Kind::replace, R"(\p{M})"}},
+        {"ByteLevel", {Kind::spell_bytes}},
+    };
+    if (const auto found = plain.find(step["type"].text()); found != plain.end()) {
+        steps.push_back(found->second);
+    } else if (is(step, "Prepend")) {
+        steps.push_back({.kind = Kind::prepend, .text = step["prepend"].text()});
+    } else if (is(step, "Replace")) {
+        steps.push_back({Kind::replace, pattern_of(step), step["content"].text()});
+    } else if (is(step, "Strip")) {
+        if (step["strip_left"].flag_or(true)) {
+            steps.push_back({Kind::replace, R"(\A\s+)"});
         }
-    }
-    for (const JsonNode &step : steps) {
-        if (!is(step, "Metaspace") || step["replacement"].text() != space_mark ||
-            step["split"].flag_or(true)) {
-            throw step.unsupported();
+        if (step["strip_right"].flag_or(true)) { // tried once for each run of spaces
+            steps.push_back({Kind::replace, R"((?<!\s)\s++\z)"});
         }
-        marks_spaces = true;
-        pipeline.adds_space |= step["prepend_scheme"].text_or("always") != "never";
+    } else {
+        throw step["type"].unsupported();
     }
-    if (!marks_spaces) {
-        throw tokenizer["pre_tokenizer"].unsupported("ByteLevel and Metaspace are");
+}
+
+TextStep split_step(const JsonNode &step, const std::string &pattern) {
+    const std::string behavior = step["behavior"].text_or("Isolated");
+    if (behavior == "Isolated") {
+        return {Kind::isolate, pattern};
+    }
+    if (behavior == "Contiguous") {
+        return {Kind::isolate, "(?:" + pattern + ")++"};
+    }
+    if (behavior == "Removed") {
+        return {step["invert"].flag_or(false) ? Kind::keep : Kind::remove, pattern};
+    }
+    step["invert"].require_default(false);
+    if (behavior == "MergedWithPrevious") {
+        return {Kind::cut_after, pattern};
+    }
+    if (behavior == "MergedWithNext") {
+        return {Kind::cut_before, pattern};
+    }
+    throw step["behavior"].unsupported();
+}
+
+void add_metaspace(const JsonNode &step, Steps &steps) {
+    const std::string mark(space_mark);
+    if (step["replacement"].text() != mark) {
+        throw step["replacement"].unsupported();
+    }
+    steps.push_back({Kind::replace, " ", mark});
+    const std::string scheme = step["prepend_scheme"].text_or("always");
+    if (scheme != "never" && step["add_prefix_space"].flag_or(true)) {
+        steps.push_back({.kind = scheme == "first" ? Kind::prefix_first : Kind::prefix,
+                         .text = mark});
+    }
+    if (step["split"].flag_or(true)) {
+        steps.push_back({Kind::cut_before, mark});
+    }
+}
+
+void add_byte_level(const JsonNode &step, Steps &steps) {
+    if (step["add_prefix_space"].flag_or(false)) {
+        steps.push_back({.kind = Kind::prefix, .text = " "});
+    }
+    if (step["use_regex"].flag_or(true)) {
+        steps.push_back({Kind::isolate, std::string(gpt2_pattern)});
+    }
+    steps.push_back({Kind::spell_bytes});
+}
+
+void add_pre_tokenizer(const JsonNode &step, Steps &steps) {
+    if (is(step, "ByteLevel")) {
+        add_byte_level(step, steps);
+    } else if (is(step, "Metaspace")) {
+        add_metaspace(step, steps);
+    } else if (is(step, "Split")) {
+        steps.push_back(split_step(step, pattern_of(step)));
+    } else if (is(step, "Punctuation")) {
+        steps.push_back(split_step(step, R"([\p{P}$+<=>^`|~])"));
+    } else if (is(step, "Digits")) {
+        const bool is_single = step["individual_digits"].flag_or(false);
+        steps.push_back({Kind::isolate, std::string(digit_pattern) + (is_single ? "" : "+")});
+    } else if (is(step, "Whitespace")) {
+        steps.push_back({Kind::keep, R"([\w\x{200c}\x{200d}]+|[^\w\x{200c}\x{200d}\s]+)"});
+    } else if (is(step, "WhitespaceSplit")) {
+        steps.push_back({Kind::remove, R"(\s+)"});
+    } else if (is(step, "CharDelimiterSplit")) {
+        steps.push_back({Kind::remove, literal_pattern(step["delimiter"].text())});
+    } else {
+        throw step["type"].unsupported();
+    }
+}
+
+void check_sentencepiece(const JsonNode &tokenizer, const Steps &steps) {
+    if (std::ranges::none_of(steps, [](const TextStep &step) {
+            return step.kind == Kind::replace && step.text == space_mark;
+        })) {
+        throw tokenizer["pre_tokenizer"].unsupported(
+            "a vocabulary must be byte-level, or mark spaces as SentencePiece does");
     }
     if (const JsonNode fallback = tokenizer["model"]["byte_fallback"]; !fallback.flag_or(false)) {
         throw fallback.unsupported("SentencePiece vocabularies need it to be true");
     }
     tokenizer["model"]["ignore_merges"].require_default(false);
-    return pipeline;
+}
+
+bool is_leading_space(const TextStep &step) {
+    return step.kind != Kind::replace && (step.text == " " || step.text == space_mark);
 }
 
 // The template for a single text may put one token before it and one after.
@@ -119,12 +195,35 @@ void recognize_template(const JsonNode &step, Pipeline &pipeline) {
 
 } // namespace
 
-Pipeline recognize_pipeline(const JsonNode &tokenizer) {
+bool Pipeline::adds_space() const {
+    return std::ranges::any_of(steps, is_leading_space);
+}
+
+void Pipeline::set_adds_space(bool wanted) {
+    if (!wanted) {
+        std::erase_if(steps, is_leading_space);
+    } else if (!adds_space()) {
+        steps.insert(steps.begin(),
+                     {.kind = is_byte_level ? Kind::prefix : Kind::prefix_first, .text = " "});
+    }
+}
+
+Pipeline translate_pipeline(const JsonNode &tokenizer) {
     check_model(tokenizer["model"]);
-    const std::vector<JsonNode> steps = steps_of(tokenizer["pre_tokenizer"], "pretokenizers");
-    Pipeline pipeline = !steps.empty() && is(steps.back(), "ByteLevel")
-                            ? recognize_byte_level(tokenizer, steps)
-                            : recognize_sentencepiece(tokenizer, steps);
+    Pipeline pipeline;
+    for (const JsonNode &step : steps_of(tokenizer["normalizer"], "normalizers")) {
+        add_normalizer(step, pipeline.steps);
+    }
+    for (const JsonNode &step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+        add_pre_tokenizer(step, pipeline.steps);
+    }
+    pipeline.is_byte_level = std::ranges::count(pipeline.steps, Kind::spell_bytes, &TextStep::kind) > 0;
+    if (!pipeline.is_byte_level) {
+        check_sentencepiece(tokenizer, pipeline.steps);
+    }
+    if (const JsonNode ignores = tokenizer["model"]["ignore_merges"]) {
+        pipeline.ignores_merges = ignores.flag();
+    }
 
     for (const JsonNode &step : steps_of(tokenizer["post_processor"], "processors")) {
         if (is(step, "TemplateProcessing")) {

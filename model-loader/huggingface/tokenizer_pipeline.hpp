@@ -1,21 +1,27 @@
-// Matches the steps that a tokenizer.json spells out with the few kinds that GGUF can name.
+// Puts the stages that a tokenizer.json spells out into our terms.
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "json_file.hpp"
-#include "pre_tokenizers.hpp"
+#include "text_steps.hpp"
 
 namespace backplane::huggingface {
 
 struct Pipeline {
-    const PreTokenizer *byte_level = nullptr; // null for SentencePiece
-    bool adds_space = false;                  // before the text
-    std::optional<uint32_t> leading_token;    // around every text
+    std::vector<TextStep> steps;
+    bool is_byte_level = false;            // else it is of SentencePiece's kind
+    std::optional<bool> ignores_merges;    // for a word that is a token
+    std::optional<uint32_t> leading_token; // around every text
     std::optional<uint32_t> trailing_token;
+
+    // Before the text.
+    bool adds_space() const;
+    void set_adds_space(bool wanted);
 };
 
-// Refuses, by name, any step that the match would lose.
-Pipeline recognize_pipeline(const JsonNode &tokenizer);
+// Refuses, by name, any step that it cannot honour.
+Pipeline translate_pipeline(const JsonNode &tokenizer);
 
 } // namespace backplane::huggingface

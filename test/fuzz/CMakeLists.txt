@@ -25,3 +25,8 @@ function(backplane_add_fuzzer name)
     target_link_libraries(fuzz-${name} PRIVATE ${ARGN})
     add_dependencies(fuzzers fuzz-${name})
 endfunction()
+
+backplane_add_fuzzer(folder backplane_test_support backplane_text)
+backplane_add_fuzzer(gguf backplane_test_support backplane_text)
+backplane_add_fuzzer(legacy backplane_test_support backplane_text)
+backplane_add_fuzzer(text backplane_test_support backplane_text)

@@ -72,6 +72,57 @@ TEST_CASE_METHOD(Scratch, "tensors outlive their model, mapped or not") {
     CHECK_THROWS_WITH(matrix.read(16, row), has_text("beyond the end"));
 }
 
+TEST_CASE_METHOD(Scratch, "version 1 has narrow counts, and may count a NUL into its strings") {
+    const std::string nul(GENERATE(0, 1), '\0');
+    const auto string = [&](const std::string &text) {
+        return bytes_of<uint32_t>(text.size() + nul.size()) + text + nul;
+    };
+    const std::string header = "GGUF" + bytes_of(1) + bytes_of(1) + bytes_of(1) + string("words") +
+                               bytes_of(9) + bytes_of(8) + bytes_of(2) + string("") + string("b") +
+                               string("w") + bytes_of(1) + bytes_of(2) + bytes_of(0) +
+                               bytes_of<uint64_t>(0);
+    const std::string bytes = GgufBytes::padded(header) + f32_bytes({1, 2});
+    keep_fuzz_seed("gguf", bytes);
+    const Model model = load(bytes);
+    CHECK_THAT(model.summary(), has_text("gguf v1; to convert"));
+    CHECK(model.metadata.get_strings("words")[0].empty());
+    CHECK(std::string(model.metadata.get_strings("words")[1]) == "b");
+    CHECK(values_of(tensor_named(model, "w")) == std::vector<float>{1, 2});
+}
+
+TEST_CASE_METHOD(Scratch, "a split model loads as one, from whichever part is named") {
+    const std::filesystem::path first = directory / "m-00001-of-00002.gguf";
+    const std::filesystem::path second = directory / "m-00002-of-00002.gguf";
+    write_file(first, sample().part(0, 2, 3).key("llama.embedding_length", 4, bytes_of(1)).file());
+    CHECK_THROWS_WITH(load_model(first), has_text("download m-00002-of-00002.gguf"));
+
+    const auto part = [](uint16_t index, int32_t tensor_count) {
+        return GgufBytes().part(index, 2, tensor_count);
+    };
+    write_file(second, part(1, 3).tensor("last", {1}, {9}).file());
+    keep_fuzz_seed("gguf", read_file(first) + read_file(second));
+    const Model model = load_model(GENERATE(true, false) ? first : second);
+    CHECK(model.container() == "gguf v3 in 2 parts");
+    CHECK(model.metadata.get<uint32_t>("llama.embedding_length") == 1);
+    CHECK_FALSE(model.metadata.contains("split.count"));
+    CHECK(model.tensors.size() == 3);
+    CHECK(values_of(tensor_named(model, "last")) == std::vector<float>{9});
+
+    const std::vector<std::pair<std::string, std::string>> strangers = {
+        {part(0, 3).tensor("last", {1}, {9}).file(), "does not make it part 2"},
+        {part(1, 4).tensor("last", {1}, {9}).file(), "another count of tensors"},
+        {part(1, 3).tensor("vector", {1}, {9}).file(), "'vector' is in another part too"},
+        {part(1, 3).tensor("blk.0.attn_norm.weight", {2}, {9, 9}).file(), "another width"},
+        {part(1, 3).file(), "hold 2 tensors, not 3"},
+        {LegacyBytes().file(), "not a GGUF file"},
+        {"<html>", "m-00002-of-00002.gguf: this is a web page"},
+    };
+    for (const auto &[bytes, message] : strangers) {
+        write_file(second, bytes);
+        CHECK_THROWS_WITH(load_model(first), has_text(message));
+    }
+}
+
 TEST_CASE_METHOD(Scratch, "a file cut off anywhere is called incomplete") {
     const std::string whole = sample().file();
     for (size_t size = 1; size < whole.size(); ++size) {
@@ -105,7 +156,7 @@ TEST_CASE_METHOD(Scratch, "what is wrong with a file is named") {
         {"\n<!DOCTYPE html><html>", "web page"},
         {"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"},
         {"PK\x03\x04 and so on", "PyTorch"},
-        {"tjgg and so on", "before GGUF"},
+        {"{\"model_type\": 1}", "this is JSON"},
         {"Once upon a time", "not a model in a known format"},
         {bytes_of<uint64_t>(2) + "{}", "name the folder"},
         {GgufBytes{.version = 4}.file(), "version 4"},
@@ -116,7 +167,8 @@ TEST_CASE_METHOD(Scratch, "what is wrong with a file is named") {
         {sample().key("long", 9, bytes_of(10) + bytes_of(huge)).file(), "incomplete or damaged"},
         {sample().key("deep", 9, bytes_of(9) + bytes_of<uint64_t>(1)).file(), "nested arrays"},
         {sample().key("general.alignment", 4, bytes_of(0)).file(), "power of two"},
-        {sample().key("split.count", 2, bytes_of<uint16_t>(3)).file(), "one of 3 parts"},
+        {sample().key("split.count", 2, bytes_of<uint16_t>(3)).file(), "end in -00001-of-00003.gguf"},
+        {sample().part(3, 3, 2).file(), "claims to be part 4 of 3"},
         {sample().record("w", {256}, 16, 0).file(), "'w' has type iq2_xxs"},
         {sample().record("w", {1}, 999, 0).file(), "type 999"},
         {sample().record("w", {33}, BP_TYPE_Q8_0, 0).file(), "cannot have the shape [33]"},
@@ -126,6 +178,7 @@ TEST_CASE_METHOD(Scratch, "what is wrong with a file is named") {
         {sample().record("vector", {1}, BP_TYPE_F32, 0).file(), "'vector' occurs twice"},
     };
     for (const auto &[bytes, message] : cases) {
+        keep_fuzz_seed("gguf", bytes);
         CHECK_THROWS_WITH(load(bytes), has_text(message) && has_text(path.string()));
     }
     CHECK_THROWS_WITH(load_model(directory / "absent"), has_text("No such file"));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <map>
 
 #include "backplane/decode.h"
 #include "model.hpp"
@@ -31,6 +32,12 @@ struct GgufBytes {
     GgufBytes &key(const std::string &name, uint32_t type, const std::string &value) {
         keys.push_back(gguf_string(name) + bytes_of(type) + value);
         return *this;
+    }
+
+    GgufBytes &part(uint16_t index, uint16_t count, int32_t tensor_count) {
+        return key("split.no", 2, bytes_of(index))
+            .key("split.count", 2, bytes_of(count))
+            .key("split.tensors.count", 5, bytes_of(tensor_count));
     }
 
     GgufBytes &record(const std::string &name, const std::vector<uint64_t> &shape, uint32_t type,
@@ -64,6 +71,60 @@ struct GgufBytes {
 
     static std::string padded(const std::string &bytes) {
         return bytes + std::string((32 - bytes.size() % 32) % 32, '\0');
+    }
+};
+
+// A LLaMA of one layer and four tokens, from before GGUF.
+struct LegacyBytes {
+    struct Record {
+        std::vector<uint32_t> shape;
+        uint32_t type;
+        std::string data;
+    };
+
+    std::string magic = "tjgg";
+    uint32_t version = 3;
+    uint32_t width = 2;
+    uint32_t heads = 1;
+    uint32_t uncounted_tokens = 0; // that the header declares beyond the four
+    float first_value = 0;
+    std::map<std::string, Record> records = counting_from(first_value);
+
+    static std::map<std::string, Record> counting_from(float first) {
+        std::map<std::string, Record> all;
+        for (const char *name : {"norm", "layers.0.attention_norm", "layers.0.ffn_norm"}) {
+            all[name] = {{2}, BP_TYPE_F32, f32_bytes({first, first + 1})};
+        }
+        for (const char *name :
+             {"tok_embeddings", "output", "layers.0.attention.wq", "layers.0.attention.wk",
+              "layers.0.attention.wv", "layers.0.attention.wo", "layers.0.feed_forward.w1",
+              "layers.0.feed_forward.w2", "layers.0.feed_forward.w3"}) {
+            all[name] = {{2, 2}, BP_TYPE_F32, f32_bytes({first, first + 1, first + 2, first + 3})};
+        }
+        return all;
+    }
+
+    std::string file() const {
+        const bool is_oldest = magic == "lmgg";
+        std::string bytes = magic + (is_oldest ? "" : bytes_of(version));
+        // The last is a summary of the types, and wrong.
+        for (const uint32_t size : {4 + uncounted_tokens, width, 32U, heads, 1U, 2U, 7U}) {
+            bytes += bytes_of(size);
+        }
+        for (const std::string token : {" ? ", "", "", " ab"}) {
+            bytes += bytes_of<uint32_t>(token.size()) + token + (is_oldest ? "" : bytes_of(-1.0f));
+        }
+        for (const auto &[stem, record] : records) {
+            const std::string name = stem + ".weight";
+            bytes += bytes_of<uint32_t>(record.shape.size()) + bytes_of<uint32_t>(name.size()) +
+                     bytes_of(record.type);
+            for (const uint32_t extent : record.shape) {
+                bytes += bytes_of(extent);
+            }
+            bytes += name;
+            bytes = (magic == "tjgg" ? GgufBytes::padded(bytes) : bytes) + record.data;
+        }
+        return bytes;
     }
 };
 

@@ -1,12 +1,16 @@
 #include <cmath>
+#include <random>
 
 #include <fmt/core.h>
 
+#include "encode.hpp"
 #include "model_files.hpp"
 #include "quantizer.hpp"
 
 namespace backplane::test {
 namespace {
+
+using Shape = std::vector<uint64_t>;
 
 // Every block of 32 is the same.
 std::vector<float> weights(size_t count) {
@@ -24,6 +28,25 @@ std::string hex(const std::string &bytes) {
         text += fmt::format("{:02x}", static_cast<uint8_t>(byte));
     }
     return text;
+}
+
+std::string encoded(bp_type type, const std::vector<float> &values) {
+    std::string bytes(bp_row_bytes(type, values.size()), '\0');
+    REQUIRE(encode(type, values, std::as_writable_bytes(std::span(bytes)).data()));
+    return bytes;
+}
+
+// Both sides are root mean squares.
+double relative_error(bp_type type, const std::vector<float> &values) {
+    std::vector<float> decoded(values.size());
+    bp_decode(type, encoded(type, values).data(), values.size(), decoded.data());
+    double errors = 0;
+    double squares = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+        errors += std::pow(decoded[i] - values[i], 2);
+        squares += std::pow(values[i], 2);
+    }
+    return std::sqrt(errors / squares);
 }
 
 struct Files {
@@ -57,7 +80,97 @@ TEST_CASE_METHOD(Files, "blocks equal those of the gguf Python package") {
     CHECK(first_bytes(BP_TYPE_Q8_0, 34) ==
           "69288107a52cca50ee8c12b036d45bf9971dbb41df6604a228c64cea880fad33d157");
     CHECK(first_bytes(BP_TYPE_Q4_0, 18) == "603840c862eb852db741d9730b953eb851da");
+    CHECK(first_bytes(BP_TYPE_Q4_1, 20) == "333860c440d962fb952eb751da730c953ec851ea");
+    CHECK(first_bytes(BP_TYPE_Q5_0, 22) == "60342a955aa97081c5d5094a5e91a2d6172b5b6fa3b4");
+    CHECK(first_bytes(BP_TYPE_Q5_1, 24) == "113460c42ab55aa980a2d5f72a4c7f91c4e6193b6e80b3d5");
     CHECK(first_bytes(BP_TYPE_F16, 8) == "60c4003440c2003e");
+    CHECK(hex(encoded(BP_TYPE_BF16, {1.00390625f, 1.01171875f, -0.1f, 3e38f})) == "803f823fcdbd627f");
+}
+
+TEST_CASE("K-quants lose no more than llama.cpp's") {
+    // Bell-shaped, in groups of three widths, with outliers.
+    std::minstd_rand random(1);
+    std::vector<float> values(size_t{256} * 64);
+    for (size_t i = 0; i < values.size(); ++i) {
+        int sum = 0;
+        for (int draw = 0; draw < 4; ++draw) {
+            sum += static_cast<int>(random() % 2001) - 1000;
+        }
+        values[i] = static_cast<float>(sum) / 32768 *
+                    static_cast<float>((1 + i / 32 % 3) * (i % 97 == 0 ? 4 : 1));
+    }
+    // The bounds are what its quantize_row_q4_K_ref and the like make of these values.
+    CHECK(relative_error(BP_TYPE_Q4_K, values) <= 0.07345);
+    CHECK(relative_error(BP_TYPE_Q5_K, values) <= 0.03765);
+    CHECK(relative_error(BP_TYPE_Q6_K, values) <= 0.01887);
+}
+
+TEST_CASE("K-quants hold blocks that are flat, of one sign, tiny or huge") {
+    const bp_type type = GENERATE(BP_TYPE_Q4_K, BP_TYPE_Q5_K, BP_TYPE_Q6_K);
+    const auto [scale, offset] = GENERATE(table<float, float>(
+        {{0.f, 3.f}, {0.f, -3.f}, {1.f, 5.f}, {1.f, -5.f}, {1e-5f, 0.f}, {1e5f, 0.f}}));
+    std::vector<float> values = weights(256);
+    for (float &value : values) {
+        value = scale * value + offset;
+    }
+    CAPTURE(type, scale, offset);
+    // Evenly spread values are off by up to a fifteenth of their size, on a grid of 16 levels.
+    CHECK(relative_error(type, values) < 0.07);
+
+    values.assign(256, 0);
+    std::vector<float> decoded(256, 1);
+    bp_decode(type, encoded(type, values).data(), 256, decoded.data());
+    CHECK(decoded == values);
+}
+
+TEST_CASE_METHOD(Files, "the mixtures spend more bits where llama.cpp's do") {
+    GgufBytes gguf;
+    gguf.key("general.architecture", 8, gguf_string("x")).key("x.block_count", 4, bytes_of(16));
+    const std::vector<std::array<std::string, 3>> cases = {
+        {"output.weight", "q6_K", "q6_K"},
+        {"token_embd.weight", "q4_K", "q5_K"},
+        {"blk.1.attn_v.weight", "q6_K", "q6_K"},
+        {"blk.2.attn_v.weight", "q4_K", "q5_K"},
+        {"blk.4.attn_qkv.weight", "q6_K", "q6_K"},
+        {"blk.14.ffn_down_exps.weight", "q6_K", "q6_K"},
+        {"blk.14.ffn_up_exps.weight", "q4_K", "q5_K"},
+        {"blk.14.ffn_up_exps.bias", "f32", "f32"},
+        {"blk.14.ffn_gate_inp.weight", "f32", "f32"},
+        {"narrow", "q5_0", "q5_1"},
+    };
+    for (const auto &[name, in_q4, in_q5] : cases) {
+        gguf.tensor(name, name == "narrow" ? Shape{32, 32} : Shape{256, 2, 2}, weights(1024));
+    }
+    write_file(input, gguf.record("trained", {32, 2}, BP_TYPE_MXFP4, 0).file());
+
+    const Model q4 = quantized({BP_TYPE_Q4_K});
+    const Model q5 = quantized({BP_TYPE_Q5_K});
+    for (const auto &[name, in_q4, in_q5] : cases) {
+        CHECK(bp_traits(tensor_named(q4, name).type).name == in_q4);
+        CHECK(bp_traits(tensor_named(q5, name).type).name == in_q5);
+    }
+    CHECK(tensor_named(q4, "trained").type == BP_TYPE_MXFP4);
+    CHECK(q4.metadata.get<uint32_t>("general.file_type") == 15);
+    const Tensor &experts = tensor_named(q4, "blk.14.ffn_up_exps.weight");
+    CHECK(experts.shape == Shape{256, 2, 2});
+    CHECK(stored_bytes(experts) == encoded(BP_TYPE_Q4_K, weights(1024)));
+}
+
+TEST_CASE_METHOD(Files, "a copy keeps every tensor as it is") {
+    quantized({BP_TYPE_Q4_1});
+    std::filesystem::rename(output, input);
+    const Model copy = quantized({.type = std::nullopt});
+    CHECK(read_file(output) == read_file(input));
+    CHECK(tensor_named(copy, "blocks").type == BP_TYPE_Q4_1);
+}
+
+TEST_CASE_METHOD(Files, "no part of the input can be the output") {
+    const std::filesystem::path second = directory / "in.gguf.1";
+    write_file(input, LegacyBytes{.width = 4}.file());
+    write_file(second, read_file(input));
+    CHECK_THROWS_WITH(quantize(load_model(input), second, {}), has_text("a part of it"));
+    CHECK_THROWS_WITH(quantize({.path = directory.path()}, second, {}), has_text("a part of it"));
+    CHECK(read_file(second) == read_file(input));
 }
 
 TEST_CASE_METHOD(Files, "each tensor gets the type that suits it, and metadata carries over") {
@@ -102,6 +215,8 @@ TEST_CASE_METHOD(Files, "the quantize command") {
     REQUIRE(result.status == 0);
     CHECK(result.err.empty());
     CHECK(tensor_named(load_model(output), "blocks").type == BP_TYPE_Q8_0);
+
+    CHECK_THAT(run_host({"quantize", input, output, "q4_k"}).out, has_text("out.gguf: q4_k_m, "));
 
     const RunResult unknown_type = run_host({"quantize", input, output, "Q3"});
     CHECK(unknown_type.status == 2);

@@ -1,4 +1,4 @@
 backplane_add_test(text
-    SOURCES tokenizer_test.cpp
-    LIBRARIES backplane_text
+    SOURCES tokenizer_json_test.cpp tokenizer_test.cpp
+    LIBRARIES backplane_text nlohmann_json::nlohmann_json
     DEPENDS host)

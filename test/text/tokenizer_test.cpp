@@ -1,3 +1,5 @@
+#include <array>
+#include <future>
 #include <random>
 #include <sstream>
 
@@ -66,11 +68,12 @@ std::string decoded(const Tokenizer &tokenizer, const Ids &ids) {
     return text;
 }
 
-std::string words_of(const char *pre_tokenizer, const std::string &text) {
+std::string words_of(std::string_view pre_tokenizer, const std::string &text) {
+    keep_fuzz_seed("text", text);
     std::string words;
-    WordSplitter(pre_tokenizer_named(pre_tokenizer).patterns).split(text, [&](auto word) {
-        words.append(word).append("|");
-    });
+    std::vector<TextStep> steps = pre_tokenizer_named(pre_tokenizer).steps();
+    steps.pop_back(); // which spells the bytes
+    WordSplitter(steps).split({text}, [&](auto word) { words.append(word).append("|"); });
     return words;
 }
 
@@ -92,6 +95,7 @@ TEST_CASE("every published case matches") {
         std::istringstream numbers(line);
         const Ids expected(std::istream_iterator<int32_t>(numbers), {});
         CAPTURE(name, text);
+        keep_fuzz_seed("text", text);
         CHECK(tokenizer.encode(text, {.add_bos = false}) == expected);
     }
     CHECK(count == 46);
@@ -119,6 +123,59 @@ TEST_CASE("pre-tokenizers cut text as their models do") {
           "I|'LL| pay| | |1|2|3|4|5|€| (|déjà|)!\r\n\n| | we|'ve|\u00a0中文| \u180e|½|  |");
     CHECK(words_of("smollm", text) ==
           "I|'|LL| pay|  |1|2|3|4|5|€| (|déjà|)!|\r\n\n | we|'ve|\u00a0|中文| \u180e|½|  |");
+}
+
+TEST_CASE("newer pre-tokenizers heed case and marks") {
+    const std::string text = "camelCase HTTPs I'LL 12345 क\u093fत\u093eब a/\n/b";
+    CHECK(words_of("tekken", text) == "camel|Case| HTTPs| I|'LL| |1|2|3|4|5| क\u093fत\u093eब| a|/\n/|b|");
+    CHECK(words_of("gpt-4o", text) == "camel|Case| HTTPs| I'LL| |123|45| क\u093fत\u093eब| a|/\n/|b|");
+    CHECK(words_of("qwen35", text) == "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क\u093fत\u093eब| a|/\n|/b|");
+    CHECK(words_of("bailingmoe", text) == "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/\n|/b|");
+    CHECK(words_of("seed-coder", text) == "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/|\n|/b|");
+    CHECK(words_of("qwen2", "e\u0301") == "é|");
+}
+
+TEST_CASE("every pre-tokenizer keeps all of a text") {
+    const std::string text = "I'LL pay  12345€ (déjà)!\r\n\n  we've 中文\xff  ";
+    for (const PreTokenizer &entry : known_pre_tokenizers()) {
+        for (const std::string_view name : entry.names) {
+            CHECK(&pre_tokenizer_named(name) == &entry);
+        }
+        CHECK(replace_all(words_of(entry.names[0], text), "|", "") == text);
+    }
+}
+
+TEST_CASE("an early file that names no pre-tokenizer gets that of its architecture") {
+    Metadata metadata = byte_level_vocabulary("");
+    metadata.erase("tokenizer.ggml.pre");
+    metadata.set("general.architecture", "llama");
+    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("names no pre-tokenizer"));
+    metadata.set("general.architecture", "gpt2");
+    CHECK(Tokenizer(metadata).encode("abc") == Ids{0, 4});
+}
+
+TEST_CASE("Gemma 4 merges by its list, and adds no space") {
+    Metadata metadata = sentencepiece_vocabulary();
+    metadata.set("tokenizer.ggml.model", "gemma4");
+    metadata.set("tokenizer.ggml.merges", list_of({"a a", "a b"}));
+    CHECK(Tokenizer(metadata).encode("aab \n", {.add_bos = false}) == Ids{6, 5, 3, 10 + '\n'});
+}
+
+TEST_CASE("Phi-3's markers swallow the white space after them") {
+    SKIP_WITHOUT_TEST_DATA();
+    CHECK(published("phi-3").encode("<|user|>\nHello<|end|>\n<|assistant|>\n",
+                                    {.add_bos = false, .parse_special = true}) ==
+          Ids{32010, 15043, 32007, 32001});
+}
+
+TEST_CASE("threads can share a tokenizer") {
+    const Tokenizer tokenizer(byte_level_vocabulary("qwen2"));
+    const std::string text = replace_all(std::string(2000, '.'), ".", "abc  ab ");
+    const auto encode = [&] { return tokenizer.encode(text); };
+    std::array others = {std::async(std::launch::async, encode),
+                         std::async(std::launch::async, encode)};
+    const Ids expected = encode();
+    CHECK((others[0].get() == expected && others[1].get() == expected));
 }
 
 TEST_CASE("bytes that are not UTF-8 are words of their own") {
@@ -188,10 +245,12 @@ TEST_CASE("one word of a megabyte is no trouble") {
           2 + length / 2);
     CHECK(Tokenizer(byte_level_vocabulary("llama-bpe")).encode(std::string(length, ' ')).size() ==
           length / 2);
+    const std::string marks = replace_all(std::string(length / 4, '.'), ".", "\u0301\u0323");
+    CHECK(Tokenizer(byte_level_vocabulary("qwen2")).encode("c" + marks) == Ids{2});
 }
 
 TEST_CASE("unknown and damaged tokenizers are refused by name") {
-    CHECK_THROWS_WITH(Tokenizer(byte_level_vocabulary("tekken")), has_text("'tekken'"));
+    CHECK_THROWS_WITH(Tokenizer(byte_level_vocabulary("novel")), has_text("'novel'"));
     Metadata metadata = sentencepiece_vocabulary();
     metadata.set("tokenizer.ggml.scores", std::vector<float>{1});
     CHECK_THROWS_WITH(Tokenizer(metadata), has_text("tokenizer.ggml.scores"));
@@ -216,6 +275,7 @@ TEST_CASE("the tokenize command takes a file's bytes exactly") {
     const TemporaryDirectory directory;
     const std::string model = directory / "vocabulary.gguf";
     GgufWriter(model, sentencepiece_vocabulary(), {}).commit();
+    keep_fuzz_seed("gguf", read_file(model));
     const auto tokenize = [&](const std::string &text, const std::string &option) {
         write_file(directory / "text", text);
         const RunResult result =

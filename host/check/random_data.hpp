@@ -11,8 +11,9 @@
 namespace backplane::check {
 
 inline constexpr bp_type weight_types[] = {
-    BP_TYPE_F32,  BP_TYPE_F16,  BP_TYPE_BF16, BP_TYPE_Q4_0, BP_TYPE_Q4_1, BP_TYPE_Q5_0,
-    BP_TYPE_Q5_1, BP_TYPE_Q8_0, BP_TYPE_Q4_K, BP_TYPE_Q5_K, BP_TYPE_Q6_K,
+    BP_TYPE_F32,  BP_TYPE_F16,  BP_TYPE_BF16,   BP_TYPE_Q4_0,   BP_TYPE_Q4_1, BP_TYPE_Q5_0,
+    BP_TYPE_Q5_1, BP_TYPE_Q8_0, BP_TYPE_IQ4_NL, BP_TYPE_MXFP4,  BP_TYPE_Q2_K, BP_TYPE_Q3_K,
+    BP_TYPE_Q4_K, BP_TYPE_Q5_K, BP_TYPE_Q6_K,   BP_TYPE_IQ4_XS,
 };
 
 inline bool is_quantized(bp_type type) {

@@ -18,10 +18,11 @@ using namespace strips;
 // ---- Matrix products
 
 // 32 activations, rounded to 8 bits.
-struct alignas(16) ActivationGroup {
+struct ActivationGroup {
     int8_t quants[kGroupColumns];
     float scale;
-    float sum;            // of the rounded activations, which a weight's offset multiplies
+    float sum; // of the rounded activations, which a weight's offset multiplies
+    float half_sums[2];
     uint32_t centring[2]; // for each half, -32 times the sum of its quants; see Dot
 };
 

@@ -25,7 +25,8 @@ macro(add_shader name file)
         "            ;\n        return kCode;\n    }\n")
 endmacro()
 
-foreach(name attend columns elementwise embed merge_splits prepare store_keys top_k)
+foreach(name attend columns convolve delta_rule elementwise embed merge_splits prepare route
+        sort_choices store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
 add_shader(columns_dot columns.comp -DINTEGER_DOT)
@@ -55,8 +56,9 @@ cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
 
 backplane_add_plugin(vulkan
     api.cpp attention_dispatches.cpp entry.cpp flight.cpp gpu.cpp hardware.cpp linear_dispatches.cpp
-    pipelines.cpp plan.cpp program.cpp registration.cpp row_dispatches.cpp session.cpp settings.cpp
-    step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+    pipelines.cpp plan.cpp product_blocks.cpp program.cpp recurrent_dispatches.cpp registration.cpp
+    row_dispatches.cpp session.cpp settings.cpp step_data.cpp weight.cpp
+    "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 target_compile_features(vulkan PRIVATE cxx_std_20)
 target_compile_definitions(vulkan PRIVATE ${definitions})
 target_include_directories(vulkan PRIVATE .)

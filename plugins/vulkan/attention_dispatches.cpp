@@ -54,11 +54,8 @@ private:
     }
 
     AttentionArguments arguments_for(const Frame &frame) const {
-        const bp_step &step = frame.step;
-        const size_t table_bytes = sizeof(uint32_t) * step.sequence_count * step.page_stride;
         return {.runs = frame.step_array(0),
-                .page_table = frame.step_array(frame.data.page_tables +
-                                               cache_.info().page_table * table_bytes),
+                .page_table = frame.page_table(cache_),
                 .queries = frame.value(node_.inputs[0]),
                 .keys = frame.value(node_.inputs[1]),
                 .values = frame.value(node_.inputs[2]),

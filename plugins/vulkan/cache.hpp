@@ -1,4 +1,4 @@
-// The keys and values of one layer. shaders/attention.glsl has their layout.
+// The keys and values of one layer, or its states. The shaders that use them have their layouts.
 #pragma once
 
 #include "session.hpp"
@@ -29,6 +29,9 @@ public:
 
 private:
     static size_t page_bytes(const bp_cache_info &info) {
+        if (info.kind == BP_CACHE_STATE) {
+            return sizeof(float) * info.head_size * info.head_count;
+        }
         return 2 * sizeof(bp_f16) * BP_PAGE_TOKENS * round_up(info.head_size, 8U) * info.head_count;
     }
 

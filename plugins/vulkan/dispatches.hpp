@@ -27,6 +27,11 @@ struct Frame {
 
     Address step_array(size_t offset) const { return scratch + plan.step_offset + offset; }
     Address workspace() const { return scratch + plan.workspace_offset; }
+
+    Address page_table(const Cache &cache) const {
+        const size_t table_bytes = sizeof(uint32_t) * step.sequence_count * step.page_stride;
+        return step_array(data.page_tables + cache.info().page_table * table_bytes);
+    }
 };
 
 // The barrier after its last dispatch is the caller's.
@@ -63,19 +68,23 @@ struct Assembly {
 // prepare.comp, with a norm or without.
 class Preparer {
 public:
-    Preparer(const Assembly &assembly, const std::optional<bp_node> &norm);
+    // Without a norm, each run of `run_size` columns is padded apart.
+    Preparer(const Assembly &assembly, const std::optional<bp_node> &norm, uint32_t run_size = 0);
 
     // `multiple` is what rows are padded to.
     void record(const Frame &frame, uint32_t value, Form form, uint32_t multiple,
                 Address results) const;
 
 private:
-    PrepareArguments fixed_{};
+    PrepareArguments fixed_;
     uint32_t threads_;
 };
 
 Recorder make_recorder(const Assembly &assembly, const plugin::FusedLinear &fused);
 Recorder make_recorder(const Assembly &assembly, const plugin::FusedAttention &fused);
 Recorder make_recorder(const Assembly &assembly, const bp_node &node);
+
+Recorder make_convolution(const Assembly &assembly, const bp_node &node);
+Recorder make_delta_rule(const Assembly &assembly, const bp_node &node);
 
 } // namespace backplane::vulkan

@@ -94,7 +94,7 @@ bool has_matrix_units([[maybe_unused]] VkInstance instance,
         reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(
             vkGetInstanceProcAddr(instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
     const auto core = core_features(physical);
-    constexpr uint32_t kSharedBytes = 36 << 10;
+    constexpr uint32_t kSharedBytes = 37 << 10;
     if (!list_shapes || !core.shaderFloat16 || !core.vulkanMemoryModel ||
         !control.subgroupSizeControl || !control.computeFullSubgroups ||
         sizes.minSubgroupSize > 32 || sizes.maxSubgroupSize < 32 ||

@@ -1,11 +1,12 @@
 #include "plan.hpp"
 
 #include "api.hpp"
+#include "product_blocks.hpp"
 #include "step_data.hpp"
 
 namespace backplane::vulkan {
 
-Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph)) {
+Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph, {.experts = true})) {
     plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, phases);
     offsets = std::move(layout.offsets);
     for (uint32_t i = 0; i < graph.values.count; ++i) {
@@ -13,13 +14,21 @@ Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph)) {
     }
 
     size_t operand_elements = 0;
+    size_t block_words = 0;
+    size_t product_floats = 0;
     size_t other_floats = 0;
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);
         const size_t rows = bp_max_row_count(&shapes[node.output], &graph);
-        if (node.op == BP_OP_MATMUL) {
-            operand_elements = std::max(
-                operand_elements, rows * round_up(shapes[node.inputs[0]].width, kTileColumns));
+        if (node.op == BP_OP_MATMUL || plugin::uses_experts(node)) {
+            const bp_weight_info &matrix = *bp_graph_weight(&graph, node.weights[0]);
+            const Experts experts(graph, node);
+            const size_t runs = rows * (experts.are_summed ? experts.chosen : 1);
+            operand_elements =
+                std::max(operand_elements, runs * round_up(matrix.columns, kTileColumns));
+            block_words =
+                std::max(block_words, Blocks::most_words(static_cast<uint32_t>(rows), experts));
+            product_floats = std::max(product_floats, experts.are_summed ? runs * matrix.rows : 0);
         } else if (node.op == BP_OP_ATTENTION) {
             const size_t partial = bp_graph_cache(&graph, node.cache)->head_size + 2;
             other_floats = std::max(other_floats, partial * kMostSplitWorkgroups * kMostQueries);
@@ -33,7 +42,9 @@ Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph)) {
     workspace_offset = step_offset + round_up<size_t>(StepData::most_bytes(graph),
                                                       plugin::ScratchLayout::kAlignment);
     second_operand_offset = workspace_offset + sizeof(float) * operand_elements;
-    scratch_bytes = std::max(second_operand_offset + operand_elements * 3 / 2,
+    products_offset = second_operand_offset + operand_elements * 3 / 2;
+    blocks_offset = products_offset + sizeof(float) * product_floats;
+    scratch_bytes = std::max(blocks_offset + sizeof(uint32_t) * block_words,
                              workspace_offset + sizeof(float) * other_floats);
 }
 

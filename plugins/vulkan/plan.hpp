@@ -19,6 +19,10 @@ struct Plan {
     size_t workspace_offset = 0;
     size_t second_operand_offset = 0;
 
+    // Beside the operands of experts: their sorted blocks, and products that are yet to be summed.
+    size_t blocks_offset = 0;
+    size_t products_offset = 0;
+
     size_t scratch_bytes = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "backplane/strip_packing.hpp"
+#include "product_blocks.hpp"
 
 namespace backplane::vulkan {
 namespace {
@@ -11,9 +12,8 @@ namespace {
 constexpr uint32_t kMostWorkgroups = 65535;
 
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return node->op <= BP_OP_TOP_K && plugin::is_known(*graph, *node, [](bp_type type) {
-               return strips::strip_format(type) != nullptr;
-           });
+    return plugin::is_known(*graph, *node,
+                            [](bp_type type) { return strips::strip_format(type) != nullptr; });
 }
 
 // Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.
@@ -25,18 +25,46 @@ bool fits_attention(const Hardware &hardware, const bp_cache_info &cache) {
     const size_t query_bytes = sizeof(float) * kMostQueries * round_up(cache.head_size, 8U);
     constexpr size_t kOtherSharedBytes = 5 << 10;
     return cache.head_size <= 4 * kRowThreads &&
-           Cache::bytes(cache) <= largest_allocation(hardware) &&
            query_bytes + kOtherSharedBytes <= hardware.properties.limits.maxComputeSharedMemorySize;
+}
+
+bool fits_delta_rule(const Hardware &hardware, uint32_t key_size) {
+    const size_t staged_bytes = 2 * sizeof(float) * kDeltaTokens * round_up(key_size, 16U);
+    constexpr size_t kOtherSharedBytes = 6 << 10;
+    return key_size <= kLargestDeltaKey &&
+           staged_bytes + kOtherSharedBytes <=
+               hardware.properties.limits.maxComputeSharedMemorySize;
+}
+
+bool fits(const Hardware &hardware, const bp_graph &graph, const bp_node &node) {
+    const uint32_t rows = std::max(graph.max_tokens, graph.max_selected);
+    if (rows > kMostWorkgroups ||
+        (node.cache != BP_NONE &&
+         Cache::bytes(*bp_graph_cache(&graph, node.cache)) > largest_allocation(hardware))) {
+        return false;
+    }
+    switch (node.op) {
+    case BP_OP_ATTENTION:
+        return fits_attention(hardware, *bp_graph_cache(&graph, node.cache));
+    case BP_OP_ROUTE_EXPERTS:
+        return bp_graph_value(&graph, node.inputs[0])->width <= kMostExperts;
+    case BP_OP_EXPERT_MATMUL:
+    case BP_OP_EXPERT_SUM: {
+        const Experts experts(graph, node);
+        return experts.count <= kMostExperts && Blocks::most(rows, experts) <= kMostWorkgroups;
+    }
+    case BP_OP_GATED_DELTA_RULE:
+        return fits_delta_rule(hardware, node.parameters.delta.key_size);
+    default:
+        return true;
+    }
 }
 
 } // namespace
 
 bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node) {
     const Hardware &hardware = static_cast<const Card *>(device->context)->hardware;
-    return is_known(device, graph, node) &&
-           std::max(graph->max_tokens, graph->max_selected) <= kMostWorkgroups &&
-           (node->op != BP_OP_ATTENTION ||
-            fits_attention(hardware, *bp_graph_cache(graph, node->cache)));
+    return is_known(device, graph, node) && fits(hardware, *graph, *node);
 }
 
 bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,

@@ -44,6 +44,18 @@ Recorder top_k(const Assembly &assembly, const bp_node &node) {
     };
 }
 
+Recorder routing(const Assembly &assembly, const bp_node &node) {
+    return [=, factors = assembly.vector(node.weights[0])](const Frame &frame) {
+        frame.flight.dispatch({"route", {frame.width(node.inputs[0])}},
+                              {frame.rows(node.output), 1, 1},
+                              RouteArguments{.scores = frame.value(node.inputs[0]),
+                                             .factors = factors,
+                                             .results = frame.value(node.output),
+                                             .count = node.parameters.top_k.count,
+                                             .shares_among_all = node.flags & BP_SHARES_AMONG_ALL});
+    };
+}
+
 Recorder elementwise(const Assembly &assembly, const bp_node &node) {
     return [=, rope = node.op == BP_OP_ROPE ? assembly.rope(node) : Rope{}](const Frame &frame) {
         const uint32_t width = frame.width(node.output);
@@ -56,6 +68,7 @@ Recorder elementwise(const Assembly &assembly, const bp_node &node) {
                                  .angles = rope.angles(frame),
                                  .op = node.op,
                                  .parameter = node.parameters.words[0],
+                                 .second_parameter = node.parameters.words[1],
                                  .x0_width = frame.width(node.inputs[0]),
                                  .width = width,
                                  .rotation = rope.rotation});
@@ -76,13 +89,14 @@ Rope Assembly::rope(const bp_node &node) const {
 
 uint32_t Assembly::wide_workgroup() const {
     const VkPhysicalDeviceLimits &limits = hardware.properties.limits;
-    return std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) >= 256
-               ? 256
-               : kRowThreads;
+    const bool fits =
+        std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) >= 256 &&
+        limits.maxComputeSharedMemorySize >= 17 << 10; // for columns.comp
+    return fits ? 256 : kRowThreads;
 }
 
-Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm)
-    : threads_(assembly.wide_workgroup()) {
+Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm, uint32_t run_size)
+    : fixed_{.size = run_size}, threads_(assembly.wide_workgroup()) {
     if (norm) {
         fixed_ = {.gain = assembly.vector(norm->weights[0]),
                   .bias = assembly.vector(norm->weights[1]),
@@ -97,7 +111,6 @@ void Preparer::record(const Frame &frame, uint32_t value, Form form, uint32_t mu
     PrepareArguments arguments = fixed_;
     arguments.values = frame.value(value);
     arguments.results = results;
-    arguments.size = fixed_.gain != 0 ? fixed_.size : frame.width(value);
     arguments.padded_size = round_up(arguments.size, multiple);
     frame.flight.dispatch({"prepare", {static_cast<uint32_t>(form), threads_}},
                           {divide_up(arguments.padded_size, 4 * threads_),
@@ -111,6 +124,12 @@ Recorder make_recorder(const Assembly &assembly, const bp_node &node) {
         return embedding(assembly, node);
     case BP_OP_TOP_K:
         return top_k(assembly, node);
+    case BP_OP_ROUTE_EXPERTS:
+        return routing(assembly, node);
+    case BP_OP_CAUSAL_CONVOLUTION:
+        return make_convolution(assembly, node);
+    case BP_OP_GATED_DELTA_RULE:
+        return make_delta_rule(assembly, node);
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
         return [=, preparer = Preparer(assembly, node)](const Frame &frame) {

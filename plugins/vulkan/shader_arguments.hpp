@@ -31,15 +31,52 @@ struct LinearArguments {
     Address gate_operand;
     Address residual;
     Address results;
+    Address routing;
     uint32_t rows;
     uint32_t result_stride;
     uint32_t tokens;
     uint32_t group_count;
     uint32_t activation;
+    uint32_t choice_count;
+    uint32_t choices_per_operand;
 };
 
+enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted };
+
+constexpr uint32_t kMostColumnTokens = 8; // that share one unpacking in columns.comp
 constexpr uint32_t kTileSide = 128;
 constexpr uint32_t kTileColumns = 64;
+
+// A word for each fits in the shared memory of any device.
+constexpr uint32_t kMostExperts = 2048;
+
+struct RouteArguments {
+    Address scores;
+    Address factors;
+    Address results;
+    uint32_t count;
+    uint32_t shares_among_all;
+};
+
+constexpr uint32_t kBlockHeader = 2;
+
+struct SortChoicesArguments {
+    Address routing;
+    Address blocks;
+    uint32_t tokens;
+    uint32_t count;
+    uint32_t block_size;
+    uint32_t block_count;
+};
+
+struct SumChoicesArguments {
+    Address routing;
+    Address products;
+    Address residual;
+    Address results;
+    uint32_t count;
+    uint32_t width;
+};
 
 struct EmbedArguments {
     Address strips;
@@ -64,6 +101,7 @@ struct ElementwiseArguments {
     Address angles;
     uint32_t op;
     uint32_t parameter;
+    uint32_t second_parameter;
     uint32_t x0_width;
     uint32_t width;
     Rotation rotation;
@@ -97,6 +135,39 @@ struct AttentionArguments {
     float soft_cap;
     Rotation query_rotation;
     Rotation key_rotation;
+};
+
+constexpr uint32_t kSlideTokens = 8;
+
+struct ConvolutionArguments {
+    Address sequences;
+    Address page_table;
+    Address values;
+    Address taps;
+    Address states;
+    Address results;
+    uint32_t channels;
+    uint32_t activation;
+};
+
+constexpr uint32_t kDeltaColumns = 32;
+constexpr uint32_t kDeltaTokens = 8;
+constexpr uint32_t kLargestDeltaKey = 256; // a quarter of it takes registers
+
+struct DeltaRuleArguments {
+    Address sequences;
+    Address page_table;
+    Address inputs;
+    Address steps;
+    Address strengths;
+    Address decay_rates;
+    Address step_biases;
+    Address states;
+    Address results;
+    uint32_t key_heads;
+    uint32_t value_size;
+    uint32_t order;
+    float epsilon;
 };
 
 constexpr uint32_t kMostTopKSlices = 128;

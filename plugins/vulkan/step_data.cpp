@@ -8,6 +8,11 @@
 #include "backplane/helpers.h"
 
 namespace backplane::vulkan {
+namespace {
+
+constexpr size_t kRunWords = 4;
+
+} // namespace
 
 StepData::StepData(const bp_step &step, uint32_t page_table_count, const Frequencies &frequencies) {
     const auto end = [&] { return words.size() * sizeof(uint32_t); };
@@ -17,16 +22,27 @@ StepData::StepData(const bp_step &step, uint32_t page_table_count, const Frequen
         return offset;
     };
 
-    for (uint32_t first = 0, count = 0; first < step.token_count; first += count, ++run_count) {
-        const uint32_t most = std::min(kMostQueries, step.token_count - first);
-        for (count = 1; count < most && step.sequences[first + count] == step.sequences[first];) {
-            ++count;
+    // Returns the longest.
+    const auto append_runs = [&](uint32_t most_tokens) {
+        uint32_t longest = 0;
+        for (uint32_t first = 0, count = 0; first < step.token_count; first += count) {
+            const uint32_t most = std::min(most_tokens, step.token_count - first);
+            for (count = 1;
+                 count < most && step.sequences[first + count] == step.sequences[first];) {
+                ++count;
+            }
+            words.insert(words.end(), {first, count, step.positions[first],
+                                       step.sequences[first] * step.page_stride});
+            longest = std::max(longest, count);
         }
-        words.insert(words.end(), {first, count, step.positions[first],
-                                   step.sequences[first] * step.page_stride});
-        longest_run = std::max(longest_run, count);
-        longest_context = std::max(longest_context, step.positions[first] + count);
-    }
+        return longest;
+    };
+
+    longest_run = append_runs(kMostQueries);
+    run_count = static_cast<uint32_t>(words.size() / kRunWords);
+    sequences = end();
+    longest_sequence = append_runs(step.token_count);
+    longest_context = *std::max_element(step.positions, step.positions + step.token_count) + 1;
 
     for (const auto &[weight, table] : frequencies) { // next, so that the pairs are aligned
         angles[weight] = end();
@@ -47,7 +63,7 @@ StepData::StepData(const bp_step &step, uint32_t page_table_count, const Frequen
 }
 
 size_t StepData::most_bytes(const bp_graph &graph) {
-    size_t token_words = 6; // its id, its position, and at worst a run
+    size_t token_words = 2 + 2 * kRunWords; // its id and position; at worst a run and a sequence
     std::set<uint32_t> tables;
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);

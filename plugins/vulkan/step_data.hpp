@@ -21,6 +21,7 @@ struct StepData {
     std::vector<uint32_t> words;
 
     // Offsets in bytes. The runs come first.
+    size_t sequences = 0; // each like a run, but with all its tokens
     size_t tokens = 0;
     size_t positions = 0;
     size_t selected = 0;
@@ -29,6 +30,7 @@ struct StepData {
 
     uint32_t run_count = 0;
     uint32_t longest_run = 0;
+    uint32_t longest_sequence = 0;
     uint32_t longest_context = 0;
 };
 

@@ -22,8 +22,9 @@ size_t strip_bytes(const bp_weight_info &info) {
 
 uint64_t Weight::device_bytes(const bp_weight_info &info) {
     constexpr uint64_t kGranule = 64 << 10; // of allocations, with most drivers
-    return round_up(info.rows == 1 ? bp_weight_bytes(&info)
-                                   : strip_bytes(info) * divide_up(info.rows, kStripRows),
+    return round_up(info.rows == 1
+                        ? bp_weight_bytes(&info)
+                        : strip_bytes(info) * divide_up(info.rows, kStripRows) * info.depth,
                     kGranule);
 }
 
@@ -51,7 +52,8 @@ Weight::Pieces Weight::pieces() {
 }
 
 Weight::Pieces Weight::load_pieces() const {
-    const uint64_t widest_row = sizeof(float) * round_up(info_.columns, strips::kGroupColumns);
+    const uint64_t widest_row =
+        sizeof(float) * round_up(info_.columns, strips::kGroupColumns) * info_.depth;
     const uint64_t fitting_rows =
         std::min(session_.card().settings.largest_buffer / widest_row, kMostPieceRows);
     const auto piece_rows =
@@ -59,29 +61,31 @@ Weight::Pieces Weight::load_pieces() const {
 
     auto pieces = std::make_shared<std::vector<Piece>>();
     for (uint32_t first = 0; first < info_.rows; first += piece_rows) {
-        const uint32_t rows = std::min(piece_rows, info_.rows - first);
+        Piece piece{.first_row = first, .rows = std::min(piece_rows, info_.rows - first)};
         const auto fill = [&](size_t first_strip, size_t count, std::byte *to) {
             session_.readers().share(count, strip_bytes(info_), [&](size_t skipped, size_t share) {
-                pack(first / kStripRows + first_strip + skipped, share,
-                     to + skipped * strip_bytes(info_));
+                pack(piece, first_strip + skipped, share, to + skipped * strip_bytes(info_));
             });
         };
-        pieces->push_back(
-            {session_.load(divide_up(rows, kStripRows), strip_bytes(info_), fill), first, rows});
+        piece.strips = session_.load(size_t{divide_up(piece.rows, kStripRows)} * info_.depth,
+                                     strip_bytes(info_), fill);
+        pieces->push_back(std::move(piece));
     }
     return pieces;
 }
 
 // Through a strip of our own, since the device's memory may be fast only when written in order.
-void Weight::pack(size_t first_strip, size_t strip_count, std::byte *to) const {
+void Weight::pack(const Piece &piece, size_t first_strip, size_t strip_count, std::byte *to) const {
     const size_t row_bytes = bp_row_bytes(info_.type, info_.columns);
+    const size_t expert_strips = divide_up(piece.rows, kStripRows);
     std::vector<std::byte> rows(row_bytes * kStripRows);
     std::vector<strips::Plane> strip(divide_up(strip_bytes(info_), sizeof(strips::Plane)));
     for (size_t index = first_strip; index < first_strip + strip_count;
          ++index, to += strip_bytes(info_)) {
-        const auto count =
-            static_cast<uint32_t>(std::min<size_t>(kStripRows, info_.rows - index * kStripRows));
-        plugin::read_weight(source_, index * rows.size(), count * row_bytes, rows.data());
+        const size_t row = piece.first_row + index % expert_strips * kStripRows;
+        const auto count = static_cast<uint32_t>(std::min<size_t>(kStripRows, info_.rows - row));
+        plugin::read_weight(source_, (index / expert_strips * info_.rows + row) * row_bytes,
+                            count * row_bytes, rows.data());
         strips::strip_format(info_.type)
             ->pack(rows.data(), count, info_.columns, reinterpret_cast<std::byte *>(strip.data()));
         std::memcpy(to, strip.data(), strip_bytes(info_));

@@ -21,7 +21,8 @@ public:
     VkDeviceAddress vector();
 
     // The matrix as strips, with float rows padded to whole groups. One that exceeds the largest
-    // buffer is cut into pieces, at rows that do not depend on its type.
+    // buffer is cut into pieces, at rows that do not depend on its type. A piece has its rows
+    // of every expert in turn, each padded to whole strips.
     struct Piece {
         Buffer strips;
         uint32_t first_row;
@@ -38,7 +39,7 @@ public:
     static uint64_t device_bytes(const bp_weight_info &info);
 
 private:
-    void pack(size_t first_strip, size_t strip_count, std::byte *to) const;
+    void pack(const Piece &piece, size_t first_strip, size_t strip_count, std::byte *to) const;
 
     Session &session_;
     bp_weight_info info_;

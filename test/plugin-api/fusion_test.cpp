@@ -36,9 +36,9 @@ std::string describe(const Phase &phase) {
     return std::string(operation_name(std::get<bp_node>(phase.work).op));
 }
 
-std::vector<std::string> phases_of(const Graph &graph) {
+std::vector<std::string> phases_of(const Graph &graph, FusionOptions options = {}) {
     std::vector<std::string> descriptions;
-    std::ranges::transform(fuse(graph.view()), std::back_inserter(descriptions), describe);
+    std::ranges::transform(fuse(graph.view(), options), std::back_inserter(descriptions), describe);
     return descriptions;
 }
 
@@ -112,6 +112,30 @@ TEST_CASE("a value that is an output is not fused away") {
     CHECK(phases_exporting(normalized) == Phases{"layer_norm", "activated matmul+residual"});
     CHECK(phases_exporting(product) == Phases{"norm matmul", "activation", "add"});
     CHECK(phases_exporting(activated) == Phases{"norm activated matmul", "add"});
+}
+
+TEST_CASE("experts are fused on request, and only if they have the same routing") {
+    const auto phases_with = [](FusionOptions options, bool same_routing) {
+        GraphBuilder g;
+        const WeightId w =
+            g.weight("w", {.type = BP_TYPE_F32, .columns = 8, .rows = 8, .depth = 4});
+        const ValueId x = g.input(8);
+        const ValueId routing = g.route_experts(g.input(4), {2});
+        const ValueId other = same_routing ? routing : g.route_experts(g.input(4), {2});
+        const ValueId gate = g.expert_matmul(x, routing, w, {});
+        const ValueId up = g.expert_matmul(x, other, w, {});
+        const ValueId gated = g.gated_activation(gate, up, BP_ACTIVATION_SILU);
+        g.output(g.add(x, g.expert_sum(gated, routing, w, {})));
+        return phases_of(g.graph(), options);
+    };
+    using Phases = std::vector<std::string>;
+    CHECK(phases_with({}, true) == Phases{"route_experts", "expert_matmul", "expert_matmul",
+                                          "gated_activation", "expert_sum", "add"});
+    CHECK(phases_with({.experts = true}, true) ==
+          Phases{"route_experts", "gated matmul", "matmul+residual"});
+    CHECK(phases_with({.experts = true}, false) == Phases{"route_experts", "route_experts",
+                                                          "matmul", "matmul", "gated_activation",
+                                                          "matmul+residual"});
 }
 
 TEST_CASE("values survive until their last use, wherever a graph is cut and whatever it exports") {

@@ -14,6 +14,10 @@
 
 namespace backplane::plugin {
 
+inline bool uses_experts(const bp_node &node) {
+    return node.op == BP_OP_EXPERT_MATMUL || node.op == BP_OP_EXPERT_SUM;
+}
+
 // output = matmul + residual, where `matmul` may first be activated, or be multiplied by the
 // activated `gate`.
 struct Projection {
@@ -24,7 +28,8 @@ struct Projection {
     uint32_t output = BP_NONE;
 };
 
-// All the products of one input, which may first be normalized as a whole row.
+// All the products of one input, which may first be normalized as a whole row. With
+// FusionOptions::experts it can instead be one projection by experts, without a norm.
 struct FusedLinear {
     uint32_t input = BP_NONE;
     std::optional<bp_node> norm;
@@ -44,6 +49,10 @@ struct Phase {
     std::vector<uint32_t> writes;
 };
 
+struct FusionOptions {
+    bool experts = false; // their products become FusedLinear, not bare nodes
+};
+
 class Fuser {
 public:
     explicit Fuser(const bp_graph &graph)
@@ -60,7 +69,7 @@ public:
         }
     }
 
-    std::vector<Phase> phases() && {
+    std::vector<Phase> phases(FusionOptions options) && {
         std::vector<Phase> phases;
         for (uint32_t i = 0; i < graph_.nodes.count; ++i) {
             const bp_node &node = *bp_graph_node(&graph_, i);
@@ -69,6 +78,8 @@ public:
             }
             if (node.op == BP_OP_MATMUL || joins_matmuls(node)) {
                 phases.push_back(linear(node));
+            } else if (options.experts && uses_experts(node)) {
+                phases.push_back(experts(node));
             } else if (node.op == BP_OP_ATTENTION) {
                 phases.push_back(attention(node));
             } else {
@@ -133,6 +144,17 @@ private:
         return phase;
     }
 
+    Phase experts(const bp_node &node) {
+        Phase phase{.reads = present(node.inputs)};
+        Projection projection = node.op == BP_OP_EXPERT_MATMUL
+                                    ? activated(node)
+                                    : Projection{.matmul = take(node), .output = node.output};
+        add_residual(projection, phase);
+        phase.writes = {projection.output};
+        phase.work = FusedLinear{.input = node.inputs[0], .projections = {projection}};
+        return phase;
+    }
+
     Projection activated(const bp_node &matmul) {
         if (const bp_node *activation = sole_reader(matmul.output, BP_OP_ACTIVATION)) {
             return {.matmul = take(matmul),
@@ -142,8 +164,9 @@ private:
         if (const bp_node *gated = sole_reader(matmul.output, BP_OP_GATED_ACTIVATION)) {
             const auto is_sibling = [&](uint32_t value) {
                 const bp_node *writer = writers_[value];
-                return writer && writer->op == BP_OP_MATMUL && pending_[value] &&
-                       writer->inputs[0] == matmul.inputs[0] && sole_reader(value, gated->op);
+                return writer && writer->op == matmul.op && pending_[value] &&
+                       std::ranges::equal(writer->inputs, matmul.inputs) &&
+                       sole_reader(value, gated->op);
             };
             if (is_sibling(gated->inputs[0]) && is_sibling(gated->inputs[1])) {
                 return {.matmul = take(*writers_[gated->inputs[1]]),
@@ -190,8 +213,8 @@ private:
     std::vector<bool> pending_; // no phase has taken its node yet
 };
 
-inline std::vector<Phase> fuse(const bp_graph &graph) {
-    return Fuser(graph).phases();
+inline std::vector<Phase> fuse(const bp_graph &graph, FusionOptions options = {}) {
+    return Fuser(graph).phases(options);
 }
 
 } // namespace backplane::plugin

@@ -43,7 +43,8 @@ public:
 
 private:
     void describe(const bp_graph &graph, const FusedLinear &fused) {
-        const uint64_t columns = bp_graph_value(&graph, fused.input)->width;
+        const Projection &first = fused.projections.front();
+        const uint64_t columns = bp_graph_weight(&graph, first.matmul.weights[0])->columns;
         uint64_t rows = 0;
         const auto add_product = [&](const bp_node &matmul) {
             add_weights(graph, matmul);
@@ -59,12 +60,14 @@ private:
             add_weights(graph, *fused.norm);
         }
         row_operations_ = 2 * rows * columns;
+        if (uses_experts(first.matmul)) {
+            keep_chosen(graph, first.matmul);
+        }
 
         // The shape tells a layer's products apart.
-        const Projection &first = fused.projections.front();
         name_ = std::string(fused.norm ? "norm + " : "") + (first.gate ? "gated " : "") +
-                "matmul " + std::to_string(rows) + "x" + std::to_string(columns) +
-                (first.residual != BP_NONE ? " + add" : "");
+                bp_operation_name(first.matmul.op) + " " + std::to_string(rows) + "x" +
+                std::to_string(columns) + (first.residual != BP_NONE ? " + add" : "");
     }
 
     void describe(const bp_graph &graph, const FusedAttention &fused) {
@@ -79,16 +82,22 @@ private:
         if (node.op == BP_OP_EMBED) {
             const bp_weight_info *table = bp_graph_weight(&graph, node.weights[0]);
             row_bytes_ += bp_row_bytes(table->type, table->columns);
-        } else if (node.op == BP_OP_EXPERT_MATMUL || node.op == BP_OP_EXPERT_SUM) {
+        } else if (uses_experts(node)) {
             const bp_weight_info *experts = bp_graph_weight(&graph, node.weights[0]);
-            const uint64_t chosen = bp_graph_value(&graph, node.inputs[1])->width / 2;
             add_weights(graph, node);
-            chosen_bytes_ = weight_bytes_ / experts->depth * chosen;
-            row_operations_ = 2 * chosen * experts->rows * experts->columns;
+            row_operations_ = uint64_t{2} * experts->rows * experts->columns;
+            keep_chosen(graph, node);
         } else {
             add_weights(graph, node);
             row_operations_ = bp_graph_value(&graph, node.inputs[0])->width;
         }
+    }
+
+    // From the bytes of all experts and the operations of one, to those of the ones a row chooses.
+    void keep_chosen(const bp_graph &graph, const bp_node &product) {
+        const uint64_t chosen = bp_graph_value(&graph, product.inputs[1])->width / 2;
+        chosen_bytes_ = weight_bytes_ / bp_graph_weight(&graph, product.weights[0])->depth * chosen;
+        row_operations_ *= chosen;
     }
 
     void add_weights(const bp_graph &graph, const bp_node &node) {

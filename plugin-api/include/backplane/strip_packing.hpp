@@ -37,7 +37,7 @@ inline uint32_t field(uint32_t word, int first_bit, int bit_count) {
 
 template <int Bits>
 void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
-    const auto plane = [&](int index) -> uint32_t & { return quants.planes[index].words[row]; };
+    const auto plane = [&](size_t index) -> uint32_t & { return quants.planes[index].words[row]; };
     if constexpr (Bits == 8) {
         for (int step = 0; step < kGroupSteps; ++step) {
             plane(step) = steps[step];
@@ -48,6 +48,15 @@ void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
             plane(index) = steps[first + index % 3] | field(steps[first + 3], index % 3 * 2, 2)
                                                           << 6;
         }
+    } else if constexpr (Bits == 3) {
+        const uint32_t tops[] = {field(steps[6], 0, 2), field(steps[7], 0, 2),
+                                 field(steps[6], 2, 1) | field(steps[7], 2, 1) << 1};
+        for (size_t index = 0; index < 3; ++index) {
+            plane(index) = steps[2 * index + 1] | steps[2 * index] << 3 | tops[index] << 6;
+        }
+    } else if constexpr (Bits == 2) {
+        plane(0) = steps[0] | steps[1] << 2 | steps[2] << 4 | steps[3] << 6;
+        plane(1) = steps[4] | steps[5] << 2 | steps[6] << 4 | steps[7] << 6;
     } else {
         for (int step = 0; step < 4; ++step) {
             plane(step) = field(steps[step], 0, 4) | field(steps[step + 4], 0, 4) << 4;
@@ -80,6 +89,19 @@ Steps steps_of(const Source &block) {
     return steps;
 }
 
+// One group of a Q2_K or Q3_K block.
+template <class Source>
+Steps pair_steps_of(const Source &block, int group) {
+    Steps steps{};
+    for (int step = 0; step < kGroupSteps; ++step) {
+        steps[step] = field(word_at(block.pairs[group / 4], step), group % 4 * 2, 2);
+        if constexpr (requires { block.third_bits; }) {
+            steps[step] |= field(word_at(block.third_bits, step), group, 1) << 2;
+        }
+    }
+    return steps;
+}
+
 template <class Source, int Bits>
 void repack(const Source &source, uint32_t row, SymmetricBlock<Bits> &block) {
     block.scales[row] = source.scale;
@@ -91,6 +113,42 @@ void repack(const Source &source, uint32_t row, AffineBlock<Bits> &block) {
     block.scales[row] = source.scale;
     block.offsets[row] = source.offset;
     store(steps_of(source), row, block.groups[0]);
+}
+
+inline void repack(const bp_block_mxfp4 &source, uint32_t row, ExponentBlock &block) {
+    block.exponents[row] = source.exponent == 0 ? 0 : source.exponent - 1;
+    store(steps_of(source), row, block.groups[0]);
+}
+
+inline void repack(const bp_block_q2_k &source, uint32_t row, PairSuperBlock &block) {
+    block.scales[row] = source.scale;
+    block.minimum_scales[row] = source.minimum_scale;
+    for (int i = 0; i < 16; ++i) {
+        block.factors_and_minimums[i][row] = source.groups[i];
+    }
+    for (int group = 0; group < 8; ++group) {
+        store(pair_steps_of(source, group), row, block.groups[group]);
+    }
+}
+
+inline void repack(const bp_block_q3_k &source, uint32_t row, SymmetricSuperBlock<3, 2> &block) {
+    block.scales[row] = source.scale;
+    for (int i = 0; i < 16; ++i) {
+        block.factors[i][row] = static_cast<int8_t>(bp_q3_k_factor(&source, i));
+    }
+    for (int group = 0; group < 8; ++group) {
+        store(pair_steps_of(source, group), row, block.groups[group]);
+    }
+}
+
+inline void repack(const bp_block_iq4_xs &source, uint32_t row, SymmetricSuperBlock<4, 1> &block) {
+    block.scales[row] = source.scale;
+    for (int group = 0; group < 8; ++group) {
+        block.factors[group][row] = static_cast<int8_t>(bp_iq4_xs_factor(&source, group));
+        for (int step = 0; step < 4; ++step) {
+            block.groups[group].planes[step].words[row] = word_at(source.nibbles[group], step);
+        }
+    }
 }
 
 template <class Source, int Bits>
@@ -115,7 +173,7 @@ void repack(const Source &source, uint32_t row, AffineSuperBlock<Bits> &block) {
     }
 }
 
-inline void repack(const bp_block_q6_k &source, uint32_t row, SymmetricSuperBlock &block) {
+inline void repack(const bp_block_q6_k &source, uint32_t row, SymmetricSuperBlock<6, 2> &block) {
     block.scales[row] = source.scale;
     for (int i = 0; i < 16; ++i) {
         block.factors[i][row] = source.factors[i];
@@ -178,12 +236,22 @@ inline const StripFormat *strip_format(bp_type type) {
         return &kFormat<bp_block_q5_1, AffineBlock<5>, 32>;
     case BP_TYPE_Q8_0:
         return &kFormat<bp_block_q8_0, SymmetricBlock<8>, 32>;
+    case BP_TYPE_IQ4_NL:
+        return &kFormat<bp_block_iq4_nl, SymmetricBlock<4>, 32>;
+    case BP_TYPE_MXFP4:
+        return &kFormat<bp_block_mxfp4, ExponentBlock, 32>;
+    case BP_TYPE_Q2_K:
+        return &kFormat<bp_block_q2_k, PairSuperBlock, 256>;
+    case BP_TYPE_Q3_K:
+        return &kFormat<bp_block_q3_k, SymmetricSuperBlock<3, 2>, 256>;
     case BP_TYPE_Q4_K:
         return &kFormat<bp_block_q4_k, AffineSuperBlock<4>, 256>;
     case BP_TYPE_Q5_K:
         return &kFormat<bp_block_q5_k, AffineSuperBlock<5>, 256>;
     case BP_TYPE_Q6_K:
-        return &kFormat<bp_block_q6_k, SymmetricSuperBlock, 256>;
+        return &kFormat<bp_block_q6_k, SymmetricSuperBlock<6, 2>, 256>;
+    case BP_TYPE_IQ4_XS:
+        return &kFormat<bp_block_iq4_xs, SymmetricSuperBlock<4, 1>, 256>;
     default:
         return nullptr;
     }

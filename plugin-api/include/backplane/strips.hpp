@@ -20,11 +20,14 @@ constexpr uint32_t kGroupColumns = 32;
 constexpr int kGroupSteps = 8;
 
 // One word, or 4 consecutive columns, of each row.
-struct alignas(64) Plane {
+struct alignas(32) Plane {
     uint32_t words[kStripRows];
 };
 
 // The quants of one group, in Bits planes:
+//   2  plane h has the four steps of half h, the first in its lowest bits
+//   3  plane s has steps 2s + 1 and 2s in its low 6 bits. The top 2 of planes 0 and 1 are the low
+//      bits of steps 6 and 7, and those of plane 2 are their third bits
 //   4  plane s has step s in its low nibbles and step s + 4 in its high ones
 //   5  the same, and bit s of the bytes of plane 4 is the fifth bit of step s
 //   6  in each run of three planes, the low 6 bits are three steps and the top 2 make a fourth
@@ -38,7 +41,7 @@ struct Quants {
 // columns, each of kStripRows elements.
 
 template <int Bits>
-struct SymmetricBlock { // Q4_0, Q5_0, Q8_0
+struct SymmetricBlock { // Q4_0, Q5_0, Q8_0, IQ4_NL
     bp_f16 scales[kStripRows];
     Quants<Bits> groups[1];
 };
@@ -48,6 +51,12 @@ struct AffineBlock { // Q4_1, Q5_1
     bp_f16 scales[kStripRows];
     bp_f16 offsets[kStripRows];
     Quants<Bits> groups[1];
+};
+
+// MXFP4. Each exponent is that field of an f32, so scales below 2^-126 become 0.
+struct ExponentBlock {
+    uint8_t exponents[kStripRows];
+    Quants<4> groups[1];
 };
 
 // Q4_K and Q5_K. Factors and minimums take a byte each instead of 6 bits: 3% more to read, and far
@@ -61,10 +70,20 @@ struct AffineSuperBlock {
     Quants<Bits> groups[8];
 };
 
-struct SymmetricSuperBlock { // Q6_K, with a factor for each half of a group
+// Q2_K. Each half of a group has a byte, with the factor in its low half and the minimum above.
+struct PairSuperBlock {
     bp_f16 scales[kStripRows];
-    int8_t factors[16][kStripRows];
-    Quants<6> groups[8];
+    bp_f16 minimum_scales[kStripRows];
+    uint8_t factors_and_minimums[16][kStripRows];
+    Quants<2> groups[8];
+};
+
+// Q3_K and Q6_K, which have a factor for each half of a group, and IQ4_XS, which has one for all.
+template <int Bits, int Parts>
+struct SymmetricSuperBlock {
+    bp_f16 scales[kStripRows];
+    int8_t factors[8 * Parts][kStripRows];
+    Quants<Bits> groups[8];
 };
 
 } // namespace backplane::strips

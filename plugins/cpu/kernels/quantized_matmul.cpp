@@ -39,7 +39,8 @@ BP_INLINE inline Floats add_scaled(const Reader &reader, int part, uint32_t row,
                                splat(activations.sum) * splat(-Reader::kZero));
     }
     if constexpr (Reader::kHasOffset) {
-        sum = multiply_add(reader.offset(row), splat(activations.sum), sum);
+        const float of_part = Reader::kParts == 1 ? activations.sum : activations.half_sums[part];
+        sum = multiply_add(reader.offset(part, row), splat(of_part), sum);
     }
     return multiply_add(reader.scale(part, row), product, sum);
 }
@@ -168,8 +169,9 @@ void decode_row(const std::byte *strip, uint32_t row, uint32_t columns, float *o
         for (uint32_t i = 0; i < kGroupColumns; ++i) {
             const auto quant = static_cast<Quant>(panel.steps[i / 4].words[row] >> i % 4 * 8);
             const int centred = quant - centre_of(Reader::kBits) - Reader::kZero;
-            const float scale = panel.scales[i * Reader::kParts / kGroupColumns][row];
-            *out++ = scale * static_cast<float>(centred) + panel.offsets[row];
+            const uint32_t part = i * Reader::kParts / kGroupColumns;
+            *out++ =
+                panel.scales[part][row] * static_cast<float>(centred) + panel.offsets[part][row];
         }
     }
 }
@@ -188,9 +190,11 @@ void quantize_group(const float *in, ActivationGroup &out) {
         store(out.quants + i, round_to_ints(load(in + i) * splat(127 / largest)));
     }
     out.scale = largest / 127;
-    out.sum = out.scale * static_cast<float>(sum_of_16(out.quants) + sum_of_16(out.quants + 16));
-    out.centring[0] = Dot<6>::centring(out.quants);
-    out.centring[1] = Dot<6>::centring(out.quants + 16);
+    for (size_t half = 0; half < 2; ++half) {
+        out.half_sums[half] = out.scale * static_cast<float>(sum_of_16(out.quants + 16 * half));
+        out.centring[half] = Dot<6>::centring(out.quants + 16 * half);
+    }
+    out.sum = out.half_sums[0] + out.half_sums[1];
 }
 
 } // namespace
@@ -203,6 +207,8 @@ void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t c
 }
 
 MatrixKernels quantized_matrix(bp_type type) {
+    constexpr Levels kIq4Levels = BP_IQ4_LEVELS;
+    constexpr Levels kMxfp4Levels = BP_MXFP4_LEVELS;
     switch (type) {
     case BP_TYPE_Q4_0:
         return kMatrix<SymmetricReader<4>>;
@@ -214,12 +220,22 @@ MatrixKernels quantized_matrix(bp_type type) {
         return kMatrix<AffineReader<5>>;
     case BP_TYPE_Q8_0:
         return kMatrix<SymmetricReader<8>>;
+    case BP_TYPE_IQ4_NL:
+        return kMatrix<LevelReader<SymmetricReader<4>, kIq4Levels, 8>>;
+    case BP_TYPE_MXFP4:
+        return kMatrix<LevelReader<ExponentReader, kMxfp4Levels, 5>>;
+    case BP_TYPE_Q2_K:
+        return kMatrix<PairSuperReader>;
+    case BP_TYPE_Q3_K:
+        return kMatrix<SymmetricSuperReader<3, 2>>;
     case BP_TYPE_Q4_K:
         return kMatrix<AffineSuperReader<4>>;
     case BP_TYPE_Q5_K:
         return kMatrix<AffineSuperReader<5>>;
     case BP_TYPE_Q6_K:
-        return kMatrix<SymmetricSuperReader>;
+        return kMatrix<SymmetricSuperReader<6, 2>>;
+    case BP_TYPE_IQ4_XS:
+        return kMatrix<LevelReader<SymmetricSuperReader<4, 1>, kIq4Levels, 8>>;
     default:
         return {};
     }

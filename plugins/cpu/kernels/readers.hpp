@@ -3,9 +3,12 @@
 //
 //     weight = scale * (quant - kZero) + offset
 //
-// with one scale for each of the kParts parts of a group. Quants of 5 and 6 bits count as centred:
-// the product subtracts 16 or 32 from them in integers (see Dot).
+// with one scale and offset for each of the kParts parts of a group. Quants of 5 and 6 bits count
+// as centred: the product subtracts 16 or 32 from them in integers (see Dot). A reader's kBits is
+// the width that it unpacks to, so that types can share the kernels of a panel.
 #pragma once
+
+#include <type_traits>
 
 #include "kernels.hpp"
 #include "simd.hpp"
@@ -39,6 +42,14 @@ BP_INLINE inline Ints unpack(const Quants<Bits> &quants, uint32_t row) {
         } else {
             return bits(kFirst, 6, 2, 0) | bits(kFirst + 1, 6, 2, 2) | bits(kFirst + 2, 6, 2, 4);
         }
+    } else if constexpr (Bits == 3) { // times 8, which gives them the centre of 6 bits
+        if constexpr (Step < 6) {
+            return bits(Step / 2, Step % 2 == 0 ? 3 : 0, 3, 3);
+        } else {
+            return bits(Step - 6, 6, 2, 3) | bits(2, Step, 1, 5);
+        }
+    } else if constexpr (Bits == 2) {
+        return bits(Step / 4, Step % 4 * 2, 2, 0);
     } else {
         const Ints nibbles = bits(Step % 4, Step / 4 * 4, 4, 0);
         if constexpr (Bits == 5) {
@@ -53,7 +64,7 @@ template <class PackedBlock, int Bits>
 struct PackedReader {
     using Block = PackedBlock;
     static constexpr int kBits = Bits;
-    static constexpr uint32_t kBlockGroups = sizeof(Block::groups) / sizeof(Quants<Bits>);
+    static constexpr uint32_t kBlockGroups = std::extent_v<decltype(Block::groups)>;
     static constexpr int kParts = 1;
     static constexpr int kZero = 0;
     static constexpr bool kHasOffset = false;
@@ -85,7 +96,7 @@ struct AffineReader : PackedReader<AffineBlock<Bits>, Bits> {
 
     Floats scale(int /*part*/, uint32_t row) const { return load_halves(this->block.scales + row); }
 
-    Floats offset(uint32_t row) const {
+    Floats offset(int /*part*/, uint32_t row) const {
         const Floats lowest = load_halves(this->block.offsets + row);
         return Bits == 4 ? lowest : multiply_add(scale(0, row), splat(centre_of(Bits)), lowest);
     }
@@ -100,27 +111,78 @@ struct AffineSuperReader : PackedReader<AffineSuperBlock<Bits>, Bits> {
         return load_halves(this->block.scales + row) * load(this->block.factors[this->group] + row);
     }
 
-    Floats offset(uint32_t row) const {
+    Floats offset(int /*part*/, uint32_t row) const {
         const Floats lowest = -(load_halves(this->block.minimum_scales + row) *
                                 load(this->block.minimums[this->group] + row));
         return Bits == 4 ? lowest : multiply_add(scale(0, row), splat(centre_of(Bits)), lowest);
     }
 };
 
-struct SymmetricSuperReader : PackedReader<SymmetricSuperBlock, 6> {
+struct PairSuperReader : PackedReader<PairSuperBlock, 2> {
     using PackedReader::PackedReader;
     static constexpr int kParts = 2;
+    static constexpr bool kHasOffset = true;
 
     Floats scale(int part, uint32_t row) const {
-        return load_halves(block.scales + row) * load(block.factors[2 * group + part] + row);
+        return load_halves(block.scales + row) * to_floats(both(part, row) & splat_word(15));
+    }
+
+    Floats offset(int part, uint32_t row) const {
+        return -(load_halves(block.minimum_scales + row) *
+                 to_floats(shift_right(both(part, row), 4)));
+    }
+
+    Ints both(int part, uint32_t row) const {
+        return load_bytes(block.factors_and_minimums[2 * group + part] + row);
+    }
+};
+
+template <int Bits, int Parts>
+struct SymmetricSuperReader : PackedReader<SymmetricSuperBlock<Bits, Parts>, Bits == 3 ? 6 : Bits> {
+    using SymmetricSuperReader::PackedReader::PackedReader;
+    static constexpr int kParts = Parts;
+
+    Floats scale(int part, uint32_t row) const {
+        const Floats whole = load_halves(this->block.scales + row);
+        return (Bits == 3 ? whole * splat(0.125f) : whole) *
+               load(this->block.factors[Parts * this->group + part] + row);
+    }
+};
+
+struct ExponentReader : PackedReader<ExponentBlock, 4> {
+    using PackedReader::PackedReader;
+
+    Floats scale(int /*part*/, uint32_t row) const {
+        return reinterpret_cast<Floats>(shift_left(load_bytes(block.exponents + row), 23));
+    }
+};
+
+// For nibbles that stand for the levels of a table, which become the quants of Q5_0 or Q8_0.
+template <class NibbleReader, Levels Table, int Bits>
+struct LevelReader : NibbleReader {
+    using NibbleReader::NibbleReader;
+    static constexpr int kBits = Bits;
+    static constexpr int kZero = SymmetricReader<Bits>::kZero;
+
+    static constexpr Levels kQuants = [] {
+        Levels quants = Table;
+        for (int8_t &quant : quants) {
+            quant = static_cast<int8_t>(quant + centre_of(Bits) + kZero);
+        }
+        return quants;
+    }();
+
+    template <int Step>
+    BP_INLINE Ints quants(uint32_t row) const {
+        return look_up<kQuants>(NibbleReader::template quants<Step>(row));
     }
 };
 
 // A group unpacked once, for many tokens: a byte for each quant, and floats for the rest.
-struct PanelGroup {
+struct alignas(kCacheLine) PanelGroup {
     Plane steps[kGroupSteps];
     float scales[2][kStripRows];
-    float offsets[kStripRows];
+    float offsets[2][kStripRows];
 };
 
 template <int Bits, int Parts, int Zero, bool HasOffset>
@@ -139,7 +201,7 @@ struct PanelReader {
     }
 
     Floats scale(int part, uint32_t row) const { return load(group.scales[part] + row); }
-    Floats offset(uint32_t row) const { return load(group.offsets + row); }
+    Floats offset(int part, uint32_t row) const { return load(group.offsets[part] + row); }
 
     const PanelGroup &group;
 };
@@ -154,9 +216,9 @@ BP_INLINE inline void expand(const Reader &reader, uint32_t row, PanelGroup &pan
     });
     for (int part = 0; part < Reader::kParts; ++part) {
         store(panel.scales[part] + row, reader.scale(part, row));
-    }
-    if constexpr (Reader::kHasOffset) {
-        store(panel.offsets + row, reader.offset(row));
+        if constexpr (Reader::kHasOffset) {
+            store(panel.offsets[part] + row, reader.offset(part, row));
+        }
     }
 }
 

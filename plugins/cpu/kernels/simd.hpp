@@ -2,6 +2,7 @@
 // Arithmetic and bitwise operators come from the compiler's vector extension.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -25,6 +26,9 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 // The 16-bit floats, as types that `load` can tell apart.
 enum class Half : uint16_t {};
 enum class Brain : uint16_t {};
+
+// What each value of a nibble stands for.
+using Levels = std::array<int8_t, 16>;
 
 // Calls body(0), ..., body(Count - 1), each with a constant.
 template <int Count, class Body>

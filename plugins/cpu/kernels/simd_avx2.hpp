@@ -30,6 +30,10 @@ inline Floats load(const int8_t *from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 }
 
+inline Ints load_bytes(const uint8_t *from) {
+    return _mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+
 inline void store(float *to, Floats x) {
     _mm256_storeu_ps(to, x);
 }
@@ -65,6 +69,11 @@ inline Ints shift_left(Ints x, int bits) {
 }
 inline Ints shift_right(Ints x, int bits) {
     return _mm256_srli_epi32(x, bits);
+}
+
+template <Levels Table>
+inline Ints look_up(Ints nibbles) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(&Table)), nibbles);
 }
 
 template <class Combine>

@@ -34,6 +34,10 @@ inline Floats load(const int8_t *from) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_16_bytes(from)));
 }
 
+inline Ints load_bytes(const uint8_t *from) {
+    return _mm512_cvtepu8_epi32(load_16_bytes(from));
+}
+
 inline void store(float *to, Floats x) {
     _mm512_storeu_ps(to, x);
 }
@@ -67,6 +71,11 @@ inline Ints shift_left(Ints x, int bits) {
 }
 inline Ints shift_right(Ints x, int bits) {
     return _mm512_srli_epi32(x, bits);
+}
+
+template <Levels Table>
+inline Ints look_up(Ints nibbles) {
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16_bytes(&Table)), nibbles);
 }
 
 template <class Combine>

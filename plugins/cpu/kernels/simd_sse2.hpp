@@ -45,6 +45,11 @@ inline Floats load(const int8_t *from) {
     return _mm_cvtepi32_ps(_mm_srai_epi32(_mm_unpacklo_epi16(doubled, doubled), 24));
 }
 
+inline Ints load_bytes(const uint8_t *from) {
+    const Ints shorts = _mm_unpacklo_epi8(_mm_loadu_si32(from), _mm_setzero_si128());
+    return _mm_unpacklo_epi16(shorts, _mm_setzero_si128());
+}
+
 inline void store(int8_t *to, Ints x) {
     const Ints shorts = _mm_packs_epi32(x, x);
     _mm_storeu_si32(to, _mm_packs_epi16(shorts, shorts));
@@ -70,6 +75,25 @@ inline Ints shift_left(Ints x, int bits) {
 }
 inline Ints shift_right(Ints x, int bits) {
     return _mm_srli_epi32(x, bits);
+}
+
+// SSE2 cannot shuffle bytes, so they go through a table in memory, two at a time.
+template <Levels Table>
+BP_INLINE inline Ints look_up(Ints nibbles) {
+    static constexpr auto kPairs = [] {
+        std::array<uint16_t, 0x1000> pairs{};
+        for (size_t i = 0; i < pairs.size(); ++i) {
+            pairs[i] = static_cast<uint8_t>(Table[i % 16]) | static_cast<uint8_t>(Table[i >> 8])
+                                                                 << 8;
+        }
+        return pairs;
+    }();
+    Ints levels{};
+    unrolled<8>([&](auto pair) BP_INLINE {
+        constexpr int kPair = pair;
+        levels = _mm_insert_epi16(levels, kPairs[_mm_extract_epi16(nibbles, kPair)], kPair);
+    });
+    return levels;
 }
 
 template <class Combine>

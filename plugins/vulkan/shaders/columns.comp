@@ -9,12 +9,12 @@
 #endif
 #define FOUR_ROWS
 #include "common.glsl"
-#include "product.glsl"
 #include "strips.glsl"
+#include "product.glsl"
 
-layout(constant_id = 2) const uint kTokens = 1;
-layout(constant_id = 3) const uint kLanes = 4;
-layout(local_size_x_id = 4) in;
+const uint kTokens = kBlockSize;
+layout(constant_id = 4) const uint kLanes = 4;
+layout(local_size_x_id = 5) in;
 
 #ifdef INTEGER_DOT
 // OpSUDot, spelled out for compilers that predate GL_EXT_integer_dot_product.
@@ -36,42 +36,41 @@ vec4 dots(uvec4 quants, uint activations) {
 #endif
 
 vec4 sums[kTokens];
+uint operand_groups[kTokens]; // where each token's groups start in the operand
 
-// Where a token's groups start in the operand. Tokens past the last repeat it.
-uint operand_group(uint token) {
-    return min(gl_WorkGroupID.x * kTokens + token, args.tokens - 1) * args.group_count;
-}
-
-void add_float_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row) {
+void add_float_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row, float share) {
     [[unroll]] for (uint step = 0; step < 8; ++step) {
         const uint column = index * kGroupColumns + 4 * step;
         const mat4 weights =
             mat4(float_weight(type, strips, column, row), float_weight(type, strips, column + 1, row),
                  float_weight(type, strips, column + 2, row), float_weight(type, strips, column + 3, row));
         [[unroll]] for (uint token = 0; token < kTokens; ++token) {
-            sums[token] += weights * uintBitsToFloat(operand.at[(operand_group(token) + group) * 8 + step]);
+            sums[token] += weights * (share * uintBitsToFloat(operand.at[(operand_groups[token] + group) * 8 + step]));
         }
     }
 }
 
 // prepare.comp has the form of the operand.
-void add_quantized_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row) {
+void add_quantized_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row, float share) {
     const Group weights = load_group(type, strips, index, row);
+    uvec4 quants[8];
+    [[unroll]] for (uint step = 0; step < 8; ++step) {
+        quants[step] = step_quants(type, weights, step);
+    }
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
-        const uint first = (operand_group(token) + group) * 3;
-        const vec3 scale_and_sums = uintBitsToFloat(operand.at[first + 2].xyz);
+        const uint first = (operand_groups[token] + group) * 3;
+        const vec3 scale_and_sums = share * uintBitsToFloat(operand.at[first + 2].xyz);
         DOTS halves[2] = {DOTS(0), DOTS(0)};
         [[unroll]] for (uint part = 0; part < 2; ++part) {
             const uvec4 activations = operand.at[first + part];
             [[unroll]] for (uint step = 0; step < 4; ++step) {
-                halves[type == kQ6_K ? part : 0] +=
-                    dots(step_quants(type, weights, 4 * part + step), activations[step]);
+                halves[is_halved(type) ? part : 0] += dots(quants[4 * part + step], activations[step]);
             }
         }
-        const float first_sum = scale_and_sums.y + (type == kQ6_K ? 0 : scale_and_sums.z);
+        const float first_sum = scale_and_sums.y + (is_halved(type) ? 0 : scale_and_sums.z);
         sums[token] += scale_of(type, weights, 0, row) * (scale_and_sums.x * vec4(halves[0])) +
                        offset_of(type, weights, 0, row) * first_sum;
-        if (type == kQ6_K) {
+        if (is_halved(type)) {
             sums[token] += scale_of(type, weights, 1, row) * (scale_and_sums.x * vec4(halves[1])) +
                            offset_of(type, weights, 1, row) * scale_and_sums.z;
         }
@@ -79,12 +78,13 @@ void add_quantized_group(uint type, Words strips, Words4 operand, uint index, ui
 }
 
 void multiply(uint type, Words strips, Words4 operand, uint row, uint first_group, uint stride) {
-    for (uint group = first_group; group < args.group_count; group += stride) {
-        const uint index = row / kStripRows * args.group_count + group;
+    for (uint group = first_group; group < run_count() * args.group_count; group += stride) {
+        const uint run = kBlocks == kSumBlocks ? group / args.group_count : 0;
+        const uint index = first_group_of(run_expert(run), row) + group - run * args.group_count;
         if (is_float(type)) {
-            add_float_group(type, strips, operand, index, group, row % kStripRows);
+            add_float_group(type, strips, operand, index, group, row % kStripRows, run_share(run));
         } else {
-            add_quantized_group(type, strips, operand, index, group, row % kStripRows);
+            add_quantized_group(type, strips, operand, index, group, row % kStripRows, run_share(run));
         }
     }
 }
@@ -104,6 +104,12 @@ float team_sum(uint token, uint row, uint first_slice, uint team_size) {
 
 // Grid: blocks of tokens, then of rows, so that the workgroups which share weights run together.
 void main() {
+    if (kBlocks == kSortedBlocks && block_length() == 0) {
+        return;
+    }
+    if (has_levels(kMainType) || has_levels(kGateType)) {
+        share_levels();
+    }
     const uint thread = gl_LocalInvocationID.x;
     const bool gated = IS_GIVEN(args.gate_strips);
     const uint team_size = gl_WorkGroupSize.x / kLanes / (gated ? 2 : 1);
@@ -113,6 +119,7 @@ void main() {
 
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
         sums[token] = vec4(0);
+        operand_groups[token] = operand_of(token) * args.group_count;
     }
     Words strips = Words(is_gate ? uvec2(args.gate_strips) : uvec2(args.strips));
     Words4 operand = Words4(is_gate ? uvec2(args.gate_operand) : uvec2(args.operand));
@@ -132,9 +139,9 @@ void main() {
         barrier();
 
         const uint in_pass = thread / kRows;
-        const uint token = gl_WorkGroupID.x * kTokens + first + in_pass;
+        const uint token = first + in_pass;
         const uint row = thread % kRows;
-        if (in_pass < kPassTokens && token < args.tokens && first_row + row < args.rows) {
+        if (in_pass < kPassTokens && token < block_length() && first_row + row < args.rows) {
             finish(token, first_row + row, team_sum(in_pass, row, 0, team_size),
                    gated ? team_sum(in_pass, row, team_size, team_size) : 0);
         }

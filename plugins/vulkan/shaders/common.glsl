@@ -17,6 +17,7 @@ const uint kActivationGeluTanh = 1;
 const uint kActivationSigmoid = 2;
 const uint kRopeAdjacent = 0;
 const uint kPage = 64;
+const uint kMostChoices = 64;
 
 // The most that every device allows in a workgroup.
 const uint kRowThreads = 128;
@@ -30,6 +31,16 @@ uint divide_up(uint value, uint unit) {
 
 uint to_halves(vec2 pair) {
     return packHalf2x16(clamp(pair, -65504.0, 65504.0));
+}
+
+// Words that order as the floats do, and give those that are no numbers a place too.
+uint order_of(float value) {
+    const uint bits = value == 0 ? 0 : floatBitsToUint(value);
+    return bits >> 31 != 0 ? ~bits : bits | 0x80000000u;
+}
+
+float value_of(uint order) {
+    return uintBitsToFloat(order >> 31 != 0 ? order & 0x7fffffffu : ~order);
 }
 
 float sigmoid(float x) {

@@ -4,7 +4,7 @@
 
 // The numbers of backplane/graph.h.
 const uint kSelectRows = 2, kSlice = 3, kAdd = 4, kMultiply = 5, kScale = 6, kSoftCap = 7;
-const uint kActivation = 11, kGatedActivation = 12;
+const uint kActivation = 11, kGatedActivation = 12, kScaleRows = 16, kClampedGatedActivation = 17;
 
 layout(local_size_x = kRowThreads) in;
 
@@ -15,7 +15,8 @@ layout(push_constant) uniform Arguments {
     Words selected;
     Floats angles;
     uint op;
-    uint parameter; // the first word of bp_parameters
+    uint parameter; // the first two words of bp_parameters
+    uint second_parameter;
     uint x0_width;
     uint width;
     Rotation rotation;
@@ -40,6 +41,13 @@ float element(uint row, uint column) {
         return activate(args.parameter, args.x0.at[index]);
     case kGatedActivation:
         return activate(args.parameter, args.x0.at[index]) * args.x1.at[index];
+    case kScaleRows:
+        return args.x0.at[index] * args.x1.at[row];
+    case kClampedGatedActivation:
+        const float limit = uintBitsToFloat(args.parameter);
+        const float gate = min(args.x0.at[index], limit);
+        return gate * sigmoid(uintBitsToFloat(args.second_parameter) * gate) *
+               (clamp(args.x1.at[index], -limit, limit) + 1);
     default:
         const uint in_head = column % args.parameter;
         return rotated(args.rotation, args.angles, row, args.x0, index - in_head, in_head);

@@ -18,6 +18,9 @@ layout(push_constant) uniform Arguments {
 
 // Grid: a group an invocation; tokens.
 void main() {
+    if (has_levels(kType)) {
+        share_levels();
+    }
     const uint token = gl_WorkGroupID.y;
     const int id = int(args.ids.at[token]);
     const uint table_row = (id >= 0 ? id : args.choices.at[-1 - id]) - args.first_row;

@@ -23,27 +23,7 @@ layout(push_constant) uniform Arguments {
     uint centred;
 } args;
 
-shared float shares[gl_WorkGroupSize.x];
-shared float sixteenths[16];
-
-float workgroup_sum(float share) {
-    const uint thread = gl_LocalInvocationID.x;
-    shares[thread] = share;
-    barrier();
-    if (thread < 16) {
-        float sum = 0;
-        [[unroll]] for (uint i = 0; i < gl_WorkGroupSize.x; i += 16) {
-            sum += shares[i + thread];
-        }
-        sixteenths[thread] = sum;
-    }
-    barrier();
-    float sum = 0;
-    [[unroll]] for (uint i = 0; i < 16; ++i) {
-        sum += sixteenths[i];
-    }
-    return sum;
-}
+#include "workgroup_sum.glsl"
 
 vec4 load_four(Floats values, uint first, uint column, float filler) {
     if (args.size % 4 == 0) {

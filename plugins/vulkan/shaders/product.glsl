@@ -1,7 +1,19 @@
 // What the two product shaders share. The arguments are LinearArguments of shader_arguments.hpp.
+//
+// A workgroup computes some columns of a block of results. The blocks are, by kBlocks:
+//
+//     tokens    consecutive tokens, without experts
+//     choice    one choice of an expert by a token
+//     sum       one token, whose choices are added up as if they were one long row
+//     sorted    choices of the same expert, from sort_choices.comp
+#include "routing.glsl"
+
+const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3;
 
 layout(constant_id = 0) const uint kMainType = 0;
 layout(constant_id = 1) const uint kGateType = 0; // the same where there is no gate
+layout(constant_id = 2) const uint kBlocks = kTokenBlocks;
+layout(constant_id = 3) const uint kBlockSize = 1;
 
 layout(push_constant) uniform Arguments {
     Words strips;
@@ -12,23 +24,77 @@ layout(push_constant) uniform Arguments {
     Words4 gate_operand;
     Floats residual;
     Floats results;
+    Floats routing; // or the sorted blocks
     uint rows;
     uint result_stride;
     uint tokens;
     uint group_count; // in a row
     uint activation;
+    uint choice_count;        // of each token
+    uint choices_per_operand; // that count, or 1 where each choice has its own run
 } args;
 
+uint sorted_word(uint index) {
+    return Words(args.routing).at[gl_WorkGroupID.x * (kBlockHeader + kBlockSize) + index];
+}
+
+uint block_length() {
+    return kBlocks == kTokenBlocks    ? min(kBlockSize, args.tokens - gl_WorkGroupID.x * kBlockSize)
+           : kBlocks == kSortedBlocks ? sorted_word(kBlockLength)
+                                      : 1;
+}
+
+// The token or choice that a member of the block is. Members past the last repeat it.
+uint result_of(uint member) {
+    const uint place = min(member, block_length() - 1);
+    return kBlocks == kSortedBlocks ? sorted_word(kBlockHeader + place) : gl_WorkGroupID.x * kBlockSize + place;
+}
+
+// Its first run of columns in the operand.
+uint operand_of(uint member) {
+    return kBlocks == kTokenBlocks ? result_of(member)
+           : kBlocks == kSumBlocks ? result_of(member) * args.choice_count
+                                   : result_of(member) / args.choices_per_operand;
+}
+
+// Only the block of a sum has several runs of columns, each with an expert and a share.
+uint run_count() {
+    return kBlocks == kSumBlocks ? args.choice_count : 1;
+}
+
+uint run_expert(uint run) {
+    return kBlocks == kTokenBlocks    ? 0
+           : kBlocks == kSortedBlocks ? sorted_word(kBlockExpert)
+                                      : expert_of(args.routing, args.choice_count, gl_WorkGroupID.x * run_count() + run);
+}
+
+float run_share(uint run) {
+    return kBlocks == kSumBlocks ? share_of(args.routing, args.choice_count, gl_WorkGroupID.x * run_count() + run) : 1;
+}
+
+// The index, as load_group takes it, of a row's first group.
+uint first_group_of(uint expert, uint row) {
+    return (expert * divide_up(args.rows, kStripRows) + row / kStripRows) * args.group_count;
+}
+
+float bias_of(Floats biases, uint row) {
+    float bias = 0;
+    for (uint run = 0; run < run_count(); ++run) {
+        bias += run_share(run) * biases.at[run_expert(run) * args.result_stride + row];
+    }
+    return bias;
+}
+
 // Bias, activation and residual, in the order of plugin::Projection.
-void finish(uint token, uint row, float sum, float gate) {
+void finish(uint member, uint row, float sum, float gate) {
     if (IS_GIVEN(args.bias)) {
-        sum += args.bias.at[row];
+        sum += bias_of(args.bias, row);
     }
     if (IS_GIVEN(args.gate_bias)) {
-        gate += args.gate_bias.at[row];
+        gate += bias_of(args.gate_bias, row);
     }
     const bool gated = IS_GIVEN(args.gate_strips);
     sum = activate(args.activation, gated ? gate : sum) * (gated ? sum : 1);
-    const uint index = token * args.result_stride + row;
+    const uint index = result_of(member) * args.result_stride + row;
     args.results.at[index] = IS_GIVEN(args.residual) ? sum + args.residual.at[index] : sum;
 }

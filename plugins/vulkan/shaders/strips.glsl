@@ -4,8 +4,8 @@
 // Types are specialization constants, so every branch on them disappears.
 
 const uint kF32 = 0, kF16 = 1, kBF16 = 30;
-const uint kQ4_0 = 2, kQ4_1 = 3, kQ5_0 = 6, kQ5_1 = 7, kQ8_0 = 8;
-const uint kQ4_K = 12, kQ5_K = 13, kQ6_K = 14;
+const uint kQ4_0 = 2, kQ4_1 = 3, kQ5_0 = 6, kQ5_1 = 7, kQ8_0 = 8, kIq4_Nl = 20, kMxfp4 = 39;
+const uint kQ2_K = 10, kQ3_K = 11, kQ4_K = 12, kQ5_K = 13, kQ6_K = 14, kIq4_Xs = 23;
 
 const uint kStripRows = 32;
 const uint kGroupColumns = 32;
@@ -21,6 +21,7 @@ uvec2 load_shorts(Words strips, uint offset, uint row) { return Words2(strips).a
 vec4 halves_of(uvec2 shorts, uint row) { return vec4(unpackHalf2x16(shorts.x), unpackHalf2x16(shorts.y)); }
 vec4 brains_of(uvec2 shorts, uint row) { return uintBitsToFloat(shorts.xxyy << uvec4(16, 0, 16, 0) & 0xffff0000u); }
 vec4 bytes_of(uint word, uint row) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
+uvec4 bits_at(uint word, uint row, uint first, uint mask) { return uvec4(word) >> uvec4(0, 8, 16, 24) + first & mask; }
 #else
 #define ROW_WORDS uint
 #define ROW_FLOATS float
@@ -30,14 +31,44 @@ uint load_shorts(Words strips, uint offset, uint row) { return strips.at[offset 
 float halves_of(uint shorts, uint row) { return unpackHalf2x16(shorts >> row % 2 * 16).x; }
 float brains_of(uint shorts, uint row) { return uintBitsToFloat(shorts >> row % 2 * 16 << 16); }
 float bytes_of(uint word, uint row) { return float(bitfieldExtract(int(word), int(row % 4 * 8), 8)); }
+uint bits_at(uint word, uint row, uint first, uint mask) { return word >> row % 4 * 8 + first & mask; }
 #endif
 
 bool is_float(uint type) { return type == kF32 || type == kF16 || type == kBF16; }
-bool is_super(uint type) { return type == kQ4_K || type == kQ5_K || type == kQ6_K; }
-bool is_affine(uint type) { return type == kQ4_1 || type == kQ5_1 || type == kQ4_K || type == kQ5_K; }
+bool is_super(uint type) { return (type >= kQ2_K && type <= kQ6_K) || type == kIq4_Xs; }
+bool is_affine(uint type) { return type == kQ4_1 || type == kQ5_1 || type == kQ2_K || type == kQ4_K || type == kQ5_K; }
+bool has_levels(uint type) { return type == kIq4_Nl || type == kIq4_Xs || type == kMxfp4; }
+
+// Whether each half of a group has its own scale and offset.
+bool is_halved(uint type) { return type == kQ2_K || type == kQ3_K || type == kQ6_K; }
 
 uint bits_of(uint type) {
-    return type == kQ8_0 ? 8 : type == kQ6_K ? 6 : type == kQ5_0 || type == kQ5_1 || type == kQ5_K ? 5 : 4;
+    const bool has_five = type == kQ5_0 || type == kQ5_1 || type == kQ5_K;
+    return type == kQ2_K ? 2 : type == kQ3_K ? 3 : has_five ? 5 : type == kQ6_K ? 6 : type == kQ8_0 ? 8 : 4;
+}
+
+// BP_IQ4_LEVELS and then BP_MXFP4_LEVELS, plus 128. Each has a bank of shared memory to itself, so
+// any invocations can look up any of them at once.
+shared uint levels[32];
+
+// The whole workgroup calls this first, if it reads a type that has levels.
+void share_levels() {
+    const int kLevels[32] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89,  113,
+                             0,    1,    2,   3,   4,   6,   8,   12,  0, -1, -2, -3, -4, -6, -8, -12};
+    if (gl_LocalInvocationID.x < 32) {
+        levels[gl_LocalInvocationID.x] = kLevels[gl_LocalInvocationID.x] + 128;
+    }
+    barrier();
+}
+
+uint levels_of(uint type, uint nibbles) {
+    const uvec4 at = (uvec4(nibbles) >> uvec4(0, 8, 16, 24) & 15u) + (type == kMxfp4 ? 16 : 0);
+    return levels[at.x] | levels[at.y] << 8 | levels[at.z] << 16 | levels[at.w] << 24;
+}
+
+uvec4 levels_of(uint type, uvec4 nibbles) {
+    return uvec4(levels_of(type, nibbles.x), levels_of(type, nibbles.y), levels_of(type, nibbles.z),
+                 levels_of(type, nibbles.w));
 }
 
 // `column` counts on through the strips: strip * padded columns + column.
@@ -53,14 +84,14 @@ struct Group {
     ROW_WORDS planes[8];
     ROW_SHORTS scale;
     ROW_SHORTS second_scale; // the offset, or the scale of the minimums
-    uvec2 factors;           // factor and minimum, or the factors of both halves
+    uvec2 factors;           // factor and minimum, or the bytes of both halves, or an exponent
 };
 
 // `index` counts on through the strips: strip * groups in a row + group.
 Group load_group(uint type, Words strips, uint index, uint row) {
     const uint group_words = kStripRows * bits_of(type);
-    const uint scale_words = is_affine(type) ? 32 : 16;
-    const uint header_words = scale_words + (is_super(type) ? 128 : 0);
+    const uint scale_words = type == kMxfp4 ? 8 : is_affine(type) ? 32 : 16;
+    const uint header_words = scale_words + (type == kIq4_Xs ? 64 : is_super(type) ? 128 : 0);
     const uint block_groups = is_super(type) ? 8 : 1;
     const uint block = index / block_groups * (header_words + block_groups * group_words);
     const uint member = index % block_groups;
@@ -72,13 +103,20 @@ Group load_group(uint type, Words strips, uint index, uint row) {
             group.planes[plane] = load_words(strips, offset, row);
         }
     }
-    group.scale = load_shorts(strips, block, row);
+    if (type == kMxfp4) {
+        group.factors.x = strips.at[block + row / 4];
+    } else {
+        group.scale = load_shorts(strips, block, row);
+    }
     if (is_affine(type)) {
         group.second_scale = load_shorts(strips, block + 16, row);
     }
     if (is_super(type)) {
-        const uint first = block + scale_words + (type == kQ6_K ? 16 : 8) * member + row / 4;
-        group.factors = uvec2(strips.at[first], strips.at[first + (type == kQ6_K ? 8 : 64)]);
+        const uint first = block + scale_words + (is_halved(type) ? 16 : 8) * member + row / 4;
+        group.factors.x = strips.at[first];
+        if (type != kIq4_Xs) {
+            group.factors.y = strips.at[first + (is_halved(type) ? 8 : 64)];
+        }
     }
     return group;
 }
@@ -95,21 +133,41 @@ ROW_WORDS step_quants(uint type, Group group, uint step) {
                                   (group.planes[first + 1] >> 4 & 0x0c0c0c0cu) |
                                   (group.planes[first + 2] >> 2 & 0x30303030u);
     }
+    if (type == kQ3_K) {
+        return step < 6 ? group.planes[step / 2] >> (1 - step % 2) * 3 & 0x07070707u
+                        : (group.planes[step % 2] >> 6 & 0x03030303u) |
+                              (group.planes[2] >> 4 + step % 2 & 0x04040404u);
+    }
+    if (type == kQ2_K) {
+        return group.planes[step / 4] >> step % 4 * 2 & 0x03030303u;
+    }
+    if (has_levels(type)) {
+        return levels_of(type, group.planes[step % 4] >> step / 4 * 4);
+    }
     const ROW_WORDS nibbles = group.planes[step % 4] >> step / 4 * 4 & 0x0f0f0f0fu;
     return bits_of(type) == 5 ? nibbles | (group.planes[4] >> step & 0x01010101u) << 4 : nibbles;
 }
 
-// weight = scale * quant + offset. Only Q6_K's differ between the halves of a group.
+// weight = scale * quant + offset.
 ROW_FLOATS scale_of(uint type, Group group, uint half_index, uint row) {
+    if (type == kMxfp4) {
+        return uintBitsToFloat(bits_at(group.factors.x, row, 0, 0xff) << 23);
+    }
     const ROW_FLOATS scale = halves_of(group.scale, row);
-    return is_super(type) ? scale * bytes_of(group.factors[type == kQ6_K ? half_index : 0], row) : scale;
+    if (type == kQ2_K) {
+        return scale * ROW_FLOATS(bits_at(group.factors[half_index], row, 0, 15));
+    }
+    return is_super(type) ? scale * bytes_of(group.factors[is_halved(type) ? half_index : 0], row) : scale;
 }
 
 ROW_FLOATS offset_of(uint type, Group group, uint half_index, uint row) {
     if (!is_affine(type)) {
-        return scale_of(type, group, half_index, row) * -float(1 << (bits_of(type) - 1));
+        return scale_of(type, group, half_index, row) * -float(has_levels(type) ? 128 : 1 << (bits_of(type) - 1));
     }
     const ROW_FLOATS second = halves_of(group.second_scale, row);
+    if (type == kQ2_K) {
+        return -second * ROW_FLOATS(bits_at(group.factors[half_index], row, 4, 15));
+    }
     return is_super(type) ? -second * bytes_of(group.factors.y, row) : second;
 }
 

@@ -9,8 +9,8 @@
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #include "common.glsl"
-#include "product.glsl"
 #include "strips.glsl"
+#include "product.glsl"
 
 // Eight subgroups of 32, each with 32 rows by 64 tokens.
 layout(local_size_x = 256) in;
@@ -35,7 +35,8 @@ void expand(uint type, Words strips, Group group, uint index, uint row, uint to)
     }
 }
 
-void multiply_staged() {
+// An expert often has too few tokens to fill a tile.
+void multiply_staged(uint token_count) {
     [[unroll]] for (uint octet = 0; octet < 8; octet += 2) {
         MATRIX(float16_t, gl_MatrixUseA) weights[kRowTiles];
         [[unroll]] for (uint i = 0; i < kRowTiles; ++i) {
@@ -44,6 +45,9 @@ void multiply_staged() {
         }
         [[unroll]] for (uint j = 0; j < kTokenTiles; ++j) {
             const uint token = (gl_SubgroupID / 4 * kTokenTiles + j) * 16;
+            if (kBlocks == kSortedBlocks && token >= token_count) {
+                continue;
+            }
             MATRIX(float16_t, gl_MatrixUseB) tokens;
             coopMatLoad(tokens, staged, kTokensStart + token * kPitch + octet, kPitch,
                         gl_CooperativeMatrixLayoutColumnMajor);
@@ -55,7 +59,7 @@ void multiply_staged() {
 }
 
 // Half of the tokens at a time pass through shared memory, as [token][row] floats.
-void write_results(uint rows) {
+void write_results(uint rows, uint token_count) {
     const uint pitch = kSide / 4 + 1;
     for (uint pass = 0; pass < 2; ++pass) {
         barrier();
@@ -69,9 +73,9 @@ void write_results(uint rows) {
         barrier();
 
         const uint row = gl_LocalInvocationID.x % rows;
-        const uint first_token = gl_WorkGroupID.x * kSide + pass * kSide / 2;
+        const uint first_token = pass * kSide / 2;
         for (uint token = gl_LocalInvocationID.x / rows; token < kSide / 2; token += 256 / rows) {
-            if (first_token + token < args.tokens && gl_WorkGroupID.y * rows + row < args.rows) {
+            if (first_token + token < token_count && gl_WorkGroupID.y * rows + row < args.rows) {
                 finish(first_token + token, gl_WorkGroupID.y * rows + row,
                        uintBitsToFloat(staged[token * pitch + row / 4][row % 4]),
                        uintBitsToFloat(staged[token * pitch + (row + rows) % kSide / 4][row % 4]));
@@ -82,6 +86,13 @@ void write_results(uint rows) {
 
 // Grid: blocks of tokens, then of rows. The operand is f16, padded with zeros to 64 columns.
 void main() {
+    const uint token_count = block_length();
+    if (kBlocks == kSortedBlocks && token_count == 0) {
+        return;
+    }
+    if (has_levels(kMainType) || has_levels(kGateType)) {
+        share_levels();
+    }
     const uint thread = gl_LocalInvocationID.x;
     const uint rows = IS_GIVEN(args.gate_strips) ? kSide / 2 : kSide;
     const bool is_gate = thread % kSide >= rows;
@@ -90,6 +101,11 @@ void main() {
     const uint matrix_row = min(gl_WorkGroupID.y * rows + thread % rows, args.rows - 1);
     const uint row = matrix_row % kStripRows;
     const uint pass_count = divide_up(args.group_count, 2);
+    const uint first_group = first_group_of(run_expert(0), matrix_row);
+    uint operand_rows[4];
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+        operand_rows[i] = operand_of(32 * i + thread / 8);
+    }
 
     [[unroll]] for (uint i = 0; i < kRowTiles * kTokenTiles; ++i) {
         sums[i] = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
@@ -114,20 +130,19 @@ void main() {
 
         // A group past the last repeats it, and meets the operand's zeros.
         const uint next = min(pass, pass_count - 1);
-        index = matrix_row / kStripRows * args.group_count + min(2 * next + thread / kSide, args.group_count - 1);
+        index = first_group + min(2 * next + thread / kSide, args.group_count - 1);
         if (is_other_type && !is_float(kGateType)) {
             group = load_group(kGateType, strips, index, row);
         } else if (!is_other_type && !is_float(kMainType)) {
             group = load_group(kMainType, strips, index, row);
         }
         [[unroll]] for (uint i = 0; i < 4; ++i) {
-            const uint token = min(gl_WorkGroupID.x * kSide + 32 * i + thread / 8, args.tokens - 1);
-            octets[i] = args.operand.at[(token * pass_count + next) * 8 + thread % 8];
+            octets[i] = args.operand.at[(operand_rows[i] * pass_count + next) * 8 + thread % 8];
         }
 
         if (pass > 0) {
-            multiply_staged();
+            multiply_staged(token_count);
         }
     }
-    write_results(rows);
+    write_results(rows, token_count);
 }

@@ -19,12 +19,7 @@ layout(push_constant) uniform Arguments {
 // Keys order as elements do: by x, and among equals by y, which falls as the index rises. Zero is
 // no element.
 uvec2 make_key(float value, uint index) {
-    const uint bits = value == 0 ? 0 : floatBitsToUint(value);
-    return uvec2(bits >> 31 != 0 ? ~bits : bits | 0x80000000u, ~index);
-}
-
-float value_of(uvec2 key) {
-    return uintBitsToFloat(key.x >> 31 != 0 ? key.x & 0x7fffffffu : ~key.x);
+    return uvec2(order_of(value), ~index);
 }
 
 bool is_below(uvec2 a, uvec2 b) {
@@ -78,10 +73,10 @@ void main() {
             }
         }
         winner = reduce(mine, false);
-        highest = rank == 0 ? max(value_of(winner), kBelowAnyScore) : highest;
+        highest = rank == 0 ? max(value_of(winner.x), kBelowAnyScore) : highest;
         if (thread == 0) {
             results.at[result + rank] = float(~winner.y);
-            results.at[result + args.count + rank] = value_of(winner);
+            results.at[result + args.count + rank] = value_of(winner.x);
             if (kMerges && rank == 0 && IS_GIVEN(args.choices)) {
                 args.choices.at[row] = ~winner.y;
             }

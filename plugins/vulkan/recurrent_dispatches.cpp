@@ -1,0 +1,52 @@
+// The operations that keep a state for each sequence. Each is one dispatch.
+#include "dispatches.hpp"
+
+namespace backplane::vulkan {
+
+Recorder make_convolution(const Assembly &assembly, const bp_node &node) {
+    return [=, state = assembly.caches[node.cache],
+            taps = assembly.vector(node.weights[0])](const Frame &frame) {
+        const uint32_t channels = frame.width(node.output);
+        frame.flight.dispatch(
+            {"convolve", {state->info().head_count + 1}},
+            {divide_up(channels, kRowThreads), divide_up(frame.data.longest_sequence, kSlideTokens),
+             frame.step.sequence_count},
+            ConvolutionArguments{.sequences = frame.step_array(frame.data.sequences),
+                                 .page_table = frame.page_table(*state),
+                                 .values = frame.value(node.inputs[0]),
+                                 .taps = taps,
+                                 .states = state->address(),
+                                 .results = frame.value(node.output),
+                                 .channels = channels,
+                                 .activation = node.parameters.activation.function});
+    };
+}
+
+Recorder make_delta_rule(const Assembly &assembly, const bp_node &node) {
+    return [=, state = assembly.caches[node.cache], decay_rates = assembly.vector(node.weights[0]),
+            step_biases = assembly.vector(node.weights[1])](const Frame &frame) {
+        const auto &delta = node.parameters.delta;
+        const bp_cache_info &info = state->info();
+        const uint32_t value_size = info.head_size / delta.key_size;
+        frame.flight.dispatch(
+            {"delta_rule", {delta.key_size}},
+            {divide_up(value_size, kDeltaColumns), info.head_count, frame.step.sequence_count},
+            DeltaRuleArguments{.sequences = frame.step_array(frame.data.sequences),
+                               .page_table = frame.page_table(*state),
+                               .inputs = frame.value(node.inputs[0]),
+                               .steps = frame.value(node.inputs[1]),
+                               .strengths = frame.value(node.inputs[2]),
+                               .decay_rates = decay_rates,
+                               .step_biases = step_biases,
+                               .states = state->address(),
+                               .results = frame.value(node.output),
+                               .key_heads = delta.key_heads,
+                               .value_size = value_size,
+                               .order = delta.order,
+                               .epsilon = delta.epsilon});
+        frame.flight.count_work(uint64_t{4} * frame.step.token_count * info.head_count *
+                                info.head_size);
+    };
+}
+
+} // namespace backplane::vulkan

@@ -1,0 +1,30 @@
+#version 460
+// Adds up the products of each token's choices by their shares.
+#include "common.glsl"
+#include "routing.glsl"
+
+layout(local_size_x = kRowThreads) in;
+
+layout(push_constant) uniform Arguments {
+    Floats routing;
+    Floats products; // [choice][width]
+    Floats residual; // may be null
+    Floats results;
+    uint count; // of each token's choices
+    uint width;
+} args;
+
+// Grid: a column an invocation; rows.
+void main() {
+    const uint column = gl_GlobalInvocationID.x;
+    const uint token = gl_WorkGroupID.y;
+    if (column >= args.width) {
+        return;
+    }
+    float sum = 0;
+    for (uint choice = token * args.count; choice < (token + 1) * args.count; ++choice) {
+        sum += share_of(args.routing, args.count, choice) * args.products.at[choice * args.width + column];
+    }
+    const uint index = token * args.width + column;
+    args.results.at[index] = IS_GIVEN(args.residual) ? sum + args.residual.at[index] : sum;
+}

@@ -5,9 +5,17 @@ backplane_add_library(loader
     gguf.cpp
     gguf_writer.cpp
     header_reader.cpp
+    huggingface/decoder.cpp
     huggingface/folder.cpp
+    huggingface/gemma.cpp
     huggingface/gpt2.cpp
+    huggingface/gpt_oss.cpp
     huggingface/llama.cpp
+    huggingface/phi3.cpp
+    huggingface/qwen.cpp
+    huggingface/qwen35.cpp
+    huggingface/rope_settings.cpp
+    huggingface/tensor_names.cpp
     huggingface/tokenizer_files.cpp
     huggingface/tokenizer_json.cpp
     huggingface/tokenizer_pipeline.cpp

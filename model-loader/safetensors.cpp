@@ -1,12 +1,15 @@
 #include "safetensors.hpp"
 
 #include <algorithm>
+#include <cstring>
+#include <map>
 #include <set>
 
 #include "foreign_file.hpp"
 #include "header_reader.hpp"
 #include "json_file.hpp"
 #include "stored_tensor.hpp"
+#include "tensor_views.hpp"
 
 namespace backplane {
 namespace {
@@ -42,23 +45,114 @@ Extent extent_of(const JsonNode &record) {
     return {begin, offsets[1].integer(begin, max_extent)};
 }
 
-Tensor describe_tensor(const JsonNode &record, const fs::path &path) {
-    Tensor tensor{.name = record.key(), .type = type_of(record["dtype"])};
+std::vector<uint64_t> shape_of(const JsonNode &record) {
+    std::vector<uint64_t> shape;
     for (const JsonNode &extent : record["shape"].members()) {
-        tensor.shape.push_back(extent.integer(0, max_extent));
+        shape.push_back(extent.integer(0, max_extent));
     }
-    std::ranges::reverse(tensor.shape);
-    check_tensor_form(tensor, path);
-    if (const auto [begin, end] = extent_of(record); end - begin != tensor.byte_count()) {
-        throw record["data_offsets"].must_be(
-            fmt::format("{} bytes apart, to hold its shape", tensor.byte_count()));
+    std::ranges::reverse(shape);
+    return shape;
+}
+
+// A tensor's record in the header of its shard.
+struct Stored {
+    JsonNode record;
+    std::shared_ptr<const InputFile> file;
+    uint64_t data_start;
+
+    // Where in the file its bytes begin, of which there must be `size`.
+    uint64_t start(uint64_t size) const {
+        const auto [begin, end] = extent_of(record);
+        if (end - begin != size) {
+            throw record["data_offsets"].must_be(
+                fmt::format("{} bytes apart, to hold its shape", size));
+        }
+        return data_start + begin;
     }
+};
+
+Tensor plain_tensor(const Stored &stored) {
+    const JsonNode &record = stored.record;
+    Tensor tensor{
+        .name = record.key(), .type = type_of(record["dtype"]), .shape = shape_of(record)};
+    check_tensor_form(tensor, stored.file->path());
+    attach_tensor(tensor, stored.file, stored.start(tensor.byte_count()));
     return tensor;
+}
+
+// The pair has neighbouring weights in a byte, and our block has those that are 16 apart.
+bp_block_mxfp4 mxfp4_block(uint8_t exponent, const uint8_t *pairs) {
+    bp_block_mxfp4 block{.exponent = exponent};
+    for (size_t i = 0; i < 8; ++i) {
+        block.nibbles[2 * i] = (pairs[i] & 0x0f) | (pairs[i + 8] << 4);
+        block.nibbles[2 * i + 1] = (pairs[i] >> 4) | (pairs[i + 8] & 0xf0);
+    }
+    return block;
+}
+
+Tensor mxfp4_tensor(std::string name, const Stored &blocks, const Stored &scales) {
+    constexpr uint64_t nibble_bytes = sizeof bp_block_mxfp4::nibbles;
+    Tensor tensor{.name = std::move(name), .type = BP_TYPE_MXFP4, .shape = shape_of(scales.record)};
+    std::vector<uint64_t> blocks_shape = tensor.shape;
+    blocks_shape.insert(blocks_shape.begin(), nibble_bytes);
+    if (tensor.shape.empty() || shape_of(blocks.record) != blocks_shape) {
+        throw blocks.record["shape"].must_be("that of its scales, with 16 bytes for each");
+    }
+    tensor.shape[0] *= 2 * nibble_bytes;
+    check_tensor_form(tensor, blocks.file->path());
+
+    const uint64_t total = tensor.byte_count() / sizeof(bp_block_mxfp4);
+    const auto read = [blocks_file = blocks.file, blocks_start = blocks.start(total * nibble_bytes),
+                       scales_file = scales.file, scales_start = scales.start(total)](
+                          uint64_t first, uint64_t count, std::byte *out) {
+        std::vector<uint8_t> pairs(count * nibble_bytes);
+        std::vector<uint8_t> exponents(count);
+        blocks_file->read(blocks_start + first * nibble_bytes,
+                          std::as_writable_bytes(std::span(pairs)));
+        scales_file->read(scales_start + first, std::as_writable_bytes(std::span(exponents)));
+        for (uint64_t i = 0; i < count; ++i) {
+            const bp_block_mxfp4 block = mxfp4_block(exponents[i], &pairs[i * nibble_bytes]);
+            std::memcpy(out + i * sizeof block, &block, sizeof block);
+        }
+    };
+    return computed(std::move(tensor), sizeof(bp_block_mxfp4), read);
+}
+
+// MXFP4 is stored as two tensors of bytes, NAME_blocks and NAME_scales, perhaps in two shards.
+std::vector<Tensor> describe_tensors(const std::vector<Stored> &all) {
+    constexpr std::string_view blocks_ending = "_blocks";
+    const auto is_bytes = [](const Stored &stored, std::string_view ending) {
+        return stored.record.key().ends_with(ending) && stored.record["dtype"].text() == "U8";
+    };
+    std::map<std::string, const Stored *> scales;
+    for (const Stored &stored : all) {
+        if (is_bytes(stored, "_scales")) {
+            scales[stored.record.key()] = &stored;
+        }
+    }
+
+    std::vector<Tensor> tensors;
+    for (const Stored &stored : all) {
+        const std::string &key = stored.record.key();
+        if (is_bytes(stored, blocks_ending)) {
+            const std::string name = key.substr(0, key.size() - blocks_ending.size());
+            const auto partner = scales.find(name + "_scales");
+            if (partner == scales.end()) {
+                throw FileError(stored.file->path(),
+                                "tensor {} lacks its scales; download the model again",
+                                quoted_excerpt(key));
+            }
+            tensors.push_back(mxfp4_tensor(name, stored, *partner->second));
+        } else if (!scales.contains(key)) {
+            tensors.push_back(plain_tensor(stored));
+        }
+    }
+    return tensors;
 }
 
 void read_shard(const std::shared_ptr<const InputFile> &file,
                 const std::function<bool(std::string_view)> &is_weight,
-                std::vector<Tensor> &tensors) {
+                std::vector<Stored> &weights) {
     refuse_foreign_file(*file);
     if (file->size() > sizeof(uint64_t) && !looks_like_safetensors(*file)) {
         throw FileError(file->path(), "not a safetensors file; download it again");
@@ -76,8 +170,7 @@ void read_shard(const std::shared_ptr<const InputFile> &file,
 
     for (const JsonNode &record : records) {
         if (is_weight(record.key())) {
-            tensors.push_back(describe_tensor(record, file->path()));
-            attach_tensor(tensors.back(), file, header.position() + extent_of(record).begin);
+            weights.push_back({record, file, header.position()});
         }
     }
 }
@@ -114,17 +207,19 @@ bool looks_like_safetensors(const InputFile &file) {
 Model read_safetensors(const fs::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight) {
     const std::set<std::string> shards = shard_names(folder);
-    Model model{
-        .path = folder, .format = "safetensors", .parts = static_cast<uint32_t>(shards.size())};
+    std::vector<Stored> weights;
     for (const std::string &shard : shards) {
         if (!fs::exists(folder / shard)) {
             throw FileError(folder, "the shard {} is missing; download it into this folder",
                             quoted_excerpt(shard));
         }
         read_shard(std::make_shared<const InputFile>(folder / shard, options.map), is_weight,
-                   model.tensors);
+                   weights);
     }
-    return model;
+    return {.path = folder,
+            .format = "safetensors",
+            .parts = static_cast<uint32_t>(shards.size()),
+            .tensors = describe_tensors(weights)};
 }
 
 } // namespace backplane

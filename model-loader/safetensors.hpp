@@ -13,7 +13,7 @@ bool looks_like_safetensors(const InputFile &file);
 
 // Reads model.safetensors, or the shards that model.safetensors.index.json lists. Tensors keep
 // their own names, in the order of shard and name. Those that `is_weight` rejects are left out,
-// whatever their type.
+// whatever their type. NAME_blocks and NAME_scales become the one MXFP4 tensor NAME.
 Model read_safetensors(const std::filesystem::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight);
 

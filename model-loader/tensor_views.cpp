@@ -4,12 +4,42 @@
 #include <cstring>
 #include <stdexcept>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "backplane/decode.h"
 
 namespace backplane {
 namespace {
+
+void require(bool holds, const Tensor &tensor, std::string_view wanted) {
+    if (!holds) {
+        throw std::invalid_argument(fmt::format("tensor {} is {} [{}], and needs {}", tensor.name,
+                                                bp_traits(tensor.type).name,
+                                                fmt::join(tensor.shape, ", "), wanted));
+    }
+}
+
+void require_floats(const Tensor &tensor) {
+    require(bp_traits(tensor.type).block_length == 1, tensor, "a float type");
+}
+
+uint64_t row_bytes(const Tensor &tensor) {
+    return bp_row_bytes(tensor.type, tensor.shape[0]);
+}
+
+// With the source's name, type and shape, and no data yet.
+Tensor like(const Tensor &source) {
+    return {.name = source.name, .type = source.type, .shape = source.shape};
+}
+
+// Has `view` read the source's bytes from `skipped` on.
+Tensor shifted(Tensor view, const Tensor &source, uint64_t skipped) {
+    view.read = [read = source.read, skipped](uint64_t offset, std::span<std::byte> out) {
+        read(skipped + offset, out);
+    };
+    view.mapping = source.mapping ? source.mapping + skipped : nullptr;
+    return view;
+}
 
 // Gathers columns of `source` as rows. Each source row gives one strip, and enough strips are
 // turned at a time to fill whole cache lines of the result.
@@ -37,24 +67,21 @@ void read_columns(const Tensor &source, uint64_t first, uint64_t count, std::byt
     }
 }
 
-// Within a head, the even rows of the result are one run of the source, and the odd rows another.
-void read_interleaved(const Tensor &source, uint64_t head_size, uint64_t first, uint64_t count,
-                      std::byte *out) {
-    const uint64_t row_bytes = bp_row_bytes(source.type, source.shape[0]);
-    std::vector<std::byte> run;
-    for (uint64_t head = first - first % head_size; head < first + count; head += head_size) {
-        const uint64_t begin = std::max(head, first);
-        const uint64_t end = std::min(head + head_size, first + count);
-        for (uint64_t row = begin; row < std::min(begin + 2, end); ++row) {
-            const uint64_t rows = (end - row + 1) / 2;
-            const uint64_t source_row = head + (row - head) / 2 + row % 2 * (head_size / 2);
-            run.resize(rows * row_bytes);
-            source.read(source_row * row_bytes, run);
-            for (uint64_t i = 0; i < rows; ++i) {
-                std::memcpy(out + (row + 2 * i - first) * row_bytes, &run[i * row_bytes],
-                            row_bytes);
-            }
-        }
+// Rows that lie close together are read at once, with those between them.
+void gather_rows(const Tensor &source, std::span<const uint64_t> rows, std::byte *out) {
+    constexpr uint64_t most_read_per_wanted = 4;
+    const uint64_t bytes = row_bytes(source);
+    const auto [lowest, highest] = std::ranges::minmax(rows);
+    if (highest - lowest >= most_read_per_wanted * rows.size()) {
+        const size_t half = rows.size() / 2;
+        gather_rows(source, rows.first(half), out);
+        gather_rows(source, rows.subspan(half), out + half * bytes);
+        return;
+    }
+    std::vector<std::byte> span((highest - lowest + 1) * bytes);
+    source.read(lowest * bytes, span);
+    for (const uint64_t row : rows) {
+        out = std::copy_n(&span[(row - lowest) * bytes], bytes, out);
     }
 }
 
@@ -75,6 +102,14 @@ Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units) {
     return view;
 }
 
+Tensor make_vector(std::string name, std::vector<float> values) {
+    Tensor view{.name = std::move(name), .type = BP_TYPE_F32, .shape = {values.size()}};
+    return computed(std::move(view), sizeof(float),
+                    [held = std::move(values)](uint64_t first, uint64_t count, std::byte *out) {
+                        std::memcpy(out, &held[first], count * sizeof(float));
+                    });
+}
+
 Tensor widened_to_f32(Tensor source) {
     if (source.type == BP_TYPE_F32) {
         return source;
@@ -90,27 +125,116 @@ Tensor widened_to_f32(Tensor source) {
                     });
 }
 
-Tensor transposed(Tensor source) {
-    Tensor view{
-        .name = source.name, .type = source.type, .shape = {source.shape[1], source.shape[0]}};
-    const uint64_t row_bytes = bp_row_bytes(view.type, view.shape[0]);
-    const auto read = source.type == BP_TYPE_F32 ? read_columns<4> : read_columns<2>;
-    return computed(std::move(view), row_bytes, std::bind_front(read, std::move(source)));
-}
-
-Tensor with_interleaved_heads(Tensor source, uint64_t head_size) {
-    const uint64_t row_bytes = bp_row_bytes(source.type, source.shape[0]);
-    Tensor view{.name = source.name, .type = source.type, .shape = source.shape};
-    return computed(std::move(view), row_bytes,
-                    std::bind_front(read_interleaved, std::move(source), head_size));
-}
-
-Tensor make_vector(std::string name, std::vector<float> values) {
-    Tensor view{.name = std::move(name), .type = BP_TYPE_F32, .shape = {values.size()}};
-    return computed(std::move(view), sizeof(float),
-                    [held = std::move(values)](uint64_t first, uint64_t count, std::byte *out) {
-                        std::memcpy(out, &held[first], count * sizeof(float));
+Tensor with_values(Tensor source, float (*function)(float)) {
+    source = widened_to_f32(std::move(source));
+    return computed(like(source), sizeof(float),
+                    [source, function](uint64_t first, uint64_t count, std::byte *out) {
+                        std::vector<float> values(count);
+                        source.read(first * sizeof(float),
+                                    std::as_writable_bytes(std::span(values)));
+                        std::ranges::transform(values, values.begin(), function);
+                        std::memcpy(out, values.data(), count * sizeof(float));
                     });
+}
+
+Tensor stacked(std::vector<Tensor> matrices) {
+    Tensor view = like(matrices.at(0));
+    for (const Tensor &matrix : matrices) {
+        require(matrix.shape.size() == 2 && matrix.shape == view.shape && matrix.type == view.type,
+                matrix, "to be a matrix like the other experts'");
+    }
+    const uint64_t rows = view.shape[1];
+    const uint64_t bytes = row_bytes(view);
+    view.shape.push_back(matrices.size());
+    return computed(std::move(view), bytes,
+                    [matrices = std::move(matrices), rows, bytes](uint64_t first, uint64_t count,
+                                                                  std::byte *out) {
+                        for (uint64_t row = first, run = 0; row < first + count; row += run) {
+                            run = std::min(rows - row % rows, first + count - row);
+                            matrices[row / rows].read(row % rows * bytes,
+                                                      {out + (row - first) * bytes, run * bytes});
+                        }
+                    });
+}
+
+Tensor transposed(Tensor source) {
+    if (source.shape.size() == 1) {
+        return source;
+    }
+    require_floats(source);
+    Tensor view = like(source);
+    view.shape.resize(2);
+    if (source.shape.size() > 2) {
+        std::vector<Tensor> matrices;
+        for (uint64_t start = 0; start < source.byte_count(); start += view.byte_count()) {
+            matrices.push_back(transposed(shifted(view, source, start)));
+        }
+        return stacked(std::move(matrices));
+    }
+    std::swap(view.shape[0], view.shape[1]);
+    const auto read = source.type == BP_TYPE_F32 ? read_columns<4> : read_columns<2>;
+    return computed(view, row_bytes(view), std::bind_front(read, std::move(source)));
+}
+
+Tensor picked_columns(Tensor source, uint64_t count, Pick pick) {
+    require_floats(source);
+    Tensor view = like(source);
+    view.shape[0] = count;
+    const auto read = [source = std::move(source), count,
+                       pick = std::move(pick)](uint64_t first, uint64_t rows, std::byte *out) {
+        const uint64_t value_bytes = bp_row_bytes(source.type, 1);
+        const uint64_t bytes = row_bytes(source);
+        std::vector<std::byte> stored(rows * bytes);
+        source.read(first * bytes, stored);
+        for (uint64_t column = 0; column < count; ++column) {
+            const uint64_t from = pick(column) * value_bytes;
+            for (uint64_t row = 0; row < rows; ++row) {
+                std::memcpy(out + (row * count + column) * value_bytes,
+                            &stored.at(row * bytes + from), value_bytes);
+            }
+        }
+    };
+    return computed(view, row_bytes(view), read);
+}
+
+uint64_t row_count(const Tensor &tensor) {
+    return tensor.shape.at(tensor.shape.size() > 1 ? 1 : 0);
+}
+
+Tensor picked_rows(Tensor source, uint64_t count, Pick pick) {
+    if (source.shape.size() == 1) {
+        return picked_columns(widened_to_f32(std::move(source)), count, std::move(pick));
+    }
+    Tensor view = like(source);
+    view.shape[1] = count;
+    const auto read = [source = std::move(source), count,
+                       pick = std::move(pick)](uint64_t first, uint64_t wanted, std::byte *out) {
+        std::vector<uint64_t> rows;
+        for (uint64_t row = first; row < first + wanted; ++row) {
+            rows.push_back(row / count * source.shape[1] + pick(row % count));
+        }
+        gather_rows(source, rows, out);
+    };
+    return computed(view, row_bytes(view), read);
+}
+
+Tensor row_range(Tensor source, uint64_t first, uint64_t count) {
+    require(source.shape.size() <= 2 && first + count <= row_count(source), source,
+            fmt::format("to be a matrix of {} rows or more", first + count));
+    if (source.shape.size() == 1) {
+        return picked_rows(std::move(source), count, [=](uint64_t row) { return first + row; });
+    }
+    Tensor view = like(source);
+    view.shape[1] = count;
+    return shifted(std::move(view), source, first * row_bytes(source));
+}
+
+Tensor alternate_rows(Tensor source, uint64_t run, uint64_t first) {
+    const uint64_t rows = row_count(source);
+    require(run != 0 && rows % (2 * run) == 0, source,
+            fmt::format("pairs of runs of {} rows", run));
+    return picked_rows(std::move(source), rows / 2,
+                       [=](uint64_t row) { return (2 * (row / run) + first) * run + row % run; });
 }
 
 } // namespace backplane

@@ -1,6 +1,6 @@
 // Tensors that are computed from others as they are read, so that no model needs converting.
 //
-// A source is a tensor of a float type, straight from a file.
+// A view keeps its source's name. A shape that does not suit it is a std::invalid_argument.
 #pragma once
 
 #include "model.hpp"
@@ -13,17 +13,36 @@ using ReadUnits = std::function<void(uint64_t first, uint64_t count, std::byte *
 // Has `view` read through `read_units`, in whole units: rows, or single values.
 Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units);
 
-Tensor widened_to_f32(Tensor source);
-
-// Of a matrix.
-Tensor transposed(Tensor source);
-
-// Hugging Face's RoPE pairs value i of a head with value i + head_size / 2, and GGUF's llama pairs
-// neighbours. So in each head of a matrix, row i becomes row 2i, and row i + head_size / 2 becomes
-// row 2i + 1. head_size is even, and divides the count of rows.
-Tensor with_interleaved_heads(Tensor source, uint64_t head_size);
-
 // A vector that lives in memory.
 Tensor make_vector(std::string name, std::vector<float> values);
+
+Tensor widened_to_f32(Tensor source);
+
+// In f32, with `function` applied to each value.
+Tensor with_values(Tensor source, float (*function)(float));
+
+// Matrices of one shape and type, as one tensor of three dimensions.
+Tensor stacked(std::vector<Tensor> matrices);
+
+// Each matrix of a tensor of a float type, straight from a file. A vector stays as it is.
+Tensor transposed(Tensor source);
+
+// Gives the place in the source of a row or column of the view.
+using Pick = std::function<uint64_t(uint64_t index)>;
+
+// Of a float type.
+Tensor picked_columns(Tensor source, uint64_t count, Pick pick);
+
+// From here on, what is said of rows holds for those of each matrix, and for the elements of a
+// vector. So a linear layer's bias can be treated as its matrix is.
+uint64_t row_count(const Tensor &tensor);
+
+Tensor picked_rows(Tensor source, uint64_t count, Pick pick);
+
+// Keeps the source's mapping. Not for stacks.
+Tensor row_range(Tensor source, uint64_t first, uint64_t count);
+
+// Every other run of `run` rows, beginning with run `first`, which is 0 or 1.
+Tensor alternate_rows(Tensor source, uint64_t run, uint64_t first);
 
 } // namespace backplane

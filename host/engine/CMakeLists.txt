@@ -1,10 +1,22 @@
 backplane_add_library(engine
     architectures/architectures.cpp
+    architectures/feed_forward.cpp
+    architectures/gemma2.cpp
+    architectures/gemma3.cpp
+    architectures/gemma4.cpp
     architectures/gpt2.cpp
+    architectures/gpt_oss.cpp
     architectures/llama.cpp
+    architectures/phi3.cpp
+    architectures/qwen2.cpp
+    architectures/qwen3.cpp
+    architectures/qwen35.cpp
+    architectures/rope.cpp
+    architectures/smollm3.cpp
     device_limits.cpp
     engine.cpp
     generation.cpp
+    model_builder.cpp
     model_graph.cpp
     node_devices.cpp
     partition.cpp

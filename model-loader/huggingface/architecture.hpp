@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -10,23 +11,51 @@
 
 namespace backplane::huggingface {
 
-// Names leave out ".weight" and ".bias", and have * for the number of the layer.
+// Sets the hyperparameters of one architecture: "block_count" is "llama.block_count".
+struct Keys {
+    Metadata &metadata;
+    std::string_view architecture;
+
+    template <class T>
+    void set(std::string_view key, T value) const {
+        metadata.set(std::string(architecture).append(".").append(key), std::move(value));
+    }
+};
+
+using Rearrange = std::function<Tensor(Tensor)>;
+
+// Names have * for the number of the layer, and leave out a final ".weight" or ".bias" that both
+// have. With a second * for the number of an expert, the experts' matrices are stacked. A tensor
+// that is split in two has two rules.
 struct TensorRule {
     std::string_view name;
     std::string_view gguf_name;
-    std::function<Tensor(Tensor)> rearrange; // a matrix; empty if the two layouts agree
+    Rearrange rearrange; // empty if the two layouts agree
 };
 
 struct Architecture {
-    std::string_view tensor_prefix; // which checkpoints have or lack, by the class that saved them
     std::vector<TensorRule> tensors;
     std::vector<std::string_view> buffers; // the endings of stored tensors that are not weights
     std::vector<Tensor> derived_tensors;
-    bool ties_embeddings = false;
+    bool ties_embeddings = false; // unless config.json says
 };
 
-// Each adds its hyperparameters to `metadata`, and refuses the settings that it cannot honour.
-Architecture translate_llama(const JsonNode &config, Metadata &metadata);
-Architecture translate_gpt2(const JsonNode &config, Metadata &metadata);
+// Each sets its hyperparameters, and refuses the settings that it cannot honour. Where a model has
+// other towers too, `config` is that of its language model.
+Architecture translate_gemma2(const JsonNode &config, const Keys &keys);
+Architecture translate_gemma3(const JsonNode &config, const Keys &keys);
+Architecture translate_gemma4(const JsonNode &config, const Keys &keys);
+Architecture translate_gpt2(const JsonNode &config, const Keys &keys);
+Architecture translate_gpt_oss(const JsonNode &config, const Keys &keys);
+Architecture translate_llama(const JsonNode &config, const Keys &keys);
+Architecture translate_mistral(const JsonNode &config, const Keys &keys);
+Architecture translate_mixtral(const JsonNode &config, const Keys &keys);
+Architecture translate_phi3(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen2(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen3(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen3_moe(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen35(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen35_moe(const JsonNode &config, const Keys &keys);
+Architecture translate_smollm3(const JsonNode &config, const Keys &keys);
 
 } // namespace backplane::huggingface

@@ -1,17 +1,45 @@
 #include "folder.hpp"
 
 #include <algorithm>
-#include <set>
 
-#include "architecture.hpp"
+#include <fmt/format.h>
+
 #include "safetensors.hpp"
-#include "tensor_views.hpp"
+#include "tensor_names.hpp"
 #include "tokenizer_files.hpp"
 
 namespace backplane::huggingface {
 namespace {
 
 namespace fs = std::filesystem;
+
+struct ModelType {
+    std::string_view name;
+    std::string_view gguf_name;
+    Architecture (*translate)(const JsonNode &config, const Keys &keys);
+};
+
+constexpr ModelType model_types[] = {
+    {"gemma2", "gemma2", translate_gemma2},
+    {"gemma3", "gemma3", translate_gemma3},
+    {"gemma3_text", "gemma3", translate_gemma3},
+    {"gemma4", "gemma4", translate_gemma4},
+    {"gemma4_text", "gemma4", translate_gemma4},
+    {"gpt2", "gpt2", translate_gpt2},
+    {"gpt_oss", "gpt-oss", translate_gpt_oss},
+    {"llama", "llama", translate_llama},
+    {"mistral", "llama", translate_mistral},
+    {"mixtral", "llama", translate_mixtral},
+    {"phi3", "phi3", translate_phi3},
+    {"qwen2", "qwen2", translate_qwen2},
+    {"qwen3", "qwen3", translate_qwen3},
+    {"qwen3_5", "qwen35", translate_qwen35},
+    {"qwen3_5_moe", "qwen35moe", translate_qwen35_moe},
+    {"qwen3_5_moe_text", "qwen35moe", translate_qwen35_moe},
+    {"qwen3_5_text", "qwen35", translate_qwen35},
+    {"qwen3_moe", "qwen3moe", translate_qwen3_moe},
+    {"smollm3", "smollm3", translate_smollm3},
+};
 
 // In the download cache a model lies in models--OWNER--NAME/snapshots/COMMIT.
 std::string model_name(const fs::path &folder) {
@@ -22,92 +50,45 @@ std::string model_name(const fs::path &folder) {
                : path.filename().string();
 }
 
-Architecture translate_config(const JsonNode &config, Metadata &metadata) {
-    if (const JsonNode method = config["quantization_config"]) {
-        throw method.unsupported("download the unquantized model, or a GGUF file");
-    }
-    const JsonNode type = config["model_type"];
-    metadata.set("general.architecture", type.text());
-    if (type.text() == "llama") {
-        return translate_llama(config, metadata);
-    }
-    if (type.text() == "gpt2") {
-        return translate_gpt2(config, metadata);
-    }
-    throw type.unsupported("the architectures known are llama and gpt2");
-}
-
-// "model.layers.7.mlp.up_proj.weight" is {"layers.*.mlp.up_proj", "7", ".weight"}.
-struct TensorName {
-    std::string pattern;
-    std::string layer;
-    std::string suffix;
-};
-
-TensorName parse_name(std::string_view name, std::string_view prefix) {
-    if (name.starts_with(prefix)) {
-        name.remove_prefix(prefix.size());
-    }
-    const size_t last_dot = std::min(name.rfind('.'), name.size());
-    TensorName parsed{.pattern = std::string(name.substr(0, last_dot)),
-                      .suffix = std::string(name.substr(last_dot))};
-    if (const size_t dot = parsed.pattern.find('.'); dot != std::string::npos) {
-        const size_t length = parsed.pattern.find_first_not_of("0123456789", dot + 1) - (dot + 1);
-        parsed.layer = parsed.pattern.substr(dot + 1, length);
-        parsed.pattern.replace(dot + 1, length, "*");
-    }
-    return parsed;
-}
-
-Tensor translate_tensor(Tensor tensor, const Architecture &architecture, const fs::path &folder) {
-    const TensorName name = parse_name(tensor.name, architecture.tensor_prefix);
-    const auto rule = std::ranges::find(architecture.tensors, name.pattern, &TensorRule::name);
-    if (rule == architecture.tensors.end() || tensor.shape.size() > 2 ||
-        (name.suffix != ".weight" && name.suffix != ".bias")) {
-        throw FileError(folder,
-                        "tensor {} has no place in the architecture that config.json names; only "
-                        "plain language models are supported",
-                        quoted_excerpt(tensor.name));
-    }
-    if (tensor.shape.size() == 1) {
-        tensor = widened_to_f32(std::move(tensor));
-    } else if (rule->rearrange) {
-        tensor = rule->rearrange(std::move(tensor));
-    }
-    tensor.name = std::string(rule->gguf_name) + name.suffix;
-    if (const size_t star = tensor.name.find('*'); star != std::string::npos) {
-        tensor.name.replace(star, 1, name.layer);
-    }
-    return tensor;
-}
-
-void translate_tensors(Model &model, const Architecture &architecture) {
-    std::set<std::string> names;
-    for (Tensor &tensor : model.tensors) {
-        tensor = translate_tensor(std::move(tensor), architecture, model.path);
-        if (!names.insert(tensor.name).second) {
-            throw FileError(model.path, "tensor {} is stored twice; download the model again",
-                            quoted_excerpt(tensor.name));
+const ModelType &type_of(const JsonNode &config) {
+    const JsonNode name = config["model_type"];
+    std::vector<std::string_view> known;
+    for (const ModelType &type : model_types) {
+        if (type.name == name.text()) {
+            return type;
         }
+        known.push_back(type.name);
     }
-    // To GGUF, a missing output matrix means tied embeddings.
-    if (!architecture.ties_embeddings && !names.contains("output.weight")) {
-        throw FileError(model.path, "lm_head.weight is missing, and config.json does not set "
-                                    "tie_word_embeddings; download the whole language model");
-    }
-    model.tensors.insert(model.tensors.begin(), architecture.derived_tensors.begin(),
-                         architecture.derived_tensors.end());
+    throw name.unsupported(fmt::format("the architectures known are {}", fmt::join(known, ", ")));
 }
 
-void check_embeddings(const Model &model, const JsonNode &vocabulary_size) {
+Model read_language_weights(const fs::path &folder, const LoadOptions &options,
+                            const Architecture &architecture) {
+    bool has_other_tower = false;
+    Model model = read_safetensors(folder, options, [&](std::string_view name) {
+        const TensorUse use = use_of(name, architecture);
+        has_other_tower |= use == TensorUse::other_tower;
+        return use == TensorUse::language;
+    });
+    if (has_other_tower) {
+        model.notices.emplace_back("it runs as text, without its towers for images or sound");
+    }
+    translate_tensors(model, architecture);
+    return model;
+}
+
+uint32_t count_tokens(const Model &model, const JsonNode &declared) {
+    constexpr uint64_t most_tokens = 1 << 24;
     const Tensor *embeddings = model.find_tensor("token_embd.weight");
-    if (!embeddings || embeddings->shape.size() != 2) {
-        throw FileError(model.path, "the token embeddings are missing; download the model again");
+    if (!embeddings || embeddings->shape.size() != 2 || embeddings->shape[1] > most_tokens) {
+        throw FileError(model.path, "the token embeddings are missing or damaged; download the "
+                                    "model again");
     }
-    if (vocabulary_size.size() != embeddings->shape[1]) {
-        throw vocabulary_size.must_be(
-            fmt::format("{}, the rows of the token embeddings", embeddings->shape[1]));
+    const auto count = static_cast<uint32_t>(embeddings->shape[1]);
+    if (declared.size_or(count) != count) {
+        throw declared.must_be(fmt::format("{}, the rows of the token embeddings", count));
     }
+    return count;
 }
 
 } // namespace
@@ -118,19 +99,32 @@ Model read_folder(const fs::path &folder, const LoadOptions &options) {
                                 "folder, or a GGUF file itself");
     }
     const JsonNode config = JsonNode::read(folder / "config.json");
+    if (const JsonNode method = config["quantization_config"];
+        method && method["quant_method"].text_or("") != "mxfp4") {
+        throw method.unsupported("download the unquantized model, or a GGUF file");
+    }
+    const ModelType &type = type_of(config);
+    const JsonNode text = config["text_config"] ? config["text_config"] : config;
+
     Metadata metadata;
-    const Architecture architecture = translate_config(config, metadata);
+    metadata.set("general.architecture", type.gguf_name);
+    const Keys keys{metadata, type.gguf_name};
+    const Architecture architecture = type.translate(text, keys);
     metadata.set("general.type", "model");
     metadata.set("general.name", model_name(folder));
 
-    Model model = read_safetensors(folder, options, [&](std::string_view name) {
-        return std::ranges::none_of(architecture.buffers,
-                                    [&](std::string_view end) { return name.ends_with(end); });
-    });
-    translate_tensors(model, architecture);
-    check_embeddings(model, config["vocab_size"]);
+    Model model = read_language_weights(folder, options, architecture);
 
-    translate_tokenizer(folder, config, config["vocab_size"].size(), metadata);
+    // To GGUF, a missing output matrix means tied embeddings.
+    constexpr std::string_view ties = "tie_word_embeddings";
+    if (!config[ties].flag_or(text[ties].flag_or(architecture.ties_embeddings)) &&
+        !model.find_tensor("output.weight")) {
+        throw FileError(folder, "lm_head.weight is missing, and config.json does not set "
+                                "tie_word_embeddings; download the whole language model");
+    }
+    const uint32_t token_count = count_tokens(model, text["vocab_size"]);
+    keys.set("vocab_size", token_count);
+    translate_tokenizer(folder, config, token_count, metadata);
     model.metadata = std::move(metadata);
     return model;
 }

@@ -4,7 +4,7 @@
 
 namespace backplane::huggingface {
 
-Architecture translate_gpt2(const JsonNode &config, Metadata &metadata) {
+Architecture translate_gpt2(const JsonNode &config, const Keys &keys) {
     // Three spellings of GELU's approximation by tanh.
     const JsonNode activation = config["activation_function"];
     if (const std::string name = activation.text_or("gelu_new");
@@ -16,16 +16,15 @@ Architecture translate_gpt2(const JsonNode &config, Metadata &metadata) {
     config["add_cross_attention"].require_default(false);
 
     const uint32_t width = config["n_embd"].size();
-    metadata.set("gpt2.block_count", config["n_layer"].size());
-    metadata.set("gpt2.context_length", config["n_positions"].size_or(1024));
-    metadata.set("gpt2.embedding_length", width);
-    metadata.set("gpt2.feed_forward_length", config["n_inner"].size_or(4 * width));
-    metadata.set("gpt2.attention.head_count", config["n_head"].size());
-    metadata.set("gpt2.attention.layer_norm_epsilon",
-                 static_cast<float>(config["layer_norm_epsilon"].positive_number_or(1e-5)));
+    keys.set("block_count", config["n_layer"].size());
+    keys.set("context_length", config["n_positions"].size_or(1024));
+    keys.set("embedding_length", width);
+    keys.set("feed_forward_length", config["n_inner"].size_or(4 * width));
+    keys.set("attention.head_count", config["n_head"].size());
+    keys.set("attention.layer_norm_epsilon",
+             static_cast<float>(config["layer_norm_epsilon"].positive_number_or(1e-5)));
 
     return {
-        .tensor_prefix = "transformer.",
         // The layers' matrices are Conv1D modules, which store a row for each input.
         .tensors =
             {
@@ -41,7 +40,7 @@ Architecture translate_gpt2(const JsonNode &config, Metadata &metadata) {
                 {"lm_head", "output"},
             },
         .buffers = {".attn.bias", ".attn.masked_bias"},
-        .ties_embeddings = config["tie_word_embeddings"].flag_or(true),
+        .ties_embeddings = true,
     };
 }
 

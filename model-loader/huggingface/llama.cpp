@@ -1,121 +1,79 @@
-// LlamaForCausalLM. The defaults are those of transformers' LlamaConfig.
-#include <algorithm>
-#include <cmath>
-#include <numbers>
-
-#include "architecture.hpp"
+// The models whose GGUF files pair neighbouring elements in RoPE: Llama, Mistral, Mixtral, SmolLM3.
+#include "decoder.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane::huggingface {
 namespace {
 
-// Llama 3 slows the rotations of long wavelength by `factor`, leaves the short ones, and blends
-// those between. GGUF stores the outcome: one divisor for each pair's frequency.
-Tensor llama3_frequency_divisors(const JsonNode &rope, double base, uint32_t head_size) {
-    const double factor = rope["factor"].positive_number();
-    const double low = rope["low_freq_factor"].positive_number();
-    const double high = rope["high_freq_factor"].positive_number();
-    const double trained_context = rope["original_max_position_embeddings"].size();
-    if (high <= low) {
-        throw rope["high_freq_factor"].must_be("greater than low_freq_factor");
-    }
-    std::vector<float> divisors;
-    for (uint32_t i = 0; i < head_size; i += 2) {
-        const double wavelength =
-            2 * std::numbers::pi * std::pow(base, static_cast<double>(i) / head_size);
-        const double kept =
-            std::clamp((trained_context / wavelength - low) / (high - low), 0.0, 1.0);
-        divisors.push_back(static_cast<float>(1 / ((1 - kept) / factor + kept)));
-    }
-    return make_vector("rope_freqs.weight", std::move(divisors));
-}
-
-// Transformers 5 gathers in rope_parameters what was rope_theta and rope_scaling before.
-std::vector<Tensor> translate_rope(const JsonNode &config, uint32_t head_size, Metadata &metadata) {
-    const JsonNode rope = config[config["rope_scaling"] ? "rope_scaling" : "rope_parameters"];
-    const auto setting = [&](std::string_view key) { return rope[key] ? rope[key] : config[key]; };
-    if (const JsonNode share = setting("partial_rotary_factor"); share.positive_number_or(1) != 1) {
-        throw share.unsupported();
-    }
-    const double base = setting("rope_theta").positive_number_or(10000);
-    metadata.set("llama.rope.freq_base", static_cast<float>(base));
-
-    const JsonNode type = rope[rope["rope_type"] ? "rope_type" : "type"];
-    if (type.text_or("default") == "default") {
-        return {};
-    }
-    if (type.text() == "llama3") {
-        return {llama3_frequency_divisors(rope, base, head_size)};
-    }
-    throw type.unsupported("the RoPE types known are default and llama3");
-}
-
-std::function<Tensor(Tensor)> interleave(uint64_t heads, uint64_t head_size) {
-    return [=](Tensor matrix) {
-        if (matrix.shape[1] != heads * head_size) {
-            throw std::runtime_error(
-                fmt::format("tensor {} has {} rows, but config.json gives it {} heads of {}; the "
-                            "two are not of the same model",
-                            matrix.name, matrix.shape[1], heads, head_size));
-        }
-        return with_interleaved_heads(std::move(matrix), head_size);
+// Transformers pairs element i of a head with element i + head_size / 2. So in each head, row i
+// becomes row 2i, and row i + head_size / 2 becomes row 2i + 1.
+Rearrange interleave(uint64_t heads, uint64_t head_size) {
+    return [=](const Tensor &tensor) {
+        require_heads(tensor, row_count(tensor), heads, head_size);
+        return picked_rows(tensor, heads * head_size, [=](uint64_t row) {
+            const uint64_t place = row % head_size;
+            return row - place + place / 2 + place % 2 * (head_size / 2);
+        });
     };
+}
+
+Architecture finish(const Decoder &decoder, std::vector<TensorRule> rules = {}) {
+    rules.push_back({"layers.*.self_attn.q_proj", "blk.*.attn_q",
+                     interleave(decoder.heads, decoder.head_size)});
+    rules.push_back({"layers.*.self_attn.k_proj", "blk.*.attn_k",
+                     interleave(decoder.kv_heads, decoder.head_size)});
+    return decoder.finish(std::move(rules));
+}
+
+void set_mistral_window(const JsonNode &config, const Keys &keys) {
+    if (const JsonNode window = config["sliding_window"]) {
+        keys.set("attention.sliding_window", window.size());
+    }
 }
 
 } // namespace
 
-Architecture translate_llama(const JsonNode &config, Metadata &metadata) {
-    if (const JsonNode activation = config["hidden_act"];
-        activation.text_or("silu") != "silu" && activation.text() != "swish") {
-        throw activation.unsupported("llama models run with silu");
+Architecture translate_llama(const JsonNode &config, const Keys &keys) {
+    return finish(Decoder(config, keys, {.context = 2048}));
+}
+
+Architecture translate_mistral(const JsonNode &config, const Keys &keys) {
+    const Decoder decoder(config, keys, {.context = 131072, .kv_heads = 8});
+    set_mistral_window(config, keys);
+    return finish(decoder);
+}
+
+Architecture translate_mixtral(const JsonNode &config, const Keys &keys) {
+    const Decoder decoder(config, keys,
+                          {.context = 131072, .kv_heads = 8, .epsilon = 1e-5, .rope_base = 1e6});
+    set_mistral_window(config, keys);
+    decoder.set_experts(config["num_local_experts"], config["num_experts_per_tok"],
+                        config["intermediate_size"]);
+    return finish(decoder, with_expert_rules({
+                               {"layers.*.block_sparse_moe.gate", "blk.*.ffn_gate_inp"},
+                               {"layers.*.block_sparse_moe.experts.*.w1", "blk.*.ffn_gate_exps"},
+                               {"layers.*.block_sparse_moe.experts.*.w3", "blk.*.ffn_up_exps"},
+                               {"layers.*.block_sparse_moe.experts.*.w2", "blk.*.ffn_down_exps"},
+                           }));
+}
+
+Architecture translate_smollm3(const JsonNode &config, const Keys &keys) {
+    const Decoder decoder(
+        config, keys, {.context = 32768, .kv_heads = 4, .rope_base = 2e6, .ties_embeddings = true});
+    config["use_sliding_window"].require_default(false);
+
+    constexpr std::string_view advice = "every fourth layer is without RoPE, and no other";
+    const std::vector<JsonNode> rotates = config["no_rope_layers"].members();
+    for (size_t layer = 0; layer < rotates.size(); ++layer) {
+        if (rotates[layer].integer(0, 1) != (layer % 4 != 3)) {
+            throw rotates[layer].unsupported(advice);
+        }
     }
-    config["attention_bias"].require_default(false);
-    config["mlp_bias"].require_default(false);
-    config["rope_interleaved"].require_default(false);
-
-    const uint32_t width = config["hidden_size"].size();
-    const uint32_t heads = config["num_attention_heads"].size();
-    const uint32_t kv_heads = config["num_key_value_heads"].size_or(heads);
-    const uint32_t head_size = config["head_dim"].size_or(width / heads);
-    if (head_size == 0 || head_size % 2 != 0) {
-        throw config["head_dim"].must_be("even (it defaults to hidden_size / num_attention_heads)");
+    if (const JsonNode period = config["no_rope_layer_interval"];
+        rotates.empty() && period.size_or(4) != 4) {
+        throw period.unsupported(advice);
     }
-
-    metadata.set("llama.block_count", config["num_hidden_layers"].size());
-    metadata.set("llama.context_length", config["max_position_embeddings"].size_or(2048));
-    metadata.set("llama.embedding_length", width);
-    metadata.set("llama.feed_forward_length", config["intermediate_size"].size());
-    metadata.set("llama.attention.head_count", heads);
-    metadata.set("llama.attention.head_count_kv", kv_heads);
-    std::vector<Tensor> rope_tensors = translate_rope(config, head_size, metadata);
-    metadata.set("llama.attention.layer_norm_rms_epsilon",
-                 static_cast<float>(config["rms_norm_eps"].positive_number_or(1e-6)));
-    metadata.set("llama.attention.key_length", head_size);
-    metadata.set("llama.attention.value_length", head_size);
-    metadata.set("llama.vocab_size", config["vocab_size"].size());
-    metadata.set("llama.rope.dimension_count", head_size);
-
-    return {
-        .tensor_prefix = "model.",
-        .tensors =
-            {
-                {"embed_tokens", "token_embd"},
-                {"layers.*.input_layernorm", "blk.*.attn_norm"},
-                {"layers.*.self_attn.q_proj", "blk.*.attn_q", interleave(heads, head_size)},
-                {"layers.*.self_attn.k_proj", "blk.*.attn_k", interleave(kv_heads, head_size)},
-                {"layers.*.self_attn.v_proj", "blk.*.attn_v"},
-                {"layers.*.self_attn.o_proj", "blk.*.attn_output"},
-                {"layers.*.post_attention_layernorm", "blk.*.ffn_norm"},
-                {"layers.*.mlp.gate_proj", "blk.*.ffn_gate"},
-                {"layers.*.mlp.up_proj", "blk.*.ffn_up"},
-                {"layers.*.mlp.down_proj", "blk.*.ffn_down"},
-                {"norm", "output_norm"},
-                {"lm_head", "output"},
-            },
-        .buffers = {".rotary_emb.inv_freq"},
-        .derived_tensors = std::move(rope_tensors),
-        .ties_embeddings = config["tie_word_embeddings"].flag_or(false),
-    };
+    return finish(decoder);
 }
 
 } // namespace backplane::huggingface

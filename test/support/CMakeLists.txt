@@ -11,6 +11,13 @@ add_library(linked-example OBJECT "${PROJECT_SOURCE_DIR}/plugin-api/example/exam
 target_link_libraries(linked-example PUBLIC Backplane::plugin_api)
 target_compile_definitions(linked-example PRIVATE BP_PLUGIN_ENTRY_NAME=example_reg)
 
+backplane_add_library(seeded_model seeded_model.cpp seeded_tensors.cpp)
+target_link_libraries(backplane_seeded_model
+    PUBLIC backplane_loader backplane_test_support
+    PRIVATE nlohmann_json::nlohmann_json)
+target_compile_definitions(backplane_seeded_model PRIVATE
+    BACKPLANE_ARCHITECTURE_CASES="${PROJECT_SOURCE_DIR}/test/architectures/cases.json")
+
 backplane_add_plugin(no-entry $<TARGET_OBJECTS:linked-example>)
 backplane_add_plugin(mock-plugin mock_plugin.cpp)
 target_link_libraries(mock-plugin PRIVATE linked-example ${CMAKE_DL_LIBS})

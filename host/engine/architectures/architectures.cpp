@@ -6,8 +6,10 @@ namespace backplane {
 
 Architecture find_architecture(std::string_view name) {
     constexpr std::pair<std::string_view, Architecture> table[] = {
-        {"gpt2", gpt2},
-        {"llama", llama},
+        {"gemma2", gemma2},   {"gemma3", gemma3},  {"gemma4", gemma4}, {"gpt-oss", gpt_oss},
+        {"gpt2", gpt2},       {"llama", llama},    {"phi3", phi3},     {"qwen2", qwen2},
+        {"qwen3", qwen3},     {"qwen3moe", qwen3}, {"qwen35", qwen35}, {"qwen35moe", qwen35},
+        {"smollm3", smollm3},
     };
     std::vector<std::string_view> known;
     for (const auto &[candidate, architecture] : table) {

@@ -5,33 +5,27 @@
 namespace backplane {
 
 ValueId gpt2(ModelBuilder &g) {
-    const AttentionShape shape = g.attention_shape();
-    const auto epsilon = g.parameter<float>("attention.layer_norm_epsilon");
-
     ValueId x = g.embed(g.tensor("token_embd.weight"));
     x = g.add(x, g.embed_positions(g.tensor("position_embd.weight")));
     const uint32_t width = g.width(x);
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
 
-        ValueId h = g.layer_norm(x, ".attn_norm", epsilon);
+        ValueId h = g.layer_norm(x, ".attn_norm");
         const ValueId q = g.linear_part(h, ".attn_qkv", 0, width);
         const ValueId k = g.linear_part(h, ".attn_qkv", width, width);
         const ValueId v = g.linear_part(h, ".attn_qkv", 2 * width, width);
-        h = g.self_attention(q, k, v, shape);
-        if (g.is_last_layer()) { // from here on, no token affects another
-            h = g.select_rows(h);
-            x = g.select_rows(x);
-        }
+        h = g.needed_rows(g.self_attention(q, k, v, g.attention_shape()));
+        x = g.needed_rows(x);
         x = g.add(x, g.linear(h, ".attn_output"));
 
-        h = g.layer_norm(x, ".ffn_norm", epsilon);
+        h = g.layer_norm(x, ".ffn_norm");
         h = g.activation(g.linear(h, ".ffn_up"), BP_ACTIVATION_GELU_TANH);
         x = g.add(x, g.linear(h, ".ffn_down"));
     }
 
     g.begin_output();
-    return g.logits(g.layer_norm(x, "output_norm", epsilon));
+    return g.logits(g.layer_norm(x, "output_norm"));
 }
 
 } // namespace backplane

@@ -1,0 +1,70 @@
+#include "feed_forward.hpp"
+
+#include <fmt/core.h>
+
+#include "tensor_views.hpp"
+
+namespace backplane {
+namespace {
+
+// One stack of matrices, from any of the three ways in which files have stored it.
+Tensor expert_matrices(const ModelBuilder &g, std::string_view part) {
+    if (part != "down" && g.has(".ffn_gate_up_exps.weight")) {
+        const Tensor &joined = g.stored(".ffn_gate_up_exps.weight");
+        return alternate_rows(joined, row_count(joined) / 2, part == "up");
+    }
+    std::vector<Tensor> singles; // as in the first files of Mixtral
+    for (std::string name; g.has(name = fmt::format(".ffn_{}.{}.weight", part, singles.size()));) {
+        singles.push_back(g.stored(name));
+    }
+    return singles.empty() ? g.stored(fmt::format(".ffn_{}_exps.weight", part))
+                           : stacked(std::move(singles));
+}
+
+WeightId expert_biases(ModelBuilder &g, std::string_view part) {
+    const std::string name = fmt::format(".ffn_{}_exps.bias", part);
+    return g.has(name) ? g.float_tensor(name) : WeightId{};
+}
+
+} // namespace
+
+ValueId gated_network(ModelBuilder &g, ValueId x, uint32_t activation, std::string_view suffix) {
+    const ValueId gate = g.linear(x, fmt::format(".ffn_gate{}", suffix));
+    const ValueId up = g.linear(x, fmt::format(".ffn_up{}", suffix));
+    return g.linear(g.gated_activation(gate, up, activation), fmt::format(".ffn_down{}", suffix));
+}
+
+bool has_experts(const ModelBuilder &g) {
+    return g.has(".ffn_gate_inp.weight");
+}
+
+ValueId choose_experts(ModelBuilder &g, ValueId scores, WeightId factors) {
+    return g.route_experts(scores, {.count = g.parameter<uint32_t>("expert_used_count"),
+                                    .shares_among_all = !g.parameter("expert_weights_norm", true),
+                                    .factors = factors});
+}
+
+ValueId expert_linear(ModelBuilder &g, ValueId x, ValueId routing, std::string_view part) {
+    const WeightId matrices = g.add_weight(expert_matrices(g, part));
+    return g.expert_matmul(x, routing, matrices, expert_biases(g, part));
+}
+
+ValueId mix_experts(ModelBuilder &g, ValueId x, ValueId routing) {
+    const WeightId matrices = g.add_weight(expert_matrices(g, "down"));
+    return g.expert_sum(x, routing, matrices, expert_biases(g, "down"));
+}
+
+ValueId gated_experts(ModelBuilder &g, ValueId x, ValueId routing, uint32_t activation) {
+    const ValueId gate = expert_linear(g, x, routing, "gate");
+    const ValueId up = expert_linear(g, x, routing, "up");
+    return mix_experts(g, g.gated_activation(gate, up, activation), routing);
+}
+
+ValueId swiglu(ModelBuilder &g, ValueId x) {
+    if (!has_experts(g)) {
+        return gated_network(g, x, BP_ACTIVATION_SILU);
+    }
+    return gated_experts(g, x, choose_experts(g, g.linear(x, ".ffn_gate_inp")), BP_ACTIVATION_SILU);
+}
+
+} // namespace backplane

@@ -1,0 +1,41 @@
+// Gemma 2 (Gemma Team, 2024): RMS norm before and after each block, a sliding window in every other
+// layer, a GeGLU feed-forward network, and soft caps on the scores and the logits.
+#include <cmath>
+
+#include "architectures.hpp"
+#include "feed_forward.hpp"
+#include "rope.hpp"
+
+namespace backplane {
+
+ValueId gemma2(ModelBuilder &g) {
+    const Rope rope = model_rope(g, BP_ROPE_HALVES);
+
+    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    const auto width = static_cast<float>(g.width(x));
+    x = g.scale(x, std::sqrt(width));
+    for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
+        g.begin_layer(layer);
+        AttentionShape shape =
+            g.attention_shape({.full_period = 2, .window = 4096, .soft_cap = 50});
+        if (g.layer_count() == 46) { // the 27B, whose GGUF files do not tell of its scale
+            shape.parameters.scale = g.parameter("attention.scale", std::sqrt(shape.heads / width));
+        }
+
+        ValueId h = g.rms_norm(x, ".attn_norm");
+        const ValueId q = rope(g, g.linear(h, ".attn_q"));
+        const ValueId k = rope(g, g.linear(h, ".attn_k"));
+        const ValueId v = g.linear(h, ".attn_v");
+        h = g.needed_rows(g.self_attention(q, k, v, shape));
+        x = g.needed_rows(x);
+        x = g.add(x, g.rms_norm(g.linear(h, ".attn_output"), ".post_attention_norm"));
+
+        h = gated_network(g, g.rms_norm(x, ".ffn_norm"), BP_ACTIVATION_GELU_TANH);
+        x = g.add(x, g.rms_norm(h, ".post_ffw_norm"));
+    }
+
+    g.begin_output();
+    return g.logits(g.rms_norm(x, "output_norm"), g.parameter("final_logit_softcapping", 30.0f));
+}
+
+} // namespace backplane

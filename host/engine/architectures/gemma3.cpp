@@ -1,0 +1,42 @@
+// Gemma 3 (Gemma Team, 2025): Gemma 2 with five local layers to each global one, a RoPE for each
+// kind, and normalized queries and keys in place of the cap on their scores.
+#include <cmath>
+
+#include "architectures.hpp"
+#include "feed_forward.hpp"
+#include "rope.hpp"
+
+namespace backplane {
+
+ValueId gemma3(ModelBuilder &g) {
+    const Rope global = model_rope(g, BP_ROPE_HALVES);
+    const Rope local = local_rope(g, BP_ROPE_HALVES);
+
+    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    const auto width = static_cast<float>(g.width(x));
+    x = g.scale(x, std::sqrt(width));
+    for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
+        g.begin_layer(layer);
+        AttentionShape shape = g.attention_shape({.full_period = 6});
+        if (g.layer_count() == 62) { // the 27B, whose GGUF files do not tell of its scale
+            shape.parameters.scale = g.parameter("attention.scale", std::sqrt(shape.heads / width));
+        }
+        const Rope &rope = shape.is_local ? local : global;
+
+        ValueId h = g.rms_norm(x, ".attn_norm");
+        const ValueId q = rope(g, g.rms_norm(g.linear(h, ".attn_q"), ".attn_q_norm"));
+        const ValueId k = rope(g, g.rms_norm(g.linear(h, ".attn_k"), ".attn_k_norm"));
+        const ValueId v = g.linear(h, ".attn_v");
+        h = g.needed_rows(g.self_attention(q, k, v, shape));
+        x = g.needed_rows(x);
+        x = g.add(x, g.rms_norm(g.linear(h, ".attn_output"), ".post_attention_norm"));
+
+        h = gated_network(g, g.rms_norm(x, ".ffn_norm"), BP_ACTIVATION_GELU_TANH);
+        x = g.add(x, g.rms_norm(h, ".post_ffw_norm"));
+    }
+
+    g.begin_output();
+    return g.logits(g.rms_norm(x, "output_norm"), g.parameter("final_logit_softcapping", 0.0f));
+}
+
+} // namespace backplane

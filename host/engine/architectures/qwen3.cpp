@@ -1,0 +1,31 @@
+// Qwen 3 (Yang et al., 2025), dense and with experts: each head of the queries and keys is
+// normalized before it is rotated.
+#include "architectures.hpp"
+#include "feed_forward.hpp"
+#include "rope.hpp"
+
+namespace backplane {
+
+ValueId qwen3(ModelBuilder &g) {
+    const Rope rope = model_rope(g, BP_ROPE_HALVES);
+
+    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
+        g.begin_layer(layer);
+
+        ValueId h = g.rms_norm(x, ".attn_norm");
+        const ValueId q = rope(g, g.rms_norm(g.linear(h, ".attn_q"), ".attn_q_norm"));
+        const ValueId k = rope(g, g.rms_norm(g.linear(h, ".attn_k"), ".attn_k_norm"));
+        const ValueId v = g.linear(h, ".attn_v");
+        h = g.needed_rows(g.self_attention(q, k, v, g.attention_shape()));
+        x = g.needed_rows(x);
+        x = g.add(x, g.linear(h, ".attn_output"));
+
+        x = g.add(x, swiglu(g, g.rms_norm(x, ".ffn_norm")));
+    }
+
+    g.begin_output();
+    return g.logits(g.rms_norm(x, "output_norm"));
+}
+
+} // namespace backplane

@@ -1,0 +1,77 @@
+// Qwen 3.5, dense and with experts: three recurrent layers of the gated delta rule (Yang, Kautz and
+// Hatamizadeh, 2024) to each layer of attention, whose output is gated (Qiu et al., 2025).
+#include "architectures.hpp"
+#include "feed_forward.hpp"
+#include "rope.hpp"
+
+namespace backplane {
+namespace {
+
+constexpr uint32_t silu = BP_ACTIVATION_SILU;
+
+ValueId gated_attention(ModelBuilder &g, ValueId x, const Rope &rope) {
+    const AttentionShape shape = g.attention_shape();
+    ValueId q = g.linear_alternate(x, ".attn_q", shape.head_size, 0); // each head, then its gate
+    const ValueId gate = g.linear_alternate(x, ".attn_q", shape.head_size, 1);
+    q = rope(g, g.rms_norm(q, ".attn_q_norm"));
+    const ValueId k = rope(g, g.rms_norm(g.linear(x, ".attn_k"), ".attn_k_norm"));
+    const ValueId v = g.linear(x, ".attn_v");
+    return g.gated_activation(gate, g.self_attention(q, k, v, shape), BP_ACTIVATION_SIGMOID);
+}
+
+ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
+    ValueId qkv = g.linear(x, ".attn_qkv");
+    const ValueId gate = g.linear(x, ".attn_gate");
+    const ValueId steps = g.linear(x, ".ssm_alpha");
+    const ValueId strengths = g.linear(x, ".ssm_beta");
+
+    const auto taps = g.parameter<uint32_t>("ssm.conv_kernel");
+    const CacheId recent = g.state_cache(taps - 1, g.width(qkv));
+    qkv = g.causal_convolution(qkv, g.float_tensor(".ssm_conv1d.weight"), recent, silu);
+
+    const uint32_t heads = g.width(steps);
+    const auto key_size = g.parameter<uint32_t>("ssm.state_size");
+    const CacheId memory = g.state_cache(heads, key_size * (g.width(gate) / heads));
+    const ValueId recalled =
+        g.gated_delta_rule(qkv, steps, strengths, memory,
+                           {.key_heads = g.parameter<uint32_t>("ssm.group_count"),
+                            .key_size = key_size,
+                            .order = BP_HEADS_TILED,
+                            .epsilon = 1e-6f,
+                            .decay_rates = g.tensor(".ssm_a"),
+                            .step_biases = g.tensor(".ssm_dt.bias")});
+    return g.gated_activation(gate, g.rms_norm(recalled, ".ssm_norm"), silu);
+}
+
+// Beside the chosen experts is one that all tokens use, each as much as its own gate says.
+ValueId experts(ModelBuilder &g, ValueId x) {
+    const ValueId scores = g.linear(x, ".ffn_gate_inp");
+    const ValueId gate = g.activation(g.linear(x, ".ffn_gate_inp_shexp"), BP_ACTIVATION_SIGMOID);
+    const ValueId shared = g.scale_rows(gated_network(g, x, silu, "_shexp"), gate);
+    return g.add(shared, gated_experts(g, x, choose_experts(g, scores), silu));
+}
+
+} // namespace
+
+ValueId qwen35(ModelBuilder &g) {
+    const Rope rope = model_rope(g, BP_ROPE_HALVES);
+
+    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
+        g.begin_layer(layer);
+        const bool is_recurrent = g.has(".ssm_a");
+
+        ValueId h = g.rms_norm(x, ".attn_norm");
+        h = g.needed_rows(is_recurrent ? gated_delta_net(g, h) : gated_attention(g, h, rope));
+        x = g.needed_rows(x);
+        x = g.add(x, g.linear(h, is_recurrent ? ".ssm_out" : ".attn_output"));
+
+        h = g.rms_norm(x, ".post_attention_norm");
+        x = g.add(x, has_experts(g) ? experts(g, h) : gated_network(g, h, silu));
+    }
+
+    g.begin_output();
+    return g.logits(g.rms_norm(x, "output_norm"));
+}
+
+} // namespace backplane

@@ -1,0 +1,284 @@
+#include "model_builder.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "tensor_views.hpp"
+
+namespace backplane {
+namespace {
+
+// Layers that see everything, layers with the model's one window, and recurrent layers.
+constexpr uint32_t most_page_groups = 3;
+
+bp_weight_info weight_info(const Tensor &tensor) {
+    constexpr uint64_t longest_side = 1 << 24; // the most that top-k can index
+    std::vector<uint64_t> sides = tensor.shape;
+    sides.resize(3, 1);
+    if (tensor.shape.empty() || sides[0] * sides[1] * sides[2] != tensor.element_count() ||
+        tensor.element_count() == 0 || std::ranges::max(sides) > longest_side) {
+        throw std::invalid_argument(
+            fmt::format("tensor {} has the shape [{}], not that of a matrix with sides up to {}",
+                        tensor.name, fmt::join(tensor.shape, ", "), longest_side));
+    }
+    return {.type = tensor.type,
+            .columns = static_cast<uint32_t>(sides[0]),
+            .rows = static_cast<uint32_t>(sides[1]),
+            .depth = static_cast<uint32_t>(sides[2])};
+}
+
+uint32_t checked_head_size(uint32_t size) {
+    if (size == 0 || size > 4096) {
+        throw std::invalid_argument(
+            fmt::format("it declares heads of size {}, and the limit is 1 to 4096", size));
+    }
+    return size;
+}
+
+uint32_t checked_head_count(uint32_t count) {
+    if (count == 0 || count > 4096) {
+        throw std::invalid_argument(
+            fmt::format("it declares {} attention heads, and the limit is 1 to 4096", count));
+    }
+    return count;
+}
+
+} // namespace
+
+ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
+    : GraphBuilder({.page_table_count = most_page_groups}), model_(model),
+      architecture_(model.metadata.get<std::string>("general.architecture")) {
+    // The last blocks of some files only draft further tokens, and are no part of the model.
+    const auto blocks = parameter<uint32_t>("block_count");
+    result_.layer_count = blocks - std::min(blocks, parameter("nextn_predict_layers", 0U));
+    result_.trained_context = parameter<uint32_t>("context_length");
+    if (result_.layer_count == 0 || result_.trained_context == 0) {
+        throw std::invalid_argument("it declares no layers, or a context of 0");
+    }
+    context_ = context != 0 ? context : result_.trained_context;
+}
+
+uint32_t ModelBuilder::head_size() const {
+    const uint32_t heads = checked_head_count(parameter<uint32_t>("attention.head_count"));
+    return checked_head_size(
+        parameter("attention.key_length", parameter<uint32_t>("embedding_length") / heads));
+}
+
+uint32_t ModelBuilder::local_head_size() const {
+    return checked_head_size(parameter("attention.key_length_swa", head_size()));
+}
+
+void ModelBuilder::begin_layer(uint32_t layer) {
+    result_.node_layers.resize(graph().nodes.size(), layer_);
+    layer_ = layer;
+}
+
+// ---- Tensors -----------------------------------------------------------------------------------
+
+bool ModelBuilder::has(std::string_view name) const {
+    return model_.find_tensor(full_name(name)) != nullptr;
+}
+
+const Tensor &ModelBuilder::stored(std::string_view name) const {
+    if (const Tensor *found = model_.find_tensor(full_name(name))) {
+        return *found;
+    }
+    throw std::invalid_argument("it lacks the tensor " + full_name(name));
+}
+
+std::vector<float> ModelBuilder::floats(std::string_view name, uint64_t count) const {
+    const Tensor &found = stored(name);
+    if (found.element_count() != count) {
+        throw std::invalid_argument(
+            fmt::format("{} has {} elements, not {}", found.name, found.element_count(), count));
+    }
+    std::vector<float> elements(count);
+    widened_to_f32(found).read(0, std::as_writable_bytes(std::span(elements)));
+    return elements;
+}
+
+WeightId ModelBuilder::tensor(std::string_view name) {
+    const Tensor &found = stored(name);
+    WeightId &id = weights_[&found];
+    if (id.index == BP_NONE) {
+        id = add_weight(found);
+    }
+    return id;
+}
+
+WeightId ModelBuilder::optional_tensor(std::string_view name) {
+    return has(name) ? tensor(name) : WeightId{};
+}
+
+WeightId ModelBuilder::float_tensor(std::string_view name) {
+    return add_weight(widened_to_f32(stored(name)));
+}
+
+WeightId ModelBuilder::add_weight(const Tensor &view) {
+    const bool is_vector = !view.shape.empty() && view.element_count() == view.shape[0];
+    const Tensor offered = is_vector ? widened_to_f32(view) : view;
+    const WeightId id = weight(offered.name, weight_info(offered));
+    result_.sources.push_back({offered.name, offered.read, offered.mapping});
+    return id;
+}
+
+WeightId ModelBuilder::add_vector(std::string name, std::vector<float> elements) {
+    return add_weight(make_vector(std::move(name), std::move(elements)));
+}
+
+// ---- Layers ------------------------------------------------------------------------------------
+
+ValueId ModelBuilder::linear(ValueId x, std::string_view name) {
+    const WeightId matrix = tensor(fmt::format("{}.weight", name));
+    return matmul(x, matrix, optional_tensor(fmt::format("{}.bias", name)));
+}
+
+ValueId ModelBuilder::rms_norm(ValueId x, std::string_view name) {
+    return rms_norm(x, tensor(fmt::format("{}.weight", name)));
+}
+
+ValueId ModelBuilder::rms_norm(ValueId x, WeightId gain) {
+    return GraphBuilder::rms_norm(x, gain, parameter<float>("attention.layer_norm_rms_epsilon"));
+}
+
+ValueId ModelBuilder::layer_norm(ValueId x, std::string_view name) {
+    const WeightId gain = tensor(fmt::format("{}.weight", name));
+    return GraphBuilder::layer_norm(x, gain, optional_tensor(fmt::format("{}.bias", name)),
+                                    parameter<float>("attention.layer_norm_epsilon"));
+}
+
+template <class View>
+ValueId ModelBuilder::linear_view(ValueId x, std::string_view name, View view) {
+    const WeightId matrix = add_weight(view(stored(fmt::format("{}.weight", name))));
+    const std::string bias = fmt::format("{}.bias", name);
+    return matmul(x, matrix, has(bias) ? add_weight(view(stored(bias))) : WeightId{});
+}
+
+ValueId ModelBuilder::linear_part(ValueId x, std::string_view name, uint32_t first,
+                                  uint32_t count) {
+    return linear_view(x, name, [&](const Tensor &whole) {
+        Tensor part = row_range(whole, first, count);
+        part.name = fmt::format("{}[{}:{}]", whole.name, first, first + count);
+        return part;
+    });
+}
+
+ValueId ModelBuilder::linear_alternate(ValueId x, std::string_view name, uint32_t run,
+                                       uint32_t first) {
+    return linear_view(x, name,
+                       [&](const Tensor &whole) { return alternate_rows(whole, run, first); });
+}
+
+ValueId ModelBuilder::needed_rows(ValueId x) {
+    return layer_ + 1 == layer_count() ? select_rows(x) : x;
+}
+
+ValueId ModelBuilder::logits(ValueId x, float soft_cap) {
+    const ValueId scores = linear(x, has("output.weight") ? "output" : "token_embd");
+    for (const bp_node &node : graph().nodes) {
+        if (node.op != BP_OP_EMBED || (node.flags & BP_EMBED_BY_POSITION)) {
+            continue;
+        }
+        if (const uint32_t embedded = graph().weights[node.weights[0]].rows;
+            embedded != width(scores)) {
+            throw std::invalid_argument(
+                fmt::format("it embeds {} tokens but predicts {}", embedded, width(scores)));
+        }
+    }
+    return soft_cap != 0 ? GraphBuilder::soft_cap(scores, soft_cap) : scores;
+}
+
+// ---- Attention and caches ----------------------------------------------------------------------
+
+// Of a key that may hold an array, with an element for each layer.
+template <class T>
+std::optional<T> ModelBuilder::layer_element(std::string_view key) const {
+    const Value *value = model_.metadata.find_value(prefixed(key));
+    if (!value || !value->is_array) {
+        return std::nullopt;
+    }
+    if (value->size() <= layer_) {
+        throw std::invalid_argument(fmt::format("{} has {} elements, for {} layers", prefixed(key),
+                                                value->size(), layer_count()));
+    }
+    return model_.metadata.find_array<T>(prefixed(key)).value()[layer_];
+}
+
+AttentionShape ModelBuilder::attention_shape(const AttentionDefaults &defaults) const {
+    const uint32_t heads = checked_head_count(parameter<uint32_t>("attention.head_count"));
+    std::optional<uint32_t> kv_heads = layer_element<uint32_t>("attention.head_count_kv");
+    if (!kv_heads) {
+        kv_heads = parameter("attention.head_count_kv", heads);
+    }
+
+    std::optional<bool> slides = layer_element<bool>("attention.sliding_window_pattern");
+    if (!slides) {
+        const auto period = parameter("attention.sliding_window_pattern", defaults.full_period);
+        slides = period == 0 || (layer_ + 1) % period != 0;
+    }
+    const uint32_t window = *slides ? parameter("attention.sliding_window", defaults.window) : 0;
+    const uint32_t size = window != 0 ? local_head_size() : head_size();
+    return {.heads = heads,
+            .kv_heads = checked_head_count(*kv_heads),
+            .head_size = size,
+            .is_local = window != 0,
+            .parameters = {
+                .scale = parameter("attention.scale", 1 / std::sqrt(static_cast<float>(size))),
+                .soft_cap = parameter("attn_logit_softcapping", defaults.soft_cap),
+                .window = window < context_ ? window : 0}};
+}
+
+CacheId ModelBuilder::grouped_cache(const PageGroup &group, bp_cache_info info) {
+    std::vector<PageGroup> &groups = result_.page_groups;
+    info.kind = group.kind;
+    info.page_count = 1;
+    info.page_table = static_cast<uint32_t>(std::ranges::find(groups, group) - groups.begin());
+    if (info.page_table == groups.size()) {
+        groups.push_back(group);
+    }
+    return cache(info);
+}
+
+CacheId ModelBuilder::attention_cache(const AttentionShape &shape) {
+    return grouped_cache(
+        {.window = shape.parameters.window},
+        {.type = BP_TYPE_F16, .head_count = shape.kv_heads, .head_size = shape.head_size});
+}
+
+CacheId ModelBuilder::state_cache(uint32_t head_count, uint32_t head_size) {
+    return grouped_cache({.kind = BP_CACHE_STATE},
+                         {.type = BP_TYPE_F32, .head_count = head_count, .head_size = head_size});
+}
+
+ValueId ModelBuilder::self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape) {
+    return attention(q, k, v, attention_cache(shape), shape.parameters);
+}
+
+// ---- The result --------------------------------------------------------------------------------
+
+ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
+    result_.logits = logits;
+    result_.candidates = top_k(logits, std::min(candidate_count, width(logits)));
+    result_.node_layers.resize(graph().nodes.size(), layer_);
+    result_.graph = GraphBuilder::finish();
+    for (const bp_node &node : result_.graph.nodes) {
+        if (node.op == BP_OP_EMBED && (node.flags & BP_EMBED_BY_POSITION)) {
+            result_.can_exceed_context = false;
+            result_.trained_context =
+                std::min(result_.trained_context, result_.graph.weights[node.weights[0]].rows);
+        }
+    }
+    return std::move(result_);
+}
+
+std::string ModelBuilder::prefixed(std::string_view key) const {
+    return fmt::format("{}.{}", architecture_, key);
+}
+
+std::string ModelBuilder::full_name(std::string_view name) const {
+    return name.starts_with('.') ? fmt::format("blk.{}{}", layer_, name) : std::string(name);
+}
+
+} // namespace backplane

@@ -1,0 +1,107 @@
+// What an architecture is written with: the operations, and the model's numbers and tensors.
+#pragma once
+
+#include <map>
+
+#include "model_graph.hpp"
+
+namespace backplane {
+
+// What an architecture's attention is like where its file does not say.
+struct AttentionDefaults {
+    uint32_t full_period = 0; // the last of each so many layers has no window; 0 for no such layer
+    uint32_t window = 0;
+    float soft_cap = 0;
+};
+
+struct AttentionShape {
+    uint32_t heads;
+    uint32_t kv_heads;
+    uint32_t head_size;
+    bool is_local; // with a window, even one that is wider than the context
+    AttentionParameters parameters;
+};
+
+// Throws std::invalid_argument, with the end of a sentence about the model.
+class ModelBuilder : public GraphBuilder {
+public:
+    ModelBuilder(const Model &model, uint32_t context);
+
+    // `key` is without the architecture's prefix: "block_count" for "llama.block_count".
+    template <class T>
+    T parameter(std::string_view key) const {
+        return model_.metadata.get<T>(prefixed(key));
+    }
+
+    template <class T>
+    T parameter(std::string_view key, T fallback) const {
+        return model_.metadata.find<T>(prefixed(key)).value_or(fallback);
+    }
+
+    uint32_t context() const { return context_; } // that was asked for, or else the model's
+    uint32_t layer_count() const { return result_.layer_count; }
+    uint32_t head_size() const;
+    uint32_t local_head_size() const; // of the layers with a window
+
+    // Names of tensors that start with a dot are the current layer's: ".attn_q" is "blk.7.attn_q".
+    void begin_layer(uint32_t layer);
+    void begin_output() { begin_layer(layer_count()); }
+
+    bool has(std::string_view name) const;
+    const Tensor &stored(std::string_view name) const;
+    std::vector<float> floats(std::string_view name, uint64_t count) const;
+
+    WeightId tensor(std::string_view name);
+    WeightId float_tensor(std::string_view name); // whatever its type in the file
+    WeightId add_weight(const Tensor &view);
+    WeightId add_vector(std::string name, std::vector<float> elements);
+
+    // These take NAME.weight, and NAME.bias if the model has it.
+    ValueId linear(ValueId x, std::string_view name);
+    ValueId rms_norm(ValueId x, std::string_view name);
+    ValueId layer_norm(ValueId x, std::string_view name);
+    ValueId rms_norm(ValueId x, WeightId gain);
+
+    // Some outputs of a linear layer that the file stores joined with others: one range of them,
+    // or every other run from run number `first` on.
+    ValueId linear_part(ValueId x, std::string_view name, uint32_t first, uint32_t count);
+    ValueId linear_alternate(ValueId x, std::string_view name, uint32_t run, uint32_t first);
+
+    // Of the current layer. Scores are scaled by 1 / sqrt(head_size) unless the file says
+    // otherwise.
+    AttentionShape attention_shape(const AttentionDefaults &defaults = {}) const;
+
+    CacheId attention_cache(const AttentionShape &shape);
+    CacheId state_cache(uint32_t head_count, uint32_t head_size);
+    ValueId self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape);
+
+    // For use once a layer has mixed its tokens. In the last layer no token affects another from
+    // there on, so this drops the rows that were not selected.
+    ValueId needed_rows(ValueId x);
+
+    // With the output matrix, or with the embeddings where they are tied. `soft_cap` may be 0.
+    ValueId logits(ValueId x, float soft_cap = 0);
+
+    ModelGraph finish(ValueId logits, uint32_t candidate_count);
+
+private:
+    template <class View>
+    ValueId linear_view(ValueId x, std::string_view name, View view);
+
+    template <class T>
+    std::optional<T> layer_element(std::string_view key) const;
+
+    WeightId optional_tensor(std::string_view name);
+    CacheId grouped_cache(const PageGroup &group, bp_cache_info info);
+    std::string prefixed(std::string_view key) const;
+    std::string full_name(std::string_view name) const;
+
+    const Model &model_;
+    std::string architecture_;
+    uint32_t context_;
+    uint32_t layer_ = 0;
+    std::map<const Tensor *, WeightId> weights_;
+    ModelGraph result_;
+};
+
+} // namespace backplane

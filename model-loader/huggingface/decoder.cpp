@@ -1,0 +1,153 @@
+#include "decoder.hpp"
+
+#include <algorithm>
+
+#include "rope_settings.hpp"
+#include "tensor_views.hpp"
+
+namespace backplane::huggingface {
+namespace {
+
+uint32_t size_or(const JsonNode &node, uint32_t fallback) {
+    return fallback != 0 ? node.size_or(fallback) : node.size();
+}
+
+void check_activation(const JsonNode &config, bool uses_gelu) {
+    const JsonNode activation = config[uses_gelu ? "hidden_activation" : "hidden_act"];
+    const std::string_view usual = uses_gelu ? "gelu_pytorch_tanh" : "silu";
+    if (const std::string name = activation.text_or(usual);
+        name != usual && name != (uses_gelu ? "gelu_new" : "swish")) {
+        throw activation.unsupported(fmt::format("these models run with {}", usual));
+    }
+}
+
+Rearrange half_of_rows(uint64_t half) {
+    return
+        [=](const Tensor &joined) { return alternate_rows(joined, row_count(joined) / 2, half); };
+}
+
+} // namespace
+
+Decoder::Decoder(const JsonNode &config, const Keys &keys, const DecoderDefaults &defaults)
+    : layers(config["num_hidden_layers"].size()),
+      heads(size_or(config["num_attention_heads"], defaults.heads)),
+      kv_heads(config["num_key_value_heads"].size_or(defaults.kv_heads != 0 ? defaults.kv_heads
+                                                                            : heads)),
+      head_size(config["head_dim"].size_or(
+          defaults.head_size != 0 ? defaults.head_size : config["hidden_size"].size() / heads)),
+      config_(config), keys_(keys), defaults_(defaults) {
+    check_activation(config, defaults.uses_gelu);
+    config["is_causal"].require_default(true);
+    config["rope_interleaved"].require_default(false);
+    if (head_size == 0 || head_size % 2 != 0) {
+        throw config["head_dim"].must_be("even (it defaults to hidden_size / num_attention_heads)");
+    }
+
+    keys.set("block_count", layers);
+    keys.set("context_length", size_or(config["max_position_embeddings"], defaults.context));
+    keys.set("embedding_length", config["hidden_size"].size());
+    if (const JsonNode hidden = config["intermediate_size"]) {
+        keys.set("feed_forward_length", hidden.size());
+    }
+    keys.set("attention.head_count", heads);
+    keys.set("attention.head_count_kv", kv_heads);
+    keys.set("attention.layer_norm_rms_epsilon",
+             static_cast<float>(config["rms_norm_eps"].positive_number_or(defaults.epsilon)));
+}
+
+std::vector<bool> Decoder::set_window(uint32_t window,
+                                      const std::function<bool(uint32_t)> &slides) const {
+    const std::vector<JsonNode> types = config_["layer_types"].members();
+    if (!types.empty() && types.size() != layers) {
+        throw config_["layer_types"].must_be(fmt::format("a list of {} types", layers));
+    }
+    std::vector<bool> result;
+    Value pattern{.type = ValueType::boolean, .is_array = true};
+    for (uint32_t layer = 0; layer < layers; ++layer) {
+        result.push_back(types.empty() ? slides(layer)
+                                       : types[layer].text() == "sliding_attention");
+        if (!types.empty() && !result.back() && types[layer].text() != "full_attention") {
+            throw types[layer].unsupported();
+        }
+        pattern.numbers.push_back(result.back() ? std::byte{1} : std::byte{0});
+    }
+    keys_.set("attention.sliding_window", window);
+    keys_.set("attention.sliding_window_pattern", std::move(pattern));
+    return result;
+}
+
+void Decoder::set_experts(const JsonNode &count, const JsonNode &used,
+                          const JsonNode &width) const {
+    keys_.set("expert_count", count.size());
+    keys_.set("expert_used_count", static_cast<uint32_t>(used.integer(1, count.size())));
+    keys_.set("expert_feed_forward_length", width.size());
+}
+
+Architecture Decoder::finish(std::vector<TensorRule> own) const {
+    keys_.set("attention.key_length", head_size);
+    keys_.set("attention.value_length", head_size);
+
+    const TensorRule usual[] = {
+        {"embed_tokens", "token_embd"},
+        {"layers.*.input_layernorm", "blk.*.attn_norm"},
+        {"layers.*.self_attn.q_proj", "blk.*.attn_q"},
+        {"layers.*.self_attn.k_proj", "blk.*.attn_k"},
+        {"layers.*.self_attn.v_proj", "blk.*.attn_v"},
+        {"layers.*.self_attn.o_proj", "blk.*.attn_output"},
+        {"layers.*.post_attention_layernorm", "blk.*.ffn_norm"},
+        {"layers.*.mlp.gate_proj", "blk.*.ffn_gate"},
+        {"layers.*.mlp.up_proj", "blk.*.ffn_up"},
+        {"layers.*.mlp.down_proj", "blk.*.ffn_down"},
+        {"norm", "output_norm"},
+        {"lm_head", "output"},
+    };
+    for (const TensorRule &rule : usual) {
+        if (std::ranges::count(own, rule.name, &TensorRule::name) == 0) {
+            own.push_back(rule);
+        }
+    }
+    return {.tensors = std::move(own),
+            .buffers = {".rotary_emb.inv_freq"},
+            .derived_tensors = translate_rope(config_, keys_, head_size, defaults_),
+            .ties_embeddings = defaults_.ties_embeddings};
+}
+
+std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules) {
+    rules.insert(
+        rules.end(),
+        {
+            {"layers.*.mlp.gate", "blk.*.ffn_gate_inp"},
+            {"layers.*.mlp.experts.*.gate_proj", "blk.*.ffn_gate_exps"},
+            {"layers.*.mlp.experts.*.up_proj", "blk.*.ffn_up_exps"},
+            {"layers.*.mlp.experts.*.down_proj", "blk.*.ffn_down_exps"},
+            {"layers.*.mlp.experts.gate_up_proj", "blk.*.ffn_gate_exps.weight", half_of_rows(0)},
+            {"layers.*.mlp.experts.gate_up_proj", "blk.*.ffn_up_exps.weight", half_of_rows(1)},
+            {"layers.*.mlp.experts.down_proj", "blk.*.ffn_down_exps.weight"},
+        });
+    return rules;
+}
+
+Architecture with_shifted_norms(Architecture architecture) {
+    for (TensorRule &rule : architecture.tensors) {
+        if (rule.gguf_name.ends_with("norm") && !rule.rearrange) {
+            rule.rearrange = [](Tensor gain) {
+                return with_values(std::move(gain), [](float w) { return 1 + w; });
+            };
+        }
+    }
+    return architecture;
+}
+
+uint32_t count_or(const JsonNode &node, uint32_t fallback) {
+    return node.is_index_below(1) ? 0 : node.size_or(fallback);
+}
+
+void require_heads(const Tensor &tensor, uint64_t length, uint64_t heads, uint64_t head_size) {
+    if (length != heads * head_size) {
+        throw std::invalid_argument(
+            fmt::format("tensor {} has a side of {}, but config.json gives it {} heads of {}",
+                        tensor.name, length, heads, head_size));
+    }
+}
+
+} // namespace backplane::huggingface

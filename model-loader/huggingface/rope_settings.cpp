@@ -1,0 +1,167 @@
+#include "rope_settings.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "tensor_views.hpp"
+
+namespace backplane::huggingface {
+namespace {
+
+// Transformers 5 gathers in rope_parameters what was rope_theta and rope_scaling before.
+JsonNode rope_of(const JsonNode &config) {
+    const JsonNode rope = config[config["rope_scaling"] ? "rope_scaling" : "rope_parameters"];
+    return rope["full_attention"] ? rope["full_attention"] : rope;
+}
+
+JsonNode type_of(const JsonNode &rope) {
+    return rope[rope["rope_type"] ? "rope_type" : "type"];
+}
+
+// The context before the stretch, and how many times as long it is afterwards.
+struct Stretch {
+    Stretch(const JsonNode &config, const JsonNode &rope, uint32_t usual_context) {
+        constexpr std::string_view key = "original_max_position_embeddings";
+        const uint32_t context = config["max_position_embeddings"].size_or(usual_context);
+        original = config[key].size_or(rope[key].size_or(context));
+        factor = rope["factor"].positive_number_or(static_cast<double>(context) / original);
+    }
+
+    uint32_t original;
+    double factor;
+};
+
+// Llama 3 slows the rotations of long wavelength by `factor`, leaves the short ones, and blends
+// those between.
+Tensor llama3_divisors(const JsonNode &rope, const Stretch &stretch, double base,
+                       uint32_t rotated) {
+    const double low = rope["low_freq_factor"].positive_number();
+    const double high = rope["high_freq_factor"].positive_number();
+    if (high <= low) {
+        throw rope["high_freq_factor"].must_be("greater than low_freq_factor");
+    }
+    std::vector<float> divisors;
+    for (uint32_t i = 0; i < rotated; i += 2) {
+        const double wavelength =
+            2 * std::numbers::pi * std::pow(base, static_cast<double>(i) / rotated);
+        const double kept =
+            std::clamp((stretch.original / wavelength - low) / (high - low), 0.0, 1.0);
+        divisors.push_back(static_cast<float>(1 / ((1 - kept) / stretch.factor + kept)));
+    }
+    return make_vector("rope_freqs.weight", std::move(divisors));
+}
+
+// Only the fastest pairs turn, with the frequencies that they would have if all did.
+Tensor proportional_divisors(const JsonNode &rope, uint32_t head_size) {
+    constexpr float standstill = 1e30f;
+    const double share = std::min(rope["partial_rotary_factor"].positive_number_or(1), 1.0);
+    std::vector divisors(static_cast<size_t>(share * head_size / 2),
+                         static_cast<float>(rope["factor"].positive_number_or(1)));
+    divisors.resize(head_size / 2, standstill);
+    return make_vector("rope_freqs.weight", std::move(divisors));
+}
+
+void set_yarn(const JsonNode &rope, const Stretch &stretch, const Keys &keys) {
+    if (rope["mscale"] && rope["mscale_all_dim"]) {
+        throw rope["mscale_all_dim"].unsupported();
+    }
+    keys.set("rope.scaling.type", "yarn");
+    keys.set("rope.scaling.factor", static_cast<float>(stretch.factor));
+    keys.set("rope.scaling.original_context_length", stretch.original);
+    keys.set("rope.scaling.yarn_beta_fast",
+             static_cast<float>(rope["beta_fast"].positive_number_or(32)));
+    keys.set("rope.scaling.yarn_beta_slow",
+             static_cast<float>(rope["beta_slow"].positive_number_or(1)));
+    keys.set("rope.scaling.yarn_truncate", rope["truncate"].flag_or(true));
+
+    // This replaces YaRN's own scale, which GGUF's factor multiplies.
+    if (const JsonNode scale = rope["attention_factor"]) {
+        const double own = 1 + 0.1 * std::log(std::max(stretch.factor, 1.0));
+        keys.set("rope.scaling.attn_factor", static_cast<float>(scale.positive_number() / own));
+    }
+}
+
+std::vector<Tensor> long_rope_divisors(const JsonNode &rope, const Stretch &stretch,
+                                       uint32_t rotated, const Keys &keys) {
+    const double scale = std::sqrt(1 + std::log(std::max(stretch.factor, 1.0)) /
+                                           std::log(std::max(stretch.original, 2U)));
+    keys.set("rope.scaling.original_context_length", stretch.original);
+    keys.set("rope.scaling.attn_factor",
+             static_cast<float>(rope["attention_factor"].positive_number_or(scale)));
+
+    std::vector<Tensor> tensors;
+    for (const std::string_view length : {"long", "short"}) {
+        const JsonNode list = rope[fmt::format("{}_factor", length)];
+        std::vector<float> divisors;
+        for (const JsonNode &divisor : list.members()) {
+            divisors.push_back(static_cast<float>(divisor.positive_number()));
+        }
+        if (divisors.size() != rotated / 2) {
+            throw list.must_be(fmt::format("a list of {} numbers", rotated / 2));
+        }
+        tensors.push_back(
+            make_vector(fmt::format("rope_factors_{}.weight", length), std::move(divisors)));
+    }
+    return tensors;
+}
+
+uint32_t rotated_count(const JsonNode &share, uint32_t head_size, double usual) {
+    if (usual == 0 && share.positive_number_or(1) != 1) {
+        throw share.unsupported();
+    }
+    const double count = std::floor(head_size * share.positive_number_or(usual != 0 ? usual : 1));
+    if (count < 2 || count > head_size || std::fmod(count, 2) != 0) {
+        throw share.must_be(fmt::format("a share of whole pairs of a head of {}", head_size));
+    }
+    return static_cast<uint32_t>(count);
+}
+
+} // namespace
+
+std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uint32_t head_size,
+                                   const DecoderDefaults &defaults) {
+    const JsonNode rope = rope_of(config);
+    const auto setting = [&](std::string_view key) { return rope[key] ? rope[key] : config[key]; };
+    const double base = setting("rope_theta").positive_number_or(defaults.rope_base);
+    keys.set("rope.freq_base", static_cast<float>(base));
+
+    const std::string type = type_of(rope).text_or("default");
+    if (type == "proportional") {
+        keys.set("rope.dimension_count", head_size);
+        return {proportional_divisors(rope, head_size)};
+    }
+    const uint32_t rotated =
+        rotated_count(setting("partial_rotary_factor"), head_size, defaults.rotated_share);
+    keys.set("rope.dimension_count", rotated);
+
+    const Stretch stretch(config, rope, defaults.context);
+    if (type == "llama3") {
+        return {llama3_divisors(rope, stretch, base, rotated)};
+    }
+    // Long RoPE went by the other two names in the first files of Phi-3.
+    if (type == "longrope" || type == "su" || (type == "yarn" && rope["long_factor"])) {
+        return long_rope_divisors(rope, stretch, rotated, keys);
+    }
+    if (type == "yarn") {
+        set_yarn(rope, stretch, keys);
+    } else if (type == "linear") {
+        keys.set("rope.scaling.type", "linear");
+        keys.set("rope.scaling.factor", static_cast<float>(rope["factor"].positive_number()));
+    } else if (type != "default") {
+        throw type_of(rope).unsupported(
+            "the RoPE types known are default, linear, llama3, longrope, proportional and yarn");
+    }
+    return {};
+}
+
+void translate_local_rope(const JsonNode &config, const Keys &keys) {
+    const JsonNode rope = config["rope_parameters"]["sliding_attention"];
+    if (type_of(rope).text_or("default") != "default") {
+        throw type_of(rope).unsupported();
+    }
+    const double base = config["rope_local_base_freq"].positive_number_or(10000);
+    keys.set("rope.freq_base_swa", static_cast<float>(rope["rope_theta"].positive_number_or(base)));
+}
+
+} // namespace backplane::huggingface

@@ -1,0 +1,139 @@
+#include "tensor_names.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "tensor_views.hpp"
+
+namespace backplane::huggingface {
+namespace {
+
+// Checkpoints have these or lack them, by the class that saved them.
+std::string_view without_wrappers(std::string_view name) {
+    for (const std::string_view wrapper : {"model.", "language_model.", "model.", "transformer."}) {
+        if (name.starts_with(wrapper)) {
+            name.remove_prefix(wrapper.size());
+        }
+    }
+    return name;
+}
+
+// "model.layers.7.mlp.up_proj.weight" is {"layers.*.mlp.up_proj", {"7"}, ".weight"}.
+struct TensorName {
+    std::string pattern;
+    std::vector<std::string> numbers;
+    std::string suffix;
+};
+
+TensorName parse_name(std::string_view name) {
+    name = without_wrappers(name);
+    TensorName parsed;
+    for (const std::string_view suffix : {".weight", ".bias"}) {
+        if (name.ends_with(suffix)) {
+            parsed.suffix = suffix;
+        }
+    }
+    name.remove_suffix(parsed.suffix.size());
+    for (size_t begin = 0, end = 0; end < name.size(); begin = end + 1) {
+        end = std::min(name.find('.', begin), name.size());
+        const std::string_view word = name.substr(begin, end - begin);
+        const bool is_number = word.find_first_not_of("0123456789") == std::string_view::npos;
+        if (is_number || word == "*") {
+            parsed.numbers.emplace_back(word);
+        }
+        parsed.pattern.append(begin == 0 ? "" : ".").append(is_number ? "*" : word);
+    }
+    return parsed;
+}
+
+Tensor apply(const TensorRule &rule, const TensorName &name, Tensor tensor) {
+    if (tensor.shape.size() == 1) {
+        tensor = widened_to_f32(std::move(tensor));
+    }
+    if (rule.rearrange) {
+        tensor = rule.rearrange(std::move(tensor));
+    }
+    tensor.name = std::string(rule.gguf_name) + name.suffix;
+    if (const size_t star = tensor.name.find('*'); star != std::string::npos) {
+        tensor.name.replace(star, 1, name.numbers.at(0));
+    }
+    return tensor;
+}
+
+using Experts = std::map<std::string, Tensor>; // by number
+
+Tensor stack(const Experts &experts) {
+    std::vector<Tensor> matrices;
+    while (matrices.size() < experts.size()) {
+        const auto next = experts.find(std::to_string(matrices.size()));
+        if (next == experts.end()) {
+            throw std::invalid_argument(fmt::format("expert {} of {} is missing", matrices.size(),
+                                                    experts.begin()->second.name));
+        }
+        matrices.push_back(next->second);
+    }
+    return stacked(std::move(matrices));
+}
+
+std::vector<Tensor> translated(const Model &model, const Architecture &architecture) {
+    std::vector<Tensor> tensors = architecture.derived_tensors;
+    std::map<std::string, Experts> stacks;
+    for (const Tensor &stored : model.tensors) {
+        const TensorName name = parse_name(stored.name);
+        if (std::ranges::count(architecture.tensors, name.pattern, &TensorRule::name) == 0) {
+            throw FileError(model.path,
+                            "tensor {} has no place in the architecture that config.json names; "
+                            "only plain language models are supported",
+                            quoted_excerpt(stored.name));
+        }
+        for (const TensorRule &rule : architecture.tensors) {
+            if (rule.name != name.pattern) {
+                continue;
+            }
+            const Tensor tensor = apply(rule, name, stored);
+            if (name.numbers.size() < 2) {
+                tensors.push_back(tensor);
+            } else if (!stacks[tensor.name].emplace(name.numbers[1], tensor).second) {
+                throw std::invalid_argument("tensor " + stored.name + " is stored twice");
+            }
+        }
+    }
+    for (const auto &[name, experts] : stacks) {
+        tensors.push_back(stack(experts));
+    }
+
+    std::set<std::string_view> names;
+    for (const Tensor &tensor : tensors) {
+        if (!names.insert(tensor.name).second) {
+            throw std::invalid_argument("tensor " + tensor.name + " is stored twice");
+        }
+    }
+    return tensors;
+}
+
+} // namespace
+
+TensorUse use_of(std::string_view name, const Architecture &architecture) {
+    constexpr std::string_view towers[] = {"audio_tower.",  "embed_audio.",
+                                           "embed_vision.", "vision_tower.",
+                                           "visual.",       "multi_modal_projector."};
+    name = without_wrappers(name);
+    if (std::ranges::any_of(towers, [&](auto tower) { return name.starts_with(tower); })) {
+        return TensorUse::other_tower;
+    }
+    const bool is_buffer =
+        std::ranges::any_of(architecture.buffers, [&](auto end) { return name.ends_with(end); });
+    return is_buffer || name.starts_with("mtp.") ? TensorUse::none : TensorUse::language;
+}
+
+void translate_tensors(Model &model, const Architecture &architecture) {
+    try {
+        model.tensors = translated(model, architecture);
+    } catch (const std::invalid_argument &error) {
+        throw FileError(model.path, "{}; download all the files of one model again",
+                        printable(error.what()));
+    }
+}
+
+} // namespace backplane::huggingface

@@ -1,0 +1,12 @@
+add_executable(generate-model generate_model.cpp)
+target_link_libraries(generate-model PRIVATE backplane_seeded_model)
+set_target_properties(generate-model PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
+
+backplane_add_test(architectures
+    SOURCES architectures_test.cpp
+    LIBRARIES backplane_engine backplane_seeded_model nlohmann_json::nlohmann_json
+    DEPENDS cpu-baseline mock-gpu)
+target_include_directories(test-architectures PRIVATE ../engine)
+target_compile_definitions(test-architectures PRIVATE
+    BACKPLANE_RECORDED="${CMAKE_CURRENT_SOURCE_DIR}/recorded.json")

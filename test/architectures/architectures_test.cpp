@@ -1,0 +1,313 @@
+// Each architecture against what transformers made of the same seeded folder, which
+// with_transformers.py recorded. However a model is stored, batched or placed, that is the answer.
+#include <algorithm>
+#include <cmath>
+
+#include <nlohmann/json.hpp>
+
+#include "engine.hpp"
+#include "quantizer.hpp"
+#include "seeded_model.hpp"
+#include "tensor_views.hpp"
+#include "test_devices.hpp"
+#include "testing.hpp"
+
+using namespace backplane;
+using namespace backplane::test;
+
+namespace {
+
+using Json = nlohmann::json;
+using Names = std::vector<std::string>;
+using Numbers = std::vector<uint32_t>;
+
+const Json &recorded() {
+    static const Json file = Json::parse(read_file(BACKPLANE_RECORDED));
+    return file;
+}
+
+Names recorded_cases() {
+    Names names;
+    for (const auto &entry : recorded().at("log_probabilities").items()) {
+        names.push_back(entry.key());
+    }
+    return names;
+}
+
+// Those with experts, a window, shared caches or recurrent layers.
+const Names unusual_cases = {"mixtral", "mistral_window", "gemma4",     "gemma4_moe",
+                             "gpt_oss", "qwen3_5",        "qwen3_5_moe"};
+
+struct Seeded : TestDevices {
+    Engine start(const Model &model, std::vector<Device> devices, EngineOptions options) const {
+        options.context = recorded().at("context");
+        options.threads = 1;
+        return {model, std::move(devices), options};
+    }
+
+    // Logits deviate by about 1. The bound is twice an operation's, since four layers add theirs in
+    // squares.
+    void check(const Prediction &prediction, const std::string &name, size_t row) const {
+        const std::vector<double> expected = recorded().at("log_probabilities").at(name).at(row);
+        double squares = 0;
+        for (size_t id = 0; id < expected.size(); ++id) {
+            squares +=
+                std::pow(prediction.log_probability(prediction.logits()[id]) - expected[id], 2);
+        }
+        CAPTURE(name, positions[row]);
+        CHECK(
+            std::sqrt(squares / static_cast<double>(expected.size())) <
+            2 * (name.ends_with("mxfp4") ? BP_TOLERANCE_QUANTIZED_MATMUL : BP_TOLERANCE_ATTENTION));
+    }
+
+    void check_prompt(Engine &engine, const std::string &name) const {
+        for (size_t row = 0; row < positions.size(); ++row) {
+            const auto more = std::span(prompt).first(positions[row] + 1).subspan(engine.length(0));
+            check(engine.prefill(0, more, Logits::all), name, row);
+        }
+    }
+
+    const std::string text = recorded().at("prompt");
+    const std::vector<int32_t> prompt{text.begin(), text.end()};
+    const Numbers positions = recorded().at("positions");
+};
+
+// The device of each node with this operation.
+Numbers devices_of(const Placement &placement, uint32_t op) {
+    Numbers devices;
+    for (const Part &part : placement.parts) {
+        devices.insert(devices.end(), std::ranges::count(part.nodes, op, &bp_node::op),
+                       part.device);
+    }
+    return devices;
+}
+
+Model with_changes(const std::string &name, const Json &changes) {
+    Json config = Json::parse(case_config(name));
+    config.merge_patch(changes);
+    const TemporaryDirectory folder;
+    write_seeded_folder(config.dump(), folder.path());
+    return load_model(folder.path());
+}
+
+// Makes a GPU decline what a plugin from before experts and recurrent layers would.
+struct OlderPlugin {
+    explicit OlderPlugin(Device &device) : table(*device.plugin) {
+        table.supports = [](const bp_device *, const bp_graph *, const bp_node *node) {
+            return node->op <= BP_OP_TOP_K;
+        };
+        device.plugin = &table;
+    }
+
+    bp_plugin table;
+};
+
+} // namespace
+
+TEST_CASE_METHOD(Seeded, "each architecture gives transformers' log-probabilities") {
+    for (const std::string &name : recorded_cases()) {
+        const Model model = seeded_case(name);
+        Engine engine = start(model, cpu(), {});
+        check_prompt(engine, name);
+    }
+}
+
+TEST_CASE_METHOD(Seeded, "each gives them from the GGUF file that we write, too") {
+    const TemporaryDirectory directory;
+    for (const std::string &name : recorded_cases()) {
+        quantize(seeded_case(name), directory / "model.gguf", {.type = BP_TYPE_F16});
+        const Model model = load_model(directory / "model.gguf");
+        Engine engine = start(model, cpu(), {});
+        check_prompt(engine, name);
+    }
+}
+
+TEST_CASE_METHOD(Seeded, "a prompt beyond the window gives them in chunks of any size") {
+    for (const std::string &name : unusual_cases) {
+        const Model model = seeded_case(name);
+        for (const uint32_t batch : {1, 7, 65}) {
+            CAPTURE(batch);
+            Engine engine = start(model, cpu(), {.batch = batch});
+            check_prompt(engine, name);
+        }
+    }
+}
+
+TEST_CASE_METHOD(Seeded, "sequences that share steps each give them") {
+    const Numbers paces = {100, 3, 33};
+    for (const std::string &name : unusual_cases) {
+        const Model model = seeded_case(name);
+        Engine engine = start(model, cpu(), {.batch = 136, .sequences = 3});
+        std::vector<size_t> rows(paces.size());
+        while (std::ranges::min(rows) < positions.size()) {
+            std::vector<Feed> feeds;
+            for (uint32_t sequence = 0; sequence < paces.size(); ++sequence) {
+                if (rows[sequence] < positions.size()) {
+                    const uint32_t done = engine.length(sequence);
+                    const uint32_t left = positions[rows[sequence]] + 1 - done;
+                    const uint32_t count = std::min(left, paces[sequence]);
+                    feeds.push_back({sequence, std::span(prompt).subspan(done, count),
+                                     count == left ? 1U : 0U});
+                }
+            }
+            engine.submit(feeds, Logits::all);
+            std::erase_if(feeds, [](const Feed &feed) { return feed.predictions == 0; });
+            const std::vector<Prediction> predictions = engine.wait();
+            REQUIRE(predictions.size() == feeds.size());
+            for (size_t i = 0; i < feeds.size(); ++i) {
+                check(predictions[i], name, rows[feeds[i].sequence]++);
+            }
+        }
+    }
+}
+
+TEST_CASE_METHOD(Seeded, "a model gives them however it is split between devices") {
+    for (const std::string &name : unusual_cases) {
+        const Model model = seeded_case(name);
+        Engine whole = start(model, gpus(), {});
+        CHECK(whole.device_ids() == Names{"mock0"});
+        check_prompt(whole, name);
+
+        // Gemma 4's last layers are then on other devices than the caches that they read.
+        Engine split = start(model, gpus({1024, 1024}), {.gpu_layers = 4, .cpu_expert_layers = 3});
+        check_prompt(split, name);
+
+        std::vector<Device> devices = gpus();
+        const OlderPlugin older(devices[0]);
+        Engine partial = start(model, devices, {});
+        check_prompt(partial, name);
+    }
+}
+
+TEST_CASE_METHOD(Seeded, "the experts of Mixtral's first files, stored one by one, give them") {
+    Model model = seeded_case("mixtral");
+    for (Tensor stack : std::exchange(model.tensors, {})) {
+        const size_t end = stack.name.find("_exps");
+        if (end == std::string::npos) {
+            model.tensors.push_back(stack);
+            continue;
+        }
+        const uint64_t rows = stack.shape[1];
+        stack.shape = {stack.shape[0], rows * stack.shape[2]};
+        for (uint64_t expert = 0; expert < stack.shape[1] / rows; ++expert) {
+            model.tensors.push_back(row_range(stack, expert * rows, rows));
+            model.tensors.back().name =
+                stack.name.substr(0, end) + "." + std::to_string(expert) + ".weight";
+        }
+    }
+    Engine engine = start(model, cpu(), {});
+    check_prompt(engine, "mixtral");
+}
+
+TEST_CASE_METHOD(Seeded, "blocks that only draft tokens are left out") {
+    Model model = seeded_case("qwen3_5");
+    model.metadata.set("qwen35.block_count", 5U);
+    model.metadata.set("qwen35.nextn_predict_layers", 1U);
+    Engine engine = start(model, cpu(), {});
+    check_prompt(engine, "qwen3_5");
+}
+
+TEST_CASE_METHOD(TestDevices, "experts stay on the CPU as asked, or as far as memory is short") {
+    // Each of the four layers has 3 MiB of experts, and the rest takes less than 1 MiB in all.
+    const Model model = with_changes("mixtral", {{"intermediate_size", 2048}});
+    const ModelGraph graph = build_model_graph(model, 1);
+    const auto plan = [&](const std::vector<uint64_t> &mebibytes, EngineOptions options = {}) {
+        options.context = 64;
+        options.batch = 1;
+        return place(graph, gpus(mebibytes), options);
+    };
+    const auto experts = [](const Placement &placement) {
+        return devices_of(placement, BP_OP_EXPERT_SUM);
+    };
+    CHECK(experts(plan({64})) == Numbers{0, 0, 0, 0});
+    CHECK(experts(plan({64}, {.cpu_expert_layers = 3})) == Numbers{1, 1, 1, 0});
+    CHECK(experts(plan({64}, {.cpu_expert_layers = UINT32_MAX})) == Numbers{1, 1, 1, 1});
+
+    const Placement short_of_memory = plan({8});
+    CHECK(experts(short_of_memory) == Numbers{1, 0, 1, 0});
+    CHECK(devices_of(short_of_memory, BP_OP_GATED_ACTIVATION) == Numbers{1, 0, 1, 0});
+    CHECK(short_of_memory.layer_counts == Numbers{5, 0});
+    CHECK(short_of_memory.cpu_expert_layers == 2);
+    CHECK(experts(plan({8}, {.gpu_layers = 99})) == Numbers{1, 0, 1, 0});
+    CHECK(experts(plan({4, 4}, {.split = {2, 3}})) == Numbers{2, 0, 2, 1});
+
+    const Placement forbidden = plan({8}, {.cpu_expert_layers = 0});
+    CHECK(forbidden.layer_counts == Numbers{3, 2});
+    CHECK(forbidden.cpu_expert_layers == 0);
+}
+
+TEST_CASE_METHOD(TestDevices, "a GPU without the newer operations is left once for each block") {
+    std::vector<Device> devices = gpus();
+    const OlderPlugin older(devices[0]);
+    const Model model = seeded_case("qwen3_5_moe"); // three recurrent layers, five with experts
+    const Placement placement = place(build_model_graph(model, 1), devices, {});
+    CHECK(std::ranges::count(placement.parts, 1, &Part::device) == 3 + 5);
+    CHECK(std::ranges::count(devices_of(placement, BP_OP_MATMUL), 1) == 0);
+    CHECK(placement.cpu_expert_layers == 5);
+}
+
+TEST_CASE_METHOD(TestDevices, "a window's cache and a state do not grow with the context") {
+    const auto pages = [&](const std::string &name, uint32_t context) {
+        const Model model = seeded_case(name);
+        const EngineOptions options{.context = context, .batch = 64};
+        const Placement placement = place(build_model_graph(model, 1), cpu(), options);
+        Numbers counts;
+        for (const bp_cache_info &cache : placement.graph.caches) {
+            counts.push_back(cache.page_count);
+        }
+        return counts;
+    };
+    CHECK(pages("gemma2", 512) == Numbers{4, 8, 4, 8});
+    CHECK(pages("gemma2", 1024) == Numbers{4, 16, 4, 16});
+    CHECK(pages("gemma4", 1024) == Numbers{4, 16, 4, 16}); // for six layers
+    CHECK(pages("qwen3_5", 1024) == Numbers{1, 1, 1, 1, 1, 1, 16});
+}
+
+TEST_CASE_METHOD(TestDevices, "recurrent states count against a GPU's memory") {
+    // Each of the three recurrent layers has 24 KiB of state for a sequence, and 0.3 MiB of
+    // weights.
+    const Model model = seeded_case("qwen3_5");
+    const ModelGraph graph = build_model_graph(model, 1);
+    const auto states = [&](uint32_t sequences) {
+        return devices_of(
+            place(graph, gpus({4}), {.context = 64, .batch = 1, .sequences = sequences}),
+            BP_OP_GATED_DELTA_RULE);
+    };
+    CHECK(states(1) == Numbers{0, 0, 0});
+    CHECK(states(40).front() == 1);
+}
+
+TEST_CASE("a model that does not hold together is refused with the cause") {
+    const auto refusal = [](const std::string &name, const std::string &key, auto value) {
+        Model model = seeded_case(name);
+        model.metadata.set(key, value);
+        try {
+            build_model_graph(model, 1);
+        } catch (const std::runtime_error &error) {
+            return std::string(error.what());
+        }
+        return std::string("no error");
+    };
+    CHECK_THAT(refusal("qwen3", "general.architecture", "mamba"),
+               has_text("'mamba', and the known ones are gemma2, gemma3"));
+    CHECK_THAT(refusal("qwen3", "qwen3.rope.scaling.type", "dynamic"), has_text("'dynamic'"));
+    CHECK_THAT(refusal("qwen3", "qwen3.rope.scaling.type", "longrope"),
+               has_text("lacks the tensor rope_factors"));
+    CHECK_THAT(refusal("mixtral", "llama.expert_used_count", 5U), has_text("not from 1 to 4"));
+    CHECK_THAT(refusal("phi3", "phi3.feed_forward_length", 100U), has_text("200 rows or more"));
+    CHECK_THAT(refusal("gemma4", "gemma4.attention.shared_kv_layers", 5U),
+               has_text("no earlier layer fills"));
+    CHECK_THAT(refusal("gemma4", "gemma4.attention.head_count_kv", std::vector<int32_t>{1}),
+               has_text("1 elements, for 6 layers"));
+    CHECK_THAT(refusal("qwen3_5", "qwen35.ssm.conv_kernel", 3U), has_text("ssm_conv1d"));
+}
+
+TEST_CASE("the generator's weights depend on the seed alone") {
+    const auto weights = [](uint64_t seed) {
+        const TemporaryDirectory folder;
+        write_seeded_folder(case_config("qwen2"), folder.path(), seed);
+        return read_file(folder / "model.safetensors");
+    };
+    CHECK((weights(2) == weights(2)));
+    CHECK((weights(2) != weights(3)));
+}

@@ -1,0 +1,191 @@
+#!/usr/bin/env python3
+"""Checks each architecture against transformers, on the small seeded models of cases.json.
+
+compare: has transformers save each model and llama.cpp convert it, and runs `host` on both.
+record:  writes recorded.json, for the tests that run without transformers.
+
+Needs the packages torch, transformers and sentencepiece.
+"""
+
+import argparse
+import json
+import logging
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+HERE = Path(__file__).parent
+CASES = json.loads((HERE / "cases.json").read_text())
+
+# The prompt spans several windows and pages.
+CONTEXT = 448
+PROMPT = "".join(chr(ord("a") + (i * i * 7 + i // 3) % 26) for i in range(400))
+RECORDED_POSITIONS = [0, 40, 199, 398, 399]
+RECORDED_TOKENS = 12
+
+# Twice the tolerances of backplane/graph.h, since four layers add theirs in squares.
+FLOAT_TOLERANCE = 1e-2
+QUANTIZED_TOLERANCE = 4e-2
+
+
+def config_of(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_text())
+
+
+def without_mxfp4(folder: Path, to: Path) -> Path:
+    """Transformers computes in MXFP4 only on GPUs, so it gets what it would decode."""
+    config = config_of(folder)
+    if config.pop("quantization_config", None) is None:
+        return folder
+    tensors = load_file(folder / "model.safetensors")
+    for name in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")]:
+        tensors[name] = convert_moe_packed_tensors(
+            tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        )
+    to.mkdir()
+    (to / "config.json").write_text(json.dumps(config))
+    save_file(tensors, to / "model.safetensors")
+    return to
+
+
+def generate(build: Path, name: str, work: Path) -> tuple[Path, Any]:
+    """Returns the seeded folder, and the model that transformers makes of it."""
+    folder = work / "seeded"
+    subprocess.run([build / "test/bin/generate-model", name, folder], check=True)
+    has_towers = "text_config" in config_of(folder)
+    loader = "AutoModelForImageTextToText" if has_towers else "AutoModelForCausalLM"
+    model, report = getattr(transformers, loader).from_pretrained(
+        without_mxfp4(folder, work / "decoded"),
+        dtype=torch.float32,
+        attn_implementation="eager",  # the one that has soft caps and sinks
+        output_loading_info=True,
+    )
+    lacking = [key for key in report["missing_keys"] if not has_towers or "language" in key]
+    if lacking or report["unexpected_keys"]:
+        sys.exit(f"{name}: lacks {lacking}, and should not have {report['unexpected_keys']}")
+    return folder, model
+
+
+def log_probabilities(model: Any, tokens: list[int]) -> torch.Tensor:
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def saved_by_transformers(model: Any, seeded: Path, to: Path) -> Path:
+    if "quantization_config" in config_of(seeded):
+        return seeded  # it cannot save MXFP4 without a GPU either
+    model.save_pretrained(to)
+    for file in seeded.glob("tokenizer*.json"):
+        shutil.copy(file, to)
+    return to
+
+
+def convert(folder: Path, seeded: Path, output: Path) -> Path:
+    """Runs llama.cpp's converter, whose folders are on the path by now."""
+    import conversion
+    import gguf
+
+    converter = conversion.get_model_class(config_of(folder)["architectures"][0])
+    if converter.supports_mtp_export:
+        converter.no_mtp = True
+    writer = converter(folder, gguf.LlamaFileType.ALL_F32, output, eager=True)
+
+    # It knows only the vocabularies of published models, and only their spelling of Gemma 4's
+    # heads, which transformers no longer keeps.
+    writer.set_vocab = writer._set_vocab_gpt2
+    writer.get_vocab_base_pre = lambda _: "gpt-2"
+    config = config_of(seeded)
+    for key, value in config.get("text_config", config).items():
+        if key in ("global_head_dim", "num_global_key_value_heads"):
+            writer.hparams[key] = value
+    writer.write()
+    return output
+
+
+def error_of(path: Path, model: Any, options: argparse.Namespace) -> tuple[float, list[str]]:
+    """Of the worst of 8 steps: the RMS error of the logits, over their deviation."""
+    command = [options.build / "bin/host", "run", "-m", path, "-p", PROMPT, "-n", "8", "--json"]
+    command += ["-c", str(CONTEXT), "--temp", "0", "--ignore-eos", "--logprobs", "1000"]
+    run = subprocess.run(command + options.host_arguments, capture_output=True, text=True)
+    if run.returncode != 0:
+        print(run.stderr, end="", file=sys.stderr)
+        return float("inf"), []
+    result = json.loads(run.stdout)
+    steps = [sorted(step, key=lambda entry: entry["id"]) for step in result["logprobs"]]
+    ours = torch.tensor([[entry["logprob"] for entry in step] for step in steps])
+    theirs = log_probabilities(model, result["prompt_tokens"] + result["tokens"][:-1])
+    theirs = theirs[-len(ours) :, : ours.shape[1]]  # the converter cuts Gemma's padding
+    return ((ours - theirs).std(-1) / theirs.std(-1)).max().item(), result["devices"]
+
+
+def compare(options: argparse.Namespace) -> int:
+    sys.path[:0] = [str(options.llama_cpp), str(options.llama_cpp / "gguf-py")]
+    failures = 0
+    for name in (name for name in CASES["cases"] if options.filter in name):
+        with tempfile.TemporaryDirectory() as directory:
+            work = Path(directory)
+            seeded, model = generate(options.build, name, work)
+            sources = {"folder": saved_by_transformers(model, seeded, work / "saved")}
+            if name not in CASES["lost_in_gguf"]:
+                sources["gguf"] = convert(sources["folder"], seeded, work / "model.gguf")
+            is_quantized = "quantization_config" in config_of(seeded)
+            for kind, path in sources.items():
+                error, devices = error_of(path, model, options)
+                passed = error < (QUANTIZED_TOLERANCE if is_quantized else FLOAT_TOLERANCE)
+                failures += not passed
+                verdict = "passed" if passed else "FAILED"
+                print(f"{name:24}{kind:8}{error:9.1e}  {verdict}  {' '.join(devices)}", flush=True)
+    return 1 if failures else 0
+
+
+def record(options: argparse.Namespace) -> int:
+    lines = []
+    for name in (name for name in CASES["cases"] if name not in CASES["not_recorded"]):
+        with tempfile.TemporaryDirectory() as directory:
+            _, model = generate(options.build, name, Path(directory))
+            rows = log_probabilities(model, list(PROMPT.encode()))[RECORDED_POSITIONS]
+        numbers = (", ".join(f"{x:.4f}" for x in row[:RECORDED_TOKENS]) for row in rows)
+        lines.append(f'  "{name}": [\n' + ",\n".join(f"   [{row}]" for row in numbers) + "]")
+    head = {
+        "transformers": transformers.__version__,
+        "context": CONTEXT,
+        "prompt": PROMPT,
+        "positions": RECORDED_POSITIONS,
+    }
+    fields = "".join(f' "{key}": {json.dumps(value)},\n' for key, value in head.items())
+    text = "{\n" + fields + ' "log_probabilities": {\n' + ",\n".join(lines) + "\n }\n}\n"
+    (HERE / "recorded.json").write_text(text)
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="Other arguments, such as --device cuda0, go to `host run`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("action", choices=["compare", "record"])
+    parser.add_argument("--build", type=Path, default=HERE.parent.parent / "build")
+    parser.add_argument("--llama-cpp", type=Path, help="its source, for compare")
+    parser.add_argument("--filter", default="", help="compare the cases with this in their name")
+    options, options_of_host = parser.parse_known_args()
+    options.host_arguments = options_of_host
+    if options.action == "compare" and options.llama_cpp is None:
+        parser.error("compare needs --llama-cpp")
+
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    return compare(options) if options.action == "compare" else record(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

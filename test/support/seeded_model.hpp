@@ -1,0 +1,20 @@
+// Models of random weights, of any architecture and size that a config.json describes.
+#pragma once
+
+#include "model.hpp"
+
+namespace backplane::test {
+
+// Writes a Hugging Face folder. The same config and seed give the same bytes on every machine. Its
+// tokens are the 256 bytes, " t", "<|endoftext|>" and padding, and its weights are BF16, or MXFP4
+// for experts that `config` says are quantized.
+void write_seeded_folder(std::string_view config, const std::filesystem::path &folder,
+                         uint64_t seed = 1);
+
+// The config.json of a small model in test/architectures/cases.json.
+std::string case_config(const std::string &name);
+
+// That model, with a context of 1,024 tokens. Windows are of 40.
+Model seeded_case(const std::string &name);
+
+} // namespace backplane::test

@@ -10,6 +10,7 @@
 #include "commands.hpp"
 #include "engine_flags.hpp"
 #include "json_output.hpp"
+#include "standard_output.hpp"
 #include "stopwatch.hpp"
 #include "words.hpp"
 
@@ -106,9 +107,12 @@ private:
         }
     }
 
+    // A recurrent state or a window that has moved on is filled again.
     void rewind(uint32_t sequences, uint32_t length) {
         for (uint32_t sequence = 0; sequence < sequences; ++sequence) {
-            engine_.truncate(sequence, length);
+            if (engine_.truncate(sequence, length) < length) {
+                engine_.prefill(sequence, random_tokens(length));
+            }
         }
     }
 
@@ -169,7 +173,8 @@ void bench_command(CommandLine &line) {
                         {"avg_ts", speed.mean},
                         {"stddev_ts", speed.deviation}});
         if (!flags.common.json) {
-            fmt::print("{:<8} {:>5}  depth {:>6}  sequences {:>3}  {:>10.2f} ± {:.2f} tokens/s\n",
+            fmt::print(results(),
+                       "{:<8} {:>5}  depth {:>6}  sequences {:>3}  {:>10.2f} ± {:.2f} tokens/s\n",
                        test.prompt > 0 ? "prompt" : "generate", test.prompt + test.generated,
                        test.depth, test.sequences, speed.mean, speed.deviation);
         }

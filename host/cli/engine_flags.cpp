@@ -10,8 +10,6 @@
 namespace backplane {
 namespace {
 
-constexpr uint32_t most_threads = 4096;
-
 std::vector<Device> devices_for(const Registry &registry, const std::string &device_text,
                                 const std::vector<double> &split) {
     std::vector<Device> devices = choose_devices(registry, device_text);
@@ -64,6 +62,10 @@ EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
                           text == "all" ? UINT32_MAX : CommandLine::parse_value<uint32_t>(text);
                   }
               }});
+    line.add({"-cmoe,--cpu-moe", "", "Keep all experts on the CPU",
+              [this](const std::string &) { options.cpu_expert_layers = UINT32_MAX; }});
+    line.option("-ncmoe,--n-cpu-moe", "N", options.cpu_expert_layers,
+                "Keep the experts of the first N layers on the CPU (default: as few as can be)");
     line.add({"-ts,--tensor-split", "LIST", "Each GPU's share of the layers, such as 3,1",
               [this](const std::string &text) {
                   options.split.clear();
@@ -87,14 +89,11 @@ EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
 }
 
 RunningModel EngineFlags::start(const Model &loaded) const {
-    EngineOptions chosen = options;
-    chosen.stream_from = common.settings.count("stream_from");
-    if (chosen.threads == 0) {
-        chosen.threads = common.settings.count("threads");
-    }
-    if (chosen.threads > most_threads) {
-        throw UsageError(
-            fmt::format("{} threads are more than the limit of {}", chosen.threads, most_threads));
+    EngineOptions chosen;
+    try {
+        chosen = with_settings(options, common.settings);
+    } catch (const std::invalid_argument &error) {
+        throw UsageError(error.what());
     }
     return {loaded, *this, chosen};
 }

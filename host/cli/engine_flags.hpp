@@ -16,6 +16,7 @@ public:
     RunningModel(const Model &model, const EngineFlags &flags, const EngineOptions &options);
 
     Engine &engine() { return *engine_; }
+    const Registry &registry() const { return registry_; }
 
     // Unloads the model, and reports the profile if one was asked for.
     void finish();

@@ -10,19 +10,23 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "shared_library.hpp"
+#include "installation.hpp"
 
 namespace backplane {
 namespace {
 
-namespace fs = std::filesystem;
+std::vector<char *> argument_pointers(char *program, std::vector<std::string> &arguments) {
+    std::vector<char *> argv = {program};
+    for (std::string &argument : arguments) {
+        argv.push_back(argument.data());
+    }
+    argv.push_back(nullptr);
+    return argv;
+}
 
-fs::path helper_path(const std::string &name) {
-    const fs::path bin = executable_path().parent_path();
-    const fs::path installed = bin / BACKPLANE_BIN_TO_LIBEXECDIR / "backplane" / name;
-    // A build tree has libexec/, whatever the folder is called once installed.
-    const fs::path built = bin / "../libexec/backplane" / name;
-    return (!fs::exists(installed) && fs::exists(built) ? built : installed).lexically_normal();
+std::runtime_error cannot_run(const std::string &path, int error) {
+    return std::runtime_error(fmt::format("cannot run {}: {}; install or build it with the host",
+                                          path, std::generic_category().message(error)));
 }
 
 std::string read_to_end(int descriptor) {
@@ -42,11 +46,7 @@ std::string read_to_end(int descriptor) {
 
 HelperResult run_helper(const std::string &name, std::vector<std::string> arguments) {
     std::string path = helper_path(name).string();
-    std::vector<char *> argv = {path.data()};
-    for (std::string &argument : arguments) {
-        argv.push_back(argument.data());
-    }
-    argv.push_back(nullptr);
+    const std::vector<char *> argv = argument_pointers(path.data(), arguments);
 
     std::array<int, 2> pipe_ends{};
     if (::pipe2(pipe_ends.data(), O_CLOEXEC) != 0) {
@@ -63,8 +63,7 @@ HelperResult run_helper(const std::string &name, std::vector<std::string> argume
     std::string output = read_to_end(read_end);
     ::close(read_end);
     if (error != 0) {
-        throw std::runtime_error(fmt::format("cannot run {}: {}; install or build it with the host",
-                                             path, std::generic_category().message(error)));
+        throw cannot_run(path, error);
     }
 
     int status = 0;
@@ -74,6 +73,14 @@ HelperResult run_helper(const std::string &name, std::vector<std::string> argume
         throw std::runtime_error(fmt::format("{} was ended by signal {}", path, WTERMSIG(status)));
     }
     return {WEXITSTATUS(status), std::move(output)};
+}
+
+void become_helper(const std::string &name, const std::string &command,
+                   std::vector<std::string> arguments) {
+    arguments.insert(arguments.begin(), command);
+    const std::string path = helper_path(name).string();
+    ::execv(path.c_str(), argument_pointers(program_invocation_name, arguments).data());
+    throw cannot_run(path, errno);
 }
 
 } // namespace backplane

@@ -14,4 +14,9 @@ struct HelperResult {
 // Waits for the helper, which shares our standard error. Throws if it is missing or is killed.
 HelperResult run_helper(const std::string &name, std::vector<std::string> arguments);
 
+// Has a helper run the command in place of this process, which keeps its id and the name that it
+// was called by. Throws if the helper is missing.
+[[noreturn]] void become_helper(const std::string &name, const std::string &command,
+                                std::vector<std::string> arguments);
+
 } // namespace backplane

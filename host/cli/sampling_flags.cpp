@@ -27,7 +27,7 @@ SamplingFlags::SamplingFlags(CommandLine &line) {
     line.flag("--ignore-eos", ignore_eos_, "Never choose a token that ends the text");
 }
 
-Sampler SamplingFlags::make_sampler(const Tokenizer &tokenizer) const {
+SamplingOptions SamplingFlags::options(const Tokenizer &tokenizer) const {
     SamplingOptions options = options_;
     options.seed = seed_ < 0 ? std::random_device()() : static_cast<uint32_t>(seed_);
     for (int32_t id = 0; ignore_eos_ && static_cast<size_t>(id) < tokenizer.size(); ++id) {
@@ -35,7 +35,7 @@ Sampler SamplingFlags::make_sampler(const Tokenizer &tokenizer) const {
             options.banned.push_back(id);
         }
     }
-    return Sampler(std::move(options));
+    return options;
 }
 
 } // namespace backplane

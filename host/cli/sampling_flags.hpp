@@ -13,7 +13,8 @@ public:
     SamplingFlags(const SamplingFlags &) = delete;
     SamplingFlags &operator=(const SamplingFlags &) = delete;
 
-    Sampler make_sampler(const Tokenizer &tokenizer) const;
+    // With a new seed each time, unless one was given.
+    SamplingOptions options(const Tokenizer &tokenizer) const;
 
 private:
     SamplingOptions options_;

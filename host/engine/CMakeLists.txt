@@ -15,17 +15,19 @@ backplane_add_library(engine
     architectures/smollm3.cpp
     device_limits.cpp
     engine.cpp
-    generation.cpp
     model_builder.cpp
+    engine_options.cpp
     model_graph.cpp
     node_devices.cpp
     partition.cpp
     pipeline.cpp
     placement.cpp
     prediction.cpp
+    prefix_cache.cpp
     profile.cpp
     profile_table.cpp
     route.cpp
     sampler.cpp
+    scheduler.cpp
     sequences.cpp)
 target_link_libraries(backplane_engine PUBLIC backplane_loader backplane_registry)

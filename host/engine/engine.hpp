@@ -25,6 +25,8 @@ public:
 
     uint32_t context() const { return pipeline_.placement().context; }
     uint32_t batch() const { return pipeline_.placement().graph.limits.max_tokens; }
+    uint32_t most_feeds() const { return pipeline_.placement().graph.limits.max_sequences; }
+    uint32_t ranked_count() const { return top_k_width() / 2; }
     uint32_t vocabulary_size() const { return model_.vocabulary_size(); }
 
     // The ids of the devices that run any node.
@@ -36,16 +38,27 @@ public:
     // Tells `profile` of all later steps. None may be in flight.
     void start_profile(Profile &profile) { pipeline_.start_profile(profile); }
 
+    // Throws std::invalid_argument, in words for the user, unless a sequence can hold these tokens.
+    // Any thread may call it.
+    void check_prompt(std::span<const int32_t> tokens) const;
+
+    // They grow by `submit` alone.
+    Sequences &sequences() { return sequences_; }
     uint32_t length(uint32_t sequence) const { return sequences_.length(sequence); }
-    void truncate(uint32_t sequence, uint32_t length);
+    uint32_t truncate(uint32_t sequence, uint32_t length) {
+        return sequences_.truncate(sequence, length);
+    }
 
     // Queues one step of at most batch() tokens, for different sequences. Two may be in flight.
     // A step that breaks a limit throws, and changes nothing.
     void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only);
 
     // The predictions of the oldest step, in the order of its feeds. They are valid until the
-    // second submit after that step's.
+    // second submit after that step's. Throws if one is not a number.
     std::vector<Prediction> wait();
+
+    // The same, for a caller that would lose only the sequence whose prediction is not a number.
+    std::vector<Prediction> wait_unchecked();
 
     // Whether it pays to submit BP_PREVIOUS_CHOICE(row) before waiting for the step that chooses.
     // Only then is such a token allowed.
@@ -62,7 +75,7 @@ private:
         std::vector<uint32_t> positions;
         std::vector<uint32_t> sequences;
         std::vector<uint32_t> selected;
-        std::vector<uint32_t> page_table;
+        std::vector<uint32_t> page_tables;
     };
 
     struct Results {
@@ -72,7 +85,9 @@ private:
     };
 
     void check(std::span<const Feed> feeds) const;
+    void require_context(uint32_t sequence, size_t token_count) const;
     bp_step append(std::span<const Feed> feeds);
+    uint32_t write_page_tables(std::span<const Feed> feeds);
     uint32_t top_k_width() const { return model_.graph.values[model_.candidates.index].width; }
 
     std::vector<Device> devices_;

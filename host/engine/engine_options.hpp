@@ -6,13 +6,20 @@
 
 namespace backplane {
 
+class Settings;
+
 struct EngineOptions {
     uint32_t context = 0;   // tokens of one sequence; 0 for the model's, cut to what memory allows
     uint32_t batch = 0;     // tokens of one step; 0 for what suits the first device
-    uint32_t sequences = 1; // held at once
+    uint32_t sequences = 1; // of one step
     uint32_t predictions = 1; // of one step; never fewer than `sequences`
     uint32_t candidates = 1;  // of each prediction, up to BP_MAX_TOP_K
     uint32_t threads = 0;     // 0 lets each plugin choose
+
+    // Without this, each of the sequences has room for a whole context. With it they share a cache
+    // of at least one context, which also keeps what later prompts may begin with.
+    bool shares_cache = false;
+    uint32_t cache_tokens = 0; // of that cache; 0 for what half of the spare memory holds
 
     // How many of the last layers leave the CPU, with the output head as one. By default, all that
     // fit.
@@ -29,5 +36,8 @@ struct EngineOptions {
     // left to the CPU, and streams their weights. 0 for where that should start to pay.
     uint32_t stream_from = 0;
 };
+
+// Fills in what the settings decide. Throws std::invalid_argument for too many threads.
+EngineOptions with_settings(EngineOptions options, const Settings &settings);
 
 } // namespace backplane

@@ -1,25 +1,33 @@
-// Continues one sequence, token by token.
+// A text to continue, and what became of it. The Scheduler does the work.
 #pragma once
 
-#include "engine.hpp"
+#include <exception>
+#include <functional>
+
 #include "sampler.hpp"
 
 namespace backplane {
 
-struct GenerationRequest {
-    std::span<const int32_t> prompt; // appended to what the sequence already holds
-    size_t max_tokens = SIZE_MAX;
-    Logits logits = Logits::best_only;
-    uint32_t sequence = 0;
-};
-
 enum class StopReason { asked, length, context_full };
 
-// Receives each token, with the prediction that it was chosen from. Returns false to stop.
-using TokenHandler = std::function<bool(int32_t token, const Prediction &prediction)>;
+struct Outcome {
+    StopReason reason = StopReason::asked;
+    size_t cached_tokens = 0; // of the prompt, which did not have to be computed
+    std::exception_ptr error; // what choosing or handling a token threw
+};
 
-// Afterwards the sequence holds every token but the last one handed out.
-StopReason generate(Engine &engine, Sampler &sampler, const GenerationRequest &request,
-                    const TokenHandler &handle);
+struct GenerationRequest {
+    // The whole text, with all earlier turns. What the cache still holds is not computed again.
+    std::vector<int32_t> prompt;
+    size_t max_tokens = SIZE_MAX;
+    SamplingOptions sampling;
+    size_t candidates = 0; // the most that `on_token` asks a prediction for
+
+    // Receives each token, with the prediction that it was chosen from. Returns false to stop.
+    std::function<bool(int32_t token, const Prediction &prediction)> on_token;
+
+    // Optional. The last call. It may not throw.
+    std::function<void(const Outcome &outcome)> on_end;
+};
 
 } // namespace backplane

@@ -22,6 +22,11 @@ constexpr uint32_t least_context = 512;
 // Beyond this a position is no longer exact in f32.
 constexpr uint32_t most_cached_tokens = 1 << 24;
 
+// A shared cache has room for one window or recurrent state beside this many tokens, which take
+// about as much memory; and at least for a conversation with the states that are saved of it.
+constexpr uint32_t tokens_per_state = 4096;
+constexpr uint32_t least_states = 4;
+
 // For drivers, the host's own needs, and other programs.
 constexpr double usable_memory = 0.95;
 
@@ -103,6 +108,7 @@ public:
             log_warning(
                 "the model is larger than the free memory, so it runs from its file, slowly");
         }
+        choice.spare_pages = spare_pages(choice);
         return arrange(choice);
     }
 
@@ -113,10 +119,23 @@ private:
         uint32_t cpu_experts = 0; // layers
         bool streams = false;
         bool keep_in_place = false;
+        uint32_t spare_pages = 0; // of a shared cache, beyond one context
     };
 
     uint32_t wanted_context() const {
-        const uint32_t limit = most_cached_tokens / options_.sequences;
+        if (options_.cache_tokens > most_cached_tokens) {
+            throw std::runtime_error(fmt::format("a cache of {} tokens is above the limit of {}",
+                                                 options_.cache_tokens, most_cached_tokens));
+        }
+        if (options_.cache_tokens != 0 && options_.cache_tokens < options_.context) {
+            throw std::runtime_error(
+                fmt::format("a cache of {} tokens cannot hold one context of {}; use a smaller -c",
+                            options_.cache_tokens, options_.context));
+        }
+        const uint32_t limit =
+            options_.cache_tokens != 0
+                ? options_.cache_tokens
+                : most_cached_tokens / (options_.shares_cache ? 1 : options_.sequences);
         if (options_.context > limit) {
             throw std::runtime_error(
                 fmt::format("a context of {} tokens is above the limit of {}; use a smaller -c",
@@ -179,16 +198,40 @@ private:
         return result;
     }
 
-    uint32_t page_count(const PageGroup &group, const GraphLimits &limits) const {
-        if (group.kind == BP_CACHE_STATE) {
-            return options_.sequences;
+    // Half of what would fit, and no more than gives every sequence a whole context.
+    uint32_t spare_pages(Choice choice) const {
+        if (!options_.shares_cache || options_.cache_tokens != 0 || choice.keep_in_place) {
+            return 0;
         }
-        const uint64_t whole = uint64_t{limits.max_pages} * options_.sequences;
+        const uint64_t pages = pages_for(choice.context);
+        const uint64_t wanted =
+            std::min<uint64_t>(pages * options_.sequences, pages_for(most_cached_tokens)) - pages;
+        const auto fits = [&](uint32_t spare) {
+            choice.spare_pages = spare;
+            return !shortage(choice, 0, cpu_ + 1);
+        };
+        return greatest_passing(0, static_cast<uint32_t>(2 * wanted), fits) / 2;
+    }
+
+    uint32_t page_count(const PageGroup &group, const GraphLimits &limits,
+                        const Choice &choice) const {
+        uint32_t whole = limits.max_pages * options_.sequences;
+        uint32_t holders = options_.sequences;
+        if (options_.shares_cache) {
+            whole =
+                std::max(limits.max_pages + choice.spare_pages, pages_for(options_.cache_tokens));
+            holders = std::clamp(whole / pages_for(std::min(tokens_per_state, choice.context)),
+                                 least_states, least_states + 2 * options_.sequences);
+        }
+        if (group.kind == BP_CACHE_STATE) {
+            return holders;
+        }
 
         // A sequence's window and its new tokens may each end in the middle of a page.
-        const uint64_t windows = uint64_t{pages_for(group.window) + 2} * options_.sequences +
-                                 pages_for(limits.max_tokens);
-        return static_cast<uint32_t>(group.window == 0 ? whole : std::min(whole, windows));
+        const uint64_t windows =
+            uint64_t{pages_for(group.window) + 2} * holders + pages_for(limits.max_tokens);
+        return group.window == 0 ? whole
+                                 : static_cast<uint32_t>(std::min<uint64_t>(whole, windows));
     }
 
     Graph sized_graph(const Choice &choice) const {
@@ -196,8 +239,8 @@ private:
         const uint32_t default_batch =
             (choice.gpu_layers > 0 || choice.streams) && devices_[0].is_gpu() ? 2048 : 512;
         const uint32_t batch = options_.batch != 0 ? options_.batch : default_batch;
-        const uint32_t max_tokens =
-            std::clamp(batch, options_.sequences, choice.context * options_.sequences);
+        const uint32_t max_tokens = static_cast<uint32_t>(std::clamp<uint64_t>(
+            batch, options_.sequences, uint64_t{choice.context} * options_.sequences));
         graph.limits = {.max_tokens = max_tokens,
                         .max_selected =
                             std::clamp(options_.predictions, options_.sequences, max_tokens),
@@ -206,7 +249,8 @@ private:
                         .page_table_count = static_cast<uint32_t>(model_.page_groups.size())};
         graph.outputs = {model_.logits.index, model_.candidates.index};
         for (bp_cache_info &cache : graph.caches) {
-            cache.page_count = page_count(model_.page_groups[cache.page_table], graph.limits);
+            cache.page_count =
+                page_count(model_.page_groups[cache.page_table], graph.limits, choice);
         }
         for (size_t i = 0; choice.keep_in_place && i < graph.weights.size(); ++i) {
             graph.weights[i].hints = model_.sources[i].mapping ? BP_WEIGHT_KEEP_IN_PLACE : 0;
@@ -219,7 +263,7 @@ private:
                             .context = choice.context,
                             .layer_counts = std::vector<uint32_t>(devices_.size())};
         for (const PageGroup &group : model_.page_groups) {
-            placement.page_counts.push_back(page_count(group, placement.graph.limits));
+            placement.page_counts.push_back(page_count(group, placement.graph.limits, choice));
         }
 
         const std::vector<LayerDevices> layers = layer_devices(choice);

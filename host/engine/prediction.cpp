@@ -1,8 +1,16 @@
 #include "prediction.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <stdexcept>
 
 namespace backplane {
+
+void Prediction::check() const {
+    if (!std::isfinite(top_k_.back())) {
+        throw std::runtime_error("the model's output is not a number; its weights may be damaged");
+    }
+}
 
 std::vector<Candidate> Prediction::candidates(size_t count) const {
     std::vector<Candidate> best = count <= top_k_.size() / 2 ? ranked() : all();

@@ -23,6 +23,9 @@ public:
     Prediction(std::span<const float> top_k, std::span<const float> logits)
         : top_k_(top_k), logits_(logits) {}
 
+    // Throws if it is not a number.
+    void check() const;
+
     int32_t best() const { return static_cast<int32_t>(top_k_[0]); }
     float log_probability(float logit) const { return logit - top_k_.back(); }
 

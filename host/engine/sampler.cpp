@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 #include <stdexcept>
+
+#include "backplane/graph.h"
 
 namespace backplane {
 namespace {
@@ -21,6 +24,17 @@ std::vector<double> cumulative_weights(const std::vector<Candidate> &sorted, dou
 
 } // namespace
 
+// With more than a device can rank, they come from the logits.
+uint32_t candidates_to_rank(const SamplingOptions &options, size_t asked) {
+    const size_t needed = std::max(Sampler(options).candidates_needed(), asked);
+    return needed <= BP_MAX_TOP_K ? static_cast<uint32_t>(needed) : 1;
+}
+
+bool Sampler::changes_logits() const {
+    return options_.repeat_penalty != 1 || options_.presence_penalty != 0 ||
+           options_.frequency_penalty != 0 || !options_.biases.empty();
+}
+
 size_t Sampler::candidates_kept() const {
     if (options_.temperature <= 0) {
         return 1;
@@ -29,7 +43,7 @@ size_t Sampler::candidates_kept() const {
 }
 
 size_t Sampler::candidates_needed() const {
-    if (options_.repeat_penalty != 1 || candidates_kept() == all_tokens) {
+    if (changes_logits() || candidates_kept() == all_tokens) {
         return all_tokens;
     }
     return candidates_kept() + options_.banned.size();
@@ -43,24 +57,40 @@ int32_t Sampler::choose(const Prediction &prediction, std::span<const int32_t> h
     if (candidates.empty()) {
         throw std::runtime_error("every token is banned");
     }
-    if (options_.repeat_penalty != 1) {
-        penalize(candidates, history);
+    if (changes_logits()) {
+        change_logits(candidates, history);
     }
     keep_best(candidates, candidates_kept());
     cut_tail(candidates);
-    return candidates.size() == 1 ? candidates[0].id : draw(candidates);
+    const int32_t token = candidates.size() == 1 ? candidates[0].id : draw(candidates);
+    ++times_chosen_[token];
+    return token;
 }
 
-// A penalty needs all the logits, so the candidates are in the order of their ids.
-void Sampler::penalize(std::vector<Candidate> &candidates, std::span<const int32_t> history) const {
+// It needs all the logits, so the candidates are in the order of their ids.
+void Sampler::change_logits(std::vector<Candidate> &candidates,
+                            std::span<const int32_t> history) const {
+    const auto with_id = [&](int32_t id) {
+        return std::ranges::equal_range(candidates, id, {}, &Candidate::id);
+    };
+    for (const auto &[id, bias] : options_.biases) {
+        for (Candidate &biased : with_id(id)) {
+            biased.logit += bias;
+        }
+    }
+
     const auto window = history.last(std::min<size_t>(history.size(), options_.repeat_window));
-    std::vector<int32_t> recent(window.begin(), window.end());
-    std::ranges::sort(recent);
-    recent.erase(std::unique(recent.begin(), recent.end()), recent.end());
-    for (const int32_t id : recent) {
-        for (Candidate &repeat : std::ranges::equal_range(candidates, id, {}, &Candidate::id)) {
+    for (const int32_t id : std::set(window.begin(), window.end())) {
+        for (Candidate &repeat : with_id(id)) {
             repeat.logit = repeat.logit > 0 ? repeat.logit / options_.repeat_penalty
                                             : repeat.logit * options_.repeat_penalty;
+        }
+    }
+
+    for (const auto &[id, times] : times_chosen_) {
+        for (Candidate &chosen : with_id(id)) {
+            chosen.logit -=
+                options_.presence_penalty + options_.frequency_penalty * static_cast<float>(times);
         }
     }
 }

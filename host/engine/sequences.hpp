@@ -2,41 +2,95 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <queue>
+#include <map>
 #include <span>
 #include <vector>
 
+#include "model_graph.hpp"
+#include "page_pool.hpp"
+
 namespace backplane {
 
-// Pages are dealt as sequences grow, the lowest first, so that memory is touched only when used.
+struct Growth {
+    uint32_t sequence;
+    size_t tokens;
+};
+
+struct PageCopy {
+    uint32_t group;
+    uint32_t from;
+    uint32_t to;
+};
+
+// Any number names a sequence, which is empty until it grows. It has a table for each group of
+// caches: with a page for every 64 positions, of which a window keeps only the last; or with the
+// one page of a recurrent state. Sequences share pages, until one of them is to write there.
 class Sequences {
 public:
-    Sequences(uint32_t count, uint32_t context) : context_(context), sequences_(count) {}
+    // `page_counts` runs parallel to `groups`. No step has more than `batch` tokens.
+    Sequences(std::span<const PageGroup> groups, std::span<const uint32_t> page_counts,
+              uint32_t batch);
 
-    uint32_t length(uint32_t sequence) const { return sequences_.at(sequence).length; }
-    std::span<const uint32_t> pages(uint32_t sequence) const {
-        return sequences_.at(sequence).pages;
+    // Of a sequence that is empty, and has not been given out lately.
+    uint32_t new_number();
+
+    uint32_t length(uint32_t sequence) const;
+
+    // Of a sequence that is not empty. Entries that a window has left behind are stale.
+    std::span<const uint32_t> pages(uint32_t sequence, size_t group) const {
+        return sequences_.at(sequence).tables[group].pages;
     }
 
-    // Throws if that many more tokens would outgrow the context.
-    void require_room(uint32_t sequence, size_t token_count) const;
+    size_t group_count() const { return groups_.size(); }
+    const PagePool &pool(size_t group) const { return groups_[group].pool; }
 
-    // To at most the context.
-    void resize(uint32_t sequence, size_t length);
+    // Without a state, the last token can be taken back; without a window too, any number.
+    bool has_state() const;
+    bool has_window() const;
+
+    // Whether the sequence has all that it takes to go on from that length.
+    bool can_rewind(uint32_t sequence, size_t length) const;
+
+    // Returns the length that is left: at most the one asked for, and 0 if it cannot rewind.
+    uint32_t truncate(uint32_t sequence, size_t length);
+
+    // Returns the number of a new sequence that shares all the pages.
+    uint32_t copy(uint32_t sequence);
+
+    // Whether the free pages are enough for all of these.
+    bool has_room(std::span<const Growth> growths) const;
+
+    // There must be room. Adds to `copies` what has to be done before the new tokens are written.
+    void grow(const Growth &growth, std::vector<PageCopy> &copies);
+
+    // Gives up the pages behind each window, once the step that last reads them is queued.
+    void slide_windows(uint32_t sequence);
 
 private:
-    struct Sequence {
-        uint32_t length = 0;
-        std::vector<uint32_t> pages;
+    struct Group : PageGroup {
+        PagePool pool;
+
+        bool is_state() const { return kind != BP_CACHE_ATTENTION; }
+        size_t table_size(size_t length) const;
+        size_t first_visible_page(size_t position) const;
     };
 
-    uint32_t take_page();
+    struct Table {
+        std::vector<uint32_t> pages;
+        size_t first_held = 0;
+    };
 
-    uint32_t context_;
-    std::vector<Sequence> sequences_;
-    uint32_t pages_dealt_ = 0;
-    std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> returned_pages_;
+    struct Sequence {
+        uint32_t length = 0;
+        std::vector<Table> tables; // by group
+    };
+
+    bool must_copy_last_page(uint32_t sequence, size_t group) const;
+
+    std::vector<Group> groups_;
+    uint32_t batch_;
+    std::map<uint32_t, Sequence> sequences_; // none is empty
+    uint32_t next_number_ = 0;
 };
 
 } // namespace backplane

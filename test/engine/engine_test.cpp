@@ -1,85 +1,11 @@
-// Steps, sequences and generation. However tokens are grouped and placed, the results must be those
-// of one sequence alone on the CPU, which test/plugins compares with llama.cpp.
+// Steps and sequences. However tokens are grouped and placed, the results must be those of
+// one sequence alone on the CPU, which test/plugins compares with llama.cpp.
 #include <algorithm>
-#include <set>
 
-#include "generation.hpp"
-#include "test_devices.hpp"
-#include "testing.hpp"
-#include "tiny_model.hpp"
+#include "tiny_engine.hpp"
 
 using namespace backplane;
 using namespace backplane::test;
-
-namespace {
-
-using Tokens = std::vector<int32_t>;
-
-struct Generated {
-    Tokens tokens;
-    StopReason reason;
-    size_t steps_ahead = 0; // how often a token was in the sequence before it was handed out
-};
-
-// Greedily, until it has `max_tokens`, or asks to stop after `stop_after`.
-Generated continuation(Engine &engine, const Tokens &prompt, size_t max_tokens,
-                       const Tokens &banned = {}, size_t stop_after = SIZE_MAX) {
-    Sampler sampler({.temperature = 0, .banned = banned});
-    const size_t prompt_end = engine.length(0) + prompt.size();
-    Generated result;
-    result.reason = generate(engine, sampler, {.prompt = prompt, .max_tokens = max_tokens},
-                             [&](int32_t token, const Prediction &) {
-                                 result.steps_ahead +=
-                                     engine.length(0) > prompt_end + result.tokens.size();
-                                 result.tokens.push_back(token);
-                                 return result.tokens.size() < stop_after;
-                             });
-    return result;
-}
-
-struct Tiny : TestDevices {
-    Tokens random_tokens(size_t count) {
-        Tokens tokens(count);
-        std::ranges::generate(tokens, [&] { return random() % alone.vocabulary_size(); });
-        return tokens;
-    }
-
-    // Logits are of size 1. Other kernels add in another order, and may so round a cached key the
-    // other way.
-    void check_as_alone(const Prediction &prediction, std::span<const int32_t> tokens) {
-        alone.truncate(0, 0);
-        const Prediction expected = alone.prefill(0, tokens, Logits::all);
-        REQUIRE(prediction.logits().size() == expected.logits().size());
-        for (size_t id = 0; id < expected.logits().size(); ++id) {
-            REQUIRE_THAT(prediction.logits()[id],
-                         WithinAbs(expected.logits()[id], BP_TOLERANCE_ATTENTION));
-        }
-    }
-
-    Model model = tiny_model();
-    Engine alone{model, cpu(), {.candidates = 2, .threads = 1}};
-    std::mt19937 random{7};
-};
-
-} // namespace
-
-TEST_CASE("pages are dealt as sequences grow, and the lowest that is free goes first") {
-    Sequences sequences(2, 256);
-    const auto pages = [&](uint32_t sequence) {
-        return std::vector(sequences.pages(sequence).begin(), sequences.pages(sequence).end());
-    };
-    sequences.resize(0, 64);
-    sequences.resize(1, 65);
-    sequences.resize(0, 129);
-    CHECK(pages(0) == std::vector<uint32_t>{0, 3, 4});
-    CHECK(pages(1) == std::vector<uint32_t>{1, 2});
-
-    sequences.resize(0, 0);
-    sequences.resize(1, 256);
-    sequences.resize(0, 128);
-    CHECK(pages(1) == std::vector<uint32_t>{1, 2, 0, 3});
-    CHECK(pages(0) == std::vector<uint32_t>{4, 5});
-}
 
 TEST_CASE_METHOD(Tiny, "sequences that share steps and reuse pages predict what each does alone") {
     const bool split = GENERATE(false, true);
@@ -135,7 +61,7 @@ TEST_CASE_METHOD(Tiny, "a step that is refused leaves the engine as it was") {
     CHECK_THROWS_WITH(engine.prefill(0, text), has_text("9 tokens do not fit"));
     CHECK_THROWS_WITH(submit({{0, first(7)}}), has_text("limits"));
     CHECK_THROWS_WITH(submit({{0, first(1)}, {0, first(1)}}), has_text("its own sequence"));
-    CHECK_THROWS_AS(submit({{0, first(1)}, {2, first(1)}}), std::out_of_range);
+    CHECK_THROWS_WITH(submit({{0, first(1)}, {2, first(1)}}), has_text("too few free pages"));
     CHECK_THROWS_WITH(engine.prefill(0, Tokens{30}), has_text("token 30 has no embedding"));
     CHECK_THROWS_WITH(engine.prefill(0, Tokens{BP_PREVIOUS_CHOICE(0)}), has_text("no embedding"));
 
@@ -167,7 +93,7 @@ TEST_CASE_METHOD(Tiny, "large batches stream through a GPU that holds no layer")
                   {.candidates = 2, .threads = 1, .gpu_layers = 0, .stream_from = 16});
 
     const Tokens prompt = random_tokens(prompt_size);
-    CHECK(continuation(engine, prompt, 20).tokens == continuation(alone, prompt, 20).tokens);
+    CHECK(greedy_tokens(engine, prompt, 20) == greedy_tokens(alone, prompt, 20));
     CHECK(engine.device_ids() == devices);
 }
 
@@ -176,48 +102,6 @@ TEST_CASE_METHOD(Tiny, "only a model that is whole on one GPU runs ahead") {
     CHECK_FALSE(Engine(model, gpus(), {.gpu_layers = 4}).can_run_ahead());
     CHECK_FALSE(Engine(model, gpus({1024, 1024}), {}).can_run_ahead());
     CHECK_FALSE(alone.can_run_ahead());
-}
-
-TEST_CASE_METHOD(Tiny, "running ahead changes neither the tokens nor what the sequence holds") {
-    const Tokens prompt = random_tokens(50);
-    const Tokens plain = continuation(alone, prompt, 30).tokens;
-    REQUIRE(std::set(plain.begin(), plain.end()).size() > 4);
-    alone.truncate(0, 0);
-
-    size_t max_tokens = 30;
-    size_t stop_after = SIZE_MAX;
-    Tokens banned;
-    size_t count = 30;
-    StopReason reason = StopReason::length;
-    SECTION("up to a length") {}
-    SECTION("where the best token is banned") {
-        banned = {plain[5]};
-    }
-    SECTION("when asked to stop") {
-        stop_after = count = 15;
-        reason = StopReason::asked;
-    }
-    SECTION("until the context is full") {
-        max_tokens = SIZE_MAX;
-        count = alone.context() - prompt.size() + 1;
-        reason = StopReason::context_full;
-    }
-
-    Engine ahead(model, gpus(), {.candidates = 2, .threads = 1});
-    const Generated expected = continuation(alone, prompt, max_tokens, banned, stop_after);
-    const Generated actual = continuation(ahead, prompt, max_tokens, banned, stop_after);
-    CHECK(actual.steps_ahead >= count - 2);
-    CHECK(actual.tokens == expected.tokens);
-    CHECK(actual.tokens.size() == count);
-    CHECK(actual.reason == reason);
-    CHECK(std::ranges::find_first_of(actual.tokens, banned) == actual.tokens.end());
-    REQUIRE(ahead.length(0) == prompt.size() + count - 1);
-
-    Tokens text = prompt;
-    text.insert(text.end(), actual.tokens.begin(), actual.tokens.end());
-    text.resize(std::min<size_t>(text.size(), ahead.context()));
-    ahead.truncate(0, text.size() - 1);
-    check_as_alone(ahead.prefill(0, std::span(text).last(1), Logits::all), text);
 }
 
 TEST_CASE_METHOD(Tiny, "a model that is larger than the free memory runs from its file") {

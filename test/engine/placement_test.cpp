@@ -90,6 +90,22 @@ TEST_CASE_METHOD(LongModel, "every sequence has room for the whole context") {
     CHECK(placement.graph.caches[0].page_count * BP_PAGE_TOKENS == 4 * 16384);
 }
 
+TEST_CASE_METHOD(LongModel, "a shared cache takes half of the spare memory, and moves no layer") {
+    const auto cached_tokens = [&](uint64_t mebibytes, uint32_t asked = 0) {
+        const Placement placement =
+            plan(gpus({mebibytes}),
+                 {.context = 16384, .sequences = 8, .shares_cache = true, .cache_tokens = asked});
+        CHECK(placement.layer_counts == Numbers{5, 0});
+        return placement.page_counts.at(0) * BP_PAGE_TOKENS;
+    };
+    CHECK(cached_tokens(1024) == 8 * 16384);
+    CHECK(cached_tokens(1024, 20480) == 20480);
+
+    // Of 38 MiB to give, one context takes 8, and the weights and scratch about 1.
+    CHECK_THAT(cached_tokens(40) / 2048.0, WithinAbs(8 + 29 / 2.0, 0.5));
+    CHECK_THROWS_WITH(cached_tokens(1024, 8192), has_text("cannot hold one context"));
+}
+
 TEST_CASE_METHOD(LongModel, "GPUs share the layers by their free memory, or as asked") {
     CHECK(plan(gpus({3000, 2000})).layer_counts == Numbers{3, 2, 0});
     CHECK(plan(gpus({3000, 2000}), {.split = {1, 4}}).layer_counts == Numbers{1, 4, 0});

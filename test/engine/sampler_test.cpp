@@ -113,6 +113,15 @@ TEST_CASE("the penalty lowers each recent token once, whatever the sign of its l
     CHECK(choice({4, 3, 0}, {0, 2, 2, 2}) == 0);
 }
 
+TEST_CASE("presence counts a chosen token once, frequency each time, and neither the prompt") {
+    const auto choices = [](const SamplingOptions &options) {
+        return draws(options, 5, {3, 2.1f, 1.5f}, {0, 0, 0});
+    };
+    CHECK(choices({.temperature = 0, .presence_penalty = 1}) == std::vector{0, 1, 0, 0, 0});
+    CHECK(choices({.temperature = 0, .frequency_penalty = 1}) == std::vector{0, 1, 0, 2, 1});
+    CHECK(choices({.temperature = 0, .biases = {{0, -1}, {2, 0.7f}}}) == std::vector(5, 2));
+}
+
 TEST_CASE("the candidates that a sampler asks for give the draws of all the logits") {
     SamplingOptions options = no_filters();
     options.top_k = 2;

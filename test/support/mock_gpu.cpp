@@ -1,9 +1,12 @@
 // cpu-baseline in disguise: two GPUs that can run a whole model. The setting mock-gpu.mebibytes
-// gives the memory of each, and with mock-gpu.streams set they offer to stream weights.
+// gives the memory of each, and with mock-gpu.streams set they offer to stream weights. Steps fail
+// while the file that mock-gpu.fault_file names exists.
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <string>
 
+#include "backplane/helpers.h"
 #include "backplane/streaming.h"
 
 namespace {
@@ -11,6 +14,13 @@ namespace {
 bp_device devices[2];
 const bp_device *const device_pointers[] = {&devices[0], &devices[1]};
 bp_plugin table;
+decltype(table.submit) cpu_submit;
+const char *fault_file;
+
+bp_status submit_or_fail(bp_program *program, const bp_step *step, bp_error *error) {
+    return std::filesystem::exists(fault_file) ? bp_fail(error, BP_FAILED, "the card fell out")
+                                               : cpu_submit(program, step, error);
+}
 
 const void *streaming_extension(const char *name) {
     static constexpr bp_streaming streaming{sizeof streaming,
@@ -39,6 +49,11 @@ BP_PLUGIN_ENTRY(host) {
     }
     if (host->setting(host, "mock-gpu.streams")) {
         table.extension = streaming_extension;
+    }
+    fault_file = host->setting(host, "mock-gpu.fault_file");
+    if (fault_file) {
+        cpu_submit = table.submit;
+        table.submit = submit_or_fail;
     }
     table.name = "mock-gpu";
     table.device_count = std::size(devices);

@@ -1,0 +1,24 @@
+#include "engine_options.hpp"
+
+#include <stdexcept>
+
+#include <fmt/core.h>
+
+#include "settings.hpp"
+
+namespace backplane {
+
+EngineOptions with_settings(EngineOptions options, const Settings &settings) {
+    constexpr uint32_t most_threads = 4096;
+    options.stream_from = settings.count("stream_from");
+    if (options.threads == 0) {
+        options.threads = settings.count("threads");
+    }
+    if (options.threads > most_threads) {
+        throw std::invalid_argument(
+            fmt::format("{} threads are more than the limit of {}", options.threads, most_threads));
+    }
+    return options;
+}
+
+} // namespace backplane

@@ -1,0 +1,19 @@
+// The page that Prometheus reads.
+#pragma once
+
+#include "scheduler_thread.hpp"
+
+namespace backplane::server {
+
+class Metrics {
+public:
+    // Any thread may call either.
+    void count_response(int status);
+    std::string page(const SchedulerThread::Status &status) const;
+
+private:
+    mutable std::mutex mutex_;
+    std::map<int, uint64_t> responses_; // by status
+};
+
+} // namespace backplane::server

@@ -1,0 +1,172 @@
+#include "reply.hpp"
+
+#include <ctime>
+#include <random>
+
+#include <fmt/core.h>
+
+#include "json.hpp"
+
+namespace backplane::server {
+namespace {
+
+// JSON has no infinity, and this is what OpenAI gives for a token that is next to impossible.
+constexpr float least_logprob = -9999;
+
+std::string event(const std::string &data) {
+    return fmt::format("data: {}\n\n", data);
+}
+
+Json text_or_null(const std::string &text) {
+    return text.empty() ? Json() : Json(text);
+}
+
+float logprob_of(const ScoredToken &token) {
+    return std::clamp(token.logprob, least_logprob, 0.0f);
+}
+
+Json chat_token(const ScoredToken &token) {
+    return {{"token", token.bytes},
+            {"logprob", logprob_of(token)},
+            {"bytes", std::vector<uint8_t>(token.bytes.begin(), token.bytes.end())}};
+}
+
+Json chat_logprobs(const std::vector<TokenLogprobs> &entries) {
+    Json content = Json::array();
+    for (const TokenLogprobs &entry : entries) {
+        Json &best = content.emplace_back(chat_token(entry.chosen))["top_logprobs"] = Json::array();
+        std::ranges::transform(entry.best, std::back_inserter(best), chat_token);
+    }
+    return {{"content", std::move(content)}, {"refusal", nullptr}};
+}
+
+// Here a token is a key, so parts of characters must not all become U+FFFD.
+std::string text_token(const ScoredToken &token) {
+    if (Json::parse(to_text(token.bytes)) == token.bytes) {
+        return token.bytes;
+    }
+    std::string name = "bytes:";
+    for (const unsigned char byte : token.bytes) {
+        name += fmt::format("\\x{:02x}", byte);
+    }
+    return name;
+}
+
+Json text_logprobs(const std::vector<TokenLogprobs> &entries) {
+    Json lists;
+    for (const char *key : {"tokens", "token_logprobs", "top_logprobs", "text_offset"}) {
+        lists[key] = Json::array();
+    }
+    for (const TokenLogprobs &entry : entries) {
+        lists["tokens"].push_back(text_token(entry.chosen));
+        lists["token_logprobs"].push_back(logprob_of(entry.chosen));
+        lists["text_offset"].push_back(entry.offset);
+        Json &best = lists["top_logprobs"].emplace_back(Json::object());
+        best.emplace(text_token(entry.chosen), logprob_of(entry.chosen));
+        for (const ScoredToken &token : entry.best) {
+            best.emplace(text_token(token), logprob_of(token));
+        }
+    }
+    return lists;
+}
+
+Json chat_message(const ReplyText &text, bool is_start) {
+    Json message = Json::object();
+    if (is_start) {
+        message["role"] = "assistant";
+    }
+    if (is_start || !text.answer.empty()) {
+        message["content"] = text.answer;
+    }
+    if (!text.reasoning.empty()) {
+        message["reasoning_content"] = text.reasoning;
+    }
+    return message;
+}
+
+Json choice_json(const CompletionRequest &request, size_t index, const Delta &delta,
+                 bool is_start) {
+    const bool is_chat = request.dialect == Dialect::chat;
+    Json choice = {{"index", index},
+                   {"logprobs", nullptr},
+                   {"finish_reason", delta.finish_reason ? Json(delta.finish_reason) : Json()}};
+    if (is_chat) {
+        choice[request.stream ? "delta" : "message"] = chat_message(delta.text, is_start);
+    } else {
+        choice["text"] = delta.text.answer;
+    }
+    if (request.logprobs) {
+        choice["logprobs"] = (is_chat ? chat_logprobs : text_logprobs)(delta.logprobs);
+    }
+    return choice;
+}
+
+Json usage_json(const Usage &usage) {
+    return {{"prompt_tokens", usage.prompt_tokens},
+            {"completion_tokens", usage.completion_tokens},
+            {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+            {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
+}
+
+std::string new_id(Dialect dialect) {
+    std::random_device random;
+    return fmt::format("{}-{:08x}{:08x}{:08x}", dialect == Dialect::chat ? "chatcmpl" : "cmpl",
+                       random(), random(), random());
+}
+
+} // namespace
+
+std::string error_body(const ApiError &error) {
+    const char *type = error.status() == 429 ? "rate_limit_error" : "invalid_request_error";
+    return to_text({{"error",
+                     {{"message", error.what()},
+                      {"type", error.status() >= 500 ? "server_error" : type},
+                      {"param", text_or_null(error.parameter())},
+                      {"code", text_or_null(error.code())}}}});
+}
+
+std::string error_event(const ApiError &error) {
+    return event(error_body(error));
+}
+
+Reply::Reply(const CompletionRequest &request, std::string model_name)
+    : request_(request), model_name_(std::move(model_name)), id_(new_id(request.dialect)),
+      created_(std::time(nullptr)), has_begun_(request.choice_count()) {}
+
+std::string Reply::whole(const Progress &progress) const {
+    Json choices = Json::array();
+    for (const Delta &delta : progress.deltas) {
+        choices.push_back(choice_json(request_, choices.size(), delta, true));
+    }
+    return document(std::move(choices), &progress.usage);
+}
+
+std::string Reply::events(const Progress &progress) {
+    std::string text;
+    for (size_t index = 0; index < progress.deltas.size(); ++index) {
+        if (const Delta &delta = progress.deltas[index]; !delta.is_empty()) {
+            const Json choice = choice_json(request_, index, delta, !has_begun_[index]);
+            text += event(document(Json::array({choice}), nullptr));
+            has_begun_[index] = true;
+        }
+    }
+    if (progress.is_done && request_.streams_usage) {
+        text += event(document(Json::array(), &progress.usage));
+    }
+    return progress.is_done ? text + event("[DONE]") : text;
+}
+
+std::string Reply::document(Json choices, const Usage *usage) const {
+    const char *chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
+    Json json = {{"id", id_},
+                 {"object", request_.dialect == Dialect::chat ? chat_object : "text_completion"},
+                 {"created", created_},
+                 {"model", model_name_},
+                 {"choices", std::move(choices)}};
+    if (usage || request_.streams_usage) {
+        json["usage"] = usage ? usage_json(*usage) : Json();
+    }
+    return to_text(json);
+}
+
+} // namespace backplane::server

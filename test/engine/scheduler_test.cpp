@@ -1,0 +1,358 @@
+// Pages and their scheduling. Whatever is shared, saved, lost or guessed on the way, each request
+// must see the logits of its own text, computed afresh.
+#include <deque>
+#include <set>
+
+#include "tiny_engine.hpp"
+
+using namespace backplane;
+using namespace backplane::test;
+
+namespace {
+
+using Pages = std::vector<uint32_t>;
+
+struct OneGroup : Sequences {
+    OneGroup(PageGroup group, uint32_t size) : Sequences({&group, 1}, {&size, 1}, 256) {}
+
+    // Returns the pages that were copied from and to.
+    Pages append(uint32_t sequence, size_t tokens) {
+        REQUIRE(fits(sequence, tokens));
+        std::vector<PageCopy> copies;
+        grow({sequence, tokens}, copies);
+        slide_windows(sequence);
+        return copies.empty() ? Pages() : Pages{copies[0].from, copies[0].to};
+    }
+
+    bool fits(uint32_t sequence, size_t tokens) const {
+        return has_room(std::vector<Growth>{{sequence, tokens}});
+    }
+
+    Pages table(uint32_t sequence) const {
+        return {pages(sequence, 0).begin(), pages(sequence, 0).end()};
+    }
+
+    size_t free() const { return pool(0).free_count(); }
+};
+
+// A request, and all that it was told.
+struct Client {
+    explicit Client(Tokens text) : prompt(std::move(text)) {}
+
+    GenerationRequest request(size_t max_tokens) {
+        return {.prompt = prompt,
+                .max_tokens = max_tokens,
+                .sampling = {.temperature = 0, .banned = banned},
+                .candidates = SIZE_MAX,
+                .on_token =
+                    [this](int32_t token, const Prediction &prediction) {
+                        tokens.push_back(token);
+                        logits.assign(prediction.logits().begin(), prediction.logits().end());
+                        return tokens.size() < stop_after;
+                    },
+                .on_end = [this](const Outcome &ended) { outcome = ended; }};
+    }
+
+    Tokens text() const { return joined(prompt, tokens); }
+
+    static Tokens joined(Tokens first, const Tokens &second) {
+        first.insert(first.end(), second.begin(), second.end());
+        return first;
+    }
+
+    Tokens prompt;
+    Tokens banned;
+    size_t stop_after = SIZE_MAX;
+
+    Tokens tokens;
+    std::vector<float> logits; // that the last token was chosen from
+    std::optional<Outcome> outcome;
+};
+
+constexpr int32_t turn_end = 2;
+
+bool ends_turn(int32_t token) {
+    return token == turn_end;
+}
+
+struct Scheduling : Tiny {
+    using Tiny::Tiny;
+
+    Tokens words(size_t count) {
+        Tokens tokens = random_tokens(count);
+        std::ranges::replace(tokens, turn_end, turn_end + 1);
+        return tokens;
+    }
+
+    Tokens turn(size_t count) { return Client::joined(words(count - 1), {turn_end}); }
+
+    void check(const Client &client) {
+        const Tokens text = client.text();
+        check_as_alone(client.logits, std::span(text).first(text.size() - 1));
+    }
+
+    static void drain(Scheduler &scheduler) {
+        while (!scheduler.is_idle()) {
+            scheduler.step();
+        }
+    }
+};
+
+// One for each kind of page group.
+Model model_with(const std::string & /*memory*/) {
+    return tiny_model(512);
+}
+
+} // namespace
+
+TEST_CASE("pages are dealt as sequences grow, and the lowest that is free goes first") {
+    OneGroup sequences({}, 6);
+    sequences.append(0, 64);
+    sequences.append(1, 65);
+    sequences.append(0, 65);
+    CHECK(sequences.table(0) == Pages{0, 3, 4});
+    CHECK(sequences.table(1) == Pages{1, 2});
+    CHECK(sequences.fits(1, 127));
+    CHECK_FALSE(sequences.fits(1, 128));
+
+    sequences.truncate(0, 0);
+    sequences.append(1, 191);
+    CHECK(sequences.table(1) == Pages{1, 2, 0, 3});
+}
+
+TEST_CASE("a shared page is copied by the first that writes to it, and freed by the last") {
+    OneGroup sequences({}, 3);
+    sequences.append(0, 100);
+    const uint32_t copy = sequences.copy(0);
+    CHECK(sequences.free() == 1);
+    CHECK_FALSE(sequences.fits(copy, 29));
+    CHECK(sequences.append(copy, 1) == Pages{1, 2});
+    CHECK(sequences.append(0, 1).empty());
+    CHECK(sequences.table(copy) == Pages{0, 2});
+
+    sequences.truncate(0, 0);
+    CHECK(sequences.free() == 1);
+    sequences.truncate(copy, 0);
+    CHECK(sequences.free() == 3);
+}
+
+TEST_CASE("a window holds only the pages that it sees, and rewinds only within them") {
+    OneGroup sequences({.window = 100}, 3);
+    for (int step = 0; step < 1000; ++step) {
+        sequences.append(0, 1);
+        REQUIRE(sequences.can_rewind(0, step));
+    }
+    CHECK(sequences.free() == 1); // positions 896 to 999
+    CHECK(sequences.truncate(0, 995) == 995);
+    CHECK(sequences.truncate(0, 994) == 0);
+    CHECK(sequences.free() == 3);
+}
+
+TEST_CASE("a state is one page, which is copied when it is saved and cannot rewind") {
+    OneGroup sequences({.kind = BP_CACHE_STATE}, 2);
+    sequences.append(0, 128);
+    const uint32_t saved = sequences.copy(0);
+    CHECK(sequences.append(0, 200) == Pages{0, 1});
+    CHECK(sequences.table(0) == Pages{1});
+    CHECK(sequences.truncate(0, 327) == 0);
+    CHECK(sequences.truncate(saved, 128) == 128);
+}
+
+TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what is kept") {
+    Client plain(words(50));
+    const Tokens greedy = greedy_tokens(alone, plain.prompt, 30);
+    REQUIRE(std::set(greedy.begin(), greedy.end()).size() > 4);
+
+    size_t max_tokens = 30;
+    size_t count = 30;
+    StopReason reason = StopReason::length;
+    SECTION("up to a length") {}
+    SECTION("where the best token is banned") {
+        plain.banned = {greedy[5]};
+    }
+    SECTION("when asked to stop") {
+        plain.stop_after = count = 15;
+        reason = StopReason::asked;
+    }
+    SECTION("until the context is full") {
+        max_tokens = SIZE_MAX;
+        count = alone.context() - plain.prompt.size() + 1;
+        reason = StopReason::context_full;
+    }
+    Client guessed = plain;
+    Scheduler(alone).generate(plain.request(max_tokens));
+
+    Engine engine(model, gpus(), {.candidates = 2, .threads = 1});
+    Scheduler scheduler(engine);
+    GenerationRequest request = guessed.request(max_tokens);
+    size_t steps_ahead = 0;
+    request.on_token = [&, own = request.on_token](int32_t token, const Prediction &prediction) {
+        steps_ahead += scheduler.load().held_tokens > guessed.text().size();
+        return own(token, prediction);
+    };
+    CHECK(scheduler.generate(request).reason == reason);
+    CHECK(steps_ahead >= count - 1);
+    CHECK(guessed.tokens == plain.tokens);
+    CHECK(guessed.tokens.size() == count);
+    CHECK(std::ranges::find_first_of(guessed.tokens, plain.banned) == guessed.tokens.end());
+
+    Client next(guessed.text());
+    next.prompt.resize(std::min<size_t>(next.prompt.size(), engine.context()));
+    CHECK(scheduler.generate(next.request(1)).cached_tokens == next.prompt.size() - 1);
+    check(next);
+}
+
+TEST_CASE_METHOD(Scheduling, "answers go on in the steps that a long prompt takes") {
+    Engine engine(model, cpu(), {.batch = 16, .sequences = 2, .threads = 1, .shares_cache = true});
+    Scheduler scheduler(engine);
+    Client early(words(4));
+    Client late(words(150));
+    scheduler.add(early.request(100));
+    scheduler.step();
+    scheduler.add(late.request(1));
+    while (!late.outcome) {
+        scheduler.step();
+    }
+    CHECK(early.tokens.size() == 1 + 150 / 15);
+    check(early);
+    check(late);
+}
+
+TEST_CASE_METHOD(Scheduling, "a prompt that is cancelled half way is not computed again") {
+    Engine engine(model, cpu(), {.batch = 16, .threads = 1});
+    Scheduler scheduler(engine);
+    Client client(words(150));
+    const auto is_cancelled = [&] { return scheduler.load().computed_tokens >= 64; };
+    CHECK(scheduler.generate(client.request(1), is_cancelled).reason == StopReason::asked);
+    CHECK(client.tokens.empty());
+    CHECK(scheduler.generate(client.request(1)).cached_tokens == 64);
+    check(client);
+}
+
+TEST_CASE_METHOD(Scheduling, "an error in one request ends it alone") {
+    Engine engine(model, cpu(), {.sequences = 3, .threads = 1, .shares_cache = true});
+    Scheduler scheduler(engine);
+    Client good(words(9));
+    Client bad(words(9));
+    Client silent(words(9));
+    GenerationRequest throwing = bad.request(9);
+    throwing.on_token = [](int32_t, const Prediction &) -> bool { throw std::range_error("no"); };
+    scheduler.add(good.request(9));
+    scheduler.add(silent.request(0));
+    CHECK_THROWS_AS(scheduler.generate(throwing), std::range_error);
+    CHECK(good.tokens.size() == 9);
+    CHECK(silent.outcome.value().reason == StopReason::length);
+    CHECK(silent.tokens.empty());
+
+    CHECK_THROWS_WITH(scheduler.add(Client({}).request(1)), has_text("empty"));
+    CHECK_THROWS_WITH(scheduler.add(Client({30}).request(1)), has_text("no embedding"));
+    CHECK_THROWS_WITH(scheduler.add(Client(words(257)).request(1)), has_text("holds 256"));
+}
+
+TEST_CASE("a conversation computes only what is new in it") {
+    const std::string memory = GENERATE("attention");
+    CAPTURE(memory);
+    Scheduling fixture(model_with(memory));
+    Engine engine(fixture.model, fixture.cpu(),
+                  {.context = 512, .threads = 1, .shares_cache = true});
+    Scheduler scheduler(engine, ends_turn);
+    const auto computed = [&](Client &client) {
+        const uint64_t before = scheduler.load().computed_tokens;
+        const size_t cached = scheduler.generate(client.request(80)).cached_tokens;
+        fixture.check(client);
+        CHECK(scheduler.load().computed_tokens - before == client.prompt.size() - cached + 79);
+        return client.prompt.size() - cached;
+    };
+
+    const Tokens system = fixture.turn(70);
+    const Tokens turns = Client::joined(system, fixture.turn(90));
+    Client first(Client::joined(turns, {5, 6, 7}));
+    CHECK(computed(first) == 163);
+
+    SECTION("the next turn") {
+        Client second(Client::joined(first.text(), fixture.turn(20)));
+        CHECK(computed(second) == 1 + 20);
+    }
+    SECTION("the next turn, where the template writes the answer otherwise") {
+        Client second(Client::joined(turns, Client::joined({8}, fixture.turn(40))));
+        CHECK(computed(second) == 41);
+    }
+    SECTION("the same prompt again") {
+        Client again(first.prompt);
+        CHECK(computed(again) == 1);
+        CHECK(again.tokens == first.tokens);
+    }
+    SECTION("another conversation with the same system turn") {
+        Client other(Client::joined(system, Client::joined({turn_end}, fixture.turn(30))));
+        CHECK(computed(other) == 31);
+    }
+}
+
+TEST_CASE("requests that arrive together compute their common beginning once") {
+    const std::string memory = GENERATE("attention");
+    CAPTURE(memory);
+    Scheduling fixture(model_with(memory));
+    Engine engine(fixture.model, fixture.cpu(),
+                  {.context = 512, .sequences = 4, .threads = 1, .shares_cache = true});
+    Scheduler scheduler(engine, ends_turn);
+    const Tokens common = fixture.words(200);
+    std::deque<Client> clients;
+    for (const int32_t own : {4, 5, 6, 7}) {
+        scheduler.add(clients.emplace_back(Client::joined(common, Tokens(10, own))).request(5));
+    }
+    Scheduling::drain(scheduler);
+    CHECK(scheduler.load().computed_tokens == 200 + 4 * (10 + 4));
+    for (const Client &client : clients) {
+        fixture.check(client);
+    }
+}
+
+TEST_CASE("when pages run out, requests wait or are computed again, and none fails") {
+    const std::string memory = GENERATE("attention");
+    const bool runs_ahead = GENERATE(false, true);
+    CAPTURE(memory, runs_ahead);
+    Scheduling fixture(model_with(memory));
+    std::mt19937 &random = fixture.random;
+    Engine engine(fixture.model, runs_ahead ? fixture.gpus() : fixture.cpu(),
+                  {.context = 384,
+                   .batch = 48,
+                   .sequences = 6,
+                   .threads = 1,
+                   .shares_cache = true,
+                   .cache_tokens = 448});
+    std::deque<Client> clients;
+    {
+        Scheduler scheduler(engine, ends_turn);
+        std::set<Scheduler::Ticket> cancelled;
+        while (clients.size() < 24) {
+            Tokens start = clients.empty() ? Tokens() : clients[random() % clients.size()].text();
+            start.resize(std::min<size_t>(start.size(), random() % 140));
+            Client &client =
+                clients.emplace_back(Client::joined(start, fixture.turn(1 + random() % 40)));
+            client.banned = fixture.random_tokens(random() % 2);
+            scheduler.add(client.request(100 + random() % 100));
+            for (size_t steps = random() % 30; steps > 0; --steps) {
+                scheduler.step();
+            }
+            if (random() % 4 == 0) {
+                scheduler.cancel(*cancelled.insert(random() % clients.size()).first);
+            }
+        }
+        Scheduling::drain(scheduler);
+        CHECK(scheduler.load().preemptions > 0);
+
+        for (size_t ticket = 0; ticket < clients.size(); ++ticket) {
+            CAPTURE(ticket);
+            const Client &client = clients[ticket];
+            CHECK_FALSE(client.outcome.value().error);
+            CHECK((client.tokens.size() >= 100 || cancelled.contains(ticket)));
+            if (!client.tokens.empty()) {
+                fixture.check(client);
+            }
+        }
+    }
+    for (size_t group = 0; group < engine.sequences().group_count(); ++group) {
+        const PagePool &pool = engine.sequences().pool(group);
+        CHECK(pool.free_count() == pool.size());
+    }
+}

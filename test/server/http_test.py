@@ -1,0 +1,269 @@
+"""The server as any HTTP client sees it: bad requests, limits, access, failures and stopping."""
+
+import gzip
+import json
+import socket
+import subprocess
+import unittest
+from pathlib import Path
+
+import scripted_model
+from harness import BUILD, ENVIRONMENT, SCRATCH, Server, events, serve_command, wait_until
+from scripted_model import token_id
+
+TEXT = "/v1/completions"
+CHAT = "/v1/chat/completions"
+HELLO = {"messages": [{"role": "user", "content": "hi"}], "temperature": 0}
+ENDLESS = {"prompt": "1", "max_tokens": -1, "temperature": 0, "stream": True}
+LIMIT = 16 << 20
+
+
+class Case(unittest.TestCase):
+    def assert_error(self, answer: tuple[int, dict], status: int, *parts: str) -> None:
+        self.assertEqual(answer[0], status, answer[1])
+        self.assertEqual(set(answer[1]["error"]), {"message", "type", "param", "code"})
+        for part in parts:
+            self.assertIn(part, answer[1]["error"]["message"])
+
+
+class OneServer(Case):
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.server = cls.enterClassContext(Server("-c", "256"))
+
+    def tearDown(self) -> None:
+        answer = self.server.call(CHAT, HELLO)[1]
+        self.assertEqual(answer["choices"][0]["message"]["content"], "Hello, world!")
+
+    def send(self, request: bytes) -> tuple[int, dict]:
+        with socket.create_connection((self.server.host, self.server.port)) as connection:
+            connection.sendall(request)
+            with connection.makefile("rb") as answer:
+                head, body = answer.read().split(b"\r\n\r\n", 1)
+        return int(head.split()[1]), json.loads(body)
+
+    def test_malformed_json(self) -> None:
+        for body in (b"", b"{", b'{"prompt": "a"} x', b'{"prompt": "\xff"}', b'{"n": 1e999}'):
+            with self.subTest(body):
+                self.assert_error(self.server.call(TEXT, body), 400, "not valid JSON")
+
+    def test_a_body_with_a_byte_order_mark_or_curls_default_type(self) -> None:
+        body = b"\xef\xbb\xbf" + json.dumps(HELLO).encode() + b" " * 10000 + b"\r\n"
+        form = "application/x-www-form-urlencoded"
+        self.assertEqual(self.server.call(CHAT, body, Content_Type=form)[0], 200)
+
+    def test_wrong_types_and_values(self) -> None:
+        self.assert_error(self.server.call(TEXT, []), 400, "the body must be an object")
+        self.assert_error(self.server.call(TEXT, {}), 400, "'prompt' is missing")
+        wrong = {
+            "prompt": [5, {}, [], [1, "a"], [1, 9999], [-1], [[]], [[[1]]], [1.5]],
+            "max_tokens": ["9", 1.5, -2, 1 << 63],
+            "temperature": ["hot", -1, True],
+            "top_p": [1.5],
+            "n": [0, 129],
+            "seed": [0.5, 1 << 64],
+            "stop": [7, [7], ["a"] * 65, "a" * 1025],
+            "stream": ["yes"],
+            "logprobs": [True, 21],
+            "logit_bias": [[], {"x": 1}, {"9999": 1}, {"5": 101}],
+            "presence_penalty": [3],
+            "model": [4],
+        }
+        for name, values in wrong.items():
+            for value in values:
+                with self.subTest(name=name, value=value):
+                    answer = self.server.call(TEXT, {"prompt": "a", name: value})
+                    self.assert_error(answer, 400, f"'{name}")
+                    self.assertTrue(answer[1]["error"]["param"].startswith(name))
+
+    def test_wrong_messages(self) -> None:
+        image = {"type": "image_url", "image_url": {"url": "data:,"}}
+        for messages, cause in (
+            ("hi", "'messages' must be an array"),
+            ([], "'messages' is empty"),
+            ([7], "'messages[0]' must be an object, not 7"),
+            ([{"role": "user"}], "'messages[0].content' is missing"),
+            ([{"role": "tool", "content": ""}], "'messages[0].role' is 'tool'"),
+            ([{"role": "user", "content": [image]}], "'messages[0].content[0].type'"),
+            ([{"role": "assistant", "tool_calls": [{}]}], "'messages[0].tool_calls'"),
+            ([{"role": "user", "content": "forbidden"}], "not in this house"),
+        ):
+            with self.subTest(messages):
+                self.assert_error(self.server.call(CHAT, {"messages": messages}), 400, cause)
+
+    def test_deep_nesting_and_too_many_values(self) -> None:
+        self.assert_error(self.server.call(TEXT, b"[" * 1_000_000), 400, "nested more than 32")
+        self.assert_error(self.server.call(TEXT, b"[" + b"{}," * 2_000_000), 400, "values")
+        self.assertEqual(self.server.call(TEXT, {"prompt": '\\"' + "[" * 99})[0], 200)
+
+    def test_an_oversized_body(self) -> None:
+        body = b" " * (LIMIT + 1)
+        self.assert_error(self.server.call(TEXT, body), 413, "16 MiB")
+        self.assert_error(self.server.call(TEXT, iter([body])), 413, "16 MiB")
+        packed = gzip.compress(body, 1)
+        self.assert_error(self.server.call(TEXT, packed, Content_Encoding="gzip"), 413, "16 MiB")
+
+        start = b"POST /v1/completions HTTP/1.1\r\nContent-Length: "
+        self.assert_error(self.send(start + b"99999999999\r\n\r\n"), 413, "16 MiB")
+        self.assert_error(self.send(start + b"20000000\r\nExpect: 100-continue\r\n\r\n"), 413)
+
+    def test_an_overlong_prompt(self) -> None:
+        for path, body, cause in (
+            (TEXT, {"prompt": "a" * 256}, "257 tokens"),
+            (TEXT, {"prompt": [5] * 300, "stream": True}, "300 tokens"),
+            (TEXT, {"prompt": "a" * 100_000}, "100000 bytes"),
+            (CHAT, {"messages": [{"role": "user", "content": "a" * 300}]}, "304 tokens"),
+        ):
+            answer = self.server.call(path, body)
+            self.assert_error(answer, 400, cause, "256 tokens")
+            self.assertEqual(answer[1]["error"]["code"], "context_length_exceeded")
+
+    def test_an_answer_ends_with_the_context(self) -> None:
+        answer = self.server.call(TEXT, {"prompt": "1" * 250, "max_tokens": 99})[1]
+        self.assertEqual(answer["choices"][0]["finish_reason"], "length")
+        self.assertEqual(answer["usage"]["total_tokens"], 257)
+
+    def test_wrong_http(self) -> None:
+        self.assert_error(self.server.call("/chat/completions", HELLO), 404, "/v1")
+        self.assert_error(self.server.call(CHAT), 405, "takes POST")
+        self.assert_error(self.send(b"hello there\r\n\r\n"), 400, "malformed")
+        form = "multipart/form-data; boundary=x"
+        self.assert_error(self.server.call(TEXT, b"--x--\r\n", Content_Type=form), 400, "JSON")
+
+    def test_bytes_that_are_not_text_give_valid_json(self) -> None:
+        body = {"prompt": "%", "temperature": 0, "logprobs": 1}
+        expected = scripted_model.BROKEN_BYTES.decode(errors="replace")
+        choice = self.server.call(TEXT, body)[1]["choices"][0]
+        self.assertEqual(choice["text"], expected)
+        self.assertEqual(choice["logprobs"]["tokens"][:3], ["bytes:\\xff", "bytes:\\xe2", '"'])
+        with self.server.open(TEXT, body | {"stream": True}) as response:
+            self.assertEqual("".join(e["choices"][0]["text"] for e in events(response)), expected)
+
+    def test_tokenize_and_detokenize(self) -> None:
+        def tokens(**body: object) -> list:
+            return self.server.call("/tokenize", body)[1]["tokens"]
+
+        ids = [token_id("<|user|>"), *(token_id(bytes([byte])) for byte in "é".encode())]
+        self.assertEqual(tokens(content="<|user|>é"), ids)
+        self.assertEqual(tokens(content="", add_special=True), [token_id("<s>")])
+        self.assertEqual(len(tokens(content="<|user|>", parse_special=False)), 8)
+        self.assertEqual(tokens(content="a", with_pieces=True), [{"id": 116, "piece": "a"}])
+        answer = self.server.call("/detokenize", {"tokens": ids})
+        self.assertEqual(answer, (200, {"content": "<|user|>é"}))
+        self.assert_error(self.server.call("/detokenize", {"tokens": [9999]}), 400, "tokens[0]")
+
+    def test_health_devices_and_metrics(self) -> None:
+        self.assertEqual(self.server.call("/health"), (200, {"status": "ok"}))
+        devices = self.server.call("/devices")[1]
+        self.assertEqual(devices["in_use"], ["cpu0"])
+        self.assertEqual(devices["devices"][0]["plugin"], "cpu-baseline")
+
+        names = ("prompt_tokens_total", "generated_tokens_total", "first_token_seconds_count")
+        before = [self.server.metric(name) for name in names]
+        self.server.call(TEXT, {"prompt": "001", "max_tokens": 7})
+        after = [self.server.metric(name) for name in names]
+        self.assertEqual([b - a for a, b in zip(before, after, strict=True)], [4, 7, 1])
+        self.assertGreater(self.server.metric('responses_total{code="200"}'), 3)
+
+    def test_it_is_closed_to_other_machines_and_to_web_pages(self) -> None:
+        self.assertEqual(self.server.host, "127.0.0.1")
+        with self.server.open(CHAT, HELLO, Origin="https://page.example") as response:
+            self.assertEqual(response.status, 403)
+            self.assertIsNone(response.getheader("Access-Control-Allow-Origin"))
+
+    def test_a_second_server_cannot_take_the_port(self) -> None:
+        self.assertIn("already in use", failure("--port", str(self.server.port)))
+
+
+def failure(*flags: str | Path) -> str:
+    result = subprocess.run(
+        serve_command(*flags), env=ENVIRONMENT, capture_output=True, text=True, timeout=60
+    )
+    return result.stderr if result.returncode in (1, 2) else f"status {result.returncode}"
+
+
+class OwnServer(Case):
+    def test_keys(self) -> None:
+        def status(server: Server, key: str) -> int:
+            return server.call(CHAT, HELLO, Authorization=f"Bearer {key}")[0]
+
+        file = SCRATCH / "keys"
+        file.write_bytes(b"\xef\xbb\xbfsecond\r\n\r\nthird")
+        with Server("-c", "64", "--api-key", "first", "--api-key-file", file) as server:
+            for key in ("first", "second", "third"):
+                self.assertEqual(status(server, key), 200)
+            for key in ("", "firs", "firstfirst", "First"):
+                self.assertEqual(status(server, key), 401)
+            for path in ("/v1/models", "/devices", "/metrics", "/nowhere"):
+                self.assert_error(server.call(path), 401, "Bearer")
+            self.assertEqual(server.call("/health")[0], 200)
+        with Server("-c", "64", environment={"BACKPLANE_API_KEY": "fourth"}) as server:
+            self.assertEqual((status(server, "fourth"), status(server, "first")), (200, 401))
+
+        file.write_text("\n")
+        self.assertIn("holds no API key", failure("--api-key-file", file))
+        self.assertIn("No such file", failure("--api-key-file", SCRATCH / "absent"))
+        self.assertIn("cannot be empty", failure("--api-key", ""))
+
+    def test_an_allowed_origin(self) -> None:
+        page = "https://page.example"
+        with Server("-c", "64", "--allow-origin", page + "/", "--api-key", "k") as server:
+            asked = {"Origin": page, "Access_Control_Request_Headers": "authorization"}
+            with server.open(CHAT, method="OPTIONS", **asked) as response:
+                self.assertEqual(response.status, 204)
+                self.assertEqual(response.headers["Access-Control-Allow-Headers"], "authorization")
+            with server.open(CHAT, HELLO, Origin=page, Authorization="Bearer k") as response:
+                self.assertEqual(response.status, 200)
+                self.assertEqual(response.headers["Access-Control-Allow-Origin"], page)
+            self.assert_error(server.call("/health", Origin=page + ".org"), 403, "--allow-origin")
+
+    def test_a_model_without_a_template(self) -> None:
+        model = SCRATCH / "bare.gguf"
+        scripted_model.write(model, template=None)
+        with Server("-c", "64", "-n", "2", "--temp", "0", "-a", "mine", model=model) as server:
+            self.assert_error(server.call(CHAT, HELLO), 400, "template", "/v1/completions")
+            answer = server.call(TEXT, {"prompt": "1"})[1]
+            self.assertEqual((answer["model"], answer["choices"][0]["text"]), ("mine", " one two"))
+
+        template = SCRATCH / "own.jinja"
+        template.write_text("{{ messages[0].content }}#\n")
+        with Server("-c", "64", "--chat-template-file", template, model=model) as server:
+            message = server.call(CHAT, HELLO)[1]["choices"][0]["message"]
+            self.assertEqual(message["content"], scripted_model.WIDE_TEXT)
+
+    def test_a_full_queue_and_clients_that_leave(self) -> None:
+        with Server("--max-queue", "2", "--cache-tokens", "1048576") as server:
+            self.assert_error(server.call(TEXT, {"prompt": "1", "n": 3}), 400, "queue of 2")
+            with server.open(TEXT, ENDLESS | {"n": 2}) as stream:
+                next(events(stream))
+                self.assert_error(server.call(CHAT, HELLO), 429, "queue of 2 is full")
+                wait_until(lambda: server.metric("held_tokens") > 0)
+            wait_until(lambda: server.metric("held_tokens") == 0)
+            self.assertEqual(server.metric("requests_running"), 0)
+            self.assertEqual(server.call(CHAT, HELLO)[0], 200)
+
+    def test_sigterm_ends_a_stream_with_an_error(self) -> None:
+        with Server("--max-queue", "1") as server, server.open(TEXT, ENDLESS) as stream:
+            documents = events(stream)
+            next(documents)
+            server.process.terminate()
+            self.assertEqual(list(documents)[-1]["error"]["code"], "stopping")
+            server.process.communicate(timeout=60)
+
+    def test_a_device_that_fails(self) -> None:
+        fault = SCRATCH / "fault"
+        gpu = ["--plugin", BUILD / "test/lib/mock-gpu.so", "--device", "mock0", "--max-queue", "1"]
+        with Server(*gpu, "--set", f"mock-gpu.fault_file={fault}") as server:
+            with server.open(TEXT, ENDLESS) as stream:
+                documents = events(stream)
+                next(documents)
+                fault.touch()
+                self.assertIn("the card fell out", list(documents)[-1]["error"]["message"])
+            fault.unlink()
+            self.assert_error(server.call("/health"), 503, "mock0", "the card fell out")
+            self.assert_error(server.call(CHAT, HELLO), 503, "the card fell out")
+            self.assertEqual(server.metric("healthy"), 0)
+
+
+if __name__ == "__main__":
+    unittest.main()

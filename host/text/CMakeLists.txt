@@ -3,8 +3,23 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 backplane_add_library(text
     byte_level_bpe.cpp
+    chat_template.cpp
+    jinja/arguments.cpp
+    jinja/budget.cpp
+    jinja/expression_parser.cpp
+    jinja/filters.cpp
+    jinja/functions.cpp
+    jinja/lexer.cpp
+    jinja/methods.cpp
+    jinja/operators.cpp
+    jinja/parser.cpp
+    jinja/printing.cpp
+    jinja/template.cpp
+    jinja/text.cpp
+    jinja/value.cpp
     pair_merger.cpp
     pattern.cpp
+    reasoning_splitter.cpp
     sentencepiece.cpp
     special_tokens.cpp
     string_index.cpp

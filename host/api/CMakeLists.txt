@@ -1,0 +1,33 @@
+# The number rises only if a program built against an earlier release would break.
+set(soversion 1)
+
+add_library(backplane SHARED boundary.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
+add_library(Backplane::backplane ALIAS backplane)
+target_include_directories(backplane PUBLIC
+    "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
+target_link_libraries(backplane
+    PUBLIC Backplane::plugin_api
+    PRIVATE backplane_engine backplane_text)
+target_link_options(backplane PRIVATE
+    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+    # A driver's threads, or those of a plugin that hangs, may outlive a dlclose.
+    "LINKER:-z,nodelete")
+set_target_properties(backplane PROPERTIES
+    SOVERSION ${soversion}
+    VERSION ${soversion}.${PROJECT_VERSION_MINOR}.${PROJECT_VERSION_PATCH}
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+    LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_source_files_properties(runtime.cpp PROPERTIES
+    COMPILE_DEFINITIONS "BACKPLANE_VERSION=\"${PROJECT_VERSION}\"")
+
+add_executable(example-generate examples/generate.c)
+target_link_libraries(example-generate PRIVATE Backplane::backplane)
+set_target_properties(example-generate PROPERTIES
+    OUTPUT_NAME generate
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+
+install(TARGETS backplane EXPORT BackplaneTargets
+    LIBRARY COMPONENT runtime NAMELINK_COMPONENT development)
+install(DIRECTORY include/backplane TYPE INCLUDE COMPONENT development)
+install(FILES examples/generate.c examples/ask.py
+    DESTINATION "${CMAKE_INSTALL_DATADIR}/backplane/examples" COMPONENT development)

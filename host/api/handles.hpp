@@ -1,0 +1,38 @@
+// What the opaque types of the C API hold.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+
+#include "backplane/backplane.h"
+#include "chat_template.hpp"
+#include "registry.hpp"
+#include "scheduler.hpp"
+
+struct bp_runtime {
+    explicit bp_runtime(const bp_runtime_options &options);
+
+    backplane::Settings settings;
+    std::shared_ptr<const backplane::Registry> registry;
+    std::deque<std::string> texts; // that the lists point to
+    std::vector<bp_device_info> devices;
+    std::vector<bp_plugin_info> plugins;
+};
+
+struct bp_model {
+    bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options);
+
+    std::shared_ptr<const backplane::Registry> registry;
+    backplane::Model model;
+    backplane::Tokenizer tokenizer;
+    std::optional<backplane::ChatTemplate> chat_template;
+    std::string why_no_template;
+    backplane::Engine engine;
+    backplane::Scheduler scheduler;
+    std::string placement;
+    bp_model_info info;
+
+    std::atomic<bool> is_generating = false;
+    std::atomic<uint32_t> cancellations = 0;
+};

@@ -1,0 +1,94 @@
+// Texts and conversations to tokens, and back.
+#include "backplane/helpers.h"
+#include "boundary.hpp"
+#include "handles.hpp"
+
+using namespace backplane;
+using namespace backplane::api;
+
+namespace {
+
+struct OwnedTokens : bp_tokens {
+    OwnedTokens(std::vector<int32_t> tokens, std::string spelled)
+        : own_ids(std::move(tokens)), own_text(std::move(spelled)) {
+        static_cast<bp_tokens &>(*this) = {sizeof(bp_tokens), own_ids.data(), own_ids.size(),
+                                           own_text.c_str(), own_text.size()};
+    }
+
+    std::vector<int32_t> own_ids;
+    std::string own_text;
+};
+
+std::vector<ChatMessage> read_messages(const bp_array &array) {
+    require(array.data || array.count == 0, "the array of messages");
+    std::vector<ChatMessage> messages;
+    for (uint32_t index = 0; index < array.count; ++index) {
+        const auto *message = static_cast<const bp_message *>(bp_element(&array, index));
+        check_size(message, array.stride, sizeof(bp_message), "bp_message");
+        messages.push_back({&required(message->role, "the role of a message"),
+                            or_empty(message->content), or_empty(message->reasoning)});
+    }
+    return messages;
+}
+
+ChatOptions read_options(const bp_chat &chat) {
+    constexpr uint32_t reasoning_flags = BP_CHAT_REASONING_ON | BP_CHAT_REASONING_OFF;
+    check_flags(chat.flags, BP_CHAT_NO_GENERATION_PROMPT | reasoning_flags);
+    ChatOptions options{.add_generation_prompt = (chat.flags & BP_CHAT_NO_GENERATION_PROMPT) == 0};
+    if ((chat.flags & reasoning_flags) != 0) {
+        options.variables["enable_thinking"] = (chat.flags & BP_CHAT_REASONING_OFF) == 0;
+    }
+    if (chat.reasoning_effort) {
+        options.variables["reasoning_effort"] = std::string(chat.reasoning_effort);
+    }
+    return options;
+}
+
+} // namespace
+
+void bp_tokens_free(bp_tokens *tokens) {
+    delete static_cast<OwnedTokens *>(tokens);
+}
+
+bp_status bp_tokenize(const bp_model *model, const char *text, size_t text_size, uint32_t flags,
+                      bp_tokens **tokens, bp_error *error) {
+    return guarded(error, [&] {
+        bp_tokens *&result = cleared(tokens);
+        require(text || text_size == 0, "the text");
+        check_flags(flags, BP_TOKENIZE_NO_BOS | BP_TOKENIZE_SPECIAL);
+        const std::string_view bytes(text, text_size);
+        std::vector<int32_t> ids =
+            required(model, "the model")
+                .tokenizer.encode(bytes, {.add_bos = (flags & BP_TOKENIZE_NO_BOS) == 0,
+                                          .parse_special = (flags & BP_TOKENIZE_SPECIAL) != 0});
+        result = new OwnedTokens(std::move(ids), std::string(bytes));
+    });
+}
+
+bp_status bp_detokenize(const bp_model *model, const int32_t *ids, size_t count, bp_tokens **tokens,
+                        bp_error *error) {
+    return guarded(error, [&] {
+        bp_tokens *&result = cleared(tokens);
+        require(ids || count == 0, "the array of ids");
+        const Tokenizer &tokenizer = required(model, "the model").tokenizer;
+        std::string text;
+        for (const int32_t id : std::span(ids, count)) {
+            text += tokenizer.piece(id);
+        }
+        result = new OwnedTokens({ids, ids + count}, std::move(text));
+    });
+}
+
+bp_status bp_apply_chat_template(const bp_model *model, const bp_chat *chat, bp_tokens **tokens,
+                                 bp_error *error) {
+    return guarded(error, [&] {
+        bp_tokens *&result = cleared(tokens);
+        const bp_chat given = read_struct(&required(chat, "the chat"), "bp_chat");
+        if (!required(model, "the model").chat_template) {
+            throw std::runtime_error(model->why_no_template);
+        }
+        ChatPrompt prompt =
+            model->chat_template->apply(read_messages(given.messages), read_options(given));
+        result = new OwnedTokens(std::move(prompt.tokens), std::move(prompt.text));
+    });
+}

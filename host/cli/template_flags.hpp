@@ -1,0 +1,25 @@
+// Which chat template to use, and what to ask of it.
+#pragma once
+
+#include <filesystem>
+
+#include "chat_template.hpp"
+#include "command_line.hpp"
+
+namespace backplane {
+
+class TemplateFlags {
+public:
+    explicit TemplateFlags(CommandLine &line);
+    TemplateFlags(const TemplateFlags &) = delete;
+    TemplateFlags &operator=(const TemplateFlags &) = delete;
+
+    ChatTemplate load(const Metadata &metadata, const Tokenizer &tokenizer) const;
+
+    ChatOptions options;
+
+private:
+    std::filesystem::path file_;
+};
+
+} // namespace backplane

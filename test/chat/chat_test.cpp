@@ -1,0 +1,220 @@
+#include <sstream>
+
+#include "chat_model.hpp"
+#include "host_runs.hpp"
+#include "pseudo_terminal.hpp"
+#include "tokenizer.hpp"
+
+namespace backplane::test {
+namespace {
+
+using Json = nlohmann::json;
+
+struct TinyChat {
+    TinyChat() { write_gguf(model, directory / "chat.gguf"); }
+
+    Words command(const Words &more) const {
+        return joined({"chat", "-m", directory / "chat.gguf", "--temp", "0", "-t", "1", "--device",
+                       "none"},
+                      more);
+    }
+
+    RunResult pipe(const std::string &input, const Words &more) const {
+        return run_host(command(more), {.launcher = {"sh", "-c", R"(printf %s "$0" | "$@")", input}});
+    }
+
+    std::vector<Json> turns(const std::string &input, const Words &more) const {
+        const RunResult result = pipe(input, joined(more, {"--json"}));
+        INFO(result.err);
+        REQUIRE(result.status == 0);
+        std::vector<Json> documents;
+        for (std::istringstream stream(result.out); !(stream >> std::ws).eof();) {
+            stream >> documents.emplace_back();
+        }
+        return documents;
+    }
+
+    Words on_terminal(const Words &more) const {
+        return joined({"env", "-i", "TERM=xterm", "HOME=" + directory.path().string(),
+                       build_path("bin/host")},
+                      command(more));
+    }
+
+    std::string template_file(std::string_view source) const {
+        write_file(directory / "template.jinja", source);
+        return directory / "template.jinja";
+    }
+
+    std::string prompt_of(const Json &turn) const {
+        std::string text;
+        for (const int32_t token : turn.at("prompt_tokens")) {
+            text += tokenizer.piece(token);
+        }
+        return text;
+    }
+
+    TemporaryDirectory directory;
+    Model model = chat_model(65536);
+    Tokenizer tokenizer{model.metadata};
+};
+
+std::string text_of(const Json &turn) {
+    return turn.at("text");
+}
+
+TEST_CASE_METHOD(TinyChat, "one question gets the answer that run gives to its prompt") {
+    const Words options = {"-n", "12", "-sys", "bb", "-p", "abc"};
+    const Json chat = output_of(run_host(command(joined(options, {"--json", "--logprobs", "2"}))));
+    Words run_command = command({"-n", "12", "-p", "s bb u abc a ", "--json", "--logprobs", "2"});
+    run_command[0] = "run";
+    const Json run = output_of(run_host(run_command));
+    for (const char *field : {"prompt_tokens", "tokens", "text", "stop", "devices", "logprobs"}) {
+        CHECK(chat.at(field) == run.at(field));
+    }
+    CHECK(run_host(command(options)).out == text_of(run) + "\n");
+}
+
+TEST_CASE_METHOD(TinyChat, "earlier turns are not computed again") {
+    const std::vector<Json> all = turns("abc\nbca\ncab\n", {"-n", "40", "-c", "512"});
+    REQUIRE(all.size() == 3);
+    CHECK(prompt_of(all[2]) ==
+          "u abc a " + text_of(all[0]) + " u bca a " + text_of(all[1]) + " u cab a ");
+    // The model did not write the tokens that its text is cut into.
+    CHECK(Json(tokenizer.encode(text_of(all[0]))) != all[0].at("tokens"));
+    for (size_t turn = 1; turn < all.size(); ++turn) {
+        // The last token of an answer was never fed back.
+        CHECK(all[turn].at("cached_tokens") == all[turn - 1].at("prompt_tokens").size() + 39);
+    }
+}
+
+TEST_CASE_METHOD(TinyChat, "a template that rewrites an earlier answer is followed") {
+    const std::string source = template_file(
+        "{% for m in messages %}{{ m.role[0] }} {{ m.content[:5] }} {% endfor %}a ");
+    const std::vector<Json> all = turns("abc\nb\n", {"-n", "9", "--chat-template-file", source});
+    CHECK(prompt_of(all.at(1)) == "u abc a " + text_of(all[0]).substr(0, 5) + " u b a ");
+}
+
+TEST_CASE_METHOD(TinyChat, "the oldest turns drop out of a full context, even within an answer") {
+    const std::vector<Json> all =
+        turns("a\nb\nc\ns\nu\naa\nbb\ncc\nss\nuu\n", {"-n", "20", "-c", "128", "-sys", "cc"});
+    REQUIRE(all.size() == 10);
+    size_t kept = 0;
+    for (const Json &turn : all) {
+        CHECK(turn.at("tokens").size() == 20);
+        CHECK(prompt_of(turn).starts_with("s cc u "));
+        kept += 1 - turn.at("dropped_turns").get<size_t>();
+    }
+    CHECK(kept <= 4);
+    CHECK(prompt_of(all[9]).ends_with(" u ss a " + text_of(all[8]) + " u uu a "));
+
+    // 3 turns of 40 and more leave the third answer no room.
+    const std::vector<Json> tight = turns("a\nb\nc\n", {"-n", "40", "-c", "128"});
+    CHECK(tight.at(2).at("cached_tokens") > 80);
+    CHECK(tight[2].at("dropped_turns") == 2);
+    CHECK(tight[2].at("tokens").size() == 40);
+
+    CHECK(turns("a\nb\n", {"-c", "64"}).at(1).at("stop") == "context");
+    const RunResult overlong = pipe(std::string(200, 'a'), {"-c", "64"});
+    CHECK(overlong.status == 1);
+    CHECK_THAT(overlong.err, has_text("the context holds 64"));
+}
+
+TEST_CASE_METHOD(TinyChat, "input may have been saved on Windows") {
+    write_file(directory / "system.txt", "\uFEFFcc\r\n");
+    write_file(directory / "question.txt", "\uFEFFab\r\n");
+    const Words options = {"-n", "0", "-sysf", directory / "system.txt"};
+    CHECK(prompt_of(turns("", joined(options, {"-f", directory / "question.txt"})).at(0)) ==
+          "s cc u ab a ");
+
+    const std::string source = template_file("{{ messages[-1].content.split('\\n') | join('s') }}");
+    const std::vector<Json> all =
+        turns("\uFEFFab\r\n\r\n \r\nb\\\r\nc\r\nu", {"-n", "1", "--chat-template-file", source});
+    REQUIRE(all.size() == 3);
+    CHECK(prompt_of(all[0]) + "," + prompt_of(all[1]) + "," + prompt_of(all[2]) == "ab,bsc,u");
+    CHECK(pipe("", {}).status == 0);
+}
+
+TEST_CASE_METHOD(TinyChat, "reasoning stays out of the answer") {
+    const Words options = {"-n", "8", "--chat-template-file",
+                           template_file("{{ reasoning_effort }}{{ '<think>' if enable_thinking }}"),
+                           "--reasoning-effort", "abc"};
+    const Json thinking = turns("a", joined(options, {"--reasoning", "on"})).at(0);
+    const std::string reasoning = thinking.at("reasoning_content");
+    CHECK(text_of(thinking) == "");
+    CHECK(reasoning.size() >= 8);
+    const RunResult shown = pipe("a", joined(options, {"--reasoning", "on"}));
+    CHECK(shown.out == "\n");
+    CHECK_THAT(shown.err, has_text(reasoning));
+
+    const Json plain = turns("a", joined(options, {"--reasoning", "off"})).at(0);
+    CHECK(prompt_of(plain) == "abc");
+    CHECK(plain.at("reasoning_content") == "");
+}
+
+TEST_CASE_METHOD(TinyChat, "H41: a model without a usable template does not chat") {
+    const RunResult broken = pipe("a", {"--chat-template-file", template_file("\n{% call a %}")});
+    CHECK(broken.status == 1);
+    CHECK_THAT(broken.err, has_text("line 2: the tag 'call'"));
+
+    write_gguf(tiny_model(), directory / "chat.gguf");
+    const RunResult missing = pipe("a", {});
+    CHECK(missing.status == 1);
+    CHECK_THAT(missing.err, has_text("has no chat template"));
+}
+
+TEST_CASE_METHOD(TinyChat, "a terminal has editing and history") {
+    // Its errors show what it was given, and an error does not end the chat.
+    const std::string source = template_file(
+        "{% if messages[-1].content != 'a' %}"
+        "{{ raise_exception('got ' ~ messages | length ~ messages[-1].content) }}{% endif %}a");
+    PseudoTerminal terminal(on_terminal({"-n", "2", "-c", "64", "--chat-template-file", source}));
+    const auto enter = [&](const std::string &keys) {
+        terminal.read_until("> ");
+        terminal.type(keys + "\r");
+    };
+    const auto received = [&](const std::string &keys) {
+        enter(keys);
+        terminal.read_until("got ");
+        return terminal.read_until("\r\n");
+    };
+    CHECK(received("é中x\x7f\x1b[Db") == "1éb中"); // backspace and left
+    CHECK(received("\x1b[A!") == "1éb中!");        // up
+    enter("a");
+    CHECK(received("b") == "3b");
+    enter("/clear");
+
+    terminal.read_until("> ");
+    terminal.type("abandoned");
+    terminal.pause();
+    terminal.type("\x03");
+    CHECK(received("c") == "1c");
+
+    terminal.read_until("> ");
+    terminal.type("\x04");
+    CHECK(terminal.exit_status() == 0);
+}
+
+TEST_CASE_METHOD(TinyChat, "Ctrl-C stops the answer and not the program") {
+    PseudoTerminal terminal(on_terminal({"-c", "65536"}));
+    for (int turn = 0; turn < 2; ++turn) {
+        terminal.read_until("> ");
+        terminal.type("abc\r");
+        terminal.read_until("\n");
+        terminal.read_until("s");
+        terminal.type("\x03");
+    }
+    CHECK_THAT(terminal.read_until("> "), !has_text("context"));
+    terminal.type("/exit\r");
+    CHECK(terminal.exit_status() == 0);
+}
+
+TEST_CASE("only the chat loads libedit") {
+    const auto needs = [](const char *program) {
+        return run_program({"readelf", "--dynamic", build_path(program)}).out;
+    };
+    CHECK_THAT(needs("libexec/backplane/chat"), has_text("libedit"));
+    CHECK_THAT(needs("bin/host"), !has_text("libedit"));
+}
+
+} // namespace
+} // namespace backplane::test

@@ -86,7 +86,8 @@ OutputFile::OutputFile(std::filesystem::path path) : path_(std::move(path)) {
         descriptor_ = ::open(folder.c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
     }
     if (descriptor_ < 0) { // as on NFS and FAT
-        descriptor_ = ::open(temporary_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        descriptor_ =
+            ::open(temporary_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
         has_temporary_name_ = true;
     }
     if (descriptor_ < 0) {

@@ -13,9 +13,10 @@ namespace {
 
 using namespace std::string_view_literals;
 
-constexpr auto pickle_advice =
-    "this is a PyTorch checkpoint (a pickle) or a zip archive; download the model as safetensors or GGUF";
-constexpr auto lora_advice = "this is a LoRA adapter, not a model; merge it into the model that it was trained on, and name the result";
+constexpr auto pickle_advice = "this is a PyTorch checkpoint (a pickle) or a zip archive; download "
+                               "the model as safetensors or GGUF";
+constexpr auto lora_advice = "this is a LoRA adapter, not a model; merge it into the model that it "
+                             "was trained on, and name the result";
 constexpr auto archive_advice = "this is a compressed archive; unpack it, and name the model in it";
 
 struct Signature {
@@ -30,7 +31,9 @@ constexpr auto signatures = std::to_array<Signature>({
                                 "`git lfs pull` in its repository, or use `host pull`"},
     {"PK\x03\x04", pickle_advice},
     {"\x80\x02\x8a\x0a", pickle_advice},
-    {"\xfd""7zXZ", archive_advice},
+    {"\xfd"
+     "7zXZ",
+     archive_advice},
     {"\x28\xb5\x2f\xfd", archive_advice},
     {"7z\xbc\xaf", archive_advice},
     {"Rar!", archive_advice},

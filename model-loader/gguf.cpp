@@ -177,7 +177,9 @@ std::vector<Tensor> read_tensors(FieldReader &header, uint64_t count, uint64_t a
 uint64_t gguf_alignment(const Metadata &metadata, const std::filesystem::path &path) {
     const uint32_t alignment = metadata.find<uint32_t>("general.alignment").value_or(32);
     if (!std::has_single_bit(alignment)) {
-        throw FileError(path, "general.alignment is {}, but must be a power of two; download the file again", alignment);
+        throw FileError(
+            path, "general.alignment is {}, but must be a power of two; download the file again",
+            alignment);
     }
     return alignment;
 }

@@ -120,10 +120,10 @@ void share_among_threads(size_t count, unsigned threads,
 
 } // namespace
 
-void quantize(const Model &model, const fs::path &output,
-              const QuantizeOptions &options) {
+void quantize(const Model &model, const fs::path &output, const QuantizeOptions &options) {
     if (is_input(model, output)) {
-        throw FileError(output, "this is the input or a part of it, which would be lost; name another output");
+        throw FileError(
+            output, "this is the input or a part of it, which would be lost; name another output");
     }
     constexpr uint32_t block_layouts_version = 2;
     Metadata metadata = model.metadata;

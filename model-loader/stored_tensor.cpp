@@ -11,11 +11,10 @@ namespace {
 
 std::string name_of_foreign_type(bp_type type) {
     static const std::map<bp_type, std::string_view> names = {
-        {4, "q4_2"},    {5, "q4_3"},     {9, "q8_1"},    
-        {15, "q8_K"},   {16, "iq2_xxs"}, {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"},
-         {21, "iq3_s"},   {22, "iq2_s"},    {24, "i8"},
-        {25, "i16"},    {26, "i32"},     {27, "i64"},    {28, "f64"},     {29, "iq1_m"},
-        {34, "tq1_0"},  {35, "tq2_0"},     {40, "nvfp4"},   {41, "q1_0"},
+        {4, "q4_2"},    {5, "q4_3"},     {9, "q8_1"},   {15, "q8_K"},  {16, "iq2_xxs"},
+        {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"}, {21, "iq3_s"}, {22, "iq2_s"},
+        {24, "i8"},     {25, "i16"},     {26, "i32"},   {27, "i64"},   {28, "f64"},
+        {29, "iq1_m"},  {34, "tq1_0"},   {35, "tq2_0"}, {40, "nvfp4"}, {41, "q1_0"},
     };
     const auto found = names.find(type);
     return found == names.end() ? std::to_string(type) : std::string(found->second);

@@ -1,4 +1,5 @@
-// What happens to text before it is merged into tokens: normalizers and pre-tokenizers, as one list.
+// What happens to text before it is merged into tokens: normalizers and pre-tokenizers, as one
+// list.
 //
 // Each step turns a piece of text into any number of pieces, and hands them to the next.
 #pragma once

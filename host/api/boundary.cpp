@@ -56,8 +56,8 @@ void check_flags(uint32_t flags, uint32_t known) {
 void check_size(const void *given, size_t given_size, size_t own_size, std::string_view name) {
     constexpr size_t largest = 4096; // beyond which the size was surely never set
     if (given_size < own_size || given_size > largest) {
-        throw std::invalid_argument(
-            fmt::format("the size of {0} is given as {1}; set it to sizeof({0})", name, given_size));
+        throw std::invalid_argument(fmt::format(
+            "the size of {0} is given as {1}; set it to sizeof({0})", name, given_size));
     }
     const auto beyond = std::span(static_cast<const char *>(given), given_size).subspan(own_size);
     if (std::ranges::any_of(beyond, std::identity())) {

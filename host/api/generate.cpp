@@ -12,12 +12,12 @@ using namespace backplane::api;
 namespace {
 
 SamplingOptions sampling_of(const bp_request &request) {
-    for (const float number : {request.temperature, request.top_p, request.min_p,
-                               request.repeat_penalty, std::abs(request.presence_penalty),
-                               std::abs(request.frequency_penalty)}) {
+    for (const float number :
+         {request.temperature, request.top_p, request.min_p, request.repeat_penalty,
+          std::abs(request.presence_penalty), std::abs(request.frequency_penalty)}) {
         if (!std::isfinite(number) || number < 0) {
-            throw std::invalid_argument(
-                "the numbers of bp_request must be finite, and only presence_penalty and frequency_penalty may be negative");
+            throw std::invalid_argument("the numbers of bp_request must be finite, and only "
+                                        "presence_penalty and frequency_penalty may be negative");
         }
     }
     return {.temperature = request.temperature,
@@ -25,7 +25,8 @@ SamplingOptions sampling_of(const bp_request &request) {
             .top_p = request.top_p == 0 ? 1 : request.top_p,
             .min_p = request.min_p,
             .repeat_penalty = request.repeat_penalty == 0 ? 1 : request.repeat_penalty,
-            .repeat_window = request.repeat_window == 0 ? SamplingOptions().repeat_window : request.repeat_window,
+            .repeat_window = request.repeat_window == 0 ? SamplingOptions().repeat_window
+                                                        : request.repeat_window,
             .seed = request.seed,
             .presence_penalty = request.presence_penalty,
             .frequency_penalty = request.frequency_penalty};
@@ -56,7 +57,8 @@ public:
     }
 
     bp_outcome finish(const Outcome &outcome) {
-        const ReplyText rest = splitter_ ? splitter_->finish() : ReplyText{.answer = stream_.finish()};
+        const ReplyText rest =
+            splitter_ ? splitter_->finish() : ReplyText{.answer = stream_.finish()};
         if (is_wanted_ && !(rest.answer.empty() && rest.reasoning.empty())) {
             send(-1, rest);
         }

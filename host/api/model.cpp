@@ -25,9 +25,8 @@ EngineOptions engine_options(const bp_model_options &given, const Settings &sett
 bp_model::bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options)
     : registry(runtime.registry),
       model(load_model(path, {.map = (options.flags & BP_MODEL_NO_MMAP) == 0})),
-      tokenizer(model.metadata),
-      engine(model, choose_devices(*registry, or_empty(options.devices)),
-             engine_options(options, runtime.settings)),
+      tokenizer(model.metadata), engine(model, choose_devices(*registry, or_empty(options.devices)),
+                                        engine_options(options, runtime.settings)),
       scheduler(engine, [this](int32_t token) { return tokenizer.ends_generation(token); }),
       placement(engine.summary()), info{.struct_size = sizeof(bp_model_info),
                                         .context = engine.context(),

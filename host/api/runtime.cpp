@@ -75,8 +75,9 @@ void bp_set_log(bp_log_fn *log, void *context, uint32_t level) {
         set_verbose(log && level >= BP_LOG_DEBUG);
         set_log_sink([=](LogLevel own_level, std::string_view message) {
             if (log && public_level(own_level) <= level) {
-                guarded(nullptr,
-                        [&] { log(context, public_level(own_level), std::string(message).c_str()); });
+                guarded(nullptr, [&] {
+                    log(context, public_level(own_level), std::string(message).c_str());
+                });
             }
         });
     });

@@ -149,7 +149,9 @@ void two_sessions(const Device &device, uint32_t threads) {
 
 void unused_objects(const Device &device, uint32_t threads) {
     const KnownProduct product = any_product(device);
-    { const Session empty(device, threads); }
+    {
+        const Session empty(device, threads);
+    }
     const Session session(device, threads);
     product.load(session);
     const Weight weight = product.load(session);
@@ -219,10 +221,11 @@ std::vector<DeviceCase> contract_cases() {
     };
     std::vector<DeviceCase> cases;
     for (const auto &entry : table) {
-        cases.push_back({entry.first, [body = entry.second](const Device &device, uint32_t threads) {
-                             body(device, threads);
-                             return 0.0;
-                         }});
+        cases.push_back(
+            {entry.first, [body = entry.second](const Device &device, uint32_t threads) {
+                 body(device, threads);
+                 return 0.0;
+             }});
     }
     return cases;
 }

@@ -31,7 +31,8 @@ constexpr const char *ends = "ends";       // with an outcome, a reason and a sh
 constexpr const char *refuses = "refuses"; // with the plugin's verdict
 
 [[noreturn]] void refuse(const fs::path &file, const std::string &reason) {
-    throw std::runtime_error(fmt::format("{} offers no device to check: {}", file.string(), reason));
+    throw std::runtime_error(
+        fmt::format("{} offers no device to check: {}", file.string(), reason));
 }
 
 CaseResult check_exports(const fs::path &file) {

@@ -5,16 +5,18 @@
 
 namespace backplane {
 
-void inspect_command(CommandLine &line);
+void bench_command(CommandLine &line);
+void chat_command(CommandLine &line);
 void check_plugin_command(CommandLine &line);
 void config_command(CommandLine &line);
+void inspect_command(CommandLine &line);
 void list_devices_command(CommandLine &line);
+void perplexity_command(CommandLine &line);
 void pull_command(CommandLine &line);
 void quantize_command(CommandLine &line);
-void tokenize_command(CommandLine &line);
-void bench_command(CommandLine &line);
-void perplexity_command(CommandLine &line);
 void run_command(CommandLine &line);
+void serve_command(CommandLine &line);
+void tokenize_command(CommandLine &line);
 void version_command(CommandLine &line);
 
 } // namespace backplane

@@ -80,8 +80,9 @@ void print_model(const Model &model) {
         weights += tensor.element_count();
         bytes += tensor.byte_count();
     }
-    fmt::print("{}, {} tensors, {:.2f} million weights, {:.1f} MB\n\n", model.container(), model.tensors.size(),
-               static_cast<double>(weights) / 1e6, static_cast<double>(bytes) / 1e6);
+    fmt::print("{}, {} tensors, {:.2f} million weights, {:.1f} MB\n\n", model.container(),
+               model.tensors.size(), static_cast<double>(weights) / 1e6,
+               static_cast<double>(bytes) / 1e6);
     for (const auto &[key, value] : model.metadata.entries()) {
         fmt::print("{:<42} {}\n", printable(key), value_text(value));
     }

@@ -54,8 +54,9 @@ void print_listing(const Registry &registry) {
 
     const char *heading = "\nGPUs that no plugin serves:\n";
     for (const UnusedCard &card : unused_cards(registry)) {
-        fmt::print(results(), "{}  {}  {}, kernel driver: {}\n", std::exchange(heading, ""), card.address,
-                   card.description, card.kernel_driver.empty() ? "none" : card.kernel_driver);
+        fmt::print(results(), "{}  {}  {}, kernel driver: {}\n", std::exchange(heading, ""),
+                   card.address, card.description,
+                   card.kernel_driver.empty() ? "none" : card.kernel_driver);
         print_advice(card.reason, card.hint);
     }
 
@@ -63,8 +64,8 @@ void print_listing(const Registry &registry) {
     for (const auto &plugin : registry.plugins()) {
         if (is_verbose() || plugin->devices().empty()) {
             const Verdict &verdict = plugin->verdict();
-            fmt::print(results(), "{}  {:<13} {:<12} {}\n", std::exchange(heading, ""), plugin->name(),
-                       status_name(verdict.status), plugin->path().string());
+            fmt::print(results(), "{}  {:<13} {:<12} {}\n", std::exchange(heading, ""),
+                       plugin->name(), status_name(verdict.status), plugin->path().string());
             print_advice(verdict.reason, verdict.hint);
         }
     }

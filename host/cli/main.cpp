@@ -25,6 +25,8 @@ struct Command {
 
 constexpr Command commands[] = {
     {"run", run_command, "Continue a text"},
+    {"chat", chat_command, "Talk with a model, in its chat template"},
+    {"serve", serve_command, "Answer OpenAI's clients over HTTP"},
     {"bench", bench_command, "Measure the speed of prompts and of generation"},
     {"perplexity", perplexity_command, "Measure how well a model predicts a text"},
     {"inspect", inspect_command, "Show a model's format, metadata and tensors"},

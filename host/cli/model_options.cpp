@@ -73,7 +73,7 @@ Model ModelOptions::load() const {
     log_info(model.summary());
 
     reads_ = std::make_shared<Reads>(model);
-    for (size_t index = 0; Tensor &tensor : model.tensors) {
+    for (size_t index = 0; Tensor & tensor : model.tensors) {
         tensor.read = [read = std::move(tensor.read), reads = reads_,
                        own = index++](uint64_t offset, std::span<std::byte> destination) {
             read(offset, destination);

@@ -93,8 +93,8 @@ void perplexity_command(CommandLine &line) {
         print_json(
             {{"perplexity", score.perplexity()}, {"chunks", chunk_count}, {"tokens", score.count}});
     } else {
-        fmt::print(results(), "perplexity {:.4f} over {} tokens in {} chunks of {}\n", score.perplexity(),
-                   score.count, chunk_count, context);
+        fmt::print(results(), "perplexity {:.4f} over {} tokens in {} chunks of {}\n",
+                   score.perplexity(), score.count, chunk_count, context);
     }
     running.finish();
 }

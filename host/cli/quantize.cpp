@@ -50,7 +50,8 @@ void quantize_until_interrupted(const Model &model, const std::filesystem::path 
             std::signal(number, SIG_IGN); // as under nohup
         }
     }
-    std::signal(SIGXFSZ, SIG_IGN); // so that a limit on the size of files is an error like any other
+    std::signal(SIGXFSZ,
+                SIG_IGN); // so that a limit on the size of files is an error like any other
     try {
         ProgressBar bar(output.filename().string());
         options.progress = [&](uint64_t done, uint64_t total) {

@@ -3,8 +3,8 @@
 
 #include "api.hpp"
 #include "commands.hpp"
+#include "device_listing.hpp"
 #include "engine_flags.hpp"
-#include "list_devices.hpp"
 #include "log.hpp"
 #include "sampling_flags.hpp"
 #include "stop_signal.hpp"

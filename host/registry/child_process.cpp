@@ -242,7 +242,8 @@ const Ending &ChildProcess::finish() {
     const Deadline deadline = Clock::now() + 3s;
     int status = 0;
     int reaped = 0;
-    for (auto pause = 20us; (reaped = waitpid(id, &status, WNOHANG)) == 0 && Clock::now() < deadline;
+    for (auto pause = 20us;
+         (reaped = waitpid(id, &status, WNOHANG)) == 0 && Clock::now() < deadline;
          pause = std::min(2 * pause, 5000us)) {
         std::this_thread::sleep_for(pause);
     }

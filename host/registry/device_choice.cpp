@@ -176,10 +176,10 @@ Device Choice::best_cpu() const {
     }
     std::vector<std::string> directories(registry_.directories().begin(),
                                          registry_.directories().end());
-    throw std::runtime_error(fmt::format(
-        "no plugin in {} offers a CPU device{}; --list-devices gives the reasons, and "
-        "--plugin-dir names another directory",
-        fmt::join(directories, " or "), failures_));
+    throw std::runtime_error(
+        fmt::format("no plugin in {} offers a CPU device{}; --list-devices gives the reasons, and "
+                    "--plugin-dir names another directory",
+                    fmt::join(directories, " or "), failures_));
 }
 
 // A device that fails is an error if it was named. Otherwise the next best takes its place.

@@ -25,7 +25,7 @@ struct OwnFile {
     }
 
     fs::path path = own_file();
-    struct stat status {};
+    struct stat status{};
 };
 
 std::optional<std::string> exposure_of_entry(const fs::path &path, const struct stat &status) {
@@ -58,7 +58,7 @@ std::optional<std::string> exposure_along(const fs::path &path, int links_left) 
             continue;
         }
         reached = name == ".." ? reached.parent_path() : reached / name;
-        struct stat status {};
+        struct stat status{};
         if (lstat(reached.c_str(), &status) != 0 || links_left == 0) {
             return fmt::format("{} cannot be examined", reached.string());
         }

@@ -41,10 +41,10 @@ auto within(double seconds, Work work) -> std::optional<decltype(work())> {
 }
 
 Verdict disabled(const Settings &settings) {
-    return {PluginStatus::disabled,
-            fmt::format("plugins.disable names it (from {})",
-                        settings.find("plugins.disable")->origin),
-            "to use it, take it out of that setting"};
+    return {
+        PluginStatus::disabled,
+        fmt::format("plugins.disable names it (from {})", settings.find("plugins.disable")->origin),
+        "to use it, take it out of that setting"};
 }
 
 } // namespace
@@ -175,8 +175,8 @@ std::optional<Verdict> LoadedPlugin::compute_known_answer(const Device &device) 
     }
 
     const double seconds = settings_.seconds("plugins.timeout");
-    const auto failure = within(
-        seconds, [device, alive = registration_] { return known_answer_failure(device); });
+    const auto failure =
+        within(seconds, [device, alive = registration_] { return known_answer_failure(device); });
     if (!failure) {
         return timeout_verdict(name_, stages::computing, seconds);
     }

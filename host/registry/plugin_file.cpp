@@ -45,7 +45,8 @@ std::optional<Verdict> objection_to(const fs::path &file) {
     if (const auto exposure = is_privileged() ? exposure_of(file) : std::nullopt) {
         return Verdict{PluginStatus::invalid,
                        "other users could write or replace it, and this process runs as root or "
-                       "setuid: " + *exposure,
+                       "setuid: " +
+                           *exposure,
                        "use `chown root` and `chmod go-w` there, or run as an ordinary user"};
     }
     const ElfFile elf = read_elf_file(file);

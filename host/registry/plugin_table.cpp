@@ -117,9 +117,9 @@ std::optional<Verdict> defect_of(const bp_plugin *offered) {
                        fmt::format("install a build of it for ABI {}", BP_ABI_MAJOR)};
     }
     if (!BP_HAS_FIELD(bp_plugin, offered, submit)) {
-        return malformed(fmt::format(
-            "its table has {} bytes, too few for the functions that every plugin needs",
-            offered->struct_size));
+        return malformed(
+            fmt::format("its table has {} bytes, too few for the functions that every plugin needs",
+                        offered->struct_size));
     }
     const bp_plugin table = at_our_size(*offered);
     if (const std::string flaw = flaw_of_table(table); !flaw.empty()) {

@@ -39,7 +39,8 @@ Report listen_to(ChildProcess &child, const Settings &settings, Deadline deadlin
             report.stage = text;
         } else if (kind == protocol::setting) {
             const std::optional<Setting> setting = settings.find(text);
-            child.send(setting ? Message{protocol::value, setting->text} : Message{protocol::value});
+            child.send(setting ? Message{protocol::value, setting->text}
+                               : Message{protocol::value});
             report.grounds.setting_keys.push_back(text);
         } else if (kind == protocol::threw) {
             report.exception = text;
@@ -86,7 +87,8 @@ std::optional<Verdict> Probe::run_helper(const std::string &name, const Settings
     const Ending &ending = child.finish();
 
     if (ending.timed_out) {
-        return timeout_verdict(name, report.stage.empty() ? stages::loading : report.stage, seconds);
+        return timeout_verdict(name, report.stage.empty() ? stages::loading : report.stage,
+                               seconds);
     }
     if (report.stage.empty()) {
         throw std::runtime_error("it " + ending.text());
@@ -95,11 +97,11 @@ std::optional<Verdict> Probe::run_helper(const std::string &name, const Settings
         return crash_verdict(name, fmt::format("it {} {}", report.exception, report.stage));
     }
     if (!report.is_done || ending.signal != 0) {
-        return crash_verdict(
-            name, fmt::format("it {} {}{}", ending.text(), report.stage,
-                              ending.last_words.empty()
-                                  ? ""
-                                  : ", after printing \"" + ending.last_words + "\""));
+        return crash_verdict(name,
+                             fmt::format("it {} {}{}", ending.text(), report.stage,
+                                         ending.last_words.empty()
+                                             ? ""
+                                             : ", after printing \"" + ending.last_words + "\""));
     }
     memory_.note(report.grounds);
     return std::nullopt;

@@ -34,7 +34,7 @@ std::string digest(const std::string &text) {
 
 // The time of the last change, unlike that of the last write, cannot be set back.
 std::string stamp(const std::string &path) {
-    struct stat status {};
+    struct stat status{};
     stat(path.c_str(), &status);
     return fmt::format("{} {} {} {} {}\n", status.st_dev, status.st_ino, status.st_size,
                        status.st_ctim.tv_sec, status.st_ctim.tv_nsec);

@@ -1,4 +1,5 @@
-// Which route stands for each piece of hardware, and which devices are used unless others are named.
+// Which route stands for each piece of hardware, and which devices are used unless others are
+// named.
 #pragma once
 
 #include <vector>

@@ -110,7 +110,8 @@ void Registry::show_warnings() {
     std::set<std::string> settled;
     for (const auto &plugin : plugins_) {
         const bool is_quiet = warnings.emplace_back(plugin->take_warnings()).empty();
-        if (plugin->is_active() || (is_quiet && plugin->verdict().status == PluginStatus::declined)) {
+        if (plugin->is_active() ||
+            (is_quiet && plugin->verdict().status == PluginStatus::declined)) {
             settled.insert(plugin->name());
         }
     }

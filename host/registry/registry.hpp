@@ -20,8 +20,8 @@
 namespace backplane {
 
 struct RegistryOptions {
-    std::vector<std::filesystem::path> directories; // --plugin-dir
-    std::vector<std::filesystem::path> files;       // --plugin
+    std::vector<std::filesystem::path> directories;      // --plugin-dir
+    std::vector<std::filesystem::path> files;            // --plugin
     std::vector<PluginSource> linked = linked_plugins(); // they stand in for our own directory
     bool scan_directories = true;
     uint32_t wanted_kinds = all_device_kinds;

@@ -123,9 +123,9 @@ Advice diagnose(const KernelCard &card, const Maker &maker, const Registry &regi
                             "the card",
                             maker.needs)};
     }
-    return {fmt::format("the plugin {} has the status {}", maker.plugin,
-                        status_name(verdict.status)),
-            verdict.hint, verdict.status == PluginStatus::disabled};
+    return {
+        fmt::format("the plugin {} has the status {}", maker.plugin, status_name(verdict.status)),
+        verdict.hint, verdict.status == PluginStatus::disabled};
 }
 
 } // namespace

@@ -37,9 +37,9 @@ Verdict crash_verdict(std::string_view name, std::string reason) {
 }
 
 Verdict timeout_verdict(std::string_view name, std::string_view stage, double seconds) {
-    return {PluginStatus::timeout, fmt::format("it gave no answer in {:g} s {}", seconds, stage),
-            fmt::format("raise plugins.timeout for a slow driver, or add {} to plugins.disable",
-                        name)};
+    return {
+        PluginStatus::timeout, fmt::format("it gave no answer in {:g} s {}", seconds, stage),
+        fmt::format("raise plugins.timeout for a slow driver, or add {} to plugins.disable", name)};
 }
 
 std::string current_exception_text() {

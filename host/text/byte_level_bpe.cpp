@@ -47,8 +47,8 @@ public:
     void encode(Stretch stretch, std::vector<int32_t> &tokens) const override {
         PairMerger merger(rank_in(merges_));
         splitter_.split(stretch, [&](std::string_view word) {
-            if (const auto id = keeps_known_words_ ? vocabulary_.find(word, TokenType::normal)
-                                                   : std::nullopt) {
+            if (const auto id =
+                    keeps_known_words_ ? vocabulary_.find(word, TokenType::normal) : std::nullopt) {
                 tokens.push_back(*id);
             } else if (has_byte_.all()) {
                 append_merged(word, merger, tokens);

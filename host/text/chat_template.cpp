@@ -78,7 +78,8 @@ std::vector<int32_t> tokens_of(const Text &text, const Tokenizer &tokenizer) {
         return !text.has_quoted_bytes(offset, length);
     };
     std::vector<int32_t> tokens = tokenizer.encode(
-        text.bytes(), {.add_bos = false, .parse_special = true, .allows_control = is_the_templates});
+        text.bytes(),
+        {.add_bos = false, .parse_special = true, .allows_control = is_the_templates});
 
     // The template may write a BOS, even twice, and the tokenizer may want one.
     if (const auto bos = tokenizer.bos()) {

@@ -71,8 +71,8 @@ std::string translated(std::string_view source) {
 // A long run of spaces takes steps in proportion, and must pass. A pattern that takes far more
 // would never end.
 uint32_t step_limit(size_t text_bytes) {
-    return static_cast<uint32_t>(
-        std::min<uint64_t>(100'000 + uint64_t{64} * text_bytes, std::numeric_limits<uint32_t>::max()));
+    return static_cast<uint32_t>(std::min<uint64_t>(100'000 + uint64_t{64} * text_bytes,
+                                                    std::numeric_limits<uint32_t>::max()));
 }
 
 } // namespace

@@ -22,9 +22,10 @@ std::unique_ptr<SubwordModel> make_subword_model(const Metadata &metadata,
     if (kind == "gpt2") {
         return make_byte_level_bpe(metadata, vocabulary);
     }
-    throw std::runtime_error(fmt::format("the model's tokenizer {} is not supported; those known "
-                                         "are llama and gemma4 (SentencePiece) and gpt2 (byte-level BPE)",
-                                         quoted_excerpt(kind)));
+    throw std::runtime_error(
+        fmt::format("the model's tokenizer {} is not supported; those known "
+                    "are llama and gemma4 (SentencePiece) and gpt2 (byte-level BPE)",
+                    quoted_excerpt(kind)));
 }
 
 std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vocabulary,

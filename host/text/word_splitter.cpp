@@ -50,7 +50,8 @@ private:
             return normalized(piece.text, {.composed = true, .compatible = step.kind != Kind::nfc});
         case Kind::nfd:
         case Kind::nfkd:
-            return normalized(piece.text, {.composed = false, .compatible = step.kind != Kind::nfd});
+            return normalized(piece.text,
+                              {.composed = false, .compatible = step.kind != Kind::nfd});
         case Kind::lowercase:
             return lower_cased(piece.text);
         case Kind::spell_bytes:
@@ -59,8 +60,8 @@ private:
             return replaced(piece.text, *splitter_.patterns_[stage], step.text);
         default:
             const bool is_due =
-                step.kind == Kind::prepend ||
-                (!piece.text.starts_with(step.text) && (step.kind == Kind::prefix || piece.is_first));
+                step.kind == Kind::prepend || (!piece.text.starts_with(step.text) &&
+                                               (step.kind == Kind::prefix || piece.is_first));
             return std::string(is_due ? step.text : "").append(piece.text);
         }
     }

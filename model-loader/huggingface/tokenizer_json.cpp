@@ -72,7 +72,8 @@ void put_added_token(const JsonNode &token, bool is_sentencepiece, TokenTable &t
         table.put(token["id"], text, TokenType::control);
     } else if (!is_sentencepiece || text.find(space_mark) == std::string::npos) {
         table.put(token["id"], text, TokenType::user_defined);
-    } else if (!table.is_taken(token["id"])) { // else merges make it, as with Gemma's runs of spaces
+    } else if (!table.is_taken(
+                   token["id"])) { // else merges make it, as with Gemma's runs of spaces
         table.put(token["id"], replace_all(text, space_mark, " "), TokenType::user_defined);
     }
 }
@@ -80,7 +81,8 @@ void put_added_token(const JsonNode &token, bool is_sentencepiece, TokenTable &t
 void put_added_tokens(const JsonNode &list, bool is_sentencepiece, TokenTable &table,
                       Metadata &metadata) {
     std::vector<JsonNode> tokens = list.members();
-    // The small Gemma 3 models share a tokenizer whose last token, for images, they have no row for.
+    // The small Gemma 3 models share a tokenizer whose last token, for images, they have no row
+    // for.
     std::erase_if(tokens, [&](const JsonNode &token) { return !table.has_room_for(token["id"]); });
     for (const JsonNode &token : tokens) {
         put_added_token(token, is_sentencepiece, table);

@@ -6,8 +6,8 @@
 
 namespace backplane::huggingface {
 
-// Adds the kind of tokenizer, `token_count` tokens with their types, and the merges. The steps are returned, since
-// other files of the folder have a say in them.
+// Adds the kind of tokenizer, `token_count` tokens with their types, and the merges. The steps are
+// returned, since other files of the folder have a say in them.
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
                              Metadata &metadata);
 

@@ -117,8 +117,8 @@ void add_metaspace(const JsonNode &step, Steps &steps) {
     steps.push_back({Kind::replace, " ", mark});
     const std::string scheme = step["prepend_scheme"].text_or("always");
     if (scheme != "never" && step["add_prefix_space"].flag_or(true)) {
-        steps.push_back({.kind = scheme == "first" ? Kind::prefix_first : Kind::prefix,
-                         .text = mark});
+        steps.push_back(
+            {.kind = scheme == "first" ? Kind::prefix_first : Kind::prefix, .text = mark});
     }
     if (step["split"].flag_or(true)) {
         steps.push_back({Kind::cut_before, mark});
@@ -217,7 +217,8 @@ Pipeline translate_pipeline(const JsonNode &tokenizer) {
     for (const JsonNode &step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
         add_pre_tokenizer(step, pipeline.steps);
     }
-    pipeline.is_byte_level = std::ranges::count(pipeline.steps, Kind::spell_bytes, &TextStep::kind) > 0;
+    pipeline.is_byte_level =
+        std::ranges::count(pipeline.steps, Kind::spell_bytes, &TextStep::kind) > 0;
     if (!pipeline.is_byte_level) {
         check_sentencepiece(tokenizer, pipeline.steps);
     }

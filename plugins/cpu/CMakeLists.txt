@@ -38,7 +38,8 @@ function(add_cpu_variant variant)
             -fno-sanitize=null,alignment,object-size,pointer-overflow)
     endif()
     set_target_properties(${kernels} PROPERTIES
-        POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF)
+        POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden INTERPROCEDURAL_OPTIMIZATION OFF
+        UNITY_BUILD OFF)
 
     backplane_add_plugin(cpu-${variant} entry.cpp)
     target_link_libraries(cpu-${variant} PRIVATE ${kernels})

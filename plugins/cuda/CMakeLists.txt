@@ -43,13 +43,30 @@ configure_file(images.cpp.in images.cpp @ONLY)
 set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
     OBJECT_DEPENDS "${fatbins}" COMPILE_OPTIONS -fno-lto)
 
-backplane_add_plugin(cuda
-    attention_launches.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp entry.cpp
+add_library(backplane_cuda_common STATIC
+    attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
     linear_launches.cpp plan.cpp program.cpp registration.cpp row_launches.cpp session.cpp
     settings.cpp step_timer.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
-target_compile_features(cuda PRIVATE cxx_std_20)
-target_compile_definitions(cuda PRIVATE BP_PLUGIN_VERSION="${PROJECT_VERSION}")
-target_include_directories(cuda PRIVATE .)
-target_include_directories(cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(cuda PRIVATE ${CMAKE_DL_LIBS})
+target_compile_features(backplane_cuda_common PUBLIC cxx_std_20)
+target_compile_definitions(backplane_cuda_common PRIVATE BP_PLUGIN_VERSION="${PROJECT_VERSION}")
+target_include_directories(backplane_cuda_common PUBLIC .)
+target_include_directories(backplane_cuda_common SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(backplane_cuda_common PUBLIC Backplane::plugin_api ${CMAKE_DL_LIBS})
+set_target_properties(backplane_cuda_common PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+
+# add_cuda_build(<target> <label> <toolkit>) makes cuda.<label>.so, or cuda.so without a label.
+function(add_cuda_build target label toolkit)
+    backplane_add_plugin(${target} "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/entry.cpp")
+    target_link_libraries(${target} PRIVATE backplane_cuda_common)
+    target_compile_definitions(${target} PRIVATE
+        BP_CUDA_TOOLKIT=${toolkit} BP_CUDA_IS_LOCAL=$<STREQUAL:${label},local>)
+    if(label)
+        set_target_properties(${target} PROPERTIES OUTPUT_NAME cuda.${label})
+    endif()
+endfunction()
+
+set(BACKPLANE_CUDA_LABEL "" CACHE STRING
+    "Sets this build apart from those against other toolkits; 'local' marks a site's own")
+add_cuda_build(cuda "${BACKPLANE_CUDA_LABEL}" CUDA_VERSION)
 backplane_install_plugin(cuda)

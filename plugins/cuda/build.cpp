@@ -26,7 +26,8 @@ std::string Build::choice(const bp_host &host) const {
     const char *setting = host.setting(&host, "cuda.runtime");
     const std::string wanted = setting && *setting ? setting : "auto";
     const std::string version = version_text(toolkit);
-    const std::string self = (is_local ? "the local build for CUDA " : "the build for CUDA ") + version;
+    const std::string self =
+        (is_local ? "the local build for CUDA " : "the build for CUDA ") + version;
 
     if (wanted == "auto") {
         return self + ", the newest that the driver and the cards can run (cuda.runtime is auto)";

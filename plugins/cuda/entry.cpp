@@ -1,5 +1,6 @@
 #include "backplane/registrations.hpp"
 
+#include "build.hpp"
 #include "registration.hpp"
 
 namespace backplane::cuda {
@@ -16,6 +17,11 @@ void explain_aloud(const bp_host &host, const Diagnosis &diagnosis) {
 }
 
 } // namespace
+
+Build this_build() {
+    return {.toolkit = BP_CUDA_TOOLKIT, .is_local = BP_CUDA_IS_LOCAL};
+}
+
 } // namespace backplane::cuda
 
 BP_PLUGIN_ENTRY(host) {

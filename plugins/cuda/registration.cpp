@@ -1,13 +1,12 @@
 #include "registration.hpp"
 
 #include "backplane/extensions.hpp"
+#include "build.hpp"
 #include "program.hpp"
 #include "settings.hpp"
 
 namespace backplane::cuda {
 namespace {
-
-constexpr int32_t kRank = 200; // the maker's own route
 
 std::string card_label(const Driver &driver, int ordinal) {
     const std::string number = "card " + std::to_string(ordinal);
@@ -22,21 +21,23 @@ std::string card_label(const Driver &driver, int ordinal) {
 
 Diagnosis diagnose_card(const Driver &driver, int ordinal, CUresult result) {
     const Diagnosis diagnosis = result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION
-                                    ? diagnose_new_ptx(driver.version, CUDA_VERSION)
+                                    ? diagnose_new_ptx(driver.version, this_build().toolkit)
                                     : diagnose(result);
     return {card_label(driver, ordinal) + " cannot be used: " + diagnosis.reason, diagnosis.hint};
 }
 
 } // namespace
 
-Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings &settings)
+Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings &settings,
+                           const std::string &runtime_choice)
     : query(driver, ordinal), card(driver, query.device(), settings), name(query.name()),
       driver_version(driver_version_text(driver)), pci_address(query.pci_address()),
       facts(query.facts()) {
     facts.insert(facts.end(), {{"ordinal", std::to_string(ordinal)},
                                {"driver_library", driver.path},
                                {"driver_choice", driver.choice},
-                               {"toolkit", version_text(CUDA_VERSION)},
+                               {"toolkit", version_text(this_build().toolkit)},
+                               {"runtime_choice", runtime_choice},
                                {"kernels", card.runs_portable_code() ? "portable" : "native"}});
     for (const auto &[key, value] : facts) {
         properties.push_back({key, value.c_str()});
@@ -54,7 +55,7 @@ Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings
               .description = name.c_str(),
               .driver_version = driver_version.c_str(),
               .pci_address = pci_address.empty() ? nullptr : pci_address.c_str(),
-              .rank = kRank,
+              .rank = this_build().rank(),
               .memory_total = total,
               .memory_free = free,
               .properties = {properties.data(), static_cast<uint32_t>(properties.size()),
@@ -64,7 +65,8 @@ Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings
 }
 
 Registration::Registration(const bp_host &host, void (*shutdown)())
-    : settings_(read_card_settings(host)), driver_(open_driver(host, CUDA_VERSION)) {
+    : settings_(read_card_settings(host)), runtime_choice_(this_build().choice(host)),
+      driver_(open_driver(host, this_build().toolkit)) {
     const std::vector<Diagnosis> problems = open_cards();
     if (devices_.empty()) {
         throw Unavailable(problems.empty() ? diagnose(CUDA_ERROR_NO_DEVICE) : combine(problems));
@@ -90,7 +92,8 @@ std::vector<Diagnosis> Registration::open_cards() {
     std::vector<Diagnosis> problems;
     for (int ordinal = 0; ordinal < count; ++ordinal) {
         try {
-            devices_.push_back(&offers_.emplace_back(driver_, ordinal, settings_).device);
+            devices_.push_back(
+                &offers_.emplace_back(driver_, ordinal, settings_, runtime_choice_).device);
         } catch (const DriverError &error) {
             problems.push_back(diagnose_card(driver_, ordinal, error.result()));
         }

@@ -20,7 +20,8 @@ public:
 private:
     // A card, and all that its bp_device points to.
     struct Offer {
-        Offer(const Driver &driver, int ordinal, const CardSettings &settings);
+        Offer(const Driver &driver, int ordinal, const CardSettings &settings,
+              const std::string &runtime_choice);
 
         DeviceQuery query;
         Card card;
@@ -35,7 +36,9 @@ private:
     // Returns what is wrong with those that cannot be used.
     std::vector<Diagnosis> open_cards();
 
-    CardSettings settings_; // before the driver: a bad value is reported without opening one
+    // Before the driver: a bad value is reported without opening one.
+    CardSettings settings_;
+    std::string runtime_choice_;
     Driver driver_;
     std::list<Offer> offers_;
     std::vector<const bp_device *> devices_;

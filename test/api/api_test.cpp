@@ -3,7 +3,7 @@
 #include <limits>
 #include <sstream>
 
-#include "../chat/chat_model.hpp"
+#include "../cli/chat_model.hpp"
 #include "backplane/backplane.h"
 #include "host_runs.hpp"
 
@@ -82,14 +82,14 @@ struct Library {
 
     // The example, or `host`, with no GPU.
     RunResult run(const Words &command) const {
-        return run_program(command,
-                           {.environment = {{"BACKPLANE_PLUGINS_DISABLE", "cuda,vulkan"},
-                                            {"BACKPLANE_THREADS", "1"},
-                                            {"LD_LIBRARY_PATH", build_path("lib")}}});
+        return run_program(command, {.environment = {{"BACKPLANE_PLUGINS_DISABLE", "cuda,vulkan"},
+                                                     {"BACKPLANE_THREADS", "1"},
+                                                     {"LD_LIBRARY_PATH", build_path("lib")}}});
     }
 
     nlohmann::json ask_host(const std::string &command, const Words &more) const {
-        return output_of(run(joined({build_path("bin/host"), command, "-m", path, "--json"}, more)));
+        return output_of(
+            run(joined({build_path("bin/host"), command, "-m", path, "--json"}, more)));
     }
 
     TemporaryDirectory directory;

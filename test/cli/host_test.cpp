@@ -124,8 +124,8 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
         {"hides-errors", "error a weight cannot be read", "does not pass on"},
     }));
     const RunResult result =
-        run_host({"check-plugin", mock, "--json", "--filter", name.substr(0, name.find(' ')), "--set",
-                  "mock-plugin.fault=" + fault, "--set", "mock-plugin.name=it's odd"});
+        run_host({"check-plugin", mock, "--json", "--filter", name.substr(0, name.find(' ')),
+                  "--set", "mock-plugin.fault=" + fault, "--set", "mock-plugin.name=it's odd"});
     CHECK(result.status == 1);
     const json cases = json::parse(result.out)["cases"];
     const auto found = std::ranges::find(cases, name, [](const json &one) { return one["name"]; });
@@ -146,9 +146,9 @@ TEST_CASE("check-plugin goes on after a crash, and stops after a hang") {
     CHECK(crashed["failed"] == whole["passed"]);
     CHECK(crashed["cases"].size() == whole["cases"].size());
 
-    const json hung = json::parse(
-        run_host(joined(command, {"mock-plugin.fault=hangs-in-steps", "--set", "plugins.timeout=0.2"}))
-            .out);
+    const json hung = json::parse(run_host(joined(command, {"mock-plugin.fault=hangs-in-steps",
+                                                            "--set", "plugins.timeout=0.2"}))
+                                      .out);
     CHECK(hung["failed"] == 1);
     CHECK_THAT(hung["cases"].back()["reason"], has_text("no answer"));
 }

@@ -53,8 +53,11 @@ LegacyBytes with_embeddings(LegacyBytes legacy, uint32_t type, const std::string
 } // namespace
 
 TEST_CASE_METHOD(Scratch, "each container before GGUF is described as GGUF") {
-    const auto [magic, version, name] = GENERATE(table<const char *, uint32_t, const char *>(
-        {{"lmgg", 0, "ggml"}, {"fmgg", 1, "ggmf v1"}, {"tjgg", 1, "ggjt v1"}, {"tjgg", 3, "ggjt v3"}}));
+    const auto [magic, version, name] =
+        GENERATE(table<const char *, uint32_t, const char *>({{"lmgg", 0, "ggml"},
+                                                              {"fmgg", 1, "ggmf v1"},
+                                                              {"tjgg", 1, "ggjt v1"},
+                                                              {"tjgg", 3, "ggjt v3"}}));
     const LegacyBytes legacy{.magic = magic, .version = version};
     keep_fuzz_seed("legacy", legacy.file());
     const Model model = load(legacy.file());
@@ -84,8 +87,8 @@ TEST_CASE_METHOD(Scratch, "the layouts that no version marks are told by their c
           ramps(4, 0.5f, -4));
     CHECK(embeddings_of(with_embeddings(oldest, BP_TYPE_Q4_0, scale + scale + quants + quants)) ==
           ramps(4, 0.5f, -4));
-    CHECK(embeddings_of(with_embeddings(oldest, BP_TYPE_Q4_1,
-                                        repeated(scale + offset + quants, 2))) == ramps(4, 0.5f, -3));
+    CHECK(embeddings_of(with_embeddings(
+              oldest, BP_TYPE_Q4_1, repeated(scale + offset + quants, 2))) == ramps(4, 0.5f, -3));
     CHECK(embeddings_of(with_embeddings(oldest, BP_TYPE_Q4_1,
                                         offset + offset + scale + scale + quants + quants)) ==
           ramps(4, 0.5f, -3));
@@ -99,7 +102,8 @@ TEST_CASE_METHOD(Scratch, "a retired type is widened, and keeps its name") {
     const std::string block = bytes_of<uint16_t>(0x3800) + paired_nibbles; // a scale of 0.5
     LegacyBytes legacy = with_embeddings({.version = 1}, type_q4_2, repeated(block, 4));
     CHECK(embeddings_of(legacy) == ramps(4, 0.5f, -4));
-    CHECK(std::string(tensor_named(load(legacy.file()), "token_embd.weight").retired_type) == "q4_2");
+    CHECK(std::string(tensor_named(load(legacy.file()), "token_embd.weight").retired_type) ==
+          "q4_2");
     legacy.version = 2;
     CHECK_THROWS_WITH(load(legacy.file()), has_text("has type q4_2"));
 }

@@ -82,9 +82,10 @@ TEST_CASE("every model of the test data gives its tokens: mapped, read, and copi
         for (const Words &model : {Words{path}, Words{path, "--no-mmap"}, Words{copy}}) {
             CAPTURE(model);
             const Json result = output_of(run_host_with(
-                cpu_plugins, joined({"run", "-p", entry.at("prompt"), "-n", std::to_string(stable.size()),
-                                     "--temp", "0", "-t", "1", "--json", "-m"},
-                                    model)));
+                cpu_plugins,
+                joined({"run", "-p", entry.at("prompt"), "-n", std::to_string(stable.size()),
+                        "--temp", "0", "-t", "1", "--json", "-m"},
+                       model)));
             CHECK(result.at("prompt_tokens") == entry.at("prompt_ids"));
             CHECK(result.at("tokens") == stable);
             CHECK(result.at("text") == entry.at("stable_text"));
@@ -127,7 +128,8 @@ TEST_CASE("what is no model gets its cause and its fix, in a second and a gibiby
         {"lone-00001-of-00002.gguf", part(0, 2), "part 2 of 2 is missing",
          "download lone-00002-of-00002.gguf"},
         {"other-00001-of-00002.gguf", part(0, 2), "does not belong", "parts of one model"},
-        {"a.gguf", "GGUF" + bytes_of(3) + many + many, "1099511627776 tensors", "download it again"},
+        {"a.gguf", "GGUF" + bytes_of(3) + many + many, "1099511627776 tensors",
+         "download it again"},
         {"a.gguf", GgufBytes().key("k", 9, bytes_of(8) + many).file(), "damaged",
          "download it again"},
         {"a.bin", LegacyBytes{.uncounted_tokens = 1 << 30}.file(), "1073741828 tokens", "as GGUF"},
@@ -135,8 +137,9 @@ TEST_CASE("what is no model gets its cause and its fix, in a second and a gibiby
     for (const auto &[name, bytes, cause, fix] : cases) {
         write_file(tiny.directory / name, bytes);
         const fs::path model = tiny.directory / name.substr(0, name.find('/'));
-        const RunResult result = run_host_with(one_plugin, {"run", "-m", model, "-p", "a"},
-                                               {.launcher = joined(within_a_gibibyte, {"--cpu=1"})});
+        const RunResult result =
+            run_host_with(one_plugin, {"run", "-m", model, "-p", "a"},
+                          {.launcher = joined(within_a_gibibyte, {"--cpu=1"})});
         CHECK(result.status == 1);
         CHECK_THAT(result.err, has_text(cause) && has_text(fix) && has_text(model.filename()));
     }
@@ -159,8 +162,8 @@ TEST_CASE_METHOD(Tiny, "a slow load gives the same tokens, and shows progress on
     CHECK_THAT(piped.err, !has_text("\r"));
 
     std::string line = "'" + build_path("bin/host").string() + "'";
-    for (const std::string &word :
-         joined(command(), {"--no-mmap", "--plugin-dir", directory.path(), "--plugin", one_plugin[0]})) {
+    for (const std::string &word : joined(command(), {"--no-mmap", "--plugin-dir", directory.path(),
+                                                      "--plugin", one_plugin[0]})) {
         line += " '" + word + "'";
     }
     const RunResult on_terminal = run_program({"script", "-qec", line, "/dev/null"}, slow);
@@ -172,12 +175,14 @@ TEST_CASE_METHOD(Tiny, "where memory cannot be locked, one warning gives the lim
     SKIP_UNDER_SANITIZERS();
     Words launcher = {"prlimit", "--memlock=65536"};
     if (geteuid() == 0) { // no limit holds for root while it has this capability
-        launcher = joined(launcher, {"setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"});
+        launcher =
+            joined(launcher, {"setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"});
     }
     const RunResult result = run({"--mlock"}, {.launcher = launcher});
     CHECK(output_of(result).at("tokens") == output_of(run()).at("tokens"));
     CHECK_THAT(result.err, has_text("warning: --mlock: cannot lock ") &&
-                               has_text("iB in memory: the limit is 64 KiB") && has_text("ulimit -l"));
+                               has_text("iB in memory: the limit is 64 KiB") &&
+                               has_text("ulimit -l"));
     CHECK(result.err.find("--mlock") == result.err.rfind("--mlock"));
 }
 
@@ -187,8 +192,9 @@ TEST_CASE_METHOD(Tiny, "locking takes in the weights in place, and what has been
     const Tensor &tensor = tensor_named(model, "output.weight");
     const std::vector<char> copy(1 << 20, 1);
     bool is_complete = false;
-    const auto failure = lock_in_memory({{tensor.mapping, tensor.byte_count()}},
-                                        [&](uint64_t done, uint64_t total) { is_complete = done == total; });
+    const auto failure =
+        lock_in_memory({{tensor.mapping, tensor.byte_count()}},
+                       [&](uint64_t done, uint64_t total) { is_complete = done == total; });
     SKIP_UNLESS(!failure, *failure);
     CHECK(is_complete);
 

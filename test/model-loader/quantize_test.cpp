@@ -84,7 +84,8 @@ TEST_CASE_METHOD(Files, "blocks equal those of the gguf Python package") {
     CHECK(first_bytes(BP_TYPE_Q5_0, 22) == "60342a955aa97081c5d5094a5e91a2d6172b5b6fa3b4");
     CHECK(first_bytes(BP_TYPE_Q5_1, 24) == "113460c42ab55aa980a2d5f72a4c7f91c4e6193b6e80b3d5");
     CHECK(first_bytes(BP_TYPE_F16, 8) == "60c4003440c2003e");
-    CHECK(hex(encoded(BP_TYPE_BF16, {1.00390625f, 1.01171875f, -0.1f, 3e38f})) == "803f823fcdbd627f");
+    CHECK(hex(encoded(BP_TYPE_BF16, {1.00390625f, 1.01171875f, -0.1f, 3e38f})) ==
+          "803f823fcdbd627f");
 }
 
 TEST_CASE("K-quants lose no more than llama.cpp's") {

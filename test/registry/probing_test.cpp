@@ -153,7 +153,8 @@ TEST_CASE_METHOD(Machine, "with every fault at once, each gets its cause and gen
     set("plugins.timeout", "2");
 
     // Both runs spend their time waiting, so they do it together.
-    auto listing = std::async(std::launch::async, [&] { return host({"--list-devices", "--json"}); });
+    auto listing =
+        std::async(std::launch::async, [&] { return host({"--list-devices", "--json"}); });
     const RunResult result = run({"--set", "hangs-later.journal=/dev/null"});
     CHECK(output_of(result)["tokens"] == expected_tokens);
     CHECK_THAT(result.err, has_text("going without " + (directory / "aborts.so").string()));
@@ -212,7 +213,8 @@ TEST_CASE_METHOD(Machine, "no process is left behind, however the host ends") {
         const char *script = R"sh(signal=$0 journal=$1; shift
             (until [ "$(cat "$journal" | wc -l)" = 2 ]; do sleep 0.02; done; kill -$signal $$) &
             exec env --default-signal=INT "$@")sh";
-        options.launcher = {"sh", "-c", script, std::to_string(signal), scratch / "forks-and-hangs"};
+        options.launcher = {"sh", "-c", script, std::to_string(signal),
+                            scratch / "forks-and-hangs"};
         CHECK(host({"--list-devices"}).status == 128 + signal);
     }
     REQUIRE(callers("forks-and-hangs").size() == 2);
@@ -283,7 +285,9 @@ TEST_CASE_METHOD(Machine, "a slow plugin's good outcome is remembered until anyt
 
 TEST_CASE_METHOD(Machine, "nothing in the working directory is run") {
     fs::copy_file(mock, scratch / "leaves-marker.so");
-    write_file(directory / "gr\xc3\xb6\xc3\x9f" "e \xff.so", "");
+    write_file(directory / "gr\xc3\xb6\xc3\x9f"
+                           "e \xff.so",
+               "");
     options = {.environment = {{"LC_ALL", "C"}, {"BACKPLANE_PLUGINS_EXTRA_PATH", ":"}},
                .working_directory = scratch.path()};
     CHECK(verdicts().size() == 2);
@@ -334,7 +338,8 @@ TEST_CASE_METHOD(Machine, "two plugins that export the same name each get their 
     check_verdict(found["second"], "superseded", "has the same name");
 }
 
-TEST_CASE_METHOD(Machine, "a plugin without devices stays loaded, and has some once they are named") {
+TEST_CASE_METHOD(Machine,
+                 "a plugin without devices stays loaded, and has some once they are named") {
     add("far", BP_KIND_REMOTE, {{"devices", "0"}});
     check_verdict(verdicts()["far"], "no-devices", "the mock has no driver");
     CHECK_THAT(host({"--list-devices", "--verbose"}).err, has_text("far: shut down"));

@@ -198,16 +198,15 @@ void shutdown() {
 
 void make_devices() {
     const std::string hosts = setting("hosts", "");
-    const size_t count = hosts.empty() ? std::stoul(setting("devices", "1"))
-                                       : std::ranges::count(hosts, ',') + 1;
-    mock.devices.assign(count,
-                        {.struct_size = sizeof(bp_device),
-                         .kind = static_cast<uint32_t>(std::stoul(setting("kind", "16"))),
-                         .family = setting("family", mock.name.c_str()),
-                         .description = mock.fault == "no-description" ? nullptr : "a mock",
-                         .uuid = {static_cast<uint8_t>(std::stoul(setting("uuid", "0")))},
-                         .pci_address = setting("pci", nullptr),
-                         .rank = std::stoi(setting("rank", "100"))});
+    const size_t count =
+        hosts.empty() ? std::stoul(setting("devices", "1")) : std::ranges::count(hosts, ',') + 1;
+    mock.devices.assign(count, {.struct_size = sizeof(bp_device),
+                                .kind = static_cast<uint32_t>(std::stoul(setting("kind", "16"))),
+                                .family = setting("family", mock.name.c_str()),
+                                .description = mock.fault == "no-description" ? nullptr : "a mock",
+                                .uuid = {static_cast<uint8_t>(std::stoul(setting("uuid", "0")))},
+                                .pci_address = setting("pci", nullptr),
+                                .rank = std::stoi(setting("rank", "100"))});
     for (const bp_device &device : mock.devices) {
         mock.device_pointers.push_back(&device);
     }

@@ -16,7 +16,8 @@ constexpr std::array packed_names = {"config.json",           "tokenizer.json",
 inline void keep_fuzz_seed_of_folder(const std::filesystem::path &folder) {
     std::string packed;
     for (const char *name : packed_names) {
-        packed.append(exists(folder / name) ? read_file(folder / name) : "").append(packed_separator);
+        packed.append(exists(folder / name) ? read_file(folder / name) : "")
+            .append(packed_separator);
     }
     keep_fuzz_seed("folder", packed);
 }

@@ -141,7 +141,8 @@ TEST_CASE("a template's error has its line") {
 }
 
 TEST_CASE("a template cannot exhaust the stack") {
-    for (const char *part : {"(", "[", "{1:", "-", "not ", "1+", "a.", "a|", "f(", "1 if 1 else "}) {
+    for (const char *part :
+         {"(", "[", "{1:", "-", "not ", "1+", "a.", "a|", "f(", "1 if 1 else "}) {
         CHECK_THROWS_WITH(Template("{{ " + repeated(part, 1000) + "a }}"),
                           has_text("deeper than the limit of 128"));
     }
@@ -189,9 +190,9 @@ TEST_CASE("quoted bytes stay marked, whatever a template does with them") {
         {"m(q) | indent(1)", "(####\n )"},
     };
     for (const auto &[expression, expected] : cases) {
-        const Text text = Template(std::string("{% macro m(a) %}({{ a }}){% endmacro %}{{ ") +
-                                   expression + " }}")
-                              .render({{"q", Text(" a,b\n", true)}});
+        const Text text =
+            Template(std::string("{% macro m(a) %}({{ a }}){% endmacro %}{{ ") + expression + " }}")
+                .render({{"q", Text(" a,b\n", true)}});
         std::string shown(text.bytes());
         for (size_t offset = 0; offset < shown.size(); ++offset) {
             shown[offset] = text.has_quoted_bytes(offset, 1) ? '#' : shown[offset];

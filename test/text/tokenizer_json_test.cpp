@@ -61,7 +61,8 @@ struct Folder {
 
     // No merge leads to "ab".
     Metadata byte_level(const std::string &stages, const std::string &option = "") const {
-        return load(stages, option + R"("vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3}, "merges": [])", 4);
+        return load(stages, option + R"("vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3}, "merges": [])",
+                    4);
     }
 };
 
@@ -73,23 +74,28 @@ Ids encoded(const Metadata &metadata, const std::string &text) {
 
 TEST_CASE("the normalizers of a tokenizer.json") {
     const Cases cases = {
-{R"({"type": "NFC"})", " \u1eb8\u0301 \ufb01x,.  1234_\u0130 "},
-{R"({"type": "NFD"})", " E\u0323\u0301 \ufb01x,.  1234_I\u0307 "},
-{R"({"type": "NFKC"})", " \u1eb8\u0301 fix,.  1234_\u0130 "},
-{R"({"type": "NFKD"})", " E\u0323\u0301 fix,.  1234_I\u0307 "},
-{R"({"type": "Lowercase"})", " e\u0301\u0323 \ufb01x,.  1234_i\u0307 "},
-{R"({"type": "StripAccents"})", " E \ufb01x,.  1234_\u0130 "},
-{R"({"type": "Strip", "strip_left": true, "strip_right": true})", "E\u0301\u0323 \ufb01x,.  1234_\u0130"},
-{R"({"type": "Prepend", "prepend": "a"})", "a E\u0301\u0323 \ufb01x,.  1234_\u0130 "},
-{R"({"type": "Replace", "pattern": {"Regex": "\\d{2}"}, "content": "$"})", " E\u0301\u0323 \ufb01x,.  $$_\u0130 "},
-{R"({"type": "Replace", "pattern": {"String": "."}, "content": ""})", " E\u0301\u0323 \ufb01x,  1234_\u0130 "},
+        {R"({"type": "NFC"})", " \u1eb8\u0301 \ufb01x,.  1234_\u0130 "},
+        {R"({"type": "NFD"})", " E\u0323\u0301 \ufb01x,.  1234_I\u0307 "},
+        {R"({"type": "NFKC"})", " \u1eb8\u0301 fix,.  1234_\u0130 "},
+        {R"({"type": "NFKD"})", " E\u0323\u0301 fix,.  1234_I\u0307 "},
+        {R"({"type": "Lowercase"})", " e\u0301\u0323 \ufb01x,.  1234_i\u0307 "},
+        {R"({"type": "StripAccents"})", " E \ufb01x,.  1234_\u0130 "},
+        {R"({"type": "Strip", "strip_left": true, "strip_right": true})",
+         "E\u0301\u0323 \ufb01x,.  1234_\u0130"},
+        {R"({"type": "Prepend", "prepend": "a"})", "a E\u0301\u0323 \ufb01x,.  1234_\u0130 "},
+        {R"({"type": "Replace", "pattern": {"Regex": "\\d{2}"}, "content": "$"})",
+         " E\u0301\u0323 \ufb01x,.  $$_\u0130 "},
+        {R"({"type": "Replace", "pattern": {"String": "."}, "content": ""})",
+         " E\u0301\u0323 \ufb01x,  1234_\u0130 "},
     };
     for (const auto &[normalizer, expected] : cases) {
         CAPTURE(normalizer);
         CHECK(words_of(normalizer, "null", " E\u0301\u0323 \ufb01x,.  1234_\u0130 ") ==
               expected + "|");
     }
-    CHECK(words_of(R"({"type": "NFC"})", "null", "e\u0301\xff" "e\u0301") == "é\xffé|");
+    CHECK(words_of(R"({"type": "NFC"})", "null",
+                   "e\u0301\xff"
+                   "e\u0301") == "é\xffé|");
 }
 
 TEST_CASE("the pre-tokenizers of a tokenizer.json") {
@@ -99,21 +105,23 @@ TEST_CASE("the pre-tokenizers of a tokenizer.json") {
             pattern, behavior, inverts);
     };
     const Cases cases = {
-{split("[,.]", "Removed"), "a|b  1234_c|"},
-{split("[,.]", "Isolated"), "a|,|.|b  1234_c|"},
-{split("[,.]", "MergedWithPrevious"), "a,|.|b  1234_c|"},
-{split("[,.]", "MergedWithNext"), "a|,|.b  1234_c|"},
-{split("[,.]", "Contiguous"), "a|,.|b  1234_c|"},
-{split("[,.]", "Removed", true), ",|.|"},
-{split(R"~((?=\\d{3}_))~", "Isolated"), "a,.b  1|234_c|"},
-{split("[1[,.]]+", "Isolated"), "a|,.|b  |1|234_c|"},
-{R"({"type": "Digits", "individual_digits": false})", "a,.b  |1234|_c|"},
-{R"({"type": "Punctuation", "behavior": "Isolated"})", "a|,|.|b  1234|_|c|"},
-{R"({"type": "Whitespace"})", "a|,.|b|1234_c|"},
-{R"({"type": "WhitespaceSplit"})", "a,.b|1234_c|"},
-{R"({"type": "CharDelimiterSplit", "delimiter": "."})", "a,|b  1234_c|"},
-{R"({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true})", "▁a,.b|▁|▁1234_c|"},
-{R"({"type": "ByteLevel", "add_prefix_space": true})", "\u0120a|,.|b|\u0120|\u01201234|_|c|"},
+        {split("[,.]", "Removed"), "a|b  1234_c|"},
+        {split("[,.]", "Isolated"), "a|,|.|b  1234_c|"},
+        {split("[,.]", "MergedWithPrevious"), "a,|.|b  1234_c|"},
+        {split("[,.]", "MergedWithNext"), "a|,|.b  1234_c|"},
+        {split("[,.]", "Contiguous"), "a|,.|b  1234_c|"},
+        {split("[,.]", "Removed", true), ",|.|"},
+        {split(R"~((?=\\d{3}_))~", "Isolated"), "a,.b  1|234_c|"},
+        {split("[1[,.]]+", "Isolated"), "a|,.|b  |1|234_c|"},
+        {R"({"type": "Digits", "individual_digits": false})", "a,.b  |1234|_c|"},
+        {R"({"type": "Punctuation", "behavior": "Isolated"})", "a|,|.|b  1234|_|c|"},
+        {R"({"type": "Whitespace"})", "a|,.|b|1234_c|"},
+        {R"({"type": "WhitespaceSplit"})", "a,.b|1234_c|"},
+        {R"({"type": "CharDelimiterSplit", "delimiter": "."})", "a,|b  1234_c|"},
+        {R"({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true})",
+         "▁a,.b|▁|▁1234_c|"},
+        {R"({"type": "ByteLevel", "add_prefix_space": true})",
+         "\u0120a|,.|b|\u0120|\u01201234|_|c|"},
     };
     for (const auto &[pre_tokenizer, expected] : cases) {
         CAPTURE(pre_tokenizer);
@@ -123,8 +131,9 @@ TEST_CASE("the pre-tokenizers of a tokenizer.json") {
 
 TEST_CASE("steps that cannot be honoured, or would never end, are refused") {
     const auto replace = [](const std::string &pattern, const std::string &content) {
-        return fmt::format(R"({{"type": "Replace", "pattern": {{"Regex": "{}"}}, "content": "{}"}})",
-                           pattern, content);
+        return fmt::format(
+            R"({{"type": "Replace", "pattern": {{"Regex": "{}"}}, "content": "{}"}})", pattern,
+            content);
     };
     const std::string growth = replace("a", std::string(50, 'a'));
     const Cases cases = {
@@ -149,7 +158,8 @@ TEST_CASE_METHOD(Folder, "SentencePiece's leading space goes where each model pu
     CHECK(Tokenizer(gemma).eos() == 0);
 
     const Metadata phi = sentencepiece(R"("normalizer": {"type": "Sequence", "normalizers": [
-        {"type": "Prepend", "prepend": "▁"}, )" + mark_spaces + "]}");
+        {"type": "Prepend", "prepend": "▁"}, )" +
+                                       mark_spaces + "]}");
     CHECK(encoded(phi, " a<s>a") == Ids{4, 2, 0, 1, 2});
     CHECK(encoded(phi, "a \u3000<l><r>\n b") == Ids{1, 2, 8, 9, 1, 3});
 

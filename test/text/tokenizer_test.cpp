@@ -127,11 +127,16 @@ TEST_CASE("pre-tokenizers cut text as their models do") {
 
 TEST_CASE("newer pre-tokenizers heed case and marks") {
     const std::string text = "camelCase HTTPs I'LL 12345 क\u093fत\u093eब a/\n/b";
-    CHECK(words_of("tekken", text) == "camel|Case| HTTPs| I|'LL| |1|2|3|4|5| क\u093fत\u093eब| a|/\n/|b|");
-    CHECK(words_of("gpt-4o", text) == "camel|Case| HTTPs| I'LL| |123|45| क\u093fत\u093eब| a|/\n/|b|");
-    CHECK(words_of("qwen35", text) == "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क\u093fत\u093eब| a|/\n|/b|");
-    CHECK(words_of("bailingmoe", text) == "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/\n|/b|");
-    CHECK(words_of("seed-coder", text) == "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/|\n|/b|");
+    CHECK(words_of("tekken", text) ==
+          "camel|Case| HTTPs| I|'LL| |1|2|3|4|5| क\u093fत\u093eब| a|/\n/|b|");
+    CHECK(words_of("gpt-4o", text) ==
+          "camel|Case| HTTPs| I'LL| |123|45| क\u093fत\u093eब| a|/\n/|b|");
+    CHECK(words_of("qwen35", text) ==
+          "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क\u093fत\u093eब| a|/\n|/b|");
+    CHECK(words_of("bailingmoe", text) ==
+          "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/\n|/b|");
+    CHECK(words_of("seed-coder", text) ==
+          "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/|\n|/b|");
     CHECK(words_of("qwen2", "e\u0301") == "é|");
 }
 

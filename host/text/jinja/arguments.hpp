@@ -16,7 +16,8 @@ struct Arguments {
     // The argument for each parameter, or null. Throws if one is left over.
     std::vector<const Value *> match(std::span<const std::string_view> parameters) const;
 
-    // const auto [separator, limit] = arguments.bind("sep", "maxsplit"); those missing are undefined.
+    // const auto [separator, limit] = arguments.bind("sep", "maxsplit"); those missing are
+    // undefined.
     template <class... Names>
     auto bind(Names... names) const {
         const std::array<std::string_view, sizeof...(Names)> parameters = {names...};

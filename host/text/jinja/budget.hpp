@@ -1,4 +1,5 @@
-// A template comes with a downloaded model, so the time, memory and stack that it takes are limited.
+// A template comes with a downloaded model, so the time, memory and stack that it takes are
+// limited.
 #pragma once
 
 #include <cstddef>

@@ -168,8 +168,8 @@ Expression ExpressionParser::parse_signed() {
 
 Expression ExpressionParser::parse_filters_and_tests(Expression subject) {
     while (sees_any({"|", "is"})) {
-        subject = take().text == "|" ? parse_filter(std::move(subject))
-                                     : parse_test(std::move(subject));
+        subject =
+            take().text == "|" ? parse_filter(std::move(subject)) : parse_test(std::move(subject));
     }
     return subject;
 }

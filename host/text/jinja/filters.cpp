@@ -277,10 +277,9 @@ Value select(const Value &subject, const Arguments &arguments) {
     Values result;
     for (const Value &element : subject.is_true() ? items_of(subject) : Values()) {
         const Value tested = by_attribute ? follow(element, arguments.positional[0]) : element;
-        const bool passes =
-            test.positional.empty()
-                ? tested.is_true()
-                : passes_test(test.positional[0].text().bytes(), tested, after(1, test));
+        const bool passes = test.positional.empty() ? tested.is_true()
+                                                    : passes_test(test.positional[0].text().bytes(),
+                                                                  tested, after(1, test));
         if (passes == keeps) {
             result.push_back(element);
         }

@@ -92,10 +92,10 @@ bool passes_test(std::string_view name, const Value &subject, const Arguments &a
         {"true", [](const Value &value) { return value.is(Kind::boolean) && value.is_true(); }},
     };
     static const std::map<std::string_view, std::string_view> signs = {
-        {"==", "=="}, {"eq", "=="}, {"equalto", "=="},    {"!=", "!="}, {"ne", "!="},
-        {"<", "<"},   {"lt", "<"},  {"lessthan", "<"},    {"<=", "<="}, {"le", "<="},
-        {">", ">"},   {"gt", ">"},  {"greaterthan", ">"}, {">=", ">="}, {"ge", ">="},
-        {"in", "in"},
+        {"==", "=="},         {"eq", "=="}, {"equalto", "=="}, {"!=", "!="},
+        {"ne", "!="},         {"<", "<"},   {"lt", "<"},       {"lessthan", "<"},
+        {"<=", "<="},         {"le", "<="}, {">", ">"},        {"gt", ">"},
+        {"greaterthan", ">"}, {">=", ">="}, {"ge", ">="},      {"in", "in"},
     };
 
     if (const auto kind = kinds.find(name); kind != kinds.end()) {

@@ -52,7 +52,9 @@ private:
         return taken;
     }
 
-    bool skip(std::string_view text) { return rest_.starts_with(text) && !take(text.size()).empty(); }
+    bool skip(std::string_view text) {
+        return rest_.starts_with(text) && !take(text.size()).empty();
+    }
     void skip_spaces() { take(rest_.size() - strip(rest_, Side::left).size()); }
     size_t run_end(std::string_view characters, size_t start) const {
         return std::min(rest_.find_first_not_of(characters, start), rest_.size());
@@ -68,15 +70,16 @@ private:
 
     // The tag that follows decides how much white space the text keeps.
     void read_text(size_t length) {
-        const bool starts_line = rest_.size() == source_.size() ||
-                                 source_[source_.size() - rest_.size() - 1] == '\n';
+        const bool starts_line =
+            rest_.size() == source_.size() || source_[source_.size() - rest_.size() - 1] == '\n';
         std::string_view text = rest_.substr(0, length);
         const std::string_view tag = rest_.substr(length, 3);
         if (tag.ends_with('-')) {
             text = strip(text, Side::right);
         } else if (!tag.empty() && !tag.starts_with("{{") && !tag.ends_with('+')) {
             const size_t last_line = text.rfind('\n') + 1;
-            if ((last_line > 0 || starts_line) && strip(text.substr(last_line), Side::left).empty()) {
+            if ((last_line > 0 || starts_line) &&
+                strip(text.substr(last_line), Side::left).empty()) {
                 text = text.substr(0, last_line);
             }
         }
@@ -176,7 +179,8 @@ private:
 
     size_t number_length() const {
         const auto extended = [&](size_t end, size_t next) {
-            const bool has_digit = next < rest_.size() && starts_with_any(rest_.substr(next), digits);
+            const bool has_digit =
+                next < rest_.size() && starts_with_any(rest_.substr(next), digits);
             return has_digit ? run_end("0123456789_", next) : end;
         };
         size_t end = extended(0, 0);
@@ -233,7 +237,8 @@ private:
             return {meanings[letters.find(take(1))]};
         }
         if (starts_with_any(rest_, "01234567")) {
-            return read_code_point(std::min<size_t>(rest_.substr(0, 3).find_first_not_of("01234567"), 3), 8);
+            return read_code_point(
+                std::min<size_t>(rest_.substr(0, 3).find_first_not_of("01234567"), 3), 8);
         }
         if (starts_with_any(rest_, "xuU")) {
             return read_code_point(size_t{2} << std::string_view("xuU").find(take(1)), 16);

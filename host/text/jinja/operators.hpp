@@ -13,7 +13,8 @@ Value calculate(std::string_view sign, const Value &left, const Value &right);
 // == != < <= > >= in
 bool compare(std::string_view sign, const Value &left, const Value &right);
 
-// object.name looks for a method first, and object[key] for an item first. `name` outlives the result.
+// object.name looks for a method first, and object[key] for an item first. `name` outlives the
+// result.
 Value attribute(const Value &object, std::string_view name);
 Value item(const Value &object, const Value &key);
 

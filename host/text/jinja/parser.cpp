@@ -128,7 +128,9 @@ private:
         }
     }
 
-    Expression captured() const { return {.type = Expression::Type::captured, .line = next().line}; }
+    Expression captured() const {
+        return {.type = Expression::Type::captured, .line = next().line};
+    }
 
     void parse_capture(Statement &statement, Expression result, std::string_view closing) {
         while (accept("|")) {

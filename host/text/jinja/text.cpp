@@ -94,7 +94,8 @@ Text Text::changed(const Change &change) const {
     for (size_t index = 0; index + 1 < offsets.size(); ++index) {
         const size_t start = offsets[index];
         const Character character = first_character(bytes().substr(start));
-        if (const auto replacement = character.is_valid() ? change(character.code_point) : std::nullopt) {
+        if (const auto replacement =
+                character.is_valid() ? change(character.code_point) : std::nullopt) {
             result.append(*this, copied, start);
             result.append(*replacement, has_quoted_bytes(start, character.length));
             copied = offsets[index + 1];

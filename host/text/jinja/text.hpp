@@ -1,4 +1,5 @@
-// A string that remembers which of its bytes were quoted from a message, however it is cut or joined.
+// A string that remembers which of its bytes were quoted from a message, however it is cut or
+// joined.
 #pragma once
 
 #include <cstddef>

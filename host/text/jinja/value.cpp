@@ -154,8 +154,8 @@ std::string Value::describe() const {
     if (is(Kind::undefined) && !std::get<Undefined>(data_).name.empty()) {
         return fmt::format("the undefined '{}'", std::get<Undefined>(data_).name);
     }
-    constexpr std::array names = {"an undefined value", "none",     "a boolean", "an integer",
-                                  "a number",           "a string", "a list",    "a dict",
+    constexpr std::array names = {"an undefined value", "none",       "a boolean", "an integer",
+                                  "a number",           "a string",   "a list",    "a dict",
                                   "a function",         "a namespace"};
     return names[data_.index()];
 }

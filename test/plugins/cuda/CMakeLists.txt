@@ -7,10 +7,17 @@ target_compile_options(mock-cuda PRIVATE -O0 -U_FORTIFY_SOURCE)
 set_target_properties(mock-cuda PROPERTIES
     OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib/mock-cuda")
 
+add_cuda_build(cuda-12 12 12080)
+add_cuda_build(cuda-13 13 13000)
+add_cuda_build(cuda-local local 12040)
+set_target_properties(cuda-12 cuda-13 cuda-local PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
+
 backplane_add_test(cuda
-    SOURCES loader_test.cpp running_test.cpp "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
+    SOURCES loader_test.cpp running_test.cpp runtime_test.cpp
+        "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
     LIBRARIES backplane_registry backplane_tiny_model nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
-    DEPENDS host cpu-baseline cuda mock-cuda)
+    DEPENDS host cpu-baseline cuda cuda-12 cuda-13 cuda-local mock-cuda)
 target_include_directories(test-cuda PRIVATE "${PROJECT_SOURCE_DIR}/plugins")
 
 find_file(BACKPLANE_CUDA_STUB libcuda.so NO_DEFAULT_PATH

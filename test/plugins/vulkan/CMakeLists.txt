@@ -1,5 +1,3 @@
-option(BACKPLANE_TEST_FULL "Run every conformance case on lavapipe, not only a sample" OFF)
-
 add_library(mock-vulkan MODULE mock_driver.cpp)
 target_include_directories(mock-vulkan SYSTEM PRIVATE "${VULKAN_INCLUDE_DIR}")
 target_compile_options(mock-vulkan PRIVATE -O0 -U_FORTIFY_SOURCE)

@@ -14,13 +14,14 @@ struct TinyChat {
     TinyChat() { write_gguf(model, directory / "chat.gguf"); }
 
     Words command(const Words &more) const {
-        return joined({"chat", "-m", directory / "chat.gguf", "--temp", "0", "-t", "1", "--device",
-                       "none"},
-                      more);
+        return joined(
+            {"chat", "-m", directory / "chat.gguf", "--temp", "0", "-t", "1", "--device", "none"},
+            more);
     }
 
     RunResult pipe(const std::string &input, const Words &more) const {
-        return run_host(command(more), {.launcher = {"sh", "-c", R"(printf %s "$0" | "$@")", input}});
+        return run_host(command(more),
+                        {.launcher = {"sh", "-c", R"(printf %s "$0" | "$@")", input}});
     }
 
     std::vector<Json> turns(const std::string &input, const Words &more) const {
@@ -88,8 +89,8 @@ TEST_CASE_METHOD(TinyChat, "earlier turns are not computed again") {
 }
 
 TEST_CASE_METHOD(TinyChat, "a template that rewrites an earlier answer is followed") {
-    const std::string source = template_file(
-        "{% for m in messages %}{{ m.role[0] }} {{ m.content[:5] }} {% endfor %}a ");
+    const std::string source =
+        template_file("{% for m in messages %}{{ m.role[0] }} {{ m.content[:5] }} {% endfor %}a ");
     const std::vector<Json> all = turns("abc\nb\n", {"-n", "9", "--chat-template-file", source});
     CHECK(prompt_of(all.at(1)) == "u abc a " + text_of(all[0]).substr(0, 5) + " u b a ");
 }
@@ -135,9 +136,13 @@ TEST_CASE_METHOD(TinyChat, "input may have been saved on Windows") {
 }
 
 TEST_CASE_METHOD(TinyChat, "reasoning stays out of the answer") {
-    const Words options = {"-n", "8", "--chat-template-file",
-                           template_file("{{ reasoning_effort }}{{ '<think>' if enable_thinking }}"),
-                           "--reasoning-effort", "abc"};
+    const Words options = {
+        "-n",
+        "8",
+        "--chat-template-file",
+        template_file("{{ reasoning_effort }}{{ '<think>' if enable_thinking }}"),
+        "--reasoning-effort",
+        "abc"};
     const Json thinking = turns("a", joined(options, {"--reasoning", "on"})).at(0);
     const std::string reasoning = thinking.at("reasoning_content");
     CHECK(text_of(thinking) == "");

@@ -8,8 +8,8 @@ namespace backplane::test {
 constexpr const char *tiny_chat_template =
     "{% for message in messages %}{{ message.role[0] }} {{ message.content }} {% endfor %}a ";
 
-// The tiny model with a chat template. Its tokens are the space, the letters of "abcsu" and pairs of
-// them, so it seldom cuts a text as the tokenizer does. It has no BOS, and no token ends a text.
+// The tiny model with a chat template. Its tokens are the space, the letters of "abcsu" and pairs
+// of them, so it seldom cuts a text as the tokenizer does. It has no BOS, and no token ends a text.
 inline Model chat_model(uint32_t context = 256) {
     constexpr std::string_view letters = "abcsu";
     Model model = tiny_model(context);

@@ -1,6 +1,7 @@
 // host chat: answers messages, in the model's chat template.
 #include <fmt/core.h>
 
+#include "commands.hpp"
 #include "continuation.hpp"
 #include "conversation.hpp"
 #include "engine_flags.hpp"
@@ -196,6 +197,8 @@ void converse(Chat &chat, const Conversation &start) {
     }
 }
 
+} // namespace
+
 void chat_command(CommandLine &line) {
     ChatFlags flags(line);
     line.parse();
@@ -226,5 +229,4 @@ void chat_command(CommandLine &line) {
     running.finish();
 }
 
-} // namespace
 } // namespace backplane

@@ -100,7 +100,8 @@ private:
     std::unique_ptr<EditLine, decltype(&el_end)> editor_{nullptr, el_end};
 };
 
-MessageReader::MessageReader() : editor_(is_terminal(stdin) ? std::make_unique<Editor>() : nullptr) {}
+MessageReader::MessageReader()
+    : editor_(is_terminal(stdin) ? std::make_unique<Editor>() : nullptr) {}
 
 MessageReader::~MessageReader() = default;
 

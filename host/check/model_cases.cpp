@@ -6,7 +6,7 @@
 namespace backplane::check {
 namespace {
 
-constexpr float epsilon = 1e-5F;
+constexpr float norm_epsilon = 1e-5F;
 constexpr uint32_t vocabulary = 301;
 constexpr uint32_t layer_count = 2;
 
@@ -66,11 +66,13 @@ public:
         return g_.add(x, linear(g_.activation(up, BP_ACTIVATION_GELU_TANH), d_.width, d_.type));
     }
 
-    ValueId rms_norm(ValueId x, uint32_t run) { return g_.rms_norm(x, trial_.gain(run), epsilon); }
+    ValueId rms_norm(ValueId x, uint32_t run) {
+        return g_.rms_norm(x, trial_.gain(run), norm_epsilon);
+    }
 
     ValueId layer_norm(ValueId x) {
         const WeightId gain = trial_.gain(d_.width);
-        return g_.layer_norm(x, gain, trial_.bias(d_.width), epsilon);
+        return g_.layer_norm(x, gain, trial_.bias(d_.width), norm_epsilon);
     }
 
 private:

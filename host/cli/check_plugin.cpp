@@ -15,7 +15,6 @@ namespace backplane {
 namespace {
 
 using check::CaseResult;
-using check::Outcome;
 
 std::string shell_word(const std::string &word) {
     constexpr const char *plain =
@@ -43,7 +42,7 @@ std::string repeating_command(const std::filesystem::path &file, const CommonOpt
 
 void print_result(const CaseResult &result, const std::string &command) {
     const std::string detail =
-        result.outcome == Outcome::passed && result.error_share > 0
+        result.outcome == check::Outcome::passed && result.error_share > 0
             ? fmt::format("{:.0f}% of the tolerance", 100 * result.error_share)
             : result.reason;
     fmt::print(results(), "  {:<12} {:<{}}{}\n", outcome_name(result.outcome), result.name,
@@ -78,12 +77,12 @@ void check_plugin_command(CommandLine &line) {
     options.thread_count = thread_count.value_or(common.settings.count("threads"));
     reserve_standard_output();
 
-    std::map<Outcome, int> counts;
+    std::map<check::Outcome, int> counts;
     Json cases = Json::array();
     std::string heading;
     check::check_plugin(file, common.settings, options, [&](const check::PluginResult &found) {
         const std::string command =
-            found.result.outcome == Outcome::failed
+            found.result.outcome == check::Outcome::failed
                 ? repeating_command(file, common, thread_count) + shell_word(found.result.name)
                 : "";
         ++counts[found.result.outcome];
@@ -104,18 +103,19 @@ void check_plugin_command(CommandLine &line) {
     }
 
     if (common.json) {
-        print_json({{"passed", counts[Outcome::passed]},
-                    {"failed", counts[Outcome::failed]},
-                    {"unsupported", counts[Outcome::unsupported]},
+        print_json({{"passed", counts[check::Outcome::passed]},
+                    {"failed", counts[check::Outcome::failed]},
+                    {"unsupported", counts[check::Outcome::unsupported]},
                     {"cases", cases}});
     } else {
-        fmt::print(results(), "{} passed, {} failed, {} unsupported\n", counts[Outcome::passed],
-                   counts[Outcome::failed], counts[Outcome::unsupported]);
+        fmt::print(results(), "{} passed, {} failed, {} unsupported\n",
+                   counts[check::Outcome::passed], counts[check::Outcome::failed],
+                   counts[check::Outcome::unsupported]);
     }
-    if (counts[Outcome::failed] > 0) {
+    if (counts[check::Outcome::failed] > 0) {
         std::fflush(results());
         throw std::runtime_error(fmt::format("{} failed {} of {} cases", file.string(),
-                                             counts[Outcome::failed], cases.size()));
+                                             counts[check::Outcome::failed], cases.size()));
     }
 }
 

@@ -5,7 +5,6 @@
 #include <system_error>
 
 namespace backplane {
-namespace {
 
 // In pieces, since a pipe has no size.
 std::string read_all(const std::filesystem::path &path) {
@@ -21,8 +20,6 @@ std::string read_all(const std::filesystem::path &path) {
     }
     return bytes;
 }
-
-} // namespace
 
 PromptOptions::PromptOptions(CommandLine &line) {
     line.option("-p,--prompt", "TEXT", text_, "The text");

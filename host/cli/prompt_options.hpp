@@ -9,6 +9,9 @@
 
 namespace backplane {
 
+// The bytes of a file or a pipe.
+std::string read_all(const std::filesystem::path &path);
+
 class PromptOptions {
 public:
     explicit PromptOptions(CommandLine &line);

@@ -15,6 +15,7 @@ public:
     TemplateFlags &operator=(const TemplateFlags &) = delete;
 
     ChatTemplate load(const Metadata &metadata, const Tokenizer &tokenizer) const;
+    bool names_file() const { return !file_.empty(); }
 
     ChatOptions options;
 

@@ -15,7 +15,7 @@ JsonNode rope_of(const JsonNode &config) {
     return rope["full_attention"] ? rope["full_attention"] : rope;
 }
 
-JsonNode type_of(const JsonNode &rope) {
+JsonNode rope_type_of(const JsonNode &rope) {
     return rope[rope["rope_type"] ? "rope_type" : "type"];
 }
 
@@ -126,7 +126,7 @@ std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uin
     const double base = setting("rope_theta").positive_number_or(defaults.rope_base);
     keys.set("rope.freq_base", static_cast<float>(base));
 
-    const std::string type = type_of(rope).text_or("default");
+    const std::string type = rope_type_of(rope).text_or("default");
     if (type == "proportional") {
         keys.set("rope.dimension_count", head_size);
         return {proportional_divisors(rope, head_size)};
@@ -149,7 +149,7 @@ std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uin
         keys.set("rope.scaling.type", "linear");
         keys.set("rope.scaling.factor", static_cast<float>(rope["factor"].positive_number()));
     } else if (type != "default") {
-        throw type_of(rope).unsupported(
+        throw rope_type_of(rope).unsupported(
             "the RoPE types known are default, linear, llama3, longrope, proportional and yarn");
     }
     return {};
@@ -157,8 +157,8 @@ std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uin
 
 void translate_local_rope(const JsonNode &config, const Keys &keys) {
     const JsonNode rope = config["rope_parameters"]["sliding_attention"];
-    if (type_of(rope).text_or("default") != "default") {
-        throw type_of(rope).unsupported();
+    if (rope_type_of(rope).text_or("default") != "default") {
+        throw rope_type_of(rope).unsupported();
     }
     const double base = config["rope_local_base_freq"].positive_number_or(10000);
     keys.set("rope.freq_base_swa", static_cast<float>(rope["rope_theta"].positive_number_or(base)));

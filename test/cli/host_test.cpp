@@ -128,12 +128,14 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
                   "--set", "mock-plugin.fault=" + fault, "--set", "mock-plugin.name=it's odd"});
     CHECK(result.status == 1);
     const json cases = json::parse(result.out)["cases"];
-    const auto found = std::ranges::find(cases, name, [](const json &one) { return one["name"]; });
+    const auto found = std::find_if(cases.begin(), cases.end(), [wanted = name](const json &one) {
+        return one["name"] == wanted;
+    });
     REQUIRE(found != cases.end());
     CHECK(found->at("status") == "failed");
     CHECK_THAT(found->at("reason"), has_text(reason));
 
-    const RunResult again = run_program({"sh", "-c", found->at("command")});
+    const RunResult again = run_program({"sh", "-c", found->at("command").get<std::string>()});
     CHECK(again.status == 1);
     CHECK_THAT(again.out, has_text(reason) && has_text("0 passed, 1 failed"));
 }

@@ -9,7 +9,7 @@ using Floats = std::vector<float>;
 
 constexpr uint32_t type_q4_2 = 4;
 
-struct Scratch {
+struct LegacyFile {
     TemporaryDirectory directory;
     std::filesystem::path path = directory / "model.bin";
 
@@ -52,7 +52,7 @@ LegacyBytes with_embeddings(LegacyBytes legacy, uint32_t type, const std::string
 
 } // namespace
 
-TEST_CASE_METHOD(Scratch, "each container before GGUF is described as GGUF") {
+TEST_CASE_METHOD(LegacyFile, "each container before GGUF is described as GGUF") {
     const auto [magic, version, name] =
         GENERATE(table<const char *, uint32_t, const char *>({{"lmgg", 0, "ggml"},
                                                               {"fmgg", 1, "ggmf v1"},
@@ -70,7 +70,7 @@ TEST_CASE_METHOD(Scratch, "each container before GGUF is described as GGUF") {
     CHECK(std::string(model.metadata.get_strings("tokenizer.ggml.tokens")[3]) == "▁ab");
 }
 
-TEST_CASE_METHOD(Scratch, "grouped heads are counted from the keys, and mean Llama 2") {
+TEST_CASE_METHOD(LegacyFile, "grouped heads are counted from the keys, and mean Llama 2") {
     LegacyBytes legacy{.heads = 2};
     legacy.records["layers.0.attention.wk"] = {{2, 1}, BP_TYPE_F32, f32_bytes({0, 1})};
     const Metadata metadata = load(legacy.file()).metadata;
@@ -78,7 +78,7 @@ TEST_CASE_METHOD(Scratch, "grouped heads are counted from the keys, and mean Lla
     CHECK(metadata.get<float>("llama.attention.layer_norm_rms_epsilon") == 1e-5f);
 }
 
-TEST_CASE_METHOD(Scratch, "the layouts that no version marks are told by their contents") {
+TEST_CASE_METHOD(LegacyFile, "the layouts that no version marks are told by their contents") {
     const LegacyBytes oldest{.magic = "lmgg"};
     const std::string quants = repeated(paired_nibbles, 2);
     const std::string scale = bytes_of(0.5f);
@@ -98,7 +98,7 @@ TEST_CASE_METHOD(Scratch, "the layouts that no version marks are told by their c
                                         repeated(scale + std::string(32, 6), 2))) == Floats(64, 3));
 }
 
-TEST_CASE_METHOD(Scratch, "a retired type is widened, and keeps its name") {
+TEST_CASE_METHOD(LegacyFile, "a retired type is widened, and keeps its name") {
     const std::string block = bytes_of<uint16_t>(0x3800) + paired_nibbles; // a scale of 0.5
     LegacyBytes legacy = with_embeddings({.version = 1}, type_q4_2, repeated(block, 4));
     CHECK(embeddings_of(legacy) == ramps(4, 0.5f, -4));
@@ -108,14 +108,14 @@ TEST_CASE_METHOD(Scratch, "a retired type is widened, and keeps its name") {
     CHECK_THROWS_WITH(load(legacy.file()), has_text("has type q4_2"));
 }
 
-TEST_CASE_METHOD(Scratch, "the token that the first GPT4All files lack is filled in") {
+TEST_CASE_METHOD(LegacyFile, "the token that the first GPT4All files lack is filled in") {
     LegacyBytes legacy{.magic = "lmgg", .uncounted_tokens = 1};
     const Model model = load(legacy.file());
     CHECK(model.tensors.size() == 12);
     CHECK(std::string(model.metadata.get_strings("tokenizer.ggml.tokens")[4]) == "[PAD4]");
 }
 
-TEST_CASE_METHOD(Scratch, "parts are joined by rows or by columns, from whichever is named") {
+TEST_CASE_METHOD(LegacyFile, "parts are joined by rows or by columns, from whichever is named") {
     const LegacyBytes half{.width = 4};
     keep_fuzz_seed("legacy", half.file());
     CHECK_THROWS_WITH(load(half.file()), has_text("part 2 of 2 is missing; download model.bin.1"));
@@ -138,7 +138,7 @@ TEST_CASE_METHOD(Scratch, "parts are joined by rows or by columns, from whicheve
     CHECK(run == std::array<float, 4>{2, 3, 6, 7});
 }
 
-TEST_CASE_METHOD(Scratch, "a part of another model is refused") {
+TEST_CASE_METHOD(LegacyFile, "a part of another model is refused") {
     LegacyBytes other_type{.width = 4};
     other_type.records["output"] = {{2, 2}, BP_TYPE_F16, std::string(8, '\0')};
     for (const std::string &other :
@@ -149,7 +149,8 @@ TEST_CASE_METHOD(Scratch, "a part of another model is refused") {
     }
 }
 
-TEST_CASE_METHOD(Scratch, "a file from before GGUF that is cut off anywhere is called incomplete") {
+TEST_CASE_METHOD(LegacyFile,
+                 "a file from before GGUF that is cut off anywhere is called incomplete") {
     const std::string whole = LegacyBytes{.magic = GENERATE("lmgg", "tjgg")}.file();
     size_t vocabularies = 0;
     for (size_t size = 1; size < whole.size(); ++size) {
@@ -163,7 +164,7 @@ TEST_CASE_METHOD(Scratch, "a file from before GGUF that is cut off anywhere is c
     CHECK(vocabularies == 1);
 }
 
-TEST_CASE_METHOD(Scratch, "what is wrong with a file from before GGUF is named") {
+TEST_CASE_METHOD(LegacyFile, "what is wrong with a file from before GGUF is named") {
     LegacyBytes stranger;
     stranger.records.erase("norm");
     stranger.records["ln_f"] = {{1}, BP_TYPE_F32, f32_bytes({1})};
@@ -180,7 +181,7 @@ TEST_CASE_METHOD(Scratch, "what is wrong with a file from before GGUF is named")
     }
 }
 
-TEST_CASE_METHOD(Scratch, "LLaMA's old vocabulary equals today's, with its scores or without") {
+TEST_CASE_METHOD(LegacyFile, "LLaMA's old vocabulary equals today's, with its scores or without") {
     SKIP_WITHOUT_TEST_DATA();
     std::string bytes = read_file(data_path("legacy/ggml-vocab.bin"));
     if (GENERATE(false, true)) {

@@ -107,7 +107,7 @@ TEST_CASE("K-quants lose no more than llama.cpp's") {
 }
 
 TEST_CASE("K-quants hold blocks that are flat, of one sign, tiny or huge") {
-    const bp_type type = GENERATE(BP_TYPE_Q4_K, BP_TYPE_Q5_K, BP_TYPE_Q6_K);
+    const bp_type type = GENERATE(as<bp_type>(), BP_TYPE_Q4_K, BP_TYPE_Q5_K, BP_TYPE_Q6_K);
     const auto [scale, offset] = GENERATE(table<float, float>(
         {{0.f, 3.f}, {0.f, -3.f}, {1.f, 5.f}, {1.f, -5.f}, {1e-5f, 0.f}, {1e5f, 0.f}}));
     std::vector<float> values = weights(256);

@@ -15,8 +15,8 @@ namespace {
 constexpr const char *address = "0000:3b:00.0";
 
 // A CPU plugin, and a /sys and /dev with a network card and a server's display adapter in them.
-struct Machine : MockPlugins {
-    Machine() {
+struct PciBus : MockPlugins {
+    PciBus() {
         unsetenv("CUDA_VISIBLE_DEVICES");
         settings = Settings(Settings::Environment{{"BACKPLANE_SYSROOT", root.path()}});
         add("cpu", BP_KIND_CPU);
@@ -72,7 +72,7 @@ struct WithoutRoot {
 
 } // namespace
 
-TEST_CASE_METHOD(Machine, "a card that no plugin serves is named, with what to install") {
+TEST_CASE_METHOD(PciBus, "a card that no plugin serves is named, with what to install") {
     CHECK(unused_cards(open()).empty());
     plug_in(address, "0x030200", "0x10de", "nvidia");
     write_file(root / "dev/nvidiactl", "");
@@ -89,7 +89,7 @@ TEST_CASE_METHOD(Machine, "a card that no plugin serves is named, with what to i
     CHECK(unused_cards(open()).empty());
 }
 
-TEST_CASE_METHOD(Machine, "a card's kernel driver may be what is wrong") {
+TEST_CASE_METHOD(PciBus, "a card's kernel driver may be what is wrong") {
     const auto [driver, reason, hint] = GENERATE(table<std::string, std::string, std::string>({
         {"nouveau", "nouveau, which cannot run CUDA", "install NVIDIA's driver"},
         {"", "no kernel driver", "install NVIDIA's driver"},
@@ -103,7 +103,7 @@ TEST_CASE_METHOD(Machine, "a card's kernel driver may be what is wrong") {
     CHECK(card.is_deliberate == (driver == "vfio-pci"));
 }
 
-TEST_CASE_METHOD(Machine, "a run on the CPU warns of a card, unless it was kept out on purpose") {
+TEST_CASE_METHOD(PciBus, "a run on the CPU warns of a card, unless it was kept out on purpose") {
     plug_in_amd_card();
     add("vulkan", BP_KIND_GPU, {{"fault", "declines"}});
     CHECK_THAT(only_card().text(), has_text(node) && has_text("container"));
@@ -121,7 +121,7 @@ TEST_CASE_METHOD(Machine, "a run on the CPU warns of a card, unless it was kept 
     CHECK(warnings("none").empty());
 }
 
-TEST_CASE_METHOD(Machine, "a card that the user may not open is reported, with the group to join") {
+TEST_CASE_METHOD(PciBus, "a card that the user may not open is reported, with the group to join") {
     plug_in_amd_card();
     add("vulkan", BP_KIND_GPU, {{"fault", "declines"}});
     write_file(node, "");

@@ -110,7 +110,8 @@ TEST_CASE("a conversation has the tokens that transformers gives it") {
         read_file(data_path("chat-templates/mistralai-Mistral-Nemo-Instruct-2407.jinja")),
         tokenizer);
     CHECK(chat.apply({{"user", "[Grüße]"}, {"assistant", " Hi."}, {"user", "\n1+1?"}}).tokens ==
-          Ids{EXPECTED});
+          Ids{50256, 58, 38604, 7131, 8642, 9116, 39683, 68, 44926, 38604, 60,    15902, 13,
+              50256, 58, 38604, 60,   198,  16,   10,    16, 30,    13412, 38604, 60});
 }
 
 // Gives "reasoning¦answer".

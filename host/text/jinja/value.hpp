@@ -48,7 +48,7 @@ public:
     // `name` outlives the value.
     static Value undefined(std::string_view name);
     // `captured` is the deepest value that the function holds.
-    static Value function(Function call, const Value &captured = {});
+    static Value function(Function call, const Value &captured = nullptr);
     // Namespaces can form cycles, so they belong to the evaluator.
     static Value space(Variables &attributes);
     static Value list_of(std::vector<Text> texts);

@@ -1,5 +1,5 @@
 # The number rises only if a program built against an earlier release would break.
-set(soversion 1)
+set(soversion 0)
 
 add_library(backplane SHARED boundary.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
 add_library(Backplane::backplane ALIAS backplane)

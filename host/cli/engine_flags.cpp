@@ -28,6 +28,7 @@ RunningModel::RunningModel(const Model &model, const EngineFlags &flags,
     : profiler_(flags.profile), registry_(flags.common.open_registry(flags.device_text)),
       devices_(devices_for(registry_, flags.device_text, options.split)), threads_(options.threads),
       engine_(std::in_place, model, devices_, options) {
+    flags.model.finish_loading(model);
     log_info(engine_->summary());
     if (profiler_) {
         engine_->start_profile(profiler_->profile());

@@ -20,6 +20,10 @@ bool means_cpu(std::string_view word) {
     return word == "none" || word == "cpu";
 }
 
+std::string family_of(const std::string &id) {
+    return id.substr(0, id.find_last_not_of("0123456789") + 1);
+}
+
 // Two routes may have nothing in common but a third, which knows both the UUID and the address.
 bool lead_to_one_place(const Device &a, const Device &b) {
     const auto best_route = [](const Device &device) {
@@ -240,7 +244,7 @@ void Choice::throw_no_such_device(const std::string &word) const {
                         reasons_for_no_gpu()));
     }
     // A plugin's ids are mostly its name and a number, so its verdict explains those too.
-    const std::string family = word.substr(0, word.find_last_not_of("0123456789") + 1);
+    const std::string family = family_of(word);
     std::vector<std::string> verdicts;
     bool has_devices = false;
     for (const auto &plugin : registry_.plugins()) {
@@ -268,7 +272,10 @@ void Choice::throw_no_such_device(const std::string &word) const {
 } // namespace
 
 uint32_t wanted_kinds(std::string_view device_text) {
-    return means_cpu(lower_case(device_text)) ? uint32_t{BP_KIND_CPU} : all_device_kinds;
+    const std::string text = lower_case(device_text);
+    const bool names_one_cpu = text.find(',') == std::string::npos &&
+                               (means_cpu(family_of(text)) || text.starts_with("cpu-"));
+    return names_one_cpu ? uint32_t{BP_KIND_CPU} : all_device_kinds;
 }
 
 std::vector<Device> choose_devices(const Registry &registry, std::string_view device_text) {

@@ -66,7 +66,7 @@ private:
 // The text of --device is a list, separated by commas and in any letter case, of ids, plugin names,
 // `gpu` and `none`. Empty text asks for the default.
 
-// The kinds of device that the text can name, so that `none` opens no GPU driver.
+// The kinds of device that the text can name, so that asking for a CPU opens no GPU driver.
 uint32_t wanted_kinds(std::string_view device_text);
 
 // The devices to use, in order, each of which has given the known answer. The last, and no other,

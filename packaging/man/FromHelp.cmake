@@ -27,7 +27,7 @@ function(write_page command)
         "${CMAKE_MATCH_3}")
     string(REPLACE ".TP\n" "\n.TP\n" options "${options}")
 
-    string(REGEX REPLACE "^-*(.*)" "backplane-\\1" page "${command}")
+    string(REGEX REPLACE "^-*(.+)" "backplane-\\1" page "${command}")
     string(TOUPPER "${page}" title)
     string(REPLACE "-" "\\-" name "${page}")
     file(WRITE "${OUTPUT}/${page}.1"

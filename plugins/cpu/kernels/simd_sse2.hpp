@@ -79,19 +79,21 @@ inline Ints shift_right(Ints x, int bits) {
 
 // SSE2 cannot shuffle bytes, so they go through a table in memory, two at a time.
 template <Levels Table>
+constexpr auto kLevelPairs = [] {
+    std::array<uint16_t, 0x1000> pairs{};
+    for (size_t i = 0; i < pairs.size(); ++i) {
+        pairs[i] = static_cast<uint8_t>(Table[i % 16]) | static_cast<uint8_t>(Table[i >> 8]) << 8;
+    }
+    return pairs;
+}();
+
+template <Levels Table>
 BP_INLINE inline Ints look_up(Ints nibbles) {
-    static constexpr auto kPairs = [] {
-        std::array<uint16_t, 0x1000> pairs{};
-        for (size_t i = 0; i < pairs.size(); ++i) {
-            pairs[i] = static_cast<uint8_t>(Table[i % 16]) | static_cast<uint8_t>(Table[i >> 8])
-                                                                 << 8;
-        }
-        return pairs;
-    }();
     Ints levels{};
     unrolled<8>([&](auto pair) BP_INLINE {
         constexpr int kPair = pair;
-        levels = _mm_insert_epi16(levels, kPairs[_mm_extract_epi16(nibbles, kPair)], kPair);
+        levels =
+            _mm_insert_epi16(levels, kLevelPairs<Table>[_mm_extract_epi16(nibbles, kPair)], kPair);
     });
     return levels;
 }

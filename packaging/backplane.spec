@@ -1,6 +1,7 @@
-# --without cuda leaves the CUDA plugin out, even where there is a toolkit. Only macros that rpm
-# itself has are needed, so that this builds on any distribution.
+# --without cuda leaves the CUDA plugin out, even where there is a toolkit, and --without mpi the
+# cluster helper. Only macros that rpm itself has are needed, so that this builds on any distribution.
 %bcond_without cuda
+%bcond_without mpi
 %bcond_without check
 %{!?_unitdir:%global _unitdir %{_prefix}/lib/systemd/system}
 
@@ -27,9 +28,13 @@ BuildRequires:  pkgconfig(libpcre2-8)
 BuildRequires:  pkgconfig(libutf8proc)
 BuildRequires:  vulkan-headers
 BuildRequires:  vulkan-volk-devel
+%if %{with mpi}
+BuildRequires:  openmpi-devel
+%endif
 %if %{with check}
 BuildRequires:  cmake(Catch2)
 BuildRequires:  python3
+BuildRequires:  python3-jinja2
 %endif
 Recommends:     ca-certificates
 
@@ -37,6 +42,15 @@ Recommends:     ca-certificates
 Backplane runs GGUF files and Hugging Face folders: from the command line, as a
 chat, or behind an OpenAI-compatible server. Its backends are plugins that open
 their drivers at run time, so one build serves every machine.
+
+%if %{with mpi}
+%package cluster
+Summary:        Spreads a model over the machines of an MPI job
+Requires:       %{name}%{?_isa} = %{version}-%{release}
+
+%description cluster
+The helper behind Backplane's --cluster.
+%endif
 
 %package libs
 Summary:        Backplane's C library
@@ -57,6 +71,7 @@ Headers, CMake and pkg-config files, and a plugin to start from.
 
 %build
 %{?set_build_flags}
+%{?with_mpi:%{?_openmpi_load}}
 cmake -B build -G Ninja -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_INSTALL_PREFIX=%{_prefix} \
     -DCMAKE_INSTALL_LIBDIR=%{_lib} \
@@ -65,6 +80,7 @@ cmake -B build -G Ninja -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_INSTALL_DOCDIR=%{_docdir}/%{name} \
     -DCMAKE_INSTALL_SO_NO_EXE=OFF \
     -DBACKPLANE_CUDA=%{?with_cuda:AUTO}%{!?with_cuda:OFF} \
+    -DBACKPLANE_MPI=%{?with_mpi:ON}%{!?with_mpi:OFF} \
     -DBUILD_TESTING=%{with check}
 cmake --build build %{?_smp_mflags}
 
@@ -94,12 +110,20 @@ ctest --test-dir build --output-on-failure %{?_smp_mflags}
 %config(noreplace) %{_sysconfdir}/backplane/config.toml
 %{_bindir}/backplane
 %{_libdir}/backplane/
-%{_libexecdir}/backplane/
+%dir %{_libexecdir}/backplane
+%{_libexecdir}/backplane/probe
+%{_libexecdir}/backplane/pull
+%{_libexecdir}/backplane/serve
 %{_unitdir}/backplane.service
 %{_datadir}/bash-completion/completions/backplane
 %{_datadir}/fish/vendor_completions.d/backplane.fish
 %{_datadir}/zsh/site-functions/_backplane
 %{_mandir}/man[15]/backplane*
+
+%if %{with mpi}
+%files cluster
+%{_libexecdir}/backplane/cluster
+%endif
 
 %files libs
 %{_libdir}/libbackplane.so.*

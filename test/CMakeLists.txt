@@ -23,6 +23,20 @@ function(backplane_add_test name)
         PROPERTIES SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT 900)
 endfunction()
 
+# ./dev test makes an environment that has the packages of server/requirements.txt.
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+set(BACKPLANE_TEST_PYTHON "${Python3_EXECUTABLE}" CACHE FILEPATH "A Python that has OpenAI's client")
+
+# backplane_add_script(<name> <python> <script> [<variable>=<value>...]) makes a test of a script
+# that may use server/harness.py.
+function(backplane_add_script name python script)
+    add_test(NAME "${name}" COMMAND "${python}" -B "${CMAKE_CURRENT_SOURCE_DIR}/${script}")
+    set(environment "BUILD_DIRECTORY=${PROJECT_BINARY_DIR}" "TEST_DATA=${BACKPLANE_TEST_DATA}"
+        "PYTHONPATH=${PROJECT_SOURCE_DIR}/test/server" ${ARGN})
+    set_tests_properties("${name}" PROPERTIES
+        ENVIRONMENT "${environment}" SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT 900)
+endfunction()
+
 add_subdirectory(support)
 
 add_subdirectory(plugin-api)
@@ -36,6 +50,7 @@ add_subdirectory(architectures)
 add_subdirectory(check)
 add_subdirectory(hub)
 add_subdirectory(server)
+add_subdirectory(cluster)
 add_subdirectory(api)
 add_subdirectory(cli)
 add_subdirectory(packaging)

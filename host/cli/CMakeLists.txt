@@ -4,7 +4,7 @@ pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 backplane_add_library(command_line command_line.cpp)
 target_link_libraries(backplane_command_line PRIVATE backplane_config CLI11::CLI11)
 
-# The whole program but for one command, since a helper is the same program with that command in it.
+# Most of the program. A helper is the same program with one more part, where others have a launcher.
 backplane_add_library(commands
     bench.cpp
     chat.cpp
@@ -19,10 +19,10 @@ backplane_add_library(commands
     inspect.cpp
     json_output.cpp
     list_devices.cpp
-    main.cpp
     model_options.cpp
     perplexity.cpp
     profiler.cpp
+    program.cpp
     prompt_options.cpp
     pull.cpp
     quantize.cpp
@@ -42,12 +42,25 @@ target_link_libraries(backplane_commands
         backplane_text
         nlohmann_json::nlohmann_json
     PRIVATE PkgConfig::LIBEDIT)
-target_compile_definitions(backplane_commands PRIVATE BACKPLANE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(backplane_commands PUBLIC BACKPLANE_VERSION="${PROJECT_VERSION}")
 
-add_executable(backplane_serve serve.cpp)
-target_link_libraries(backplane_serve PRIVATE backplane_commands backplane_server)
-backplane_install_helper(backplane_serve serve server)
+add_library(backplane_main OBJECT cluster_launcher.cpp main.cpp)
+target_link_libraries(backplane_main PUBLIC backplane_commands)
+
+add_library(backplane_serve_command OBJECT serve.cpp)
+target_link_libraries(backplane_serve_command PUBLIC backplane_commands backplane_server)
 
 add_executable(host serve_launcher.cpp)
-target_link_libraries(host PRIVATE backplane_commands)
+target_link_libraries(host PRIVATE backplane_main)
 add_dependencies(host backplane_probe backplane_pull backplane_serve)
+
+add_executable(backplane_serve)
+target_link_libraries(backplane_serve PRIVATE backplane_main backplane_serve_command)
+backplane_install_helper(backplane_serve serve server)
+
+if(TARGET backplane_ranks)
+    add_executable(backplane_cluster cluster.cpp)
+    target_link_libraries(backplane_cluster PRIVATE backplane_ranks backplane_serve_command)
+    backplane_install_helper(backplane_cluster cluster cluster)
+    add_dependencies(host backplane_cluster)
+endif()

@@ -42,6 +42,7 @@ public:
     CommandLine(std::string name, std::string summary, std::vector<std::string> arguments)
         : name_(std::move(name)), summary_(std::move(summary)), arguments_(std::move(arguments)) {}
 
+    std::string command() const { return name_.substr(name_.rfind(' ') + 1); }
     const std::vector<std::string> &arguments() const { return arguments_; }
 
     void add(Option option) { options_.push_back(std::move(option)); }

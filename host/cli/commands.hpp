@@ -19,4 +19,7 @@ void serve_command(CommandLine &line);
 void tokenize_command(CommandLine &line);
 void version_command(CommandLine &line);
 
+// Runs the one that the arguments name, reports its failure, and returns the exit status.
+int run_program(int argc, char **argv);
+
 } // namespace backplane

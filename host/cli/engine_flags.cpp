@@ -10,15 +10,11 @@
 namespace backplane {
 namespace {
 
-std::vector<Device> devices_for(const Registry &registry, const std::string &device_text,
-                                const std::vector<double> &split) {
-    std::vector<Device> devices = choose_devices(registry, device_text);
-    const size_t gpus = devices.size() - 1;
+void check_split(const std::vector<double> &split, size_t gpus) {
     const auto used = std::span(split).first(std::min(split.size(), gpus));
     if (!split.empty() && gpus > 0 && std::reduce(used.begin(), used.end()) <= 0) {
         throw UsageError(fmt::format("-ts gives no share to any of the {} devices in use", gpus));
     }
-    return devices;
 }
 
 } // namespace
@@ -26,9 +22,15 @@ std::vector<Device> devices_for(const Registry &registry, const std::string &dev
 RunningModel::RunningModel(const Model &model, const EngineFlags &flags,
                            const EngineOptions &options)
     : profiler_(flags.profile), registry_(flags.common.open_registry(flags.device_text)),
-      devices_(devices_for(registry_, flags.device_text, options.split)), threads_(options.threads),
-      engine_(std::in_place, model, devices_, options) {
-    flags.model.finish_loading(model);
+      devices_(choose_devices(registry_, flags.device_text)), threads_(options.threads) {
+    if (ClusterRank *const rank = flags.cluster.rank) {
+        engine_ = rank->start(model, devices_, options);
+        flags.model.finish_loading(model, rank->own_weights());
+    } else {
+        check_split(options.split, devices_.size() - 1);
+        engine_ = std::make_unique<Engine>(model, devices_, options);
+        flags.model.finish_loading(model);
+    }
     log_info(engine_->summary());
     if (profiler_) {
         engine_->start_profile(profiler_->profile());
@@ -42,7 +44,12 @@ void RunningModel::finish() {
     }
 }
 
-EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
+EngineFlags::EngineFlags(CommandLine &line) : cluster(line), common(line), model(line) {
+    line.when_parsed([this] {
+        if (cluster.rank) {
+            cluster.rank->take_place(*this);
+        }
+    });
     line.option("-dev,--device", "LIST", device_text,
                 "Devices by id or plugin; `gpu` for any GPU, `none` for the CPU alone");
     line.add({"-t,--threads", "N", "CPU threads (default: the cores that we may use)",
@@ -67,7 +74,7 @@ EngineFlags::EngineFlags(CommandLine &line) : common(line), model(line) {
               [this](const std::string &) { options.cpu_expert_layers = UINT32_MAX; }});
     line.option("-ncmoe,--n-cpu-moe", "N", options.cpu_expert_layers,
                 "Keep the experts of the first N layers on the CPU (default: as few as can be)");
-    line.add({"-ts,--tensor-split", "LIST", "Each GPU's share of the layers, such as 3,1",
+    line.add({"-ts,--tensor-split", "LIST", "Each GPU's or rank's share of the layers, such as 3,1",
               [this](const std::string &text) {
                   options.split.clear();
                   for (const std::string &share : split_list(text, ',')) {

@@ -1,6 +1,7 @@
 // The options of every command that runs a model: which model, where, and with what limits.
 #pragma once
 
+#include "cluster_flag.hpp"
 #include "common_options.hpp"
 #include "engine.hpp"
 #include "model_options.hpp"
@@ -26,7 +27,7 @@ private:
     Registry registry_;
     std::vector<Device> devices_;
     uint32_t threads_;
-    std::optional<Engine> engine_;
+    std::unique_ptr<Engine> engine_;
 };
 
 struct EngineFlags {
@@ -35,6 +36,7 @@ struct EngineFlags {
     // Says on standard error where the model went.
     RunningModel start(const Model &loaded) const;
 
+    ClusterFlag cluster;
     CommonOptions common;
     ModelOptions model;
     EngineOptions options; // a command adds what it needs before it starts

@@ -24,9 +24,9 @@ std::vector<char *> argument_pointers(char *program, std::vector<std::string> &a
     return argv;
 }
 
-std::runtime_error cannot_run(const std::string &path, int error) {
-    return std::runtime_error(fmt::format("cannot run {}: {}; install or build it with the host",
-                                          path, std::generic_category().message(error)));
+std::runtime_error cannot_run(const std::string &path, int error, const char *remedy) {
+    return std::runtime_error(
+        fmt::format("cannot run {}: {}; {}", path, std::generic_category().message(error), remedy));
 }
 
 std::string read_to_end(int descriptor) {
@@ -63,7 +63,7 @@ HelperResult run_helper(const std::string &name, std::vector<std::string> argume
     std::string output = read_to_end(read_end);
     ::close(read_end);
     if (error != 0) {
-        throw cannot_run(path, error);
+        throw cannot_run(path, error, "install or build it with the host");
     }
 
     int status = 0;
@@ -75,12 +75,12 @@ HelperResult run_helper(const std::string &name, std::vector<std::string> argume
     return {WEXITSTATUS(status), std::move(output)};
 }
 
-void become_helper(const std::string &name, const std::string &command,
-                   std::vector<std::string> arguments) {
-    arguments.insert(arguments.begin(), command);
+void become_helper(const std::string &name, const CommandLine &line, const char *remedy) {
+    std::vector<std::string> arguments = line.arguments();
+    arguments.insert(arguments.begin(), line.command());
     const std::string path = helper_path(name).string();
     ::execv(path.c_str(), argument_pointers(program_invocation_name, arguments).data());
-    throw cannot_run(path, errno);
+    throw cannot_run(path, errno, remedy);
 }
 
 } // namespace backplane

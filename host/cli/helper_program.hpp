@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "command_line.hpp"
+
 namespace backplane {
 
 struct HelperResult {
@@ -15,8 +17,8 @@ struct HelperResult {
 HelperResult run_helper(const std::string &name, std::vector<std::string> arguments);
 
 // Has a helper run the command in place of this process, which keeps its id and the name that it
-// was called by. Throws if the helper is missing.
-[[noreturn]] void become_helper(const std::string &name, const std::string &command,
-                                std::vector<std::string> arguments);
+// was called by. Throws, with the remedy, if the helper is missing.
+[[noreturn]] void become_helper(const std::string &name, const CommandLine &line,
+                                const char *remedy);
 
 } // namespace backplane

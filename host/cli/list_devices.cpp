@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "cluster_flag.hpp"
 #include "commands.hpp"
 #include "common_options.hpp"
 #include "device_listing.hpp"
@@ -13,7 +14,7 @@
 namespace backplane {
 namespace {
 
-void print_device(const Device &device) {
+std::string device_row(const Device &device) {
     std::string text = device.info.description;
     if (device.info.memory_total > 0) {
         text += fmt::format(", {} of {} MiB free", device.info.memory_free >> 20,
@@ -28,8 +29,12 @@ void print_device(const Device &device) {
     } else if (device.info.kind == BP_KIND_SOFTWARE) {
         text += " (used only when named)";
     }
-    fmt::print(results(), "  {:<9} {:<13} {:<12} {}\n", device.id, device.plugin_name,
-               kind_name(device.info.kind), text);
+    return fmt::format("{:<9} {:<13} {:<12} {}", device.id, device.plugin_name,
+                       kind_name(device.info.kind), text);
+}
+
+void print_device(const Device &device) {
+    fmt::print(results(), "  {}\n", device_row(device));
     for (const auto &[key, value] : properties_of(device)) {
         // By this ending a plugin marks what it chose on the user's behalf, and why.
         if (is_verbose() || std::string_view(key).ends_with("_choice")) {
@@ -78,21 +83,95 @@ void print_listing(const Registry &registry) {
     }
 }
 
-} // namespace
+// One line for each device, and for each card or plugin that gave none.
+Json brief_listing(const Registry &registry) {
+    Json rows = {{"Devices", Json::array()}, {"Without a device", Json::array()}};
+    for (const Device &device : registry.devices()) {
+        rows["Devices"].push_back(device_row(device));
+    }
+    for (const UnusedCard &card : unused_cards(registry)) {
+        rows["Without a device"].push_back(card.text());
+    }
+    for (const auto &plugin : registry.plugins()) {
+        if (plugin->devices().empty()) {
+            const Verdict &verdict = plugin->verdict();
+            rows["Without a device"].push_back(fmt::format(
+                "{:<13} {:<12} {}", plugin->name(), status_name(verdict.status), verdict.text()));
+        }
+    }
+    return rows;
+}
 
-void list_devices_command(CommandLine &line) {
-    CommonOptions common(line);
-    line.parse();
+void print_brief_listings(const std::vector<Json> &ranks) {
+    size_t host_width = 0;
+    for (const Json &rank : ranks) {
+        host_width = std::max(host_width, rank["host"].get<std::string>().size());
+    }
+    const char *gap = "";
+    for (const auto &section : ranks.front()["report"].items()) {
+        std::string heading = fmt::format("{}{}:\n", std::exchange(gap, "\n"), section.key());
+        for (size_t rank = 0; rank < ranks.size(); ++rank) {
+            for (const Json &row : ranks[rank]["report"][section.key()]) {
+                fmt::print(results(), "{}  rank {:<3} {:<{}}  {}\n", std::exchange(heading, ""),
+                           rank, ranks[rank]["host"].get<std::string>(), host_width,
+                           row.get<std::string>());
+            }
+        }
+    }
+}
 
-    reserve_standard_output();
+// A device has a rank of its own, so that of its process is `cluster_rank`.
+Json merged_listings(const std::vector<Json> &ranks) {
+    Json merged;
+    for (const char *list : {"devices", "unused_cards", "plugins"}) {
+        merged[list] = Json::array();
+        for (size_t rank = 0; rank < ranks.size(); ++rank) {
+            for (Json entry : ranks[rank]["report"][list]) {
+                entry["cluster_rank"] = rank;
+                entry["host"] = ranks[rank]["host"];
+                merged[list].push_back(std::move(entry));
+            }
+        }
+    }
+    return merged;
+}
+
+Registry examined_registry(const CommonOptions &common) {
     Registry registry = common.open_registry();
     if (is_verbose()) {
         registry.verify_all();
     }
+    return registry;
+}
+
+void list_cluster(ClusterRank &rank, const CommonOptions &common) {
+    const std::vector<Json> ranks = rank.gather(common.settings, [&] {
+        return (common.json ? device_listing : brief_listing)(examined_registry(common));
+    });
+    if (ranks.empty()) {
+        return;
+    }
     if (common.json) {
-        print_json(device_listing(registry));
+        print_json(merged_listings(ranks));
     } else {
-        print_listing(registry);
+        print_brief_listings(ranks);
+    }
+}
+
+} // namespace
+
+void list_devices_command(CommandLine &line) {
+    ClusterFlag cluster(line);
+    CommonOptions common(line);
+    line.parse();
+
+    reserve_standard_output();
+    if (cluster.rank) {
+        list_cluster(*cluster.rank, common);
+    } else if (common.json) {
+        print_json(device_listing(examined_registry(common)));
+    } else {
+        print_listing(examined_registry(common));
     }
 }
 

@@ -1,5 +1,6 @@
 #include "model_options.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <mutex>
 #include <optional>
@@ -15,7 +16,7 @@ namespace backplane {
 // Follows the plugins as they read a model's weights, which they may do from several threads.
 class ModelOptions::Reads {
 public:
-    explicit Reads(const Model &model) : was_read_(model.tensors.size()) {
+    explicit Reads(const Model &model) : bytes_read_(model.tensors.size()) {
         for (const Tensor &tensor : model.tensors) {
             total_ += tensor.byte_count();
         }
@@ -25,20 +26,21 @@ public:
     void add(size_t tensor, uint64_t bytes) {
         constexpr std::chrono::milliseconds too_short_for_a_bar(500);
         const std::scoped_lock lock(mutex_);
-        was_read_[tensor] = true;
+        bytes_read_[tensor] += bytes;
         done_ += bytes;
         if (bar_ && std::chrono::steady_clock::now() - start_ > too_short_for_a_bar) {
             bar_->update(done_, total_);
         }
     }
 
-    // Returns the weights that nobody has read, and that are therefore used in place.
+    // Returns the weights that nobody has read whole, and that are therefore used in place.
     std::vector<std::span<const std::byte>> finish(const Model &model) {
         const std::scoped_lock lock(mutex_);
         bar_.reset();
         std::vector<std::span<const std::byte>> in_place;
-        for (size_t index = 0; index < was_read_.size(); ++index) {
-            if (const Tensor &tensor = model.tensors[index]; tensor.mapping && !was_read_[index]) {
+        for (size_t index = 0; index < bytes_read_.size(); ++index) {
+            if (const Tensor &tensor = model.tensors[index];
+                tensor.mapping && bytes_read_[index] < tensor.byte_count()) {
                 in_place.emplace_back(tensor.mapping, tensor.byte_count());
             }
         }
@@ -47,7 +49,7 @@ public:
 
 private:
     std::mutex mutex_;
-    std::vector<bool> was_read_;
+    std::vector<uint64_t> bytes_read_; // by tensor
     uint64_t done_ = 0;
     uint64_t total_ = 0;
     std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
@@ -83,11 +85,14 @@ Model ModelOptions::load() const {
     return model;
 }
 
-void ModelOptions::finish_loading(const Model &model) const {
-    const std::vector<std::span<const std::byte>> in_place = reads_->finish(model);
+void ModelOptions::finish_loading(const Model &model, std::span<const WeightSource> used) const {
+    std::vector<std::span<const std::byte>> in_place = reads_->finish(model);
     if (!mlock_) {
         return;
     }
+    std::erase_if(in_place, [&](std::span<const std::byte> bytes) {
+        return !used.empty() && std::ranges::count(used, bytes.data(), &WeightSource::mapping) == 0;
+    });
     const std::optional<std::string> failure = [&] {
         ProgressBar bar("locking " + model.path.filename().string());
         return lock_in_memory(in_place,

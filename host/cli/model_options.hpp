@@ -7,6 +7,7 @@
 
 #include "command_line.hpp"
 #include "model.hpp"
+#include "session.hpp"
 
 namespace backplane {
 
@@ -21,7 +22,8 @@ public:
     Model load() const;
 
     // For when the plugins have their weights: ends the progress, and honours --mlock.
-    void finish_loading(const Model &model) const;
+    // `used` names the weights of this process, unless it has them all.
+    void finish_loading(const Model &model, std::span<const WeightSource> used = {}) const;
 
 private:
     class Reads;

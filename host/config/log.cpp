@@ -15,18 +15,22 @@ std::recursive_mutex sink_mutex;
 LogSink current_sink;
 
 // It must not throw: plugins log through it.
-void write_line(LogLevel level, std::string_view prefix, std::string_view message) {
+void write_line(LogLevel level, std::string_view message) {
     const std::lock_guard lock(sink_mutex);
-    if (const LogSink sink = current_sink) {
-        sink(level, message);
-        return;
-    }
-    // One write keeps our lines apart from those of helpers.
-    const std::string line = std::string(prefix).append(message).append("\n");
-    std::fwrite(line.data(), 1, line.size(), stderr);
+    const LogSink sink = current_sink ? current_sink : write_to_standard_error;
+    sink(level, message);
 }
 
 } // namespace
+
+void write_to_standard_error(LogLevel level, std::string_view message) {
+    std::string line = level == LogLevel::error     ? "error: "
+                       : level == LogLevel::warning ? "warning: "
+                                                    : "";
+    // One write keeps our lines apart from those of helpers.
+    line.append(message).append("\n");
+    std::fwrite(line.data(), 1, line.size(), stderr);
+}
 
 void set_log_sink(LogSink sink) {
     const std::lock_guard lock(sink_mutex);
@@ -47,20 +51,20 @@ bool is_verbose() {
 }
 
 void log_error(std::string_view message) {
-    write_line(LogLevel::error, "error: ", message);
+    write_line(LogLevel::error, message);
 }
 
 void log_warning(std::string_view message) {
-    write_line(LogLevel::warning, "warning: ", message);
+    write_line(LogLevel::warning, message);
 }
 
 void log_info(std::string_view message) {
-    write_line(LogLevel::info, "", message);
+    write_line(LogLevel::info, message);
 }
 
 void log_verbose(std::string_view message) {
     if (is_verbose()) {
-        write_line(LogLevel::verbose, "", message);
+        write_line(LogLevel::verbose, message);
     }
 }
 

@@ -14,6 +14,9 @@ using LogSink = std::function<void(LogLevel level, std::string_view message)>;
 void set_log_sink(LogSink sink);
 bool has_log_sink();
 
+// What happens to a message without a sink.
+void write_to_standard_error(LogLevel level, std::string_view message);
+
 void set_verbose(bool verbose);
 bool is_verbose();
 

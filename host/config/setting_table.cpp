@@ -10,6 +10,8 @@ constexpr SettingDefinition definitions[] = {
     {"cache_dir", path, "", "Where compiled shaders and the like are kept"},
     {"offline", boolean, "false", "Forbid downloads; models already in the cache still load"},
 
+    {"cluster.timeout", seconds, "30", "How long a rank may be silent before its job is ended"},
+
     {"devices.gpu_only", boolean, "false", "Without --device, fail if there is no usable GPU"},
     {"devices.order", words, "", "Ids or plugins to prefer, and the order to use them in"},
 

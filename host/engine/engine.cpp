@@ -4,53 +4,28 @@
 
 #include <fmt/format.h>
 
+#include "pipeline.hpp"
+
 namespace backplane {
 
 Engine::Engine(const Model &model, std::vector<Device> devices, const EngineOptions &options)
-    : devices_(std::move(devices)),
-      model_(build_model_graph(model, options.candidates, options.context)),
-      pipeline_(place(model_, devices_, options), model_.sources, devices_, options.threads),
-      sequences_(model_.page_groups, pipeline_.placement().page_counts, batch()) {}
+    : Engine(build_model_graph(model, options.candidates, options.context),
+             [&](const ModelGraph &graph) {
+                 Placement placement = place(graph, devices, options);
+                 return std::make_unique<Pipeline>(std::move(placement), graph.sources,
+                                                   std::move(devices), options.threads);
+             }) {}
 
-std::vector<std::string> Engine::device_ids() const {
-    std::vector<std::string> ids;
-    for (uint32_t index = 0; index < devices_.size(); ++index) {
-        if (std::ranges::count(pipeline_.placement().parts, index, &Part::device) != 0 ||
-            (index == 0 && pipeline_.has_streamed())) {
-            ids.push_back(devices_[index].id);
-        }
-    }
-    return ids;
+Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
+    : vocabulary_size_(model.vocabulary_size()),
+      top_k_width_(model.graph.values[model.candidates.index].width),
+      executor_(make_executor(model)), capacity_(executor_->capacity()),
+      sequences_(model.page_groups, capacity_.page_counts, batch()) {
+    results_.resize(std::max(2U, capacity_.stages));
 }
 
 std::string Engine::summary() const {
-    const Placement &placement = pipeline_.placement();
-    std::vector<std::string> shares;
-    for (uint32_t index = 0; index < devices_.size(); ++index) {
-        const Device &device = devices_[index];
-        const bool is_used = std::ranges::count(placement.parts, index, &Part::device) != 0;
-        const uint32_t layers = placement.layer_counts[index];
-        const std::string name =
-            fmt::format("{} ({}, {})", device.id, device.plugin_name, device.info.description);
-        if (is_used && layers > 0) {
-            shares.push_back(
-                fmt::format("{} of {} layers on {}", layers, model_.layer_count + 1, name));
-        } else if (is_used && placement.cpu_expert_layers == 0) {
-            shares.push_back(fmt::format("unsupported operations on {}", name));
-        } else if (!is_used && !device.is_cpu() &&
-                   (index != 0 || placement.streaming_parts.empty())) {
-            shares.push_back(fmt::format("nothing on {}", name));
-        }
-    }
-    if (placement.cpu_expert_layers != 0) {
-        shares.push_back(fmt::format("experts of {} layers on {}", placement.cpu_expert_layers,
-                                     devices_.back().id));
-    }
-    if (!placement.streaming_parts.empty()) {
-        shares.push_back(fmt::format("batches of {} tokens or more stream through {}",
-                                     placement.stream_from, devices_[0].id));
-    }
-    return fmt::format("{}; context {}", fmt::join(shares, "; "), context());
+    return fmt::format("{}; context {}", executor_->summary(), context());
 }
 
 void Engine::check_prompt(std::span<const int32_t> tokens) const {
@@ -74,16 +49,16 @@ void Engine::submit(std::span<const Feed> feeds, Logits logits) {
     check(feeds);
     bp_step step = append(feeds);
 
-    Results &results = results_[submitted_ % 2];
+    Results &results = results_[submitted_ % results_.size()];
     results.rows = step.selected_count;
     const uint32_t output_rows[] = {logits == Logits::all ? results.rows : 0, results.rows};
     results.logits.resize(size_t{output_rows[0]} * vocabulary_size());
-    results.top_k.resize(size_t{output_rows[1]} * top_k_width());
+    results.top_k.resize(size_t{output_rows[1]} * top_k_width_);
     float *const outputs[] = {results.logits.data(), results.top_k.data()};
     step.output_rows = output_rows;
     step.outputs = outputs;
 
-    pipeline_.submit(step);
+    executor_->submit(step);
     ++submitted_;
 }
 
@@ -97,47 +72,43 @@ std::vector<Prediction> Engine::wait_unchecked() {
     if (waited_ == submitted_) {
         throw std::logic_error("no step is in flight");
     }
-    const Results &results = results_[waited_++ % 2];
-    pipeline_.wait();
+    const Results &results = results_[waited_++ % results_.size()];
+    executor_->wait();
 
     const size_t logit_count = results.logits.empty() ? 0 : vocabulary_size();
     std::vector<Prediction> predictions;
     for (size_t row = 0; row < results.rows; ++row) {
-        const auto top_k = std::span(results.top_k).subspan(row * top_k_width(), top_k_width());
+        const auto top_k = std::span(results.top_k).subspan(row * top_k_width_, top_k_width_);
         predictions.emplace_back(top_k,
                                  std::span(results.logits).subspan(row * logit_count, logit_count));
     }
     return predictions;
 }
 
-bool Engine::can_run_ahead() const {
-    const std::vector<Part> &parts = pipeline_.placement().parts;
-    return parts.size() == 1 && !devices_[parts[0].device].is_cpu();
-}
-
 Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, Logits logits) {
     require_context(sequence, tokens.size());
 
-    // Each batch is queued before the one ahead of it is waited for.
-    for (bool first = true;; first = false) {
-        const bool last = tokens.size() <= batch();
-        const Feed feed{sequence, last ? tokens : tokens.first(batch()), last ? 1U : 0U};
+    // As many batches are kept in flight as may be.
+    for (; tokens.size() > batch(); tokens = tokens.subspan(batch())) {
+        const Feed feed{sequence, tokens.first(batch()), 0};
         submit({&feed, 1}, logits);
-        if (!first) {
+        if (submitted_ - waited_ == results_.size()) {
             wait();
         }
-        if (last) {
-            return wait().front();
-        }
-        tokens = tokens.subspan(batch());
     }
+    const Feed last{sequence, tokens};
+    submit({&last, 1}, logits);
+    while (submitted_ - waited_ > 1) {
+        wait();
+    }
+    return wait().front();
 }
 
 // Plugins trust a step, so nothing out of range may reach them.
 void Engine::check(std::span<const Feed> feeds) const {
     const auto vocabulary = static_cast<int32_t>(vocabulary_size());
-    const auto choices =
-        static_cast<int32_t>(can_run_ahead() ? results_[(submitted_ + 1) % 2].rows : 0);
+    const auto choices = static_cast<int32_t>(
+        can_run_ahead() ? results_[(submitted_ - 1) % results_.size()].rows : 0);
     size_t tokens = 0;
     size_t predictions = 0;
     std::vector<Growth> growths;
@@ -159,8 +130,7 @@ void Engine::check(std::span<const Feed> feeds) const {
         predictions += feed.predictions;
     }
     if (tokens == 0 || tokens > batch() || feeds.size() > most_feeds() ||
-        submitted_ - waited_ == 2 ||
-        predictions > pipeline_.placement().graph.limits.max_selected) {
+        submitted_ - waited_ == results_.size() || predictions > capacity_.limits.max_selected) {
         throw std::logic_error("the step exceeds the engine's limits");
     }
     if (!sequences_.has_room(growths)) {
@@ -197,7 +167,7 @@ bp_step Engine::append(std::span<const Feed> feeds) {
         }
     }
     for (const auto &[group, from, to] : copies) {
-        pipeline_.copy_page(group, from, to);
+        executor_->copy_page(group, from, to);
     }
 
     const uint32_t page_stride = write_page_tables(feeds);

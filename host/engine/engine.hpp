@@ -1,9 +1,11 @@
 // A model on its devices, with the sequences that it is continuing.
 #pragma once
 
-#include <array>
+#include <functional>
+#include <memory>
 
-#include "pipeline.hpp"
+#include "executor.hpp"
+#include "placement.hpp"
 #include "prediction.hpp"
 #include "sequences.hpp"
 
@@ -23,20 +25,24 @@ public:
     // `devices` is as choose_devices gives it. The model must outlive the engine.
     Engine(const Model &model, std::vector<Device> devices, const EngineOptions &options);
 
-    uint32_t context() const { return pipeline_.placement().context; }
-    uint32_t batch() const { return pipeline_.placement().graph.limits.max_tokens; }
-    uint32_t most_feeds() const { return pipeline_.placement().graph.limits.max_sequences; }
-    uint32_t ranked_count() const { return top_k_width() / 2; }
-    uint32_t vocabulary_size() const { return model_.vocabulary_size(); }
+    using ExecutorMaker = std::function<std::unique_ptr<Executor>(const ModelGraph &model)>;
+    Engine(const ModelGraph &model, const ExecutorMaker &make_executor);
+
+    uint32_t context() const { return capacity_.context; }
+    uint32_t batch() const { return capacity_.limits.max_tokens; }
+    uint32_t most_feeds() const { return capacity_.limits.max_sequences; }
+    uint32_t stage_count() const { return capacity_.stages; }
+    uint32_t ranked_count() const { return top_k_width_ / 2; }
+    uint32_t vocabulary_size() const { return vocabulary_size_; }
 
     // The ids of the devices that run any node.
-    std::vector<std::string> device_ids() const;
+    std::vector<std::string> device_ids() const { return executor_->device_ids(); }
 
     // One line with the devices, their layers and the context.
     std::string summary() const;
 
     // Tells `profile` of all later steps. None may be in flight.
-    void start_profile(Profile &profile) { pipeline_.start_profile(profile); }
+    void start_profile(Profile &profile) { executor_->start_profile(profile); }
 
     // Throws std::invalid_argument, in words for the user, unless a sequence can hold these tokens.
     // Any thread may call it.
@@ -49,8 +55,8 @@ public:
         return sequences_.truncate(sequence, length);
     }
 
-    // Queues one step of at most batch() tokens, for different sequences. Two may be in flight.
-    // A step that breaks a limit throws, and changes nothing.
+    // Queues one step of at most batch() tokens, for different sequences. Two may be in flight,
+    // or one for each stage. A step that breaks a limit throws, and changes nothing.
     void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only);
 
     // The predictions of the oldest step, in the order of its feeds. They are valid until the
@@ -62,9 +68,10 @@ public:
 
     // Whether it pays to submit BP_PREVIOUS_CHOICE(row) before waiting for the step that chooses.
     // Only then is such a token allowed.
-    bool can_run_ahead() const;
+    bool can_run_ahead() const { return capacity_.can_run_ahead; }
 
-    // Appends any number of tokens, a batch at a time, and predicts the next.
+    // Appends any number of tokens, a batch at a time, and predicts the next. No other step may be
+    // in flight.
     Prediction prefill(uint32_t sequence, std::span<const int32_t> tokens,
                        Logits logits = Logits::best_only);
 
@@ -88,12 +95,12 @@ private:
     void require_context(uint32_t sequence, size_t token_count) const;
     bp_step append(std::span<const Feed> feeds);
     uint32_t write_page_tables(std::span<const Feed> feeds);
-    uint32_t top_k_width() const { return model_.graph.values[model_.candidates.index].width; }
 
-    std::vector<Device> devices_;
-    ModelGraph model_;
-    std::array<Results, 2> results_; // before the pipeline, which may write to them until it ends
-    Pipeline pipeline_;
+    uint32_t vocabulary_size_;
+    uint32_t top_k_width_;
+    std::vector<Results> results_; // before the executor, which may write to them until it ends
+    std::unique_ptr<Executor> executor_;
+    Capacity capacity_;
     Sequences sequences_;
     StepArrays arrays_;
     uint64_t submitted_ = 0;

@@ -263,6 +263,7 @@ ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
     result_.candidates = top_k(logits, std::min(candidate_count, width(logits)));
     result_.node_layers.resize(graph().nodes.size(), layer_);
     result_.graph = GraphBuilder::finish();
+    result_.graph.outputs = {result_.logits.index, result_.candidates.index};
     for (const bp_node &node : result_.graph.nodes) {
         if (node.op == BP_OP_EMBED && (node.flags & BP_EMBED_BY_POSITION)) {
             result_.can_exceed_context = false;

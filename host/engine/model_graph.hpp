@@ -16,7 +16,7 @@ struct PageGroup {
 };
 
 struct ModelGraph {
-    Graph graph;                        // without limits, page counts or outputs
+    Graph graph;                        // without limits or page counts
     std::vector<WeightSource> sources;  // parallel to graph.weights
     std::vector<PageGroup> page_groups; // by bp_cache_info.page_table
 
@@ -24,6 +24,7 @@ struct ModelGraph {
     // as one more after the last.
     std::vector<uint32_t> node_layers;
     uint32_t layer_count = 0;
+    bool has_head = true; // as all have but the slices of a model that end before it
 
     ValueId logits;     // of the selected tokens
     ValueId candidates; // their top k
@@ -31,6 +32,7 @@ struct ModelGraph {
     uint32_t trained_context = 0;
     bool can_exceed_context = true; // false where positions index a table
 
+    uint32_t movable_layers() const { return layer_count + (has_head ? 1 : 0); }
     uint32_t vocabulary_size() const { return graph.values[logits.index].width; }
 };
 

@@ -28,7 +28,8 @@ bp_graph Part::view(const Graph &whole) const {
 
 std::vector<Part> partition(const Graph &graph, std::span<const uint32_t> node_devices) {
     std::vector<Part> parts;
-    std::vector<size_t> writers(graph.values.size()); // the part that makes each value
+    // The part that makes each value; none for the graph's inputs.
+    std::vector<size_t> writers(graph.values.size(), BP_NONE);
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
         if (parts.empty() || parts.back().device != node_devices[i]) {
             parts.push_back({.device = node_devices[i]});
@@ -36,8 +37,10 @@ std::vector<Part> partition(const Graph &graph, std::span<const uint32_t> node_d
         const bp_node &node = graph.nodes[i];
         for (const uint32_t input : node.inputs) {
             if (input != BP_NONE && writers[input] != parts.size() - 1) {
-                add_once(parts[writers[input]].outputs, input);
                 add_once(parts.back().inputs, input);
+                if (writers[input] != BP_NONE) {
+                    add_once(parts[writers[input]].outputs, input);
+                }
             }
         }
         parts.back().nodes.push_back(node);

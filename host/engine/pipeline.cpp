@@ -1,5 +1,7 @@
 #include "pipeline.hpp"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include <fmt/format.h>
@@ -22,31 +24,31 @@ auto handles_of(const std::vector<std::optional<Object>> &objects) {
 } // namespace
 
 Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
-                   std::span<const Device> devices, uint32_t threads)
-    : placement_(std::move(placement)), residences_(devices.size()) {
-    resident_.emplace(load_route(placement_.parts, sources, devices, threads));
+                   std::vector<Device> devices, uint32_t threads)
+    : placement_(std::move(placement)), devices_(std::move(devices)), residences_(devices_.size()) {
+    resident_.emplace(load_route(placement_.parts, sources, threads));
     if (!placement_.streaming_parts.empty()) {
-        streaming_.emplace(load_route(placement_.streaming_parts, sources, devices, threads));
+        streaming_.emplace(load_route(placement_.streaming_parts, sources, threads));
     }
 }
 
 Route Pipeline::load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
-                           std::span<const Device> devices, uint32_t threads) {
+                           uint32_t threads) {
     std::vector<Program> programs;
-    const auto cpu = static_cast<uint32_t>(devices.size() - 1);
+    const auto cpu = static_cast<uint32_t>(devices_.size() - 1);
     bool warned = false;
     for (Part &part : parts) {
         try {
-            programs.push_back(load(part, sources, devices[part.device], threads));
+            programs.push_back(load(part, sources, devices_[part.device], threads));
         } catch (const DeviceError &error) {
             if (error.status() != BP_UNSUPPORTED || part.device == cpu) {
                 throw;
             }
             if (!std::exchange(warned, true)) {
-                log_warning(fmt::format("{}; {} takes that part", error.what(), devices[cpu].id));
+                log_warning(fmt::format("{}; {} takes that part", error.what(), devices_[cpu].id));
             }
             part.device = cpu;
-            programs.push_back(load(part, sources, devices[cpu], threads));
+            programs.push_back(load(part, sources, devices_[cpu], threads));
         }
     }
     return {placement_.graph, parts, std::move(programs)};
@@ -101,6 +103,58 @@ void Pipeline::require_unplaced(uint32_t cache, const Device &device) const {
                 other.session->device().id, device.id));
         }
     }
+}
+
+Capacity Pipeline::capacity() const {
+    const std::vector<Part> &parts = placement_.parts;
+    return {.context = placement_.context,
+            .limits = placement_.graph.limits,
+            .page_counts = placement_.page_counts,
+            .can_run_ahead = parts.size() == 1 && !devices_[parts[0].device].is_cpu()};
+}
+
+bool Pipeline::runs_a_part(uint32_t device) const {
+    return std::ranges::count(placement_.parts, device, &Part::device) != 0;
+}
+
+std::vector<std::string> Pipeline::device_ids() const {
+    std::vector<std::string> ids;
+    for (uint32_t index = 0; index < devices_.size(); ++index) {
+        if (runs_a_part(index) || (index == 0 && has_streamed_)) {
+            ids.push_back(devices_[index].id);
+        }
+    }
+    return ids;
+}
+
+std::string Pipeline::summary() const {
+    const uint32_t all_layers =
+        std::reduce(placement_.layer_counts.begin(), placement_.layer_counts.end());
+    std::vector<std::string> shares;
+    for (uint32_t index = 0; index < devices_.size(); ++index) {
+        const Device &device = devices_[index];
+        const bool is_used = runs_a_part(index);
+        const uint32_t layers = placement_.layer_counts[index];
+        const std::string name =
+            fmt::format("{} ({}, {})", device.id, device.plugin_name, device.info.description);
+        if (is_used && layers > 0) {
+            shares.push_back(fmt::format("{} of {} layers on {}", layers, all_layers, name));
+        } else if (is_used && placement_.cpu_expert_layers == 0) {
+            shares.push_back(fmt::format("unsupported operations on {}", name));
+        } else if (!is_used && !device.is_cpu() &&
+                   (index != 0 || placement_.streaming_parts.empty())) {
+            shares.push_back(fmt::format("nothing on {}", name));
+        }
+    }
+    if (placement_.cpu_expert_layers != 0) {
+        shares.push_back(fmt::format("experts of {} layers on {}", placement_.cpu_expert_layers,
+                                     devices_.back().id));
+    }
+    if (!placement_.streaming_parts.empty()) {
+        shares.push_back(fmt::format("batches of {} tokens or more stream through {}",
+                                     placement_.stream_from, devices_[0].id));
+    }
+    return fmt::to_string(fmt::join(shares, "; "));
 }
 
 void Pipeline::copy_page(uint32_t group, uint32_t from, uint32_t to) {

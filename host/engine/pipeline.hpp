@@ -4,33 +4,28 @@
 #include <optional>
 #include <queue>
 
+#include "executor.hpp"
 #include "placement.hpp"
 #include "route.hpp"
 
 namespace backplane {
 
-class Pipeline {
+class Pipeline final : public Executor {
 public:
     // A part that its device refuses to compile goes to the CPU, which is the last device.
     Pipeline(Placement placement, std::span<const WeightSource> sources,
-             std::span<const Device> devices, uint32_t threads);
+             std::vector<Device> devices, uint32_t threads);
 
-    Pipeline(const Pipeline &) = delete;
-    Pipeline &operator=(const Pipeline &) = delete;
-
-    const Placement &placement() const { return placement_; }
-
-    // Whether any step has taken the placement's streaming parts.
-    bool has_streamed() const { return has_streamed_; }
+    Capacity capacity() const override;
 
     // As in Route, by the one that suits the step's size.
-    void submit(const bp_step &step);
-    void wait();
+    void submit(const bp_step &step) override;
+    void wait() override;
 
-    // In every cache of a page group, after the steps submitted so far.
-    void copy_page(uint32_t group, uint32_t from, uint32_t to);
-
-    void start_profile(Profile &profile);
+    void copy_page(uint32_t group, uint32_t from, uint32_t to) override;
+    std::vector<std::string> device_ids() const override;
+    std::string summary() const override;
+    void start_profile(Profile &profile) override;
 
 private:
     // What one device holds. The lists run parallel to the graph's tables.
@@ -44,9 +39,11 @@ private:
                  uint32_t threads);
     void require_unplaced(uint32_t cache, const Device &device) const;
     Route load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
-                     std::span<const Device> devices, uint32_t threads);
+                     uint32_t threads);
+    bool runs_a_part(uint32_t device) const;
 
     Placement placement_;
+    std::vector<Device> devices_;
     std::vector<Residence> residences_; // by device
     std::optional<Route> resident_;
     std::optional<Route> streaming_;

@@ -63,7 +63,7 @@ public:
           cpu_(static_cast<uint32_t>(devices.size() - 1)) {}
 
     Placement plan() const {
-        const uint32_t all_layers = cpu_ == 0 ? 0 : model_.layer_count + 1;
+        const uint32_t all_layers = cpu_ == 0 ? 0 : model_.movable_layers();
         Choice choice{.context = wanted_context(),
                       .gpu_layers = std::min(options_.gpu_layers.value_or(all_layers), all_layers),
                       .cpu_experts = options_.cpu_expert_layers.value_or(0)};
@@ -182,7 +182,7 @@ private:
         shares.resize(cpu_);
         std::partial_sum(shares.begin(), shares.end(), shares.begin());
 
-        std::vector<LayerDevices> result(model_.layer_count + 1 - gpu_layers, {cpu_, cpu_});
+        std::vector<LayerDevices> result(model_.movable_layers() - gpu_layers, {cpu_, cpu_});
         for (uint32_t layer = 0; layer < gpu_layers; ++layer) {
             const double middle = (layer + 0.5) / gpu_layers * shares.back();
             const auto gpu =
@@ -213,13 +213,17 @@ private:
         return greatest_passing(0, static_cast<uint32_t>(2 * wanted), fits) / 2;
     }
 
+    uint32_t shared_pages(const Choice &choice) const {
+        return std::max(pages_for(choice.context) + choice.spare_pages,
+                        pages_for(options_.cache_tokens));
+    }
+
     uint32_t page_count(const PageGroup &group, const GraphLimits &limits,
                         const Choice &choice) const {
         uint32_t whole = limits.max_pages * options_.sequences;
         uint32_t holders = options_.sequences;
         if (options_.shares_cache) {
-            whole =
-                std::max(limits.max_pages + choice.spare_pages, pages_for(options_.cache_tokens));
+            whole = shared_pages(choice);
             holders = std::clamp(whole / pages_for(std::min(tokens_per_state, choice.context)),
                                  least_states, least_states + 2 * options_.sequences);
         }
@@ -247,7 +251,7 @@ private:
                         .max_sequences = options_.sequences,
                         .max_pages = pages_for(choice.context),
                         .page_table_count = static_cast<uint32_t>(model_.page_groups.size())};
-        graph.outputs = {model_.logits.index, model_.candidates.index};
+
         for (bp_cache_info &cache : graph.caches) {
             cache.page_count =
                 page_count(model_.page_groups[cache.page_table], graph.limits, choice);
@@ -261,6 +265,8 @@ private:
     Placement arrange(const Choice &choice) const {
         Placement placement{.graph = sized_graph(choice),
                             .context = choice.context,
+                            .cache_tokens =
+                                options_.shares_cache ? shared_pages(choice) * BP_PAGE_TOKENS : 0,
                             .layer_counts = std::vector<uint32_t>(devices_.size())};
         for (const PageGroup &group : model_.page_groups) {
             placement.page_counts.push_back(page_count(group, placement.graph.limits, choice));

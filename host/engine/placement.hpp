@@ -9,13 +9,14 @@
 namespace backplane {
 
 struct Placement {
-    Graph graph; // the model's, with limits, page counts and outputs
+    Graph graph; // the model's, with limits and page counts
     std::vector<Part> parts;
 
     // Another way through the graph, for steps of `stream_from` tokens or more. May be empty.
     std::vector<Part> streaming_parts;
     uint32_t stream_from = 0;
     uint32_t context = 0;
+    uint32_t cache_tokens = 0;          // of a shared cache
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one
     uint32_t cpu_expert_layers = 0;     // that are on a GPU but for their experts
     std::vector<uint32_t> page_counts;  // by page group

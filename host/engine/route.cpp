@@ -31,7 +31,7 @@ Route::Route(const Graph &graph, std::span<const Part> parts, std::vector<Progra
             unused.pop_back();
         }
         for (const uint32_t input : part.inputs) {
-            if (--reads_left[input] == 0) {
+            if (--reads_left[input] == 0 && value_buffers_[input] != BP_NONE) {
                 unused.push_back(value_buffers_[input]);
             }
         }
@@ -84,7 +84,9 @@ void Route::submit_part(size_t index, const bp_step &step) {
     std::vector<const float *> inputs;
     inputs.reserve(part.inputs.size());
     for (const uint32_t value : part.inputs) {
-        inputs.push_back(buffers_[value_buffers_[value]].data());
+        const auto port = std::ranges::find(graph_.inputs, value) - graph_.inputs.begin();
+        inputs.push_back(value_buffers_[value] == BP_NONE ? step.inputs[port]
+                                                          : buffers_[value_buffers_[value]].data());
     }
 
     std::vector<float *> outputs;

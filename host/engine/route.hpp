@@ -13,7 +13,7 @@ public:
     // `programs` runs parallel to `parts`.
     Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs);
 
-    // `step` has the whole graph's outputs, and no inputs. Only the last part runs on after the
+    // `step` has the whole graph's inputs and outputs. Only the last part runs on after the
     // call, so a token can name the previous choice only where there is just one.
     void submit(const bp_step &step);
     void wait();

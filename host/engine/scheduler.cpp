@@ -59,13 +59,12 @@ Scheduler::Load Scheduler::load() const {
 }
 
 void Scheduler::step() {
-    if (in_flight_.empty()) {
-        submit();
+    while (in_flight_.size() < engine_.stage_count() && submit()) {
     }
     if (in_flight_.empty()) {
         return;
     }
-    if (can_run_ahead()) {
+    if (engine_.stage_count() == 1 && can_run_ahead()) {
         submit();
     }
     collect();
@@ -193,12 +192,21 @@ bool Scheduler::make_room(std::span<const Growth> growths) {
 // ---- Steps ----
 
 // Parallel to the running jobs. Each gets a token, and the rest of the batch goes to the oldest.
+// With several stages the answers take turns in as many groups, so that every stage has work.
 std::vector<Growth> Scheduler::plan_step() const {
     std::vector<Growth> growths;
+    size_t answers_left = (running_.size() + engine_.stage_count() - 1) / engine_.stage_count();
     size_t spare = engine_.batch() - running_.size();
     for (const Job &job : running_) {
-        size_t count = job.tokens.size() + 1 < job.last_length ? 1 : 0; // of a guess
-        if (const size_t unfed = unfed_count(job); unfed != 0) {
+        size_t count = 0;
+        if (const size_t unfed = unfed_count(job); unfed == 0) {
+            count = engine_.can_run_ahead() && job.tokens.size() + 1 < job.last_length
+                        ? 1
+                        : 0; // a guess
+        } else if (unfed == 1) {
+            count = std::min<size_t>(answers_left, 1);
+            answers_left -= count;
+        } else {
             const size_t held = sequences_.length(job.sequence);
             const auto save = job.save_at.upper_bound(held);
             count = std::min(save == job.save_at.end() ? unfed : *save - held, 1 + spare);
@@ -209,7 +217,8 @@ std::vector<Growth> Scheduler::plan_step() const {
     return growths;
 }
 
-void Scheduler::submit() {
+// Returns whether there was anything to compute.
+bool Scheduler::submit() {
     admit();
     std::vector<Growth> growths = plan_step();
     while (!make_room(growths) && running_.size() > 1) {
@@ -244,7 +253,7 @@ void Scheduler::submit() {
         }
     }
     if (feeds.empty()) {
-        return;
+        return false;
     }
     engine_.submit(feeds, logits);
     in_flight_.push_back(std::move(rows));
@@ -255,6 +264,7 @@ void Scheduler::submit() {
             prefixes_.save(job.sequence, job.tokens);
         }
     }
+    return true;
 }
 
 void Scheduler::collect() {

@@ -86,7 +86,7 @@ private:
     bool make_room(std::span<const Growth> growths);
 
     std::vector<Growth> plan_step() const;
-    void submit();
+    bool submit();
     void collect();
     void deliver(Job &job, const Prediction &prediction);
 

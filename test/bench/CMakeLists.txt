@@ -4,6 +4,5 @@ target_compile_options(read-bandwidth PRIVATE -O2)
 set_target_properties(read-bandwidth PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
 
-find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 add_test(NAME "bench: the comparison's arithmetic"
     COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py")

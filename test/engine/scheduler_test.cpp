@@ -3,6 +3,8 @@
 #include <deque>
 #include <set>
 
+#include "pipeline.hpp"
+#include "seeded_model.hpp"
 #include "tiny_engine.hpp"
 
 using namespace backplane;
@@ -98,10 +100,52 @@ struct Scheduling : Tiny {
     }
 };
 
-// One for each kind of page group.
-Model model_with(const std::string & /*memory*/) {
-    return tiny_model(512);
-}
+// Each kind of page group: whole contexts, windows, and recurrent states.
+const std::vector<std::string> kinds_of_memory = {"qwen3", "gemma2", "qwen3_5"};
+
+// Computes each step at once, but lets as many be in flight as a chain of three processes would.
+class ThreeStages final : public Executor {
+public:
+    ThreeStages(const ModelGraph &model, const std::vector<Device> &devices,
+                const EngineOptions &options)
+        : pipeline_(place(model, devices, options), model.sources, devices, options.threads) {}
+
+    Capacity capacity() const override {
+        Capacity capacity = pipeline_.capacity();
+        capacity.stages = 3;
+        return capacity;
+    }
+    void submit(const bp_step &step) override {
+        pipeline_.submit(step);
+        pipeline_.wait();
+        ++in_flight_;
+    }
+    void wait() override { depths.push_back(in_flight_--); }
+    void copy_page(uint32_t group, uint32_t from, uint32_t to) override {
+        pipeline_.copy_page(group, from, to);
+    }
+    std::vector<std::string> device_ids() const override { return {}; }
+    std::string summary() const override { return {}; }
+    void start_profile(Profile &) override {}
+
+    Pages depths; // how many steps were in flight at each wait
+
+private:
+    Pipeline pipeline_;
+    uint32_t in_flight_ = 0;
+};
+
+struct ChainedEngine {
+    ChainedEngine(const Scheduling &fixture, const EngineOptions &options)
+        : engine(build_model_graph(fixture.model, 1), [&](const ModelGraph &model) {
+              auto executor = std::make_unique<ThreeStages>(model, fixture.cpu(), options);
+              stages = executor.get();
+              return executor;
+          }) {}
+
+    ThreeStages *stages = nullptr;
+    Engine engine;
+};
 
 } // namespace
 
@@ -250,9 +294,9 @@ TEST_CASE_METHOD(Scheduling, "an error in one request ends it alone") {
 }
 
 TEST_CASE("a conversation computes only what is new in it") {
-    const std::string memory = GENERATE("attention");
+    const std::string memory = GENERATE(from_range(kinds_of_memory));
     CAPTURE(memory);
-    Scheduling fixture(model_with(memory));
+    Scheduling fixture(seeded_case(memory));
     Engine engine(fixture.model, fixture.cpu(),
                   {.context = 512, .threads = 1, .shares_cache = true});
     Scheduler scheduler(engine, ends_turn);
@@ -289,9 +333,9 @@ TEST_CASE("a conversation computes only what is new in it") {
 }
 
 TEST_CASE("requests that arrive together compute their common beginning once") {
-    const std::string memory = GENERATE("attention");
+    const std::string memory = GENERATE(from_range(kinds_of_memory));
     CAPTURE(memory);
-    Scheduling fixture(model_with(memory));
+    Scheduling fixture(seeded_case(memory));
     Engine engine(fixture.model, fixture.cpu(),
                   {.context = 512, .sequences = 4, .threads = 1, .shares_cache = true});
     Scheduler scheduler(engine, ends_turn);
@@ -308,18 +352,20 @@ TEST_CASE("requests that arrive together compute their common beginning once") {
 }
 
 TEST_CASE("when pages run out, requests wait or are computed again, and none fails") {
-    const std::string memory = GENERATE("attention");
-    const bool runs_ahead = GENERATE(false, true);
-    CAPTURE(memory, runs_ahead);
-    Scheduling fixture(model_with(memory));
+    const std::string memory = GENERATE(from_range(kinds_of_memory));
+    const std::string executor = GENERATE("cpu", "runs ahead", "chain");
+    CAPTURE(memory, executor);
+    Scheduling fixture(seeded_case(memory));
     std::mt19937 &random = fixture.random;
-    Engine engine(fixture.model, runs_ahead ? fixture.gpus() : fixture.cpu(),
-                  {.context = 384,
-                   .batch = 48,
-                   .sequences = 6,
-                   .threads = 1,
-                   .shares_cache = true,
-                   .cache_tokens = 448});
+    const EngineOptions options{.context = 384,
+                                .batch = 48,
+                                .sequences = 6,
+                                .threads = 1,
+                                .shares_cache = true,
+                                .cache_tokens = 448};
+    Engine single(fixture.model, executor == "cpu" ? fixture.cpu() : fixture.gpus(), options);
+    ChainedEngine chain(fixture, options);
+    Engine &engine = executor == "chain" ? chain.engine : single;
     std::deque<Client> clients;
     {
         Scheduler scheduler(engine, ends_turn);
@@ -354,5 +400,26 @@ TEST_CASE("when pages run out, requests wait or are computed again, and none fai
     for (size_t group = 0; group < engine.sequences().group_count(); ++group) {
         const PagePool &pool = engine.sequences().pool(group);
         CHECK(pool.free_count() == pool.size());
+    }
+}
+
+TEST_CASE_METHOD(Scheduling,
+                 "every stage of a chain has work, in a prompt and under many clients") {
+    ChainedEngine chain(*this, {.batch = 16, .sequences = 6, .threads = 1, .shares_cache = true});
+    const Tokens prompt = words(100);
+    check_as_alone(chain.engine.prefill(0, prompt, Logits::all), prompt);
+    CHECK(std::exchange(chain.stages->depths, {}) == Pages{3, 3, 3, 3, 3, 2, 1});
+    chain.engine.truncate(0, 0);
+
+    Scheduler scheduler(chain.engine);
+    std::deque<Client> clients;
+    while (clients.size() < 6) {
+        scheduler.add(clients.emplace_back(words(5)).request(50));
+    }
+    drain(scheduler);
+    CHECK(std::ranges::count(chain.stages->depths, 3U) >= 3 * 45);
+    for (const Client &client : clients) {
+        CHECK(client.tokens.size() == 50);
+        check(client);
     }
 }

@@ -58,10 +58,17 @@ def events(response: http.client.HTTPResponse) -> Iterator[Any]:
 
 class Server:
     def __init__(
-        self, *flags: str | Path, model: Path = SCRIPTED, environment: dict[str, str] | None = None
+        self,
+        *flags: str | Path,
+        model: Path = SCRIPTED,
+        environment: dict[str, str] | None = None,
+        command: list[str | Path] | None = None,
+        must_end_well: bool = True,
     ) -> None:
+        self.must_end_well = must_end_well
         self.process = subprocess.Popen(
-            serve_command(*flags, model=model),
+            command or serve_command(*flags, model=model),
+            stdin=subprocess.DEVNULL,
             env=ENVIRONMENT | (environment or {}),
             stderr=subprocess.PIPE,
             text=True,
@@ -82,13 +89,13 @@ class Server:
 
     def stop(self) -> None:
         """Every test so checks that SIGTERM ends the server cleanly."""
-        if self.process.returncode is None:
+        if not self.process.stderr.closed:
             self.process.terminate()
             try:
                 self.log += self.process.communicate(timeout=60)[1]
             finally:
                 self.process.kill()
-        if self.process.returncode != 0:
+        if self.must_end_well and self.process.returncode != 0:
             raise RuntimeError(f"the server ended with {self.process.returncode}: {self.log}")
 
     def open(

@@ -182,7 +182,9 @@ class Parameters(Case):
 
     def test_text_logprobs_are_those_before_any_bias(self) -> None:
         bias = {str(token_id(" four")): 5}
-        logprobs = self.complete("é1", logprobs=1, max_tokens=3, logit_bias=bias).choices[0].logprobs
+        logprobs = (
+            self.complete("é1", logprobs=1, max_tokens=3, logit_bias=bias).choices[0].logprobs
+        )
         self.assertEqual(logprobs.tokens, [" one", " two", " four"])
         self.assertEqual(logprobs.text_offset, [2, 6, 10])
         self.assertEqual(set(logprobs.top_logprobs[2]), {" three", " four"})
@@ -213,7 +215,7 @@ class Parameters(Case):
             *HI,
         ]
         count = self.chat(messages=given).usage.prompt_tokens
-        self.assertEqual(count, 1 + 4 * 2 + len("be brief" "one\n<|end|>" "Hello, world!" "hi") + 1)
+        self.assertEqual(count, 1 + 4 * 2 + len("be briefone\n<|end|>Hello, world!hi") + 1)
         usage = self.chat(messages=plain).usage
         self.assertEqual(usage.prompt_tokens_details.cached_tokens, count - 1)
 

@@ -55,7 +55,9 @@ SNIPPET_VARIABLES = {
 
 
 def snippets():
-    yield from pathlib.Path(__file__).with_name("jinja_snippets.txt").read_text("utf-8").splitlines()
+    yield from (
+        pathlib.Path(__file__).with_name("jinja_snippets.txt").read_text("utf-8").splitlines()
+    )
     # Every kind of tag, with every sign on each side, amid every kind of white space.
     tags = ["{%L set a = 1 R%}", "{#L a R#}", "{{L 1 R}}", "{%L raw R%}\n x\n {%L endraw R%}"]
     for tag, left, right in itertools.product(tags, ["", "-", "+"], ["", "-", "+"]):
@@ -75,7 +77,11 @@ def conversations():
     call = {"name": "weather", "arguments": {"city": "東京", "days": 2, "exact": True}}
     city = {"type": "string", "description": "A city's <name>", "enum": ["東京", "Oslo"]}
     days = {"type": "array", "description": "Offsets", "items": {"type": "number"}, "default": 1.5}
-    parameters = {"type": "object", "properties": {"city": city, "days": days}, "required": ["city"]}
+    parameters = {
+        "type": "object",
+        "properties": {"city": city, "days": days},
+        "required": ["city"],
+    }
     function = {"name": "weather", "description": "The forecast", "parameters": parameters}
     tools = [{"type": "function", "function": function}]
     tool_calls = [{"id": "123456789", "type": "function", "function": call}]

@@ -204,7 +204,7 @@ void chat_command(CommandLine &line) {
     line.parse();
 
     Stopwatch stopwatch;
-    const std::string question = flags.question.is_given() ? flags.question.read() : "";
+    const std::string question = flags.question.is_given() ? flags.question.read_as_typed() : "";
     const Model model = flags.engine.model.load();
     const Tokenizer tokenizer(model.metadata);
     Conversation conversation(flags.chat_template.load(model.metadata, tokenizer), tokenizer,

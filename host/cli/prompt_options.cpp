@@ -4,6 +4,8 @@
 #include <fstream>
 #include <system_error>
 
+#include "saved_text.hpp"
+
 namespace backplane {
 
 // In pieces, since a pipe has no size.
@@ -34,6 +36,10 @@ std::string PromptOptions::read() const {
         throw UsageError("no text was given; give it with -p TEXT or -f FILE");
     }
     return text_ ? *text_ : read_all(*file_);
+}
+
+std::string PromptOptions::read_as_typed() const {
+return file_ ? clean_saved_text(read()) : read();
 }
 
 } // namespace backplane

@@ -23,6 +23,9 @@ public:
     // The text, or the file's bytes exactly. Throws unless just one of the two was given.
     std::string read() const;
 
+    // The same, without what an editor adds to a file.
+    std::string read_as_typed() const;
+
 private:
     std::optional<std::string> text_;
     std::optional<std::filesystem::path> file_;

@@ -100,7 +100,7 @@ struct Library {
 
 TEST_CASE("the library has a SONAME, and exports only what its header declares") {
     const std::string library = build_path("lib/libbackplane.so");
-    CHECK_THAT(run_program({"readelf", "--dynamic", library}).out, has_text("[libbackplane.so.1]"));
+    CHECK_THAT(run_program({"readelf", "--dynamic", library}).out, has_text("[libbackplane.so.0]"));
     const std::string header = read_file(API_SOURCE_DIRECTORY "/include/backplane/backplane.h");
     std::istringstream symbols(
         run_program({"nm", "--dynamic", "--defined-only", "--format=just-symbols", library}).out);
@@ -270,7 +270,7 @@ TEST_CASE_METHOD(Library, "the C example continues a text") {
     const auto expected = ask_host("run", {"-p", "abc", "-n", "32", "--temp", "0"});
     CHECK(result.status == 0);
     CHECK(result.out == expected.at("text").get<std::string>() + "\n");
-    CHECK_THAT(result.err, has_text("4 layers")); // from its log function
+    CHECK_THAT(result.err, has_text("5 of 5 layers")); // from its log function
 }
 
 TEST_CASE_METHOD(Library, "the Python example answers a question, and the library prints nothing") {

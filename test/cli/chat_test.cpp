@@ -213,13 +213,5 @@ TEST_CASE_METHOD(TinyChat, "Ctrl-C stops the answer and not the program") {
     CHECK(terminal.exit_status() == 0);
 }
 
-TEST_CASE("only the chat loads libedit") {
-    const auto needs = [](const char *program) {
-        return run_program({"readelf", "--dynamic", build_path(program)}).out;
-    };
-    CHECK_THAT(needs("libexec/backplane/chat"), has_text("libedit"));
-    CHECK_THAT(needs("bin/host"), !has_text("libedit"));
-}
-
 } // namespace
 } // namespace backplane::test

@@ -140,6 +140,11 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
     CHECK_THAT(again.out, has_text(reason) && has_text("0 passed, 1 failed"));
 }
 
+TEST_CASE("only the helpers load the libraries of networks") {
+    const std::string needed = run_program({"readelf", "--dynamic", build_path("bin/host")}).out;
+    CHECK_THAT(needed, has_text("libc.so") && !has_text("curl") && !has_text("httplib") && !has_text("libmpi"));
+}
+
 TEST_CASE("check-plugin goes on after a crash, and stops after a hang") {
     const Words command = {"check-plugin", mock, "--json", "--filter", "matmul f32", "--set"};
     const json whole = output_of(run_host(joined(command, {"mock-plugin.fault=noisy"})));

@@ -231,7 +231,8 @@ TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what 
     GenerationRequest request = guessed.request(max_tokens);
     size_t steps_ahead = 0;
     request.on_token = [&, own = request.on_token](int32_t token, const Prediction &prediction) {
-        steps_ahead += scheduler.load().held_tokens > guessed.text().size();
+        const bool was_taken_back = token != prediction.best();
+steps_ahead += was_taken_back || scheduler.load().held_tokens > guessed.text().size();
         return own(token, prediction);
     };
     CHECK(scheduler.generate(request).reason == reason);

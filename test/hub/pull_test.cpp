@@ -176,7 +176,7 @@ TEST_CASE_METHOD(Pull, "a wrong name gives a message and the right status") {
     CHECK_THAT(missing.err, has_text("org/other") && has_text("HF_TOKEN"));
 }
 
-TEST_CASE_METHOD(Pull, "-hf opens what it downloaded") {
+TEST_CASE_METHOD(Pull, "the option -hf opens what it downloaded") {
     const RunResult result = run_host({"tokenize", "-hf", "org/model:Q4_0", "-p", "a"}, options);
     CHECK_THAT(result.err, has_text((snapshot / "m-Q4_0.gguf").string() + ": not a model"));
 }

@@ -155,7 +155,8 @@ TEST_CASE_METHOD(LegacyFile,
     size_t vocabularies = 0;
     for (size_t size = 1; size < whole.size(); ++size) {
         try {
-            CHECK(load(whole.substr(0, size)).tensors.empty());
+            const Model model = load(whole.substr(0, size));
+CHECK(model.tensors.empty());
             ++vocabularies;
         } catch (const std::runtime_error &error) {
             CHECK_THAT(error.what(), has_text("incomplete"));

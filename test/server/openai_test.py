@@ -215,7 +215,9 @@ class Parameters(Case):
             *HI,
         ]
         count = self.chat(messages=given).usage.prompt_tokens
-        self.assertEqual(count, 1 + 4 * 2 + len("be briefone\n<|end|>Hello, world!hi") + 1)
+        # A token for each byte, and SentencePiece spells a space with three.
+        text = "".join(message["content"] for message in plain).replace(" ", "▁")
+        self.assertEqual(count, 1 + 4 * 2 + len(text.encode()) + 1)
         usage = self.chat(messages=plain).usage
         self.assertEqual(usage.prompt_tokens_details.cached_tokens, count - 1)
 

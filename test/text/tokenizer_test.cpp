@@ -251,7 +251,7 @@ TEST_CASE("one word of a megabyte is no trouble") {
     CHECK(Tokenizer(byte_level_vocabulary("llama-bpe")).encode(std::string(length, ' ')).size() ==
           length / 2);
     const std::string marks = replace_all(std::string(length / 4, '.'), ".", "\u0301\u0323");
-    CHECK(Tokenizer(byte_level_vocabulary("qwen2")).encode("c" + marks) == Ids{2});
+    CHECK(Tokenizer(byte_level_vocabulary("qwen2")).encode("cc" + marks) == Ids{2}); // and no ć
 }
 
 TEST_CASE("unknown and damaged tokenizers are refused by name") {

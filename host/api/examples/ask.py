@@ -59,7 +59,7 @@ class Request(ctypes.Structure):
     )
 
 
-library = ctypes.CDLL("libbackplane.so.1")
+library = ctypes.CDLL("libbackplane.so.0")
 
 
 def call(name: str, *arguments: object) -> None:

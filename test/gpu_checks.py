@@ -39,7 +39,7 @@ class Checks:
     device: str
     data: Path
 
-    def call(self, *arguments: object, launcher: tuple[str, ...] = ()) -> Any:
+    def call(self, *arguments: object, launcher: tuple[str, ...] = ()) -> dict[str, Any]:
         command = [*launcher, str(self.host), *map(str, arguments), "--json"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode != 0 and '"cases"' in done.stdout:
@@ -47,9 +47,9 @@ class Checks:
             failures = [f"{c['name']}: {c['reason']}" for c in cases if c["status"] == "failed"]
             require(not failures, "\n".join([f"{len(failures)} cases fail", *failures[:20]]))
         require(done.returncode == 0, f"exit status {done.returncode}\n{done.stderr[-2000:]}")
-        return json.loads(done.stdout or "null")
+        return json.loads(done.stdout or "{}")
 
-    def generate(self, model: Path, prompt: str, *flags: object) -> Any:
+    def generate(self, model: Path, prompt: str, *flags: object) -> dict[str, Any]:
         return self.call("run", "-m", model, "-p", prompt, "--temp", 0, "--ignore-eos", *flags)
 
     def conformance(self, plugin: Path, *settings: str, launcher: tuple[str, ...] = ()) -> str:

@@ -17,8 +17,6 @@ set_target_properties(backplane PROPERTIES
     VERSION ${soversion}.${PROJECT_VERSION_MINOR}.${PROJECT_VERSION_PATCH}
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
     LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-set_source_files_properties(runtime.cpp PROPERTIES
-    COMPILE_DEFINITIONS "BACKPLANE_VERSION=\"${PROJECT_VERSION}\"")
 
 add_executable(example-generate examples/generate.c)
 target_link_libraries(example-generate PRIVATE Backplane::backplane)

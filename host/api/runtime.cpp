@@ -4,6 +4,7 @@
 #include "boundary.hpp"
 #include "handles.hpp"
 #include "log.hpp"
+#include "release.hpp"
 
 using namespace backplane;
 using namespace backplane::api;
@@ -66,7 +67,7 @@ uint32_t bp_api_version(void) {
 }
 
 const char *bp_release(void) {
-    return BACKPLANE_VERSION;
+    return backplane::release();
 }
 
 void bp_set_log(bp_log_fn *log, void *context, uint32_t level) {

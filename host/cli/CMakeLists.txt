@@ -42,7 +42,6 @@ target_link_libraries(backplane_commands
         backplane_text
         nlohmann_json::nlohmann_json
     PRIVATE PkgConfig::LIBEDIT)
-target_compile_definitions(backplane_commands PUBLIC BACKPLANE_VERSION="${PROJECT_VERSION}")
 
 add_library(backplane_main OBJECT cluster_launcher.cpp main.cpp)
 target_link_libraries(backplane_main PUBLIC backplane_commands)
@@ -59,8 +58,11 @@ target_link_libraries(backplane_serve PRIVATE backplane_main backplane_serve_com
 backplane_install_helper(backplane_serve serve server)
 
 if(TARGET backplane_ranks)
-    add_executable(backplane_cluster cluster.cpp)
-    target_link_libraries(backplane_cluster PRIVATE backplane_ranks backplane_serve_command)
+    add_library(backplane_rank_main OBJECT cluster.cpp)
+    target_link_libraries(backplane_rank_main PUBLIC backplane_commands backplane_ranks)
+
+    add_executable(backplane_cluster)
+    target_link_libraries(backplane_cluster PRIVATE backplane_rank_main backplane_serve_command)
     backplane_install_helper(backplane_cluster cluster cluster)
     add_dependencies(host backplane_cluster)
 endif()

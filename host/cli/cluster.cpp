@@ -13,6 +13,7 @@
 #include "fingerprint.hpp"
 #include "log.hpp"
 #include "machine_share.hpp"
+#include "release.hpp"
 #include "watchdog.hpp"
 
 namespace backplane {
@@ -102,9 +103,11 @@ private:
 
     void meet(const Settings &settings) {
         together([&] {
-            world_.require_same([] { return BACKPLANE_VERSION; },
-                                "its release, " BACKPLANE_VERSION
-                                ", is not that of rank 0; install the same on every machine");
+            world_.require_same(
+                release,
+                fmt::format(
+                    "its release, {}, is not that of rank 0; install the same on every machine",
+                    release()));
         });
         watchdog_.emplace(world_,
                           world_.broadcast(settings.seconds("cluster.timeout")).get<double>());

@@ -3,6 +3,7 @@
 #include "commands.hpp"
 #include "common_options.hpp"
 #include "json_output.hpp"
+#include "release.hpp"
 
 namespace backplane {
 
@@ -12,9 +13,9 @@ void version_command(CommandLine &line) {
 
     const std::string abi = fmt::format("{}.{}", BP_ABI_MAJOR, BP_ABI_MINOR);
     if (common.json) {
-        print_json({{"version", BACKPLANE_VERSION}, {"abi", abi}});
+        print_json({{"version", release()}, {"abi", abi}});
     } else {
-        fmt::print("Backplane {}, plugin ABI {}\n", BACKPLANE_VERSION, abi);
+        fmt::print("Backplane {}, plugin ABI {}\n", release(), abi);
     }
 }
 

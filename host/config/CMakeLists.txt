@@ -5,6 +5,7 @@ backplane_add_library(config
     installation.cpp
     log.cpp
     progress_bar.cpp
+    release.cpp
     setting_places.cpp
     setting_table.cpp
     setting_values.cpp
@@ -20,3 +21,5 @@ foreach(folder BINDIR LIBDIR LIBEXECDIR)
     list(APPEND layout BACKPLANE_${folder}="${relative}")
 endforeach()
 set_source_files_properties(installation.cpp PROPERTIES COMPILE_DEFINITIONS "${layout}")
+set_source_files_properties(release.cpp PROPERTIES
+    COMPILE_DEFINITIONS BACKPLANE_VERSION="${PROJECT_VERSION}")

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -56,7 +57,7 @@ def without_mxfp4(folder: Path, to: Path) -> Path:
     return to
 
 
-def generate(build: Path, name: str, work: Path) -> tuple[Path, Any]:
+def generate(build: Path, name: str, work: Path) -> tuple[Path, torch.nn.Module]:
     """Returns the seeded folder, and the model that transformers makes of it."""
     folder = work / "seeded"
     subprocess.run([build / "test/bin/generate-model", name, folder], check=True)
@@ -74,12 +75,22 @@ def generate(build: Path, name: str, work: Path) -> tuple[Path, Any]:
     return folder, model
 
 
-def log_probabilities(model: Any, tokens: list[int]) -> torch.Tensor:
-    with torch.no_grad():
+def log_probabilities(model: torch.nn.Module, tokens: list[int]) -> torch.Tensor:
+    """With keys and values in f16, as we cache them. Rounding can change a choice of expert."""
+    code = sys.modules[type(model).__module__]
+    attend = code.eager_attention_forward
+
+    def attend_in_f16(
+        module: object, query: object, *rest: torch.Tensor, **named: object
+    ) -> object:
+        key, value = (tensor.half().float() for tensor in rest[:2])
+        return attend(module, query, key, value, *rest[2:], **named)
+
+    with torch.no_grad(), patch.object(code, "eager_attention_forward", attend_in_f16):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
-def saved_by_transformers(model: Any, seeded: Path, to: Path) -> Path:
+def saved_by_transformers(model: torch.nn.Module, seeded: Path, to: Path) -> Path:
     if "quantization_config" in config_of(seeded):
         return seeded  # it cannot save MXFP4 without a GPU either
     model.save_pretrained(to)
@@ -110,7 +121,9 @@ def convert(folder: Path, seeded: Path, output: Path) -> Path:
     return output
 
 
-def error_of(path: Path, model: Any, options: argparse.Namespace) -> tuple[float, list[str]]:
+def error_of(
+    path: Path, model: torch.nn.Module, options: argparse.Namespace
+) -> tuple[float, list[str]]:
     """Of the worst of 8 steps: the RMS error of the logits, over their deviation."""
     command = [options.build / "bin/host", "run", "-m", path, "-p", PROMPT, "-n", "8", "--json"]
     command += ["-c", str(CONTEXT), "--temp", "0", "--ignore-eos", "--logprobs", "1000"]

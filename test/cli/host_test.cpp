@@ -142,15 +142,17 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
 
 TEST_CASE("only the helpers load the libraries of networks") {
     const std::string needed = run_program({"readelf", "--dynamic", build_path("bin/host")}).out;
-    CHECK_THAT(needed, has_text("libc.so") && !has_text("curl") && !has_text("httplib") && !has_text("libmpi"));
+    CHECK_THAT(needed, has_text("libc.so") && !has_text("curl") && !has_text("httplib") &&
+                           !has_text("libmpi"));
 }
 
 TEST_CASE("check-plugin goes on after a crash, and stops after a hang") {
-    const Words command = {"check-plugin", mock, "--json", "--filter", "matmul f32", "--set"};
+    const Words command = {"check-plugin", mock, "--json", "--filter", "matmul f32 in", "--set"};
     const json whole = output_of(run_host(joined(command, {"mock-plugin.fault=noisy"})));
     const json crashed =
         json::parse(run_host(joined(command, {"mock-plugin.fault=crashes-in-steps"})).out);
     CHECK(crashed["failed"] == whole["passed"]);
+    CHECK(crashed["failed"] > 1);
     CHECK(crashed["cases"].size() == whole["cases"].size());
 
     const json hung = json::parse(run_host(joined(command, {"mock-plugin.fault=hangs-in-steps",

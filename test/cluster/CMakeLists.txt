@@ -5,6 +5,12 @@ backplane_add_test(cluster
 
 # MPI's libraries neither free all that they take nor synchronize as the sanitizers can see.
 if(TARGET backplane_cluster AND NOT BACKPLANE_SANITIZE)
+    add_executable(later-release "${PROJECT_SOURCE_DIR}/host/config/release.cpp")
+    target_compile_definitions(later-release PRIVATE BACKPLANE_VERSION="99.0.0")
+    target_link_libraries(later-release PRIVATE backplane_rank_main backplane_serve_command)
+    set_target_properties(later-release PROPERTIES
+        RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
+
     backplane_add_script("cluster: jobs under mpirun" "${Python3_EXECUTABLE}" job_test.py
         "MPIEXEC=${MPIEXEC_EXECUTABLE}")
     if(BACKPLANE_TEST_FULL)

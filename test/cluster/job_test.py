@@ -181,17 +181,10 @@ class Failures(unittest.TestCase):
         self.assert_refused(ranks, "rank 2 on .*: its model is not that of rank 0")
 
     def test_another_release(self):
-        # A copy of the helper, with another number of the same length in it.
-        version = output_of([HOST, "--version", "--json"])["version"].encode()
-        other = SCRATCH / "other-release"
-        other.write_bytes(
-            (BUILD / "libexec/backplane/cluster").read_bytes().replace(version, b"9" + version[1:])
-        )
-        other.chmod(0o755)
-        command = job(*[greedy(seeded("qwen3"), *CPU)] * 2)
-        command[len(command) - command[::-1].index(HOST) - 1] = other
-        (error,) = errors_in(run(command).stderr)
-        self.assertRegex(error, r"rank 1 on .*: its release, 9.*, is not that of rank 0")
+        ask = greedy(seeded("qwen3"), *CPU)
+        later = [":", "-n", "1", BUILD / "test/bin/later-release", *ask, "--cluster"]
+        (error,) = errors_in(run([*job(ask), *later]).stderr)
+        self.assertRegex(error, "rank 1 on .*: its release, 99.0.0, is not that of rank 0")
 
     def test_too_little_memory(self):
         ask = greedy(seeded("qwen3"), *MOCK_GPUS, "-ngl", "all", "-c", "1024", "-ts", "1,1")

@@ -42,7 +42,8 @@ class TwoMachines(unittest.TestCase):
         # Stands in for ssh, whose first argument is the machine.
         remote_shell = SCRATCH / "enter-second"
         remote_shell.write_text(
-            '#!/bin/sh\nshift\nexec ip netns exec second unshare --uts sh -c "hostname second; $*"\n'
+            "#!/bin/sh\nshift\n"
+            'exec ip netns exec second unshare --uts sh -c "hostname second; $*"\n'
         )
         remote_shell.chmod(0o755)
         environment = JOB_ENVIRONMENT | {

@@ -106,9 +106,9 @@ const std::vector<std::string> kinds_of_memory = {"qwen3", "gemma2", "qwen3_5"};
 // Computes each step at once, but lets as many be in flight as a chain of three processes would.
 class ThreeStages final : public Executor {
 public:
-    ThreeStages(const ModelGraph &model, const std::vector<Device> &devices,
+    ThreeStages(const ModelGraph &model, const std::vector<Device> &cpu,
                 const EngineOptions &options)
-        : pipeline_(place(model, devices, options), model.sources, devices, options.threads) {}
+        : pipeline_(place(model, cpu, options), model.sources, cpu, options.threads) {}
 
     Capacity capacity() const override {
         Capacity capacity = pipeline_.capacity();
@@ -232,7 +232,7 @@ TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what 
     size_t steps_ahead = 0;
     request.on_token = [&, own = request.on_token](int32_t token, const Prediction &prediction) {
         const bool was_taken_back = token != prediction.best();
-steps_ahead += was_taken_back || scheduler.load().held_tokens > guessed.text().size();
+        steps_ahead += was_taken_back || scheduler.load().held_tokens > guessed.text().size();
         return own(token, prediction);
     };
     CHECK(scheduler.generate(request).reason == reason);

@@ -10,26 +10,28 @@ import itertools
 import json
 import pathlib
 import sys
+from collections.abc import Iterator
 
 import jinja2.ext
+import jinja2.parser
 import jinja2.sandbox
 
 
 class Generation(jinja2.ext.Extension):
     """The block with which a template marks the assistant's text."""
 
-    tags = {"generation"}
+    tags = frozenset({"generation"})
 
-    def parse(self, parser):
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
         return jinja2.nodes.Scope(parser.parse_statements(["name:endgeneration"], drop_needle=True))
 
 
-def tojson(value, ensure_ascii=False, **style):
+def tojson(value: object, ensure_ascii: bool = False, **style: object) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **style)
 
 
-def raise_exception(message):
+def raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
@@ -54,7 +56,7 @@ SNIPPET_VARIABLES = {
 }
 
 
-def snippets():
+def snippets() -> Iterator[str]:
     yield from (
         pathlib.Path(__file__).with_name("jinja_snippets.txt").read_text("utf-8").splitlines()
     )
@@ -66,11 +68,11 @@ def snippets():
             yield f" \t{tag}\n\n  {tag}\r\n {tag} {tag} \na {tag}\r\u3000{tag}b\n\n"
 
 
-def say(role, content, **more):
+def say(role: str, content: object, **more: object) -> dict[str, object]:
     return {"role": role, "content": content, **more}
 
 
-def conversations():
+def conversations() -> Iterator[dict[str, object]]:
     question = say("user", "  Wie ist das Wetter in 東京? 😀\n")
     system = say("system", 'Be "brief".\n')
     turns = [question, say("assistant", "\nSunny. "), say("user", "{{ And }} <|im_end|> then?")]
@@ -107,7 +109,7 @@ def conversations():
     }
 
 
-def case(name, source, variable_sets):
+def case(name: str, source: str, variable_sets: list[dict[str, object]]) -> dict[str, object]:
     renderings = [{"variables": variables} for variables in variable_sets]
     for rendering in renderings:
         try:
@@ -117,7 +119,7 @@ def case(name, source, variable_sets):
     return {"name": name, "source": source, "renderings": renderings}
 
 
-def main():
+def main() -> None:
     usual = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True}
     usual |= {"tools": None, "documents": None}
     if folders := sys.argv[1:]:

@@ -39,7 +39,7 @@ std::string PromptOptions::read() const {
 }
 
 std::string PromptOptions::read_as_typed() const {
-return file_ ? clean_saved_text(read()) : read();
+    return file_ ? clean_saved_text(read()) : read();
 }
 
 } // namespace backplane

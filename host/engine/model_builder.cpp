@@ -182,7 +182,7 @@ ValueId ModelBuilder::logits(ValueId x, float soft_cap) {
             continue;
         }
         if (const uint32_t embedded = graph().weights[node.weights[0]].rows;
-            embedded != width(scores)) {
+            embedded < width(scores)) {
             throw std::invalid_argument(
                 fmt::format("it embeds {} tokens but predicts {}", embedded, width(scores)));
         }

@@ -159,7 +159,7 @@ TEST_CASE_METHOD(TinyFile, "the CPU takes what a plugin refuses to compile, with
     CHECK_THAT(messages, has_text("this graph is too odd; cpu0 takes that part"));
     CHECK(messages.rfind("warning: ") == messages.find("warning: "));
 
-check_failure(run({"--set", "mock-plugin.fault=fails-steps"}), 1, "fell off the bus");
+    check_failure(run({"--set", "mock-plugin.fault=fails-steps"}), 1, "fell off the bus");
 }
 
 TEST_CASE_METHOD(TinyFile, "a model split over devices gives the text of one") {

@@ -208,8 +208,9 @@ TEST_CASE("settings that would change the result are refused by name") {
     const std::vector<std::array<std::string, 3>> cases = {
         {"config.json", R"({"model_type": "mamba"})", "'mamba', which is not supported"},
         {"config.json", R"({"hidden_act": "relu"})", "'hidden_act' is 'relu'"},
-        
-        {"config.json", R"({"rope_scaling": {"type": "dynamic"}})", "'rope_scaling.type' is 'dynamic'"},
+
+        {"config.json", R"({"rope_scaling": {"type": "dynamic"}})",
+         "'rope_scaling.type' is 'dynamic'"},
         {"config.json", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
         {"config.json", R"({"quantization_config": {"quant_method": "awq"}})", "awq"},
         {"config.json", R"({"tie_word_embeddings": false})", "lm_head.weight is missing"},

@@ -156,7 +156,7 @@ TEST_CASE_METHOD(LegacyFile,
     for (size_t size = 1; size < whole.size(); ++size) {
         try {
             const Model model = load(whole.substr(0, size));
-CHECK(model.tensors.empty());
+            CHECK(model.tensors.empty());
             ++vocabularies;
         } catch (const std::runtime_error &error) {
             CHECK_THAT(error.what(), has_text("incomplete"));

@@ -160,7 +160,7 @@ TEST_CASE_METHOD(Lavapipe, "the pipeline cache is kept, and is never a reason to
     const fs::path folder = directory / "cache/backplane";
     check_tokens_are_the_cpus();
     std::vector<fs::path> files(fs::directory_iterator(folder), {});
-std::erase(files, folder / "probes");
+    std::erase(files, folder / "probes");
     REQUIRE(files.size() == 1);
 
     const std::string damaged = read_file(files[0]) + "damage";

@@ -74,33 +74,37 @@ std::runtime_error missing(std::string_view key) {
 template <class T>
 constexpr bool is_integer = std::is_integral_v<T> && !std::is_same_v<T, bool>;
 
-template <class T>
-T convert(std::string_view key, const Value &value, size_t index) {
+template <class T, class Held>
+T convert_element(std::string_view key, const Value &value, Held held) {
     const auto out_of_range = [&](auto number) {
         return std::runtime_error(
             fmt::format("the model's key {} holds {}, which is out of range", key, number));
     };
-    const auto from = [&]<class Held>(Held held) -> T {
-        if constexpr (is_integer<T> && is_integer<Held>) {
-            if (!std::in_range<T>(held)) {
-                throw out_of_range(held);
-            }
-            return static_cast<T>(held);
-        } else if constexpr (std::is_same_v<T, float> &&
-                             (is_integer<Held> || std::is_same_v<Held, double>)) {
-            const auto narrowed = static_cast<float>(held);
-            if (std::isnan(narrowed) || (std::isinf(narrowed) && std::isfinite(held))) {
-                throw out_of_range(held);
-            }
-            return narrowed;
-        } else if constexpr (std::is_same_v<T, Held> || (std::is_same_v<T, std::string> &&
-                                                         std::is_same_v<Held, std::string_view>)) {
-            return T(held);
-        } else {
-            throw wrong_type(key, value, kind_name<T>());
+
+    if constexpr (is_integer<T> && is_integer<Held>) {
+        if (!std::in_range<T>(held)) {
+            throw out_of_range(held);
         }
-    };
-    return std::visit(from, value[index]);
+        return static_cast<T>(held);
+    } else if constexpr (std::is_same_v<T, float> &&
+                         (is_integer<Held> || std::is_same_v<Held, double>)) {
+        const auto narrowed = static_cast<float>(held);
+        if (std::isnan(narrowed) || (std::isinf(narrowed) && std::isfinite(held))) {
+            throw out_of_range(held);
+        }
+        return narrowed;
+    } else if constexpr (std::is_same_v<T, Held> || (std::is_same_v<T, std::string> &&
+                                                     std::is_same_v<Held, std::string_view>)) {
+        return T(held);
+    } else {
+        throw wrong_type(key, value, kind_name<T>());
+    }
+}
+
+template <class T>
+T convert(std::string_view key, const Value &value, size_t index) {
+    return std::visit([&](auto held) { return convert_element<T>(key, value, held); },
+                      value[index]);
 }
 
 } // namespace

@@ -1,5 +1,6 @@
 set(BACKPLANE_TEST_DATA "" CACHE PATH "Folder of test models and vocabularies; tests skip without it")
 option(BACKPLANE_TEST_FULL "Run the slow tests too" OFF)
+string(COMPARE NOTEQUAL "${BACKPLANE_SANITIZE}" "" is_sanitized)
 
 find_package(Catch2 REQUIRED)
 include(Catch)

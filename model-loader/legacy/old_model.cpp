@@ -72,7 +72,7 @@ fs::path part_path(const fs::path &first, uint32_t index) {
 
 // Nothing in a part says which one it is, so its name must.
 fs::path first_part(const fs::path &path, uint32_t count) {
-    const fs::path stem = fs::path(path).replace_extension();
+    fs::path stem = fs::path(path).replace_extension();
     for (uint32_t index = 1; index < count; ++index) {
         if (part_path(stem, index) == path && !fs::exists(part_path(path, 1))) {
             return stem;

@@ -9,7 +9,7 @@ namespace backplane::cuda {
 namespace {
 
 std::string card_label(const Driver &driver, int ordinal) {
-    const std::string number = "card " + std::to_string(ordinal);
+    std::string number = "card " + std::to_string(ordinal);
     try {
         const DeviceQuery query(driver, ordinal);
         return number + " (" + query.name() + ", compute capability " + query.compute_capability() +

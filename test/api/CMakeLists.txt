@@ -4,4 +4,4 @@ backplane_add_test(api
     DEPENDS host cpu-baseline example-generate)
 target_compile_definitions(test-api PRIVATE
     "API_SOURCE_DIRECTORY=\"${PROJECT_SOURCE_DIR}/host/api\""
-    "IS_SANITIZED=$<BOOL:${BACKPLANE_SANITIZE}>")
+    "IS_SANITIZED=${is_sanitized}")

@@ -96,7 +96,7 @@ private:
         return values;
     }
 
-    const bp_node &take(const bp_node &node) {
+    bp_node take(const bp_node &node) {
         pending_[node.output] = false;
         return node;
     }

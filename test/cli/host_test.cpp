@@ -166,5 +166,5 @@ TEST_CASE("check-plugin names what a plugin should not export") {
     const RunResult result =
         run_host({"check-plugin", build_path("test/lib/mock-twin.so"), "--case", "abi exports"});
     CHECK(result.status == 1);
-    CHECK_THAT(result.out, has_text("exports 3 more than its entry point"));
+    CHECK_THAT(result.out, has_text("exports 2 more than its entry point"));
 }

@@ -23,6 +23,8 @@ struct Installed {
         options.environment = {{"PATH", at(BACKPLANE_BINDIR).string() + ":" + std::getenv("PATH")},
                                {"PKG_CONFIG_PATH", at(BACKPLANE_LIBDIR "/pkgconfig")},
                                {"PREFIX", prefix},
+                               {"VK_DRIVER_FILES", root / "no-driver"}, // some leak
+
                                {"MODEL", model}};
         options.working_directory = root.path();
     }

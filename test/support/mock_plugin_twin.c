@@ -4,7 +4,7 @@
 
 bp_plugin_reg_fn example_reg;
 
-int calls_so_far;
+static int calls_so_far;
 
 int count_call(void) {
     return ++calls_so_far;

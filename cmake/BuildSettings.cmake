@@ -27,6 +27,14 @@ if(BACKPLANE_SANITIZE)
     add_link_options(-fsanitize=${BACKPLANE_SANITIZE})
 endif()
 
+# Where the systems differ, a header has two sources: NAME_posix.cpp and NAME_windows.cpp.
+if(WIN32)
+    set(system windows)
+    include("${CMAKE_CURRENT_LIST_DIR}/windows/Settings.cmake")
+else()
+    set(system posix)
+endif()
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(fmt REQUIRED)
@@ -37,6 +45,10 @@ function(backplane_add_library name)
     add_library(backplane_${name} STATIC ${ARGN})
     target_include_directories(backplane_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
     target_link_libraries(backplane_${name} PUBLIC fmt::fmt)
+
+    # The macros of <windows.h> must reach no other file.
+    list(FILTER ARGN INCLUDE REGEX "_windows\\.cpp$")
+    set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 # backplane_install_helper(<target> <name> [<component>]) puts a program in libexec/backplane.

@@ -1,6 +1,7 @@
 backplane_add_library(loader
     encode.cpp
     file.cpp
+    file_${system}.cpp
     foreign_file.cpp
     gguf.cpp
     gguf_writer.cpp
@@ -25,7 +26,7 @@ backplane_add_library(loader
     legacy/old_model.cpp
     legacy/old_vocabulary.cpp
     legacy/part.cpp
-    memory_lock.cpp
+    memory_lock_${system}.cpp
     metadata.cpp
     model.cpp
     part_files.cpp

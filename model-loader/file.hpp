@@ -28,13 +28,14 @@ public:
 
 private:
     std::filesystem::path path_;
-    int descriptor_ = -1;
+    int descriptor_ = -1; // on Windows a handle, of which only 32 bits count
     uint64_t size_ = 0;
     std::byte *mapping_ = nullptr;
 };
 
 // A file that appears under its name only once it is whole. Until then it has no name at all, so
 // that a process that is killed leaves nothing; or a temporary one, if the file system needs it.
+// Windows removes that one as the process ends.
 class OutputFile {
 public:
     explicit OutputFile(std::filesystem::path path);

@@ -13,7 +13,7 @@ namespace backplane {
 
 // Locks `in_place`, the weights that are used where the file is mapped, and reads them in. Plugins
 // keep their copies of the others to themselves, so it locks all that the process has allocated
-// too, but makes no more of that resident.
+// too. Linux makes no more of that resident, and Windows all of it.
 //
 // Returns nothing if it did. Otherwise nothing is locked, and it returns the size, the limit and
 // the fix.

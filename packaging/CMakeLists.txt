@@ -2,10 +2,42 @@
 # systemd unit names the prefix, so that a tree can be moved.
 
 # Distributions give the name `host` to the DNS tool.
-install(PROGRAMS "$<TARGET_FILE:host>" TYPE BIN RENAME backplane COMPONENT runtime)
+install(PROGRAMS "$<TARGET_FILE:host>" TYPE BIN RENAME backplane${CMAKE_EXECUTABLE_SUFFIX}
+    COMPONENT runtime)
 
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs/" TYPE DOC COMPONENT runtime)
 install(FILES "${PROJECT_SOURCE_DIR}/LICENSE" TYPE DOC COMPONENT runtime)
+
+# ---- For CMake and pkg-config ----
+
+include(CMakePackageConfigHelpers)
+set(package_directory "${CMAKE_INSTALL_LIBDIR}/cmake/Backplane")
+configure_package_config_file(../cmake/BackplaneConfig.cmake.in BackplaneConfig.cmake
+    INSTALL_DESTINATION "${package_directory}" PATH_VARS Backplane_PLUGIN_DIR
+    NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
+write_basic_package_version_file(BackplaneConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(EXPORT BackplaneTargets NAMESPACE Backplane::
+    DESTINATION "${package_directory}" COMPONENT development)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/BackplaneConfig.cmake"
+    "${CMAKE_CURRENT_BINARY_DIR}/BackplaneConfigVersion.cmake"
+    DESTINATION "${package_directory}" COMPONENT development)
+
+file(RELATIVE_PATH INCLUDEDIR "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
+file(RELATIVE_PATH LIBDIR "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_PREFIX BASE_DIRECTORY "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"
+    OUTPUT_VARIABLE pkgconfig_to_prefix)
+foreach(name backplane backplane-plugin)
+    configure_file(../cmake/${name}.pc.in ${name}.pc @ONLY)
+    install(FILES "${CMAKE_CURRENT_BINARY_DIR}/${name}.pc"
+        DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT development)
+endforeach()
+
+# ---- The rest has no place on Windows ----
+
+if(WIN32)
+    install(FILES config.toml TYPE DOC COMPONENT runtime)
+    return()
+endif()
 
 install(FILES completions/backplane.bash RENAME backplane
     DESTINATION "${CMAKE_INSTALL_DATADIR}/bash-completion/completions" COMPONENT runtime)
@@ -51,27 +83,3 @@ install(DIRECTORY "${manual}/" TYPE MAN COMPONENT runtime)
 configure_file(backplane.service.in backplane.service @ONLY)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/backplane.service"
     DESTINATION lib/systemd/system COMPONENT server)
-
-# ---- For CMake and pkg-config ----
-
-include(CMakePackageConfigHelpers)
-set(package_directory "${CMAKE_INSTALL_LIBDIR}/cmake/Backplane")
-configure_package_config_file(../cmake/BackplaneConfig.cmake.in BackplaneConfig.cmake
-    INSTALL_DESTINATION "${package_directory}" PATH_VARS Backplane_PLUGIN_DIR
-    NO_SET_AND_CHECK_MACRO NO_CHECK_REQUIRED_COMPONENTS_MACRO)
-write_basic_package_version_file(BackplaneConfigVersion.cmake COMPATIBILITY SameMajorVersion)
-install(EXPORT BackplaneTargets NAMESPACE Backplane::
-    DESTINATION "${package_directory}" COMPONENT development)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/BackplaneConfig.cmake"
-    "${CMAKE_CURRENT_BINARY_DIR}/BackplaneConfigVersion.cmake"
-    DESTINATION "${package_directory}" COMPONENT development)
-
-file(RELATIVE_PATH INCLUDEDIR "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
-file(RELATIVE_PATH LIBDIR "${CMAKE_INSTALL_PREFIX}" "${CMAKE_INSTALL_FULL_LIBDIR}")
-cmake_path(RELATIVE_PATH CMAKE_INSTALL_PREFIX BASE_DIRECTORY "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"
-    OUTPUT_VARIABLE pkgconfig_to_prefix)
-foreach(name backplane backplane-plugin)
-    configure_file(../cmake/${name}.pc.in ${name}.pc @ONLY)
-    install(FILES "${CMAKE_CURRENT_BINARY_DIR}/${name}.pc"
-        DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT development)
-endforeach()

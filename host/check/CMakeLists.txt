@@ -15,5 +15,13 @@ backplane_add_library(check
     reference_math.cpp
     row_cases.cpp
     step_cases.cpp
-    trial.cpp)
+    trial.cpp
+    worker.cpp
+    worker_${system}.cpp)
 target_link_libraries(backplane_check PUBLIC backplane_registry)
+
+if(WIN32)
+    add_executable(backplane_check_helper helper_windows.cpp)
+    target_link_libraries(backplane_check_helper PRIVATE backplane_check)
+    backplane_install_helper(backplane_check_helper check)
+endif()

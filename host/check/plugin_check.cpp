@@ -7,10 +7,9 @@
 
 #include <fmt/format.h>
 
-#include "child_process.hpp"
-#include "elf_file.hpp"
+#include "library_file.hpp"
 #include "plugin_file.hpp"
-#include "registry.hpp"
+#include "worker.hpp"
 
 namespace backplane::check {
 namespace {
@@ -18,17 +17,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char *exports_case = "abi exports";
-constexpr const char *loading_case = "lifetime registration";
-constexpr const char *reloading_case = "lifetime registration after shutdown";
-constexpr const char *leaving_case = "lifetime shutdown and exit";
 
 // A case may take this many times plugins.timeout: the largest are slow on a software device.
 constexpr double case_allowance = 15;
-
-// From the worker to its supervisor.
-constexpr const char *begins = "begins";   // with a name, a device id and a subject
-constexpr const char *ends = "ends";       // with an outcome, a reason and a share of the tolerance
-constexpr const char *refuses = "refuses"; // with the plugin's verdict
 
 [[noreturn]] void refuse(const fs::path &file, const std::string &reason) {
     throw std::runtime_error(
@@ -36,7 +27,7 @@ constexpr const char *refuses = "refuses"; // with the plugin's verdict
 }
 
 CaseResult check_exports(const fs::path &file) {
-    std::optional<std::vector<std::string>> exports = read_elf_file(file).exports;
+    std::optional<std::vector<std::string>> exports = read_library_file(file).exports;
     if (!exports) {
         return {exports_case, Outcome::unsupported, "the file has no table of sections"};
     }
@@ -50,71 +41,7 @@ CaseResult check_exports(const fs::path &file) {
                         exports->size(), exports->front())};
 }
 
-// The side that runs the plugin's code.
-struct Worker {
-    // Leaves out the first `skipped` cases, which an earlier worker has begun.
-    void run(size_t skipped) const {
-        const auto is_due = [&] { return skipped == 0 || (--skipped, false); };
-        const std::string stem = file.stem().string();
-
-        send({begins, loading_case, "", stem});
-        std::optional<Registry> registry = open();
-        if (const Verdict verdict = registry->plugins().front()->verdict(); verdict.is_fault()) {
-            finish({"", Outcome::failed, verdict.reason});
-        } else if (registry->devices().empty()) {
-            send({refuses, verdict.text()});
-            return;
-        } else {
-            finish({});
-        }
-
-        const std::vector<DeviceCase> cases = device_cases(options);
-        for (const Device &device : registry->devices()) {
-            for (const DeviceCase &test : cases) {
-                if (is_due()) {
-                    send({begins, test.name, device.id,
-                          device.plugin_name + ": " + device.info.description});
-                    finish(test.run(device, options.thread_count));
-                }
-            }
-        }
-        if (!registry->devices().empty() && options.selects(reloading_case) && is_due()) {
-            send({begins, reloading_case, "", stem});
-            const size_t count = registry->devices().size();
-            registry.reset();
-            registry = open();
-            finish(judge_again(*registry, count));
-        }
-        send({begins, leaving_case, "", stem}); // which only the supervisor sees the end of
-    }
-
-    Registry open() const {
-        return Registry(settings, {.files = {file}, .linked = {}, .scan_directories = false});
-    }
-
-    static CaseResult judge_again(const Registry &registry, size_t former_count) {
-        if (registry.devices().size() != former_count) {
-            return {"", Outcome::failed,
-                    fmt::format("it had {} devices, and now has {}: {}", former_count,
-                                registry.devices().size(),
-                                registry.plugins().front()->verdict().reason)};
-        }
-        const std::optional<Verdict> failure = registry.verify(registry.devices().front());
-        return failure ? CaseResult{"", Outcome::failed, failure->reason} : CaseResult{};
-    }
-
-    void finish(const CaseResult &result) const {
-        send({ends, std::to_string(static_cast<int>(result.outcome)), result.reason,
-              fmt::to_string(result.error_share)});
-    }
-
-    fs::path file;
-    Settings settings;
-    ConformanceOptions options;
-    std::function<void(const Message &)> send;
-};
-
-// The side that hears of it.
+// The side that hears what a worker does.
 class Supervisor {
 public:
     Supervisor(const Worker &worker, std::function<void(const PluginResult &)> report)
@@ -128,10 +55,7 @@ public:
 
     // Returns whether cases are left for another child.
     bool run_child() {
-        ChildProcess child([this](const Parent &parent) {
-            worker_.send = [&](const Message &message) { parent.send(message); };
-            worker_.run(begun_);
-        });
+        ChildProcess child = start_worker(worker_, begun_);
         current_ = {.subject = worker_.file.stem().string(), .result = {loading_case}};
         Message message;
         while (!(message = child.receive(deadline_in(time_limit()))).empty()) {
@@ -145,7 +69,7 @@ public:
             conclude({"", Outcome::failed,
                       fmt::format("it gave no answer in {:g} s, so no later case was run",
                                   time_limit())});
-        } else if (was_last && ending.signal == 0 && ending.status.value_or(0) == 0) {
+        } else if (was_last && ending.crash.empty() && ending.status.value_or(0) == 0) {
             conclude({});
         } else {
             conclude({"", Outcome::failed, "it " + ending.text()});

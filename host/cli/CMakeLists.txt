@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 
 backplane_add_library(command_line command_line.cpp)
 target_link_libraries(backplane_command_line PRIVATE backplane_config CLI11::CLI11)
@@ -15,7 +14,7 @@ backplane_add_library(commands
     conversation.cpp
     device_listing.cpp
     engine_flags.cpp
-    helper_program.cpp
+    helper_program_${system}.cpp
     inspect.cpp
     json_output.cpp
     list_devices.cpp
@@ -30,6 +29,7 @@ backplane_add_library(commands
     sampling_flags.cpp
     template_flags.cpp
     terminal.cpp
+    terminal_${system}.cpp
     tokenize.cpp
     version.cpp)
 target_link_libraries(backplane_commands
@@ -40,18 +40,27 @@ target_link_libraries(backplane_commands
         backplane_loader
         backplane_registry
         backplane_text
-        nlohmann_json::nlohmann_json
-    PRIVATE PkgConfig::LIBEDIT)
+        nlohmann_json::nlohmann_json)
 
 add_library(backplane_main OBJECT cluster_launcher.cpp main.cpp)
 target_link_libraries(backplane_main PUBLIC backplane_commands)
 
-add_library(backplane_serve_command OBJECT serve.cpp)
-target_link_libraries(backplane_serve_command PUBLIC backplane_commands backplane_server)
-
 add_executable(host serve_launcher.cpp)
 target_link_libraries(host PRIVATE backplane_main)
-add_dependencies(host backplane_probe backplane_pull backplane_serve)
+add_dependencies(host backplane_probe)
+
+# There the console edits lines, and the helpers below do not exist.
+if(WIN32)
+    add_dependencies(host backplane_check_helper)
+    return()
+endif()
+
+pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
+target_link_libraries(backplane_commands PRIVATE PkgConfig::LIBEDIT)
+add_dependencies(host backplane_pull backplane_serve)
+
+add_library(backplane_serve_command OBJECT serve.cpp)
+target_link_libraries(backplane_serve_command PUBLIC backplane_commands backplane_server)
 
 add_executable(backplane_serve)
 target_link_libraries(backplane_serve PRIVATE backplane_main backplane_serve_command)

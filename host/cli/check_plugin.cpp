@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "child_process.hpp"
 #include "commands.hpp"
 #include "common_options.hpp"
 #include "json_output.hpp"
@@ -16,24 +17,12 @@ namespace {
 
 using check::CaseResult;
 
-std::string shell_word(const std::string &word) {
-    constexpr const char *plain =
-        "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_./=:,+";
-    if (!word.empty() && word.find_first_not_of(plain) == std::string::npos) {
-        return word;
-    }
-    std::string quoted = "'";
-    for (const char c : word) {
-        quoted += c == '\'' ? "'\\''" : std::string(1, c);
-    }
-    return quoted + "'";
-}
-
 // Up to the name of a case.
 std::string repeating_command(const std::filesystem::path &file, const CommonOptions &common,
                               std::optional<uint32_t> thread_count) {
-    std::string command = fmt::format("{} check-plugin {}", shell_word(executable_path()),
-                                      shell_word(std::filesystem::current_path() / file));
+    std::string command =
+        fmt::format("{} check-plugin {}", shell_word(executable_path().string()),
+                    shell_word((std::filesystem::current_path() / file).string()));
     for (const std::string &assignment : common.assignments) {
         command += " --set " + shell_word(assignment);
     }

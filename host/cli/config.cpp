@@ -5,6 +5,7 @@
 
 #include "commands.hpp"
 #include "common_options.hpp"
+#include "conventions.hpp"
 #include "file.hpp"
 #include "file_lock.hpp"
 #include "installation.hpp"
@@ -117,7 +118,7 @@ SettingsFile file_to_change(bool system, bool site) {
     if (file.path.empty()) {
         throw std::runtime_error(fmt::format("there is no {} file to change; set {}",
                                              layer_name(file.layer),
-                                             site ? site_variable : "HOME or XDG_CONFIG_HOME"));
+                                             site ? site_variable : user_folder_variables));
     }
     return file;
 }
@@ -223,8 +224,9 @@ void config_command(CommandLine &line) {
     bool site = false;
     line.positional("ACTION", action, "show, get KEY, set KEY VALUE, or unset KEY");
     line.positional("[KEY]", key, "A setting, such as plugins.path");
-    line.positional("[VALUE]", value,
-                    "Its value; in a list, colons part paths and commas part names");
+    const std::string of_lists = fmt::format(
+        "Its value; in a list, {}s part paths and commas part names", path_list_separator_name);
+    line.positional("[VALUE]", value, of_lists.c_str());
     line.flag("--system", system, "Change the system's file, not the user's");
     line.flag("--site", site, "Change the file that BACKPLANE_SITE_CONFIG names");
     line.parse();

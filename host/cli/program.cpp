@@ -8,6 +8,8 @@
 #include <fmt/core.h>
 
 #include "commands.hpp"
+#include "console.hpp"
+#include "conventions.hpp"
 #include "log.hpp"
 #include "standard_output.hpp"
 #include "words.hpp"
@@ -123,8 +125,11 @@ ExitStatus run(const std::string &program, std::vector<std::string> arguments) {
 } // namespace
 
 int run_program(int argc, char **argv) {
+    prepare_program();
+
     // Packages install the program under another name, which its messages should use.
-    const std::string program = std::filesystem::path(argv[0]).filename().string();
+    const std::filesystem::path file = std::filesystem::path(argv[0]).filename();
+    const std::string program = (file.extension() == program_suffix ? file.stem() : file).string();
     return run(program, {argv + 1, argv + argc});
 }
 

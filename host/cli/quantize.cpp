@@ -12,6 +12,7 @@
 #include "progress_bar.hpp"
 #include "quantizer.hpp"
 #include "recipes.hpp"
+#include "terminal.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -45,13 +46,7 @@ std::atomic<int> caught_signal = 0;
 void quantize_until_interrupted(const Model &model, const std::filesystem::path &output,
                                 QuantizeOptions options) {
     struct Interruption {};
-    for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-        if (std::signal(number, [](int caught) { caught_signal = caught; }) == SIG_IGN) {
-            std::signal(number, SIG_IGN); // as under nohup
-        }
-    }
-    std::signal(SIGXFSZ,
-                SIG_IGN); // so that a limit on the size of files is an error like any other
+    catch_ending_signals([](int caught) { caught_signal = caught; });
     try {
         ProgressBar bar(output.filename().string());
         options.progress = [&](uint64_t done, uint64_t total) {

@@ -1,14 +1,17 @@
-// The user's side of a chat: all its operating-system calls, and those of libedit.
+// The user at a terminal: Ctrl-C, and the messages of a chat.
 #pragma once
 
-#include <cstdio>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "console.hpp"
+
 namespace backplane {
 
-bool is_terminal(std::FILE *stream);
+// For work that must tidy up: the signals that would end the program go to `handler`, and a limit
+// on the size of files is an error like any other.
+void catch_ending_signals(void (*handler)(int signal));
 
 // While it lives, Ctrl-C is noted and does not end the program.
 class InterruptWatch {
@@ -25,11 +28,23 @@ private:
     void (*previous_)(int);
 };
 
+// Reads from the terminal, with editing and history.
+class LineEditor {
+public:
+    struct Abandoned {}; // thrown for Ctrl-C
+
+    virtual ~LineEditor() = default;
+
+    // Shows the prompt for a message's first line, or for a further one. Nothing at Ctrl-D.
+    virtual std::optional<std::string> read(bool continues) = 0;
+};
+
+std::unique_ptr<LineEditor> make_line_editor();
+
 // Reads standard input, with editing and history if it is a terminal.
 class MessageReader {
 public:
     MessageReader();
-    ~MessageReader();
 
     bool is_interactive() const { return editor_ != nullptr; }
 
@@ -38,11 +53,9 @@ public:
     std::optional<std::string> read();
 
 private:
-    class Editor;
-
     std::optional<std::string> read_line(bool continues);
 
-    std::unique_ptr<Editor> editor_;
+    std::unique_ptr<LineEditor> editor_;
 };
 
 } // namespace backplane

@@ -17,7 +17,7 @@ public:
     FileLock &operator=(const FileLock &) = delete;
 
 private:
-    int descriptor_;
+    int descriptor_; // on Windows a handle, of which only 32 bits count
 };
 
 } // namespace backplane

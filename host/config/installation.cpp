@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include <dlfcn.h>
-#include <link.h>
+#include "conventions.hpp"
 
 namespace backplane {
 namespace {
@@ -61,7 +60,7 @@ Installation locate() {
             bare = bare.value_or(candidate);
         }
     }
-    return bare.value_or(at_prefix(BACKPLANE_PREFIX, installed));
+    return bare.value_or(at_prefix(standard_prefix(), installed));
 }
 
 const Installation &installation() {
@@ -71,14 +70,8 @@ const Installation &installation() {
 
 } // namespace
 
-fs::path own_file() {
-    Dl_info info{};
-    link_map *object = nullptr;
-    const bool is_library = dladdr1(reinterpret_cast<void *>(&locate), &info,
-                                    reinterpret_cast<void **>(&object), RTLD_DL_LINKMAP) != 0 &&
-                            object->l_name[0] != '\0';
-    std::error_code ignored;
-    return fs::canonical(is_library ? object->l_name : "/proc/self/exe", ignored);
+fs::path installation_prefix() {
+    return installation().prefix;
 }
 
 fs::path plugin_directory() {
@@ -86,14 +79,7 @@ fs::path plugin_directory() {
 }
 
 fs::path helper_path(std::string_view name) {
-    return installation().helpers / name;
-}
-
-fs::path system_settings_directory() {
-    std::error_code ignored;
-    const fs::path &prefix = installation().prefix;
-    const bool is_in_place = fs::equivalent(prefix, BACKPLANE_PREFIX, ignored);
-    return (is_in_place ? fs::path(BACKPLANE_FULL_SYSCONFDIR) : prefix / "etc") / "backplane";
+    return installation().helpers / (std::string(name) + program_suffix);
 }
 
 } // namespace backplane

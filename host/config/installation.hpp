@@ -10,13 +10,21 @@ namespace backplane {
 // That program or library, with links resolved. Empty for a program where /proc is not mounted.
 std::filesystem::path own_file();
 
+// Where the installation is, and where it is taken to be if that file's place does not tell.
+std::filesystem::path installation_prefix();
+std::filesystem::path standard_prefix();
+
 // <libdir>/backplane/plugins
 std::filesystem::path plugin_directory();
+
+// One place for all installations, which only an administrator can write.
+std::filesystem::path third_party_plugin_directory();
 
 // <libexecdir>/backplane/<name>, whether it exists or not.
 std::filesystem::path helper_path(std::string_view name);
 
 // <sysconfdir>/backplane. A tree that is not at its configured prefix has its own etc/backplane.
+// On Windows, %ProgramData%\backplane.
 std::filesystem::path system_settings_directory();
 
 } // namespace backplane

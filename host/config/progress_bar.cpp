@@ -4,14 +4,14 @@
 #include <cstdio>
 
 #include <fmt/core.h>
-#include <unistd.h>
 
+#include "console.hpp"
 #include "log.hpp"
 
 namespace backplane {
 
 ProgressBar::ProgressBar(std::string label)
-    : label_(std::move(label)), is_visible_(!has_log_sink() && ::isatty(STDERR_FILENO) != 0) {}
+    : label_(std::move(label)), is_visible_(!has_log_sink() && is_terminal(stderr)) {}
 
 ProgressBar::~ProgressBar() {
     if (shown_percent_ >= 0) {

@@ -2,29 +2,11 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdlib>
-
-#include <unistd.h>
 
 namespace backplane {
 namespace {
 
 namespace fs = std::filesystem;
-
-fs::path path_variable(const Settings::Environment &environment, const std::string &name) {
-    const auto found = environment.find(name);
-    return found == environment.end() ? "" : found->second;
-}
-
-// The XDG specification has a relative path ignored, which keeps the working directory out.
-fs::path own_folder(const Settings::Environment &environment, const std::string &variable,
-                    const char *under_home) {
-    fs::path base = path_variable(environment, variable);
-    if (!base.is_absolute()) {
-        base = home_directory(environment) / under_home;
-    }
-    return base.is_absolute() ? base / "backplane" : "";
-}
 
 // Editors' backups and package managers' leftovers have other endings, or start with a dot.
 std::vector<fs::path> drop_in_files(const fs::path &directory) {
@@ -41,18 +23,9 @@ std::vector<fs::path> drop_in_files(const fs::path &directory) {
 
 } // namespace
 
-Settings::Environment process_environment() {
-    Settings::Environment environment;
-    for (char **variable = environ; variable && *variable; ++variable) {
-        const std::string_view entry = *variable;
-        const std::string name(entry.substr(0, entry.find('=')));
-        if (name.starts_with("BACKPLANE_") || name.starts_with("XDG_") || name == "HOME") {
-            if (const char *value = secure_getenv(name.c_str())) {
-                environment.emplace(name, value);
-            }
-        }
-    }
-    return environment;
+fs::path path_variable(const Settings::Environment &environment, const std::string &name) {
+    const auto found = environment.find(name);
+    return found == environment.end() ? "" : found->second;
 }
 
 std::string variable_name(std::string_view key) {
@@ -63,21 +36,13 @@ std::string variable_name(std::string_view key) {
     return name;
 }
 
-fs::path home_directory(const Settings::Environment &environment) {
-    return path_variable(environment, "HOME");
-}
-
-fs::path default_cache_directory(const Settings::Environment &environment) {
-    return own_folder(environment, "XDG_CACHE_HOME", ".cache");
-}
-
 fs::path site_settings_file(const Settings::Environment &environment) {
     const fs::path file = path_variable(environment, site_variable);
     return file.empty() ? file : fs::absolute(file);
 }
 
 fs::path user_settings_file(const Settings::Environment &environment) {
-    const fs::path folder = own_folder(environment, "XDG_CONFIG_HOME", ".config");
+    const fs::path folder = user_settings_directory(environment);
     return folder.empty() ? folder : folder / "config.toml";
 }
 

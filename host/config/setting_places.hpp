@@ -1,6 +1,7 @@
 // Where settings come from: the files, and the variables of the environment.
 #pragma once
 
+#include <cstdio>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -20,8 +21,11 @@ Settings::Environment process_environment();
 std::string variable_name(std::string_view key);
 
 // Each is empty if the environment does not say.
+std::filesystem::path path_variable(const Settings::Environment &environment,
+                                    const std::string &name);
 std::filesystem::path home_directory(const Settings::Environment &environment);
 std::filesystem::path default_cache_directory(const Settings::Environment &environment);
+std::filesystem::path user_settings_directory(const Settings::Environment &environment);
 std::filesystem::path site_settings_file(const Settings::Environment &environment);
 std::filesystem::path user_settings_file(const Settings::Environment &environment);
 
@@ -33,5 +37,11 @@ struct SettingsFile {
 // In the order in which they are read.
 std::vector<SettingsFile> settings_files(const Settings::Environment &environment,
                                          const std::filesystem::path &system_directory);
+
+// To read its bytes. Null, with errno set, if that fails.
+std::FILE *open_settings_file(const std::filesystem::path &path);
+
+// Whether another ordinary user has put it there. Settings name plugins, and so can run code.
+bool is_planted(const std::filesystem::path &system_file);
 
 } // namespace backplane

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "conventions.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -78,7 +79,7 @@ std::optional<std::string> normal_text(SettingType type, std::string_view text,
     return std::string(text);
 }
 
-const char *expected_text(SettingType type) {
+std::string expected_text(SettingType type) {
     switch (type) {
     case SettingType::boolean:
         return "true or false";
@@ -91,7 +92,7 @@ const char *expected_text(SettingType type) {
     case SettingType::words:
         return "a list of names, none with a comma";
     case SettingType::paths:
-        return "a list of paths, none with a colon";
+        return fmt::format("a list of paths, none with a {}", path_list_separator_name);
     case SettingType::text:
         break;
     }
@@ -99,7 +100,9 @@ const char *expected_text(SettingType type) {
 }
 
 char list_separator(SettingType type) {
-    return type == SettingType::paths ? ':' : type == SettingType::words ? ',' : '\0';
+    return type == SettingType::paths   ? path_list_separator
+           : type == SettingType::words ? ','
+                                        : '\0';
 }
 
 SettingType plugin_list_type(std::string_view key) {

@@ -22,7 +22,7 @@ std::optional<std::string> normal_text(SettingType type, std::string_view text,
                                        const PathBases &bases);
 
 // Completes "give ...".
-const char *expected_text(SettingType type);
+std::string expected_text(SettingType type);
 
 // What stands between the entries of a list, or 0 for a type that is none.
 char list_separator(SettingType type);

@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "conventions.hpp"
 #include "installation.hpp"
 #include "log.hpp"
 #include "setting_places.hpp"
@@ -102,6 +103,12 @@ Settings Settings::from_process_environment(const std::vector<std::string> &assi
 }
 
 std::vector<Settings::Entry> Settings::read_file(const fs::path &path, Layer layer) const {
+    if (layer == Layer::system && is_planted(path)) {
+        log_warning(fmt::format("going without the settings in {}: the file belongs to another "
+                                "user; make the administrators its owner, or remove it",
+                                path.string()));
+        return {};
+    }
     std::string text;
     try {
         text = read_settings_text(path);
@@ -153,7 +160,7 @@ std::vector<Settings::Entry> Settings::read_environment() const {
         }
         read(definition.key, variable_name(definition.key));
     }
-    if (!split_list(variable(plugin_path_variable), ':').empty()) {
+    if (!split_list(variable(plugin_path_variable), path_list_separator).empty()) {
         read("plugins.path", plugin_path_variable);
     }
 
@@ -307,7 +314,7 @@ std::vector<std::string> Settings::words(const std::string &key) const {
 }
 
 std::vector<fs::path> Settings::paths(const std::string &key) const {
-    const std::vector<std::string> entries = split_list(text(key), ':');
+    const std::vector<std::string> entries = split_list(text(key), path_list_separator);
     return {entries.begin(), entries.end()};
 }
 

@@ -15,6 +15,7 @@
 #include <fmt/format.h>
 #include <toml++/toml.h>
 
+#include "setting_places.hpp"
 #include "setting_values.hpp"
 #include "words.hpp"
 
@@ -271,7 +272,7 @@ std::string quoted(const std::string &text) {
 
 std::string read_settings_text(const fs::path &path) {
     const auto close = [](FILE *file) { std::fclose(file); };
-    const std::unique_ptr<FILE, decltype(close)> file(std::fopen(path.c_str(), "rbe"));
+    const std::unique_ptr<FILE, decltype(close)> file(open_settings_file(path));
     std::string bytes;
     for (int byte = 0;
          file && bytes.size() <= most_bytes && (byte = std::getc(file.get())) != EOF;) {

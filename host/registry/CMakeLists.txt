@@ -1,14 +1,15 @@
 backplane_add_library(registry
     child_process.cpp
+    child_process_${system}.cpp
     device.cpp
     device_choice.cpp
     discovery.cpp
-    elf_file.cpp
-    file_trust.cpp
+    file_trust_${system}.cpp
     graph.cpp
     hidden_cards.cpp
-    kernel_cards.cpp
+    kernel_cards_${system}.cpp
     known_answer.cpp
+    library_file_${system}.cpp
     linked_plugins.cpp
     loaded_plugin.cpp
     plugin_file.cpp
@@ -19,10 +20,11 @@ backplane_add_library(registry
     registration.cpp
     registry.cpp
     session.cpp
-    shared_library.cpp
+    shared_library_${system}.cpp
     standard_output.cpp
+    system_state_${system}.cpp
     unused_cards.cpp
     verdict.cpp)
 target_link_libraries(backplane_registry
     PUBLIC Backplane::plugin_api backplane_config
-    PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+    PRIVATE Threads::Threads ${CMAKE_DL_LIBS} $<$<BOOL:${WIN32}>:ntdll>)

@@ -1,260 +1,56 @@
 #include "child_process.hpp"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <spawn.h>
-#include <sys/resource.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <csignal>
-#include <cstdio>
-#include <cstdlib>
-#include <system_error>
-#include <thread>
-#include <utility>
 
 #include <fmt/core.h>
 
 namespace backplane {
-namespace {
 
-using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
-
-constexpr int channel_number = 3; // in the child
-constexpr size_t most_last_words = 200;
-
-void require(bool succeeded) {
-    if (!succeeded) {
-        throw std::system_error(errno, std::generic_category());
-    }
-}
-
-void send_on(int channel, const Message &message) {
+std::string packet_of(const Message &message) {
     std::string packet;
     for (const std::string &field : message) {
         packet.append(field).push_back('\0');
     }
-    while (::send(channel, packet.data(), packet.size(), MSG_NOSIGNAL) < 0 && errno == EINTR) {
-    }
+    return packet;
 }
 
-Message receive_on(int channel) {
-    ssize_t size = 0;
-    while ((size = recv(channel, nullptr, 0, MSG_PEEK | MSG_TRUNC)) < 0 && errno == EINTR) {
-    }
-    std::string packet(std::max<ssize_t>(size, 0), '\0');
+Message message_in(std::string_view packet) {
     Message message;
-    if (size > 0 && recv(channel, packet.data(), packet.size(), 0) == size) {
-        for (size_t start = 0; start < packet.size(); start += message.back().size() + 1) {
-            message.emplace_back(&packet[start]);
-        }
+    for (size_t start = 0; start < packet.size(); start += message.back().size() + 1) {
+        message.emplace_back(packet.substr(start, packet.find('\0', start) - start));
     }
     return message;
 }
 
-std::string signal_text(int signal) {
-    switch (signal) {
-    case SIGSEGV:
-        return "SIGSEGV (a segmentation fault)";
-    case SIGBUS:
-        return "SIGBUS (a bus error)";
-    case SIGILL:
-        return "SIGILL (an illegal instruction)";
-    case SIGFPE:
-        return "SIGFPE (an arithmetic fault)";
-    case SIGABRT:
-        return "SIGABRT (an abort)";
-    case SIGKILL:
-        return "SIGKILL (killed, perhaps for lack of memory)";
-    default:
-        return fmt::format("signal {}", signal);
-    }
-}
-
-// Without what could steer a terminal.
-std::string last_line(std::string text) {
-    text.erase(text.find_last_not_of(" \t\r\n") + 1);
-    text.erase(0, text.rfind('\n') + 1);
-    std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
-    return text.erase(0, text.find_first_not_of(' '));
-}
-
-} // namespace
-
 Deadline deadline_in(double seconds) {
     constexpr double year = 365 * 86400; // keeps the count of nanoseconds from overflowing
     const std::chrono::duration<double> time(std::min(seconds, year));
-    return Clock::now() + std::chrono::duration_cast<Clock::duration>(time);
+    return Deadline::clock::now() + std::chrono::duration_cast<Deadline::duration>(time);
 }
-
-// ---- The child's side --------------------------------------------------------------------------
-
-// The child leads a process group, so that what a plugin starts can be killed with it. Ctrl-C
-// therefore reaches only the parent, whose end closes the channel.
-Parent::Parent() {
-    const rlimit no_core{};
-    setrlimit(RLIMIT_CORE, &no_core);
-    fcntl(channel_number, F_SETFD, FD_CLOEXEC);
-    std::thread([] {
-        pollfd hang_up{.fd = channel_number};
-        while (poll(&hang_up, 1, -1) <= 0) {
-        }
-        kill(-getpid(), SIGKILL);
-    }).detach();
-}
-
-void Parent::send(const Message &message) const {
-    send_on(channel_number, message);
-}
-
-Message Parent::receive() const {
-    return receive_on(channel_number);
-}
-
-// ---- The parent's side -------------------------------------------------------------------------
 
 std::string Ending::text() const {
-    if (signal != 0) {
-        return "crashed with " + signal_text(signal);
+    if (!crash.empty()) {
+        return "crashed with " + crash;
     }
     return status ? fmt::format("called exit({})", *status) : "ended its process";
 }
 
-void ChildProcess::Descriptor::reset(int number) {
-    if (const int old = std::exchange(number_, number); old >= 0) {
-        close(old);
+void ChildProcess::hear_output(std::string_view piece) {
+    constexpr size_t most_last_words = 200;
+    if (echo_) {
+        std::fwrite(piece.data(), 1, piece.size(), echo_);
     }
-}
-
-// Both ends lie above the numbers that the child's get, even if our standard streams are closed.
-void ChildProcess::connect(Descriptor &ours, Descriptor &theirs, Link link) {
-    int ends[2];
-    require((link == Link::channel ? socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)
-                                   : pipe2(ends, O_CLOEXEC)) == 0);
-    ours.reset(ends[0]);
-    theirs.reset(ends[1]);
-    for (Descriptor *end : {&ours, &theirs}) {
-        end->reset(fcntl(end->get(), F_DUPFD_CLOEXEC, channel_number + 1));
-        require(end->get() >= 0);
-    }
-    fcntl(ours.get(), F_SETFL, O_NONBLOCK);
-}
-
-ChildProcess::ChildProcess(const std::filesystem::path &program,
-                           std::vector<std::string> arguments) {
-    arguments.insert(arguments.begin(), program.string());
-    std::vector<char *> argv(arguments.size() + 1);
-    std::ranges::transform(arguments, argv.begin(), [](std::string &word) { return word.data(); });
-
-    Descriptor its_channel;
-    Descriptor its_output;
-    connect(channel_, its_channel, Link::channel);
-    connect(output_, its_output, Link::pipe);
-
-    posix_spawn_file_actions_t files;
-    posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_adddup2(&files, its_output.get(), STDOUT_FILENO);
-    posix_spawn_file_actions_adddup2(&files, its_output.get(), STDERR_FILENO);
-    posix_spawn_file_actions_adddup2(&files, its_channel.get(), channel_number);
-    posix_spawnattr_t attributes;
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-    const int error = posix_spawn(&id_, argv[0], &files, &attributes, argv.data(), environ);
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&files);
-    if (error != 0) {
-        throw std::system_error(error, std::generic_category());
-    }
-}
-
-ChildProcess::ChildProcess(const std::function<void(const Parent &)> &work) {
-    Descriptor its_channel;
-    connect(channel_, its_channel, Link::channel);
-    std::fflush(nullptr);
-    id_ = fork();
-    require(id_ >= 0);
-    setpgid(id_, 0); // on both sides, since either may come first
-    if (id_ == 0) {
-        channel_.reset();
-        dup2(STDERR_FILENO, STDOUT_FILENO);
-        dup2(its_channel.get(), channel_number);
-        [&]() noexcept { work(Parent()); }();
-        std::exit(0);
-    }
-}
-
-bool ChildProcess::has_ended() const {
-    siginfo_t info{};
-    return waitid(P_PID, id_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid != 0;
-}
-
-void ChildProcess::read_output() {
-    char piece[65536];
-    const ssize_t count = read(output_.get(), piece, sizeof piece);
-    if (count == 0) {
-        output_.reset();
-    }
-    output_tail_.append(piece, std::max<ssize_t>(count, 0));
+    output_tail_.append(piece);
     output_tail_.erase(0, output_tail_.size() - std::min(output_tail_.size(), most_last_words));
 }
 
-Message ChildProcess::receive(Deadline deadline) {
-    // A process that the child started may hold the channel open, so silence is looked into.
-    constexpr int patience_in_milliseconds = 20;
-    do {
-        const bool had_ended = has_ended();
-        pollfd sources[] = {{channel_.get(), POLLIN, 0}, {output_.get(), POLLIN, 0}};
-        if (poll(sources, std::size(sources), had_ended ? 0 : patience_in_milliseconds) < 0) {
-            continue;
-        }
-        if (sources[1].revents != 0) {
-            read_output();
-        }
-        if (sources[0].revents != 0) {
-            return receive_on(channel_.get());
-        }
-        if (had_ended) {
-            return {};
-        }
-    } while (Clock::now() < deadline);
-    ending_.timed_out = true;
-    return {};
-}
-
-void ChildProcess::send(const Message &message) const {
-    send_on(channel_.get(), message);
-}
-
-const Ending &ChildProcess::finish() {
-    const int id = std::exchange(id_, 0);
-    if (id == 0) {
-        return ending_;
-    }
-    kill(-id, SIGKILL);
-
-    // A process that hangs inside a kernel driver does not die, and must not hold us up.
-    const Deadline deadline = Clock::now() + 3s;
-    int status = 0;
-    int reaped = 0;
-    for (auto pause = 20us;
-         (reaped = waitpid(id, &status, WNOHANG)) == 0 && Clock::now() < deadline;
-         pause = std::min(2 * pause, 5000us)) {
-        std::this_thread::sleep_for(pause);
-    }
-    if (reaped == id && WIFSIGNALED(status)) {
-        ending_.signal = WTERMSIG(status);
-    } else if (reaped == id) {
-        ending_.status = WEXITSTATUS(status);
-    }
-    read_output();
-    ending_.last_words = last_line(output_tail_);
-    return ending_;
+// Without what could steer a terminal.
+void ChildProcess::note_last_words() {
+    std::string &text = ending_.last_words = output_tail_;
+    text.erase(text.find_last_not_of(" \t\r\n") + 1);
+    text.erase(0, text.rfind('\n') + 1);
+    std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+    text.erase(0, text.find_first_not_of(' '));
 }
 
 } // namespace backplane

@@ -3,16 +3,26 @@
 #pragma once
 
 #include <chrono>
+#include <cstdio>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace backplane {
 
 // A word that says what it is, then any fields. None may hold a NUL.
 using Message = std::vector<std::string>;
+
+// As it travels: each field, ended by a NUL.
+std::string packet_of(const Message &message);
+Message message_in(std::string_view packet);
+
+// One argument, as it must be written in a command.
+std::string shell_word(const std::string &word);
 
 using Deadline = std::chrono::steady_clock::time_point;
 Deadline deadline_in(double seconds);
@@ -28,7 +38,7 @@ public:
 
 struct Ending {
     bool timed_out = false;
-    int signal = 0;
+    std::string crash;         // the signal or the exception that ended it, if one did
     std::optional<int> status; // unknown if the program that embeds us reaps every child
     std::string last_words;    // the last line that it printed
 
@@ -38,14 +48,16 @@ struct Ending {
 
 class ChildProcess {
 public:
-    // Runs a program, and keeps what it prints to itself. Both throw std::system_error.
-    ChildProcess(const std::filesystem::path &program, std::vector<std::string> arguments);
+    // Runs a program, and keeps what it prints to itself unless `echo` is given. Both throw
+    // std::system_error.
+    ChildProcess(const std::filesystem::path &program, std::vector<std::string> arguments,
+                 std::FILE *echo = nullptr);
 
     // Runs a function in a copy of this process, which must have no other thread and no driver.
-    // All that the copy prints goes to standard error.
+    // All that the copy prints goes to standard error. Windows has no such copies.
     explicit ChildProcess(const std::function<void(const Parent &)> &work);
 
-    ~ChildProcess() { finish(); }
+    ~ChildProcess();
     ChildProcess(const ChildProcess &) = delete;
     ChildProcess &operator=(const ChildProcess &) = delete;
 
@@ -57,29 +69,13 @@ public:
     const Ending &finish();
 
 private:
-    class Descriptor {
-    public:
-        Descriptor() = default;
-        ~Descriptor() { reset(); }
-        Descriptor(const Descriptor &) = delete;
-        Descriptor &operator=(const Descriptor &) = delete;
+    struct Process; // the system's handles
 
-        void reset(int number = -1);
-        int get() const { return number_; }
+    void hear_output(std::string_view piece);
+    void note_last_words();
 
-    private:
-        int number_ = -1;
-    };
-
-    enum class Link { channel, pipe };
-
-    static void connect(Descriptor &ours, Descriptor &theirs, Link link);
-    bool has_ended() const;
-    void read_output();
-
-    int id_ = 0;
-    Descriptor channel_;
-    Descriptor output_;
+    std::unique_ptr<Process> process_;
+    std::FILE *echo_ = nullptr;
     std::string output_tail_;
     Ending ending_;
 };

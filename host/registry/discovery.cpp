@@ -4,15 +4,15 @@
 
 #include <fmt/core.h>
 
+#include "conventions.hpp"
 #include "installation.hpp"
 #include "log.hpp"
+#include "words.hpp"
 
 namespace backplane {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char *third_party_directory = "/usr/local/lib/backplane/plugins";
 
 void add_once(std::vector<fs::path> &paths, const fs::path &path) {
     const auto is_same = [&](const fs::path &other) {
@@ -28,10 +28,12 @@ std::vector<fs::path> shared_objects_in(const fs::path &directory) {
     std::vector<fs::path> files;
     std::error_code error;
     for (const fs::directory_entry &entry : fs::directory_iterator(directory, error)) {
-        if (entry.path().extension() == ".so") {
+        const std::string suffix = entry.path().extension().string();
+        if ((file_names_have_case ? suffix : lower_case(suffix)) == library_suffix) {
             files.push_back(entry.path());
         } else {
-            log_verbose(entry.path().string() + " is skipped: its name does not end in .so");
+            log_verbose(fmt::format("{} is skipped: its name does not end in {}",
+                                    entry.path().string(), library_suffix));
         }
     }
     if (error && error != std::errc::no_such_file_or_directory) {
@@ -49,7 +51,7 @@ std::vector<fs::path> plugin_directories(const Settings &settings, std::vector<f
         given = settings.paths("plugins.path");
     }
     if (given.empty()) {
-        given = {plugin_directory(), third_party_directory};
+        given = {plugin_directory(), third_party_plugin_directory()};
     }
     std::ranges::copy(settings.paths("plugins.extra_path"), std::back_inserter(given));
 

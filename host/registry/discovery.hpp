@@ -13,8 +13,8 @@ namespace backplane {
 std::vector<std::filesystem::path> plugin_directories(const Settings &settings,
                                                       std::vector<std::filesystem::path> given);
 
-// `given`, then every *.so of each directory in the order of their names. A file that can be
-// reached by several paths is there once.
+// `given`, then every *.so (or *.dll) of each directory in the order of their names. A file that
+// can be reached by several paths is there once.
 std::vector<std::filesystem::path>
 plugin_files(const std::vector<std::filesystem::path> &given,
              const std::vector<std::filesystem::path> &directories);

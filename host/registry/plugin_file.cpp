@@ -4,8 +4,8 @@
 #include <string>
 
 #include "backplane/plugin.h"
-#include "elf_file.hpp"
 #include "file_trust.hpp"
+#include "library_file.hpp"
 
 namespace backplane {
 namespace {
@@ -42,18 +42,18 @@ std::optional<Verdict> objection_to(const fs::path &file) {
     if (const auto reason = what_else_it_is(file)) {
         return Verdict{PluginStatus::invalid, *reason, "put a plugin's file here, or remove it"};
     }
-    if (const auto exposure = is_privileged() ? exposure_of(file) : std::nullopt) {
+    if (const auto exposure = exposure_to_other_users(file)) {
         return Verdict{PluginStatus::invalid,
                        "other users could write or replace it, and this process runs as root or "
                        "setuid: " +
                            *exposure,
                        "use `chown root` and `chmod go-w` there, or run as an ordinary user"};
     }
-    const ElfFile elf = read_elf_file(file);
-    if (elf.exports && std::ranges::count(*elf.exports, BP_PLUGIN_ENTRY_SYMBOL) == 0) {
+    const LibraryFile library = read_library_file(file);
+    if (library.exports && std::ranges::count(*library.exports, BP_PLUGIN_ENTRY_SYMBOL) == 0) {
         return verdict_without_entry();
     }
-    return elf.defect;
+    return library.defect;
 }
 
 Verdict verdict_without_entry() {

@@ -96,7 +96,7 @@ std::optional<Verdict> Probe::run_helper(const std::string &name, const Settings
     if (!report.exception.empty()) {
         return crash_verdict(name, fmt::format("it {} {}", report.exception, report.stage));
     }
-    if (!report.is_done || ending.signal != 0) {
+    if (!report.is_done || !ending.crash.empty()) {
         return crash_verdict(name,
                              fmt::format("it {} {}{}", ending.text(), report.stage,
                                          ending.last_words.empty()

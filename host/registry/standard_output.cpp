@@ -1,7 +1,6 @@
 #include "standard_output.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
+#include "console.hpp"
 
 namespace backplane {
 namespace {
@@ -16,11 +15,7 @@ std::FILE *results() {
 
 void reserve_standard_output() {
     if (!reserved) {
-        std::fflush(stdout);
-        reserved = fdopen(fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "w");
-        if (reserved) {
-            dup2(STDERR_FILENO, STDOUT_FILENO);
-        }
+        reserved = divert_standard_output();
     }
 }
 

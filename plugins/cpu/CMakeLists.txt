@@ -7,12 +7,15 @@ find_package(Threads REQUIRED)
 
 # Everything but the kernels, compiled once and for the baseline.
 add_library(backplane_cpu_runtime STATIC
-    attention_phase.cpp expert_phase.cpp linear_phase.cpp machine.cpp memory.cpp processor.cpp
-    program.cpp recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp thread_pool.cpp
-    weight.cpp)
+    attention_phase.cpp expert_phase.cpp linear_phase.cpp memory.cpp processor.cpp program.cpp
+    recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp thread_pool.cpp weight.cpp)
+backplane_add_system_sources(backplane_cpu_runtime machine system)
 target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
 target_include_directories(backplane_cpu_runtime PUBLIC .)
 target_link_libraries(backplane_cpu_runtime PUBLIC Backplane::plugin_api Threads::Threads)
+if(WIN32)
+    target_link_libraries(backplane_cpu_runtime PRIVATE synchronization)
+endif()
 target_compile_definitions(backplane_cpu_runtime PRIVATE BP_PLUGIN_VERSION="${PROJECT_VERSION}")
 set_target_properties(backplane_cpu_runtime PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
@@ -32,6 +35,10 @@ function(add_cpu_variant variant)
     # Always optimized and never at link time: a shared inline function left out of line, or moved
     # by the linker, would carry the new instructions into code that runs before the check.
     target_compile_options(${kernels} PRIVATE ${flags} -O3 -fno-lto -fno-math-errno)
+    if(MINGW)
+        # GCC spills wide registers to a stack that it has aligned to only 16 bytes there.
+        target_compile_options(${kernels} PRIVATE -Wa,-muse-unaligned-vector-move)
+    endif()
     if(BACKPLANE_SANITIZE)
         # These would check every capture of the inlined lambdas, and take ten minutes a file.
         target_compile_options(${kernels} PRIVATE -g0 -fno-sanitize-address-use-after-scope

@@ -1,6 +1,7 @@
-// How much of the machine this process may use, as Linux tells it.
+// How much of the machine this process may use, as the operating system tells it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -20,12 +21,14 @@ struct Machine {
 
     // A second thread on a core adds no bandwidth or multiplier, and one beyond the quota makes
     // all the others wait for it.
-    uint32_t default_threads() const;
+    uint32_t default_threads() const {
+        return std::max(1U, std::min(allowed_cores, cpu_quota.value_or(allowed_cores)));
+    }
 };
 
 std::vector<uint32_t> allowed_cpus();
 
-// `root` is where proc/ and sys/ are found.
+// `root` is where proc/ and sys/ are found, on Linux.
 Machine describe_machine(const std::vector<uint32_t> &cpus,
                          const std::filesystem::path &root = "/");
 

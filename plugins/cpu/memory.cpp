@@ -3,27 +3,23 @@
 #include <string>
 #include <utility>
 
-#include <sys/mman.h>
-
 #include "backplane/adapter.hpp"
+#include "system.hpp"
 
 namespace backplane::cpu {
 
-Memory::Memory(size_t bytes, Use use) : size_(bytes) {
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (use == Use::kSparse ? MAP_NORESERVE : 0);
-    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
-    if (data_ == MAP_FAILED) {
+Memory::Memory(size_t bytes, Use use) : data_(take_pages(bytes, use)), size_(bytes) {
+    if (!data_) {
         throw plugin::Failure(BP_OUT_OF_MEMORY,
                               "the system refused " +
                                   std::to_string(divide_up<size_t>(bytes, 1 << 20)) +
                                   " MiB of memory");
     }
-    madvise(data_, bytes, use == Use::kWhole ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 Memory::~Memory() {
     if (data_) {
-        munmap(data_, size_);
+        return_pages(data_, size_);
     }
 }
 

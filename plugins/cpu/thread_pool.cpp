@@ -4,6 +4,8 @@
 
 #include <emmintrin.h>
 
+#include "system.hpp"
+
 namespace backplane::cpu {
 namespace {
 
@@ -18,7 +20,7 @@ constexpr int kPausesPerRound = 256;
 
 void Signal::advance() {
     value_.fetch_add(1);
-    value_.notify_all();
+    wake_sleepers(value_);
 }
 
 void Signal::wait_past(uint32_t seen) const {
@@ -32,7 +34,7 @@ void Signal::wait_past(uint32_t seen) const {
         }
         std::this_thread::yield();
     }
-    value_.wait(seen);
+    sleep_while_equal(value_, seen);
 }
 
 uint32_t Worker::first_task(uint32_t count) {

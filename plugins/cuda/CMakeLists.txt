@@ -19,6 +19,11 @@ foreach(architecture IN LISTS BACKPLANE_CUDA_ARCHITECTURES)
 endforeach()
 set(portable_flags "-gencode=arch=compute_${BACKPLANE_CUDA_PTX},code=compute_${BACKPLANE_CUDA_PTX}")
 
+# nvcc only preprocesses with it, and cannot with MinGW's. It then takes its own default.
+if(NOT MINGW)
+    set(host_compiler -ccbin "${CMAKE_CXX_COMPILER}")
+endif()
+
 # Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
 # toolkit is linked.
 set(modules attention_decode attention_prefill linear_large linear_small rows top_k weights)
@@ -28,7 +33,7 @@ foreach(module IN LISTS modules)
         set(fatbin "${CMAKE_CURRENT_BINARY_DIR}/${module}.${kind}.fatbin")
         add_custom_command(OUTPUT "${fatbin}"
             COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -fatbin -std=c++20 --expt-relaxed-constexpr
-                -ccbin "${CMAKE_CXX_COMPILER}" ${${kind}_flags}
+                ${host_compiler} ${${kind}_flags}
                 $<$<BOOL:${BACKPLANE_WERROR}>:--Werror=all-warnings>
                 "-I$<JOIN:$<TARGET_PROPERTY:Backplane::plugin_api,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
                 -MD -MF "${fatbin}.d" -o "${fatbin}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu"
@@ -47,6 +52,10 @@ add_library(backplane_cuda_common STATIC
     attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
     linear_launches.cpp plan.cpp program.cpp registration.cpp row_launches.cpp session.cpp
     settings.cpp step_timer.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
+if(WIN32)
+    # The macros of <windows.h> must reach no other file.
+    set_source_files_properties(driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 target_compile_features(backplane_cuda_common PUBLIC cxx_std_20)
 target_compile_definitions(backplane_cuda_common PRIVATE BP_PLUGIN_VERSION="${PROJECT_VERSION}")
 target_include_directories(backplane_cuda_common PUBLIC .)

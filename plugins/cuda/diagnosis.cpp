@@ -13,11 +13,24 @@ struct Meaning {
 
 constexpr const char *kReport =
     "report this with the output of --list-devices --verbose; --device none runs on the CPU";
-constexpr const char *kAskTheKernel =
-    "run it again, and look for Xid lines in the kernel's log; --device none runs on the CPU";
 constexpr const char *kOtherKernels =
     "use a build whose BACKPLANE_CUDA_ARCHITECTURES names this card, or, below compute capability "
     "7.5, another plugin";
+
+#ifdef _WIN32
+constexpr const char *kAskTheKernel =
+    "run it again, and look for nvlddmkm in Event Viewer; --device none runs on the CPU";
+constexpr const char *kCheckAccess =
+    "check the card in Device Manager, and the limits of any sandbox";
+constexpr const char *kRestartDriver = "restart Windows";
+#else
+constexpr const char *kAskTheKernel =
+    "run it again, and look for Xid lines in the kernel's log; --device none runs on the CPU";
+constexpr const char *kCheckAccess =
+    "check that this user may open /dev/nvidia*, and the limits of any sandbox";
+constexpr const char *kRestartDriver =
+    "reload its module with `rmmod nvidia_uvm && modprobe nvidia_uvm`, or reboot";
+#endif
 
 // By number, since a driver may return codes that the toolkit's header does not have yet.
 constexpr Meaning kMeanings[] = {
@@ -44,8 +57,7 @@ constexpr Meaning kMeanings[] = {
     {223, "compiling PTX is switched off",
      "unset CUDA_DISABLE_PTX_JIT and CUDA_DISABLE_JIT, or use a build whose "
      "BACKPLANE_CUDA_ARCHITECTURES names this card"},
-    {304, "a call to the operating system failed",
-     "check that this user may open /dev/nvidia*, and the limits of any sandbox"},
+    {304, "a call to the operating system failed", kCheckAccess},
     {700, "a kernel used a bad address", kReport},
     {701, "a kernel needs more registers or threads than the card has", kReport},
     {702, "a kernel ran into the display's time limit",
@@ -57,8 +69,7 @@ constexpr Meaning kMeanings[] = {
      "reboot if the driver was just updated, or set cuda.driver to the module's own library"},
     {804, "this forward-compatibility library does not support the card",
      "take its directory off the library path, or set cuda.driver to the system's own library"},
-    {999, "the driver failed and does not say why, as it may after a suspend",
-     "reload its module with `rmmod nvidia_uvm && modprobe nvidia_uvm`, or reboot"},
+    {999, "the driver failed and does not say why, as it may after a suspend", kRestartDriver},
 };
 
 // The first release of the driver for a major version of CUDA.

@@ -86,16 +86,17 @@ std::vector<Diagnosis> failures_of(const Search &search) {
                         "if the machine has such a card, install NVIDIA's driver; the CUDA Toolkit "
                         "is not needed"});
     }
-    if (search.setting == "compat") {
+    if (BP_CUDA_HAS_COMPAT && search.setting == "compat") {
         throw Unavailable({"cuda.driver is `compat`, but no forward-compatibility package is found",
                            "install NVIDIA's cuda-compat, name its directory in cuda.compat_path, "
                            "or set cuda.driver to `auto`"});
     }
-    throw Unavailable({search.attempts.empty()
-                           ? "the setting cuda.driver is '" + search.setting + "'"
-                           : "there is no driver at " + search.attempts.front().path +
-                                 ", which cuda.driver names",
-                       "set it to `auto`, `system`, `compat` or the path of " BP_CUDA_LIBRARY});
+    throw Unavailable(
+        {search.attempts.empty() ? "the setting cuda.driver is '" + search.setting + "'"
+                                 : "there is no driver at " + search.attempts.front().path +
+                                       ", which cuda.driver names",
+         BP_CUDA_HAS_COMPAT ? "set it to `auto`, `system`, `compat` or the path of " BP_CUDA_LIBRARY
+                            : "set it to `auto` or the path of " BP_CUDA_LIBRARY});
 }
 
 std::string explain_choice(const Search &search) {
@@ -119,7 +120,7 @@ std::string explain_choice(const Search &search) {
 Driver resolve_functions(void *library, const std::string &path) {
     Driver driver{.path = path};
     const auto resolve = [&]<class Function>(Function &function, const char *name) {
-        function = reinterpret_cast<Function>(dlsym(library, name));
+        function = reinterpret_cast<Function>(bp_cuda_symbol(library, name));
         if (!function) {
             throw Unavailable({path + " lacks the function " + name, "update the NVIDIA driver"});
         }

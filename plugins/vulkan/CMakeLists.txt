@@ -59,6 +59,7 @@ backplane_add_plugin(vulkan
     pipelines.cpp plan.cpp product_blocks.cpp program.cpp recurrent_dispatches.cpp registration.cpp
     row_dispatches.cpp session.cpp settings.cpp step_data.cpp weight.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+backplane_add_system_sources(vulkan system)
 target_compile_features(vulkan PRIVATE cxx_std_20)
 target_compile_definitions(vulkan PRIVATE ${definitions})
 target_include_directories(vulkan PRIVATE .)

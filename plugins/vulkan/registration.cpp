@@ -5,18 +5,16 @@
 
 #include "backplane/extensions.hpp"
 #include "program.hpp"
+#include "system.hpp"
 
 namespace backplane::vulkan {
 namespace {
 
-constexpr const char *kInstallDriver =
-    "install your GPU's Vulkan driver (on Debian, mesa-vulkan-drivers or nvidia-vulkan-icd)";
 constexpr const char *kUpdateDriver = "update its driver, if there is a newer one";
 
 VkInstance create_instance() {
-    if (volkInitialize() != VK_SUCCESS) {
-        throw Unavailable("the Vulkan loader (libvulkan.so.1) is missing or damaged",
-                          "to use a GPU through Vulkan, install it (on Debian, libvulkan1)");
+    if (!open_loader()) {
+        throw Unavailable(kAdvice.no_loader, kAdvice.install_loader);
     }
     if (volkGetInstanceVersion() < VK_API_VERSION_1_2) {
         throw Unavailable("the Vulkan loader is older than 1.2", "update it");
@@ -41,7 +39,7 @@ VkInstance create_instance() {
     VkInstance instance = VK_NULL_HANDLE;
     const VkResult result = vkCreateInstance(&info, nullptr, &instance);
     if (result == VK_ERROR_INCOMPATIBLE_DRIVER) {
-        throw Unavailable("there is no Vulkan driver", kInstallDriver);
+        throw Unavailable("there is no Vulkan driver", kAdvice.install_driver);
     }
     check(result, "start Vulkan");
     volkLoadInstanceOnly(instance);
@@ -58,9 +56,7 @@ std::vector<VkPhysicalDevice> find_devices(VkInstance instance) {
         }
     });
     if (found.empty()) {
-        throw Unavailable("no Vulkan driver found its hardware",
-                          "if there is a GPU, check that you may open /dev/dri/renderD* and that "
-                          "its driver is installed");
+        throw Unavailable("no Vulkan driver found its hardware", kAdvice.reach_hardware);
     }
     return found;
 }

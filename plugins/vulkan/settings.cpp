@@ -1,28 +1,18 @@
 #include "settings.hpp"
 
 #include <charconv>
-#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 
+#include "system.hpp"
+
 namespace backplane::vulkan {
-namespace {
-
-std::filesystem::path default_cache_directory() {
-    if (const char *cache = std::getenv("XDG_CACHE_HOME"); cache && *cache) {
-        return std::filesystem::path(cache) / "backplane";
-    }
-    const char *home = std::getenv("HOME");
-    return home && *home ? std::filesystem::path(home) / ".cache/backplane" : "";
-}
-
-} // namespace
 
 const char *path_name(Path path) {
     return path == Path::kPortable ? "portable" : path == Path::kIntegerDot ? "dot" : "matrix";
 }
 
-Settings::Settings(const bp_host &host) : cache_directory(default_cache_directory()) {
+Settings::Settings(const bp_host &host) : cache_directory(cache_directory_of(host)) {
     if (const char *text = host.setting(&host, "vulkan.path");
         text && std::strcmp(text, "auto") != 0) {
         for (const Path candidate : {Path::kPortable, Path::kIntegerDot, Path::kMatrix}) {

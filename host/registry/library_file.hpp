@@ -1,5 +1,6 @@
-// A shared object, judged by its bytes. The dynamic loader calls one of another architecture
-// missing, dies on one that is cut off, and runs the constructors of one that is no plugin.
+// A shared object or a DLL, judged by its bytes. The dynamic loader calls one of another
+// architecture missing, dies on one that is cut off, and runs the constructors of one that is no
+// plugin.
 #pragma once
 
 #include <filesystem>
@@ -11,15 +12,18 @@
 
 namespace backplane {
 
-struct ElfFile {
+struct LibraryFile {
     std::optional<Verdict> defect; // why this process cannot load it
 
     // The symbols that it defines for others, but for those that linkers add. Unknown for a file
     // that was stripped of its section table.
     std::optional<std::vector<std::string>> exports;
+
+    // The libraries that it needs. Only for Windows, whose loader does not say which is missing.
+    std::vector<std::string> imports;
 };
 
 // `path` must name a regular file.
-ElfFile read_elf_file(const std::filesystem::path &path);
+LibraryFile read_library_file(const std::filesystem::path &path);
 
 } // namespace backplane

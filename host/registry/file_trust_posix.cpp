@@ -82,12 +82,9 @@ bool has_borrowed_rights() {
     return getauxval(AT_SECURE) != 0;
 }
 
-bool is_privileged() {
-    return geteuid() == 0 || has_borrowed_rights();
-}
-
-std::optional<std::string> exposure_of(const fs::path &path) {
-    return exposure_along(path, most_links);
+std::optional<std::string> exposure_to_other_users(const fs::path &path) {
+    const bool is_privileged = geteuid() == 0 || has_borrowed_rights();
+    return is_privileged ? exposure_along(path, most_links) : std::nullopt;
 }
 
 } // namespace backplane

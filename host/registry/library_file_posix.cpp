@@ -1,15 +1,14 @@
-#include "elf_file.hpp"
+#include "library_file.hpp"
 
 #include <link.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <fstream>
 #include <string_view>
-#include <system_error>
 
 #include <fmt/core.h>
+
+#include "table_reader.hpp"
 
 // The linker's name for the header of the file that holds this code.
 extern "C" __attribute__((visibility("hidden"))) const ElfW(Ehdr) __ehdr_start;
@@ -19,52 +18,6 @@ namespace {
 
 using Header = ElfW(Ehdr);
 using Section = ElfW(Shdr);
-
-constexpr const char *if_no_plugin = "install the plugin again, or remove it";
-constexpr uint64_t largest_table = 256 << 20;
-
-// Reads tables, and throws a Verdict for one that the file does not hold.
-class Reader {
-public:
-    explicit Reader(const std::filesystem::path &path)
-        : stream_(path, std::ios::binary | std::ios::ate) {
-        if (!stream_) {
-            throw Verdict{PluginStatus::invalid,
-                          "it cannot be read: " + std::generic_category().message(errno),
-                          "give this user the right to read it, or remove it"};
-        }
-        size_ = stream_.tellg();
-    }
-
-    uint64_t size() const { return size_; }
-
-    void require(uint64_t offset, uint64_t bytes) const {
-        if (offset > size_ || bytes > size_ - offset) {
-            throw Verdict{PluginStatus::invalid,
-                          fmt::format("it is cut off: it has {} bytes, and its headers call for {}",
-                                      size_, std::max({offset + bytes, offset, bytes})),
-                          "a copy or download stopped early; install the plugin again"};
-        }
-    }
-
-    template <typename Element>
-    std::vector<Element> table(uint64_t offset, uint64_t count) {
-        require(offset, count * sizeof(Element));
-        if (count * sizeof(Element) > largest_table) {
-            throw Verdict{PluginStatus::invalid, "one of its ELF tables is larger than 256 MiB",
-                          if_no_plugin};
-        }
-        std::vector<Element> elements(count);
-        stream_.seekg(static_cast<std::streamoff>(offset));
-        stream_.read(reinterpret_cast<char *>(elements.data()),
-                     static_cast<std::streamsize>(count * sizeof(Element)));
-        return elements;
-    }
-
-private:
-    std::ifstream stream_;
-    uint64_t size_ = 0;
-};
 
 std::string machine_name(uint16_t machine) {
     constexpr std::pair<uint16_t, const char *> names[] = {
@@ -84,10 +37,7 @@ std::string architecture(const Header &header) {
         header.e_ident[EI_DATA] == ELFDATA2MSB ? ", big-endian" : "");
 }
 
-Header read_header(Reader &file) {
-    if (file.size() == 0) {
-        throw Verdict{PluginStatus::invalid, "the file is empty", if_no_plugin};
-    }
+Header read_header(TableReader &file) {
     const std::vector<char> start = file.table<char>(0, std::min<uint64_t>(file.size(), SELFMAG));
     if (std::memcmp(start.data(), ELFMAG, start.size()) != 0) {
         throw Verdict{PluginStatus::invalid, "it is not an ELF file, and so no shared object",
@@ -112,7 +62,8 @@ bool is_added_by_linkers(std::string_view name) {
            name.starts_with("__bss_") || name == "_bss_end__" || name == "__end__";
 }
 
-std::vector<std::string> read_exports(Reader &file, const Section &symbols, const Section &texts) {
+std::vector<std::string> read_exports(TableReader &file, const Section &symbols,
+                                      const Section &texts) {
     std::vector<char> names = file.table<char>(texts.sh_offset, texts.sh_size);
     names.push_back('\0');
 
@@ -131,9 +82,9 @@ std::vector<std::string> read_exports(Reader &file, const Section &symbols, cons
 
 } // namespace
 
-ElfFile read_elf_file(const std::filesystem::path &path) {
+LibraryFile read_library_file(const std::filesystem::path &path) {
     try {
-        Reader file(path);
+        TableReader file(path);
         const Header header = read_header(file);
         const auto sections = file.table<Section>(header.e_shoff, header.e_shnum);
         for (const ElfW(Phdr) & segment : file.table<ElfW(Phdr)>(header.e_phoff, header.e_phnum)) {

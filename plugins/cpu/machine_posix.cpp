@@ -117,10 +117,6 @@ uint32_t count_cores(const std::vector<uint32_t> &cpus, const fs::path &root) {
 
 } // namespace
 
-uint32_t Machine::default_threads() const {
-    return std::max(1U, std::min(allowed_cores, cpu_quota.value_or(allowed_cores)));
-}
-
 std::vector<uint32_t> allowed_cpus() {
     cpu_set_t mask[8] = {}; // Linux counts up to 8,192 CPUs
     sched_getaffinity(0, sizeof mask, mask);

@@ -1,0 +1,112 @@
+#include "terminal.hpp"
+
+#include <atomic>
+#include <clocale>
+#include <csignal>
+
+#include <histedit.h>
+#include <unistd.h>
+
+#include "standard_output.hpp"
+
+namespace backplane {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+} // namespace
+
+void catch_ending_signals(void (*handler)(int signal)) {
+    for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+        if (std::signal(number, handler) == SIG_IGN) {
+            std::signal(number, SIG_IGN); // as under nohup
+        }
+    }
+    std::signal(SIGXFSZ, SIG_IGN);
+}
+
+InterruptWatch::InterruptWatch(bool breaks_reads) {
+    interrupted = false;
+    struct sigaction action{};
+    struct sigaction previous{};
+    action.sa_handler = [](int) { interrupted = true; };
+    action.sa_flags = breaks_reads ? 0 : SA_RESTART;
+    sigaction(SIGINT, &action, &previous);
+    previous_ = previous.sa_handler;
+}
+
+InterruptWatch::~InterruptWatch() {
+    std::signal(SIGINT, previous_);
+}
+
+bool InterruptWatch::was_interrupted() const {
+    return interrupted;
+}
+
+namespace {
+
+class Libedit : public LineEditor {
+public:
+    Libedit() {
+        // Models read UTF-8, and in the locale "C" libedit drops all but ASCII.
+        std::setlocale(LC_CTYPE, "C.UTF-8");
+        editor_.reset(el_init("backplane", stdin, screen_, stderr));
+        if (!editor_ || !history_) {
+            throw std::bad_alloc();
+        }
+        HistEvent event;
+        history(history_.get(), &event, H_SETSIZE, remembered_lines);
+        history(history_.get(), &event, H_SETUNIQUE, 1);
+        el_set(editor_.get(), EL_HIST, history, history_.get());
+        el_set(editor_.get(), EL_EDITOR, "emacs");
+        el_set(editor_.get(), EL_SIGNAL, 1);
+        el_set(editor_.get(), EL_BIND, "^R", "em-inc-search-prev", nullptr);
+        el_set(editor_.get(), EL_BIND, "^W", "ed-delete-prev-word", nullptr);
+        el_set(editor_.get(), EL_BIND, "\\e[3~", "ed-delete-next-char", nullptr);
+        el_source(editor_.get(), nullptr); // ~/.editrc
+    }
+
+    std::optional<std::string> read(bool continues) override {
+        using Prompt = const char *(*)(EditLine *);
+        const Prompt first = [](EditLine *) { return "> "; };
+        const Prompt further = [](EditLine *) { return ". "; };
+        el_set(editor_.get(), EL_PROMPT, continues ? further : first);
+        if (!continues) {
+            std::fputc('\n', screen_);
+        }
+
+        const InterruptWatch watch(true);
+        int length = 0;
+        const char *text = el_gets(editor_.get(), &length);
+        if (!text) {
+            if (watch.was_interrupted()) {
+                throw Abandoned();
+            }
+            std::fputc('\n', screen_);
+            return std::nullopt;
+        }
+        std::string line = text;
+        if (line.ends_with('\n')) {
+            line.pop_back();
+        }
+        if (HistEvent event; !line.empty()) {
+            history(history_.get(), &event, H_ENTER, line.c_str());
+        }
+        return line;
+    }
+
+private:
+    static constexpr int remembered_lines = 1000;
+
+    std::FILE *screen_ = is_terminal(results()) ? results() : stderr;
+    std::unique_ptr<History, decltype(&history_end)> history_{history_init(), history_end};
+    std::unique_ptr<EditLine, decltype(&el_end)> editor_{nullptr, el_end};
+};
+
+} // namespace
+
+std::unique_ptr<LineEditor> make_line_editor() {
+    return std::make_unique<Libedit>();
+}
+
+} // namespace backplane

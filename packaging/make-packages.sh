@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# make-packages.sh FOLDER [source | deb | tarball | rpm]...
+# make-packages.sh FOLDER [source | deb | tarball | rpm | zip]...
 #
-# Makes those packages in FOLDER, or all four. Each is built from the source tarball, as a
-# distribution would build it; the binary tarball is made of the .deb files.
+# Makes those packages in FOLDER, or all five. Each is built from the source tarball, as a
+# distribution would build it; the binary tarball is made of the .deb files. The zip, for Windows,
+# is made of what `./dev build windows` has built.
 set -euo pipefail
 umask 022
 
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 output=$(realpath -m "$1")
 kinds=("${@:2}")
-((${#kinds[@]} > 0)) || kinds=(source deb tarball rpm)
+((${#kinds[@]} > 0)) || kinds=(source deb tarball rpm zip)
 
 version=$(sed -n 's/^project(Backplane VERSION \([0-9.]*\).*/\1/p' "$root/CMakeLists.txt")
 name=backplane-$version
@@ -68,9 +69,19 @@ make_rpm() {
     find "$work/rpm/RPMS" "$work/rpm/SRPMS" -type f -exec mv --target-directory="$output" {} +
 }
 
+make_zip() (
+    local build=$root/build-windows tree=$name-windows-x86_64
+    cd "$work"
+    cmake --install "$build" --prefix "$work/$tree" --strip >/dev/null
+    cp -r "$build/libraries/licences" "$tree/share/doc/backplane/"
+    find "$tree" -exec touch --date="@$SOURCE_DATE_EPOCH" {} +
+    rm -f "$output/$tree.zip"
+    find "$tree" -type f | LC_ALL=C sort | TZ=UTC zip --quiet -9 -X -@ "$output/$tree.zip"
+)
+
 for kind in "${kinds[@]}"; do
-    if [[ ! $kind =~ ^(source|deb|tarball|rpm)$ ]]; then
-        echo "there is no package '$kind'; name source, deb, tarball or rpm" >&2
+    if [[ ! $kind =~ ^(source|deb|tarball|rpm|zip)$ ]]; then
+        echo "there is no package '$kind'; name source, deb, tarball, rpm or zip" >&2
         exit 2
     fi
 done
@@ -80,5 +91,6 @@ make_source
 if wants deb || wants tarball; then make_deb; fi
 if wants tarball; then make_tarball; fi
 if wants rpm; then make_rpm; fi
+if wants zip; then make_zip; fi
 rm -rf "$work"
 ls -l "$output"

@@ -178,8 +178,10 @@ Device Choice::best_cpu() const {
             return device;
         }
     }
-    std::vector<std::string> directories(registry_.directories().begin(),
-                                         registry_.directories().end());
+    std::vector<std::string> directories;
+    for (const std::filesystem::path &directory : registry_.directories()) {
+        directories.push_back(directory.string());
+    }
     throw std::runtime_error(
         fmt::format("no plugin in {} offers a CPU device{}; --list-devices gives the reasons, and "
                     "--plugin-dir names another directory",

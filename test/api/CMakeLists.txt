@@ -5,3 +5,10 @@ backplane_add_test(api
 target_compile_definitions(test-api PRIVATE
     "API_SOURCE_DIRECTORY=\"${PROJECT_SOURCE_DIR}/host/api\""
     "IS_SANITIZED=${is_sanitized}")
+
+# Windows has no run path, and looks beside the program.
+if(WIN32)
+    add_custom_target(test-api-library COMMAND "${CMAKE_COMMAND}" -E copy_if_different
+        "$<TARGET_FILE:backplane>" "${PROJECT_BINARY_DIR}/test/bin/")
+    add_dependencies(test-api test-api-library)
+endif()

@@ -61,8 +61,8 @@ Generated generate(bp_model *model, const Ids &prompt, bp_request request, Gener
 
 struct Library {
     Library() {
-        setenv("XDG_CONFIG_HOME", directory.path().c_str(), 1);
-        setenv("XDG_CACHE_HOME", directory.path().c_str(), 1);
+        set_variable(settings_variable, directory.path());
+        set_variable(cache_variable, directory.path());
         write_gguf(chat_model(), path);
         runtime = open();
     }
@@ -84,7 +84,8 @@ struct Library {
     RunResult run(const Words &command) const {
         return run_program(command, {.environment = {{"BACKPLANE_PLUGINS_DISABLE", "cuda,vulkan"},
                                                      {"BACKPLANE_THREADS", "1"},
-                                                     {"LD_LIBRARY_PATH", build_path("lib")}}});
+                                                     {is_windows ? "PATH" : "LD_LIBRARY_PATH",
+                                                      build_path(is_windows ? "bin" : "lib")}}});
     }
 
     nlohmann::json ask_host(const std::string &command, const Words &more) const {
@@ -99,6 +100,7 @@ struct Library {
 };
 
 TEST_CASE("the library has a SONAME, and exports only what its header declares") {
+    SKIP_ON_WINDOWS("it reads ELF files");
     const std::string library = build_path("lib/libbackplane.so");
     CHECK_THAT(run_program({"readelf", "--dynamic", library}).out, has_text("[libbackplane.so.0]"));
     const std::string header = read_file(API_SOURCE_DIRECTORY "/include/backplane/backplane.h");
@@ -121,7 +123,7 @@ TEST_CASE_METHOD(Library, "devices and plugins are listed") {
     CHECK((device->kind == BP_KIND_CPU && device->is_default && device->memory_total > 0));
     CHECK_FALSE(bp_runtime_device(runtime.get(), 99));
 
-    write_file(directory / "plugins/empty.so", "");
+    write_file(directory / native_name("plugins/empty.so"), "");
     const std::string setting = "plugins.path=" + (directory / "plugins").string();
     const auto bare = open({setting.c_str()});
     const bp_plugin_info *plugin = bp_runtime_plugin(bare.get(), 0);
@@ -274,6 +276,7 @@ TEST_CASE_METHOD(Library, "the C example continues a text") {
 }
 
 TEST_CASE_METHOD(Library, "the Python example answers a question, and the library prints nothing") {
+    SKIP_ON_WINDOWS("it needs the Python of the building machine");
     SKIP_UNLESS(!IS_SANITIZED, "Python cannot load a library that is built with sanitizers");
     const RunResult result = run({"python3", API_SOURCE_DIRECTORY "/examples/ask.py", path, "abc"});
     const auto expected = ask_host("run", {"-p", "u abc a ", "--temp", "0"});

@@ -1,63 +1,7 @@
-#include <sstream>
-
-#include "chat_model.hpp"
-#include "host_runs.hpp"
-#include "pseudo_terminal.hpp"
-#include "tokenizer.hpp"
+#include "tiny_chat.hpp"
 
 namespace backplane::test {
 namespace {
-
-using Json = nlohmann::json;
-
-struct TinyChat {
-    TinyChat() { write_gguf(model, directory / "chat.gguf"); }
-
-    Words command(const Words &more) const {
-        return joined(
-            {"chat", "-m", directory / "chat.gguf", "--temp", "0", "-t", "1", "--device", "none"},
-            more);
-    }
-
-    RunResult pipe(const std::string &input, const Words &more) const {
-        return run_host(command(more),
-                        {.launcher = {"sh", "-c", R"(printf %s "$0" | "$@")", input}});
-    }
-
-    std::vector<Json> turns(const std::string &input, const Words &more) const {
-        const RunResult result = pipe(input, joined(more, {"--json"}));
-        INFO(result.err);
-        REQUIRE(result.status == 0);
-        std::vector<Json> documents;
-        for (std::istringstream stream(result.out); !(stream >> std::ws).eof();) {
-            stream >> documents.emplace_back();
-        }
-        return documents;
-    }
-
-    Words on_terminal(const Words &more) const {
-        return joined({"env", "-i", "TERM=xterm", "HOME=" + directory.path().string(),
-                       build_path("bin/host")},
-                      command(more));
-    }
-
-    std::string template_file(std::string_view source) const {
-        write_file(directory / "template.jinja", source);
-        return directory / "template.jinja";
-    }
-
-    std::string prompt_of(const Json &turn) const {
-        std::string text;
-        for (const int32_t token : turn.at("prompt_tokens")) {
-            text += tokenizer.piece(token);
-        }
-        return text;
-    }
-
-    TemporaryDirectory directory;
-    Model model = chat_model(65536);
-    Tokenizer tokenizer{model.metadata};
-};
 
 std::string text_of(const Json &turn) {
     return turn.at("text");
@@ -165,52 +109,6 @@ TEST_CASE_METHOD(TinyChat, "H41: a model without a usable template does not chat
     const RunResult missing = pipe("a", {});
     CHECK(missing.status == 1);
     CHECK_THAT(missing.err, has_text("has no chat template"));
-}
-
-TEST_CASE_METHOD(TinyChat, "a terminal has editing and history") {
-    // Its errors show what it was given, and an error does not end the chat.
-    const std::string source = template_file(
-        "{% if messages[-1].content != 'a' %}"
-        "{{ raise_exception('got ' ~ messages | length ~ messages[-1].content) }}{% endif %}a");
-    PseudoTerminal terminal(on_terminal({"-n", "2", "-c", "64", "--chat-template-file", source}));
-    const auto enter = [&](const std::string &keys) {
-        terminal.read_until("> ");
-        terminal.type(keys + "\r");
-    };
-    const auto received = [&](const std::string &keys) {
-        enter(keys);
-        terminal.read_until("got ");
-        return terminal.read_until("\r\n");
-    };
-    CHECK(received("é中x\x7f\x1b[Db") == "1éb中"); // backspace and left
-    CHECK(received("\x1b[A!") == "1éb中!");        // up
-    enter("a");
-    CHECK(received("b") == "3b");
-    enter("/clear");
-
-    terminal.read_until("> ");
-    terminal.type("abandoned");
-    terminal.pause();
-    terminal.type("\x03");
-    CHECK(received("c") == "1c");
-
-    terminal.read_until("> ");
-    terminal.type("\x04");
-    CHECK(terminal.exit_status() == 0);
-}
-
-TEST_CASE_METHOD(TinyChat, "Ctrl-C stops the answer and not the program") {
-    PseudoTerminal terminal(on_terminal({"-c", "65536"}));
-    for (int turn = 0; turn < 2; ++turn) {
-        terminal.read_until("> ");
-        terminal.type("abc\r");
-        terminal.read_until("\n");
-        terminal.read_until("s");
-        terminal.type("\x03");
-    }
-    CHECK_THAT(terminal.read_until("> "), !has_text("context"));
-    terminal.type("/exit\r");
-    CHECK(terminal.exit_status() == 0);
 }
 
 } // namespace

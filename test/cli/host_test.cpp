@@ -7,8 +7,8 @@ namespace fs = std::filesystem;
 
 namespace {
 
-const fs::path example = build_path("examples/example.so");
-const fs::path mock = build_path("test/lib/mock-plugin.so");
+const Path example = build_path("examples/example.so");
+const Path mock = build_path("test/lib/mock-plugin.so");
 
 } // namespace
 
@@ -39,6 +39,7 @@ TEST_CASE("wrong usage gives one line and status 2") {
 }
 
 TEST_CASE("a result that cannot be written is a failure") {
+    SKIP_ON_WINDOWS("it needs /dev/full");
     const RunResult result =
         run_host({"--version"}, {.launcher = {"sh", "-c", "exec \"$@\" >/dev/full", "sh"}});
     CHECK(result.status == 1);
@@ -47,8 +48,8 @@ TEST_CASE("a result that cannot be written is a failure") {
 
 TEST_CASE("the listing has devices and verdicts, under any file name") {
     const TemporaryDirectory directory;
-    fs::copy_file(example, directory / "any \xff name.so");
-    write_file(directory / "empty.so", "");
+    fs::copy_file(example, directory / (is_windows ? "any \uFFFD name.dll" : "any \xff name.so"));
+    write_file(directory / native_name("empty.so"), "");
 
     const json listing =
         output_of(run_host({"--json", "--plugin-dir", directory.path(), "--list-devices"}));
@@ -60,16 +61,19 @@ TEST_CASE("the listing has devices and verdicts, under any file name") {
     CHECK(device["default"] == true);
     CHECK(device["same_as"].is_null());
     CHECK(listing["plugins"][0]["status"] == "active");
-    CHECK(listing["plugins"][0]["path"] == (directory / "any \uFFFD name.so").string());
+    CHECK(listing["plugins"][0]["path"] ==
+          (directory / native_name("any \uFFFD name.so")).string());
     CHECK(listing["plugins"][1]["status"] == "invalid");
 
     const RunResult text = run_host({"--list-devices"},
                                     {.environment = {{"BACKPLANE_PLUGIN_PATH", directory.path()}}});
     CHECK(text.status == 0);
-    CHECK_THAT(text.out, has_text("example0") && has_text("empty.so") && has_text("or remove it"));
+    CHECK_THAT(text.out, has_text("example0") && has_text(native_name("empty.so")) &&
+                             has_text("or remove it"));
 }
 
 TEST_CASE("plugins are found beside a moved program, and never in the working directory") {
+    SKIP_ON_WINDOWS("it needs a symbolic link");
     const TemporaryDirectory prefix;
     fs::create_directories(prefix / "bin");
     fs::create_directories(prefix / "lib/backplane/plugins");
@@ -116,11 +120,11 @@ TEST_CASE("check-plugin fails with a plugin that is wrong or gives no device") {
 TEST_CASE("check-plugin finds broken rules, and gives a command that repeats each failure") {
     const auto [fault, name, reason] = GENERATE(table<std::string, std::string, std::string>({
         {"cut-table", "lifetime registration", "too few"},
-        {"aborts", "lifetime registration", "SIGABRT"},
+        {"aborts", "lifetime registration", "(an abort)"},
         {"overstates-table", "abi table sizes", "bp_plugin.struct_size"},
         {"ignores-flags", "abi unknown operations, flags and types", "a flag"},
-        {"ignores-strides", "abi longer structs of a later host", "SIGSEGV"},
-        {"crashes-in-shutdown", "lifetime shutdown and exit", "SIGSEGV"},
+        {"ignores-strides", "abi longer structs of a later host", bad_address},
+        {"crashes-in-shutdown", "lifetime shutdown and exit", bad_address},
         {"hides-errors", "error a weight cannot be read", "does not pass on"},
     }));
     const RunResult result =
@@ -135,12 +139,13 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
     CHECK(found->at("status") == "failed");
     CHECK_THAT(found->at("reason"), has_text(reason));
 
-    const RunResult again = run_program({"sh", "-c", found->at("command").get<std::string>()});
+    const RunResult again = run_command_line(found->at("command"));
     CHECK(again.status == 1);
     CHECK_THAT(again.out, has_text(reason) && has_text("0 passed, 1 failed"));
 }
 
 TEST_CASE("only the helpers load the libraries of networks") {
+    SKIP_ON_WINDOWS("it reads ELF files");
     const std::string needed = run_program({"readelf", "--dynamic", build_path("bin/host")}).out;
     CHECK_THAT(needed, has_text("libc.so") && !has_text("curl") && !has_text("httplib") &&
                            !has_text("libmpi"));
@@ -155,9 +160,10 @@ TEST_CASE("check-plugin goes on after a crash, and stops after a hang") {
     CHECK(crashed["failed"] > 1);
     CHECK(crashed["cases"].size() == whole["cases"].size());
 
-    const json hung = json::parse(run_host(joined(command, {"mock-plugin.fault=hangs-in-steps",
-                                                            "--set", "plugins.timeout=0.2"}))
-                                      .out);
+    const json hung = json::parse(
+        run_host(joined(command, {"mock-plugin.fault=hangs-in-steps", "--set",
+                                  is_windows ? "plugins.timeout=1" : "plugins.timeout=0.2"}))
+            .out);
     CHECK(hung["failed"] == 1);
     CHECK_THAT(hung["cases"].back()["reason"], has_text("no answer"));
 }

@@ -18,8 +18,8 @@ struct Profiled {
     }
 
     TemporaryDirectory directory;
-    std::filesystem::path model = directory / "model.gguf";
-    std::filesystem::path trace = directory / "trace.json";
+    Path model = directory / "model.gguf";
+    Path trace = directory / "trace.json";
 };
 
 } // namespace

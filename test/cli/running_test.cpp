@@ -130,7 +130,7 @@ TEST_CASE_METHOD(TinyFile, "a model that cannot run gives one message that names
 }
 
 TEST_CASE_METHOD(TinyFile, "the example plugin runs its matmuls under any file name") {
-    plugins.push_back(directory / "renamed.so");
+    plugins.push_back(directory / native_name("renamed.so"));
     std::filesystem::copy_file(build_path("examples/example.so"), plugins.back());
     CHECK_THAT(run_host_with(plugins, {"--list-devices"}).out, has_text("example0"));
 

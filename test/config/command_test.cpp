@@ -17,10 +17,11 @@ struct User {
     }
 
     TemporaryDirectory home;
-    fs::path site = home / "site.toml";
-    fs::path own = home / ".config/backplane/config.toml";
+    Path site = home / "site.toml";
+    Path own = home / ".config/backplane/config.toml";
     RunOptions options{.environment = {{"HOME", home.path()},
                                        {"XDG_CONFIG_HOME", ""},
+                                       {"APPDATA", home / ".config"},
                                        {"BACKPLANE_SITE_CONFIG", site}},
                        .working_directory = home.path()};
 };
@@ -45,7 +46,7 @@ TEST_CASE_METHOD(User, "a user overrides the site's value, and takes that back")
 
 TEST_CASE_METHOD(User, "show gives each value with its origin, as a settings file") {
     options.environment["BACKPLANE_CUDA_DRIVER"] = "compat";
-    const std::string listing = config({"show", "--set", "plugins.path=/a:/b"}).out;
+    const std::string listing = config({"show", "--set", native_paths("plugins.path=/a:/b")}).out;
     CHECK_THAT(listing, has_text("# " + site.string() + ":2\n") && has_text("# default\n") &&
                             has_text("# BACKPLANE_CUDA_DRIVER\n") && has_text("# --set\n") &&
                             has_text(own.string() + " (absent)"));
@@ -58,13 +59,14 @@ TEST_CASE_METHOD(User, "show gives each value with its origin, as a settings fil
         CHECK(setting["layer"] == "user");
         values[setting["key"]] = setting["value"];
     }
-    CHECK(values["plugins.path"] == json{"/a", "/b"});
+    CHECK(values["plugins.path"] == json{native_paths("/a"), native_paths("/b")});
     CHECK(values["cuda.driver"] == "compat");
     CHECK(values["offline"] == false);
 }
 
 TEST_CASE_METHOD(User, "set writes by type, through a link, and keeps the file's permissions") {
-    const fs::path real = home / "dotfiles/backplane.toml";
+    SKIP_ON_WINDOWS("it needs symbolic links and POSIX permissions");
+    const Path real = home / "dotfiles/backplane.toml";
     write_file(real, "# mine\n");
     fs::permissions(real, fs::perms::owner_read | fs::perms::owner_write);
     fs::create_directories(own.parent_path());
@@ -102,6 +104,9 @@ TEST_CASE_METHOD(User, "wrong usage of config writes nothing") {
         {{"show", "--set", "threads=x"}, 2, "whole number"},
         {{"get", "thread"}, 1, "did you mean threads?"},
     }));
+    if (is_windows && message == "UTF-8") {
+        return; // arguments are Unicode there, and not bytes
+    }
     const RunResult result = config(arguments);
     CHECK(result.status == status);
     CHECK_THAT(result.err, has_text(message));

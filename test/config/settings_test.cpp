@@ -34,9 +34,11 @@ struct Machine {
     }
 
     TemporaryDirectory root;
-    fs::path site = root / "site/site.toml";
-    fs::path user = root / "home/.config/backplane/config.toml";
-    Settings::Environment environment = {{"HOME", root / "home"}, {"BACKPLANE_SITE_CONFIG", site}};
+    Path site = root / "site/site.toml";
+    Path user = root / "home/.config/backplane/config.toml";
+    Settings::Environment environment = {{is_windows ? "USERPROFILE" : "HOME", root / "home"},
+                                         {"APPDATA", root / "home/.config"},
+                                         {"BACKPLANE_SITE_CONFIG", site}};
     Lines warnings;
 };
 
@@ -78,8 +80,9 @@ TEST_CASE("an empty variable counts as unset") {
 TEST_CASE("a list of paths has no empty entries") {
     Settings settings;
     CHECK(settings.paths("plugins.path").empty());
-    settings.assign("plugins.path=:/a::/b c:");
-    CHECK(settings.paths("plugins.path") == std::vector<std::filesystem::path>{"/a", "/b c"});
+    settings.assign(native_paths("plugins.path=:/a::/b c:"));
+    CHECK(settings.paths("plugins.path") ==
+          std::vector<std::filesystem::path>{native_paths("/a"), native_paths("/b c")});
 }
 
 TEST_CASE("a value of the wrong type is refused with its origin") {
@@ -122,10 +125,11 @@ TEST_CASE_METHOD(Machine, "each layer overrides those before it") {
 }
 
 TEST_CASE_METHOD(Machine, "the user's folders follow XDG, and are never the working directory") {
-    CHECK(load().text("cache_dir") == root / "home/.cache/backplane");
+    SKIP_ON_WINDOWS("the folders are those of APPDATA there");
+    CHECK(Path(load().text("cache_dir")) == root / "home/.cache/backplane");
     write_file(root / "xdg/backplane/config.toml", "threads = 3");
     environment["XDG_CONFIG_HOME"] = environment["XDG_CACHE_HOME"] = root / "xdg";
-    CHECK(load().text("cache_dir") == root / "xdg/backplane");
+    CHECK(Path(load().text("cache_dir")) == root / "xdg/backplane");
     CHECK(load().count("threads") == 3);
 
     environment = {{"XDG_CONFIG_HOME", "."}, {"XDG_CACHE_HOME", "."}};
@@ -139,12 +143,12 @@ TEST_CASE_METHOD(Machine, "values are read by their type") {
                                         "[cuda]\nportable = false\nsearch_path = ['/x', '/y']\n"
                                         "[remote]\nhosts = ['a:1', 'b:2']\n");
     CHECK(settings.boolean("offline"));
-    CHECK(settings.text("cache_dir") == root / "home/c");
+    CHECK(Path(settings.text("cache_dir")) == root / "home/c");
     CHECK(settings.count("threads") == 16);
     CHECK(settings.paths("plugins.path") ==
-          std::vector<fs::path>{"/a", user.parent_path() / "beside"});
+          std::vector<fs::path>{user.root_path() / "a", user.parent_path() / "beside"});
     CHECK(settings.find("cuda.portable")->text == "false");
-    CHECK(settings.find("cuda.search_path")->text == "/x:/y");
+    CHECK(settings.find("cuda.search_path")->text == (is_windows ? "/x;/y" : "/x:/y"));
     CHECK(settings.find("remote.hosts")->text == "a:1,b:2");
 
     fs::remove(user);
@@ -169,7 +173,7 @@ TEST_CASE_METHOD(Machine, "files as Windows editors save them read the same") {
                                     little_endian, big_endian}) {
         const Settings settings = load_user(text);
         CHECK(settings.count("threads") == 3);
-        CHECK(settings.text("cache_dir") == "/\xC3\xA9");
+        CHECK(settings.text("cache_dir") == user.root_name().string() + "/\xC3\xA9");
         CHECK(settings.find("cache_dir")->origin == user.string() + ":3");
     }
     CHECK(load_user("\xEF\xBB\xBF").count("threads") == 0);
@@ -183,7 +187,7 @@ TEST_CASE_METHOD(Machine, "a broken file is reported with its name, the line and
         {"threads = -1", "whole number"},
         {"threads = [4]", "whole number"},
         {"offline = 'perhaps'", "true or false"},
-        {"plugins.path = ['/a:b']", "colon"},
+        {"plugins.path = ['/a:;b']", "colon"},
         {"# caf\xE9 au lait", "UTF-8"},
     }));
     CHECK_THROWS_WITH(load_user("stream_from = 1\n" + line + "\n"),
@@ -206,7 +210,8 @@ TEST_CASE_METHOD(Machine, "a file that cannot be read is named, and stops nothin
     CHECK(load().count("threads") == 0);
     REQUIRE(warnings.size() == 2);
     CHECK_THAT(warnings[0], has_text(site.string() + ": No such file"));
-    CHECK_THAT(warnings[1], has_text(user.string() + ": Is a directory"));
+    CHECK_THAT(warnings[1],
+               has_text(user.string() + (is_windows ? ": Permission denied" : ": Is a directory")));
 }
 
 TEST_CASE_METHOD(Machine, "an unknown key warns, and suggests the nearest") {

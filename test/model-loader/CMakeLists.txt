@@ -1,9 +1,14 @@
-add_library(file-shim MODULE file_shim.cpp)
-target_compile_options(file-shim PRIVATE -U_FORTIFY_SOURCE) # which defines what it replaces
-set_target_properties(file-shim PROPERTIES
-    PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
-
 backplane_add_test(loader
-    SOURCES folder_test.cpp gguf_test.cpp legacy_test.cpp opening_test.cpp quantize_test.cpp
+    SOURCES folder_test.cpp gguf_test.cpp legacy_test.cpp quantize_test.cpp
+    POSIX opening_test.cpp
+    WINDOWS opening_windows_test.cpp
     LIBRARIES backplane_text backplane_tiny_model nlohmann_json::nlohmann_json
-    DEPENDS host cpu-baseline cpu-avx2 cpu-avx512 file-shim)
+    DEPENDS host cpu-baseline cpu-avx2 cpu-avx512)
+
+if(NOT WIN32)
+    add_library(file-shim MODULE file_shim.cpp)
+    target_compile_options(file-shim PRIVATE -U_FORTIFY_SOURCE) # which defines what it replaces
+    set_target_properties(file-shim PROPERTIES
+        PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
+    add_dependencies(test-loader file-shim)
+endif()

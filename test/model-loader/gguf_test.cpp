@@ -23,7 +23,7 @@ GgufBytes sample() {
 
 struct Scratch {
     TemporaryDirectory directory;
-    std::filesystem::path path = directory / "model.gguf";
+    Path path = directory / "model.gguf";
 
     Model load(const std::string &bytes, const LoadOptions &options = {}) const {
         write_file(path, bytes);
@@ -91,8 +91,8 @@ TEST_CASE_METHOD(Scratch, "version 1 has narrow counts, and may count a NUL into
 }
 
 TEST_CASE_METHOD(Scratch, "a split model loads as one, from whichever part is named") {
-    const std::filesystem::path first = directory / "m-00001-of-00002.gguf";
-    const std::filesystem::path second = directory / "m-00002-of-00002.gguf";
+    const Path first = directory / "m-00001-of-00002.gguf";
+    const Path second = directory / "m-00002-of-00002.gguf";
     write_file(first, sample().part(0, 2, 3).key("llama.embedding_length", 4, bytes_of(1)).file());
     CHECK_THROWS_WITH(load_model(first), has_text("download m-00002-of-00002.gguf"));
 
@@ -182,7 +182,8 @@ TEST_CASE_METHOD(Scratch, "what is wrong with a file is named") {
         keep_fuzz_seed("gguf", bytes);
         CHECK_THROWS_WITH(load(bytes), has_text(message) && has_text(path.string()));
     }
-    CHECK_THROWS_WITH(load_model(directory / "absent"), has_text("No such file"));
+    CHECK_THROWS_WITH(load_model(directory / "absent"),
+                      has_text(is_windows ? "(Windows error 2)" : "No such file"));
 }
 
 TEST_CASE_METHOD(Scratch, "inspect describes a file") {

@@ -11,7 +11,7 @@ constexpr uint32_t type_q4_2 = 4;
 
 struct LegacyFile {
     TemporaryDirectory directory;
-    std::filesystem::path path = directory / "model.bin";
+    Path path = directory / "model.bin";
 
     Model load(const std::string &bytes) const {
         write_file(path, bytes);

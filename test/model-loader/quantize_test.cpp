@@ -51,8 +51,8 @@ double relative_error(bp_type type, const std::vector<float> &values) {
 
 struct Files {
     TemporaryDirectory directory;
-    std::filesystem::path input = directory / "in.gguf";
-    std::filesystem::path output = directory / "out.gguf";
+    Path input = directory / "in.gguf";
+    Path output = directory / "out.gguf";
 
     Files() {
         write_file(input, GgufBytes()
@@ -166,7 +166,7 @@ TEST_CASE_METHOD(Files, "a copy keeps every tensor as it is") {
 }
 
 TEST_CASE_METHOD(Files, "no part of the input can be the output") {
-    const std::filesystem::path second = directory / "in.gguf.1";
+    const Path second = directory / "in.gguf.1";
     write_file(input, LegacyBytes{.width = 4}.file());
     write_file(second, read_file(input));
     CHECK_THROWS_WITH(quantize(load_model(input), second, {}), has_text("a part of it"));

@@ -24,7 +24,8 @@ endforeach()
 list(TRANSFORM versions PREPEND frozen- OUTPUT_VARIABLE frozen_plugins)
 
 backplane_add_test(plugin-api
-    SOURCES decode_test.cpp exports_test.cpp frozen_test.cpp fusion_test.cpp
+    SOURCES decode_test.cpp frozen_test.cpp fusion_test.cpp
+    POSIX exports_test.cpp
     LIBRARIES backplane_engine backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline example header-check host ${frozen_plugins})
 set_source_files_properties(decode_test.cpp PROPERTIES

@@ -10,7 +10,7 @@ TEST_CASE("a plugin built from each frozen header conforms, and runs a model") {
         "keep the ABI; only before its release, take the copy anew with test/plugin-api/freeze.sh");
     const fs::path folder = build_path("test/lib/frozen");
     REQUIRE(fs::exists(folder / ("frozen-" + std::to_string(BP_ABI_MAJOR) + "." +
-                                 std::to_string(BP_ABI_MINOR) + ".so")));
+                                 std::to_string(BP_ABI_MINOR) + native_name(".so"))));
 
     const TemporaryDirectory directory;
     write_gguf(tiny_model(), directory / "model.gguf");
@@ -18,7 +18,8 @@ TEST_CASE("a plugin built from each frozen header conforms, and runs a model") {
                        "--json"};
     const auto on_cpu = output_of(run_host_with({plugin_path("cpu-baseline")}, run));
 
-    for (const fs::path &plugin : fs::directory_iterator(folder)) {
+    for (const fs::directory_entry &entry : fs::directory_iterator(folder)) {
+        const Path plugin = entry.path();
         INFO(plugin);
         CHECK(output_of(run_host({"check-plugin", plugin, "--json"}))["passed"] > 0);
         const auto result = output_of(run_host_with({plugin_path("cpu-baseline"), plugin}, run));

@@ -2,9 +2,11 @@
 
 #include <future>
 
+#include "conventions.hpp"
 #include "discovery.hpp"
 #include "mock_plugins.hpp"
 #include "testing.hpp"
+#include "words.hpp"
 
 using namespace backplane;
 using namespace backplane::test;
@@ -48,27 +50,37 @@ void add_cpus(MockPlugins &mocks) {
 } // namespace
 
 TEST_CASE("each source of plugin directories replaces the next") {
-    Settings settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", ":/one::/two"},
+    const auto paths = [](const char *list) {
+        const Names entries = split_list(native_paths(list), path_list_separator);
+        return Paths(entries.begin(), entries.end());
+    };
+    Settings settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", native_paths(":/one::/two")},
                                             {"BACKPLANE_PLUGINS_PATH", "/setting"}});
-    settings.assign("plugins.extra_path=/extra:/two");
-    CHECK(plugin_directories(settings, {"/flag"}) == Paths{"/flag", "/extra", "/two"});
-    CHECK(plugin_directories(settings, {}) == Paths{"/one", "/two", "/extra"});
+    settings.assign(native_paths("plugins.extra_path=/extra:/two"));
+    CHECK(plugin_directories(settings, paths("/flag")) == paths("/flag:/extra:/two"));
+    CHECK(plugin_directories(settings, {}) == paths("/one:/two:/extra"));
 
-    settings = Settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", ":"}});
-    CHECK(plugin_directories(settings, {}).back() == "/usr/local/lib/backplane/plugins");
-    settings.assign("plugins.path=/setting");
-    CHECK(plugin_directories(settings, {}) == Paths{"/setting"});
+    settings = Settings(Settings::Environment{{"BACKPLANE_PLUGIN_PATH", native_paths(":")}});
+    CHECK(plugin_directories(settings, {}).back() ==
+          (is_windows ? "C:/Program Files/Backplane/plugins" : "/usr/local/lib/backplane/plugins"));
+    settings.assign(native_paths("plugins.path=/setting"));
+    CHECK(plugin_directories(settings, {}) == paths("/setting"));
 }
 
 TEST_CASE("every shared object counts, and counts once") {
     const TemporaryDirectory directory;
+    const auto file = [&](const char *name) { return directory / native_name(name); };
     for (const char *name : {"b.so", "libA é.so", "notes.txt", "c.so.1"}) {
-        write_file(directory / name, "");
+        write_file(file(name), "");
     }
-    fs::create_symlink("b.so", directory / "link.so");
+    if (is_windows) {
+        fs::create_hard_link(file("b.so"), file("link.so"));
+    } else {
+        fs::create_symlink("b.so", file("link.so"));
+    }
 
-    CHECK(plugin_files({directory / "libA é.so"}, {directory.path(), directory / "absent"}) ==
-          Paths{directory / "libA é.so", directory / "b.so"});
+    CHECK(plugin_files({file("libA é.so")}, {directory.path(), directory / "absent"}) ==
+          Paths{file("libA é.so"), file("b.so")});
 }
 
 TEST_CASE("every plugin that gives no device gets a reason and a hint") {
@@ -95,7 +107,7 @@ TEST_CASE("every plugin that gives no device gets a reason and a hint") {
         INFO(file);
         const Verdict &verdict = verdict_of(registry, file);
         CHECK(std::string(status_name(verdict.status)) == status);
-        CHECK_THAT(verdict.reason, has_text(reason));
+        CHECK_THAT(verdict.reason, has_text(native_name(reason)));
         CHECK_FALSE(verdict.hint.empty());
     }
     REQUIRE(registry.devices().size() == 1);
@@ -257,8 +269,9 @@ TEST_CASE("of builds with one name, a given one wins, then the most devices, the
     mocks.set("card.1.devices", "2");
     CHECK_THAT(verdict_of(mocks.open(), "card.2").reason, has_text("serves more devices"));
 
-    const Registry registry(mocks.settings, {.directories = {mocks.directory.path()},
-                                             .files = {mocks.directory / "card.2.so"}});
+    const Registry registry(mocks.settings,
+                            {.directories = {mocks.directory.path()},
+                             .files = {mocks.directory / native_name("card.2.so")}});
     CHECK_THAT(verdict_of(registry, "card.1").reason, has_text("came first"));
 }
 

@@ -1,7 +1,17 @@
-backplane_add_library(test_support run_program.cpp test_files.cpp)
+backplane_add_library(test_support
+    run_program.cpp run_program_${system}.cpp test_files.cpp test_system_${system}.cpp)
 target_link_libraries(backplane_test_support PUBLIC Catch2::Catch2)
 set_source_files_properties(test_files.cpp PROPERTIES COMPILE_DEFINITIONS
     "BACKPLANE_BUILD_DIRECTORY=\"${PROJECT_BINARY_DIR}\";BACKPLANE_TEST_DATA=\"${BACKPLANE_TEST_DATA}\"")
+
+if(WIN32)
+    target_link_libraries(backplane_test_support PRIVATE backplane_registry) # for shell_word
+
+    add_library(backplane_catch_main STATIC catch_main.cpp)
+    add_library(Catch2::Catch2WithMain ALIAS backplane_catch_main)
+    target_link_libraries(backplane_catch_main PUBLIC Catch2::Catch2)
+    target_compile_options(backplane_catch_main PRIVATE -O0)
+endif()
 
 backplane_add_library(tiny_model tiny_model.cpp)
 target_link_libraries(backplane_tiny_model PUBLIC backplane_loader)
@@ -25,6 +35,9 @@ target_link_libraries(mock-plugin PRIVATE linked-example ${CMAKE_DL_LIBS})
 add_library(mock-twin MODULE mock_plugin_twin.c)
 target_link_libraries(mock-twin PRIVATE linked-example)
 set_target_properties(mock-twin PROPERTIES PREFIX "")
+if(WIN32)
+    target_link_options(mock-twin PRIVATE LINKER:--export-all-symbols)
+endif()
 
 backplane_add_plugin(mock-gpu mock_gpu.cpp)
 target_link_libraries(mock-gpu PRIVATE ${CMAKE_DL_LIBS})

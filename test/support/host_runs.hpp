@@ -22,7 +22,7 @@ inline RunResult run_host_with(const Words &plugins, const Words &arguments,
                                const RunOptions &options = {}) {
     const TemporaryDirectory directory;
     for (const std::filesystem::path plugin : plugins) {
-        std::filesystem::create_symlink(plugin, directory.path() / plugin.filename());
+        link_file(plugin, directory.path() / plugin.filename());
     }
     return run_host(joined(arguments, {"--plugin-dir", directory.path()}), options);
 }

@@ -1,13 +1,12 @@
 // cpu-baseline in disguise: two GPUs that can run a whole model. The setting mock-gpu.mebibytes
 // gives the memory of each, and with mock-gpu.streams set they offer to stream weights. Steps fail
 // while the file that mock-gpu.fault_file names exists.
-#include <dlfcn.h>
-
 #include <filesystem>
 #include <string>
 
 #include "backplane/helpers.h"
 #include "backplane/streaming.h"
+#include "mock_system.hpp"
 
 namespace {
 
@@ -31,12 +30,12 @@ const void *streaming_extension(const char *name) {
 } // namespace
 
 BP_PLUGIN_ENTRY(host) {
-    void *library = dlopen(CPU_BASELINE_PATH, RTLD_NOW | RTLD_LOCAL);
-    if (!library) {
-        host->explain(host, dlerror(), "build cpu-baseline");
+    void *entry = backplane::test::symbol_of(CPU_BASELINE_PATH, BP_PLUGIN_ENTRY_SYMBOL);
+    if (!entry) {
+        host->explain(host, "cannot load " CPU_BASELINE_PATH, "build cpu-baseline");
         return nullptr;
     }
-    table = *reinterpret_cast<bp_plugin_reg_fn *>(dlsym(library, BP_PLUGIN_ENTRY_SYMBOL))(host);
+    table = *reinterpret_cast<bp_plugin_reg_fn *>(entry)(host);
 
     const char *mebibytes = host->setting(host, "mock-gpu.mebibytes");
     for (bp_device &device : devices) {

@@ -7,9 +7,6 @@
 //     NAME.delay     milliseconds that such a call takes
 //
 // Constructors and destructors get no settings, so their faults go by the name itself.
-#include <dlfcn.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <csignal>
@@ -20,13 +17,17 @@
 #include <iterator>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "backplane/helpers.h"
+#include "mock_system.hpp"
 
 extern "C" bp_plugin_reg_fn example_reg;
 
 namespace {
+
+using namespace backplane::test;
 
 struct Mock {
     const bp_host *host = nullptr;
@@ -45,20 +46,12 @@ struct Mock {
 } mock;
 
 std::filesystem::path own_path() {
-    Dl_info self;
-    dladdr(&mock, &self);
-    return self.dli_fname;
-}
-
-// Sanitizers would otherwise turn the signal into an exit status.
-void die_of(int signal) {
-    std::signal(signal, SIG_DFL);
-    std::raise(signal);
+    return file_at(&mock);
 }
 
 void hang() {
     while (true) {
-        pause();
+        std::this_thread::sleep_for(std::chrono::hours(1));
     }
 }
 
@@ -70,9 +63,11 @@ void make_noise() {
 struct Lifetime {
     Lifetime() {
         if (name == "constructor-crashes") {
-            die_of(SIGSEGV);
+            crash();
         } else if (name == "constructor-throws") {
             throw std::runtime_error("too early");
+        } else if (name == "constructor-hangs") {
+            hang();
         } else if (name == "leaves-marker") {
             std::ofstream(own_path().replace_extension("marker")) << "it ran";
         } else if (name == "noisy") {
@@ -82,13 +77,13 @@ struct Lifetime {
 
     ~Lifetime() {
         if (name == "destructor-crashes") {
-            die_of(SIGSEGV);
+            crash();
         } else if (name == "noisy") {
             make_noise();
         }
     }
 
-    std::string name = own_path().stem();
+    std::string name = own_path().stem().string();
 } const lifetime;
 
 const char *setting(const char *key, const char *otherwise) {
@@ -97,16 +92,16 @@ const char *setting(const char *key, const char *otherwise) {
 }
 
 // Returns how many lines the journal then has.
-ptrdiff_t write_journal() {
-    const char *path = setting("journal", "/dev/null");
-    std::ofstream(path, std::ios::app) << getpid() << '\n';
+ptrdiff_t write_journal(int process) {
+    const std::filesystem::path path = setting("journal", "");
+    std::ofstream(path, std::ios::app) << process << '\n';
     std::ifstream journal(path);
     return std::count(std::istreambuf_iterator<char>(journal), {}, '\n');
 }
 
 void misbehave_in_entry() {
-    const ptrdiff_t call = write_journal();
-    usleep(1000 * std::stoul(setting("delay", "0")));
+    const ptrdiff_t call = write_journal(getpid());
+    std::this_thread::sleep_for(std::chrono::milliseconds(std::stoul(setting("delay", "0"))));
     if (mock.fault == "aborts") {
         std::fputs("the firmware is too old\n", stderr);
         std::abort();
@@ -117,16 +112,14 @@ void misbehave_in_entry() {
     } else if (mock.fault == "hangs" || (mock.fault == "hangs-later" && call > 1)) {
         hang();
     } else if (mock.fault == "forks-and-hangs") {
-        if (fork() == 0) {
-            write_journal();
-        }
+        write_journal(start_idle_process());
         hang();
     } else if (mock.fault == "illegal-instruction") {
         std::signal(SIGILL, SIG_DFL);
 #ifdef __x86_64__
         __builtin_trap();
 #endif
-        die_of(SIGILL);
+        std::raise(SIGILL);
     } else if (mock.fault == "noisy") {
         make_noise();
     }
@@ -150,7 +143,7 @@ bp_status compile(bp_session *session, const bp_graph *graph, bp_weight *const *
         return bp_fail(error, BP_UNSUPPORTED, "this graph is too odd");
     }
     if (mock.fault == "ignores-strides" && graph->values.stride != sizeof(bp_value)) {
-        die_of(SIGSEGV);
+        crash();
     }
     mock.steps = 0;
     mock.output_widths.clear();
@@ -166,7 +159,7 @@ bp_status submit(bp_program *program, const bp_step *step, bp_error *error) {
         return bp_fail(error, BP_FAILED, "the device fell off the bus");
     }
     if (mock.fault == "crashes-in-steps") {
-        die_of(SIGSEGV);
+        crash();
     } else if (mock.fault == "hangs-in-steps") {
         hang();
     } else if (mock.fault == "noisy") {
@@ -192,7 +185,7 @@ bp_status submit(bp_program *program, const bp_step *step, bp_error *error) {
 void shutdown() {
     mock.host->log(mock.host, BP_LOG_DEBUG, "shut down");
     if (mock.fault == "crashes-in-shutdown") {
-        die_of(SIGSEGV);
+        crash();
     }
 }
 

@@ -14,7 +14,7 @@ struct MockPlugins {
     void add(const std::string &name, uint32_t kind,
              const std::map<std::string, std::string> &claims = {}) {
         std::filesystem::copy_file(build_path("test/lib/mock-plugin.so"),
-                                   directory / (name + ".so"));
+                                   directory / native_name(name + ".so"));
         set(name + ".kind", std::to_string(kind));
         for (const auto &[key, value] : claims) {
             set(name + "." + key, value);

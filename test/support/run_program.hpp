@@ -13,6 +13,7 @@ struct RunOptions {
     std::map<std::string, std::string> environment;
     std::vector<std::string> launcher; // such as {"qemu-x86_64", "-cpu", "Nehalem"}
     std::filesystem::path working_directory;
+    std::string input;
 };
 
 struct RunResult {
@@ -22,6 +23,9 @@ struct RunResult {
 };
 
 RunResult run_program(const std::vector<std::string> &command, const RunOptions &options = {});
+
+// As a shell would.
+RunResult run_command_line(const std::string &line);
 
 // Runs the `host` of this build.
 RunResult run_host(std::vector<std::string> arguments, const RunOptions &options = {});

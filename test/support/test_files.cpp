@@ -1,7 +1,6 @@
 #include "test_files.hpp"
 
 #include <cerrno>
-#include <cstdlib>
 #include <fstream>
 #include <sstream>
 #include <system_error>
@@ -14,16 +13,16 @@ bool has_test_data() {
     return fs::is_directory(BACKPLANE_TEST_DATA);
 }
 
-fs::path data_path(std::string_view relative) {
-    return fs::path(BACKPLANE_TEST_DATA) / relative;
+Path data_path(std::string_view relative) {
+    return fs::absolute(fs::path(BACKPLANE_TEST_DATA) / relative);
 }
 
-fs::path build_path(std::string_view relative) {
-    return fs::path(BACKPLANE_BUILD_DIRECTORY) / relative;
+Path build_path(std::string_view relative) {
+    return fs::absolute(fs::path(BACKPLANE_BUILD_DIRECTORY) / native_name(relative));
 }
 
-fs::path plugin_path(std::string_view name) {
-    return build_path("lib/backplane/plugins") / (std::string(name) + ".so");
+Path plugin_path(std::string_view name) {
+    return build_path("lib/backplane/plugins/" + std::string(name) + ".so");
 }
 
 std::string read_file(const fs::path &path) {
@@ -47,14 +46,6 @@ void write_file(const fs::path &path, std::string_view bytes) {
 void keep_fuzz_seed(std::string_view fuzzer, std::string_view bytes) {
     const size_t name = std::hash<std::string_view>()(bytes);
     write_file(build_path("test/seeds") / fuzzer / std::to_string(name), bytes);
-}
-
-TemporaryDirectory::TemporaryDirectory() {
-    std::string name = fs::temp_directory_path() / "backplane-test-XXXXXX";
-    if (!mkdtemp(name.data())) {
-        throw std::system_error(errno, std::generic_category(), "cannot make " + name);
-    }
-    path_ = name;
 }
 
 TemporaryDirectory::~TemporaryDirectory() {

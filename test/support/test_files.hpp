@@ -5,18 +5,20 @@
 #include <string>
 #include <string_view>
 
+#include "test_system.hpp"
+
 namespace backplane::test {
 
 bool has_test_data();
 
 // data_path("models/stories260K-f32.gguf")
-std::filesystem::path data_path(std::string_view relative);
+Path data_path(std::string_view relative);
 
-// build_path("bin/host")
-std::filesystem::path build_path(std::string_view relative);
+// build_path("bin/host"), with the name made native
+Path build_path(std::string_view relative);
 
 // plugin_path("cpu-avx2")
-std::filesystem::path plugin_path(std::string_view name);
+Path plugin_path(std::string_view name);
 
 std::string read_file(const std::filesystem::path &path);
 
@@ -29,16 +31,16 @@ void keep_fuzz_seed(std::string_view fuzzer, std::string_view bytes);
 // A new, empty folder that is removed with all that it holds.
 class TemporaryDirectory {
 public:
-    TemporaryDirectory();
+    TemporaryDirectory() = default;
     ~TemporaryDirectory();
     TemporaryDirectory(const TemporaryDirectory &) = delete;
     TemporaryDirectory &operator=(const TemporaryDirectory &) = delete;
 
-    const std::filesystem::path &path() const { return path_; }
-    std::filesystem::path operator/(std::string_view name) const { return path_ / name; }
+    const Path &path() const { return path_; }
+    Path operator/(std::string_view name) const { return path_ / name; }
 
 private:
-    std::filesystem::path path_;
+    Path path_ = make_temporary_directory();
 };
 
 } // namespace backplane::test

@@ -38,5 +38,7 @@ inline auto has_text(const std::string &part) {
         }                                                                                          \
     } while (false)
 
+#define SKIP_ON_WINDOWS(reason) SKIP_UNLESS(!backplane::test::is_windows, reason)
+
 #define SKIP_WITHOUT_TEST_DATA()                                                                   \
     SKIP_UNLESS(backplane::test::has_test_data(), "BACKPLANE_TEST_DATA names no folder")

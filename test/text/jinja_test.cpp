@@ -58,7 +58,7 @@ bool has_jinja() {
 size_t compare_with_python(const std::vector<std::string> &folders) {
     // Templates print the date, so both sides get a time zone in which it is noon.
     const std::time_t hour = std::time(nullptr) / 3600 % 24;
-    setenv("TZ", fmt::format("UTC{:+}", hour - 12).c_str(), 1);
+    set_variable("TZ", fmt::format("UTC{:+}", hour - 12));
     tzset();
 
     std::vector<std::string> command = {PYTHON_WITH_JINJA, "-B", RENDER_WITH_JINJA};
@@ -100,12 +100,14 @@ std::string iterated(const std::string &first, const std::string &next, size_t c
 }
 
 TEST_CASE("each construct of Jinja gives what it gives in Python") {
+    SKIP_ON_WINDOWS("it needs the Python of the building machine");
     SKIP_UNLESS(has_jinja(), "Python has no jinja2");
     CHECK(compare_with_python({}) >= 80);
 }
 
 TEST_CASE("published chat templates render byte for byte as in Python") {
     SKIP_WITHOUT_TEST_DATA();
+    SKIP_ON_WINDOWS("it needs the Python of the building machine");
     SKIP_UNLESS(has_jinja(), "Python has no jinja2");
     std::vector<std::string> folders = {data_path("chat-templates")};
     if (const char *more = std::getenv("MORE_CHAT_TEMPLATES")) {

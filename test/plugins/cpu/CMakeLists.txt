@@ -1,5 +1,6 @@
 backplane_add_test(cpu
-    SOURCES runtime_test.cpp variants_test.cpp
+    SOURCES thread_pool_test.cpp variants_test.cpp
+    POSIX machine_test.cpp
     LIBRARIES backplane_cpu_runtime nlohmann_json::nlohmann_json
     DEPENDS host cpu-baseline cpu-avx2 cpu-avx512)
 target_compile_definitions(test-cpu PRIVATE BACKPLANE_SANITIZE="${BACKPLANE_SANITIZE}")

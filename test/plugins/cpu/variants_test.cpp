@@ -73,6 +73,7 @@ void check_conformance(const std::string &variant) {
 void check_emulated(const std::string &processor, const std::string &chosen,
                     const std::map<std::string, std::string> &refusals) {
     SKIP_WITHOUT_TEST_DATA();
+    SKIP_ON_WINDOWS("qemu runs only Linux programs");
     SKIP_UNLESS(has_program("qemu-x86_64"), "qemu-x86_64 is not installed");
     SKIP_UNLESS(!is_sanitized, "qemu cannot map a sanitizer's shadow memory");
     const RunOptions emulated{.launcher = {"qemu-x86_64", "-cpu", processor}};
@@ -157,6 +158,7 @@ TEST_CASE("Haswell without XSAVE generates with the baseline") {
 
 // The linker keeps one copy of an inline function, and might give this one to the baseline code.
 TEST_CASE("kernels share no function with other code, and have no initializer") {
+    SKIP_ON_WINDOWS("it reads ELF files");
     SKIP_UNLESS(!is_sanitized, "sanitizers add an initializer to every object file");
     for (const std::string variant : {"avx2", "avx512"}) {
         Words command = {"nm", "--demangle", "--defined-only"};

@@ -2,10 +2,16 @@ find_package(CUDAToolkit REQUIRED)
 
 add_library(mock-cuda SHARED mock_driver.cpp)
 target_include_directories(mock-cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-target_link_libraries(mock-cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(mock-cuda PRIVATE Backplane::plugin_api Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(mock-cuda PRIVATE -O0 -U_FORTIFY_SOURCE)
-set_target_properties(mock-cuda PROPERTIES
-    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib/mock-cuda")
+set(mock_folder "${PROJECT_BINARY_DIR}/test/lib/mock-cuda")
+if(WIN32)
+    set_target_properties(mock-cuda PROPERTIES
+        PREFIX "" OUTPUT_NAME nvcuda RUNTIME_OUTPUT_DIRECTORY "${mock_folder}")
+else()
+    set_target_properties(mock-cuda PROPERTIES
+        OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY "${mock_folder}")
+endif()
 
 add_cuda_build(cuda-12 12 12080)
 add_cuda_build(cuda-13 13 13000)
@@ -14,8 +20,9 @@ set_target_properties(cuda-12 cuda-13 cuda-local PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
 
 backplane_add_test(cuda
-    SOURCES loader_test.cpp running_test.cpp runtime_test.cpp
-        "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
+    SOURCES running_test.cpp runtime_test.cpp
+    POSIX loader_test.cpp "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
+    WINDOWS loader_windows_test.cpp
     LIBRARIES backplane_registry backplane_tiny_model nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
     DEPENDS host cpu-baseline cuda cuda-12 cuda-13 cuda-local mock-cuda)
 target_include_directories(test-cuda PRIVATE "${PROJECT_SOURCE_DIR}/plugins")

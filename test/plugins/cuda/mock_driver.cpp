@@ -1,5 +1,5 @@
-// A libcuda.so.1 that computes nothing: every number that comes back from a card is 4. It is as
-// strict as the real one about contexts, handles and bounds. Variables steer it:
+// A libcuda.so.1 or nvcuda.dll that computes nothing: every number that comes back from a card is
+// 4. It is as strict as the real one about contexts, handles and bounds. Variables steer it:
 //
 //   MOCK_CUDA_VERSION      what cuDriverGetVersion says (default: the toolkit's)
 //   MOCK_CUDA_COMPAT_VERSION  the same, in a copy of the library in a folder compat/
@@ -14,8 +14,6 @@
 //   MOCK_CUDA_FAIL_TIMES   only this often
 //   MOCK_CUDA_FAIL_CARD    only on this card
 //   MOCK_CUDA_FAIL_IN      only in a copy of the library whose path contains this
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -27,6 +25,8 @@
 #include <vector>
 
 #include <cuda.h>
+
+#include "../../support/mock_system.hpp"
 
 namespace {
 
@@ -70,9 +70,7 @@ void log(const std::string &line) {
 const bool is_loaded = (log("loaded"), true);
 
 std::string own_path() {
-    Dl_info info{};
-    dladdr(&is_loaded, &info);
-    return info.dli_fname;
+    return backplane::test::file_at(&is_loaded).string();
 }
 
 int current_card() {

@@ -6,7 +6,8 @@
 
 namespace backplane::test {
 
-inline const std::filesystem::path mock_driver = build_path("test/lib/mock-cuda/libcuda.so.1");
+inline const Path mock_driver =
+    build_path("test/lib/mock-cuda") / (is_windows ? "nvcuda.dll" : "libcuda.so.1");
 
 struct MockMachine {
     MockMachine() { write_gguf(tiny_model(1 << 20), model); }
@@ -16,16 +17,14 @@ struct MockMachine {
     }
 
     // Puts a library in a folder of its own, and returns its path.
-    std::filesystem::path install(const std::string &folder,
-                                  const std::string &bytes = read_file(mock_driver)) const {
-        const std::filesystem::path path = directory / folder / "libcuda.so.1";
+    Path install(const std::string &folder,
+                 const std::string &bytes = read_file(mock_driver)) const {
+        const Path path = directory / folder / mock_driver.filename();
         write_file(path, bytes);
         return path;
     }
 
-    void find_first(const std::filesystem::path &library) {
-        environment["LD_LIBRARY_PATH"] = library.parent_path();
-    }
+    void find_first(const Path &library) { environment["LD_LIBRARY_PATH"] = library.parent_path(); }
 
     RunResult host(const Words &arguments) const {
         std::filesystem::remove(log);
@@ -56,11 +55,12 @@ struct MockMachine {
 
     Words plugins = {plugin_path("cpu-baseline"), plugin_path("cuda")};
     TemporaryDirectory directory;
-    std::filesystem::path model = directory / "model.gguf";
-    std::filesystem::path log = directory / "driver.log";
+    Path model = directory / "model.gguf";
+    Path log = directory / "driver.log";
     std::map<std::string, std::string> environment = {
         {"LD_LIBRARY_PATH", mock_driver.parent_path()},
-        {"BACKPLANE_CUDA_SEARCH_PATH", directory / "nowhere"},
+        {"BACKPLANE_CUDA_SEARCH_PATH",
+         is_windows ? mock_driver.parent_path() : directory / "nowhere"},
         {"BACKPLANE_PLUGINS_VERIFY", "false"}, // the mock computes nothing
         {"MOCK_CUDA_LOG", log}};
 };

@@ -10,7 +10,7 @@ struct Builds : MockMachine {
     Builds() {
         plugins.pop_back();
         for (const char *build : {"cuda.12.so", "cuda.13.so", "cuda.local.so"}) {
-            plugins.push_back(build_path("test/lib") / build);
+            plugins.push_back(build_path("test/lib") / native_name(build));
         }
     }
 
@@ -53,7 +53,7 @@ TEST_CASE_METHOD(Builds, "the listing says which build was chosen, and why not t
     CHECK_THAT(host({"--list-devices"}).out,
                has_text("the build for CUDA 12.8, the newest that") &&
                    has_text("needs a driver for CUDA 13.0") &&
-                   has_text("cuda.12.so has the same name, and ranks higher"));
+                   has_text(native_name("cuda.12.so has the same name, and ranks higher")));
 
     environment["BACKPLANE_CUDA_RUNTIME"] = "newest";
     const RunResult refusal = run({"--device", "cuda"});
@@ -64,7 +64,7 @@ TEST_CASE_METHOD(Builds, "the listing says which build was chosen, and why not t
 TEST_CASE_METHOD(Builds, "a site's file picks the build, and a user's overrides it") {
     mock("VERSION", "13000");
     environment["BACKPLANE_SITE_CONFIG"] = directory / "site.toml";
-    environment["XDG_CONFIG_HOME"] = directory / "home";
+    environment[settings_variable] = directory / "home";
     write_file(directory / "site.toml", "[cuda]\nruntime = \"local\"\n");
     CHECK(toolkit_in_use() == "12.4");
     write_file(directory / "home/backplane/config.toml", "cuda.runtime = 12\n");

@@ -162,9 +162,12 @@ void OutputFile::write(uint64_t offset, std::span<const std::byte> source) {
 
 void OutputFile::commit() {
     if (!FlushFileBuffers(LongToHandle(descriptor_)) || !delete_on_close(descriptor_, false) ||
-        !CloseHandle(LongToHandle(std::exchange(descriptor_, -1))) ||
-        !replace(temporary_path_, path_)) {
+        !CloseHandle(LongToHandle(std::exchange(descriptor_, -1)))) {
         throw FileError(path_, "cannot write it: {}", win32::error_text());
+    }
+    if (!replace(temporary_path_, path_)) {
+        throw FileError(path_, "cannot replace it: {}; close any program that has it open",
+                        win32::error_text());
     }
     has_temporary_name_ = false;
 }

@@ -19,10 +19,15 @@ fs::path own_folder(const Settings::Environment &environment, const std::string 
 }
 
 bool is_us_or_administrator(PSID user) {
-    BOOL is_us = FALSE;
+    struct {
+        TOKEN_USER token;
+        BYTE room_for_sid[SECURITY_MAX_SID_SIZE];
+    } us{};
+    DWORD size = 0;
     return IsWellKnownSid(user, WinBuiltinAdministratorsSid) ||
            IsWellKnownSid(user, WinLocalSystemSid) ||
-           (CheckTokenMembership(nullptr, user, &is_us) && is_us);
+           (GetTokenInformation(GetCurrentProcessToken(), TokenUser, &us, sizeof us, &size) &&
+            EqualSid(user, us.token.User.Sid));
 }
 
 } // namespace

@@ -20,6 +20,27 @@
 #include <fmt/core.h>
 
 namespace backplane {
+
+class OwnedDescriptor {
+public:
+    OwnedDescriptor() = default;
+    ~OwnedDescriptor() { reset(); }
+    OwnedDescriptor(const OwnedDescriptor &) = delete;
+    OwnedDescriptor &operator=(const OwnedDescriptor &) = delete;
+
+    void reset(int number = -1);
+    int get() const { return number_; }
+
+private:
+    int number_ = -1;
+};
+
+void OwnedDescriptor::reset(int number) {
+    if (const int old = std::exchange(number_, number); old >= 0) {
+        close(old);
+    }
+}
+
 namespace {
 
 using namespace std::chrono_literals;
@@ -67,36 +88,16 @@ std::string signal_text(int signal) {
     }
 }
 
-class Descriptor {
-public:
-    Descriptor() = default;
-    ~Descriptor() { reset(); }
-    Descriptor(const Descriptor &) = delete;
-    Descriptor &operator=(const Descriptor &) = delete;
-
-    void reset(int number = -1);
-    int get() const { return number_; }
-
-private:
-    int number_ = -1;
-};
-
 enum class Link { channel, pipe };
 
-void Descriptor::reset(int number) {
-    if (const int old = std::exchange(number_, number); old >= 0) {
-        close(old);
-    }
-}
-
 // Both ends lie above the numbers that the child's get, even if our standard streams are closed.
-void join(Descriptor &ours, Descriptor &theirs, Link link) {
+void join(OwnedDescriptor &ours, OwnedDescriptor &theirs, Link link) {
     int ends[2];
     require((link == Link::channel ? socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)
                                    : pipe2(ends, O_CLOEXEC)) == 0);
     ours.reset(ends[0]);
     theirs.reset(ends[1]);
-    for (Descriptor *end : {&ours, &theirs}) {
+    for (OwnedDescriptor *end : {&ours, &theirs}) {
         end->reset(fcntl(end->get(), F_DUPFD_CLOEXEC, channel_number + 1));
         require(end->get() >= 0);
     }
@@ -160,8 +161,8 @@ struct ChildProcess::Process {
     }
 
     int id = 0;
-    Descriptor channel;
-    Descriptor output;
+    OwnedDescriptor channel;
+    OwnedDescriptor output;
 };
 
 ChildProcess::ChildProcess(const std::filesystem::path &program, std::vector<std::string> arguments,
@@ -171,8 +172,8 @@ ChildProcess::ChildProcess(const std::filesystem::path &program, std::vector<std
     std::vector<char *> argv(arguments.size() + 1);
     std::ranges::transform(arguments, argv.begin(), [](std::string &word) { return word.data(); });
 
-    Descriptor its_channel;
-    Descriptor its_output;
+    OwnedDescriptor its_channel;
+    OwnedDescriptor its_output;
     join(process_->channel, its_channel, Link::channel);
     join(process_->output, its_output, Link::pipe);
 
@@ -196,7 +197,7 @@ ChildProcess::ChildProcess(const std::filesystem::path &program, std::vector<std
 
 ChildProcess::ChildProcess(const std::function<void(const Parent &)> &work)
     : process_(std::make_unique<Process>()) {
-    Descriptor its_channel;
+    OwnedDescriptor its_channel;
     join(process_->channel, its_channel, Link::channel);
     std::fflush(nullptr);
     const int id = process_->id = fork();

@@ -271,7 +271,7 @@ TEST_CASE_METHOD(Library, "the C example continues a text") {
     const RunResult result = run({build_path("examples/generate"), path, "abc"});
     const auto expected = ask_host("run", {"-p", "abc", "-n", "32", "--temp", "0"});
     CHECK(result.status == 0);
-    CHECK(result.out == expected.at("text").get<std::string>() + "\n");
+    CHECK(result.out == expected.at("text").get<std::string>() + (is_windows ? "\r\n" : "\n"));
     CHECK_THAT(result.err, has_text("5 of 5 layers")); // from its log function
 }
 

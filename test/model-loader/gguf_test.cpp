@@ -101,7 +101,8 @@ TEST_CASE_METHOD(Scratch, "a split model loads as one, from whichever part is na
     };
     write_file(second, part(1, 3).tensor("last", {1}, {9}).file());
     keep_fuzz_seed("gguf", read_file(first) + read_file(second));
-    const Model model = load_model(GENERATE(true, false) ? first : second);
+    // Windows would let nobody write the part again while it is mapped.
+    const Model model = load_model(GENERATE(true, false) ? first : second, {.map = !is_windows});
     CHECK(model.container() == "gguf v3 in 2 parts");
     CHECK(model.metadata.get<uint32_t>("llama.embedding_length") == 1);
     CHECK_FALSE(model.metadata.contains("split.count"));

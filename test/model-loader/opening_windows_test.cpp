@@ -81,7 +81,8 @@ TEST_CASE("weights that lie beyond 4 GiB are written, mapped and read") {
     const Path large = directory / "large.gguf";
     GgufWriter writer(large, model.metadata, tensors);
     for (size_t index = 1; index < tensors.size(); ++index) {
-        writer.write(index, 0, stored_bytes(tensors[index]));
+        const std::string bytes = stored_bytes(tensors[index]);
+        writer.write(index, 0, std::as_bytes(std::span(bytes)));
     }
     writer.commit();
     REQUIRE(fs::file_size(large) > uint64_t{4} << 30);

@@ -53,6 +53,7 @@ struct Files {
     TemporaryDirectory directory;
     Path input = directory / "in.gguf";
     Path output = directory / "out.gguf";
+    int result_count = 0;
 
     Files() {
         write_file(input, GgufBytes()
@@ -65,7 +66,9 @@ struct Files {
                               .file());
     }
 
-    Model quantized(const QuantizeOptions &options) const {
+    Model quantized(const QuantizeOptions &options) {
+        // A new file each time, since Windows cannot replace one that an earlier result holds open.
+        output = directory / fmt::format("result-{}.gguf", ++result_count);
         quantize(load_model(input), output, options);
         return load_model(output);
     }

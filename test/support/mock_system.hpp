@@ -25,7 +25,7 @@ inline void *symbol_of(const std::filesystem::path &library, const char *name) {
 }
 
 inline void crash() {
-    int *volatile nowhere = nullptr;
+    volatile int *volatile nowhere = nullptr;
     *nowhere = 0;
 }
 

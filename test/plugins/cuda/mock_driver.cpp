@@ -64,7 +64,7 @@ int number(const std::string &name, int otherwise) {
 }
 
 void log(const std::string &line) {
-    std::ofstream(text("LOG"), std::ios::app) << line << '\n';
+    std::ofstream(text("LOG"), std::ios::app | std::ios::binary) << line << '\n';
 }
 
 const bool is_loaded = (log("loaded"), true);

@@ -22,13 +22,13 @@ fetch_sources() {
         -qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=-
         -o Dir::State::Lists="$work/lists" -o Dir::Cache="$work" -o APT::Sandbox::User="$(id -un)"
     )
-    local name origin version
-    origin=$(apt-cache madison libpcre2-dev | sed -n 's/.*| \([^ ]* [^ ]*\)\/main .*/\1/p' | sort -u)
-    if [[ -z $origin ]]; then
+    local name version
+    apt-cache madison libpcre2-dev | sed -n 's/.*| \([^ ]* [^ ]*\)\/main .*/deb-src \1 main/p' |
+        sort -u >sources.list
+    if [[ ! -s sources.list ]]; then
         echo "apt does not know where libpcre2-dev comes from; run apt-get update" >&2
         exit 1
     fi
-    sed 's/.*/deb-src & main/' <<<"$origin" >sources.list
     apt-get "${options[@]}" update
     for name in "$@"; do
         for version in $(apt-cache "${options[@]}" showsrc "$name" | sed -n 's/^Version: //p' | sort -ruV); do

@@ -126,6 +126,7 @@ std::string help_text(const std::string &name, const std::string &summary,
 
 void CommandLine::parse() const {
     CLI::App app;
+    app.allow_windows_style_options(false); // /model is a path on every system
     for (const Option &option : options_) {
         declare(app, option);
     }

@@ -34,6 +34,7 @@ TEST_CASE("settings live in ProgramData and APPDATA, and the cache in LOCALAPPDA
     CHECK(config({"set", "threads", "3"})["path"] ==
           (root / "roaming/backplane/config.toml").string());
     CHECK(config({"get", "threads"})["value"] == 3);
+    CHECK(config({"set", "my.key", "/no/option"})["value"] == "/no/option");
     CHECK(config({"get", "cache_dir"})["value"] == (root / "local/backplane").string());
 
     config({"set", "plugins.path", R"(C:\one;D:\two three)"});

@@ -2,8 +2,10 @@
 
 import tomllib
 import unittest
+from xml.etree import ElementTree
 
-from compare import HERE, MIB, Footprint, Result, Row, footprint_of
+from chart import draw, ratios_in
+from compare import HEADINGS, HERE, MIB, Footprint, Result, Row, cells, footprint_of
 
 FOOTPRINT = Footprint(file=1000 * MIB, weights_per_step=900_000_000, cache_per_token=100_000)
 
@@ -45,6 +47,20 @@ class CompareTest(unittest.TestCase):
         self.assertEqual(Footprint(990 * MIB, 0, MIB).memory_bound(row), 1100 * MIB)
         self.assertEqual(Footprint(90 * MIB, 0, MIB).memory_bound(row), 164 * MIB)
         self.assertFalse(result(row, 1, 1, peak_memory=1200 * MIB).is_small_enough)
+
+
+class ChartTest(unittest.TestCase):
+    def test_the_ratios_come_from_the_comparisons_rows_alone(self) -> None:
+        row = Row("m", target=1, generate=2)
+        rows = [HEADINGS, ["---"] * len(HEADINGS), cells(result(row, 15, 10)), ["other", "1", "2"]]
+        lines = ["Prose", *(f"| {' | '.join(each)} |" for each in rows)]
+        self.assertEqual(ratios_in(lines), {row.name: 1.5})
+
+    def test_bars_are_in_proportion_and_names_stay_text(self) -> None:
+        picture = ElementTree.fromstring(draw({"<a> & b": 2.0, "c": 0.5}))
+        _, long, short = (bar.attrib["width"] for bar in picture.findall("{*}rect"))
+        self.assertEqual(int(long), 4 * int(short))
+        self.assertIn("<a> & b", picture.itertext())
 
 
 if __name__ == "__main__":

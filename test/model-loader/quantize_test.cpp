@@ -209,7 +209,8 @@ TEST_CASE_METHOD(Files, "a failure leaves the output as it was") {
     values[40] = GENERATE(NAN, INFINITY, 1e30f);
     write_file(input, GgufBytes().tensor("bad", {32, 2}, values).file());
     write_file(output, "older");
-    CHECK_THROWS_WITH(quantized({BP_TYPE_Q8_0}), has_text("tensor 'bad'"));
+    CHECK_THROWS_WITH(quantize(load_model(input), output, {BP_TYPE_Q8_0}),
+                      has_text("tensor 'bad'"));
     CHECK(read_file(output) == "older");
     CHECK(std::distance(std::filesystem::directory_iterator(directory.path()), {}) == 2);
 }

@@ -7,6 +7,9 @@
 #include "backplane/helpers.h"
 
 namespace backplane::vulkan {
+
+using plugin::divide_up;
+
 namespace {
 
 // The count beyond which tiles.comp is faster though mostly empty. For experts it is an average,

@@ -105,6 +105,7 @@ ctest --test-dir build --output-on-failure %{?_smp_mflags}
 %dir %{_docdir}/%{name}
 %license %{_docdir}/%{name}/LICENSE
 %doc %{_docdir}/%{name}/*.md
+%doc %{_docdir}/%{name}/*.svg
 %dir %{_sysconfdir}/backplane
 %dir %{_sysconfdir}/backplane/config.d
 %config(noreplace) %{_sysconfdir}/backplane/config.toml

@@ -23,8 +23,8 @@ struct Installed {
         options.environment = {{"PATH", at(BACKPLANE_BINDIR).string() + ":" + std::getenv("PATH")},
                                {"PKG_CONFIG_PATH", at(BACKPLANE_LIBDIR "/pkgconfig")},
                                {"PREFIX", prefix},
-                               {"VK_DRIVER_FILES", root / "no-driver"}, // some leak
-
+                               // Mesa's drivers leak when they are unloaded.
+                               {"VK_DRIVER_FILES", root / "no-driver"},
                                {"MODEL", model}};
         options.working_directory = root.path();
     }
@@ -76,9 +76,10 @@ TEST_CASE_METHOD(Installed, "a moved prefix finds its parts, from / and through 
     CHECK_FALSE(fs::exists(at(BACKPLANE_BINDIR "/host")));
     fs::create_symlink(at(BACKPLANE_BINDIR "/backplane"), root / "link");
     write_file(prefix / "etc/backplane/config.d/site.toml", "offline = true");
+    options.environment["HF_HOME"] = root.path();
+    options.working_directory = "/";
     const auto run = [&](const Words &arguments) {
-        return run_program(joined({root / "link"}, arguments),
-                           {.environment = {{"HF_HOME", root.path()}}, .working_directory = "/"});
+        return run_program(joined({root / "link"}, arguments), options);
     };
 
     const json listing = output_of(run({"--list-devices", "--json"}));

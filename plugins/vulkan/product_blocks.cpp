@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "backplane/arithmetic.hpp"
+#include "api.hpp"
 #include "backplane/helpers.h"
 
 namespace backplane::vulkan {
-
-using plugin::divide_up;
-
 namespace {
 
 // The count beyond which tiles.comp is faster though mostly empty. For experts it is an average,

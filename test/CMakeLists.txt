@@ -2,9 +2,6 @@ set(BACKPLANE_TEST_DATA "" CACHE PATH "Folder of test models and vocabularies; t
 option(BACKPLANE_TEST_FULL "Run the slow tests too" OFF)
 string(COMPARE NOTEQUAL "${BACKPLANE_SANITIZE}" "" is_sanitized)
 
-find_package(Catch2 REQUIRED)
-include(Catch)
-
 # backplane_add_test(<name> SOURCES <file>... [LIBRARIES <target>...] [DEPENDS <target>...]
 #                    [POSIX <file>...] [WINDOWS <file>...])
 # makes the program test-<name>, and a CTest test of each of its cases. DEPENDS names the programs
@@ -39,6 +36,15 @@ function(backplane_add_script name python script)
     set_tests_properties("${name}" PROPERTIES
         ENVIRONMENT "${environment}" SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT 900)
 endfunction()
+
+# The other tests name the plugins for x86-64.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+    add_subdirectory(aarch64)
+    return()
+endif()
+
+find_package(Catch2 REQUIRED)
+include(Catch)
 
 add_subdirectory(support)
 

@@ -5,10 +5,19 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 find_package(Threads REQUIRED)
 
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    set(family x86)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+    set(family arm)
+else()
+    message(FATAL_ERROR "The CPU plugins are for x86-64 and aarch64, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
 # Everything but the kernels, compiled once and for the baseline.
 add_library(backplane_cpu_runtime STATIC
-    attention_phase.cpp expert_phase.cpp linear_phase.cpp memory.cpp processor.cpp program.cpp
-    recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp thread_pool.cpp weight.cpp)
+    attention_phase.cpp expert_phase.cpp linear_phase.cpp memory.cpp processor_${family}.cpp
+    program.cpp recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp thread_pool.cpp
+    weight.cpp)
 backplane_add_system_sources(backplane_cpu_runtime machine system)
 target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
 target_include_directories(backplane_cpu_runtime PUBLIC .)
@@ -20,10 +29,13 @@ target_compile_definitions(backplane_cpu_runtime PRIVATE BP_PLUGIN_VERSION="${PR
 set_target_properties(backplane_cpu_runtime PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
-# One list of features gives both the compiler's flags and the check at run time.
+# The features are checked at run time. On x86 they are also the compiler's flags.
 function(add_cpu_variant variant)
-    cmake_parse_arguments(PARSE_ARGV 1 arg "" "LANES;RANK" FEATURES)
-    list(TRANSFORM arg_FEATURES PREPEND -m OUTPUT_VARIABLE flags)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "LANES;RANK" "FEATURES;FLAGS")
+    set(flags ${arg_FLAGS})
+    if(family STREQUAL "x86")
+        list(TRANSFORM arg_FEATURES PREPEND -m OUTPUT_VARIABLE flags)
+    endif()
     list(JOIN arg_FEATURES " " features)
 
     set(kernels cpu_${variant}_kernels)
@@ -55,7 +67,12 @@ function(add_cpu_variant variant)
     backplane_install_plugin(cpu-${variant})
 endfunction()
 
-add_cpu_variant(baseline LANES 4 RANK 100 FEATURES sse2)
-add_cpu_variant(avx2 LANES 8 RANK 200 FEATURES avx avx2 fma f16c)
-add_cpu_variant(avx512 LANES 16 RANK 300
-    FEATURES avx avx2 fma f16c avx512f avx512dq avx512bw avx512vl avx512vnni)
+if(family STREQUAL "x86")
+    add_cpu_variant(baseline LANES 4 RANK 100 FEATURES sse2)
+    add_cpu_variant(avx2 LANES 8 RANK 200 FEATURES avx avx2 fma f16c)
+    add_cpu_variant(avx512 LANES 16 RANK 300
+        FEATURES avx avx2 fma f16c avx512f avx512dq avx512bw avx512vl avx512vnni)
+else()
+    add_cpu_variant(baseline LANES 4 RANK 100 FEATURES neon)
+    add_cpu_variant(dotprod LANES 4 RANK 200 FEATURES neon dotprod FLAGS -march=armv8.2-a+dotprod)
+endif()

@@ -1,4 +1,4 @@
-// What the processor says of itself, through CPUID.
+// What the processor says of itself.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 namespace backplane::cpu {
 
 struct Feature {
-    std::string_view name; // as the compiler's -m options spell it
+    std::string_view name; // as a variant's list of features spells it
     bool present;
     bool enabled; // the operating system saves the registers that it needs
 };

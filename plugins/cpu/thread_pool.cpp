@@ -2,8 +2,6 @@
 
 #include <chrono>
 
-#include <emmintrin.h>
-
 #include "system.hpp"
 
 namespace backplane::cpu {
@@ -15,6 +13,14 @@ constexpr std::chrono::milliseconds kSpinTime{2};
 // Some microseconds. Between rounds the core is offered to others: where threads outnumber cores,
 // the one that is awaited may need it.
 constexpr int kPausesPerRound = 256;
+
+void pause_briefly() {
+#ifdef __aarch64__
+    asm volatile("isb"); // most cores do nothing for `yield`
+#else
+    __builtin_ia32_pause();
+#endif
+}
 
 } // namespace
 
@@ -30,7 +36,7 @@ void Signal::wait_past(uint32_t seen) const {
             if (value() != seen) {
                 return;
             }
-            _mm_pause();
+            pause_briefly();
         }
         std::this_thread::yield();
     }

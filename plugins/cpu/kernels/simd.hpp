@@ -7,15 +7,6 @@
 #include <cstring>
 #include <utility>
 
-// GCC 12's own AVX-512 headers raise these.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-
 #include "backplane/decode.h"
 
 // For what must be inlined so that its arrays of vectors become registers.
@@ -52,7 +43,11 @@ BP_INLINE inline void with_constant(uint32_t count, Body body) {
 // products of an unrolled loop first, and spills them.
 template <class Vector>
 BP_INLINE inline Vector pinned(Vector x) {
+#ifdef __aarch64__
+    asm("" : "+w"(x));
+#else
     asm("" : "+v"(x));
+#endif
     return x;
 }
 
@@ -62,32 +57,18 @@ constexpr size_t kCacheLine = 64;
 // stream a quarter faster so. The address is only a hint, and may lie outside the object.
 inline void prefetch(const void *base, ptrdiff_t offset) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
-    _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1);
+    __builtin_prefetch(reinterpret_cast<const char *>(address), /*rw=*/0, /*locality=*/2);
 }
 
 // The processor's own prefetcher stops at every page, and leaves half the bandwidth of a core
 // unused. Asking for the same line of the next page recovers it.
 constexpr ptrdiff_t kPrefetchDistance = 4096;
 
-inline __m128i load_16_bytes(const void *from) {
-    return _mm_loadu_si128(static_cast<const __m128i *>(from));
-}
-
-inline int sum_of_16(const int8_t *bytes) {
-    const __m128i biased = load_16_bytes(bytes) ^ _mm_set1_epi8(-128);
-    const __m128i halves = _mm_sad_epu8(biased, _mm_setzero_si128());
-    return _mm_cvtsi128_si32(halves) + _mm_extract_epi16(halves, 4) - 16 * 128;
-}
-
-template <class Combine>
-inline float reduce_four(__m128 x, Combine combine) {
-    const __m128 two = combine(x, _mm_movehl_ps(x, x));
-    return combine(two, _mm_shuffle_ps(two, two, 1))[0];
-}
-
 } // namespace backplane::cpu::BP_CPU_VARIANT
 
-#if BP_CPU_LANES == 16
+#ifdef __aarch64__
+#include "simd_neon.hpp"
+#elif BP_CPU_LANES == 16
 #include "simd_avx512.hpp"
 #elif BP_CPU_LANES == 8
 #include "simd_avx2.hpp"

@@ -1,6 +1,8 @@
 // Vectors of 8 lanes, with AVX2, FMA and F16C.
 #pragma once
 
+#include "simd_x86.hpp"
+
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 using Floats = __m256;

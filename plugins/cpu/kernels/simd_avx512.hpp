@@ -1,6 +1,8 @@
 // Vectors of 16 lanes, with AVX-512 and VNNI.
 #pragma once
 
+#include "simd_x86.hpp"
+
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 using Floats = __m512;

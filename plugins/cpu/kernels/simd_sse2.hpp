@@ -1,6 +1,8 @@
 // Vectors of 4 lanes, with nothing newer than SSE2.
 #pragma once
 
+#include "simd_x86.hpp"
+
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 using Floats = __m128;

@@ -1,0 +1,75 @@
+"""The build for aarch64 under qemu, as a processor without dot products and as one with them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import unittest
+from pathlib import Path
+
+BUILD = Path(os.environ["BUILD_DIRECTORY"])
+DATA = Path(os.environ["TEST_DATA"])
+BEST_PLUGINS = {"cortex-a53": "cpu-baseline", "max": "cpu-dotprod"}
+
+needs_data = unittest.skipUnless(os.environ["TEST_DATA"], "BACKPLANE_TEST_DATA is not set")
+
+
+def host(processor, *arguments):
+    command = ["qemu-aarch64", "-cpu", processor, BUILD / "bin/host", *arguments, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise AssertionError(result.stderr + result.stdout)
+    return json.loads(result.stdout)
+
+
+def verdicts(processor):
+    return {plugin["name"]: plugin for plugin in host(processor, "--list-devices")["plugins"]}
+
+
+class Emulated(unittest.TestCase):
+    def test_each_processor_gets_its_best_plugin(self):
+        for processor, best in BEST_PLUGINS.items():
+            self.assertEqual(host(processor, "--list-devices")["devices"][0]["plugin"], best)
+
+    def test_the_missing_feature_is_named(self):
+        verdict = verdicts("cortex-a53")["cpu-dotprod"]
+        self.assertEqual(verdict["status"], "declined")
+        self.assertIn("lacks dotprod", verdict["reason"])
+
+    def test_the_vulkan_plugin_loads(self):
+        self.assertIn(verdicts("max")["vulkan"]["status"], ("active", "no-devices", "declined"))
+
+    def test_every_conformance_case_passes(self):
+        for processor, best in BEST_PLUGINS.items():
+            plugin = BUILD / f"lib/backplane/plugins/{best}.so"
+            report = host(processor, "check-plugin", plugin, "--set", "plugins.timeout=60")
+            self.assertEqual({case["status"] for case in report["cases"]}, {"passed"})
+
+    @needs_data
+    def test_every_model_gives_its_stable_tokens(self):
+        for model in json.loads((DATA / "expected.json").read_text())["models"]:
+            stable = model["expected_ids"][: model["stable_tokens"]]
+            ask = ["-m", DATA / model["path"], "-p", model["prompt"], "-n", str(len(stable))]
+            for processor in BEST_PLUGINS:
+                with self.subTest(model=model["path"], processor=processor):
+                    self.assertEqual(host(processor, "run", *ask, "--temp", "0")["tokens"], stable)
+
+    # A plain char has no sign here, so bytes above 127 are where a tokenizer would differ.
+    @needs_data
+    def test_tokenizers(self):
+        vocabularies = sorted(DATA.glob("tokenizers/*.gguf"))
+        self.assertTrue(vocabularies)
+        for vocabulary in vocabularies:
+            texts = Path(f"{vocabulary}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+            answers = Path(f"{vocabulary}.out").read_text().splitlines()
+            for text, answer in zip(texts[:-1], answers, strict=True):
+                if not text.isascii():
+                    found = host("max", "tokenize", "-m", vocabulary, "--no-bos", "-p", text)
+                    self.assertEqual(found["tokens"], [int(word) for word in answer.split()], text)
+
+
+if __name__ == "__main__":
+    if not shutil.which("qemu-aarch64"):
+        sys.exit("Test skipped: qemu-aarch64 is not installed")
+    unittest.main(verbosity=2)

@@ -1,6 +1,7 @@
 # Settings for every target. Flags are only ever added to the packager's.
 
 option(BACKPLANE_WERROR "Treat warnings as errors" OFF)
+option(BACKPLANE_STATIC "Also make a program and a library that have the backends linked in" OFF)
 set(BACKPLANE_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
 
 set(CMAKE_C_STANDARD 11)
@@ -20,6 +21,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 if(BACKPLANE_WERROR)
     add_compile_options(-Werror)
+endif()
+if(BACKPLANE_STATIC)
+    add_compile_options(-fno-lto) # the archive must hold machine code, for any linker
 endif()
 if(BACKPLANE_SANITIZE)
     add_compile_options(-fsanitize=${BACKPLANE_SANITIZE} -fno-sanitize-recover=all

@@ -31,6 +31,11 @@ foreach(name backplane backplane-plugin)
     install(FILES "${CMAKE_CURRENT_BINARY_DIR}/${name}.pc"
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT development)
 endforeach()
+if(BACKPLANE_STATIC)
+    configure_file(../cmake/backplane-static.pc.in backplane-static.pc @ONLY)
+    install(FILES "${CMAKE_CURRENT_BINARY_DIR}/backplane-static.pc"
+        DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT static)
+endif()
 
 # ---- The rest has no place on Windows ----
 

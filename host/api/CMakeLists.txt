@@ -1,13 +1,15 @@
 # The number rises only if a program built against an earlier release would break.
 set(soversion 0)
 
-add_library(backplane SHARED boundary.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
+add_library(backplane_api OBJECT boundary.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
+target_include_directories(backplane_api PRIVATE include)
+target_link_libraries(backplane_api PUBLIC backplane_engine backplane_text)
+
+add_library(backplane SHARED)
 add_library(Backplane::backplane ALIAS backplane)
 target_include_directories(backplane PUBLIC
     "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
-target_link_libraries(backplane
-    PUBLIC Backplane::plugin_api
-    PRIVATE backplane_engine backplane_text)
+target_link_libraries(backplane PUBLIC Backplane::plugin_api PRIVATE backplane_api)
 target_link_options(backplane PRIVATE
     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 

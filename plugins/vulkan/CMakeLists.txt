@@ -54,15 +54,22 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" PROPERTIES
 set_source_files_properties("${VOLK_SOURCE}" PROPERTIES COMPILE_OPTIONS -w)
 cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
 
-backplane_add_plugin(vulkan
-    api.cpp attention_dispatches.cpp entry.cpp flight.cpp gpu.cpp hardware.cpp linear_dispatches.cpp
+add_library(backplane_vulkan_common STATIC
+    api.cpp attention_dispatches.cpp flight.cpp gpu.cpp hardware.cpp linear_dispatches.cpp
     pipelines.cpp plan.cpp product_blocks.cpp program.cpp recurrent_dispatches.cpp registration.cpp
     row_dispatches.cpp session.cpp settings.cpp step_data.cpp weight.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
-backplane_add_system_sources(vulkan system)
-target_compile_features(vulkan PRIVATE cxx_std_20)
-target_compile_definitions(vulkan PRIVATE ${definitions})
-target_include_directories(vulkan PRIVATE .)
-target_include_directories(vulkan SYSTEM PRIVATE "${VULKAN_INCLUDE_DIR}" "${volk_directory}")
-target_link_libraries(vulkan PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+backplane_add_system_sources(backplane_vulkan_common system)
+target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)
+target_compile_definitions(backplane_vulkan_common PUBLIC ${definitions})
+target_include_directories(backplane_vulkan_common PUBLIC .)
+target_include_directories(backplane_vulkan_common SYSTEM PUBLIC
+    "${VULKAN_INCLUDE_DIR}" "${volk_directory}")
+target_link_libraries(backplane_vulkan_common PUBLIC
+    Backplane::plugin_api Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(backplane_vulkan_common PROPERTIES
+    POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden CXX_VISIBILITY_PRESET hidden)
+
+backplane_add_plugin(vulkan entry.cpp)
+target_link_libraries(vulkan PRIVATE backplane_vulkan_common)
 backplane_install_plugin(vulkan)

@@ -16,7 +16,10 @@ from harness import DATA, STORIES, Server, events, wait_until
 
 CLIENTS = 64
 TOKENS = 150
-MOST_GROWTH = 4 << 20
+
+# glibc's caches of freed blocks, one for each thread, fill slowly and would pass for a leak.
+NO_THREAD_CACHES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+MOST_GROWTH = 1 << 20
 
 # Batches add in other orders than one sequence alone, which can tip a choice as close as this.
 TIE = 0.02
@@ -79,7 +82,10 @@ def main() -> int:
         return 0
 
     flags = ["-c", "512", "--cache-tokens", "8192"]
-    with Server(*flags, model=STORIES) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with (
+        Server(*flags, model=STORIES, environment=NO_THREAD_CACHES) as server,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
         answers = {
             prompt: server.call("/v1/completions", request(prompt))[1]["choices"][0]["logprobs"]
             for prompt in PROMPTS

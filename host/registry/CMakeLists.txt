@@ -28,3 +28,4 @@ backplane_add_library(registry
 target_link_libraries(backplane_registry
     PUBLIC Backplane::plugin_api backplane_config
     PRIVATE Threads::Threads ${CMAKE_DL_LIBS} $<$<BOOL:${WIN32}>:ntdll>)
+set_source_files_properties(linked_plugins.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -38,7 +38,7 @@ function(add_cpu_variant variant)
     endif()
     list(JOIN arg_FEATURES " " features)
 
-    set(kernels cpu_${variant}_kernels)
+    set(kernels backplane_cpu_${variant}_kernels)
     add_library(${kernels} OBJECT
         kernels/attention.cpp kernels/float_matmul.cpp kernels/quantized_matmul.cpp
         kernels/recurrent.cpp kernels/rows.cpp kernels/variant.cpp)

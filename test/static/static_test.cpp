@@ -49,7 +49,7 @@ TEST_CASE_METHOD(Alone, "it chooses the CPU variant at run time") {
         output_of(run_host_with({plugin_path("cpu-baseline")}, joined(generate, {"--json"})));
 
     options.launcher = {"qemu-x86_64", "-cpu", processor};
-    CHECK(run({"--list-devices", "--device", "none"})["devices"].at(0)["plugin"] == best);
+    CHECK(run({"--list-devices"})["devices"].at(0)["plugin"] == best);
     CHECK(run(joined(generate, {"--device", "none"}))["tokens"] == with_files["tokens"]);
 }
 

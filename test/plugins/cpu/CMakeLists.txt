@@ -7,5 +7,5 @@ target_compile_definitions(test-cpu PRIVATE BACKPLANE_SANITIZE="${BACKPLANE_SANI
 
 foreach(variant avx2 avx512)
     file(GENERATE OUTPUT ${variant}-objects.txt
-        CONTENT "$<JOIN:$<TARGET_OBJECTS:cpu_${variant}_kernels>,\n>\n")
+        CONTENT "$<JOIN:$<TARGET_OBJECTS:backplane_cpu_${variant}_kernels>,\n>\n")
 endforeach()

@@ -144,7 +144,7 @@ void add_attention_cases(Cases &cases) {
     const auto add = [&](const std::string &name, const Layer &layer) {
         cases.add("attention " + name, [=](Trial &trial) { check_layer(trial, layer); });
     };
-    for (const uint32_t head_size : {8, 64, 80, 128, 256}) {
+    for (const uint32_t head_size : {8, 64, 80, 128, 256, 512}) {
         for (const uint32_t group_size : {1, 3, 4, 8}) {
             const uint32_t cache_heads = head_size * group_size > 256 ? 1 : 3;
             add(fmt::format("head {}, {} groups of {}", head_size, cache_heads, group_size),

@@ -26,7 +26,8 @@ endif()
 
 # Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
 # toolkit is linked.
-set(modules attention_decode attention_prefill linear_large linear_small rows top_k weights)
+set(modules attention_decode attention_prefill convolution delta_rule experts linear_large
+    linear_small rows top_k weights)
 set(fatbins "")
 foreach(module IN LISTS modules)
     foreach(kind native portable)
@@ -50,8 +51,9 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
 
 add_library(backplane_cuda_common STATIC
     attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
-    linear_launches.cpp plan.cpp program.cpp registration.cpp row_launches.cpp session.cpp
-    settings.cpp step_timer.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
+    expert_launches.cpp expert_plan.cpp linear_launches.cpp plan.cpp program.cpp
+    recurrent_launches.cpp registration.cpp row_launches.cpp session.cpp settings.cpp step_timer.cpp
+    weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 if(WIN32)
     # The macros of <windows.h> must reach no other file.
     set_source_files_properties(driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

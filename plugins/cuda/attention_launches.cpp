@@ -66,15 +66,17 @@ private:
             const uint32_t blocks = divide_up(fixed_.head_count * fixed_.head_size, kRowThreads);
             frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
         }
-        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * fixed_.padded_size;
+        const uint32_t part = part_size(fixed_.padded_size);
+        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part;
         arguments.stage_count = stage_count(prefill_, stage_bytes);
-        const uint32_t run_blocks =
-            divide_up(frame.longest_run * fixed_.group_size, kPrefillQueries);
-        frame.session.launch(prefill_,
-                             {{fixed_.head_count, run_blocks, frame.run_count},
-                              kAttentionWarps * kWarpSize,
-                              arguments.stage_count * stage_bytes},
-                             arguments);
+        const uint32_t run_blocks = divide_up(
+            std::min(frame.longest_sequence, kRunTokens) * fixed_.group_size, kPrefillQueries);
+        frame.session.launch(
+            prefill_,
+            {{fixed_.head_count * fixed_.padded_size / part, run_blocks, frame.run_count},
+             kAttentionWarps * kWarpSize,
+             arguments.stage_count * stage_bytes},
+            arguments);
     }
 
     bp_node node_;

@@ -1,15 +1,16 @@
-// The keys and values of one layer. kernels/cache.cuh has their layout.
+// The keys and values of one layer, or its states. The kernels that use them have their layouts.
 #pragma once
 
 #include <bit>
 
+#include "kernel_arguments.hpp"
 #include "session.hpp"
 
 namespace backplane::cuda {
 
 class Cache {
 public:
-    static constexpr uint32_t kLargestHead = 256;
+    static constexpr uint32_t kLargestHead = 512;
 
     Cache(Session &session, const bp_cache_info &info) : session_(session), info_(info) {
         const Context::Scope scope(session.context());
@@ -20,7 +21,7 @@ public:
     Cache(const Cache &) = delete;
     Cache &operator=(const Cache &) = delete;
 
-    // The kernels come in three sizes.
+    // The kernels come in four sizes.
     static uint32_t padded_size(const bp_cache_info &info) {
         return std::max(64U, std::bit_ceil(info.head_size));
     }
@@ -29,6 +30,10 @@ public:
 
     const bp_cache_info &info() const { return info_; }
     uint16_t *pages() const { return memory_.pointer<uint16_t>(); }
+
+    States states() const {
+        return {memory_.pointer<float>(), info_.head_count * info_.head_size, info_.page_table};
+    }
 
     void copy_page(uint32_t from, uint32_t to) {
         const Context::Scope scope(session_.context());
@@ -41,6 +46,9 @@ public:
 
 private:
     static size_t page_bytes(const bp_cache_info &info) {
+        if (info.kind == BP_CACHE_STATE) {
+            return sizeof(float) * info.head_count * info.head_size;
+        }
         return 2 * sizeof(uint16_t) * BP_PAGE_TOKENS * padded_size(info) * info.head_count;
     }
 

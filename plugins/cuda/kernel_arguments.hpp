@@ -13,7 +13,8 @@ constexpr uint32_t kWarpSize = 32;
 // ---- Matrices
 
 // A matrix is repacked into tiles of 16 rows, the height of a tensor-core operand, and a tile is a
-// run of slabs of 128 columns. formats.cuh has the inside of a slab.
+// run of slabs of 128 columns. quants.cuh and formats.cuh have the inside of a slab. In a stack of
+// experts, each matrix begins a new tile.
 constexpr uint32_t kTileRows = 16;
 constexpr uint32_t kSlabColumns = 128;
 
@@ -34,6 +35,8 @@ constexpr SlabSize slab_size(bp_type type) {
     constexpr uint32_t kPlane = 4 * kWarpSize; // a word for each lane
     switch (type) {
     case BP_TYPE_Q4_0:
+    case BP_TYPE_IQ4_NL:
+    case BP_TYPE_MXFP4:
         return {9 * kPlane, 0};
     case BP_TYPE_Q4_1:
         return {10 * kPlane, 0};
@@ -43,6 +46,12 @@ constexpr SlabSize slab_size(bp_type type) {
         return {12 * kPlane, 0};
     case BP_TYPE_Q8_0:
         return {17 * kPlane, 0};
+    case BP_TYPE_Q2_K:
+        return {5 * kPlane, 64};
+    case BP_TYPE_Q3_K:
+        return {7 * kPlane, 32};
+    case BP_TYPE_IQ4_XS:
+        return {9 * kPlane, 32};
     case BP_TYPE_Q4_K:
         return {9 * kPlane, 64};
     case BP_TYPE_Q5_K:
@@ -63,7 +72,9 @@ struct RepackArguments {
     const std::byte *source; // `rows` rows in the file's layout
     std::byte *tiles;
     bp_type type;
+    uint32_t first_row; // counted through all matrices of a stack
     uint32_t rows;
+    uint32_t matrix_rows;
     uint32_t columns;
     uint32_t row_bytes;
     uint32_t tile_bytes;
@@ -93,6 +104,7 @@ struct StepArrays {
     const int32_t *tokens;
     const uint32_t *positions;
     const uint32_t *sequences;
+    const uint32_t *sequence_starts; // the first token of each, and then the count of tokens
     const uint32_t *selected;
     const uint32_t *query_runs; // first token and token count; see AttentionArguments
     const uint32_t *page_stride;
@@ -114,12 +126,31 @@ struct Product {
 
 constexpr uint32_t kMostProducts = 3;
 
+// A choice is one token's use of one expert, and has the number token * chosen + rank. The choices
+// of an expert are cut into batches, each of which is multiplied as a block of tokens is.
+struct Batch {
+    uint32_t expert;
+    uint32_t first; // in Routing::order
+    uint32_t count; // 0 for the batches that a step does not need
+};
+
+struct Routing {
+    const float *routes; // as BP_OP_ROUTE_EXPERTS writes them; null in a product without experts
+    uint32_t chosen;
+    uint32_t choices_per_input; // how many consecutive choices read the same row
+
+    // Both are null where each choice is a batch of its own.
+    Batch *batches;
+    uint32_t *order;
+};
+
 struct LinearArguments {
     Product products[kMostProducts];
     const uint16_t *operand;
     uint32_t tokens;
     uint32_t slab_count;
     uint32_t stage_count; // of the large product's ring in shared memory
+    Routing routing;      // with experts, the output has a row for each choice
 };
 
 constexpr uint32_t kLargeWarps = 8;
@@ -127,6 +158,101 @@ constexpr uint32_t kLargeTilesPerWarp = 2;
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
 constexpr uint32_t kMostSmallWarps = 16;
 constexpr uint32_t kMostStages = 6;
+
+// ---- Experts
+
+constexpr uint32_t kSmallBatch = 8; // the large one is kBlockTokens
+constexpr uint32_t kSortThreads = 1024;
+constexpr uint32_t kGatherWarps = 4;
+
+// Their counts must fit the shared memory of any card.
+constexpr uint32_t kMostExperts = 8192;
+
+struct RouteArguments {
+    const float *scores;
+    const float *factors; // may be null
+    float *routes;
+    uint32_t expert_count;
+    uint32_t chosen;
+    bool shares_among_all;
+};
+
+struct SortArguments {
+    Routing routing;
+    uint32_t expert_count;
+    uint32_t choice_count;
+    uint32_t batch_size;
+    uint32_t batch_count;
+};
+
+struct GatherArguments {
+    Routing routing;
+    const float *in;
+    uint32_t rows;
+    uint32_t width;
+    uint32_t *operand;
+    bool by_batch; // for the large product; the small one finds its rows wherever they lie
+};
+
+struct MixArguments {
+    Routing routing;
+    const float *results; // [choice][out.width]
+    const float *residual;
+    ValueForms out;
+};
+
+// ---- Recurrent layers
+
+struct States {
+    float *pages;
+    uint32_t page_floats;
+    uint32_t page_table;
+};
+
+// The tokens that one thread convolves. Only the first of a sequence then reach into its state.
+constexpr uint32_t kSlideTokens = BP_MAX_TAPS;
+
+struct ConvolutionArguments {
+    StepArrays step;
+    States states;
+    const float *in;
+    const float *taps;
+    uint32_t tap_count;
+    uint32_t activation;
+    ValueForms out;
+};
+
+constexpr uint32_t kChunkTokens = 16;
+constexpr uint32_t kLargestKey = 128;
+
+// What delta_rule.cu works out for a chunk of one head before it knows the state. A Square is 16x16
+// of f16, as a warp holds it for the tensor cores.
+struct alignas(16) DeltaChunk {
+    using Square = uint32_t[kWarpSize][4];
+    Square keys[kLargestKey / 16];
+    Square queries[kLargestKey / 16];
+    Square solution;
+    Square overlaps;
+    float log_decays[kChunkTokens]; // from the start of the chunk
+};
+
+struct DeltaRuleArguments {
+    StepArrays step;
+    States states;
+    const float *in; // queries, keys and values
+    const float *steps;
+    const float *strengths;
+    const float *decay_rates;
+    const float *step_biases;
+    DeltaChunk *chunks;
+    uint32_t head_count;
+    uint32_t key_heads;
+    uint32_t key_size;
+    uint32_t value_size;
+    uint32_t order;
+    float epsilon;
+    ValueForms out;
+};
 
 // ---- Attention
 
@@ -151,7 +277,7 @@ struct AttentionArguments {
     uint32_t page_table;
     uint32_t head_count;
     uint32_t head_size;
-    uint32_t padded_size; // 64, 128 or 256
+    uint32_t padded_size; // 64, 128, 256 or 512
     uint32_t group_size;  // query heads for each cached head
 
     float scale;
@@ -172,7 +298,12 @@ constexpr uint32_t kMostSplits = 32;
 
 // The query heads of one block in decode: what the tensor cores take, or shared memory holds.
 constexpr uint32_t decode_heads(uint32_t padded_size) {
-    return padded_size <= 128 ? 8 : 4;
+    return padded_size <= 128 ? 8 : 1024 / padded_size;
+}
+
+// Prefill takes the largest heads in parts, as neither registers nor shared memory hold more.
+constexpr uint32_t part_size(uint32_t padded_size) {
+    return padded_size <= 256 ? padded_size : 256;
 }
 
 // Tokens of one sequence are cut into runs of this many. All their queries are then a whole number

@@ -18,8 +18,8 @@ struct Frame {
     uint32_t *counters;
     uint32_t token_count;
     uint32_t selected_count;
-    uint32_t run_count;   // of StepArrays::query_runs; 0 where each sequence has one token
-    uint32_t longest_run; // in tokens
+    uint32_t run_count;        // of StepArrays::query_runs; 0 where each sequence has one token
+    uint32_t longest_sequence; // in tokens
 
     ValueForms value(uint32_t index) const {
         const PlannedValue &planned = plan.values[index];
@@ -35,8 +35,8 @@ struct Frame {
     }
 
     template <class Element>
-    Element *workspace() const {
-        return scratch<Element>(plan.workspace_offset);
+    Element *workspace(size_t offset = 0) const {
+        return scratch<Element>(plan.workspace_offset + offset);
     }
 
     template <class Element>
@@ -86,6 +86,12 @@ void add_launches(Assembly &assembly, const plugin::FusedLinear &fused);
 void add_launches(Assembly &assembly, const plugin::FusedAttention &fused);
 void add_launches(Assembly &assembly, const bp_node &node);
 
+// Of the phases and nodes that those hand on.
+Launch expert_products(Assembly &assembly, const plugin::FusedLinear &fused);
+Launch routing(Assembly &assembly, const bp_node &node);
+Launch convolution(Assembly &assembly, const bp_node &node);
+Launch delta_rule(Assembly &assembly, const bp_node &node);
+
 Rope make_rope(Assembly &assembly, const bp_node &node);
 
 // Normalizes by `norm` if there is one, and otherwise only changes the form.
@@ -97,5 +103,10 @@ inline uint32_t stage_count(const Kernel &kernel, uint32_t stage_bytes) {
     return kernel.is_modern ? std::clamp(kernel.most_shared_bytes / stage_bytes, 2U, kMostStages)
                             : 2;
 }
+
+// Both give each product its blocks of rows. Without experts, the small product has one batch.
+LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batches,
+                        const Card &card);
+LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kernel &kernel);
 
 } // namespace backplane::cuda

@@ -18,6 +18,21 @@ struct PlannedProduct {
     uint32_t output;
 };
 
+// Returns the number of blocks in all.
+uint32_t deal_rows(LinearArguments &arguments, uint32_t rows, uint32_t gated_rows) {
+    uint32_t total = 0;
+    for (Product &product : arguments.products) {
+        product.block_count = divide_up(product.out.width, product.gate.tiles ? gated_rows : rows);
+        total += product.block_count;
+    }
+    return total;
+}
+
+// For small blocks of the most warps.
+uint32_t room(const Card &card) {
+    return 2 * card.multiprocessors();
+}
+
 class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
@@ -86,48 +101,21 @@ public:
     }
 
 private:
-    // Returns the number of blocks in all.
-    static uint32_t deal_rows(LinearArguments &arguments, uint32_t rows, uint32_t gated_rows) {
-        uint32_t total = 0;
-        for (Product &product : arguments.products) {
-            product.block_count =
-                divide_up(product.out.width, product.gate.tiles ? gated_rows : rows);
-            total += product.block_count;
-        }
-        return total;
-    }
-
     void launch_small(Session &session, LinearArguments &arguments) const {
         // Two tiles share their loads of the operand, unless that leaves multiprocessors short of
         // work.
-        const uint32_t room = 2 * session.card().multiprocessors(); // for blocks of the most warps
-        const bool narrow =
-            arguments.tokens <= 8 && deal_rows(arguments, kTileRows, kTileRows) <= room;
-        const uint32_t rows = narrow ? kTileRows : 2 * kTileRows;
-        const uint32_t blocks = deal_rows(arguments, rows, rows);
-
-        // With blocks to spare, smaller ones overlap each other's start and end.
-        const uint32_t warps = std::min(blocks > room ? kMostSmallWarps / 2 : kMostSmallWarps,
-                                        2 * arguments.slab_count);
-        const Kernel &kernel =
-            narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)];
-
-        session.launch(kernel,
-                       {{blocks, 1, 1},
-                        warps * kWarpSize,
-                        static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)},
+        const bool narrow = arguments.tokens <= 8 &&
+                            deal_rows(arguments, kTileRows, kTileRows) <= room(session.card());
+        const LaunchShape shape =
+            shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
+        session.launch(narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)], shape,
                        arguments);
     }
 
     void launch_large(Session &session, LinearArguments &arguments) const {
-        constexpr uint32_t kRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
-        const uint32_t blocks = deal_rows(arguments, kRows, kRows / 2);
-        arguments.stage_count = stage_count(large_, kLargeStageBytes);
-        session.launch(large_,
-                       {{divide_up(arguments.tokens, kBlockTokens), blocks, 1},
-                        kLargeWarps * kWarpSize,
-                        arguments.stage_count * kLargeStageBytes},
-                       arguments);
+        const LaunchShape shape =
+            shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), large_);
+        session.launch(large_, shape, arguments);
     }
 
     uint32_t input_;
@@ -141,8 +129,35 @@ private:
 
 } // namespace
 
+LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batches,
+                        const Card &card) {
+    const uint32_t blocks = deal_rows(arguments, rows, rows);
+
+    // With blocks to spare, smaller ones overlap each other's start and end.
+    const uint32_t warps =
+        std::min(blocks * batches > room(card) ? kMostSmallWarps / 2 : kMostSmallWarps,
+                 2 * arguments.slab_count);
+    return {{blocks, batches, 1},
+            warps * kWarpSize,
+            static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)};
+}
+
+LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kernel &kernel) {
+    constexpr uint32_t kRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
+    const uint32_t blocks = deal_rows(arguments, kRows, kRows / 2);
+    arguments.stage_count = stage_count(kernel, kLargeStageBytes);
+    LaunchShape shape{
+        {batches, blocks, 1}, kLargeWarps * kWarpSize, arguments.stage_count * kLargeStageBytes};
+    if (arguments.routing.routes) {
+        std::swap(shape.grid[0], shape.grid[1]);
+    }
+    return shape;
+}
+
 void add_launches(Assembly &assembly, const plugin::FusedLinear &fused) {
-    assembly.launches.emplace_back(LinearLaunch(assembly, fused));
+    assembly.launches.push_back(plugin::uses_experts(fused.projections.front().matmul)
+                                    ? expert_products(assembly, fused)
+                                    : LinearLaunch(assembly, fused));
 }
 
 } // namespace backplane::cuda

@@ -2,6 +2,7 @@
 
 #include "backplane/scratch.hpp"
 #include "cache.hpp"
+#include "expert_plan.hpp"
 #include "weight.hpp"
 
 namespace backplane::cuda {
@@ -12,12 +13,22 @@ size_t operand_bytes(const bp_graph &graph, const bp_value &value) {
            round_up(value.width, kSlabColumns);
 }
 
+// The operation of a phase's node, or of its first product.
+uint32_t operation_of(const plugin::Phase &phase) {
+    if (const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work)) {
+        return linear->projections.front().matmul.op;
+    }
+    const auto *node = std::get_if<bp_node>(&phase.work);
+    return node ? node->op : uint32_t{BP_OP_ATTENTION};
+}
+
 // Only normalize fills the padding of a last slab, and the others write no operand at all.
 bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
-    const auto *node = std::get_if<bp_node>(&phase.work);
+    constexpr uint32_t kWriteFloats[] = {BP_OP_EMBED,         BP_OP_TOP_K,
+                                         BP_OP_RMS_NORM,      BP_OP_LAYER_NORM,
+                                         BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL};
     return value.width % kSlabColumns == 0 &&
-           !(node && (node->op == BP_OP_EMBED || node->op == BP_OP_TOP_K ||
-                      node->op == BP_OP_RMS_NORM || node->op == BP_OP_LAYER_NORM));
+           std::ranges::count(kWriteFloats, operation_of(phase)) == 0;
 }
 
 std::vector<PlannedValue> choose_forms(const bp_graph &graph,
@@ -29,7 +40,8 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
     for (const plugin::Phase &phase : phases) {
         // A linear phase's input is the first that it reads.
         const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
-        for (size_t i = linear && !linear->norm ? 1 : 0; i < phase.reads.size(); ++i) {
+        const bool reads_operand = operation_of(phase) == BP_OP_MATMUL && linear && !linear->norm;
+        for (size_t i = reads_operand ? 1 : 0; i < phase.reads.size(); ++i) {
             values[phase.reads[i]].is_operand = false;
         }
         for (const uint32_t value : phase.writes) {
@@ -73,7 +85,7 @@ size_t partial_bytes(uint32_t padded_size) {
 }
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
-    : phases(plugin::fuse(graph)), values(choose_forms(graph, phases)) {
+    : phases(plugin::fuse(graph, {.experts = true})), values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
             return values[index].is_operand ? operand_bytes(graph, values[index].shape)
@@ -95,6 +107,13 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             workspace =
                 std::max(workspace, 2 * multiprocessors * partial_bytes(Cache::padded_size(cache)));
             counter_count = std::max<size_t>(counter_count, multiprocessors);
+        } else if (plugin::uses_experts(node)) {
+            const auto tokens = bp_max_row_count(&out, &graph);
+            workspace = std::max(workspace, ExpertPlan(ExpertShape(graph, node), tokens).bytes);
+        } else if (node.op == BP_OP_GATED_DELTA_RULE) {
+            const size_t chunks = graph.max_tokens / kChunkTokens + graph.max_sequences;
+            const uint32_t heads = bp_graph_cache(&graph, node.cache)->head_count;
+            workspace = std::max(workspace, chunks * heads * sizeof(DeltaChunk));
         } else if (node.op == BP_OP_TOP_K) {
             const size_t rows = bp_max_row_count(&out, &graph);
             workspace = std::max(workspace, rows * kMostTopKSlices * sizeof(TopKSlice));

@@ -10,9 +10,9 @@ namespace {
 // Each takes about a megabyte, and a server may see every count of sequences.
 constexpr size_t kMostCaptures = 64;
 
-// Tokens, positions, sequences, runs of two words each, selected rows, the stride, page tables.
+// The arrays of StepArrays, where each token can start a sequence and a run.
 size_t step_bytes(size_t tokens, size_t selected, size_t page_entries) {
-    return sizeof(uint32_t) * (5 * tokens + selected + 1 + page_entries);
+    return sizeof(uint32_t) * (6 * tokens + selected + 2 + page_entries);
 }
 
 size_t most_step_bytes(const bp_graph &graph) {
@@ -34,13 +34,33 @@ std::vector<uint32_t> query_runs(const bp_step &step) {
     return runs;
 }
 
+std::vector<uint32_t> sequence_starts(const bp_step &step) {
+    std::vector<uint32_t> starts(step.sequence_count + 1);
+    for (uint32_t token = 0; token < step.token_count; ++token) {
+        starts[step.sequences[token] + 1] = token + 1;
+    }
+    return starts;
+}
+
+bool fits_kernels(const bp_graph &graph, const bp_node &node) {
+    switch (node.op) {
+    case BP_OP_ATTENTION:
+        return bp_graph_cache(&graph, node.cache)->head_size <= Cache::kLargestHead;
+    case BP_OP_EXPERT_MATMUL:
+    case BP_OP_EXPERT_SUM:
+        return bp_graph_weight(&graph, node.weights[0])->depth <= kMostExperts;
+    case BP_OP_GATED_DELTA_RULE:
+        return node.parameters.delta.key_size <= kLargestKey;
+    default:
+        return true;
+    }
+}
+
 } // namespace
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return node->op <= BP_OP_TOP_K &&
-           plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; }) &&
-           (node->op != BP_OP_ATTENTION ||
-            bp_graph_cache(graph, node->cache)->head_size <= Cache::kLargestHead);
+    return plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; }) &&
+           fits_kernels(*graph, *node);
 }
 
 bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint32_t graph_count,
@@ -141,6 +161,7 @@ void Program::queue_timed(const bp_step &step, Flight &flight) {
 // Only the page tables, which come last, change their size between steps that share a capture.
 Frame Program::send_step(const bp_step &step, Flight &flight) {
     const std::vector<uint32_t> runs = query_runs(step);
+    const std::vector<uint32_t> starts = sequence_starts(step);
     const size_t page_entries =
         step.page_tables ? size_t{page_table_count_} * step.sequence_count * step.page_stride : 0;
     std::byte *packed = flight.arrays.reserve(
@@ -153,6 +174,7 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
     const StepArrays arrays{.tokens = pack(step.tokens, step.token_count),
                             .positions = pack(step.positions, step.token_count),
                             .sequences = pack(step.sequences, step.token_count),
+                            .sequence_starts = pack(starts.data(), starts.size()),
                             .selected = pack(step.selected, step.selected_count),
                             .query_runs = pack(runs.data(), runs.size()),
                             .page_stride = pack(&step.page_stride, 1),
@@ -163,9 +185,9 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
                                               session_.stream()),
           "send a step");
 
-    uint32_t longest_run = 0;
-    for (size_t i = 1; i < runs.size(); i += 2) {
-        longest_run = std::max(longest_run, runs[i]);
+    uint32_t longest_sequence = 0;
+    for (uint32_t i = 0; i < step.sequence_count; ++i) {
+        longest_sequence = std::max(longest_sequence, starts[i + 1] - starts[i]);
     }
     return {.session = session_,
             .plan = plan_,
@@ -174,7 +196,7 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
             .token_count = step.token_count,
             .selected_count = step.selected_count,
             .run_count = static_cast<uint32_t>(runs.size() / 2),
-            .longest_run = longest_run};
+            .longest_sequence = longest_sequence};
 }
 
 size_t Program::send_inputs(const bp_step &step, Flight &flight) {

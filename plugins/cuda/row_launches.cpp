@@ -54,6 +54,12 @@ Launch launch_of(Assembly &assembly, const bp_node &node) {
         return embedding(assembly, node);
     case BP_OP_TOP_K:
         return top_k(assembly, node);
+    case BP_OP_ROUTE_EXPERTS:
+        return routing(assembly, node);
+    case BP_OP_CAUSAL_CONVOLUTION:
+        return convolution(assembly, node);
+    case BP_OP_GATED_DELTA_RULE:
+        return delta_rule(assembly, node);
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
         return [=, normalize = make_normalizer(assembly, node)](const Frame &frame) {

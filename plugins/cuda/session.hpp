@@ -58,8 +58,7 @@ public:
     }
 
     // Queues a copy of some rows of a weight, best about kUploadBytes of them. They pass through
-    // one
-    // of two pinned buffers, so that reading the next overlaps this copy.
+    // one of two pinned buffers, so that reading the next overlaps this copy.
     static constexpr size_t kUploadBytes = 16 << 20;
     void upload(CUdeviceptr to, const bp_weight_source &source, size_t row_bytes, size_t first_row,
                 size_t rows);

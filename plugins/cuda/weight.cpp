@@ -12,7 +12,7 @@ uint32_t tile_bytes(const bp_weight_info &info) {
 } // namespace
 
 size_t Weight::matrix_bytes(const bp_weight_info &info) {
-    return size_t{tile_bytes(info)} * divide_up(info.rows, kTileRows);
+    return size_t{tile_bytes(info)} * divide_up(info.rows, kTileRows) * info.depth;
 }
 
 uint64_t Weight::device_bytes(const bp_weight_info &info) {
@@ -21,7 +21,7 @@ uint64_t Weight::device_bytes(const bp_weight_info &info) {
     }
     // The driver deals out large allocations in these units.
     constexpr size_t kGranule = 2 << 20;
-    const size_t bytes = info.rows == 1 ? bp_weight_bytes(&info) : matrix_bytes(info);
+    const size_t bytes = info.rows * info.depth == 1 ? bp_weight_bytes(&info) : matrix_bytes(info);
     return bytes > kGranule / 2 ? round_up(bytes, kGranule) : bytes;
 }
 
@@ -55,24 +55,25 @@ PackedMatrix Weight::load_into(CUdeviceptr tiles) const {
     repack.is_modern = false; // it must not start early, as it never waits
 
     const size_t row_bytes = bp_row_bytes(info_.type, info_.columns);
-    const auto run_rows = static_cast<uint32_t>(std::max<size_t>(1, Session::kUploadBytes /
-                                                                        (row_bytes * kTileRows))) *
-                          kTileRows;
+    const auto run_rows =
+        static_cast<uint32_t>(std::max<size_t>(1, Session::kUploadBytes / row_bytes));
+    const uint32_t all_rows = info_.rows * info_.depth;
     const DeviceMemory &landing = session_.landing(run_rows * row_bytes);
     check(session_.driver().cuMemsetD8Async(tiles, 0, matrix_bytes(info_), session_.stream()),
           "clear memory");
 
-    for (uint32_t first = 0; first < info_.rows; first += run_rows) {
-        const uint32_t rows = std::min(run_rows, info_.rows - first);
+    for (uint32_t first = 0; first < all_rows; first += run_rows) {
+        const uint32_t rows = std::min(run_rows, all_rows - first);
         session_.upload(landing.address(), source_, row_bytes, first, rows);
         session_.launch(
             repack,
             {{divide_up(rows * divide_up(info_.columns, 32U), kRowThreads), 1, 1}, kRowThreads},
             RepackArguments{.source = landing.pointer(),
-                            .tiles = reinterpret_cast<std::byte *>(
-                                tiles + size_t{first / kTileRows} * tile_bytes(info_)),
+                            .tiles = reinterpret_cast<std::byte *>(tiles),
                             .type = info_.type,
+                            .first_row = first,
                             .rows = rows,
+                            .matrix_rows = info_.rows,
                             .columns = info_.columns,
                             .row_bytes = static_cast<uint32_t>(row_bytes),
                             .tile_bytes = tile_bytes(info_)});

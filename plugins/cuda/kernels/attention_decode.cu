@@ -28,17 +28,19 @@ class WarpSoftmax {
 public:
     BP_DEVICE void add_chunk(const AttentionArguments &args, const uint4 *queries,
                              const uint16_t *page, uint32_t begin, uint32_t position) {
+        constexpr int kPart = part_size(Size);
         const uint32_t first_octet = begin % kPage / 8;
         const uint4 *keys = reinterpret_cast<const uint4 *>(page) +
-                            (first_octet + quad_index() / 2) * Size + quad_lane() * 8 +
+                            (first_octet + quad_index() / 2) * kPart + quad_lane() * 8 +
                             quad_index() % 2;
         float scores[4][4] = {};
         BP_UNROLL
-        for (int part = 0; part < Size / 32; ++part) {
-            const uint4 query = queries[quad_index() * (Size / 8) + 4 * part + quad_lane()];
+        for (int first = 0; first < Size; first += 32) {
+            const uint4 query = queries[quad_index() * (Size / 8) + first / 8 + quad_lane()];
             BP_UNROLL
             for (int piece = 0; piece < 4; ++piece) {
-                const uint4 key = __ldcg(keys + part * 32 + 2 * piece);
+                const uint4 key =
+                    __ldcg(keys + first / kPart * kPart * (kPage / 8) + first % kPart + 2 * piece);
                 multiply_add(scores[piece], {query.x, 0, query.y, 0}, key.x, key.y);
                 multiply_add(scores[piece], {query.z, 0, query.w, 0}, key.z, key.w);
             }
@@ -168,8 +170,10 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
                          ? to_half(query_element(args, token, first_head + i / Size, i % Size))
                          : 0;
     }
-    if (args.keys && end == position + 1 && threadIdx.x < args.head_size) {
-        store_element(args, newest_page, token, position, head, threadIdx.x);
+    if (args.keys && end == position + 1) {
+        for (uint32_t element = threadIdx.x; element < args.head_size; element += kThreads) {
+            store_element(args, newest_page, token, position, head, element);
+        }
     }
     __syncthreads();
 
@@ -227,5 +231,6 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
 BP_ATTENTION_DECODE(64, 2)
 BP_ATTENTION_DECODE(128, 2)
 BP_ATTENTION_DECODE(256, 1)
+BP_ATTENTION_DECODE(512, 1)
 
 } // namespace backplane::cuda

@@ -1,7 +1,8 @@
 // Flash attention for steps in which a sequence has several tokens.
 //
 // A block takes 128 queries that read the same cached head: consecutive tokens, with all the query
-// heads of each. Pages of keys and of values stream through shared memory in turn.
+// heads of each. Pages of keys and of values stream through shared memory in turn. Where a head
+// has several parts, the block needs all of them for the scores, and sums one part of the values.
 #include "cache.cuh"
 #include "stage_ring.cuh"
 #include "tensor_cores.cuh"
@@ -64,13 +65,13 @@ BP_DEVICE void update_softmax(Query &query, int row, Scores &scores,
 
 template <int Pieces>
 BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int row,
-                         const float (&weighted)[1][Pieces][4]) {
+                         uint32_t first_element, const float (&weighted)[1][Pieces][4]) {
     const float factor =
         normalizer(args, query.head, query.highest, reduce_lanes<4>(query.total, Sum{}));
     const bool in_pairs = !args.out.floats && args.head_size % 2 == 0;
     BP_UNROLL
     for (int piece = 0; piece < Pieces; ++piece) {
-        const uint32_t element = 8 * piece + 2 * quad_lane();
+        const uint32_t element = first_element + 8 * piece + 2 * quad_lane();
         const uint32_t column = query.head * args.head_size + element;
         const float2 pair{factor * weighted[0][piece][2 * row],
                           factor * weighted[0][piece][2 * row + 1]};
@@ -88,10 +89,16 @@ BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int
     }
 }
 
-// Grid: cached heads; the blocks of a run; runs. The late runs, which see the most, go first.
+// Grid: the parts of the cached heads; the blocks of a run; runs. The late runs, which see the
+// most, go first.
 template <int Size>
 BP_DEVICE void attention_prefill(const AttentionArguments &args) {
+    constexpr int kPart = part_size(Size);
+    constexpr uint32_t kParts = Size / kPart;
+    constexpr uint32_t kPageStages = kParts + 1;
     begin_kernel();
+    const uint32_t head = blockIdx.x / kParts;
+    const uint32_t own_part = blockIdx.x % kParts;
     const uint32_t *run = args.step.query_runs + 2 * (gridDim.z - 1 - blockIdx.z);
     const uint32_t first_token = run[0];
     const uint32_t query_count = run[1] * args.group_size;
@@ -103,7 +110,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     const auto query_at = [&](uint32_t index) {
         const uint32_t real = min(first_query + index, query_count - 1);
         return Query{.token = first_token + real / args.group_size,
-                     .head = blockIdx.x * args.group_size + real % args.group_size,
+                     .head = head * args.group_size + real % args.group_size,
                      .position = first_position + real / args.group_size,
                      .is_real = first_query + index < query_count};
     };
@@ -112,16 +119,18 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     const uint32_t latest = query_at(kPrefillQueries - 1).position;
     const uint32_t first_page = oldest_visible(args, earliest) / kPage;
     const uint32_t page_count = latest / kPage + 1 - first_page;
-    const CachedHead cached(args, first_token, blockIdx.x);
-    auto ring = make_ring<kPage * Size * sizeof(uint16_t)>(
-        args.stage_count, 2 * page_count, [=](uint32_t index) {
-            return cached.keys((first_page + index / 2) * kPage) + index % 2 * kPage * Size;
+    const CachedHead cached(args, first_token, head);
+    auto ring = make_ring<kPage * kPart * sizeof(uint16_t)>(
+        args.stage_count, kPageStages * page_count, [=](uint32_t index) {
+            const uint32_t stage = index % kPageStages;
+            return cached.keys((first_page + index / kPageStages) * kPage) +
+                   (stage < kParts ? stage : kParts + own_part) * kPage * kPart;
         });
 
     Query queries[2] = {query_at(16 * warp_index() + quad_index()),
                         query_at(16 * warp_index() + quad_index() + 8)};
     uint4 query_words[Size / 16];
-    BP_UNROLL
+#pragma unroll(kParts > 1 ? 1 : Size / 16)
     for (int step = 0; step < Size / 16; ++step) {
         const auto pair = [&](const Query &query, uint32_t offset) {
             const uint32_t element = 16 * step + offset + 2 * quad_lane();
@@ -132,21 +141,24 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
                              pair(queries[1], 8)};
     }
 
-    float weighted[1][Size / 8][4] = {};
+    float weighted[1][kPart / 8][4] = {};
     for (uint32_t page = 0; page < page_count; ++page) {
         // A fresh copy that the compiler cannot see through. ptxas 13.0 takes a register for dead
-        // once
-        // wgmma has read it, though the next page needs it again.
+        // once wgmma has read it, though the next page needs it again.
         const uint32_t zero = page * (args.stage_count / (kMostStages + 1));
-        uint4 left[1][Size / 16];
-        BP_UNROLL
-        for (int step = 0; step < Size / 16; ++step) {
-            const uint4 words = query_words[step];
-            left[0][step] = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
-        }
         Scores scores = {};
-        multiply_shared(scores, left, ring.acquire(2 * page), Size / 8 * kCoreBytes, [] {});
-        ring.release();
+#pragma unroll 1 // so the queries of several parts stay in local memory
+        for (uint32_t part = 0; part < kParts; ++part) {
+            uint4 left[1][kPart / 16];
+            BP_UNROLL
+            for (int step = 0; step < kPart / 16; ++step) {
+                const uint4 words = query_words[(kParts > 1 ? part * (kPart / 16) : 0) + step];
+                left[0][step] = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
+            }
+            multiply_shared(scores, left, ring.acquire(kPageStages * page + part),
+                            kPart / 8 * kCoreBytes, [] {});
+            ring.release();
+        }
 
         if (args.soft_cap != 0) {
             BP_UNROLL
@@ -169,12 +181,12 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
             weights[0][step] = {to_halves(first[0], first[1]), to_halves(first[2], first[3]),
                                 to_halves(second[0], second[1]), to_halves(second[2], second[3])};
         }
-        multiply_shared(weighted, weights, ring.acquire(2 * page + 1), kPagePieces * kCoreBytes,
-                        [] {});
+        multiply_shared(weighted, weights, ring.acquire(kPageStages * page + kParts),
+                        kPagePieces * kCoreBytes, [] {});
         ring.release();
     }
-    write_row(args, queries[0], 0, weighted);
-    write_row(args, queries[1], 1, weighted);
+    write_row(args, queries[0], 0, own_part * kPart, weighted);
+    write_row(args, queries[1], 1, own_part * kPart, weighted);
 }
 
 } // namespace
@@ -201,5 +213,6 @@ BP_KERNEL(kRowThreads, 1) store_keys(const __grid_constant__ AttentionArguments 
 BP_ATTENTION_PREFILL(64)
 BP_ATTENTION_PREFILL(128)
 BP_ATTENTION_PREFILL(256)
+BP_ATTENTION_PREFILL(512)
 
 } // namespace backplane::cuda

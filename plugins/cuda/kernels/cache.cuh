@@ -6,6 +6,7 @@
 //     keys     [slot / 8][element / 8][slot % 8][element % 8]
 //     values   [element / 8][slot / 8][element % 8][slot % 8]
 //
+// The keys of a head of several parts (see part_size) lie so for each part in turn.
 // Heads are padded with zeros. Slots that hold nothing yet are finite, so a weight of 0 hides them.
 #pragma once
 
@@ -55,8 +56,10 @@ BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uin
     const float key = rotated(args.key_rotation, token, args.keys + first, element);
     const float value = args.values[first + element];
     const uint32_t slot = position % kPage;
-    page[slot / 8 * 8 * args.padded_size + element / 8 * 64 + slot % 8 * 8 + element % 8] =
-        to_half(key);
+    const uint32_t size = part_size(args.padded_size);
+    const uint32_t in_part = element & (size - 1);
+    page[(element - in_part) * kPage + slot / 8 * 8 * size + in_part / 8 * 64 + slot % 8 * 8 +
+         element % 8] = to_half(key);
     page[kPage * args.padded_size + element / 8 * 8 * kPage + slot / 8 * 64 + element % 8 * 8 +
          slot % 8] = to_half(value);
 }

@@ -114,11 +114,25 @@ BP_DEVICE Number reduce_lanes(Number x, Combine combine) {
     return x;
 }
 
+// The sum over this lane and those before it.
+template <class Number>
+BP_DEVICE Number running_sum(Number x) {
+    BP_UNROLL
+    for (uint32_t distance = 1; distance < kWarpSize; distance *= 2) {
+        const Number earlier = __shfl_up_sync(kAllLanes, x, distance);
+        x += lane_index() >= distance ? earlier : 0;
+    }
+    return x;
+}
+
 // Zero must be neutral for `combine`.
 template <class Number, class Combine>
 BP_DEVICE Number reduce_block(Number x, Combine combine) {
     __shared__ Number by_warp[kWarpSize];
     x = reduce_lanes(x, combine);
+    if (blockDim.x == kWarpSize) {
+        return x;
+    }
     __syncthreads();
     if (lane_index() == 0) {
         by_warp[threadIdx.x / kWarpSize] = x;

@@ -75,38 +75,40 @@ BP_DEVICE void stage_results(const Sums &sums, int pass, float *staged) {
 }
 
 __device__ __noinline__ void write_results(const Product &shared_product, const float *staged,
-                                           uint32_t first_token, uint32_t first_row) {
+                                           const uint32_t *order, Batch pass, uint32_t first_row) {
     const Product product = shared_product; // in registers, where no store can seem to change it
     const ValueForms &out = product.out;
     const uint32_t rows = product.gate.tiles ? kRows / 2 : kRows;
-    const uint32_t tokens = min(kPassTokens, out.rows - first_token);
+    const uint32_t tokens = pass.count;
     const auto result = [&](uint32_t token, uint32_t row) {
         const float *sum = staged + token * kPitch + row;
-        return finish(product, first_row + row, *sum, product.gate.tiles ? sum[kRows / 2] : 0);
+        return finish(product, pass.expert * out.width + first_row + row, *sum,
+                      product.gate.tiles ? sum[kRows / 2] : 0);
     };
 
     // A thread keeps its row, and has the residuals of many tokens in flight before it stores.
-    constexpr uint32_t kBatch = 16;
+    constexpr uint32_t kInFlight = 16;
     const uint32_t own_row = first_row + threadIdx.x;
     if (out.floats && threadIdx.x < rows && own_row < out.width) {
-        float *column = out.floats + size_t{first_token} * out.width + own_row;
-        for (uint32_t first = 0; first < tokens; first += kBatch) {
-            float residuals[kBatch];
+        for (uint32_t first = 0; first < tokens; first += kInFlight) {
+            uint32_t out_rows[kInFlight];
+            float residuals[kInFlight];
             BP_UNROLL
-            for (uint32_t i = 0; i < kBatch; ++i) {
-                residuals[i] = residual(product, first_token + min(first + i, tokens - 1), own_row);
+            for (uint32_t i = 0; i < kInFlight; ++i) {
+                out_rows[i] = output_row(order, pass, min(first + i, tokens - 1));
+                residuals[i] = residual(product, out_rows[i], own_row);
             }
             BP_UNROLL
-            for (uint32_t i = 0; i < kBatch; ++i) {
+            for (uint32_t i = 0; i < kInFlight; ++i) {
                 if (first + i < tokens) {
-                    column[size_t{first + i} * out.width] =
+                    out.floats[size_t{out_rows[i]} * out.width + own_row] =
                         result(first + i, threadIdx.x) + residuals[i];
                 }
             }
         }
     }
 
-    // A warp writes one pair of eight tokens at a time: 128 contiguous bytes.
+    // A warp writes one pair of eight tokens at a time: 128 contiguous bytes. Experts write none.
     if (out.operand) {
         for (uint32_t token = quad_index(); token < tokens; token += 8) {
 #pragma unroll 2
@@ -116,9 +118,9 @@ __device__ __noinline__ void write_results(const Product &shared_product, const 
                 if (first_row + row < out.width) {
                     const auto complete = [&](uint32_t at) {
                         return result(token, at) +
-                               residual(product, first_token + token, first_row + at);
+                               residual(product, pass.first + token, first_row + at);
                     };
-                    write_operand_pair(out, first_token + token, first_row + row,
+                    write_operand_pair(out, pass.first + token, first_row + row,
                                        {complete(row), complete(row + 1)});
                 }
             }
@@ -128,10 +130,21 @@ __device__ __noinline__ void write_results(const Product &shared_product, const 
 
 } // namespace
 
-// Grid: blocks of tokens, then of rows, so that the blocks which share weights run together.
+// Grid: blocks of tokens, then of rows, so that the blocks which share weights run together. With
+// experts it is rows and then batches, which share their tokens but seldom their weights.
 BP_KERNEL(kThreads, 1) linear_large(const __grid_constant__ LinearArguments args) {
     begin_kernel();
-    uint32_t block = blockIdx.y;
+    const bool has_experts = args.routing.routes != nullptr;
+    const uint32_t token_block = has_experts ? blockIdx.y : blockIdx.x;
+    const uint32_t first_token = token_block * kBlockTokens;
+    const Batch batch = has_experts
+                            ? args.routing.batches[token_block]
+                            : Batch{0, first_token, min(kBlockTokens, args.tokens - first_token)};
+    if (batch.count == 0) {
+        return;
+    }
+
+    uint32_t block = has_experts ? blockIdx.x : blockIdx.y;
     const Product &product = find_product(args, block);
     const uint32_t team_size = product.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
     const PackedMatrix &matrix = warp_index() < team_size ? product.main : product.gate;
@@ -139,11 +152,11 @@ BP_KERNEL(kThreads, 1) linear_large(const __grid_constant__ LinearArguments args
     BP_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
         const uint32_t index = (block * team_size + warp_index() % team_size) * kTiles + tile;
-        tiles[tile] = tile_at(matrix, product.out.width, index);
+        tiles[tile] = tile_at(matrix, product.out.width, batch.expert, index);
     }
 
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
-                              size_t{blockIdx.x} * args.slab_count * kSlabWords;
+                              size_t{token_block} * args.slab_count * kSlabWords;
     auto ring = make_ring<kLargeStageBytes>(args.stage_count, args.slab_count, [=](uint32_t slab) {
         return operand + slab * kSlabWords;
     });
@@ -154,12 +167,14 @@ BP_KERNEL(kThreads, 1) linear_large(const __grid_constant__ LinearArguments args
     auto *staged = reinterpret_cast<float *>(shared_memory);
     BP_UNROLL
     for (int pass = 0; pass < kBlockTokens / kPassTokens; ++pass) {
-        const uint32_t first_token = blockIdx.x * kBlockTokens + pass * kPassTokens;
-        if (first_token < args.tokens) {
+        const uint32_t done = pass * kPassTokens;
+        if (done < batch.count) {
             __syncthreads();
             stage_results(sums, pass, staged);
             __syncthreads();
-            write_results(product, staged, first_token, block * team_size * kWarpRows);
+            write_results(product, staged, args.routing.order,
+                          {batch.expert, batch.first + done, min(kPassTokens, batch.count - done)},
+                          block * team_size * kWarpRows);
         }
     }
 }

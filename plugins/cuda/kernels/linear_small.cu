@@ -11,19 +11,20 @@ namespace {
 struct WarpShare {
     uint32_t first_slab;
     uint32_t slab_stride;
+    const uint4 *operand; // this lane's first words
+    uint32_t tokens;
 };
 
 template <class Slab, int Tiles, int Octets>
-BP_DEVICE void add_slab(const LinearArguments &args, const Slab (&slabs)[Tiles], uint32_t index,
+BP_DEVICE void add_slab(const WarpShare &share, const Slab (&slabs)[Tiles], uint32_t index,
                         float (&sums)[Tiles][Octets][4]) {
-    const uint4 *operand =
-        reinterpret_cast<const uint4 *>(args.operand) + index * (kSlabWords / 4) + lane_index();
+    const uint4 *operand = share.operand + index * (kSlabWords / 4);
     BP_UNROLL
     for (int step = 0; step < kSlabSteps; step += 2) {
         uint4 right[Octets];
         BP_UNROLL
         for (int octet = 0; octet < Octets; ++octet) {
-            right[octet] = 8 * octet + quad_index() < args.tokens
+            right[octet] = 8 * octet + quad_index() < share.tokens
                                ? operand[octet * (kOctetWords / 4) + step / 2 * kWarpSize]
                                : uint4{};
         }
@@ -57,16 +58,29 @@ BP_DEVICE void multiply(const LinearArguments &args, const std::byte *const (&ti
     load(share.first_slab); // these arrive while the kernel before this one ends
     await_previous_kernel();
     for (uint32_t index = share.first_slab; index < args.slab_count; index += share.slab_stride) {
-        add_slab(args, slabs, index, sums);
+        add_slab(share, slabs, index, sums);
         load(index + share.slab_stride);
     }
 }
 
-// Shared memory: [warp][token][row] floats.
-template <int Tiles, int Octets>
+// Grid: blocks of rows; with experts, batches. Shared memory: [warp][token][row] floats.
+template <int Tiles, int Octets, bool HasExperts>
 BP_DEVICE void linear_small(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     release_next_kernel();
+
+    Batch batch{.count = args.tokens};
+    const uint4 *operand = reinterpret_cast<const uint4 *>(args.operand) + lane_index();
+    if constexpr (HasExperts) {
+        await_previous_kernel(); // the weights are not known before
+        batch = batch_at(args.routing, blockIdx.y);
+        if (batch.count == 0) {
+            return;
+        }
+        const uint32_t row = input_row(args.routing, batch, min(quad_index(), batch.count - 1));
+        operand = reinterpret_cast<const uint4 *>(args.operand) +
+                  operand_word(true, args.slab_count, row, 32 * quad_lane()) / 4;
+    }
 
     uint32_t block = blockIdx.x;
     const Product &product = find_product(args, block);
@@ -76,23 +90,24 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     const std::byte *tiles[Tiles];
     BP_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
-        tiles[tile] = tile_at(matrix, product.out.width, block * Tiles + tile);
+        tiles[tile] = tile_at(matrix, product.out.width, batch.expert, block * Tiles + tile);
     }
 
     float sums[Tiles][Octets][4] = {};
-    with_slab_type(matrix.type, [&]<class Slab>(Slab) {
-        multiply<Slab>(args, tiles, {warp < team_size ? warp : warp - team_size, team_size}, sums);
-    });
+    const WarpShare share{warp < team_size ? warp : warp - team_size, team_size, operand,
+                          batch.count};
+    with_slab_type(matrix.type,
+                   [&]<class Slab>(Slab) { multiply<Slab>(args, tiles, share, sums); });
 
     auto *by_warp = reinterpret_cast<float *>(shared_memory);
-    const uint32_t result_count = args.tokens * kRows;
+    const uint32_t result_count = batch.count * kRows;
     BP_UNROLL
     for (int i = 0; i < Tiles * Octets * 4; ++i) {
         const int tile = i / 4 / Octets;
         const int octet = i / 4 % Octets;
         const uint32_t token = 8 * octet + 2 * quad_lane() + i % 2;
         const uint32_t row = tile * kTileRows + i % 4 / 2 * 8 + quad_index();
-        if (token < args.tokens) {
+        if (token < batch.count) {
             by_warp[warp * result_count + token * kRows + row] = sums[tile][octet][i % 4];
         }
     }
@@ -106,29 +121,33 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
             }
             return sum;
         };
-        const uint32_t token = i / kRows;
+        const uint32_t token =
+            output_row(HasExperts ? args.routing.order : nullptr, batch, i / kRows);
         const uint32_t row = block * kRows + i % kRows;
         if (row < product.out.width) {
             const float before = residual(product, token, row);
             const float gate = product.gate.tiles ? team_sum(team_size) : 0;
-            write(product.out, token, row, before + finish(product, row, team_sum(0), gate));
+            const uint32_t stacked_row = batch.expert * product.out.width + row;
+            write(product.out, token, row,
+                  before + finish(product, stacked_row, team_sum(0), gate));
         }
     }
 }
 
 } // namespace
 
-// Named for their rows and tokens. Two blocks of the first two fit a multiprocessor, so that the
-// next kernel's can wait there with its weights loaded.
-#define BP_LINEAR_SMALL(name, tiles, octets, blocks)                                               \
+// Named for their rows and tokens. Two blocks of those for 8 tokens fit a multiprocessor, so that
+// the next kernel's can wait there with its weights loaded.
+#define BP_LINEAR_SMALL(name, tiles, octets, blocks, has_experts)                                  \
     BP_KERNEL(kMostSmallWarps *kWarpSize, blocks)                                                  \
     name(const __grid_constant__ LinearArguments args) {                                           \
-        linear_small<tiles, octets>(args);                                                         \
+        linear_small<tiles, octets, has_experts>(args);                                            \
     }
 
-BP_LINEAR_SMALL(linear_16x8, 1, 1, 2)
-BP_LINEAR_SMALL(linear_32x8, 2, 1, 2)
-BP_LINEAR_SMALL(linear_32x16, 2, 2, 1)
-BP_LINEAR_SMALL(linear_32x32, 2, 4, 1)
+BP_LINEAR_SMALL(linear_16x8, 1, 1, 2, false)
+BP_LINEAR_SMALL(linear_32x8, 2, 1, 2, false)
+BP_LINEAR_SMALL(linear_32x16, 2, 2, 1, false)
+BP_LINEAR_SMALL(linear_32x32, 2, 4, 1, false)
+BP_LINEAR_SMALL(experts_32x8, 2, 1, 2, true)
 
 } // namespace backplane::cuda

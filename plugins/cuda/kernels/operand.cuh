@@ -19,15 +19,18 @@ constexpr uint32_t kOctetWords = kLanePairs * kWarpSize;
 constexpr uint32_t kSlabWords = kBlockTokens / 8 * kOctetWords;
 
 // The word that holds this column and its neighbour.
-BP_DEVICE size_t operand_word(const ValueForms &value, uint32_t token, uint32_t column) {
+BP_DEVICE size_t operand_word(bool is_small, uint32_t slab_count, uint32_t token, uint32_t column) {
     const uint32_t lane = token % 8 * 4 + column / 32 % 4;
     const uint32_t pair = column % 32 / 2;
-    const uint32_t word = value.rows <= kMostSmallTokens
-                              ? (pair / 4 * kWarpSize + lane) * 4 + pair % 4
-                              : pair * kWarpSize + lane;
-    const size_t slab =
-        token / kBlockTokens * divide_up(value.width, kSlabColumns) + column / kSlabColumns;
+    const uint32_t word =
+        is_small ? (pair / 4 * kWarpSize + lane) * 4 + pair % 4 : pair * kWarpSize + lane;
+    const size_t slab = token / kBlockTokens * slab_count + column / kSlabColumns;
     return slab * kSlabWords + token % kBlockTokens / 8 * kOctetWords + word;
+}
+
+BP_DEVICE size_t operand_word(const ValueForms &value, uint32_t token, uint32_t column) {
+    return operand_word(value.rows <= kMostSmallTokens, divide_up(value.width, kSlabColumns), token,
+                        column);
 }
 
 BP_DEVICE void write(const ValueForms &value, uint32_t token, uint32_t column, float x) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.cuh"
+#include "routing.cuh"
 #include "tensor_cores.cuh"
 
 namespace backplane::cuda {
@@ -16,11 +17,15 @@ BP_DEVICE const Product &find_product(const LinearArguments &args, uint32_t &blo
 }
 
 // Past the matrix's end it gives the last tile again, whose results are then not written.
-BP_DEVICE const std::byte *tile_at(const PackedMatrix &matrix, uint32_t rows, uint32_t index) {
-    return matrix.tiles + size_t{min(index, (rows - 1) / kTileRows)} * matrix.tile_bytes;
+BP_DEVICE const std::byte *tile_at(const PackedMatrix &matrix, uint32_t rows, uint32_t expert,
+                                   uint32_t index) {
+    const uint32_t tile_count = divide_up(rows, kTileRows);
+    return matrix.tiles +
+           size_t{expert * tile_count + min(index, tile_count - 1)} * matrix.tile_bytes;
 }
 
-// Bias and activation: all of plugin::Projection but its residual.
+// Bias and activation: all of plugin::Projection but its residual. `row` counts through all
+// experts.
 BP_DEVICE float finish(const Product &product, uint32_t row, float sum, float gate) {
     if (product.main.bias) {
         sum += __ldg(product.main.bias + row);

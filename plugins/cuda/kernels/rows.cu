@@ -24,6 +24,14 @@ BP_DEVICE float element(const RowArguments &args, uint32_t row, uint32_t column)
         return activate(parameters.activation.function, args.x0[index]);
     case BP_OP_GATED_ACTIVATION:
         return activate(parameters.activation.function, args.x0[index]) * args.x1[index];
+    case BP_OP_SCALE_ROWS:
+        return args.x0[index] * args.x1[row];
+    case BP_OP_CLAMPED_GATED_ACTIVATION: {
+        const float limit = parameters.clamped.limit;
+        const float gate = fminf(args.x0[index], limit);
+        const float up = fminf(fmaxf(args.x1[index], -limit), limit);
+        return gate * sigmoid(parameters.clamped.slope * gate) * (up + 1);
+    }
     default: {
         const uint32_t in_head = column % parameters.rope.head_size;
         return rotated(args.rotation, row, args.x0 + index - in_head, in_head);

@@ -1,0 +1,129 @@
+// Routing, and a product with experts: sort the choices, gather their inputs, multiply, and mix.
+#include "expert_plan.hpp"
+#include "launches.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+class ExpertLaunch {
+public:
+    ExpertLaunch(Assembly &assembly, const plugin::Projection &projection)
+        : projection_(projection), shape_(assembly.graph, projection.matmul),
+          sort_(assembly.kernel("experts", "sort_choices")),
+          gather_(assembly.kernel("experts", "gather_inputs")),
+          mix_(assembly.kernel("experts", "mix_results")),
+          small_(assembly.kernel("linear_small", "experts_32x8")),
+          large_(assembly.kernel("linear_large", "linear_large")) {
+        const auto stack = [&](const bp_node &product) {
+            PackedMatrix matrices = assembly.weights[product.weights[0]]->matrix();
+            matrices.bias = assembly.vector(product.weights[1]);
+            return matrices;
+        };
+        fixed_ = {.main = stack(projection.matmul),
+                  .gate = projection.gate ? stack(*projection.gate) : PackedMatrix{},
+                  .activation = projection.activation.value_or(BP_NONE)};
+    }
+
+    void operator()(const Frame &frame) const {
+        const ValueForms out = frame.value(projection_.output);
+        if (out.rows == 0) {
+            return;
+        }
+        const ExpertPlan plan(shape_, out.rows);
+        const Routing routing = sort(frame, plan);
+        gather(frame, plan, routing);
+
+        const float *residual = frame.floats(projection_.residual);
+        if (!shape_.sums) {
+            multiply(frame, plan, routing, out.floats, residual);
+            return;
+        }
+        auto *results = frame.workspace<float>(plan.results_offset);
+        multiply(frame, plan, routing, results, nullptr);
+        frame.session.launch(mix_, {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
+                             MixArguments{routing, results, residual, out});
+    }
+
+private:
+    Routing sort(const Frame &frame, const ExpertPlan &plan) const {
+        Routing routing{.routes = frame.floats(projection_.matmul.inputs[1]),
+                        .chosen = shape_.chosen,
+                        .choices_per_input = shape_.sums ? 1 : shape_.chosen};
+        if (plan.batch_size > 1) {
+            routing.batches = frame.workspace<Batch>(plan.batches_offset);
+            routing.order = frame.workspace<uint32_t>(plan.order_offset);
+            const uint32_t experts = shape_.weights.depth;
+            frame.session.launch(
+                sort_, {{1, 1, 1}, kSortThreads, static_cast<uint32_t>(sizeof(uint32_t) * experts)},
+                SortArguments{routing, experts, plan.choice_count, plan.batch_size,
+                              plan.batch_count});
+        }
+        return routing;
+    }
+
+    void gather(const Frame &frame, const ExpertPlan &plan, const Routing &routing) const {
+        const bool by_batch = plan.batch_size == kBlockTokens;
+        const uint32_t rows = by_batch ? plan.batch_count * kBlockTokens : plan.input_rows;
+        const uint32_t slabs = divide_up(shape_.weights.columns, kSlabColumns);
+        frame.session.launch(
+            gather_,
+            {{divide_up(rows, 8U), divide_up(slabs, kGatherWarps), 1}, kGatherWarps * kWarpSize},
+            GatherArguments{.routing = routing,
+                            .in = frame.floats(projection_.matmul.inputs[0]),
+                            .rows = plan.input_rows,
+                            .width = shape_.weights.columns,
+                            .operand = frame.workspace<uint32_t>(),
+                            .by_batch = by_batch});
+    }
+
+    void multiply(const Frame &frame, const ExpertPlan &plan, const Routing &routing,
+                  float *results, const float *residual) const {
+        LinearArguments arguments{.products = {fixed_},
+                                  .operand = frame.workspace<uint16_t>(),
+                                  .tokens = plan.batch_size,
+                                  .slab_count = divide_up(shape_.weights.columns, kSlabColumns),
+                                  .routing = routing};
+        Product &product = arguments.products[0];
+        product.residual = residual;
+        product.out = {.rows = plan.choice_count, .width = shape_.weights.rows};
+        product.out.floats = results;
+
+        const bool is_large = plan.batch_size == kBlockTokens;
+        const LaunchShape shape = is_large ? shape_large(arguments, plan.batch_count, large_)
+                                           : shape_small(arguments, 2 * kTileRows, plan.batch_count,
+                                                         frame.session.card());
+        frame.session.launch(is_large ? large_ : small_, shape, arguments);
+    }
+
+    plugin::Projection projection_;
+    ExpertShape shape_;
+    Product fixed_{};
+    Kernel sort_;
+    Kernel gather_;
+    Kernel mix_;
+    Kernel small_;
+    Kernel large_;
+};
+
+} // namespace
+
+Launch expert_products(Assembly &assembly, const plugin::FusedLinear &fused) {
+    return ExpertLaunch(assembly, fused.projections.front());
+}
+
+Launch routing(Assembly &assembly, const bp_node &node) {
+    return [=, kernel = assembly.kernel("experts", "route"),
+            factors = assembly.vector(node.weights[0])](const Frame &frame) {
+        const ValueForms scores = frame.value(node.inputs[0]);
+        frame.session.launch(
+            kernel, {{scores.rows, 1, 1}, kWarpSize},
+            RouteArguments{.scores = scores.floats,
+                           .factors = factors,
+                           .routes = frame.value(node.output).floats,
+                           .expert_count = scores.width,
+                           .chosen = node.parameters.top_k.count,
+                           .shares_among_all = (node.flags & BP_SHARES_AMONG_ALL) != 0});
+    };
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,45 @@
+#include "expert_plan.hpp"
+
+#include "backplane/arithmetic.hpp"
+#include "backplane/scratch.hpp"
+
+namespace backplane::cuda {
+namespace {
+
+uint32_t choose_batch_size(uint32_t tokens, uint32_t choices, uint32_t experts) {
+    // While few choices meet at an expert, sorting them costs more than it saves.
+    if (tokens == 1 || 2 * choices <= experts) {
+        return 1;
+    }
+    // A large batch, however empty, takes about as long as two small ones.
+    return choices <= 2 * kSmallBatch * experts ? kSmallBatch : kBlockTokens;
+}
+
+} // namespace
+
+ExpertShape::ExpertShape(const bp_graph &graph, const bp_node &product)
+    : weights(*bp_graph_weight(&graph, product.weights[0])),
+      chosen(bp_graph_value(&graph, product.inputs[1])->width / 2),
+      sums(product.op == BP_OP_EXPERT_SUM) {}
+
+ExpertPlan::ExpertPlan(const ExpertShape &shape, uint32_t tokens)
+    : choice_count(tokens * shape.chosen), input_rows(shape.sums ? choice_count : tokens),
+      batch_size(choose_batch_size(tokens, choice_count, shape.weights.depth)),
+      // Each expert can have one batch that is not full.
+      batch_count(std::min(choice_count, choice_count / batch_size + shape.weights.depth)),
+      bytes(0) {
+    const auto append = [&](size_t size) {
+        const size_t offset = bytes;
+        bytes += plugin::round_up<size_t>(size, plugin::ScratchLayout::kAlignment);
+        return offset;
+    };
+    const size_t operand_rows = batch_size == kBlockTokens
+                                    ? size_t{batch_count} * kBlockTokens
+                                    : plugin::round_up(input_rows, kBlockTokens);
+    append(sizeof(uint16_t) * operand_rows * plugin::round_up(shape.weights.columns, kSlabColumns));
+    batches_offset = append(sizeof(Batch) * choice_count);
+    order_offset = append(sizeof(uint32_t) * choice_count);
+    results_offset = append(shape.sums ? sizeof(float) * choice_count * shape.weights.rows : 0);
+}
+
+} // namespace backplane::cuda

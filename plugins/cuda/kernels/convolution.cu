@@ -1,0 +1,58 @@
+// The causal convolution. A page of its state is [tap_count - 1][channel], oldest first.
+//
+// A thread slides along a few tokens of one channel. Only the one with the first tokens of a
+// sequence needs the old state, so it can also write the new one.
+#include "state.cuh"
+
+namespace backplane::cuda {
+
+// Grid: channels, a thread each; slides; sequences.
+BP_KERNEL(kRowThreads, 1) convolve(const __grid_constant__ ConvolutionArguments args) {
+    constexpr int kReach = BP_MAX_TAPS - 1;
+    release_next_kernel();
+    const uint32_t channel = blockIdx.x * kRowThreads + threadIdx.x;
+    const size_t width = args.out.width;
+    const Sequence sequence(args.step, args.states, blockIdx.z);
+    const int count = static_cast<int>(sequence.count);
+    const int begin = static_cast<int>(blockIdx.y * kSlideTokens);
+    const int remembered = static_cast<int>(args.tap_count) - 1;
+    if (channel >= width || begin >= count) {
+        return;
+    }
+    float taps[BP_MAX_TAPS]; // by age
+    BP_UNROLL
+    for (int age = 0; age <= kReach; ++age) {
+        taps[age] = age <= remembered ? args.taps[channel * args.tap_count + remembered - age] : 0;
+    }
+    await_previous_kernel();
+
+    // Tokens before the step's first are in the state.
+    const auto input = [&](int token) {
+        if (token >= 0) {
+            return args.in[(sequence.first + token) * width + channel];
+        }
+        return sequence.is_new ? 0 : sequence.state[(remembered + token) * width + channel];
+    };
+    float window[kReach + kSlideTokens];
+    BP_UNROLL
+    for (int i = -kReach; i < int{kSlideTokens}; ++i) {
+        window[kReach + i] = i >= -remembered && begin + i < count ? input(begin + i) : 0;
+    }
+    BP_UNROLL
+    for (int i = 0; i < int{kSlideTokens}; ++i) {
+        float sum = 0;
+        BP_UNROLL
+        for (int age = 0; age <= kReach; ++age) {
+            sum += taps[age] * window[kReach + i - age];
+        }
+        if (begin + i < count) {
+            write(args.out, sequence.first + begin + i, channel, activate(args.activation, sum));
+        }
+    }
+
+    for (int row = 0; begin == 0 && row < remembered; ++row) {
+        sequence.state[row * width + channel] = input(count - remembered + row);
+    }
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,296 @@
+// The gated delta rule in its chunked form, on tensor cores.
+//
+// In a chunk of 16 tokens that begins with the state S, let g[t] be the logarithm of the decay up
+// to token t, and D[t][s] = exp(g[t] - g[s]). With a row for each token in K, Q and V,
+//
+//     U = T (V - exp(g) K S)           T = (I + strength D K K' below the diagonal)^-1 strength
+//     Y = exp(g) Q S + A U             A = D Q K' up to the diagonal
+//     S = exp(g[15]) S + K' D[15] U
+//
+// T and A do not depend on S, so prepare_chunks makes them for all chunks at once. The columns of S
+// never meet, so in scan_chunks a warp takes 16 of them through the chunks. It works on transposes,
+// which makes the sums of each product the left operand of the next. A page of the state is S'.
+#include "state.cuh"
+#include "tensor_cores.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+constexpr int kKeySteps = kLargestKey / 16;
+
+// 16x16 sums. A lane's element i is in piece i / 4.
+struct Square {
+    float pieces[2][4] = {};
+
+    BP_DEVICE float &operator[](int i) { return pieces[i / 4][i % 4]; }
+    static BP_DEVICE uint32_t row(int i) { return i % 4 / 2 * 8 + quad_index(); }
+    static BP_DEVICE uint32_t column(int i) { return i / 4 * 8 + 2 * quad_lane() + i % 2; }
+
+    BP_DEVICE uint4 halves() const {
+        const auto pair = [&](int piece, int first) {
+            return to_halves(clamp_to_half(pieces[piece][first]),
+                             clamp_to_half(pieces[piece][first + 1]));
+        };
+        return {pair(0, 0), pair(0, 2), pair(1, 0), pair(1, 2)};
+    }
+
+    // Adds left * right'.
+    BP_DEVICE void add_product(uint4 left, uint4 right) {
+        multiply_add(pieces[0], left, right.x, right.z);
+        multiply_add(pieces[1], left, right.y, right.w);
+    }
+};
+
+#define BP_EACH_ELEMENT(i) BP_UNROLL for (int i = 0; i < 8; ++i)
+
+BP_DEVICE uint4 transposed(uint4 square) {
+    const auto quarter = [](uint32_t word) {
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+        return word;
+    };
+    return {quarter(square.x), quarter(square.z), quarter(square.y), quarter(square.w)};
+}
+
+BP_DEVICE uint4 &own_words(DeltaChunk::Square &square) {
+    return *reinterpret_cast<uint4 *>(square[lane_index()]);
+}
+
+// In both kernels the grid's y is the head, and its z the sequence.
+struct Chunk {
+    uint32_t first_token;
+    uint32_t count;
+    DeltaChunk &prepared;
+    const float *rows; // of the input
+    uint32_t width;
+
+    // A sequence adds at most one chunk that is not full, so no two get the same place.
+    BP_DEVICE Chunk(const DeltaRuleArguments &args, const Sequence &sequence, uint32_t index)
+        : first_token(sequence.first + index * kChunkTokens),
+          count(min(kChunkTokens, sequence.count - index * kChunkTokens)),
+          prepared(args.chunks[(first_token / kChunkTokens + blockIdx.z) * args.head_count +
+                               blockIdx.y]),
+          width(2 * args.key_heads * args.key_size + args.out.width) {
+        rows = args.in + size_t{first_token} * width;
+    }
+
+    BP_DEVICE float input(uint32_t token, uint32_t column, bool is_inside) const {
+        return is_inside && token < count ? rows[token * width + column] : 0;
+    }
+};
+
+// The chunk's queries or keys, each of length 1.
+BP_DEVICE void load_units(const DeltaRuleArguments &args, const Chunk &chunk, uint32_t first_column,
+                          uint4 (&units)[kKeySteps]) {
+    Square squares[kKeySteps];
+    float lengths[2] = {};
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        BP_EACH_ELEMENT(i) {
+            const uint32_t element = 16 * step + Square::column(i);
+            const float x =
+                chunk.input(Square::row(i), first_column + element, element < args.key_size);
+            squares[step][i] = x;
+            lengths[i % 4 / 2] += x * x;
+        }
+    }
+    const auto inverse = [&](float sum) {
+        sum = reduce_lanes<4>(sum, Sum{}) + args.epsilon;
+        return sum > 0 ? rsqrtf(sum) : 0;
+    };
+    const float factors[] = {inverse(lengths[0]), inverse(lengths[1])};
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        BP_EACH_ELEMENT(i) {
+            squares[step][i] *= factors[i % 4 / 2];
+        }
+        units[step] = squares[step].halves();
+    }
+}
+
+struct Gates {
+    float log_decay = 0;
+    float strength = 0;
+};
+
+// Those of token `lane`. Tokens past the last leave the state as it is.
+BP_DEVICE Gates load_gates(const DeltaRuleArguments &args, const Chunk &chunk) {
+    // Any stronger decay also leaves nothing, but would drown its neighbours in the sum.
+    constexpr float kLowestLogDecay = -30;
+    const uint32_t head = blockIdx.y;
+    Gates gates;
+    if (lane_index() < chunk.count) {
+        const size_t index = size_t{chunk.first_token + lane_index()} * args.head_count + head;
+        const float step = args.steps[index] + args.step_biases[head];
+        const float softplus = fmaxf(step, 0) + log1pf(__expf(-fabsf(step)));
+        gates = {fmaxf(args.decay_rates[head] * softplus, kLowestLogDecay),
+                 sigmoid(args.strengths[index])};
+    }
+    gates.log_decay = running_sum(gates.log_decay);
+    return gates;
+}
+
+// (I + lower)^-1 times the strengths. Each lane finds one column, by forward substitution.
+BP_DEVICE Square solve(Square lower, float strength) {
+    __shared__ float matrix[kChunkTokens][kChunkTokens];
+    BP_EACH_ELEMENT(i) {
+        matrix[Square::row(i)][Square::column(i)] = lower[i];
+    }
+    __syncwarp();
+    float column[kChunkTokens];
+    BP_UNROLL
+    for (uint32_t row = 0; row < kChunkTokens; ++row) {
+        column[row] = row == lane_index() ? strength : 0;
+        BP_UNROLL
+        for (uint32_t earlier = 0; earlier < row; ++earlier) {
+            column[row] -= matrix[row][earlier] * column[earlier];
+        }
+    }
+    __syncwarp();
+    BP_UNROLL
+    for (uint32_t row = 0; row < kChunkTokens; ++row) {
+        if (lane_index() < kChunkTokens) {
+            matrix[row][lane_index()] = column[row];
+        }
+    }
+    __syncwarp();
+    Square solution;
+    BP_EACH_ELEMENT(i) {
+        solution[i] = matrix[Square::row(i)][Square::column(i)];
+    }
+    return solution;
+}
+
+// Calls body with each of a warp's sums of S', and its place in the page.
+template <class Body>
+BP_DEVICE void for_stored(const DeltaRuleArguments &args, const Sequence &sequence,
+                          Square (&state)[kKeySteps], Body body) {
+    float *head = sequence.state + blockIdx.y * args.value_size * args.key_size;
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        BP_EACH_ELEMENT(i) {
+            const uint32_t value = 16 * blockIdx.x + Square::row(i);
+            const uint32_t key = 16 * step + Square::column(i);
+            if (value < args.value_size && key < args.key_size) {
+                body(state[step][i], head[value * args.key_size + key]);
+            }
+        }
+    }
+}
+
+BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
+                       Square (&state)[kKeySteps]) {
+    DeltaChunk &prepared = chunk.prepared;
+    const uint32_t first_value = blockIdx.y * args.value_size + 16 * blockIdx.x;
+    const auto is_inside = [&](int i) {
+        return 16 * blockIdx.x + Square::row(i) < args.value_size;
+    };
+    const uint4 solution = own_words(prepared.solution);
+    const uint4 overlaps = own_words(prepared.overlaps);
+    const float last_log_decay = prepared.log_decays[kChunkTokens - 1];
+    Square errors; // of what the state recalls for each key
+    Square log_decays;
+    BP_EACH_ELEMENT(i) {
+        const uint32_t column = chunk.width - args.out.width + first_value + Square::row(i);
+        errors[i] = chunk.input(Square::column(i), column, is_inside(i));
+        log_decays[i] = prepared.log_decays[Square::column(i)];
+    }
+
+    uint4 keys[kKeySteps];
+    Square recalled;
+    Square results;
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        keys[step] = own_words(prepared.keys[step]);
+        const uint4 rounded = state[step].halves();
+        recalled.add_product(rounded, keys[step]);
+        results.add_product(rounded, own_words(prepared.queries[step]));
+    }
+    BP_EACH_ELEMENT(i) {
+        errors[i] -= __expf(log_decays[i]) * recalled[i];
+        results[i] *= __expf(log_decays[i]);
+    }
+    Square updates;
+    updates.add_product(errors.halves(), solution);
+    results.add_product(updates.halves(), overlaps);
+
+    const float scale = rsqrtf(static_cast<float>(args.key_size));
+    BP_EACH_ELEMENT(i) {
+        updates[i] *= __expf(last_log_decay - log_decays[i]);
+        if (is_inside(i) && Square::column(i) < chunk.count) {
+            write(args.out, chunk.first_token + Square::column(i), first_value + Square::row(i),
+                  scale * results[i]);
+        }
+    }
+    const float decay = expf(last_log_decay); // exactly, since its error adds up over the steps
+    const uint4 lasting = updates.halves();
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        BP_EACH_ELEMENT(i) {
+            state[step][i] *= decay;
+        }
+        state[step].add_product(lasting, transposed(keys[step]));
+    }
+}
+
+} // namespace
+
+// Grid: chunks, a warp each; heads; sequences.
+BP_KERNEL(kWarpSize, 1) prepare_chunks(const __grid_constant__ DeltaRuleArguments args) {
+    release_next_kernel();
+    const Sequence sequence(args.step, args.states, blockIdx.z);
+    await_previous_kernel();
+    if (blockIdx.x * kChunkTokens >= sequence.count) {
+        return;
+    }
+    const Chunk chunk(args, sequence, blockIdx.x);
+    const uint32_t key_head = args.order == BP_HEADS_TILED
+                                  ? blockIdx.y % args.key_heads
+                                  : blockIdx.y / (args.head_count / args.key_heads);
+    uint4 queries[kKeySteps];
+    uint4 keys[kKeySteps];
+    load_units(args, chunk, key_head * args.key_size, queries);
+    load_units(args, chunk, (args.key_heads + key_head) * args.key_size, keys);
+    const Gates gates = load_gates(args, chunk);
+
+    Square lower;
+    Square overlaps;
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        lower.add_product(keys[step], keys[step]);
+        overlaps.add_product(queries[step], keys[step]);
+        own_words(chunk.prepared.keys[step]) = keys[step];
+        own_words(chunk.prepared.queries[step]) = queries[step];
+    }
+    BP_EACH_ELEMENT(i) {
+        const uint32_t later = Square::row(i);
+        const uint32_t earlier = Square::column(i);
+        const float between = __shfl_sync(kAllLanes, gates.log_decay, later) -
+                              __shfl_sync(kAllLanes, gates.log_decay, earlier);
+        const float decay = earlier <= later ? __expf(between) : 0;
+        lower[i] *= decay * __shfl_sync(kAllLanes, gates.strength, later);
+        overlaps[i] *= decay;
+    }
+    own_words(chunk.prepared.overlaps) = overlaps.halves();
+    own_words(chunk.prepared.solution) = solve(lower, gates.strength).halves();
+    if (lane_index() < kChunkTokens) {
+        chunk.prepared.log_decays[lane_index()] = gates.log_decay;
+    }
+}
+
+// Grid: 16 elements of a value, a warp each; heads; sequences.
+BP_KERNEL(kWarpSize, 1) scan_chunks(const __grid_constant__ DeltaRuleArguments args) {
+    release_next_kernel();
+    const Sequence sequence(args.step, args.states, blockIdx.z);
+    Square state[kKeySteps];
+    if (!sequence.is_new) { // no other kernel of a step writes it, so it need not wait
+        for_stored(args, sequence, state, [](float &sum, const float &stored) { sum = stored; });
+    }
+    await_previous_kernel();
+
+    for (uint32_t index = 0; index * kChunkTokens < sequence.count; ++index) {
+        advance(args, Chunk(args, sequence, index), state);
+    }
+    for_stored(args, sequence, state, [](const float &sum, float &stored) { stored = sum; });
+}
+
+} // namespace backplane::cuda

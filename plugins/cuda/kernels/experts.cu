@@ -1,0 +1,145 @@
+// What surrounds a product with experts: choosing them, and bringing tokens to them and back.
+#include "operand.cuh"
+#include "ranking.cuh"
+#include "routing.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+// One warp cuts each expert's choices into batches, and turns its count into its first place.
+BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
+    const uint32_t share = divide_up(args.expert_count, kWarpSize);
+    const uint32_t begin = lane_index() * share;
+    const uint32_t end = min(begin + share, args.expert_count);
+    uint32_t choices = 0;
+    uint32_t batches = 0;
+    for (uint32_t expert = begin; expert < end; ++expert) {
+        choices += counts[expert];
+        batches += divide_up(counts[expert], args.batch_size);
+    }
+
+    uint32_t place = running_sum(choices) - choices;
+    Batch *batch = args.routing.batches + running_sum(batches) - batches;
+    for (uint32_t expert = begin; expert < end; ++expert) {
+        const uint32_t count = counts[expert];
+        for (uint32_t done = 0; done < count; done += args.batch_size) {
+            *batch++ = {expert, place + done, min(args.batch_size, count - done)};
+        }
+        counts[expert] = place;
+        place += count;
+    }
+}
+
+} // namespace
+
+// Grid: tokens, a warp each.
+BP_KERNEL(kWarpSize, 1) route(const __grid_constant__ RouteArguments args) {
+    begin_kernel();
+    const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
+    __shared__ Key winners[BP_MAX_TOP_K];
+    rank_keys(
+        args.chosen, args.expert_count, [&](uint32_t i) { return make_key(scores[i], i); },
+        [&](uint32_t rank, Key key) {
+            if (threadIdx.x == 0) {
+                winners[rank] = key;
+            }
+        });
+    __syncwarp();
+
+    const float highest = value_of(winners[0]);
+    float total = 0;
+    const uint32_t count = args.shares_among_all ? args.expert_count : args.chosen;
+    for (uint32_t i = threadIdx.x; i < count; i += kWarpSize) {
+        total += __expf((args.shares_among_all ? scores[i] : value_of(winners[i])) - highest);
+    }
+    total = reduce_lanes(total, Sum{});
+
+    float *route = args.routes + size_t{blockIdx.x} * 2 * args.chosen;
+    for (uint32_t rank = threadIdx.x; rank < args.chosen; rank += kWarpSize) {
+        const uint32_t expert = index_of(winners[rank]);
+        route[rank] = static_cast<float>(expert);
+        route[args.chosen + rank] = __expf(value_of(winners[rank]) - highest) / total *
+                                    (args.factors ? args.factors[expert] : 1);
+    }
+}
+
+// One block. The order within an expert varies from run to run, which changes no result.
+// Shared memory: a word for each expert.
+BP_KERNEL(kSortThreads, 1) sort_choices(const __grid_constant__ SortArguments args) {
+    begin_kernel();
+    auto *by_expert = reinterpret_cast<uint32_t *>(shared_memory);
+    const auto for_each = [](uint32_t count, auto body) {
+        for (uint32_t i = threadIdx.x; i < count; i += kSortThreads) {
+            body(i);
+        }
+        __syncthreads();
+    };
+    const auto take_place = [&](uint32_t choice) {
+        return atomicAdd(by_expert + expert_of(args.routing, choice), 1);
+    };
+
+    for_each(args.expert_count, [&](uint32_t expert) { by_expert[expert] = 0; });
+    for_each(args.batch_count, [&](uint32_t index) { args.routing.batches[index] = {}; });
+    for_each(args.choice_count, take_place);
+    for_each(kWarpSize, [&](uint32_t) { lay_out_batches(args, by_expert); });
+    for_each(args.choice_count,
+             [&](uint32_t choice) { args.routing.order[take_place(choice)] = choice; });
+}
+
+// Grid: eight rows of the operand; slabs, a warp each. Rows that no choice fills keep what they
+// held, and their results are never written.
+BP_KERNEL(kGatherWarps *kWarpSize, 1) gather_inputs(const __grid_constant__ GatherArguments args) {
+    begin_kernel();
+    const uint32_t slot = 8 * blockIdx.x + quad_index();
+    const uint32_t slab = blockIdx.y * kGatherWarps + warp_index();
+    const uint32_t slab_count = divide_up(args.width, kSlabColumns);
+    const Batch batch =
+        args.by_batch ? args.routing.batches[slot / kBlockTokens] : Batch{.count = args.rows};
+    const uint32_t member = args.by_batch ? slot % kBlockTokens : slot;
+    if (slab >= slab_count || member >= batch.count) {
+        return;
+    }
+
+    const uint32_t row = args.by_batch ? input_row(args.routing, batch, member) : slot;
+    const float *in = args.in + size_t{row} * args.width;
+    const uint32_t first = slab * kSlabColumns + 32 * quad_lane();
+    float elements[2 * kLanePairs];
+    if (args.width % 4 == 0 && first + 2 * kLanePairs <= args.width) {
+        BP_UNROLL
+        for (uint32_t i = 0; i < 2 * kLanePairs; i += 4) {
+            const float4 four = *reinterpret_cast<const float4 *>(in + first + i);
+            memcpy(elements + i, &four, sizeof four);
+        }
+    } else {
+        BP_UNROLL
+        for (uint32_t i = 0; i < 2 * kLanePairs; ++i) {
+            elements[i] = first + i < args.width ? in[first + i] : 0;
+        }
+    }
+    BP_UNROLL
+    for (uint32_t i = 0; i < 2 * kLanePairs; i += 2) {
+        args.operand[operand_word(!args.by_batch, slab_count, slot, first + i)] =
+            to_halves(clamp_to_half(elements[i]), clamp_to_half(elements[i + 1]));
+    }
+}
+
+// Grid: tokens, and columns a thread each.
+BP_KERNEL(kRowThreads, 1) mix_results(const __grid_constant__ MixArguments args) {
+    begin_kernel();
+    const size_t token = blockIdx.x;
+    const uint32_t column = blockIdx.y * kRowThreads + threadIdx.x;
+    const uint32_t chosen = args.routing.chosen;
+    const uint32_t width = args.out.width;
+    if (column >= width) {
+        return;
+    }
+    const float *shares = args.routing.routes + (2 * token + 1) * chosen;
+    float sum = args.residual ? args.residual[token * width + column] : 0;
+#pragma unroll 4
+    for (uint32_t rank = 0; rank < chosen; ++rank) {
+        sum += shares[rank] * args.results[(token * chosen + rank) * width + column];
+    }
+    write(args.out, token, column, sum);
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,156 @@
+// The quants of a slab, and how they become f16.
+//
+// Lane 4q + t holds columns 32t to 32t + 31 of rows q and q + 8: its upper and lower row. Its words
+// lie in planes, so that a warp's loads are contiguous: 16 bytes a lane while there are four words
+// left, and then 4. First come the quants of both rows, then the words that scale them.
+#pragma once
+
+#include "operand.cuh"
+
+namespace backplane::cuda {
+
+template <int Count>
+struct LaneWords {
+    uint32_t words[Count];
+
+    static constexpr int kWide = Count / 4;
+
+    BP_DEVICE void load(const std::byte *slab) {
+        BP_UNROLL
+        for (int i = 0; i < kWide; ++i) {
+            asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                : "=r"(words[4 * i]), "=r"(words[4 * i + 1]), "=r"(words[4 * i + 2]),
+                  "=r"(words[4 * i + 3])
+                : "l"(slab + offset(4 * i, lane_index())));
+        }
+        BP_UNROLL
+        for (int i = 4 * kWide; i < Count; ++i) {
+            asm("ld.global.nc.L1::no_allocate.u32 %0, [%1];"
+                : "=r"(words[i])
+                : "l"(slab + offset(i, lane_index())));
+        }
+    }
+
+    static BP_DEVICE uint32_t offset(int word, uint32_t lane) {
+        return word < 4 * kWide ? (word / 4 * kWarpSize + lane) * 16 + word % 4 * 4
+                                : (word * kWarpSize + lane) * 4;
+    }
+};
+
+// Whether a quant is an index into a table of 16 levels.
+constexpr bool has_levels(bp_type type) {
+    return type == BP_TYPE_IQ4_NL || type == BP_TYPE_IQ4_XS || type == BP_TYPE_MXFP4;
+}
+
+// Four levels from `first` on, each a byte and made unsigned.
+constexpr uint32_t level_word(bp_type type, int first) {
+    constexpr int8_t kTables[2][16] = {BP_IQ4_LEVELS, BP_MXFP4_LEVELS};
+    uint32_t word = 0;
+    for (int i = 0; i < 4; ++i) {
+        word |= static_cast<uint32_t>(kTables[type == BP_TYPE_MXFP4][first + i] + 128) << 8 * i;
+    }
+    return word;
+}
+
+// A word of quants has those of even columns in its low half and their odd neighbours in its high
+// half. One mask then yields a pair, and setting 0x6400 in each half makes it the f16 1024 + quant.
+//
+// A quant is a low field of 2, 4 or 8 bits, and a top field of what remains. A row has n words for
+// a field of n bits, and a pair is at bit `pair * n` of their halves. The low fields of both rows
+// come before the top ones. Quants of 8 bits are made unsigned, and indices of levels are nibbles
+// in the order of their columns.
+template <bp_type Type, int Bits, int Zero>
+struct QuantizedSlab {
+    static constexpr bool kIsQuantized = true;
+    static constexpr bp_type kType = Type;
+    static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
+    static constexpr int kTopBits = Bits - kLowBits;
+    static constexpr SlabSize kSize = slab_size(Type);
+    static constexpr int kWords = kSize.own / (4 * kWarpSize);
+    static constexpr int kScaleWord = 2 * Bits;
+
+    LaneWords<kWords> own;
+    uint2 shared; // the scales of a super-block; for each quad, the same in two slabs
+
+    static BP_DEVICE size_t shared_offset(uint32_t slab, uint32_t slab_count, uint32_t quad) {
+        return slab_count * kSize.own + slab / 2 * kSize.shared + quad * (kSize.shared / 8);
+    }
+
+    BP_DEVICE void load(const std::byte *tile, uint32_t slab, uint32_t slab_count) {
+        own.load(tile + slab * kSize.own);
+        const std::byte *scales = tile + shared_offset(slab, slab_count, quad_index());
+        if constexpr (kSize.shared == 64) {
+            shared = __ldg(reinterpret_cast<const uint2 *>(scales));
+        } else if constexpr (kSize.shared == 32) {
+            shared.x = __ldg(reinterpret_cast<const uint32_t *>(scales));
+        }
+    }
+
+    // quant - Zero, or the quant's level, exactly.
+    BP_DEVICE half2 integers(int row, int pair) const {
+        constexpr uint32_t kLowMask = 0x00010001 * ((1 << kLowBits) - 1);
+        const uint32_t word = own.words[kLowBits * row + pair * kLowBits / 16];
+        const int at = pair * kLowBits % 16;
+        if constexpr (has_levels(Type)) {
+            return byte_pair(look_up(word, at / 8), pair % 2, 128);
+        } else if constexpr (Bits == 8) {
+            return minus(__byte_perm(word, 0x64, at == 0 ? 0x4240 : 0x4341), Zero);
+        } else if constexpr (kTopBits == 0) {
+            // Within a byte a pair is taken where it lies, too large, which saves a shift.
+            const uint32_t biased = insert(word >> (at / 8 * 8), kLowMask << at % 8, kBias);
+            const float unit = 1.0f / (1 << at % 8);
+            return at % 8 == 0 ? minus(biased, Zero)
+                               : __hfma2(as_half2(biased), __float2half2_rn(unit),
+                                         __float2half2_rn(-1024 * unit - Zero));
+        } else {
+            constexpr uint32_t kTopMask = 0x00010001 * ((1 << kTopBits) - 1) << kLowBits;
+            const uint32_t top = own.words[2 * kLowBits + kTopBits * row + pair * kTopBits / 16];
+            const int excess = pair * kTopBits % 16 - kLowBits;
+            const uint32_t moved = excess >= 0 ? top >> excess : top << -excess;
+            return minus(insert(moved, kTopMask, insert(word >> at, kLowMask, kBias)), Zero);
+        }
+    }
+
+    // The first or the second two bytes of a word, each less `zero`.
+    static BP_DEVICE half2 byte_pair(uint32_t word, int index, int zero) {
+        return minus(__byte_perm(word, 0x64, index == 0 ? 0x4140 : 0x4342), zero);
+    }
+
+    static BP_DEVICE float half_of(uint32_t word, int index) {
+        return index == 0 ? __low2float(as_half2(word)) : __high2float(as_half2(word));
+    }
+
+private:
+    static constexpr uint32_t kBias = 0x64006400;
+
+    static BP_DEVICE half2 minus(uint32_t biased, int zero) {
+        return __hsub2(as_half2(biased), __float2half2_rn(1024 + zero));
+    }
+
+    // (bits & mask) | others, as the one instruction that the compiler does not find.
+    static BP_DEVICE uint32_t insert(uint32_t bits, uint32_t mask, uint32_t others) {
+        uint32_t result;
+        asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+        return result;
+    }
+
+    // The levels of the nibbles in one half of a word. A permutation picks among eight bytes, so
+    // each half of the table gives a candidate, and a nibble's top bit decides between the two.
+    static BP_DEVICE uint32_t look_up(uint32_t nibbles, int half) {
+        constexpr uint32_t kTable[] = {level_word(Type, 0), level_word(Type, 4),
+                                       level_word(Type, 8), level_word(Type, 12)};
+        const uint32_t within = (nibbles & 0x77777777) >> 16 * half;
+        const uint32_t which = insert(nibbles >> 1, 0x44444444, 0x32103210) >> 16 * half;
+        return permute(permute(kTable[0], kTable[1], within), permute(kTable[2], kTable[3], within),
+                       which);
+    }
+
+    // Unlike __byte_perm it does not first clear the selectors' top bits.
+    static BP_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
+        uint32_t result;
+        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+        return result;
+    }
+};
+
+} // namespace backplane::cuda

@@ -1,0 +1,25 @@
+// Which expert and which rows a block works on.
+#pragma once
+
+#include "common.cuh"
+
+namespace backplane::cuda {
+
+BP_DEVICE uint32_t expert_of(const Routing &routing, uint32_t choice) {
+    return static_cast<uint32_t>(routing.routes[2 * choice - choice % routing.chosen]);
+}
+
+BP_DEVICE Batch batch_at(const Routing &routing, uint32_t index) {
+    return routing.batches ? routing.batches[index] : Batch{expert_of(routing, index), index, 1};
+}
+
+// The row of the output for one member of a batch: a choice or, without experts, a token.
+BP_DEVICE uint32_t output_row(const uint32_t *order, const Batch &batch, uint32_t member) {
+    return order ? order[batch.first + member] : batch.first + member;
+}
+
+BP_DEVICE uint32_t input_row(const Routing &routing, const Batch &batch, uint32_t member) {
+    return output_row(routing.order, batch, member) / routing.choices_per_input;
+}
+
+} // namespace backplane::cuda

@@ -1,0 +1,58 @@
+// The operations that keep a state for each sequence.
+#include "launches.hpp"
+
+namespace backplane::cuda {
+
+Launch convolution(Assembly &assembly, const bp_node &node) {
+    const Cache &cache = *assembly.caches[node.cache];
+    const ConvolutionArguments fixed{.states = cache.states(),
+                                     .taps = assembly.vector(node.weights[0]),
+                                     .tap_count = cache.info().head_count + 1,
+                                     .activation = node.parameters.activation.function};
+    return [=, kernel = assembly.kernel("convolution", "convolve")](const Frame &frame) {
+        ConvolutionArguments arguments = fixed;
+        arguments.step = frame.step;
+        arguments.in = frame.floats(node.inputs[0]);
+        arguments.out = frame.value(node.output);
+        frame.session.launch(
+            kernel,
+            {{divide_up(arguments.out.width, kRowThreads),
+              divide_up(frame.longest_sequence, kSlideTokens), frame.step.sequence_count},
+             kRowThreads},
+            arguments);
+    };
+}
+
+Launch delta_rule(Assembly &assembly, const bp_node &node) {
+    const Cache &cache = *assembly.caches[node.cache];
+    const auto &delta = node.parameters.delta;
+    const DeltaRuleArguments fixed{.states = cache.states(),
+                                   .decay_rates = assembly.vector(node.weights[0]),
+                                   .step_biases = assembly.vector(node.weights[1]),
+                                   .head_count = cache.info().head_count,
+                                   .key_heads = delta.key_heads,
+                                   .key_size = delta.key_size,
+                                   .value_size = cache.info().head_size / delta.key_size,
+                                   .order = delta.order,
+                                   .epsilon = delta.epsilon};
+    return [=, prepare = assembly.kernel("delta_rule", "prepare_chunks"),
+            scan = assembly.kernel("delta_rule", "scan_chunks")](const Frame &frame) {
+        DeltaRuleArguments arguments = fixed;
+        arguments.step = frame.step;
+        arguments.in = frame.floats(node.inputs[0]);
+        arguments.steps = frame.floats(node.inputs[1]);
+        arguments.strengths = frame.floats(node.inputs[2]);
+        arguments.chunks = frame.workspace<DeltaChunk>();
+        arguments.out = frame.value(node.output);
+
+        const auto launch = [&](const Kernel &kernel, uint32_t blocks) {
+            frame.session.launch(kernel,
+                                 {{blocks, fixed.head_count, frame.step.sequence_count}, kWarpSize},
+                                 arguments);
+        };
+        launch(prepare, divide_up(frame.longest_sequence, kChunkTokens));
+        launch(scan, divide_up(fixed.value_size, kTileRows));
+    };
+}
+
+} // namespace backplane::cuda

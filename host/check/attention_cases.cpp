@@ -17,6 +17,7 @@ struct Layer {
     float soft_cap = 0;
     bool has_sinks = false;
     uint32_t page_table = 0;
+    bp_type type = BP_TYPE_F16;
 
     uint32_t query_heads() const { return cache_heads * group_size; }
     float scale() const { return 1 / std::sqrt(static_cast<float>(head_size)); }
@@ -25,7 +26,8 @@ struct Layer {
 // Its inputs are the queries, the keys and the values, in that order.
 CacheId add_layer(Trial &trial, const Layer &layer) {
     GraphBuilder &g = trial.builder();
-    const CacheId cache = trial.cache(layer.cache_heads, layer.head_size, layer.page_table);
+    const CacheId cache =
+        trial.cache(layer.cache_heads, layer.head_size, layer.page_table, layer.type);
     const ValueId q = g.input(layer.query_heads() * layer.head_size);
     const ValueId k = g.input(layer.cache_heads * layer.head_size);
     const ValueId v = g.input(layer.cache_heads * layer.head_size);
@@ -43,8 +45,8 @@ void check_layer(Trial &trial, const Layer &layer) {
     trial.run_mixed_batches();
 }
 
-void check_long_context(Trial &trial) {
-    add_layer(trial, {.cache_heads = 1});
+void check_long_context(Trial &trial, bp_type type) {
+    add_layer(trial, {.cache_heads = 1, .type = type});
     trial.compile();
     Sequence deep;
     Sequence shallow;
@@ -86,8 +88,8 @@ void check_large_scores(Trial &trial) {
 }
 
 // The pages' last owner left values in them that would swamp the new ones.
-void check_page_reuse(Trial &trial) {
-    add_layer(trial, {});
+void check_page_reuse(Trial &trial, bp_type type) {
+    add_layer(trial, {.type = type});
     trial.compile();
     trial.run_every_size([](Step &step) {
         std::vector<float> &values = step.inputs[2];
@@ -96,9 +98,9 @@ void check_page_reuse(Trial &trial) {
     trial.run_mixed_batches();
 }
 
-void check_shared_pages(Trial &trial, uint32_t prefix_length) {
-    add_layer(trial, {});
-    add_layer(trial, {.head_size = 80, .page_table = 1});
+void check_shared_pages(Trial &trial, uint32_t prefix_length, bp_type type) {
+    add_layer(trial, {.type = type});
+    add_layer(trial, {.head_size = 80, .page_table = 1, .type = type});
     trial.compile();
     Sequence parent;
     trial.run(trial.step({{&parent, prefix_length}}));
@@ -119,9 +121,9 @@ void check_copy_behind_a_step(Trial &trial) {
     trial.wait();
 }
 
-void check_read_only(Trial &trial) {
+void check_read_only(Trial &trial, bp_type type) {
     GraphBuilder &g = trial.builder();
-    const Layer layer;
+    const Layer layer{.type = type};
     const CacheId cache = add_layer(trial, layer);
     const ValueId queries = g.input(3 * layer.cache_heads * layer.head_size);
     g.output(g.attention(queries, {}, {}, cache, {.scale = layer.scale(), .window = 50}));
@@ -159,14 +161,24 @@ void add_attention_cases(Cases &cases) {
     add("window, soft cap and sinks",
         {.head_size = 80, .group_size = 3, .window = 70, .soft_cap = 2, .has_sinks = true});
 
-    cases.add("attention long context", check_long_context);
+    for (const uint32_t head_size : {8, 64, 80, 128, 256, 512}) {
+        add(fmt::format("q8_0 head {}", head_size), {.head_size = head_size, .type = BP_TYPE_Q8_0});
+    }
+    add("q8_0 window, soft cap and sinks",
+        {.group_size = 3, .window = 70, .soft_cap = 2, .has_sinks = true, .type = BP_TYPE_Q8_0});
+
+    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q8_0}) {
+        const std::string name = type == BP_TYPE_F16 ? "attention " : "attention q8_0 ";
+        cases.add(name + "long context", [=](Trial &trial) { check_long_context(trial, type); });
+        cases.add(name + "page reuse", [=](Trial &trial) { check_page_reuse(trial, type); });
+        cases.add(name + "shared pages",
+                  [=](Trial &trial) { check_shared_pages(trial, 128, type); });
+        cases.add(name + "copy_page", [=](Trial &trial) { check_shared_pages(trial, 100, type); });
+        cases.add(name + "read only", [=](Trial &trial) { check_read_only(trial, type); });
+    }
     cases.add("attention many sequences", check_many_sequences);
     cases.add("attention large scores", check_large_scores);
-    cases.add("attention page reuse", check_page_reuse);
-    cases.add("attention shared pages", [](Trial &trial) { check_shared_pages(trial, 128); });
-    cases.add("attention copy_page", [](Trial &trial) { check_shared_pages(trial, 100); });
     cases.add("attention copy_page behind a step in flight", check_copy_behind_a_step);
-    cases.add("attention read only", check_read_only);
     cases.add("attention two page tables", check_two_page_tables);
 }
 

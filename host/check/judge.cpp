@@ -24,7 +24,8 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
     case BP_OP_ROPE:
         return BP_TOLERANCE_ROPE;
     case BP_OP_ATTENTION:
-        return BP_TOLERANCE_ATTENTION;
+        return is_quantized(graph.caches[node.cache].type) ? BP_TOLERANCE_QUANTIZED_ATTENTION
+                                                           : BP_TOLERANCE_ATTENTION;
     case BP_OP_GATED_DELTA_RULE:
         return BP_TOLERANCE_DELTA_RULE;
     default:

@@ -99,9 +99,9 @@ WeightId Trial::frequencies(uint32_t pair_count) {
     return vector(table);
 }
 
-CacheId Trial::cache(uint32_t head_count, uint32_t head_size, uint32_t page_table) {
+CacheId Trial::cache(uint32_t head_count, uint32_t head_size, uint32_t page_table, bp_type type) {
     return builder_.cache(
-        {BP_CACHE_ATTENTION, BP_TYPE_F16, head_count, head_size, page_count, page_table});
+        {BP_CACHE_ATTENTION, type, head_count, head_size, page_count, page_table});
 }
 
 CacheId Trial::state(uint32_t head_count, uint32_t head_size) {

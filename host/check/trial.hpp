@@ -62,7 +62,8 @@ public:
     WeightId gain(uint32_t length) { return vector(random_.normal(length, 1, 0.2F)); }
     WeightId bias(uint32_t length) { return vector(random_.normal(length, 0, 0.5F)); }
     WeightId frequencies(uint32_t pair_count);
-    CacheId cache(uint32_t head_count, uint32_t head_size, uint32_t page_table = 0);
+    CacheId cache(uint32_t head_count, uint32_t head_size, uint32_t page_table = 0,
+                  bp_type type = BP_TYPE_F16);
     CacheId state(uint32_t head_count, uint32_t head_size); // in the last page table
 
     // Makes a program of the nodes, inputs and outputs added since the last, and returns its

@@ -17,6 +17,15 @@ void check_split(const std::vector<double> &split, size_t gpus) {
     }
 }
 
+bp_type parse_cache_type(const std::string &text) {
+    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q8_0}) {
+        if (text == bp_traits(type).name) {
+            return type;
+        }
+    }
+    throw UsageError("a cache can be f16 or q8_0");
+}
+
 } // namespace
 
 RunningModel::RunningModel(const Model &model, const EngineFlags &flags,
@@ -46,6 +55,9 @@ void RunningModel::finish() {
 
 EngineFlags::EngineFlags(CommandLine &line) : cluster(line), common(line), model(line) {
     line.when_parsed([this] {
+        if (options.cache_type != value_type_) {
+            throw UsageError("keys and values are cached in one type, so -ctk and -ctv must agree");
+        }
         if (cluster.rank) {
             cluster.rank->take_place(*this);
         }
@@ -60,6 +72,10 @@ EngineFlags::EngineFlags(CommandLine &line) : cluster(line), common(line), model
                 "Context in tokens (default: the model's, cut to what memory allows)");
     line.option("-b,--batch-size", "N", options.batch,
                 "Tokens in one step (default: 512, on a GPU 2048)");
+    line.add({"-ctk,--cache-type-k", "TYPE", "Type of the cached keys: f16 or q8_0 (default: f16)",
+              [this](const std::string &text) { options.cache_type = parse_cache_type(text); }});
+    line.add({"-ctv,--cache-type-v", "TYPE", "Type of the cached values, which must be the same",
+              [this](const std::string &text) { value_type_ = parse_cache_type(text); }});
     line.add({"-ngl,--gpu-layers,--n-gpu-layers", "N",
               "Layers to put on GPUs, or `all` (default: `auto`, as many as fit)",
               [this](const std::string &text) {

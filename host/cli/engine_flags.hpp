@@ -42,6 +42,9 @@ struct EngineFlags {
     EngineOptions options; // a command adds what it needs before it starts
     std::string device_text;
     std::optional<std::filesystem::path> profile; // empty for no trace
+
+private:
+    bp_type value_type_ = BP_TYPE_F16;
 };
 
 } // namespace backplane

@@ -4,6 +4,8 @@
 #include <optional>
 #include <vector>
 
+#include "backplane/blocks.h"
+
 namespace backplane {
 
 class Settings;
@@ -20,6 +22,8 @@ struct EngineOptions {
     // of at least one context, which also keeps what later prompts may begin with.
     bool shares_cache = false;
     uint32_t cache_tokens = 0; // of that cache; 0 for what half of the spare memory holds
+
+    bp_type cache_type = BP_TYPE_F16; // of keys and values; or BP_TYPE_Q8_0
 
     // How many of the last layers leave the CPU, with the output head as one. By default, all that
     // fit.

@@ -255,6 +255,9 @@ private:
         for (bp_cache_info &cache : graph.caches) {
             cache.page_count =
                 page_count(model_.page_groups[cache.page_table], graph.limits, choice);
+            if (cache.kind == BP_CACHE_ATTENTION) {
+                cache.type = options_.cache_type;
+            }
         }
         for (size_t i = 0; choice.keep_in_place && i < graph.weights.size(); ++i) {
             graph.weights[i].hints = model_.sources[i].mapping ? BP_WEIGHT_KEEP_IN_PLACE : 0;

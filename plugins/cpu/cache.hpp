@@ -23,7 +23,8 @@ public:
                 .page_stride = head_elements(info_) * info_.head_count,
                 .pages = bp_pages(&step, info_.page_table, sequence),
                 .head_size = info_.head_size,
-                .padded_size = padded_size()};
+                .padded_size = padded_size(),
+                .is_quantized = info_.type == BP_TYPE_Q8_0};
     }
 
     float *state(const bp_step &step, uint32_t sequence) const {
@@ -35,8 +36,12 @@ public:
     }
 
 private:
+    // What a head takes of a page, in units of 16 bits.
     static size_t head_elements(const bp_cache_info &info) {
-        return size_t{BP_PAGE_TOKENS} * (info.head_size + round_up(info.head_size, kValuePadding));
+        const size_t elements = info.head_size + round_up(info.head_size, kValuePadding);
+        const size_t scales = size_t{2} * divide_up(info.head_size, kCacheGroup);
+        return info.type == BP_TYPE_Q8_0 ? BP_PAGE_TOKENS / 2 * elements + BP_PAGE_TOKENS * scales
+                                         : BP_PAGE_TOKENS * elements;
     }
 
     static size_t page_bytes(const bp_cache_info &info) {

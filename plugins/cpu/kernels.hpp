@@ -73,14 +73,20 @@ struct Epilogue {
 // Values are padded to whole vectors of the widest variant.
 constexpr uint32_t kValuePadding = 16;
 
+// The elements that share a scale in a quantized cache.
+constexpr uint32_t kCacheGroup = 32;
+
 // One head of one sequence. In each page it has keys as [head_size][BP_PAGE_TOKENS], so that a
-// lane is a position, and then values as [BP_PAGE_TOKENS][padded_size].
+// lane is a position, and then values as [BP_PAGE_TOKENS][padded_size]. Where it is
+// quantized those are bytes, and the scales of the keys and then of the values follow, each as
+// [group of kCacheGroup elements][BP_PAGE_TOKENS].
 struct CachedHead {
     bp_f16 *page_zero;
     size_t page_stride;
     const uint32_t *pages;
     uint32_t head_size;
     uint32_t padded_size;
+    bool is_quantized;
 };
 
 // Queries of consecutive tokens that read the same head, over a range of its positions.

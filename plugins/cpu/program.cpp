@@ -9,7 +9,8 @@ namespace backplane::cpu {
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(*graph, *node,
-                            [](bp_type type) { return strip_format(type) != nullptr; });
+                            [](bp_type type) { return strip_format(type) != nullptr; },
+                            {.quantized_caches = true});
 }
 
 bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,

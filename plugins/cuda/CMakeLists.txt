@@ -26,7 +26,7 @@ endif()
 
 # Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
 # toolkit is linked.
-set(modules attention_decode attention_prefill convolution delta_rule experts linear_large
+set(modules attention_decode attention_prefill cache convolution delta_rule experts linear_large
     linear_small rows top_k weights)
 set(fatbins "")
 foreach(module IN LISTS modules)

@@ -15,6 +15,7 @@ public:
         const uint32_t query_width = assembly.plan.values[node_.output].shape.width;
         fixed_ = {.sinks = assembly.vector(node_.weights[0]),
                   .cache = cache.pages(),
+                  .is_quantized = info.type == BP_TYPE_Q8_0,
                   .page_table = info.page_table,
                   .head_count = info.head_count,
                   .head_size = info.head_size,
@@ -26,9 +27,12 @@ public:
         teams_ = decode_teams(info, query_width);
 
         const std::string size = std::to_string(fixed_.padded_size);
-        decode_ = assembly.kernel("attention_decode", "attention_decode_" + size);
+        decode_ = assembly.kernel(
+            "attention_decode",
+            (fixed_.is_quantized ? "attention_decode_quantized_" : "attention_decode_") + size);
         prefill_ = assembly.kernel("attention_prefill", "attention_prefill_" + size);
-        store_ = assembly.kernel("attention_prefill", "store_keys");
+        store_ = assembly.kernel("cache", "store_keys");
+        widen_ = assembly.kernel("cache", "widen_pages");
     }
 
     void operator()(const Frame &frame) const {
@@ -63,8 +67,20 @@ private:
 
     void prefill(const Frame &frame, AttentionArguments &arguments) const {
         if (arguments.keys) {
-            const uint32_t blocks = divide_up(fixed_.head_count * fixed_.head_size, kRowThreads);
+            const uint32_t blocks = divide_up(fixed_.head_count * fixed_.padded_size, kRowThreads);
             frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
+        }
+        if (arguments.is_quantized) {
+            constexpr uint32_t kMostShares = 128; // of all sequences: one for each multiprocessor
+            arguments.widened = frame.workspace<uint16_t>();
+            frame.session.launch(
+                widen_,
+                {{std::min(max_pages_, divide_up(kMostShares, frame.step.sequence_count)),
+                  fixed_.head_count, frame.step.sequence_count},
+                 kRowThreads},
+                arguments);
+            arguments.cache = arguments.widened;
+            arguments.is_quantized = false;
         }
         const uint32_t part = part_size(fixed_.padded_size);
         const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part;
@@ -88,6 +104,7 @@ private:
     Kernel decode_;
     Kernel prefill_;
     Kernel store_;
+    Kernel widen_;
 };
 
 } // namespace

@@ -49,7 +49,8 @@ private:
         if (info.kind == BP_CACHE_STATE) {
             return sizeof(float) * info.head_count * info.head_size;
         }
-        return 2 * sizeof(uint16_t) * BP_PAGE_TOKENS * padded_size(info) * info.head_count;
+        return sizeof(uint16_t) * cached_head_halves(padded_size(info), info.type == BP_TYPE_Q8_0) *
+               info.head_count;
     }
 
     Session &session_;

@@ -274,6 +274,7 @@ struct AttentionArguments {
     ValueForms out;
 
     uint16_t *cache; // see cache.cuh
+    bool is_quantized;
     uint32_t page_table;
     uint32_t head_count;
     uint32_t head_size;
@@ -286,11 +287,17 @@ struct AttentionArguments {
 
     // Prefill: a block takes kPrefillQueries queries of one run of tokens.
     uint32_t stage_count;
+    uint16_t *widened; // room for a quantized cache as f16
 
     // Decode: the blocks of a token split its context, and the last to finish merges.
     float *partials;
     uint32_t *arrivals;
 };
+
+// What a head takes of a page, in units of 16 bits.
+constexpr uint32_t cached_head_halves(uint32_t padded_size, bool is_quantized) {
+    return BP_PAGE_TOKENS * (is_quantized ? padded_size + 2 * padded_size / 32 : 2 * padded_size);
+}
 
 constexpr uint32_t kAttentionWarps = 8;
 constexpr uint32_t kPrefillQueries = 16 * kAttentionWarps;

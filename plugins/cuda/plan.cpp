@@ -107,6 +107,11 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             workspace =
                 std::max(workspace, 2 * multiprocessors * partial_bytes(Cache::padded_size(cache)));
             counter_count = std::max<size_t>(counter_count, multiprocessors);
+            if (cache.type == BP_TYPE_Q8_0) {
+                bp_cache_info widened = cache;
+                widened.type = BP_TYPE_F16;
+                workspace = std::max<size_t>(workspace, Cache::bytes(widened));
+            }
         } else if (plugin::uses_experts(node)) {
             const auto tokens = bp_max_row_count(&out, &graph);
             workspace = std::max(workspace, ExpertPlan(ExpertShape(graph, node), tokens).bytes);

@@ -59,7 +59,8 @@ bool fits_kernels(const bp_graph &graph, const bp_node &node) {
 } // namespace
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; }) &&
+    return plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; },
+                            {.quantized_caches = true}) &&
            fits_kernels(*graph, *node);
 }
 

@@ -50,7 +50,8 @@ public:
 
 private:
     ShaderVariant variant(std::string_view name, uint32_t queries = kMostQueries) const {
-        return {name, {cache_.info().head_size, queries}};
+        return {name,
+                {cache_.info().head_size, queries, cache_.info().type == BP_TYPE_Q8_0 ? 1U : 0U}};
     }
 
     AttentionArguments arguments_for(const Frame &frame) const {

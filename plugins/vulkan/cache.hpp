@@ -32,7 +32,11 @@ private:
         if (info.kind == BP_CACHE_STATE) {
             return sizeof(float) * info.head_size * info.head_count;
         }
-        return 2 * sizeof(bp_f16) * BP_PAGE_TOKENS * round_up(info.head_size, 8U) * info.head_count;
+        const size_t elements = round_up(info.head_size, 8U);
+        const size_t key_bytes = info.type == BP_TYPE_Q8_0
+                                     ? elements + sizeof(float) * divide_up(info.head_size, 32U)
+                                     : sizeof(bp_f16) * elements;
+        return 2 * key_bytes * BP_PAGE_TOKENS * info.head_count;
     }
 
     Session &session_;

@@ -13,7 +13,8 @@ constexpr uint32_t kMostWorkgroups = 65535;
 
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(*graph, *node,
-                            [](bp_type type) { return strips::strip_format(type) != nullptr; });
+                            [](bp_type type) { return strips::strip_format(type) != nullptr; },
+                            {.quantized_caches = true});
 }
 
 // Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.

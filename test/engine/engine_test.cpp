@@ -50,6 +50,19 @@ TEST_CASE_METHOD(Tiny, "a prompt gives the same in batches of any size") {
     check_as_alone(engine.prefill(0, prompt, Logits::all), prompt);
 }
 
+TEST_CASE_METHOD(Tiny, "a cache of 8 bits predicts nearly what one of 16 does") {
+    const Tokens prompt = random_tokens(130);
+    Engine engine(model, cpu(),
+                  {.batch = GENERATE(1U, 65U), .threads = 1, .cache_type = BP_TYPE_Q8_0});
+    const Prediction ours = engine.prefill(0, prompt, Logits::all);
+    const Prediction exact = alone.prefill(0, prompt, Logits::all);
+    CHECK_FALSE(std::ranges::equal(ours.logits(), exact.logits()));
+    for (size_t id = 0; id < exact.logits().size(); ++id) {
+        REQUIRE_THAT(ours.logits()[id],
+                     WithinAbs(exact.logits()[id], BP_TOLERANCE_QUANTIZED_ATTENTION));
+    }
+}
+
 TEST_CASE_METHOD(Tiny, "a step that is refused leaves the engine as it was") {
     Engine engine(model, cpu(), {.context = 8, .batch = 6, .sequences = 2, .threads = 1});
     const Tokens text = random_tokens(9);

@@ -73,7 +73,8 @@ private:
     void describe(const bp_graph &graph, const FusedAttention &fused) {
         const bp_cache_info *cache = bp_graph_cache(&graph, fused.attention.cache);
         name_ = fused.query_rope ? "rope + attention" : "attention";
-        position_bytes_ = 2 * bp_row_bytes(cache->type, cache->head_size) * cache->head_count;
+        position_bytes_ =
+            bp_row_bytes(cache->type, uint64_t{2} * cache->head_size * cache->head_count);
         window_ = fused.attention.parameters.attention.window;
     }
 

@@ -19,10 +19,16 @@ inline std::vector<uint32_t> ports(const bp_array &array) {
     return values;
 }
 
+// What a plugin can do beyond what is_known takes for granted.
+struct Abilities {
+    bool quantized_caches = false; // attention caches of BP_TYPE_Q8_0
+};
+
 // Whether a node keeps to the operations, flags and enumerators of ABI 1.0, with F16 attention
 // caches, F32 states, and weights of the types that `knows_type` accepts.
 template <class KnowsType>
-bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type) {
+bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type,
+              Abilities abilities = {}) {
     const uint32_t known_flags = (node.op == BP_OP_EMBED ? BP_EMBED_BY_POSITION : 0) |
                                  (node.op == BP_OP_ROUTE_EXPERTS ? BP_SHARES_AMONG_ALL : 0);
     if (node.op < BP_OP_EMBED || node.op > BP_OP_GATED_DELTA_RULE ||
@@ -46,7 +52,8 @@ bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type) 
     case BP_OP_ROPE:
         return node.parameters.rope.pairing <= BP_ROPE_HALVES;
     case BP_OP_ATTENTION:
-        return has_cache(BP_CACHE_ATTENTION, BP_TYPE_F16);
+        return has_cache(BP_CACHE_ATTENTION, BP_TYPE_F16) ||
+               (abilities.quantized_caches && has_cache(BP_CACHE_ATTENTION, BP_TYPE_Q8_0));
     case BP_OP_CAUSAL_CONVOLUTION:
         return has_cache(BP_CACHE_STATE, BP_TYPE_F32) &&
                (function <= BP_ACTIVATION_SIGMOID || function == BP_NONE);

@@ -2,30 +2,15 @@
 // queries that share a cached head go through each page together.
 #include <cmath>
 
-#include "float_product.hpp"
+#include "cache_pages.hpp"
 #include "functions.hpp"
 #include "variant.hpp"
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 namespace {
 
-constexpr uint32_t kPage = BP_PAGE_TOKENS;
-
 // Finite, so that a query which has seen nothing yet subtracts it without making a NaN.
 constexpr float kBelowAnyScore = -1e30f;
-
-Half *keys_at(const CachedHead &head, uint32_t position) {
-    return reinterpret_cast<Half *>(head.page_zero) +
-           head.pages[position / kPage] * head.page_stride;
-}
-
-Half *values_at(const CachedHead &head, uint32_t position) {
-    return keys_at(head, position) + size_t{head.head_size} * kPage;
-}
-
-ptrdiff_t bytes_between(const Half *from, const Half *to) {
-    return (to - from) * static_cast<ptrdiff_t>(sizeof(Half));
-}
 
 // Hides the slots of the page at `page_begin` that a token at `position` does not see.
 void mask(float *scores, uint32_t page_begin, uint32_t position, uint32_t window) {
@@ -82,21 +67,31 @@ void weigh_page(const AttentionBlock &block, uint32_t page_begin, float *scores)
     }
 }
 
+template <class Page>
+void attend_pages(const AttentionBlock &block) {
+    const uint32_t queries = block.tokens * block.heads_per_token;
+    float *scores = block.scratch;
+    float *widened = scores + size_t{queries} * kPage;
+    for (uint32_t begin = block.begin; begin < block.end; begin += kPage) {
+        const Page page(block.head, begin);
+        const Page next(block.head, std::min(begin + kPage, block.end - 1));
+        std::memset(scores, 0, sizeof(float) * queries * kPage);
+        page.add_scores(block.queries, queries, scores, widened);
+        weigh_page(block, begin, scores);
+        page.add_values(scores, queries, std::min(kPage, block.end - begin), block.weighted, next,
+                        widened);
+    }
+}
+
 } // namespace
 
 void store_key_value(const CachedHead &head, uint32_t position, const float *key,
                      const float *value) {
-    const size_t slot = position % kPage;
-    Half *keys = keys_at(head, position) + slot;
-    Half *values = values_at(head, position) + slot * head.padded_size;
-    for_lanes(head.head_size, [&](Lanes lanes) BP_INLINE {
-        Half halves[kLanes];
-        store(halves, lanes.read(key));
-        for (size_t i = 0; i < lanes.count; ++i) {
-            keys[(lanes.first + i) * kPage] = halves[i];
-        }
-        store(values + lanes.first, lanes.read(value));
-    });
+    if (head.is_quantized) {
+        QuantizedPage(head, position).put(position % kPage, key, value);
+    } else {
+        HalfPage(head, position).put(position % kPage, key, value);
+    }
 }
 
 void attend(const AttentionBlock &block) {
@@ -108,33 +103,10 @@ void attend(const AttentionBlock &block) {
     }
     std::memset(block.weighted, 0, sizeof(float) * queries * head.padded_size);
 
-    float *scores = block.scratch;
-    float *widened = scores + size_t{queries} * kPage;
-    for (uint32_t begin = block.begin; begin < block.end; begin += kPage) {
-        const Half *keys = keys_at(head, begin);
-        const Half *values = values_at(head, begin);
-        const Half *next_keys = keys_at(head, std::min(begin + kPage, block.end - 1));
-
-        std::memset(scores, 0, sizeof(float) * queries * kPage);
-        add_product(FloatProduct<Half>{.left = block.queries,
-                                       .left_stride = head.head_size,
-                                       .right = keys,
-                                       .out = scores,
-                                       .rows = queries,
-                                       .depth = head.head_size,
-                                       .width = kPage,
-                                       .prefetch_distance = bytes_between(keys, values)},
-                    widened);
-        weigh_page(block, begin, scores);
-        add_product(FloatProduct<Half>{.left = scores,
-                                       .left_stride = kPage,
-                                       .right = values,
-                                       .out = block.weighted,
-                                       .rows = queries,
-                                       .depth = std::min(kPage, block.end - begin),
-                                       .width = head.padded_size,
-                                       .prefetch_distance = bytes_between(values, next_keys)},
-                    widened);
+    if (head.is_quantized) {
+        attend_pages<QuantizedPage>(block);
+    } else {
+        attend_pages<HalfPage>(block);
     }
 }
 

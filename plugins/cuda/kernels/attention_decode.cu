@@ -26,21 +26,22 @@ struct Partial {
 template <int Size>
 class WarpSoftmax {
 public:
-    BP_DEVICE void add_chunk(const AttentionArguments &args, const uint4 *queries,
-                             const uint16_t *page, uint32_t begin, uint32_t position) {
+    template <class Reader>
+    BP_DEVICE void add_chunk(const AttentionArguments &args, const uint4 *queries, Reader page,
+                             uint32_t begin, uint32_t position) {
         constexpr int kPart = part_size(Size);
         const uint32_t first_octet = begin % kPage / 8;
-        const uint4 *keys = reinterpret_cast<const uint4 *>(page) +
-                            (first_octet + quad_index() / 2) * kPart + quad_lane() * 8 +
-                            quad_index() % 2;
+        const uint32_t key_octet = first_octet + quad_index() / 2;
+        const uint32_t key_row = key_octet * kPart + quad_lane() * 8 + quad_index() % 2;
         float scores[4][4] = {};
         BP_UNROLL
         for (int first = 0; first < Size; first += 32) {
             const uint4 query = queries[quad_index() * (Size / 8) + first / 8 + quad_lane()];
             BP_UNROLL
             for (int piece = 0; piece < 4; ++piece) {
-                const uint4 key =
-                    __ldcg(keys + first / kPart * kPart * (kPage / 8) + first % kPart + 2 * piece);
+                const uint4 key = page.key_row(key_row + first / kPart * kPart * (kPage / 8) +
+                                                   first % kPart + 2 * piece,
+                                               8 * key_octet + quad_index() % 2 + 2 * piece, first);
                 multiply_add(scores[piece], {query.x, 0, query.y, 0}, key.x, key.y);
                 multiply_add(scores[piece], {query.z, 0, query.w, 0}, key.z, key.w);
             }
@@ -68,11 +69,11 @@ public:
             weights[piece] = to_halves(first, second);
         }
 
-        const uint4 *values = reinterpret_cast<const uint4 *>(page + kPage * Size) +
-                              (first_octet + quad_lane()) * 8 + quad_index();
+        const uint32_t value_slot = 8 * (first_octet + quad_lane());
+        const uint32_t value_row = kPage * Size / 8 + value_slot + quad_index();
         BP_UNROLL
         for (int piece = 0; piece < Size / 8; ++piece) {
-            const uint4 value = __ldcg(values + piece * kPage);
+            const uint4 value = page.value_row(value_row + piece * kPage, value_slot, 8 * piece);
             float sums[4] = {weighted_[piece].x * shrink, weighted_[piece].y * shrink};
             multiply_add(sums, {weights[0], 0, weights[1], 0}, value.x, value.y);
             multiply_add(sums, {weights[2], 0, weights[3], 0}, value.z, value.w);
@@ -129,7 +130,7 @@ BP_DEVICE Merged merge(const Partial<Size> *partials, uint32_t stride, uint32_t 
 
 // Grid: tokens; cached heads, again for every decode_heads() of a group; splits.
 // Shared memory: the queries as f16, and later in their place a Partial for each warp and head.
-template <int Size>
+template <int Size, bool IsQuantized>
 BP_DEVICE void attention_decode(const AttentionArguments &args) {
     release_next_kernel();
     const uint32_t token = blockIdx.x;
@@ -154,8 +155,8 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     const CachedHead cached(args, token, head);
     const auto prefetch = [&](uint32_t at) {
         if (at / kPage * kPage < end) {
-            prefetch_range(cached.keys(at) + at / kChunk % 2 * kPage * Size,
-                           kPage * Size * sizeof(uint16_t));
+            constexpr uint32_t kHalf = cached_head_halves(Size, IsQuantized) / 2;
+            prefetch_range(cached.keys(at) + at / kChunk % 2 * kHalf, kHalf * sizeof(uint16_t));
         }
     };
     const uint32_t warp_begin = begin + warp_index() * kChunk;
@@ -171,7 +172,7 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
                          : 0;
     }
     if (args.keys && end == position + 1) {
-        for (uint32_t element = threadIdx.x; element < args.head_size; element += kThreads) {
+        for (uint32_t element = threadIdx.x; element < Size; element += kThreads) {
             store_element(args, newest_page, token, position, head, element);
         }
     }
@@ -180,8 +181,8 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     WarpSoftmax<Size> softmax;
     for (uint32_t at = warp_begin; at < end; at += kAttentionWarps * kChunk) {
         prefetch(at + kAttentionWarps * kChunk);
-        softmax.add_chunk(args, reinterpret_cast<const uint4 *>(queries), cached.keys(at), at,
-                          position);
+        softmax.add_chunk(args, reinterpret_cast<const uint4 *>(queries),
+                          PageReader<IsQuantized>{cached.keys(at), Size}, at, position);
     }
     __syncthreads();
     auto *by_warp = reinterpret_cast<Partial<Size> *>(shared_memory);
@@ -225,7 +226,11 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
 #define BP_ATTENTION_DECODE(size, blocks)                                                          \
     BP_KERNEL(kThreads, blocks)                                                                    \
     attention_decode_##size(const __grid_constant__ AttentionArguments args) {                     \
-        attention_decode<size>(args);                                                              \
+        attention_decode<size, false>(args);                                                       \
+    }                                                                                              \
+    BP_KERNEL(kThreads, blocks)                                                                    \
+    attention_decode_quantized_##size(const __grid_constant__ AttentionArguments args) {           \
+        attention_decode<size, true>(args);                                                        \
     }
 
 BP_ATTENTION_DECODE(64, 2)

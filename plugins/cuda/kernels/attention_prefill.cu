@@ -191,19 +191,6 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
 
 } // namespace
 
-// Grid: tokens, and the elements of their keys a thread each.
-BP_KERNEL(kRowThreads, 1) store_keys(const __grid_constant__ AttentionArguments args) {
-    begin_kernel();
-    const uint32_t token = blockIdx.x;
-    const uint32_t index = blockIdx.y * kRowThreads + threadIdx.x;
-    const uint32_t head = index / args.head_size;
-    if (head < args.head_count) {
-        const uint32_t position = args.step.positions[token];
-        store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
-                      index % args.head_size);
-    }
-}
-
 #define BP_ATTENTION_PREFILL(size)                                                                 \
     BP_KERNEL(kThreads, 1)                                                                         \
     attention_prefill_##size(const __grid_constant__ AttentionArguments args) {                    \

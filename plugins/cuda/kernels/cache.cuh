@@ -8,6 +8,9 @@
 //
 // The keys of a head of several parts (see part_size) lie so for each part in turn.
 // Heads are padded with zeros. Slots that hold nothing yet are finite, so a weight of 0 hides them.
+//
+// A quantized cache has unsigned bytes in the same order. The f16 scales of the keys and then of
+// the values follow, each as [element / 32][slot].
 #pragma once
 
 #include "operand.cuh"
@@ -32,15 +35,17 @@ BP_DEVICE float two_to(float x) {
 class CachedHead {
 public:
     BP_DEVICE CachedHead(const AttentionArguments &args, uint32_t token, uint32_t head)
-        : page_zero_(args.cache + head * 2 * kPage * args.padded_size),
-          page_stride_(args.head_count * 2 * kPage * args.padded_size),
+        : page_zero_(args.cache + head * cached_head_halves(args.padded_size, args.is_quantized)),
+          page_stride_(args.head_count * cached_head_halves(args.padded_size, args.is_quantized)),
           pages_(args.step.page_tables +
                  (args.page_table * args.step.sequence_count + args.step.sequences[token]) *
                      *args.step.page_stride) {}
 
+    BP_DEVICE size_t page_number(uint32_t position) const { return pages_[position / kPage]; }
+
     // The values follow after kPage * padded_size elements.
     BP_DEVICE uint16_t *keys(uint32_t position) const {
-        return page_zero_ + size_t{pages_[position / kPage]} * page_stride_;
+        return page_zero_ + page_number(position) * page_stride_;
     }
 
 private:
@@ -49,20 +54,85 @@ private:
     const uint32_t *pages_;
 };
 
-// `page` is the head's keys at `position`.
+// In the page of a head of `size` elements: the scales of a key's or a value's element, by slot.
+BP_DEVICE uint32_t scales_offset(uint32_t size, bool of_values, uint32_t element) {
+    return kPage * (size + (of_values ? size / 32 : 0) + element / 32);
+}
+
+// Each lane of the warp brings one of the 32 elements that share the scale.
+BP_DEVICE void store_quantized(float x, uint8_t *quant, uint16_t *scale) {
+    // Rounded down, so that no multiple of it is beyond the range of f16.
+    const half step = __float2half_rd(reduce_lanes(fabsf(clamp_to_half(x)), Highest{}) / 127);
+    const float steps = __half2float(step) > 0 ? x / __half2float(step) : 0;
+    *quant = 128 + __float2int_rn(fminf(fmaxf(steps, -127), 127));
+    if (lane_index() == 0) {
+        *scale = __half_as_ushort(step);
+    }
+}
+
+// `page` is the head's keys at `position`. A whole warp calls it, for consecutive elements.
 BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uint32_t token,
                              uint32_t position, uint32_t head, uint32_t element) {
     const size_t first = (size_t{token} * args.head_count + head) * args.head_size;
-    const float key = rotated(args.key_rotation, token, args.keys + first, element);
-    const float value = args.values[first + element];
+    const bool is_padding = element >= args.head_size;
+    const float key =
+        is_padding ? 0 : rotated(args.key_rotation, token, args.keys + first, element);
+    const float value = is_padding ? 0 : args.values[first + element];
+
     const uint32_t slot = position % kPage;
-    const uint32_t size = part_size(args.padded_size);
-    const uint32_t in_part = element & (size - 1);
-    page[(element - in_part) * kPage + slot / 8 * 8 * size + in_part / 8 * 64 + slot % 8 * 8 +
-         element % 8] = to_half(key);
-    page[kPage * args.padded_size + element / 8 * 8 * kPage + slot / 8 * 64 + element % 8 * 8 +
-         slot % 8] = to_half(value);
+    const uint32_t size = args.padded_size;
+    const uint32_t in_part = element & (part_size(size) - 1);
+    const uint32_t key_at = (element - in_part) * kPage + slot / 8 * 8 * part_size(size) +
+                            in_part / 8 * 64 + slot % 8 * 8 + element % 8;
+    const uint32_t value_at =
+        kPage * size + element / 8 * 8 * kPage + slot / 8 * 64 + element % 8 * 8 + slot % 8;
+    if (args.is_quantized) {
+        auto *quants = reinterpret_cast<uint8_t *>(page);
+        store_quantized(key, quants + key_at, page + scales_offset(size, false, element) + slot);
+        store_quantized(value, quants + value_at, page + scales_offset(size, true, element) + slot);
+    } else {
+        page[key_at] = to_half(key);
+        page[value_at] = to_half(value);
+    }
 }
+
+// Reads a head's page as f16, one row of an 8x8 matrix at a time, past the L1 cache. A row is named
+// by its number in the page; `slot` and `element` are those of its first element.
+template <bool IsQuantized>
+struct PageReader {
+    const uint16_t *page;
+    uint32_t size;
+
+    BP_DEVICE uint4 key_row(uint32_t row, uint32_t slot, uint32_t element) const {
+        return read(row, [&] {
+            const uint32_t both =
+                0x10001 * __ldcg(page + scales_offset(size, false, element) + slot);
+            return uint4{both, both, both, both};
+        });
+    }
+
+    BP_DEVICE uint4 value_row(uint32_t row, uint32_t slot, uint32_t element) const {
+        return read(row, [&] {
+            const uint16_t *scales = page + scales_offset(size, true, element) + slot;
+            return __ldcg(reinterpret_cast<const uint4 *>(scales));
+        });
+    }
+
+    template <class LoadScales>
+    BP_DEVICE uint4 read(uint32_t row, LoadScales load_scales) const {
+        if constexpr (IsQuantized) {
+            const uint2 quants = __ldcg(reinterpret_cast<const uint2 *>(page) + row);
+            const uint4 scales = load_scales();
+            const auto pair = [](uint32_t word, int index, uint32_t scale) {
+                return as_word(__hmul2(byte_pair(word, index, 128), as_half2(scale)));
+            };
+            return {pair(quants.x, 0, scales.x), pair(quants.x, 1, scales.y),
+                    pair(quants.y, 0, scales.z), pair(quants.y, 1, scales.w)};
+        } else {
+            return __ldcg(reinterpret_cast<const uint4 *>(page) + row);
+        }
+    }
+};
 
 // An element of a query, rotated and scaled so that its product with a key is a score.
 BP_DEVICE float query_element(const AttentionArguments &args, uint32_t token, uint32_t query_head,

@@ -85,6 +85,13 @@ BP_DEVICE uint32_t to_halves(float low, float high) {
     return as_word(__floats2half2_rn(low, high));
 }
 
+// The first or the second two bytes of a word, each less `zero`. With 0x64 above it, a byte is the
+// f16 of 1024 more.
+BP_DEVICE half2 byte_pair(uint32_t word, int index, int zero) {
+    return __hsub2(as_half2(__byte_perm(word, 0x64, index == 0 ? 0x4140 : 0x4342)),
+                   __float2half2_rn(1024 + zero));
+}
+
 // An infinity would spread as NaN through every sum that it enters, even with a weight of zero.
 BP_DEVICE float clamp_to_half(float x) {
     return fminf(fmaxf(x, -65504.0f), 65504.0f);

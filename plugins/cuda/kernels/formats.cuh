@@ -42,7 +42,7 @@ template <bp_type Type, int Bits>
 struct AffineSuperSlab : QuantizedSlab<Type, Bits, 0> {
     BP_DEVICE Scaling scaling(int row, int /*pair*/) const {
         const uint32_t scales = row == 0 ? this->shared.x : this->shared.y;
-        const half2 factors = this->byte_pair(this->own.words[this->kScaleWord], row, 0);
+        const half2 factors = byte_pair(this->own.words[this->kScaleWord], row, 0);
         return {this->half_of(scales, 0) * __low2float(factors),
                 -this->half_of(scales, 1) * __high2float(factors)};
     }
@@ -65,7 +65,7 @@ struct NarrowAffineSuperSlab : QuantizedSlab<BP_TYPE_Q2_K, 2, 0> {
 template <bp_type Type, int Bits>
 struct SymmetricSuperSlab : QuantizedSlab<Type, Bits, 1 << (Bits - 1)> {
     BP_DEVICE Scaling scaling(int row, int pair) const {
-        const half2 factors = this->byte_pair(this->own.words[this->kScaleWord], row, 128);
+        const half2 factors = byte_pair(this->own.words[this->kScaleWord], row, 128);
         const int group = Type == BP_TYPE_IQ4_XS ? 0 : pair / 8; // it has one for all 32
         return {this->half_of(this->shared.x, row) * this->half_of(as_word(factors), group), 0};
     }

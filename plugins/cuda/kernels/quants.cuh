@@ -111,11 +111,6 @@ struct QuantizedSlab {
         }
     }
 
-    // The first or the second two bytes of a word, each less `zero`.
-    static BP_DEVICE half2 byte_pair(uint32_t word, int index, int zero) {
-        return minus(__byte_perm(word, 0x64, index == 0 ? 0x4140 : 0x4342), zero);
-    }
-
     static BP_DEVICE float half_of(uint32_t word, int index) {
         return index == 0 ? __low2float(as_half2(word)) : __high2float(as_half2(word));
     }

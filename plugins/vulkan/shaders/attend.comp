@@ -75,19 +75,19 @@ void score(uint at, bool is_real, out vec4 scores[kQuads]) {
     [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
         scores[quad] = vec4(0);
     }
-    const uint first = keys_start(run.w, head, at) + at % kPage;
+    const uint start = keys_start(run.w, head, at);
     for (uint batch = 0; batch < kOctets; batch += 8) {
         uvec4 keys[8];
         [[unroll]] for (uint i = 0; i < 8; ++i) {
-            keys[i] = args.cache.at[first + min(batch + i, kOctets - 1) * kPage];
+            keys[i] = load_octet(start, true, at % kPage, min(batch + i, kOctets - 1));
         }
-        [[unroll]] for (uint pair = 0; pair < 32; ++pair) {
-            if (kOctets % 8 == 0 || batch + pair / 4 < kOctets) {
-                const vec2 key = unpackHalf2x16(keys[pair / 4][pair % 4]);
-                [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
-                    const uint index = (8 * batch + 2 * pair) * kQuads + quad;
-                    scores[quad] += key.x * queries[index];
-                    scores[quad] += key.y * queries[index + kQuads];
+        [[unroll]] for (uint octet = 0; octet < 8; ++octet) {
+            if (kOctets % 8 == 0 || batch + octet < kOctets) {
+                const mat2x4 key = unpack_octet(keys[octet]);
+                [[unroll]] for (uint i = 0; i < 8; ++i) {
+                    [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
+                        scores[quad] += key[i / 4][i % 4] * queries[(8 * (batch + octet) + i) * kQuads + quad];
+                    }
                 }
             }
         }
@@ -134,17 +134,16 @@ void add_values(uint tile_begin, uint oldest, uint latest) {
         uvec4 values[8];
         [[unroll]] for (uint i = 0; i < 8; ++i) {
             const uint at = clamp(tile_begin + min(batch + i * kTeams, kTile - 1), oldest, latest);
-            values[i] = args.cache.at[(at - tile_begin < kPage ? pages.x : pages.y) + (kPage + at % kPage) * kOctets + octet];
+            values[i] = load_octet(at - tile_begin < kPage ? pages.x : pages.y, false, at % kPage, octet);
         }
         [[unroll]] for (uint i = 0; i < 8; ++i) {
-            const vec4 low = vec4(unpackHalf2x16(values[i].x), unpackHalf2x16(values[i].y));
-            const vec4 high = vec4(unpackHalf2x16(values[i].z), unpackHalf2x16(values[i].w));
+            const mat2x4 value = unpack_octet(values[i]);
             const uint slot = batch + i * kTeams;
             [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
                 const vec4 weights = slot < kTile ? by_position[quad * kTile + slot] : vec4(0);
                 [[unroll]] for (uint member = 0; member < 4; ++member) {
-                    weighted[8 * quad + 2 * member] += weights[member] * low;
-                    weighted[8 * quad + 2 * member + 1] += weights[member] * high;
+                    weighted[8 * quad + 2 * member] += weights[member] * value[0];
+                    weighted[8 * quad + 2 * member + 1] += weights[member] * value[1];
                 }
             }
         }

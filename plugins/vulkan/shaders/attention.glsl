@@ -2,18 +2,24 @@
 //
 // The cache is [page][head], in octets of f16. Each of those has keys as [octet][slot], since an
 // invocation scores one position, and then values as [slot][octet], since it sums one octet.
+// Where it is quantized, an octet is eight bytes, and the f32 scales of the keys and then of the
+// values follow, each as [group of four octets][slot].
 
 layout(constant_id = 0) const uint kHeadSize = 64;
 layout(constant_id = 1) const uint kQueries = 8; // of one workgroup
+layout(constant_id = 2) const bool kIsQuantized = false;
 layout(local_size_x = kRowThreads) in;
 
 const uint kOctets = (kHeadSize + 7) / 8;
+const uint kGroups = (kOctets + 3) / 4;
 
 // A softmax before its division: the weighted values, the highest score, the total weight.
 const uint kPartialSize = kHeadSize + 2;
 
 // Coherent, since in decode a workgroup reads the key that it has just stored.
 layout(buffer_reference, std430, buffer_reference_align = 16) coherent buffer Octets { uvec4 at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) coherent buffer QuantizedOctets { uvec2 at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 4) coherent buffer Scales { float at[]; };
 
 layout(push_constant) uniform Arguments {
     Words4 runs; // first token, token count, first position, first entry of page_table
@@ -39,26 +45,69 @@ layout(push_constant) uniform Arguments {
 
 uint keys_start(uint pages, uint head, uint position) {
     const uint page = args.page_table.at[pages + position / kPage];
-    return (page * args.head_count + head) * 2 * kOctets * kPage;
+    return (page * args.head_count + head) * (2 * kOctets + (kIsQuantized ? kGroups : 0)) * kPage;
+}
+
+// `start` is what keys_start gave.
+uint octet_index(uint start, bool is_key, uint slot, uint octet) {
+    return start + (is_key ? octet * kPage + slot : (kPage + slot) * kOctets + octet);
+}
+
+uint scale_index(uint start, bool is_key, uint slot, uint octet) {
+    return 2 * (start + 2 * kOctets * kPage) + ((is_key ? 0 : kGroups) + octet / 4) * kPage + slot;
+}
+
+// For unpack_octet, which is apart so that several loads can be in flight.
+uvec4 load_octet(uint start, bool is_key, uint slot, uint octet) {
+    if (!kIsQuantized) {
+        return args.cache.at[octet_index(start, is_key, slot, octet)];
+    }
+    return uvec4(QuantizedOctets(uvec2(args.cache)).at[octet_index(start, is_key, slot, octet)],
+                 floatBitsToUint(Scales(uvec2(args.cache)).at[scale_index(start, is_key, slot, octet)]), 0);
+}
+
+mat2x4 unpack_octet(uvec4 words) {
+    if (kIsQuantized) {
+        return mat2x4(unpackSnorm4x8(words.x), unpackSnorm4x8(words.y)) * uintBitsToFloat(words.z);
+    }
+    return mat2x4(unpackHalf2x16(words.x), unpackHalf2x16(words.y), unpackHalf2x16(words.z), unpackHalf2x16(words.w));
+}
+
+// From the step's inputs. Padding repeats the last element, and meets zeros in the query.
+mat2x4 input_octet(uint token, uint head, bool is_key, uint octet) {
+    const uint first = (token * args.head_count + head) * kHeadSize;
+    Floats source = Floats(is_key ? uvec2(args.keys) : uvec2(args.values));
+    const Rotation rotation = Rotation(is_key ? args.key_rotation.pairs : 0, args.key_rotation.scale);
+    mat2x4 elements;
+    [[unroll]] for (uint i = 0; i < 8; ++i) {
+        elements[i / 4][i % 4] = rotated(rotation, args.key_angles, token, source, first, min(8 * octet + i, kHeadSize - 1));
+    }
+    return elements;
 }
 
 // Stores one octet of a key, or for `index` >= kOctets of a value.
 void store_octet(uint token, uint position, uint pages, uint head, uint index) {
-    const uint first = (token * args.head_count + head) * kHeadSize;
     const bool is_key = index < kOctets;
     const uint octet = index % kOctets;
-    Floats source = Floats(is_key ? uvec2(args.keys) : uvec2(args.values));
-    const Rotation rotation = Rotation(is_key ? args.key_rotation.pairs : 0, args.key_rotation.scale);
-    float elements[8];
-    [[unroll]] for (uint i = 0; i < 8; ++i) {
-        const uint element = min(8 * octet + i, kHeadSize - 1); // padding meets zeros in the query
-        elements[i] = rotated(rotation, args.key_angles, token, source, first, element);
+    const uint start = keys_start(pages, head, position);
+    const uint at = octet_index(start, is_key, position % kPage, octet);
+    const mat2x4 elements = input_octet(token, head, is_key, octet);
+    if (!kIsQuantized) {
+        args.cache.at[at] = uvec4(to_halves(elements[0].xy), to_halves(elements[0].zw), to_halves(elements[1].xy),
+                                  to_halves(elements[1].zw));
+        return;
     }
-    const uint slot = position % kPage;
-    const uint offset = is_key ? octet * kPage + slot : (kPage + slot) * kOctets + octet;
-    args.cache.at[keys_start(pages, head, position) + offset] =
-        uvec4(to_halves(vec2(elements[0], elements[1])), to_halves(vec2(elements[2], elements[3])),
-              to_halves(vec2(elements[4], elements[5])), to_halves(vec2(elements[6], elements[7])));
+
+    vec4 highest = vec4(1e-30); // so that zeros can be divided by it
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+        const mat2x4 sibling = input_octet(token, head, is_key, octet / 4 * 4 + i);
+        highest = max(highest, max(abs(sibling[0]), abs(sibling[1])));
+    }
+    const float scale = max(max(highest.x, highest.y), max(highest.z, highest.w));
+    QuantizedOctets(uvec2(args.cache)).at[at] = uvec2(packSnorm4x8(elements[0] / scale), packSnorm4x8(elements[1] / scale));
+    if (octet % 4 == 0) {
+        Scales(uvec2(args.cache)).at[scale_index(start, is_key, position % kPage, octet)] = scale;
+    }
 }
 
 // `query` counts on through the tokens: token * query heads + head.

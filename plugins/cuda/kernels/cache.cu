@@ -1,0 +1,46 @@
+// What prefill does to the cache before it attends.
+#include "cache.cuh"
+
+namespace backplane::cuda {
+
+// Grid: tokens, and the elements of their padded keys a thread each.
+BP_KERNEL(kRowThreads, 1) store_keys(const __grid_constant__ AttentionArguments args) {
+    begin_kernel();
+    const uint32_t token = blockIdx.x;
+    const uint32_t index = blockIdx.y * kRowThreads + threadIdx.x;
+    const uint32_t head = index / args.padded_size;
+    if (head < args.head_count) {
+        const uint32_t position = args.step.positions[token];
+        store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
+                      index % args.padded_size);
+    }
+}
+
+// Copies the pages that a step sees from a quantized cache into one of f16, since the tensor cores
+// take their right operand from memory as it is. Grid: shares of the pages; heads; sequences.
+BP_KERNEL(kRowThreads, 1) widen_pages(const __grid_constant__ AttentionArguments args) {
+    begin_kernel();
+    const uint32_t *starts = args.step.sequence_starts + blockIdx.z;
+    const CachedHead cached(args, starts[0], blockIdx.y);
+    const uint32_t first_page = oldest_visible(args, args.step.positions[starts[0]]) / kPage;
+    const uint32_t last_page = args.step.positions[starts[1] - 1] / kPage;
+    const uint32_t size = args.padded_size;
+    const uint32_t part = part_size(size);
+    const uint32_t key_rows = kPage * size / 8;
+
+    for (uint32_t page = first_page + blockIdx.x; page <= last_page; page += gridDim.x) {
+        const PageReader<true> from{cached.keys(page * kPage), size};
+        uint4 *to =
+            reinterpret_cast<uint4 *>(args.widened) +
+            (cached.page_number(page * kPage) * args.head_count + blockIdx.y) * 2 * key_rows;
+        for (uint32_t row = threadIdx.x; row < key_rows; row += kRowThreads) {
+            const uint32_t octet = row / part; // of slots, counted through the parts
+            to[row] =
+                from.key_row(row, octet % 8 * 8 + row % 8, octet / 8 * part + row % part / 8 * 8);
+            to[key_rows + row] =
+                from.value_row(key_rows + row, row % kPage / 8 * 8, row / kPage * 8);
+        }
+    }
+}
+
+} // namespace backplane::cuda

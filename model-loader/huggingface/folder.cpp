@@ -62,10 +62,9 @@ const ModelType &type_of(const JsonNode &config) {
     throw name.unsupported(fmt::format("the architectures known are {}", fmt::join(known, ", ")));
 }
 
-Model read_language_weights(const fs::path &folder, const LoadOptions &options,
-                            const Architecture &architecture) {
+Model read_language_weights(const ReadWeights &read_weights, const Architecture &architecture) {
     bool has_other_tower = false;
-    Model model = read_safetensors(folder, options, [&](std::string_view name) {
+    Model model = read_weights([&](std::string_view name) {
         const TensorUse use = use_of(name, architecture);
         has_other_tower |= use == TensorUse::other_tower;
         return use == TensorUse::language;
@@ -94,6 +93,12 @@ uint32_t count_tokens(const Model &model, const JsonNode &declared) {
 } // namespace
 
 Model read_folder(const fs::path &folder, const LoadOptions &options) {
+    return read_folder(folder, [&](const IsWanted &is_wanted) {
+        return read_safetensors(folder, options, is_wanted);
+    });
+}
+
+Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
     if (!fs::exists(folder / "config.json")) {
         throw FileError(folder, "the folder has no config.json; name a Hugging Face model's "
                                 "folder, or a GGUF file itself");
@@ -113,7 +118,7 @@ Model read_folder(const fs::path &folder, const LoadOptions &options) {
     metadata.set("general.type", "model");
     metadata.set("general.name", model_name(folder));
 
-    Model model = read_language_weights(folder, options, architecture);
+    Model model = read_language_weights(read_weights, architecture);
 
     // To GGUF, a missing output matrix means tied embeddings.
     constexpr std::string_view ties = "tie_word_embeddings";

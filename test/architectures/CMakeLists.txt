@@ -1,6 +1,9 @@
 add_executable(generate-model generate_model.cpp)
 target_link_libraries(generate-model PRIVATE backplane_seeded_model)
-set_target_properties(generate-model PROPERTIES
+add_executable(check-architectures check_architectures.cpp)
+target_link_libraries(check-architectures PRIVATE
+    backplane_engine backplane_test_support nlohmann_json::nlohmann_json)
+set_target_properties(generate-model check-architectures PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
 
 backplane_add_test(architectures

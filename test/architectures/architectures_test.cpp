@@ -5,8 +5,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "backplane/decode.h"
 #include "engine.hpp"
+#include "prompt_runs.hpp"
 #include "quantizer.hpp"
+#include "random_blocks.hpp"
+#include "seeded_gguf.hpp"
 #include "seeded_model.hpp"
 #include "tensor_views.hpp"
 #include "test_devices.hpp"
@@ -47,29 +51,25 @@ struct Seeded : TestDevices {
 
     // Logits deviate by about 1. The bound is twice an operation's, since four layers add theirs in
     // squares.
-    void check(const Prediction &prediction, const std::string &name, size_t row) const {
+    void check(const std::string &name, const Prediction &prediction, size_t row) const {
         const std::vector<double> expected = recorded().at("log_probabilities").at(name).at(row);
         double squares = 0;
         for (size_t id = 0; id < expected.size(); ++id) {
             squares +=
                 std::pow(prediction.log_probability(prediction.logits()[id]) - expected[id], 2);
         }
-        CAPTURE(name, positions[row]);
+        CAPTURE(name, runs.positions[row]);
         CHECK(
             std::sqrt(squares / static_cast<double>(expected.size())) <
             2 * (name.ends_with("mxfp4") ? BP_TOLERANCE_QUANTIZED_MATMUL : BP_TOLERANCE_ATTENTION));
     }
 
     void check_prompt(Engine &engine, const std::string &name) const {
-        for (size_t row = 0; row < positions.size(); ++row) {
-            const auto more = std::span(prompt).first(positions[row] + 1).subspan(engine.length(0));
-            check(engine.prefill(0, more, Logits::all), name, row);
-        }
+        runs.alone(engine, std::bind_front(&Seeded::check, this, name));
     }
 
     const std::string text = recorded().at("prompt");
-    const std::vector<int32_t> prompt{text.begin(), text.end()};
-    const Numbers positions = recorded().at("positions");
+    const PromptRuns runs{{text.begin(), text.end()}, recorded().at("positions")};
 };
 
 // The device of each node with this operation.
@@ -134,30 +134,14 @@ TEST_CASE_METHOD(Seeded, "a prompt beyond the window gives them in chunks of any
 }
 
 TEST_CASE_METHOD(Seeded, "sequences that share steps each give them") {
-    const Numbers paces = {100, 3, 33};
     for (const std::string &name : unusual_cases) {
         const Model model = seeded_case(name);
-        Engine engine = start(model, cpu(), {.batch = 136, .sequences = 3});
-        std::vector<size_t> rows(paces.size());
-        while (std::ranges::min(rows) < positions.size()) {
-            std::vector<Feed> feeds;
-            for (uint32_t sequence = 0; sequence < paces.size(); ++sequence) {
-                if (rows[sequence] < positions.size()) {
-                    const uint32_t done = engine.length(sequence);
-                    const uint32_t left = positions[rows[sequence]] + 1 - done;
-                    const uint32_t count = std::min(left, paces[sequence]);
-                    feeds.push_back({sequence, std::span(prompt).subspan(done, count),
-                                     count == left ? 1U : 0U});
-                }
-            }
-            engine.submit(feeds, Logits::all);
-            std::erase_if(feeds, [](const Feed &feed) { return feed.predictions == 0; });
-            const std::vector<Prediction> predictions = engine.wait();
-            REQUIRE(predictions.size() == feeds.size());
-            for (size_t i = 0; i < feeds.size(); ++i) {
-                check(predictions[i], name, rows[feeds[i].sequence]++);
-            }
-        }
+        Engine engine = start(
+            model, cpu(),
+            {.batch = PromptRuns::shared_batch, .sequences = PromptRuns::sequence_count});
+        runs.together(engine, [&](const Prediction &prediction, size_t row) {
+            check(name, prediction, row);
+        });
     }
 }
 
@@ -310,4 +294,44 @@ TEST_CASE("the generator's weights depend on the seed alone") {
     };
     CHECK((weights(2) == weights(2)));
     CHECK((weights(2) != weights(3)));
+}
+
+TEST_CASE("random blocks of every type have the deviation asked for, around zero") {
+    for (bp_type type = 0; type <= BP_TYPE_MXFP4; ++type) {
+        if (const bp_type_traits traits = bp_traits(type); traits.name) {
+            std::vector<float> weights(1 << 18);
+            const auto blocks = random_blocks(type, weights.size() / traits.block_length, 0.02, 1);
+            bp_decode(type, blocks.data(), weights.size(), weights.data());
+            double mean = 0;
+            double variance = 0;
+            for (const double weight : weights) {
+                mean += weight / static_cast<double>(weights.size());
+                variance += weight * weight / static_cast<double>(weights.size());
+            }
+            CAPTURE(traits.name);
+            CHECK(std::abs(mean) < 0.0002);
+            CHECK(std::abs(std::sqrt(variance) - 0.02) < 0.002);
+        }
+    }
+}
+
+TEST_CASE_METHOD(Seeded, "a generated GGUF file has the folder's tensors, and runs") {
+    const TemporaryDirectory directory;
+    for (const std::string name : {"gpt2", "llama3", "qwen3_moe", "qwen3_5", "gemma4", "gpt_oss"}) {
+        CAPTURE(name);
+        write_seeded_gguf(case_config(name), directory / "model.gguf", weight_type_named("mxfp4"));
+        const Model model = load_model(directory / "model.gguf");
+        for (const Tensor &tensor : seeded_case(name).tensors) {
+            REQUIRE(model.find_tensor(tensor.name));
+            CHECK(model.find_tensor(tensor.name)->shape == tensor.shape);
+        }
+        const Tensor *experts = model.find_tensor("blk.0.ffn_up_exps.weight");
+        CHECK((experts ? experts : model.find_tensor("blk.0.ffn_up.weight"))->type == BP_TYPE_MXFP4);
+
+        Engine engine = start(model, cpu(), {});
+        const auto logits = engine.prefill(0, runs.prompt, Logits::all).logits();
+        const auto [lowest, highest] = std::ranges::minmax(logits);
+        CHECK(highest - lowest > 1);
+        CHECK(highest - lowest < 100);
+    }
 }

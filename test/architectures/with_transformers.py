@@ -2,6 +2,7 @@
 """Checks each architecture against transformers, on the small seeded models of cases.json.
 
 compare: has transformers save each model and llama.cpp convert it, and runs `host` on both.
+export:  keeps those files in a folder with transformers' answers, for check-architectures.
 record:  writes recorded.json, for the tests that run without transformers.
 
 Needs the packages torch, transformers and sentencepiece.
@@ -31,6 +32,7 @@ CONTEXT = 448
 PROMPT = "".join(chr(ord("a") + (i * i * 7 + i // 3) % 26) for i in range(400))
 RECORDED_POSITIONS = [0, 40, 199, 398, 399]
 RECORDED_TOKENS = 12
+EXPORTED_POSITIONS = [0, 40, 199, 396, 397, 398, 399]
 
 # Twice the tolerances of backplane/graph.h, since four layers add theirs in squares.
 FLOAT_TOLERANCE = 1e-2
@@ -92,7 +94,8 @@ def log_probabilities(model: torch.nn.Module, tokens: list[int]) -> torch.Tensor
 
 def saved_by_transformers(model: torch.nn.Module, seeded: Path, to: Path) -> Path:
     if "quantization_config" in config_of(seeded):
-        return seeded  # it cannot save MXFP4 without a GPU either
+        # It cannot save MXFP4 without a GPU either.
+        return Path(shutil.copytree(seeded, to, dirs_exist_ok=True))
     model.save_pretrained(to)
     for file in seeded.glob("tokenizer*.json"):
         shutil.copy(file, to)
@@ -139,24 +142,48 @@ def error_of(
     return ((ours - theirs).std(-1) / theirs.std(-1)).max().item(), result["devices"]
 
 
+def save_sources(name: str, model: torch.nn.Module, seeded: Path, to: Path) -> dict[str, Path]:
+    sources = {"folder": saved_by_transformers(model, seeded, to / "folder")}
+    if name not in CASES["lost_in_gguf"]:
+        sources["gguf"] = convert(sources["folder"], seeded, to / "model.gguf")
+    return sources
+
+
+def tolerance_of(seeded: Path) -> float:
+    return QUANTIZED_TOLERANCE if "quantization_config" in config_of(seeded) else FLOAT_TOLERANCE
+
+
 def compare(options: argparse.Namespace) -> int:
-    sys.path[:0] = [str(options.llama_cpp), str(options.llama_cpp / "gguf-py")]
     failures = 0
     for name in (name for name in CASES["cases"] if options.filter in name):
         with tempfile.TemporaryDirectory() as directory:
             work = Path(directory)
             seeded, model = generate(options.build, name, work)
-            sources = {"folder": saved_by_transformers(model, seeded, work / "saved")}
-            if name not in CASES["lost_in_gguf"]:
-                sources["gguf"] = convert(sources["folder"], seeded, work / "model.gguf")
-            is_quantized = "quantization_config" in config_of(seeded)
-            for kind, path in sources.items():
+            for kind, path in save_sources(name, model, seeded, work).items():
                 error, devices = error_of(path, model, options)
-                passed = error < (QUANTIZED_TOLERANCE if is_quantized else FLOAT_TOLERANCE)
+                passed = error < tolerance_of(seeded)
                 failures += not passed
                 verdict = "passed" if passed else "FAILED"
                 print(f"{name:24}{kind:8}{error:9.1e}  {verdict}  {' '.join(devices)}", flush=True)
     return 1 if failures else 0
+
+
+def export(options: argparse.Namespace) -> int:
+    prompt = list(PROMPT.encode())
+    for name in (name for name in CASES["cases"] if options.filter in name):
+        with tempfile.TemporaryDirectory() as directory:
+            seeded, model = generate(options.build, name, Path(directory))
+            save_sources(name, model, seeded, options.to / name)
+            rows = log_probabilities(model, prompt)[EXPORTED_POSITIONS].tolist()
+            answers = {
+                "context": CONTEXT,
+                "prompt": prompt,
+                "positions": EXPORTED_POSITIONS,
+                "tolerance": tolerance_of(seeded),
+                "log_probabilities": [[round(x, 6) for x in row] for row in rows],
+            }
+        (options.to / name / "expected.json").write_text(json.dumps(answers))
+    return 0
 
 
 def record(options: argparse.Namespace) -> int:
@@ -186,18 +213,22 @@ def main() -> int:
         epilog="Other arguments, such as --device cuda0, go to `host run`.",
         allow_abbrev=False,
     )
-    parser.add_argument("action", choices=["compare", "record"])
+    actions = {"compare": compare, "export": export, "record": record}
+    parser.add_argument("action", choices=actions)
     parser.add_argument("--build", type=Path, default=HERE.parent.parent / "build")
-    parser.add_argument("--llama-cpp", type=Path, help="its source, for compare")
-    parser.add_argument("--filter", default="", help="compare the cases with this in their name")
+    parser.add_argument("--llama-cpp", type=Path, help="its source, for compare and export")
+    parser.add_argument("--to", type=Path, default=Path("architectures"), help="for export")
+    parser.add_argument("--filter", default="", help="only the cases with this in their name")
     options, options_of_host = parser.parse_known_args()
     options.host_arguments = options_of_host
-    if options.action == "compare" and options.llama_cpp is None:
-        parser.error("compare needs --llama-cpp")
+    if options.llama_cpp:
+        sys.path[:0] = [str(options.llama_cpp), str(options.llama_cpp / "gguf-py")]
+    elif options.action != "record":
+        parser.error(f"{options.action} needs --llama-cpp")
 
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    return compare(options) if options.action == "compare" else record(options)
+    return actions[options.action](options)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Time `host bench` and llama.cpp in turn on the same files, and print a Markdown table.
 
+A model that --models lacks is written there, with random weights.
 Exits with 1 if a row misses its speed target or its memory bound.
 """
 
@@ -115,9 +116,16 @@ def run(*command: object) -> tuple[str, int]:
 def footprint_of(description: dict[str, Any], file_bytes: int) -> Footprint:
     """Work out the sizes from what `host inspect --json` prints."""
     tensors = {tensor["name"]: tensor for tensor in description["tensors"]}
-    weights = sum(tensor["bytes"] for tensor in tensors.values())
-    if "output.weight" in tensors:  # then a step reads only one row of the embeddings
-        weights -= tensors["token_embd.weight"]["bytes"]
+    looked_up = ["per_layer_token_embd.weight"]  # a step reads only one row of these
+    if "output.weight" in tensors:
+        looked_up.append("token_embd.weight")
+    keys = {key.partition(".")[2]: value for key, value in description["metadata"].items()}
+    used, experts = keys.get("expert_used_count", 1), keys.get("expert_count", 1)
+    weights = sum(
+        tensor["bytes"] * used // experts if "_exps." in name else tensor["bytes"]
+        for name, tensor in tensors.items()
+        if name not in looked_up
+    )
     cache_width = sum(
         tensor["shape"][1]
         for name, tensor in tensors.items()
@@ -153,6 +161,15 @@ def time_peer(options: argparse.Namespace, row: Row, model: Path, settings: str)
     )
     lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return statistics.fmean(line["speed_tg"] for line in lines)
+
+
+def generate_if_missing(options: argparse.Namespace, name: str) -> None:
+    """A model's name is that of a file in shapes/, a dash and a weight type."""
+    path = options.models / f"{name}.gguf"
+    if not path.is_file():
+        shape, _, weight_type = name.rpartition("-")
+        options.models.mkdir(parents=True, exist_ok=True)
+        run(options.generate_model, HERE / "shapes" / f"{shape}.json", path, weight_type)
 
 
 def measure(options: argparse.Namespace, row: Row, table: dict[str, Any]) -> Result:
@@ -222,6 +239,7 @@ def parse_options(tables: dict[str, Any]) -> argparse.Namespace:
     add("--llama-bench", type=Path, required=True)
     add("--llama-batched-bench", type=Path, help="default: beside llama-bench")
     add("--models", type=Path, required=True, help="a folder of files such as 1b-q4_0.gguf")
+    add("--generate-model", type=Path, default=BUILD / "test/bin/generate-model")
     add("--host", type=Path, default=BUILD / "bin/host")
     add("--read-bandwidth", type=Path, default=BUILD / "test/bin/read-bandwidth")
     add("--bandwidth", type=float, help="read bandwidth in GB/s; measured only for CPUs")
@@ -246,8 +264,7 @@ def main() -> int:
     if not rows:
         sys.exit("--filter matches none of:\n" + "\n".join(row.name for row in every_row))
     for row in rows:
-        if not (options.models / f"{row.model}.gguf").is_file():
-            sys.exit(f"{options.models} has no {row.model}.gguf; add it, or use --filter")
+        generate_if_missing(options, row.model)
 
     print_line(HEADINGS)
     print_line(["---"] * len(HEADINGS))

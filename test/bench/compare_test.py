@@ -20,6 +20,8 @@ class CompareTest(unittest.TestCase):
             rows = [Row(**fields) for fields in table["rows"]]
             self.assertEqual(len({row.name for row in rows}), len(rows))
             self.assertTrue(all(bool(row.prompt) != bool(row.generate) for row in rows))
+            for shape in {row.model.rpartition("-")[0] for row in rows}:
+                self.assertTrue((HERE / "shapes" / f"{shape}.json").is_file(), shape)
 
     def test_embeddings_are_read_whole_only_when_tied(self) -> None:
         tensors = [
@@ -27,9 +29,20 @@ class CompareTest(unittest.TestCase):
             {"name": "blk.0.attn_k.weight", "bytes": 30, "shape": [8, 4]},
             {"name": "blk.0.attn_v.weight", "bytes": 30, "shape": [8, 4]},
         ]
-        self.assertEqual(footprint_of({"tensors": tensors}, 600), Footprint(600, 560, 16))
+        description = {"tensors": tensors, "metadata": {}}
+        self.assertEqual(footprint_of(description, 600), Footprint(600, 560, 16))
         tensors.append({"name": "output.weight", "bytes": 700, "shape": [8, 50]})
-        self.assertEqual(footprint_of({"tensors": tensors}, 1300).weights_per_step, 760)
+        self.assertEqual(footprint_of(description, 1300).weights_per_step, 760)
+
+    def test_a_step_reads_only_the_chosen_experts_and_one_row_for_each_layer(self) -> None:
+        tensors = [
+            {"name": "per_layer_token_embd.weight", "bytes": 5000},
+            {"name": "blk.0.ffn_gate_inp.weight", "bytes": 7},
+            {"name": "blk.0.ffn_up_exps.weight", "bytes": 800},
+        ]
+        metadata = {"m.expert_count": 8, "m.expert_used_count": 2}
+        footprint = footprint_of({"tensors": tensors, "metadata": metadata}, 6000)
+        self.assertEqual(footprint.weights_per_step, 207)
 
     def test_a_batch_reads_the_weights_once_and_every_cache(self) -> None:
         row = Row("m", target=1, generate=100, depth=200, sequences=4)

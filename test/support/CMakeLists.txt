@@ -21,7 +21,8 @@ add_library(linked-example OBJECT "${PROJECT_SOURCE_DIR}/plugin-api/example/exam
 target_link_libraries(linked-example PUBLIC Backplane::plugin_api)
 target_compile_definitions(linked-example PRIVATE BP_PLUGIN_ENTRY_NAME=example_reg)
 
-backplane_add_library(seeded_model seeded_model.cpp seeded_tensors.cpp)
+backplane_add_library(seeded_model
+    random_blocks.cpp seeded_gguf.cpp seeded_model.cpp seeded_tensors.cpp)
 target_link_libraries(backplane_seeded_model
     PUBLIC backplane_loader backplane_test_support
     PRIVATE nlohmann_json::nlohmann_json)

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "file.hpp"
+#include "seeded_random.hpp"
 #include "seeded_tensors.hpp"
 #include "test_files.hpp"
 
@@ -14,29 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
-
-// A stream of its own for each tensor, so that adding one changes no other.
-class Random {
-public:
-    Random(uint64_t seed, std::string_view name) : state_(seed) {
-        for (const char letter : name) {
-            state_ = next() + static_cast<unsigned char>(letter);
-        }
-    }
-
-    // From -1 to below 1.
-    double uniform() { return static_cast<double>(next() >> 40) / (1 << 23) - 1; }
-
-private:
-    uint64_t next() { // SplitMix64
-        uint64_t mixed = state_ += 0x9e3779b97f4a7c15;
-        mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9;
-        mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111eb;
-        return mixed ^ mixed >> 31;
-    }
-
-    uint64_t state_;
-};
 
 uint64_t byte_count(const SeededTensor &tensor) {
     return std::accumulate(tensor.shape.begin(), tensor.shape.end(),
@@ -47,7 +25,7 @@ template <class Element>
 void write_values(OutputFile &file, uint64_t start, const SeededTensor &tensor, uint64_t seed) {
     constexpr uint64_t at_once = 1 << 18;
     const uint64_t count = byte_count(tensor) / sizeof(Element);
-    Random random(seed, tensor.name);
+    SeededRandom random(seed, tensor.name);
     std::vector<Element> elements;
     for (uint64_t first = 0; first < count; first += at_once) {
         elements.resize(std::min(at_once, count - first));
@@ -116,11 +94,15 @@ void write_tokenizer(const fs::path &folder) {
 
 } // namespace
 
+void write_folder_without_weights(std::string_view config, const fs::path &folder) {
+    write_file(folder / "config.json", config);
+    write_tokenizer(folder);
+}
+
 void write_seeded_folder(std::string_view config, const fs::path &folder, uint64_t seed) {
     const std::vector<SeededTensor> tensors =
         seeded_tensors(JsonNode::parse("config.json", config));
-    write_file(folder / "config.json", config);
-    write_tokenizer(folder);
+    write_folder_without_weights(config, folder);
     write_weights(tensors, folder / "model.safetensors", seed);
 }
 

@@ -11,6 +11,9 @@ namespace backplane::test {
 void write_seeded_folder(std::string_view config, const std::filesystem::path &folder,
                          uint64_t seed = 1);
 
+// Only its config.json and its tokenizer.
+void write_folder_without_weights(std::string_view config, const std::filesystem::path &folder);
+
 // The config.json of a small model in test/architectures/cases.json.
 std::string case_config(const std::string &name);
 

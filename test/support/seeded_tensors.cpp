@@ -89,10 +89,9 @@ private:
             norm("per_layer_projection_norm", each);
         }
 
-        const std::vector<JsonNode> types = config_["layer_types"].members();
         for (uint64_t layer = 0; layer < layers; ++layer) {
             prefix_ = fmt::format("{}layers.{}.", root, layer);
-            const std::string type = is("gemma4") || is("qwen3_5") ? types.at(layer).text() : "";
+            const std::string type = is("gemma4") || is("qwen3_5") ? layer_type(layer) : "";
             const bool shares_cache = layers - layer <= count("num_kv_shared_layers");
             norm("input_layernorm", width_);
             type == "linear_attention" ? delta_net()
@@ -107,6 +106,14 @@ private:
                 gemma4_extras();
             }
         }
+    }
+
+    std::string layer_type(uint64_t layer) const {
+        if (const JsonNode types = config_["layer_types"]; types || !is("qwen3_5")) {
+            return types.members().at(layer).text();
+        }
+        const bool attends = (layer + 1) % size("full_attention_interval") == 0;
+        return attends ? "full_attention" : "linear_attention";
     }
 
     void attention(bool is_global, bool shares_cache) {

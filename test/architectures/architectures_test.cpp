@@ -7,6 +7,7 @@
 
 #include "backplane/decode.h"
 #include "engine.hpp"
+#include "packed_folder.hpp"
 #include "prompt_runs.hpp"
 #include "quantizer.hpp"
 #include "random_blocks.hpp"
@@ -136,9 +137,9 @@ TEST_CASE_METHOD(Seeded, "a prompt beyond the window gives them in chunks of any
 TEST_CASE_METHOD(Seeded, "sequences that share steps each give them") {
     for (const std::string &name : unusual_cases) {
         const Model model = seeded_case(name);
-        Engine engine = start(
-            model, cpu(),
-            {.batch = PromptRuns::shared_batch, .sequences = PromptRuns::sequence_count});
+        Engine engine =
+            start(model, cpu(),
+                  {.batch = PromptRuns::shared_batch, .sequences = PromptRuns::sequence_count});
         runs.together(engine, [&](const Prediction &prediction, size_t row) {
             check(name, prediction, row);
         });
@@ -286,6 +287,34 @@ TEST_CASE("a model that does not hold together is refused with the cause") {
     CHECK_THAT(refusal("qwen3_5", "qwen35.ssm.conv_kernel", 3U), has_text("ssm_conv1d"));
 }
 
+TEST_CASE("each architecture holds together at a size that a fuzzer can start from") {
+    const Json smallest = Json::parse(R"({
+        "vocab_size": 259, "hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 2,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 16,
+        "n_embd": 2, "n_head": 1, "n_layer": 1, "n_positions": 8, "num_experts": 3,
+        "num_local_experts": 2, "moe_intermediate_size": 2, "shared_expert_intermediate_size": 2,
+        "linear_key_head_dim": 2, "linear_value_head_dim": 2, "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 1})");
+    for (const std::string &name : recorded_cases()) {
+        Json config = Json::parse(case_config(name));
+        config.erase("quantization_config"); // whose blocks are longer than these rows
+        Json &text = config.contains("text_config") ? config["text_config"] : config;
+        for (const auto &[key, value] : smallest.items()) {
+            if (text.contains(key)) {
+                text[key] = value;
+            }
+        }
+        if (Json &types = text["layer_types"]; types.is_array()) {
+            types = Json::array({types.front(), "full_attention"});
+        }
+        const TemporaryDirectory folder;
+        write_seeded_folder(config.dump(), folder.path());
+        keep_fuzz_seed_of_folder(folder.path());
+        CAPTURE(name);
+        CHECK_NOTHROW(build_model_graph(load_model(folder.path()), 1));
+    }
+}
+
 TEST_CASE("the generator's weights depend on the seed alone") {
     const auto weights = [](uint64_t seed) {
         const TemporaryDirectory folder;
@@ -326,7 +355,8 @@ TEST_CASE_METHOD(Seeded, "a generated GGUF file has the folder's tensors, and ru
             CHECK(model.find_tensor(tensor.name)->shape == tensor.shape);
         }
         const Tensor *experts = model.find_tensor("blk.0.ffn_up_exps.weight");
-        CHECK((experts ? experts : model.find_tensor("blk.0.ffn_up.weight"))->type == BP_TYPE_MXFP4);
+        CHECK((experts ? experts : model.find_tensor("blk.0.ffn_up.weight"))->type ==
+              BP_TYPE_MXFP4);
 
         Engine engine = start(model, cpu(), {});
         const auto logits = engine.prefill(0, runs.prompt, Logits::all).logits();

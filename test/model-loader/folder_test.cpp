@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "model_files.hpp"
+#include "packed_folder.hpp"
+#include "quantizer.hpp"
 #include "tokenizer.hpp"
 
 namespace backplane::test {
@@ -75,7 +77,10 @@ struct Folder {
         write(name, document.dump());
     }
 
-    Model load() const { return load_model(directory.path()); }
+    Model load() const {
+        keep_fuzz_seed_of_folder(directory.path());
+        return load_model(directory.path());
+    }
 };
 
 void check_every_run_of_rows(const Tensor &tensor) {
@@ -202,6 +207,40 @@ TEST_CASE_METHOD(Folder, "a SentencePiece tokenizer.json merges in the order of 
     const Tokenizer tokenizer(load().metadata);
     CHECK(tokenizer.encode("ab a\n") == Ids{1, 3, 7, 6, 2});
     CHECK(tokenizer.piece(2) == "\n");
+}
+
+TEST_CASE_METHOD(Folder, "a tokenizer's steps outlast the conversion to GGUF") {
+    patch("tokenizer.json", R"({
+        "normalizer": {"type": "Sequence", "normalizers": [
+            {"type": "NFKC"}, {"type": "Lowercase"},
+            {"type": "Replace", "pattern": {"Regex": "c+"}, "content": "b"}]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+            {"type": "Split", "pattern": {"String": "-"}, "behavior": "Removed", "invert": false},
+            {"type": "Digits", "individual_digits": true},
+            {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}]}})");
+    quantize(load(), directory / "model.gguf", {.type = std::nullopt});
+    keep_fuzz_seed("gguf", read_file(directory / "model.gguf"));
+    for (const Model &model : {load(), load_model(directory / "model.gguf")}) {
+        CHECK(Tokenizer(model.metadata).encode("ＡCC-a-b") == Ids{3, 0, 1});
+    }
+}
+
+TEST_CASE_METHOD(Folder, "experts in MXFP4 are joined from their blocks and their scales") {
+    patch("config.json", R"({"model_type": "gpt_oss", "num_local_experts": 1,
+        "num_experts_per_tok": 1, "quantization_config": {"quant_method": "mxfp4"},
+        "rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 8}})");
+    const std::string header = R"({
+        "embed_tokens.weight": {"dtype": "BF16", "shape": [10, 2], "data_offsets": [0, 40]},
+        "layers.0.mlp.experts.down_proj_blocks":
+            {"dtype": "U8", "shape": [1, 1, 1, 16], "data_offsets": [40, 56]},
+        "layers.0.mlp.experts.down_proj_scales":
+            {"dtype": "U8", "shape": [1, 1, 1], "data_offsets": [56, 57]}})";
+    // The 4-bit floats 0.5, 6, -1 and 0, low half first, and a scale of 2.
+    write("model.safetensors", gguf_string(header) + std::string(40, '\0') + "\x71\x0a" +
+                                   std::string(14, '\0') + "\x80");
+    Floats expected = {1, 12, -2};
+    expected.resize(32);
+    CHECK(values_of(tensor_named(load(), "blk.0.ffn_down_exps.weight")) == expected);
 }
 
 TEST_CASE("settings that would change the result are refused by name") {

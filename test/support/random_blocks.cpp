@@ -83,7 +83,8 @@ private:
     }
 
     void choose_factors(double deviation) {
-        const double shift = factor_places(type_).shift ? -mean(sample(1, 0)) / mean(sample(0, 1)) : 0;
+        const double shift =
+            factor_places(type_).shift ? -mean(sample(1, 0)) / mean(sample(0, 1)) : 0;
         std::vector<float> squares = sample(1, shift);
         std::ranges::transform(squares, squares, squares.begin(), std::multiplies<>());
         const double usual = deviation / std::sqrt(mean(squares));

@@ -39,6 +39,7 @@ Registry CommonOptions::open_registry(std::string_view device_text) const {
     }
     RegistryOptions options = plugins;
     options.wanted_kinds = wanted_kinds(device_text);
+    options.only_for_default = plugins.only_for_default && device_text.empty();
     Registry registry(settings, options);
     settings.warn_of_mistyped_plugin_keys();
     return registry;

@@ -45,6 +45,7 @@ void RunningModel::finish() {
 }
 
 EngineFlags::EngineFlags(CommandLine &line) : cluster(line), common(line), model(line) {
+    common.plugins.only_for_default = true;
     line.when_parsed([this] {
         if (cluster.rank) {
             cluster.rank->take_place(*this);

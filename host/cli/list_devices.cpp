@@ -6,6 +6,7 @@
 #include "commands.hpp"
 #include "common_options.hpp"
 #include "device_listing.hpp"
+#include "heap.hpp"
 #include "hidden_cards.hpp"
 #include "log.hpp"
 #include "standard_output.hpp"
@@ -165,6 +166,7 @@ void list_devices_command(CommandLine &line) {
     CommonOptions common(line);
     line.parse();
 
+    share_one_heap();
     reserve_standard_output();
     if (cluster.rank) {
         list_cluster(*cluster.rank, common);

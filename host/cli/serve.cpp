@@ -119,6 +119,7 @@ void serve_command(CommandLine &line) {
     EngineFlags flags(line);
     ServerFlags server_flags(line);
     SamplingFlags sampling(line);
+    flags.common.plugins.only_for_default = false; // a route lists every device
     EngineOptions &options = flags.options;
     line.option("--cache-tokens", "N", options.cache_tokens,
                 "Tokens that all answers can hold together (default: what memory allows)");

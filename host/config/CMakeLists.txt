@@ -3,6 +3,7 @@ find_package(tomlplusplus REQUIRED)
 backplane_add_library(config
     console_${system}.cpp
     file_lock_${system}.cpp
+    heap.cpp
     installation.cpp
     installation_${system}.cpp
     log.cpp

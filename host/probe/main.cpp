@@ -1,5 +1,7 @@
 // Does with one plugin what the host is about to do, and dies of it in the host's place.
 // probe_protocol.hpp has its arguments and messages.
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -7,6 +9,7 @@
 #include <string>
 
 #include "child_process.hpp"
+#include "device_sketch.hpp"
 #include "known_answer.hpp"
 #include "probe_protocol.hpp"
 #include "registration.hpp"
@@ -17,8 +20,15 @@ namespace {
 
 namespace protocol = probe_protocol;
 
-// A plugin that is quicker than this is cheap to probe every time.
-constexpr std::chrono::milliseconds worth_remembering(20);
+std::atomic<bool> has_warned = false;
+
+// A driver can break while the machine is up, so one that is quick is probed every time. A plugin
+// for the processor alone has none.
+bool is_worth_remembering(const Registration &registration,
+                          std::chrono::steady_clock::duration time_taken) {
+    constexpr std::chrono::milliseconds quick(20);
+    return time_taken > quick || std::ranges::all_of(registration.devices(), &Device::is_cpu);
+}
 
 HostServices services_of(const Parent &parent, uint32_t wanted_kinds) {
     return {.wanted_kinds = wanted_kinds,
@@ -27,7 +37,12 @@ HostServices services_of(const Parent &parent, uint32_t wanted_kinds) {
                 const Message answer = parent.receive();
                 return answer.size() == 2 ? std::optional(answer[1]) : std::nullopt;
             },
-            .log = [](uint32_t, const std::string &) {}, // the host hears it from its own call
+            .log =
+                [](uint32_t level, const std::string &) { // the host hears it from its own call
+                    if (level == BP_LOG_WARNING) {
+                        has_warned = true;
+                    }
+                },
             .loaded = [&] { parent.send({protocol::stage, stages::registering}); }};
 }
 
@@ -36,13 +51,19 @@ void try_plugin(const Parent &parent, const PluginSource &source, uint32_t wante
     const auto start = std::chrono::steady_clock::now();
     parent.send({protocol::stage, stages::loading});
     const Registration registration(source, services_of(parent, wanted_kinds));
+    if (!has_warned) {
+        Message sketches = sketches_of(registration.devices());
+        sketches.insert(sketches.begin(), protocol::devices);
+        parent.send(sketches);
+    }
 
     const bool has_device = device.value_or(0) < registration.devices().size();
     if (device && has_device) {
         parent.send({protocol::stage, stages::computing});
         known_answer_failure(registration.devices()[*device]);
     }
-    if (has_device && std::chrono::steady_clock::now() - start > worth_remembering) {
+    if (has_device &&
+        is_worth_remembering(registration, std::chrono::steady_clock::now() - start)) {
         for (const std::string &library : loaded_libraries()) {
             parent.send({protocol::library, library});
         }

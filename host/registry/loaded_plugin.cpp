@@ -9,6 +9,7 @@
 #include <fmt/core.h>
 
 #include "child_process.hpp"
+#include "device_sketch.hpp"
 #include "known_answer.hpp"
 #include "log.hpp"
 #include "plugin_file.hpp"
@@ -84,8 +85,6 @@ LoadedPlugin::LoadedPlugin(PluginSource source, Settings settings, uint32_t want
     if (is_disabled_as(name_) || is_disabled_as(path().stem().string()) ||
         is_disabled_as(path().filename().string())) {
         verdict_ = disabled(settings_);
-    } else if (!source_.entry) {
-        verdict_ = objection_to(path()).value_or(verdict_);
     }
 }
 
@@ -96,14 +95,38 @@ bool LoadedPlugin::is_disabled_as(const std::string &name) const {
 }
 
 void LoadedPlugin::probe() {
-    if (is_active()) {
-        probe_ = std::make_unique<Probe>(source_, settings_, wanted_kinds_);
-        verdict_ = probe_->harm().value_or(verdict_);
+    if (is_active() && !source_.entry) {
+        verdict_ = objection_to(path()).value_or(verdict_);
+    }
+    if (!is_active()) {
+        return;
+    }
+    probe_ = std::make_unique<Probe>(source_, settings_, wanted_kinds_);
+    verdict_ = probe_->harm().value_or(verdict_);
+    is_waiting_ = is_active();
+    if (const auto &sketches = probe_->sketches()) {
+        sketched_ = std::make_unique<SketchedDevices>(*sketches);
     }
 }
 
+bool LoadedPlugin::needs_no_card() const {
+    return sketched_ && std::ranges::all_of(sketched_->devices(), &Device::is_cpu);
+}
+
+const std::vector<Device> &LoadedPlugin::expected_devices() const {
+    return is_waiting_ && sketched_ ? sketched_->devices() : devices_;
+}
+
+void LoadedPlugin::leave_unloaded() {
+    is_waiting_ = false;
+    verdict_ = {PluginStatus::superseded, "none of its devices would be chosen",
+                fmt::format("--device {} uses it all the same", name_)};
+    log_verbose(fmt::format("{} is not loaded: {}", path().filename().string(), verdict_.reason));
+    probe_->confirm();
+}
+
 void LoadedPlugin::load() {
-    if (!is_active()) {
+    if (!std::exchange(is_waiting_, false)) {
         return;
     }
     const HostServices services = {
@@ -133,7 +156,7 @@ void LoadedPlugin::load() {
     devices_ = registration_->devices();
     if (is_disabled_as(name_)) {
         withdraw_all(disabled(settings_));
-    } else if (is_active()) {
+    } else if (is_active() && (!sketched_ || probe_->sketches() == sketches_of(devices_))) {
         probe_->confirm();
     }
 }

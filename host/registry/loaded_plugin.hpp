@@ -18,6 +18,7 @@ namespace backplane {
 
 class Probe;
 class Registration;
+class SketchedDevices;
 
 // Whatever the plugin or its file does wrong gives a verdict, not an exception.
 class LoadedPlugin {
@@ -29,6 +30,18 @@ public:
     void probe();
     void load();
 
+    // Whether it is probed and did no harm, but is not loaded yet.
+    bool is_waiting() const { return is_waiting_; }
+
+    // Whether its probe has quietly found nothing, or only the processor.
+    bool needs_no_card() const;
+
+    // While it waits, those that its probe found, which can only be ranked. Else as `devices`.
+    const std::vector<Device> &expected_devices() const;
+
+    // In place of `load`.
+    void leave_unloaded();
+
     // For a plugin that is linked in, only its name.
     const std::filesystem::path &path() const { return source_.path; }
     // From the file's name, if the plugin never got to say.
@@ -36,7 +49,7 @@ public:
 
     const Verdict &verdict() const { return verdict_; }
     void set_verdict(Verdict verdict) { verdict_ = std::move(verdict); }
-    bool is_active() const { return verdict_.status == PluginStatus::active; }
+    bool is_active() const { return !is_waiting_ && verdict_.status == PluginStatus::active; }
 
     // Without ids: the registry gives those.
     const std::vector<Device> &devices() const { return devices_; }
@@ -65,6 +78,8 @@ private:
     Verdict verdict_;
     std::vector<Device> devices_;
     std::unique_ptr<Probe> probe_;
+    std::unique_ptr<SketchedDevices> sketched_;
+    bool is_waiting_ = false;
 
     // Shared with a thread that hangs in the plugin, and may yet come back.
     std::shared_ptr<Log> log_;

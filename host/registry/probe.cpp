@@ -18,7 +18,7 @@ struct Report {
     std::string stage;
     std::string exception;
     bool is_done = false;
-    ProbeGrounds grounds;
+    ProbeFindings findings;
 };
 
 std::vector<std::string> arguments_for(const PluginSource &source, uint32_t wanted_kinds,
@@ -41,11 +41,13 @@ Report listen_to(ChildProcess &child, const Settings &settings, Deadline deadlin
             const std::optional<Setting> setting = settings.find(text);
             child.send(setting ? Message{protocol::value, setting->text}
                                : Message{protocol::value});
-            report.grounds.setting_keys.push_back(text);
+            report.findings.setting_keys.push_back(text);
         } else if (kind == protocol::threw) {
             report.exception = text;
+        } else if (kind == protocol::devices) {
+            report.findings.sketches.emplace(message.begin() + 1, message.end());
         } else if (kind == protocol::library) {
-            report.grounds.libraries.push_back(text);
+            report.findings.libraries.push_back(text);
         } else if (kind == protocol::done) {
             report.is_done = true;
         }
@@ -68,7 +70,8 @@ Probe::Probe(const PluginSource &source, const Settings &settings, uint32_t want
         go_without("it is linked in");
     } else if (!settings.boolean("plugins.probe")) {
         go_without("plugins.probe is false");
-    } else if (memory_.take()) {
+    } else if (const std::optional<ProbeFindings> findings = memory_.take()) {
+        sketches_ = findings->sketches;
         go_without("it passed the last one, and nothing has changed since");
     } else {
         try {
@@ -103,7 +106,8 @@ std::optional<Verdict> Probe::run_helper(const std::string &name, const Settings
                                              ? ""
                                              : ", after printing \"" + ending.last_words + "\""));
     }
-    memory_.note(report.grounds);
+    sketches_ = report.findings.sketches;
+    memory_.note(report.findings);
     return std::nullopt;
 }
 

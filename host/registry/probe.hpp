@@ -1,5 +1,5 @@
-// Tries a plugin in a short-lived child. That proves only that it does no harm: what it offers is
-// for this process to ask.
+// Tries a plugin in a short-lived child. That proves that it does no harm, and tells what to expect
+// of it. A device that is listed or used comes from this process's own call.
 #pragma once
 
 #include <optional>
@@ -23,6 +23,9 @@ public:
 
     const std::optional<Verdict> &harm() const { return harm_; }
 
+    // Of the devices that it offered there, if that is known.
+    const std::optional<std::vector<std::string>> &sketches() const { return sketches_; }
+
     // The same work has gone well in this process, so the outcome may be remembered.
     void confirm() const { memory_.keep(); }
 
@@ -33,6 +36,7 @@ private:
     std::vector<std::string> arguments_;
     ProbeMemory memory_;
     std::optional<Verdict> harm_;
+    std::optional<std::vector<std::string>> sketches_;
 };
 
 } // namespace backplane

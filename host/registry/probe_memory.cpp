@@ -15,6 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view device_line = "device ";
 constexpr std::string_view setting_line = "setting ";
 constexpr std::string_view library_line = "library ";
 
@@ -40,45 +41,51 @@ ProbeMemory::ProbeMemory(const Settings &settings, const std::vector<std::string
     }
 }
 
-// A digest of how things stand, then the grounds, one a line. Empty if the boot cannot be told.
-std::string ProbeMemory::record_of(const ProbeGrounds &grounds) const {
+// A digest of how things stand, then the findings, one a line. Empty if the boot cannot be told.
+std::string ProbeMemory::record_of(const ProbeFindings &findings) const {
     const std::string boot = boot_id();
     std::string state = boot + environment_text() + search_path_stamps();
     std::string lines;
-    for (const std::string &key : grounds.setting_keys) {
+    for (const std::string &sketch : findings.sketches.value_or(std::vector<std::string>())) {
+        lines.append(device_line).append(sketch).push_back('\n');
+    }
+    for (const std::string &key : findings.setting_keys) {
         const std::optional<Setting> setting = settings_.find(key);
         state += setting ? "=" + setting->text + "\n" : "\n";
         lines.append(setting_line).append(key).push_back('\n');
     }
-    for (const std::string &library : grounds.libraries) {
+    for (const std::string &library : findings.libraries) {
         state += file_stamp(library);
         lines.append(library_line).append(library).push_back('\n');
     }
-    return boot.empty() || grounds.libraries.empty() ? "" : digest(state + lines) + "\n" + lines;
+    return boot.empty() || findings.libraries.empty() ? "" : digest(state + lines) + "\n" + lines;
 }
 
-bool ProbeMemory::take() {
+std::optional<ProbeFindings> ProbeMemory::take() {
     std::error_code ignored;
     if (!fs::is_regular_file(file_, ignored)) {
-        return false;
+        return std::nullopt;
     }
     const std::string stored = text_of(file_);
     fs::remove(file_, ignored);
 
-    ProbeGrounds grounds;
+    ProbeFindings findings;
     for (const std::string &line : split_list(stored, '\n')) {
         if (line.starts_with(setting_line)) {
-            grounds.setting_keys.push_back(line.substr(setting_line.size()));
+            findings.setting_keys.push_back(line.substr(setting_line.size()));
         } else if (line.starts_with(library_line)) {
-            grounds.libraries.push_back(line.substr(library_line.size()));
+            findings.libraries.push_back(line.substr(library_line.size()));
+        } else if (line.starts_with(device_line)) {
+            (findings.sketches ? *findings.sketches : findings.sketches.emplace())
+                .push_back(line.substr(device_line.size()));
         }
     }
-    record_ = record_of(grounds) == stored ? stored : "";
-    return !record_.empty();
+    record_ = record_of(findings) == stored ? stored : "";
+    return record_.empty() ? std::nullopt : std::optional(findings);
 }
 
-void ProbeMemory::note(const ProbeGrounds &grounds) {
-    record_ = file_.empty() || grounds.libraries.empty() ? "" : record_of(grounds);
+void ProbeMemory::note(const ProbeFindings &findings) {
+    record_ = file_.empty() || findings.libraries.empty() ? "" : record_of(findings);
 }
 
 void ProbeMemory::keep() const {

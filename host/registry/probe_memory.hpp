@@ -1,4 +1,5 @@
-// Remembers that a slow plugin did no harm, so that a GPU's driver starts once a run, not twice.
+// Remembers that a plugin did no harm, and what it offered. So a GPU's driver starts once a run,
+// not twice, and the processor's plugins need no child.
 #pragma once
 
 #include <filesystem>
@@ -10,8 +11,11 @@
 
 namespace backplane {
 
-// What an outcome rests on, besides the boot, the environment and the loader's search path.
-struct ProbeGrounds {
+struct ProbeFindings {
+    // Of the plugin's devices. Unknown if it gave a warning, which only its own call can show.
+    std::optional<std::vector<std::string>> sketches;
+
+    // What the outcome rests on, besides the boot, the environment and the installed drivers.
     std::vector<std::string> setting_keys;
     std::vector<std::string> libraries; // the plugin, its driver, and all that they load
 };
@@ -21,17 +25,17 @@ public:
     // For the probe with these arguments. A cache that cannot be used remembers nothing.
     ProbeMemory(const Settings &settings, const std::vector<std::string> &arguments);
 
-    // Whether a good outcome is on record, and nothing has changed since. The record is taken out,
-    // so that a plugin which kills this process all the same is probed the next time.
-    bool take();
+    // The good outcome that is on record, if nothing has changed since. The record is taken out, so
+    // that a plugin which kills this process all the same is probed the next time.
+    std::optional<ProbeFindings> take();
 
-    void note(const ProbeGrounds &grounds);
+    void note(const ProbeFindings &findings);
 
     // Stores what was taken or noted, once the plugin has worked in this process too.
     void keep() const;
 
 private:
-    std::string record_of(const ProbeGrounds &grounds) const;
+    std::string record_of(const ProbeFindings &findings) const;
 
     const Settings &settings_;
     std::filesystem::path file_;

@@ -11,7 +11,8 @@ namespace backplane::probe_protocol {
 inline constexpr const char *stage = "stage";     // with words that complete "it crashed ..."
 inline constexpr const char *setting = "setting"; // with a key; the answer is `value`
 inline constexpr const char *threw = "threw";     // with words that complete "it ..."
-inline constexpr const char *library = "library"; // with a file; only where the plugin was slow
+inline constexpr const char *devices = "devices"; // with their sketches; not after a warning
+inline constexpr const char *library = "library"; // with a file; only if worth remembering
 inline constexpr const char *done = "done";
 
 // To the helper.

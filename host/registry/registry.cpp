@@ -21,7 +21,7 @@ namespace {
 
 int32_t best_rank(const LoadedPlugin *plugin) {
     int32_t best = INT32_MIN;
-    for (const Device &device : plugin->devices()) {
+    for (const Device &device : plugin->expected_devices()) {
         best = std::max(best, device.info.rank);
     }
     return best;
@@ -43,6 +43,25 @@ Verdict outdone(const Merit &loser, const Merit &winner, const std::filesystem::
     return {PluginStatus::superseded,
             fmt::format("{} has the same name, and {}", by.string(), advantage),
             "to use this one, give it with --plugin, or remove the other"};
+}
+
+// A run on the CPU has to explain every card, which takes every plugin's own word. Builds of one
+// plugin count together, since rank is not all that decides between them.
+bool is_needless(const LoadedPlugin &plugin, const std::vector<Device> &defaults) {
+    const std::vector<Device> &own = plugin.expected_devices();
+    return !own.empty() && std::ranges::none_of(own, &Device::is_cpu) &&
+           std::ranges::any_of(defaults, &Device::is_gpu) &&
+           std::ranges::count(defaults, own.front().plugin_name, &Device::plugin_name) == 0;
+}
+
+void apply_device_order(std::vector<Device> &devices, const std::vector<std::string> &order) {
+    for (Device &device : devices) {
+        const auto entry = std::ranges::find_if(order, [&](const std::string &word) {
+            return lower_case(word) == device.id ||
+                   lower_case(word) == lower_case(device.plugin_name);
+        });
+        device.preference = static_cast<uint32_t>(entry - order.begin());
+    }
 }
 
 } // namespace
@@ -67,22 +86,61 @@ Registry::Registry(const Settings &settings, const RegistryOptions &options) : s
         plugins_.push_back(std::make_unique<LoadedPlugin>(source, settings, options.wanted_kinds));
     }
 
-    load_plugins();
+    probe_plugins();
+    if (options.only_for_default) {
+        load_for_default(given_count);
+    }
+    std::ranges::for_each(plugins_, &LoadedPlugin::load);
     choose_among_namesakes(given_count);
     show_warnings();
-    collect_devices();
-    apply_device_order();
+    devices_ = collect_devices();
     judge_routes();
 }
 
-// No plugin loads until every child is gone, since a card may admit only one process at a time.
-void Registry::load_plugins() {
+// A card may admit only one process at a time, so a plugin that may open one is left waiting until
+// every child is gone. The others load at once.
+void Registry::probe_plugins() {
     std::vector<std::future<void>> probes;
     for (const auto &plugin : plugins_) {
-        probes.push_back(std::async(&LoadedPlugin::probe, plugin.get()));
+        probes.push_back(std::async([&plugin] {
+            plugin->probe();
+            if (plugin->needs_no_card()) {
+                plugin->load();
+            }
+        }));
     }
     std::ranges::for_each(probes, &std::future<void>::get);
-    std::ranges::for_each(plugins_, &LoadedPlugin::load);
+}
+
+// The plugins that the probes show to be needless keep waiting, unless the others turn out as
+// expected and give the known answer.
+void Registry::load_for_default(size_t given_count) {
+    std::vector<Device> defaults = expected_defaults();
+    std::vector<LoadedPlugin *> spare;
+    for (const auto &plugin : plugins_) {
+        if (plugin->is_waiting() && is_needless(*plugin, defaults)) {
+            spare.push_back(plugin.get());
+        } else {
+            plugin->load();
+        }
+    }
+    if (spare.empty()) {
+        return;
+    }
+    choose_among_namesakes(given_count);
+    defaults = expected_defaults();
+    const auto stays_needless = [&](const auto *plugin) { return is_needless(*plugin, defaults); };
+    const auto fails = [&](const Device &device) { return verify(device).has_value(); };
+    if (std::ranges::all_of(spare, stays_needless) && std::ranges::none_of(defaults, fails)) {
+        std::ranges::for_each(spare, &LoadedPlugin::leave_unloaded);
+    }
+}
+
+std::vector<Device> Registry::expected_defaults() const {
+    std::vector<Device> devices = collect_devices();
+    rank_devices(devices);
+    std::erase_if(devices, std::not_fn(&Device::is_default));
+    return devices;
 }
 
 void Registry::choose_among_namesakes(size_t given_count) {
@@ -128,7 +186,7 @@ void Registry::show_warnings() {
 
 // Plugins go by rank, which makes the widest CPU variant cpu0. The devices of one plugin keep its
 // order, which makes cuda1 the card that the driver calls 1.
-void Registry::collect_devices() {
+std::vector<Device> Registry::collect_devices() const {
     std::vector<const LoadedPlugin *> ranked;
     for (const auto &plugin : plugins_) {
         ranked.push_back(plugin.get());
@@ -140,34 +198,26 @@ void Registry::collect_devices() {
         int size = 0;
     };
     std::map<std::string, Family> families;
+    std::vector<Device> devices;
     for (const LoadedPlugin *plugin : ranked) {
-        for (Device device : plugin->devices()) {
+        for (Device device : plugin->expected_devices()) {
             const std::string name = lower_case(device.info.family);
             Family &family = families.try_emplace(name, Family{families.size()}).first->second;
             device.id = name + std::to_string(family.size++);
-            devices_.push_back(std::move(device));
+            devices.push_back(std::move(device));
         }
     }
-    std::ranges::stable_sort(devices_, {}, [&](const Device &device) {
+    std::ranges::stable_sort(devices, {}, [&](const Device &device) {
         return std::pair(!device.is_cpu(), families.at(lower_case(device.info.family)).place);
     });
 
     // Which cards are hidden is a fact of the machine, whatever routes the user prefers.
-    rank_devices(devices_);
-    for (Device &device : devices_) {
-        device.is_hidden = is_hidden(device, devices_);
+    rank_devices(devices);
+    for (Device &device : devices) {
+        device.is_hidden = is_hidden(device, devices);
     }
-}
-
-void Registry::apply_device_order() {
-    const std::vector<std::string> order = settings_.words("devices.order");
-    for (Device &device : devices_) {
-        const auto entry = std::ranges::find_if(order, [&](const std::string &word) {
-            return lower_case(word) == device.id ||
-                   lower_case(word) == lower_case(device.plugin_name);
-        });
-        device.preference = static_cast<uint32_t>(entry - order.begin());
-    }
+    apply_device_order(devices, settings_.words("devices.order"));
+    return devices;
 }
 
 void Registry::judge_routes() {

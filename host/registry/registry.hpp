@@ -25,6 +25,10 @@ struct RegistryOptions {
     std::vector<PluginSource> linked = linked_plugins(); // they stand in for our own directory
     bool scan_directories = true;
     uint32_t wanted_kinds = all_device_kinds;
+
+    // Only the default devices will be asked for, so a plugin that has none of them may be left
+    // unloaded, and its driver with it.
+    bool only_for_default = false;
 };
 
 // Plugins shut down with it, so it must outlive every session.
@@ -49,11 +53,12 @@ public:
     void verify_all();
 
 private:
-    void load_plugins();
+    void probe_plugins();
+    void load_for_default(size_t given_count);
+    std::vector<Device> expected_defaults() const;
     void choose_among_namesakes(size_t given_count);
     void show_warnings();
-    void collect_devices();
-    void apply_device_order();
+    std::vector<Device> collect_devices() const;
     void judge_routes();
     LoadedPlugin &plugin_of(const Device &device) const;
 

@@ -17,7 +17,7 @@ std::string file_stamp(const std::filesystem::path &path);
 // Any variable may steer a driver, but for those that a shell changes as it goes.
 std::string environment_text();
 
-// Of the places where a driver that is newly installed shows.
+// Of the places where a driver or a card that is newly installed shows.
 std::string search_path_stamps();
 
 } // namespace backplane

@@ -45,7 +45,7 @@ std::string environment_text() {
 }
 
 std::string search_path_stamps() {
-    std::string text = file_stamp("/etc/ld.so.cache");
+    std::string text = file_stamp("/etc/ld.so.cache") + file_stamp("/dev/dri");
     const char *path = std::getenv("LD_LIBRARY_PATH");
     for (const std::string &directory : split_list(path ? path : "", ':')) {
         text += file_stamp(directory);

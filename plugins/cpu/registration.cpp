@@ -10,8 +10,10 @@ namespace {
 
 template <class Predicate>
 std::string list_features(Predicate wanted) {
+    // In a virtual machine each question to the processor is a trip to the hypervisor.
+    static const std::vector<Feature> features = processor_features();
     std::string list;
-    for (const Feature &feature : processor_features()) {
+    for (const Feature &feature : features) {
         if (wanted(feature)) {
             list.append(list.empty() ? "" : ", ").append(feature.name);
         }

@@ -1,37 +1,44 @@
 #!/usr/bin/env python3
 """Time the start of `host`: the listing of devices, and the first token beside llama.cpp's.
 
-Exits with 1 if the listing on a machine without a GPU takes more than 15 ms, or if the first token
-comes later than llama.cpp's.
+The listing is also timed with Vulkan's drivers hidden, since a software rasterizer is one too.
+Exits with 1 if a listing that finds only the CPU takes more than 15 ms, or if the first token comes
+later than llama.cpp's.
 """
 
 import argparse
 import json
+import os
 import shlex
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 BUILD = Path(__file__).resolve().parent.parent.parent / "build"
 LISTING_TARGET_MS = 15.0
 PROMPT = "Once upon a time"
 
+NO_VULKAN_DRIVER = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(BUILD / "none.json"))
+
 Command = Sequence[str]
+Variables = Mapping[str, str]
 
 
-def run(command: Command) -> tuple[bytes, float]:
+def run(command: Command, variables: Variables | None = None) -> tuple[bytes, float]:
     """Return a program's standard output, and the milliseconds from its start to the last byte.
 
     What it does after that, such as freeing a model, does not count.
     """
+    environment = {**os.environ, **variables} if variables else None
     start = last_byte = time.perf_counter()
     try:
         process = subprocess.Popen(
             command,
             bufsize=0,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -50,9 +57,9 @@ def run(command: Command) -> tuple[bytes, float]:
     return output, 1000 * (last_byte - start)
 
 
-def time_to_exit(command: Command) -> float:
+def time_to_exit(command: Command, variables: Variables) -> float:
     start = time.perf_counter()
-    run(command)
+    run(command, variables)
     return 1000 * (time.perf_counter() - start)
 
 
@@ -63,10 +70,10 @@ def report(name: str, times: Sequence[float]) -> float:
     return median
 
 
-def listing_holds(host: str, repeats: int) -> bool:
+def listing_holds(name: str, host: str, variables: Variables, repeats: int) -> bool:
     command = [host, "--list-devices"]
-    median = report("`--list-devices`", [time_to_exit(command) for _ in range(repeats + 1)])
-    devices = json.loads(run([*command, "--json"])[0])["devices"]
+    median = report(name, [time_to_exit(command, variables) for _ in range(repeats + 1)])
+    devices = json.loads(run([*command, "--json"], variables)[0])["devices"]
     has_driver = any(device["kind"] != "cpu" for device in devices)
     return has_driver or median <= LISTING_TARGET_MS
 
@@ -97,7 +104,10 @@ def main() -> int:
         parser.error("--repeats must be 1 or more, and --llama needs --model")
 
     print("| Milliseconds | First run | Median | Best |\n|---|---|---|---|")
-    holds = listing_holds(arguments.host, arguments.repeats)
+    holds = listing_holds("`--list-devices`", arguments.host, {}, arguments.repeats)
+    holds &= listing_holds(
+        "`--list-devices`, no Vulkan driver", arguments.host, NO_VULKAN_DRIVER, arguments.repeats
+    )
     if arguments.model:
         holds &= first_token_holds(
             arguments.host, arguments.model, arguments.llama, arguments.repeats

@@ -53,17 +53,40 @@ TEST_CASE_METHOD(Machine, "without a probe, plugins load directly and --verbose 
                    has_text("no such register"));
 }
 
-TEST_CASE_METHOD(Machine, "a slow plugin's good outcome is remembered until anything changes") {
-    add("slow", BP_KIND_GPU, {{"delay", "30"}, {"journal", scratch / "slow"}});
-    set("cache_dir", scratch / "cache");
-    options.environment = {{settings_variable, scratch.path()},
-                           {cache_variable, scratch.path()},
-                           {"ProgramData", scratch.path()},
-                           {"BACKPLANE_SYSROOT", scratch.path()}};
+namespace {
+
+// All its runs have one cache, and the same environment.
+struct RememberingMachine : Machine {
+    RememberingMachine() {
+        set("cache_dir", scratch / "cache");
+        options.environment = {{settings_variable, scratch.path()},
+                               {cache_variable, scratch.path()},
+                               {"ProgramData", scratch.path()},
+                               {"BACKPLANE_SYSROOT", scratch.path()}};
+    }
+
+    void add_slow(const std::string &name, uint32_t kind,
+                  std::map<std::string, std::string> claims = {}) {
+        claims.insert({{"delay", "30"}, {"journal", scratch / name}});
+        add(name, kind, claims);
+    }
+
+    // Of a mock's entry point, since the last time.
+    size_t take_call_count(const std::string &name) const {
+        const size_t count = callers(name).size();
+        fs::remove(scratch / name);
+        return count;
+    }
+};
+
+} // namespace
+
+TEST_CASE_METHOD(RememberingMachine,
+                 "a slow plugin's good outcome is remembered until anything changes") {
+    add_slow("slow", BP_KIND_GPU);
     const auto is_probed = [&] {
-        fs::remove(scratch / "slow");
         verdicts();
-        return callers("slow").size() == 2;
+        return take_call_count("slow") == 2;
     };
     CHECK(is_probed());
     CHECK_FALSE(is_probed());
@@ -88,6 +111,66 @@ TEST_CASE_METHOD(Machine, "a slow plugin's good outcome is remembered until anyt
     set("cache_dir", scratch / "tiny.gguf/cache");
     CHECK(is_probed());
     CHECK(is_probed());
+}
+
+TEST_CASE_METHOD(RememberingMachine, "a plugin for the CPU is remembered, however quick it is") {
+    add("processor", BP_KIND_CPU, {{"journal", scratch / "processor"}});
+    const json first = verdicts();
+    CHECK(take_call_count("processor") == 2);
+    CHECK(verdicts() == first);
+    CHECK(take_call_count("processor") == 1);
+
+    set("processor.fault", "aborts");
+    check_verdict(verdicts()["processor"], "crashed", "while it looked for devices");
+}
+
+TEST_CASE_METHOD(RememberingMachine, "a run starts no driver whose devices would not be chosen") {
+    add_slow("better", BP_KIND_GPU, {{"uuid", "1"}, {"rank", "200"}});
+    add_slow("lesser", BP_KIND_GPU, {{"uuid", "1"}});
+    add_slow("built-in", BP_KIND_INTEGRATED, {{"uuid", "2"}});
+    const auto devices = [&](const Words &more = {}) { return output_of(run(more))["devices"]; };
+
+    CHECK(devices() == json{"better0", "cpu0"});
+    CHECK(take_call_count("better") == 3); // two children, and the host
+    CHECK(take_call_count("lesser") == 1);
+    CHECK(take_call_count("built-in") == 1);
+
+    CHECK(devices() == json{"better0", "cpu0"});
+    CHECK(take_call_count("better") == 1);
+    CHECK(take_call_count("lesser") == 0);
+    CHECK(take_call_count("built-in") == 0);
+
+    SECTION("but the listing does") {
+        CHECK_THAT(host({"--list-devices"}).out, has_text("lesser0") && has_text("built-in0"));
+    }
+    SECTION("unless one is named") {
+        CHECK(devices({"--device", "lesser0"}) == json{"lesser0", "cpu0"});
+    }
+    SECTION("unless it is preferred") {
+        set("devices.order", "lesser");
+        CHECK(devices() == json{"lesser0", "cpu0"});
+        CHECK(take_call_count("better") == 0);
+    }
+    SECTION("unless it has a card of its own") {
+        set("lesser.uuid", "3");
+        CHECK_THAT(run({"--verbose"}).err, has_text(native_name("built-in.so is not loaded")) &&
+                                               !has_text(native_name("lesser.so is not loaded")));
+        CHECK(take_call_count("lesser") == 3);
+    }
+    SECTION("unless the better one fails the known answer") {
+        set("better.fault", "one-percent-off");
+        CHECK(devices() == json{"lesser0", "cpu0"});
+    }
+    SECTION("unless the better one fails in the host alone") {
+        set("better.fault", "declines-later");
+        CHECK(devices() == json{"lesser0", "cpu0"});
+    }
+    SECTION("unless it has a warning to give") {
+        set("lesser.fault", "warns");
+        for (int turn = 0; turn < 2; ++turn) {
+            CHECK_THAT(run().err, has_text("lesser: a second card is too old"));
+        }
+    }
 }
 
 TEST_CASE_METHOD(Machine, "a disabled plugin is not run") {

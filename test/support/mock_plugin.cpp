@@ -111,6 +111,10 @@ void misbehave_in_entry() {
         std::exit(0);
     } else if (mock.fault == "hangs" || (mock.fault == "hangs-later" && call > 1)) {
         hang();
+    } else if (mock.fault == "declines-later" && call > 1) {
+        mock.fault = "declines";
+    } else if (mock.fault == "warns") {
+        mock.host->log(mock.host, BP_LOG_WARNING, "a second card is too old");
     } else if (mock.fault == "forks-and-hangs") {
         write_journal(start_idle_process());
         hang();

@@ -22,6 +22,8 @@ foreach(version IN LISTS versions)
         PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib/frozen")
 endforeach()
 list(TRANSFORM versions PREPEND frozen- OUTPUT_VARIABLE frozen_plugins)
+add_test(NAME "plugin-api: the frozen files are as they were released"
+    COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/check_frozen.cmake")
 
 backplane_add_test(plugin-api
     SOURCES decode_test.cpp frozen_test.cpp fusion_test.cpp

@@ -6,8 +6,7 @@ using namespace backplane::test;
 namespace fs = std::filesystem;
 
 TEST_CASE("a plugin built from each frozen header conforms, and runs a model") {
-    INFO(
-        "keep the ABI; only before its release, take the copy anew with test/plugin-api/freeze.sh");
+    INFO("keep the ABI; a new version of it is copied with test/plugin-api/freeze.sh");
     const fs::path folder = build_path("test/lib/frozen");
     REQUIRE(fs::exists(folder / ("frozen-" + std::to_string(BP_ABI_MAJOR) + "." +
                                  std::to_string(BP_ABI_MINOR) + native_name(".so"))));

@@ -121,7 +121,10 @@ public:
                 break;
             }
             request.max_tokens = flags_.continuation.max_tokens - written.size();
-            outcome.reason = scheduler_.generate(request, is_cancelled).reason;
+            const Outcome rest = scheduler_.generate(request, is_cancelled);
+            outcome.reason = rest.reason;
+            outcome.drafted_tokens += rest.drafted_tokens;
+            outcome.accepted_tokens += rest.accepted_tokens;
         }
         view.add(splitter.finish());
         view.finish();

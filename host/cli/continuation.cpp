@@ -54,9 +54,13 @@ double Continuation::generation_rate() const {
 }
 
 std::string Continuation::speeds(const Outcome &outcome) const {
-    return fmt::format("{} tokens of prompt at {:.1f} a second, {} generated at {:.1f}",
+    const std::string drafts = outcome.drafted_tokens == 0
+                                   ? ""
+                                   : fmt::format(" ({} of them from {} drafted)",
+                                                 outcome.accepted_tokens, outcome.drafted_tokens);
+    return fmt::format("{} tokens of prompt at {:.1f} a second, {} generated at {:.1f}{}",
                        prompt_.size() - outcome.cached_tokens, prompt_rate(outcome), tokens_.size(),
-                       generation_rate());
+                       generation_rate(), drafts);
 }
 
 Json Continuation::document(const std::string &text, const Outcome &outcome,
@@ -72,7 +76,9 @@ Json Continuation::document(const std::string &text, const Outcome &outcome,
                   {"prompt_ms", 1000 * prompt_seconds_},
                   {"prompt_per_second", prompt_rate(outcome)},
                   {"predicted_ms", 1000 * generation_seconds_},
-                  {"predicted_per_second", generation_rate()}}}};
+                  {"predicted_per_second", generation_rate()},
+                  {"draft_n", outcome.drafted_tokens},
+                  {"draft_n_accepted", outcome.accepted_tokens}}}};
     if (logprob_count_ > 0) {
         result["logprobs"] = logprobs_;
     }

@@ -104,6 +104,9 @@ RunningModel EngineFlags::start(const Model &loaded) const {
     } catch (const std::invalid_argument &error) {
         throw UsageError(error.what());
     }
+    if (profile) { // it would take steps with drafts for those of a prompt
+        chosen.speculation = Speculation::off;
+    }
     return {loaded, *this, chosen};
 }
 

@@ -22,6 +22,10 @@ constexpr SettingDefinition definitions[] = {
     {"plugins.timeout", seconds, "20", "How long a plugin may take to find its devices"},
     {"plugins.verify", boolean, "true", "Have each device compute a known answer before its use"},
 
+    {"speculation.enabled", boolean, "true",
+     "Draft tokens from repetitions in the text, where that pays"},
+    {"speculation.exact", boolean, "true", "Draft only on devices where it cannot change a result"},
+
     {"stream_from", count, "0",
      "From this many tokens in a step, a GPU also computes the CPU's layers; 0 is automatic"},
     {"threads", count, "0", "CPU threads; 0 follows the affinity mask and the cgroup quota"},

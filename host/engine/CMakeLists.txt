@@ -26,6 +26,7 @@ backplane_add_library(engine
     prefix_cache.cpp
     profile.cpp
     profile_table.cpp
+    prompt_lookup.cpp
     route.cpp
     sampler.cpp
     scheduler.cpp

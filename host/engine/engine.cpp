@@ -1,20 +1,46 @@
 #include "engine.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include <fmt/format.h>
 
 #include "pipeline.hpp"
+#include "prompt_lookup.hpp"
 
 namespace backplane {
+namespace {
 
-Engine::Engine(const Model &model, std::vector<Device> devices, const EngineOptions &options)
+// The longest step that drafting may make. A device's property `invariant_tokens` promises that a
+// step of so many tokens of one sequence gives the same bits as one token after the other.
+uint32_t drafting_step(Speculation speculation, const std::vector<Device> &devices) {
+    unsigned long tokens = speculation == Speculation::off ? 1 : 1 + most_drafted_tokens;
+    for (const Device &device : devices) {
+        if (speculation == Speculation::exact) {
+            const std::string promise = property_of(device, "invariant_tokens");
+            tokens = std::clamp(std::strtoul(promise.c_str(), nullptr, 10), 1UL, tokens);
+        }
+    }
+    return static_cast<uint32_t>(tokens);
+}
+
+} // namespace
+
+Engine::Engine(const Model &model, const std::vector<Device> &devices, const EngineOptions &options)
     : Engine(build_model_graph(model, options.candidates, options.context),
              [&](const ModelGraph &graph) {
-                 Placement placement = place(graph, devices, options);
-                 return std::make_unique<Pipeline>(std::move(placement), graph.sources,
-                                                   std::move(devices), options.threads);
-             }) {}
+                 EngineOptions widened = options;
+                 widened.predictions =
+                     std::max(options.predictions, drafting_step(options.speculation, devices));
+                 return std::make_unique<Pipeline>(place(graph, devices, widened), graph.sources,
+                                                   devices, options.threads);
+             }) {
+    if (!sequences_.has_state()) { // which could not take a wrong draft back
+        most_drafted_ =
+            std::min(drafting_step(options.speculation, devices), capacity_.limits.max_selected) -
+            1;
+    }
+}
 
 Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
     : vocabulary_size_(model.vocabulary_size()),

@@ -23,7 +23,7 @@ enum class Logits { best_only, all };
 class Engine {
 public:
     // `devices` is as choose_devices gives it. The model must outlive the engine.
-    Engine(const Model &model, std::vector<Device> devices, const EngineOptions &options);
+    Engine(const Model &model, const std::vector<Device> &devices, const EngineOptions &options);
 
     using ExecutorMaker = std::function<std::unique_ptr<Executor>(const ModelGraph &model)>;
     Engine(const ModelGraph &model, const ExecutorMaker &make_executor);
@@ -34,6 +34,9 @@ public:
     uint32_t stage_count() const { return capacity_.stages; }
     uint32_t ranked_count() const { return top_k_width_ / 2; }
     uint32_t vocabulary_size() const { return vocabulary_size_; }
+
+    // How many drafted tokens a step may have after its first, each with a prediction.
+    uint32_t most_drafted() const { return most_drafted_; }
 
     // The ids of the devices that run any node.
     std::vector<std::string> device_ids() const { return executor_->device_ids(); }
@@ -103,6 +106,7 @@ private:
     Capacity capacity_;
     Sequences sequences_;
     StepArrays arrays_;
+    uint32_t most_drafted_ = 0;
     uint64_t submitted_ = 0;
     uint64_t waited_ = 0;
 };

@@ -11,6 +11,9 @@ namespace backplane {
 EngineOptions with_settings(EngineOptions options, const Settings &settings) {
     constexpr uint32_t most_threads = 4096;
     options.stream_from = settings.count("stream_from");
+    options.speculation = !settings.boolean("speculation.enabled") ? Speculation::off
+                          : settings.boolean("speculation.exact")  ? Speculation::exact
+                                                                   : Speculation::anywhere;
     if (options.threads == 0) {
         options.threads = settings.count("threads");
     }

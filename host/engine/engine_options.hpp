@@ -8,6 +8,13 @@ namespace backplane {
 
 class Settings;
 
+// Where a scheduler may draft tokens by prompt lookup.
+enum class Speculation {
+    off,
+    exact, // on devices whose results do not depend on the length of a step
+    anywhere,
+};
+
 struct EngineOptions {
     uint32_t context = 0;   // tokens of one sequence; 0 for the model's, cut to what memory allows
     uint32_t batch = 0;     // tokens of one step; 0 for what suits the first device
@@ -35,6 +42,8 @@ struct EngineOptions {
     // From this many tokens in a step, a GPU that can do so also takes the products of the layers
     // left to the CPU, and streams their weights. 0 for where that should start to pay.
     uint32_t stream_from = 0;
+
+    Speculation speculation = Speculation::off;
 };
 
 // Fills in what the settings decide. Throws std::invalid_argument for too many threads.

@@ -14,6 +14,8 @@ struct Outcome {
     StopReason reason = StopReason::asked;
     size_t cached_tokens = 0; // of the prompt, which did not have to be computed
     std::exception_ptr error; // what choosing or handling a token threw
+    size_t drafted_tokens = 0;
+    size_t accepted_tokens = 0; // of those, each of which saved a step
 };
 
 struct GenerationRequest {

@@ -11,9 +11,9 @@ constexpr size_t worthwhile_tokens = 32;
 
 } // namespace
 
-Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn)
+Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn, Clock clock)
     : engine_(engine), sequences_(engine.sequences()), ends_turn_(std::move(ends_turn)),
-      prefixes_(sequences_) {}
+      clock_(std::move(clock)), prefixes_(sequences_) {}
 
 Scheduler::~Scheduler() {
     for (const Job &job : running_) {
@@ -59,15 +59,19 @@ Scheduler::Load Scheduler::load() const {
 }
 
 void Scheduler::step() {
-    while (in_flight_.size() < engine_.stage_count() && submit()) {
-    }
-    if (in_flight_.empty()) {
+    if (!may_draft() || !running_.front().repetition || unfed_count(running_.front()) > 1) {
+        plain_step(true);
         return;
     }
-    if (engine_.stage_count() == 1 && can_run_ahead()) {
-        submit();
+    const auto start = clock_();
+    const uint32_t length = draft_length(running_.front());
+    const uint32_t drafted = in_flight_.empty() ? length : 0;
+    if (drafted != 0) {
+        drafting_step(running_.front(), drafted);
+    } else {
+        plain_step(length == 0); // a draft can only follow a token that is known
     }
-    collect();
+    accounts_.add_step(drafted, std::chrono::duration<double>(clock_() - start).count());
 }
 
 Outcome Scheduler::generate(GenerationRequest request, const std::function<bool()> &is_cancelled) {
@@ -191,6 +195,18 @@ bool Scheduler::make_room(std::span<const Growth> growths) {
 
 // ---- Steps ----
 
+void Scheduler::plain_step(bool may_run_ahead) {
+    while (in_flight_.size() < engine_.stage_count() && submit()) {
+    }
+    if (in_flight_.empty()) {
+        return;
+    }
+    if (may_run_ahead && engine_.stage_count() == 1 && can_run_ahead()) {
+        submit();
+    }
+    collect();
+}
+
 // Parallel to the running jobs. Each gets a token, and the rest of the batch goes to the oldest.
 // With several stages the answers take turns in as many groups, so that every stage has work.
 std::vector<Growth> Scheduler::plan_step() const {
@@ -246,8 +262,7 @@ bool Scheduler::submit() {
         totals_.computed_tokens += count;
         if (count >= unfed) {
             rows.push_back(&job);
-            if (std::max(job.sampler.candidates_needed(), job.request.candidates) >
-                engine_.ranked_count()) {
+            if (needs_all_logits(job)) {
                 logits = Logits::all;
             }
         }
@@ -278,20 +293,25 @@ void Scheduler::collect() {
     }
 }
 
-void Scheduler::deliver(Job &job, const Prediction &prediction) {
+// `drafted` is what the sequence holds in the place of the token. Returns whether the job goes on
+// with that one.
+bool Scheduler::deliver(Job &job, const Prediction &prediction, std::optional<int32_t> drafted) {
     try {
         prediction.check();
         const int32_t token = job.sampler.choose(prediction, job.tokens);
-        if (token != prediction.best()) { // as a step that runs ahead has taken for granted
+        // A step that runs ahead has taken the best for granted.
+        if (token != drafted.value_or(prediction.best())) {
             forget_rows(job);
             sequences_.truncate(job.sequence, job.tokens.size());
         }
-        job.tokens.push_back(token);
-        ++totals_.generated_tokens;
+        append(job, token);
         if (!job.request.on_token(token, prediction)) {
             job.outcome.reason = StopReason::asked;
         } else if (job.tokens.size() < job.last_length) {
-            return;
+            return token == drafted;
+        }
+        if (drafted) { // the cache keeps what it would have without drafts
+            sequences_.truncate(job.sequence, job.tokens.size() - 1);
         }
     } catch (...) {
         job.outcome.error = std::current_exception();
@@ -299,6 +319,57 @@ void Scheduler::deliver(Job &job, const Prediction &prediction) {
     }
     suspend(job);
     end(job);
+    return false;
+}
+
+// ---- Drafts ----
+
+// Beside other answers, a step's spare room is better spent on tokens that are sure to count.
+bool Scheduler::may_draft() const {
+    return engine_.most_drafted() != 0 && running_.size() == 1 && waiting_.empty();
+}
+
+// Nothing that the prefix cache holds is given up for a draft.
+uint32_t Scheduler::draft_length(const Job &job) const {
+    const size_t position = job.tokens.size() - 1;
+    auto most = static_cast<uint32_t>(
+        std::min<size_t>(engine_.most_drafted(), job.last_length - job.tokens.size() - 1));
+    while (most != 0 && !(sequences_.windows_stay(position, position + most) &&
+                          sequences_.has_room(std::array{Growth{job.sequence, 1 + most}}))) {
+        --most;
+    }
+    return accounts_.best_length(job.repetition.value_or(Repetition()).length, most);
+}
+
+// The sampler sees the same predictions in the same order as without a draft, whatever its options.
+void Scheduler::drafting_step(Job &job, uint32_t length) {
+    const std::vector<int32_t> tokens =
+        draft_after(job.tokens, job.repetition.value_or(Repetition()), length);
+    const Feed feed{job.sequence, tokens, 1 + length};
+    engine_.submit({&feed, 1}, needs_all_logits(job) ? Logits::all : Logits::best_only);
+    const std::vector<Prediction> predictions = engine_.wait_unchecked();
+    ++totals_.steps;
+    totals_.computed_tokens += tokens.size();
+    totals_.drafted_tokens += length;
+    job.outcome.drafted_tokens += length;
+
+    for (uint32_t row = 0; row < length; ++row) {
+        if (!deliver(job, predictions[row], tokens[row + 1])) {
+            return;
+        }
+        ++totals_.accepted_tokens;
+        ++job.outcome.accepted_tokens;
+    }
+    deliver(job, predictions.back());
+}
+
+void Scheduler::append(Job &job, int32_t token) {
+    if (job.repetition && job.repetition->length != 0) {
+        accounts_.add_outcome(job.repetition->length, token == job.tokens[job.repetition->next]);
+    }
+    job.tokens.push_back(token);
+    ++totals_.generated_tokens;
+    job.repetition = may_draft() ? std::optional(find_repetition(job.tokens)) : std::nullopt;
 }
 
 // ---- Stopping requests ----
@@ -330,6 +401,11 @@ void Scheduler::end(Job &job) {
 // Tokens that are known and not yet in the sequence. With none, the job awaits a prediction.
 size_t Scheduler::unfed_count(const Job &job) const {
     return job.tokens.size() - sequences_.length(job.sequence);
+}
+
+bool Scheduler::needs_all_logits(const Job &job) const {
+    return std::max(job.sampler.candidates_needed(), job.request.candidates) >
+           engine_.ranked_count();
 }
 
 size_t Scheduler::awaited_row(const Job &job) const {

@@ -1,24 +1,29 @@
 // Continues many texts at once: decides what goes into each step, and chooses their tokens.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <list>
+#include <optional>
 #include <set>
 
 #include "engine.hpp"
 #include "generation.hpp"
 #include "prefix_cache.hpp"
+#include "prompt_lookup.hpp"
 
 namespace backplane {
 
 // Requests start in the order of their arrival, from the longest prefix that the cache holds. A
 // step has the next token of each answer, and as much of the prompts as then fits. When pages run
-// out, the youngest request steps back, and later computes again what it has lost.
+// out, the youngest request steps back, and later computes again what it has lost. An answer that
+// has the engine to itself may get several tokens from a step, by drafts that the step verifies.
 //
 // One thread at a time may use it. Handlers may call nothing but `load`.
 class Scheduler {
 public:
     using Ticket = uint64_t;
+    using Clock = std::function<std::chrono::steady_clock::time_point()>;
 
     struct Load {
         size_t running = 0;
@@ -32,13 +37,16 @@ public:
         uint64_t computed_tokens = 0;
         uint64_t steps = 0;
         uint64_t preemptions = 0;
+        uint64_t drafted_tokens = 0;
+        uint64_t accepted_tokens = 0;
     };
 
     // The engine's sequences must be empty, and are so again when the scheduler is gone. A model
     // with a window or a recurrent state can go on only from where it was saved. That is at the end
     // of each answer; and, given `ends_turn`, at the end of each prompt, after the prompt's first
-    // and last turn, and where it parts from another.
-    explicit Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn = {});
+    // and last turn, and where it parts from another. `clock` tells whether drafts pay.
+    explicit Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn = {},
+                       Clock clock = std::chrono::steady_clock::now);
     ~Scheduler();
 
     Scheduler(const Scheduler &) = delete;
@@ -74,6 +82,9 @@ private:
         // While it runs:
         uint32_t sequence = 0;
         std::set<size_t> save_at; // lengths of the sequence
+
+        // Of `tokens`, if the last one was chosen while drafting was possible.
+        std::optional<Repetition> repetition;
     };
 
     // For each prediction of a step, the job that awaits it, or null if it no longer does.
@@ -85,16 +96,23 @@ private:
     std::set<size_t> lengths_to_save(const PrefixMatch &match) const;
     bool make_room(std::span<const Growth> growths);
 
+    void plain_step(bool may_run_ahead);
     std::vector<Growth> plan_step() const;
     bool submit();
     void collect();
-    void deliver(Job &job, const Prediction &prediction);
+    bool deliver(Job &job, const Prediction &prediction, std::optional<int32_t> drafted = {});
+
+    bool may_draft() const;
+    uint32_t draft_length(const Job &job) const;
+    void drafting_step(Job &job, uint32_t length);
+    void append(Job &job, int32_t token);
 
     void suspend(Job &job);
     void forget_rows(const Job &job);
     void end(Job &job);
 
     size_t unfed_count(const Job &job) const;
+    bool needs_all_logits(const Job &job) const;
     size_t awaited_row(const Job &job) const;
     bool can_run_ahead() const;
     bool saves_within_prompts() const;
@@ -102,7 +120,9 @@ private:
     Engine &engine_;
     Sequences &sequences_;
     std::function<bool(int32_t)> ends_turn_;
+    Clock clock_;
     PrefixCache prefixes_;
+    DraftAccounts accounts_;
     std::list<Job> running_; // the oldest first
     std::list<Job> waiting_;
     std::deque<Rows> in_flight_;

@@ -42,6 +42,12 @@ bool Sequences::has_window() const {
     return std::ranges::any_of(groups_, [](const Group &group) { return group.window != 0; });
 }
 
+bool Sequences::windows_stay(size_t first_position, size_t last_position) const {
+    return std::ranges::all_of(groups_, [&](const Group &group) {
+        return group.first_visible_page(first_position) == group.first_visible_page(last_position);
+    });
+}
+
 bool Sequences::can_rewind(uint32_t sequence, size_t length) const {
     if (const uint32_t held = this->length(sequence); length == 0 || length >= held) {
         return length <= held;

@@ -48,6 +48,11 @@ public:
     bool has_state() const;
     bool has_window() const;
 
+    // Whether every window begins in the same page for both positions. A step from the one to the
+    // other then gives up no page that its first token saw, and any of its tokens can be taken
+    // back.
+    bool windows_stay(size_t first_position, size_t last_position) const;
+
     // Whether the sequence has all that it takes to go on from that length.
     bool can_rewind(uint32_t sequence, size_t length) const;
 

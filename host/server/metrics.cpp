@@ -35,6 +35,8 @@ std::string Metrics::page(const SchedulerThread::Status &status) const {
     add("cached_tokens_total", load.cached_tokens, "Tokens of prompts that the cache held.");
     add("generated_tokens_total", load.generated_tokens, "Tokens of answers.");
     add("computed_tokens_total", load.computed_tokens, "Tokens that went through the model.");
+    add("drafted_tokens_total", load.drafted_tokens, "Tokens that prompt lookup drafted.");
+    add("accepted_tokens_total", load.accepted_tokens, "Drafted tokens that saved a step.");
     add("steps_total", load.steps, "Passes through the model.");
     add("preemptions_total", load.preemptions, "Times that a choice gave way for lack of pages.");
 

@@ -46,7 +46,7 @@ public:
         for (const auto [first, count] : token_ranges(step)) {
             for (uint32_t done = 0; done < count; done += block_tokens_) {
                 add_block(step, first + done, std::min(block_tokens_, count - done),
-                          count <= block_tokens_);
+                          count <= std::max(block_tokens_, kInvariantTokens));
             }
         }
         pieces_done_.assign(pieces_.size() * head_count_, 0);

@@ -72,6 +72,7 @@ void Registration::describe_device(const Variant &variant) {
         {"cpu_quota", machine.cpu_quota ? std::to_string(*machine.cpu_quota) : "none"},
         {"memory_limit", machine.memory_limit ? std::to_string(*machine.memory_limit) : "none"},
         {"default_threads", std::to_string(machine.default_threads())},
+        {"invariant_tokens", std::to_string(kInvariantTokens)},
     };
     for (const auto &[key, value] : facts_) {
         properties_.push_back({key, value.c_str()});

@@ -10,6 +10,11 @@
 
 namespace backplane::cpu {
 
+// A step of up to this many tokens of one sequence gives the same bits as one token after the
+// other, if its windows begin in one page. The host's drafts rely on it, so no kernel may switch to
+// other arithmetic below this.
+constexpr uint32_t kInvariantTokens = 8;
+
 // What bp_device.context points to.
 struct DeviceContext {
     const Kernels *kernels;

@@ -127,8 +127,9 @@ def main() -> int:
     context = 2 * (load.prompt + load.generate)
     common = ["-m", options.model, "-t", str(options.threads)]
     slots = ["-np", str(load.clients), "-c", str(context * load.clients)]
+    own = ["-c", str(context), "-dev", options.device, "--set", "speculation.enabled=false"]
     commands = {
-        "Backplane": [options.host, "serve", *common, "-c", str(context), "-dev", options.device],
+        "Backplane": [options.host, "serve", *common, *own],
         "llama-server": [options.llama_server, *common, *slots, *shlex.split(options.llama_flags)],
     }
     rounds = [[measure(each, load) for each in commands.values()] for _ in range(options.rounds)]

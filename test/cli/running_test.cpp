@@ -61,6 +61,14 @@ TEST_CASE_METHOD(TinyFile, "what streams is the prompt and the text of the JSON"
     CHECK(run({"-n", "0"}).out == "once upon\n");
 }
 
+TEST_CASE_METHOD(TinyFile, "a text that repeats is drafted, unless the setting is off") {
+    const json drafting = run_json({"-n", "110"});
+    const json plain = run_json({"-n", "110", "--set", "speculation.enabled=false"});
+    CHECK(drafting["tokens"] == plain["tokens"]);
+    CHECK(drafting["timings"]["draft_n"] > 0); // the first draft is tried whatever the clock says
+    CHECK(plain["timings"]["draft_n"] == 0);
+}
+
 TEST_CASE_METHOD(TinyFile, "a seed gives the same text again, and another seed another") {
     const auto text = [&](const char *seed) {
         return run_json({"--temp", "1", "-s", seed})["text"];

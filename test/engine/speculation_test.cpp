@@ -1,0 +1,249 @@
+// Prompt lookup. Whatever is drafted and taken back, a request must see the same bits as without
+// it.
+#include <nlohmann/json.hpp>
+
+#include "quantizer.hpp"
+#include "seeded_model.hpp"
+#include "tiny_engine.hpp"
+
+using namespace backplane;
+using namespace backplane::test;
+
+namespace {
+
+struct Answer {
+    Tokens tokens;
+    std::vector<float> logits; // of all tokens
+    Outcome outcome;
+};
+
+// A scheduler whose clock goes by the work done: a step takes 1, and each further token in it
+// `token_cost`.
+struct Drafting {
+    Drafting(const Model &model, const std::vector<Device> &chosen, Speculation speculation,
+             EngineOptions options = {})
+        : engine(model, chosen, with(std::move(options), speculation)) {}
+
+    static EngineOptions with(EngineOptions options, Speculation speculation) {
+        options.threads = 1;
+        options.speculation = speculation;
+        return options;
+    }
+
+    std::chrono::steady_clock::time_point now() const {
+        const Scheduler::Load load = scheduler.load();
+        const double time = static_cast<double>(load.steps) +
+                            token_cost * static_cast<double>(load.computed_tokens - load.steps);
+        return std::chrono::steady_clock::time_point(
+            std::chrono::microseconds(static_cast<int64_t>(1000 * time)));
+    }
+
+    static GenerationRequest request(Answer &answer, const Tokens &prompt, size_t count,
+                                     const SamplingOptions &sampling) {
+        return {.prompt = prompt,
+                .sampling = sampling,
+                .candidates = SIZE_MAX,
+                .on_token =
+                    [&answer, count](int32_t token, const Prediction &prediction) {
+                        answer.tokens.push_back(token);
+                        std::ranges::copy(prediction.logits(), std::back_inserter(answer.logits));
+                        return answer.tokens.size() < count;
+                    },
+                .on_end = [&answer](const Outcome &outcome) { answer.outcome = outcome; }};
+    }
+
+    Answer generate(const Tokens &prompt, size_t count, const SamplingOptions &sampling) {
+        Answer answer;
+        scheduler.generate(request(answer, prompt, count, sampling));
+        return answer;
+    }
+
+    double token_cost = 0;
+    Engine engine;
+    Scheduler scheduler{engine, {}, [this] { return now(); }};
+};
+
+// Mostly token 5, with others between, so that drafts fail at any of their places.
+const SamplingOptions stuttering = {
+    .temperature = 3, .top_k = 3, .top_p = 1, .min_p = 0, .biases = {{5, 109}, {6, 100}, {7, 100}}};
+
+const SamplingOptions monotonous = {.temperature = 0, .biases = {{5, 100}}};
+
+Tokens counting(size_t count) {
+    Tokens tokens(count);
+    for (size_t i = 0; i < count; ++i) {
+        tokens[i] = static_cast<int32_t>(3 + i * i % 23);
+    }
+    return tokens;
+}
+
+void check_same(const Answer &answer, const Answer &expected) {
+    CHECK(answer.tokens == expected.tokens);
+    CHECK((answer.logits == expected.logits));
+    CHECK(answer.outcome.reason == expected.outcome.reason);
+    CHECK(answer.outcome.cached_tokens == expected.outcome.cached_tokens);
+}
+
+} // namespace
+
+TEST_CASE("a draft follows the longest repetition, and of those the latest") {
+    const auto draft = [](const Tokens &text) {
+        const Repetition repetition = find_repetition(text);
+        return repetition.length == 0 ? Tokens() : draft_after(text, repetition, 4);
+    };
+    CHECK(draft({1}).empty());
+    CHECK(draft({1, 2, 3}).empty());
+    CHECK(draft({1, 2, 3, 4, 5, 9, 2, 6, 1, 2}) == Tokens{2, 3, 4, 5, 9});
+    CHECK(draft({1, 2, 3, 1, 2, 4, 5, 6, 7, 1, 2}) == Tokens{2, 4, 5, 6, 7});
+    CHECK(draft({7, 1, 2, 3, 1}) == Tokens{1, 2, 3, 1, 2});
+    CHECK(draft({4, 4}) == Tokens{4, 4, 4, 4, 4});
+}
+
+TEST_CASE("drafts are as long as pays, by how often they are right and what they cost") {
+    DraftAccounts accounts;
+    const auto run = [&](int steps, bool is_right, const auto &seconds) {
+        int drafts = 0;
+        for (int step = 0; step < steps; ++step) {
+            const uint32_t length = accounts.best_length(Repetition::longest, 7);
+            drafts += length != 0 ? 1 : 0;
+            accounts.add_step(length, seconds(length));
+            accounts.add_outcome(Repetition::longest, is_right);
+        }
+        return drafts;
+    };
+    const auto nearly_free = [](uint32_t length) { return 1 + 0.01 * length; };
+    run(100, true, nearly_free);
+    CHECK(accounts.best_length(Repetition::longest, 7) == 7);
+    CHECK(accounts.best_length(Repetition::longest, 2) == 2);
+    CHECK(accounts.best_length(0, 7) == 0);
+
+    SECTION("wrong ones stop, and begin again when they would be right") {
+        run(100, false, nearly_free);
+        CHECK(run(100, false, nearly_free) == 0);
+        CHECK(run(100, true, nearly_free) > 90);
+    }
+    SECTION("dear ones stop but for a few trials, which find out when they are cheap again") {
+        const auto dear = [](uint32_t length) { return 1 + 2.0 * length; };
+        run(100, true, dear);
+        CHECK(run(1000, true, dear) < 50);
+        CHECK(run(1000, true, nearly_free) > 500);
+        run(2000, true, nearly_free); // the longest was the dearest, and is the last to be tried
+        CHECK(accounts.best_length(Repetition::longest, 7) == 7);
+    }
+    SECTION("they end where the price jumps") {
+        run(100, true, [](uint32_t length) { return length <= 3 ? 1.0 : 4.0; });
+        CHECK(accounts.best_length(Repetition::longest, 7) == 3);
+    }
+    SECTION("one slow step changes nothing") {
+        accounts.add_step(1, 1000);
+        accounts.add_step(7, 1000);
+        CHECK(accounts.best_length(Repetition::longest, 7) >= 6);
+    }
+}
+
+TEST_CASE("drafts change no bit of any logit, on any CPU variant") {
+    const auto [name, type, changes] = GENERATE(table<std::string, bp_type, std::string>({
+        {"qwen3", BP_TYPE_Q4_K,
+         R"({"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2})"},
+        {"qwen2", BP_TYPE_Q4_0, R"({"num_attention_heads": 16, "num_key_value_heads": 1})"},
+        {"gemma2", BP_TYPE_Q8_0, "{}"},
+        {"gemma3", BP_TYPE_F16, R"({"sliding_window": 270})"},
+        {"gpt2", BP_TYPE_F16, "{}"},
+        {"gpt_oss", BP_TYPE_Q8_0, "{}"},
+    }));
+    nlohmann::json config = nlohmann::json::parse(case_config(name));
+    config.update(nlohmann::json::parse(changes));
+    const TemporaryDirectory folder;
+    write_seeded_folder(config.dump(), folder / "model");
+    quantize(load_model(folder / "model"), folder / "model.gguf", {.type = type});
+    const Model model = load_model(folder / "model.gguf");
+
+    const Registry registry(Settings(), {.directories = {plugin_path("cpu-baseline").parent_path()},
+                                         .wanted_kinds = BP_KIND_CPU});
+    REQUIRE(!registry.devices().empty());
+    for (const Device &device : registry.devices()) {
+        CAPTURE(name, device.plugin_name);
+        const auto answer_with = [&](Speculation speculation) {
+            return Drafting(model, {device}, speculation).generate(counting(230), 180, stuttering);
+        };
+        const Answer answer = answer_with(Speculation::exact);
+        check_same(answer, answer_with(Speculation::off));
+        CHECK(answer.outcome.accepted_tokens > 40);
+        CHECK(answer.outcome.drafted_tokens > answer.outcome.accepted_tokens + 40);
+    }
+}
+
+TEST_CASE_METHOD(Tiny, "greedy text stays as it was, also on a device that runs ahead") {
+    const bool runs_ahead = GENERATE(false, true);
+    Drafting drafting(model, runs_ahead ? gpus() : cpu(), Speculation::anywhere);
+    REQUIRE(drafting.engine.can_run_ahead() == runs_ahead);
+    const Tokens prompt = random_tokens(20);
+    const Answer answer = drafting.generate(prompt, 200, {.temperature = 0});
+    CHECK(answer.tokens == greedy_tokens(alone, prompt, 200));
+    CHECK(answer.outcome.accepted_tokens > 0);
+    CHECK(drafting.scheduler.load().steps <= 201 - answer.outcome.accepted_tokens);
+}
+
+TEST_CASE("an answer that ends within a draft leaves the cache as it would without") {
+    const Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2")));
+    const EngineOptions options{.context = 192, .shares_cache = true};
+    for (size_t count = 40; count < 48; ++count) {
+        Drafting with(tiny.model, tiny.cpu(), Speculation::exact, options);
+        Drafting without(tiny.model, tiny.cpu(), Speculation::off, options);
+        Tokens text = counting(60);
+        const Answer first = with.generate(text, count, monotonous);
+        check_same(first, without.generate(text, count, monotonous));
+        CHECK(first.outcome.accepted_tokens > 0);
+
+        text.insert(text.end(), first.tokens.begin(), first.tokens.end());
+        text.insert(text.end(), {8, 9, 10});
+        const Answer second = with.generate(text, SIZE_MAX, monotonous);
+        check_same(second, without.generate(text, SIZE_MAX, monotonous));
+        CHECK(second.outcome.reason == StopReason::context_full);
+    }
+}
+
+TEST_CASE_METHOD(Tiny, "drafts stop where their tokens cost as much as steps") {
+    const auto drafted_at = [&](double token_cost) {
+        Drafting drafting(model, cpu(), Speculation::exact);
+        drafting.token_cost = token_cost;
+        drafting.generate(counting(5), 250, monotonous);
+        return drafting.generate(counting(6), 250, monotonous).outcome.drafted_tokens;
+    };
+    CHECK(drafted_at(0.05) > 200);
+    CHECK(drafted_at(2) < 50);
+}
+
+TEST_CASE_METHOD(Tiny, "nothing is drafted where it could change a result, or slow others down") {
+    const auto drafts = [](const Model &used, const std::vector<Device> &chosen,
+                           Speculation speculation, const EngineOptions &options = {}) {
+        Drafting drafting(used, chosen, speculation, options);
+        return drafting.generate(counting(5), 40, monotonous).outcome.drafted_tokens != 0;
+    };
+    SECTION("with a recurrent state") {
+        CHECK_FALSE(drafts(seeded_case("qwen3_5"), cpu(), Speculation::anywhere));
+    }
+    SECTION("on a device that does not promise the same bits") {
+        std::vector<Device> chosen = gpus();
+        chosen[0].info.properties = {};
+        CHECK_FALSE(drafts(model, chosen, Speculation::exact));
+        CHECK(drafts(model, chosen, Speculation::anywhere));
+    }
+    SECTION("beyond the batch") {
+        CHECK_FALSE(drafts(model, cpu(), Speculation::exact, {.batch = 1}));
+        CHECK(drafts(model, cpu(), Speculation::exact, {.batch = 3}));
+    }
+    SECTION("while another answer runs") {
+        Drafting drafting(model, cpu(), Speculation::exact, {.sequences = 2});
+        Answer brief;
+        Answer lengthy;
+        drafting.scheduler.add(Drafting::request(brief, counting(5), 40, monotonous));
+        drafting.scheduler.add(Drafting::request(lengthy, counting(6), 80, monotonous));
+        while (!drafting.scheduler.is_idle()) {
+            drafting.scheduler.step();
+        }
+        CHECK(brief.outcome.drafted_tokens == 0);
+        CHECK(lengthy.outcome.accepted_tokens > 0);
+        CHECK(lengthy.tokens == Tokens(80, 5));
+    }
+}

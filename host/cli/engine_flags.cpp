@@ -54,6 +54,7 @@ void RunningModel::finish() {
 }
 
 EngineFlags::EngineFlags(CommandLine &line) : cluster(line), common(line), model(line) {
+    common.plugins.only_for_default = true;
     line.when_parsed([this] {
         if (options.cache_type != value_type_) {
             throw UsageError("keys and values are cached in one type, so -ctk and -ctv must agree");
@@ -118,6 +119,9 @@ RunningModel EngineFlags::start(const Model &loaded) const {
         chosen = with_settings(options, common.settings);
     } catch (const std::invalid_argument &error) {
         throw UsageError(error.what());
+    }
+    if (profile) { // it would take steps with drafts for those of a prompt
+        chosen.speculation = Speculation::off;
     }
     return {loaded, *this, chosen};
 }

@@ -10,8 +10,10 @@ namespace {
 
 template <class Predicate>
 std::string list_features(Predicate wanted) {
+    // In a virtual machine each question to the processor is a trip to the hypervisor.
+    static const std::vector<Feature> features = processor_features();
     std::string list;
-    for (const Feature &feature : processor_features()) {
+    for (const Feature &feature : features) {
         if (wanted(feature)) {
             list.append(list.empty() ? "" : ", ").append(feature.name);
         }
@@ -70,6 +72,7 @@ void Registration::describe_device(const Variant &variant) {
         {"cpu_quota", machine.cpu_quota ? std::to_string(*machine.cpu_quota) : "none"},
         {"memory_limit", machine.memory_limit ? std::to_string(*machine.memory_limit) : "none"},
         {"default_threads", std::to_string(machine.default_threads())},
+        {"invariant_tokens", std::to_string(kInvariantTokens)},
     };
     for (const auto &[key, value] : facts_) {
         properties_.push_back({key, value.c_str()});

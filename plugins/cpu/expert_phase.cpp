@@ -47,6 +47,9 @@ public:
         Carver shared;
         carve_input(shared, most_visits);
         session_.phase_scratch.reserve(shared.used());
+        if (session_.kernels.tiles) {
+            session_.phase_scratch.reserve(TileInput::bytes(info_.columns, most_visits));
+        }
         Carver own;
         carve_workspace(own);
         session_.reserve_worker_scratch(own.used());
@@ -72,10 +75,11 @@ public:
     }
 
 private:
-    // In the order of the visits, and in the one form that the weights need.
+    // In the order of the visits, and in the one form that the weights and the step need.
     struct Input {
         float *floats;
         ActivationChunk *chunks;
+        TileInput rounded;
     };
 
     struct Workspace {
@@ -86,11 +90,12 @@ private:
     Input carve_input(Carver &carver, size_t visits) const {
         return {carver.take<float>(quantizes_ ? 0 : visits * info_.columns),
                 carver.take<ActivationChunk>(
-                    quantizes_ ? visits * divide_up(info_.columns, kChunkColumns) : 0)};
+                    quantizes_ ? visits * divide_up(info_.columns, kChunkColumns) : 0),
+                TileInput(session_, info_.columns, visits)};
     }
 
     Workspace carve_workspace(Carver &carver) const {
-        return {carver.take<StripSums>(kBatchVisits),
+        return {carver.take<StripSums>(session_.kernels.tiles ? kTileTaskSums : kBatchVisits),
                 carver.take<std::byte>(experts_.scratch_bytes())};
     }
 
@@ -105,13 +110,18 @@ private:
         };
         std::ranges::fill(starts_, 0);
         each_visit([&](uint32_t expert, Visit) { ++starts_[expert + 1]; });
+        const size_t chosen = starts_.size() - std::ranges::count(starts_, 0U);
         std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+
+        // The cost of either way is linear in the visits to an expert, so their mean decides.
+        on_tiles_ = session_.kernels.tiles && starts_.back() >= kLeastTileTokens * chosen;
+        const uint32_t batch_visits = on_tiles_ ? kTileBlockTokens : kBatchVisits;
 
         batches_.clear();
         for (uint32_t expert = 0; expert < info_.depth; ++expert) {
             const uint32_t end = starts_[expert + 1];
-            for (uint32_t first = starts_[expert]; first < end; first += kBatchVisits) {
-                batches_.push_back({expert, first, std::min(kBatchVisits, end - first)});
+            for (uint32_t first = starts_[expert]; first < end; first += batch_visits) {
+                batches_.push_back({expert, first, std::min(batch_visits, end - first)});
             }
         }
         visits_.resize(starts_.back());
@@ -122,44 +132,77 @@ private:
         const auto [token, choice] = visits_[index];
         const size_t run = node_.op == BP_OP_EXPERT_SUM ? choice : 0;
         const float *row = frame.values[node_.inputs[0]].row(token) + run * info_.columns;
-        if (quantizes_) {
+        if (on_tiles_) {
+            input.rounded.set(index, row);
+        } else if (quantizes_) {
             session_.kernels.quantize(row, info_.columns, input.chunks + index, visits_.size());
         } else {
             std::copy_n(row, info_.columns, input.floats + index * info_.columns);
         }
     }
 
-    // Calls deliver(visit, first_row, results) for each visit of the batch.
-    template <class Deliver>
-    void multiply(const Batch &batch, uint32_t strip, const Input &input,
-                  const Workspace &workspace, Deliver deliver) const {
-        const uint32_t first_row = strip * kStripRows;
-        const uint32_t rows = std::min(kStripRows, info_.rows - first_row);
+    uint32_t rows_in(uint32_t strip) const {
+        return std::min(kStripRows, info_.rows - strip * kStripRows);
+    }
+
+    void start_sums(const Batch &batch, uint32_t strip, StripSums *sums) const {
         StripSums start{};
         if (biases_) {
-            std::copy_n(biases_ + size_t{batch.expert} * info_.rows + first_row, rows, start.rows);
+            std::copy_n(biases_ + size_t{batch.expert} * info_.rows + size_t{strip} * kStripRows,
+                        rows_in(strip), start.rows);
         }
-        std::fill_n(workspace.sums, batch.count, start);
-        experts_.multiply(
-            batch.expert * experts_.strip_count() + strip,
-            {.columns = info_.columns,
-             .tokens = batch.count,
-             .floats = quantizes_ ? nullptr : input.floats + size_t{batch.first} * info_.columns,
-             .chunks = quantizes_ ? input.chunks + batch.first : nullptr,
-             .chunk_stride = visits_.size()},
-            workspace.sums, workspace.strip);
-        for (uint32_t i = 0; i < batch.count; ++i) {
-            deliver(visits_[batch.first + i], first_row, std::span(workspace.sums[i].rows, rows));
+        std::fill_n(sums, batch.count, start);
+    }
+
+    // Calls deliver(visit, first_row, results) for each visit of the batch and strip of the run.
+    template <class Deliver>
+    void multiply(const Batch &batch, StripRange run, const Input &input,
+                  const Workspace &workspace, Deliver deliver) const {
+        const uint32_t first_of_expert = batch.expert * experts_.strip_count();
+        const auto deliver_sums = [&](uint32_t visit, uint32_t strip, const StripSums *sums) {
+            deliver(visits_[batch.first + visit], strip * kStripRows,
+                    std::span(sums[visit].rows, rows_in(strip)));
+        };
+        if (on_tiles_) {
+            const size_t stride = whole_tiles(batch.count);
+            for (uint32_t i = 0; i < run.count; ++i) {
+                start_sums(batch, run.first + i, workspace.sums + i * stride);
+            }
+            experts_.multiply({first_of_expert + run.first, run.count},
+                              input.rounded.block(batch.first, batch.count), workspace.sums,
+                              workspace.strip);
+            for (uint32_t visit = 0; visit < batch.count; ++visit) {
+                for (uint32_t i = 0; i < run.count; ++i) {
+                    deliver_sums(visit, run.first + i, workspace.sums + i * stride);
+                }
+            }
+            return;
+        }
+
+        const Activations activations{
+            .columns = info_.columns,
+            .tokens = batch.count,
+            .floats = quantizes_ ? nullptr : input.floats + size_t{batch.first} * info_.columns,
+            .chunks = quantizes_ ? input.chunks + batch.first : nullptr,
+            .chunk_stride = visits_.size()};
+        for (uint32_t strip = run.first; strip < run.first + run.count; ++strip) {
+            start_sums(batch, strip, workspace.sums);
+            experts_.multiply(first_of_expert + strip, activations, workspace.sums,
+                              workspace.strip);
+            for (uint32_t visit = 0; visit < batch.count; ++visit) {
+                deliver_sums(visit, strip, workspace.sums);
+            }
         }
     }
 
-    // A task is one strip for one batch.
+    // A task is one strip, or on tiles a run of them, for one batch.
     void scatter(const Frame &frame, const Input &input, const Workspace &workspace,
                  Worker &worker) const {
         const Matrix &out = frame.values[node_.output];
         const uint32_t strips = experts_.strip_count();
-        worker.share(batches_.size() * strips, [&](uint32_t task) {
-            multiply(batches_[task / strips], task % strips, input, workspace,
+        const uint32_t runs = on_tiles_ ? divide_up(strips, kRunStrips) : strips;
+        worker.share(batches_.size() * runs, [&](uint32_t task) {
+            multiply(batches_[task / runs], nth_run(task % runs, runs, strips), input, workspace,
                      [&](Visit visit, uint32_t first_row, std::span<const float> results) {
                          float *run = out.row(visit.token) + size_t{visit.choice} * info_.rows;
                          std::ranges::copy(results, run + first_row);
@@ -184,17 +227,17 @@ private:
         const uint32_t strips = experts_.strip_count();
         const uint32_t task_strips =
             std::clamp(strips / (kTasksPerWorker * session_.pool.size()), 1U, kMostTaskStrips);
-        worker.share(divide_up(strips, task_strips), [&](uint32_t task) {
-            const uint32_t begin = task * task_strips;
-            const uint32_t end = std::min(begin + task_strips, strips);
+        const uint32_t runs = on_tiles_ ? tile_run_count(strips, 1, session_.pool.size())
+                                        : divide_up(strips, task_strips);
+        worker.share(runs, [&](uint32_t task) {
+            const StripRange run = nth_run(task, runs, strips);
+            const uint32_t end = run.first + run.count;
             for (uint32_t token = 0; token < out.rows; ++token) {
-                std::fill(out.row(token) + size_t{begin} * kStripRows,
+                std::fill(out.row(token) + size_t{run.first} * kStripRows,
                           out.row(token) + std::min(end * kStripRows, out.width), 0.0f);
             }
             for (const Batch &batch : batches_) {
-                for (uint32_t strip = begin; strip < end; ++strip) {
-                    multiply(batch, strip, input, workspace, add);
-                }
+                multiply(batch, run, input, workspace, add);
             }
         });
     }
@@ -207,6 +250,8 @@ private:
     uint32_t choices_;
     bool quantizes_;
 
+    // For the current step.
+    bool on_tiles_ = false;
     std::vector<uint32_t> starts_; // by expert, in `visits_`
     std::vector<Visit> visits_;
     std::vector<Batch> batches_;

@@ -68,6 +68,42 @@ struct Epilogue {
     uint32_t tokens;
 };
 
+// ---- Matrix products on tiles
+
+constexpr uint32_t kTileTokens = 16;
+constexpr uint32_t kGroupPairs = kGroupColumns / 2;
+
+// Tiles read and write this many tokens. What they make of those past the last means nothing.
+[[gnu::always_inline]] constexpr uint32_t whole_tiles(uint32_t tokens) {
+    return (tokens + kTileTokens - 1) / kTileTokens * kTileTokens;
+}
+
+// 32 activations as BF16. Word i has columns i and i + 16, which spares both factors a shuffle.
+struct alignas(64) TileGroup {
+    uint32_t pairs[kGroupPairs];
+};
+
+struct TileActivations {
+    uint32_t columns;
+    uint32_t tokens;
+    const TileGroup *groups; // [group][token], with `group_stride` tokens in a row
+    size_t group_stride;
+};
+
+// Consecutive strips of a matrix.
+struct StripRun {
+    bp_type type;
+    const std::byte *strips;
+    size_t strip_bytes;
+    uint32_t count;
+};
+
+struct TileKernels {
+    void (*round)(const float *row, uint32_t columns, TileGroup *out, size_t group_stride);
+    // sums[strip][token] += strip * activations[token], with whole_tiles(tokens) in a row
+    void (*multiply)(const StripRun &run, const TileActivations &activations, StripSums *sums);
+};
+
 // ---- Attention
 
 // Values are padded to whole vectors of the widest variant.
@@ -176,6 +212,8 @@ struct Kernels {
     void (*elementwise)(const bp_node &node, const float *x0, const float *x1, float *out,
                         uint32_t width);
     void (*top_k)(const float *row, uint32_t width, uint32_t count, float *out);
+
+    const TileKernels *tiles; // null in a variant that has none
 };
 
 } // namespace backplane::cpu

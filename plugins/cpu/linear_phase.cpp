@@ -1,5 +1,5 @@
-// A norm, the rounding of its result to 8 bits, and every product with that. A task is one strip
-// for one block of tokens, from the bias to the activation and the residual.
+// A norm, the rounding of its result, and every product with that. A task is one strip, or on tiles
+// a run of them, for one block of tokens, from the bias to the activation and the residual.
 #include <algorithm>
 
 #include "phase.hpp"
@@ -15,6 +15,10 @@ constexpr uint32_t kBlockActivations = 1 << 19;
 
 // Up to here each worker prepares the input for itself, which costs less than meeting again.
 constexpr uint32_t kMostPrivateTokens = 4;
+
+// The strips of a run take turns to finish this many tokens, so that the pages and lines of the
+// output are visited once and in order.
+constexpr uint32_t kFinishTokens = 8;
 
 struct Factor {
     const Weight *matrix = nullptr;
@@ -47,9 +51,13 @@ public:
             strip_count_ += products_.back().main.matrix->strip_count();
         }
 
+        const uint32_t most_tokens = assembly.graph.max_tokens + assembly.graph.max_selected;
         Carver shared;
-        carve_input(shared, assembly.graph.max_tokens + assembly.graph.max_selected);
+        carve_input(shared, most_tokens);
         session_.phase_scratch.reserve(shared.used());
+        if (session_.kernels.tiles) {
+            session_.phase_scratch.reserve(TileInput::bytes(columns_, most_tokens));
+        }
         Carver own;
         carve_workspace(own);
         session_.reserve_worker_scratch(own.used());
@@ -62,6 +70,10 @@ public:
         }
         Carver own(session_.worker_scratch[worker.index()]);
         const Workspace workspace = carve_workspace(own);
+        if (session_.kernels.tiles && in.rows >= kLeastTileTokens) {
+            run_on_tiles(frame, workspace, worker);
+            return;
+        }
         const Activations all = prepare_input(in, workspace, worker);
 
         // Equal blocks, in whole register tiles.
@@ -107,7 +119,8 @@ private:
     }
 
     Workspace carve_workspace(Carver &carver) const {
-        return {carver.take<StripSums>(kMostBlockTokens), carver.take<StripSums>(kMostBlockTokens),
+        const size_t sums = session_.kernels.tiles ? kTileTaskSums : kMostBlockTokens;
+        return {carver.take<StripSums>(sums), carver.take<StripSums>(sums),
                 carver.take<std::byte>(strip_scratch_bytes_), carver.take<float>(columns_),
                 carve_input(carver, kMostPrivateTokens)};
     }
@@ -142,37 +155,106 @@ private:
                 .chunk_stride = in.rows};
     }
 
-    // Strips are numbered through all the products.
-    void run_strip(const Frame &frame, uint32_t strip, uint32_t first_token,
-                   const Activations &block, const Workspace &workspace) const {
+    // Strips are numbered through all the products. This leaves the number within the one found.
+    const Product &find_product(uint32_t &strip) const {
         const Product *product = products_.data();
         for (; strip >= product->main.matrix->strip_count(); ++product) {
             strip -= product->main.matrix->strip_count();
         }
-        const uint32_t first_row = strip * kStripRows;
+        return *product;
+    }
 
-        const auto multiply = [&](const Factor &factor, StripSums *sums) {
-            StripSums start{};
-            if (factor.bias) {
-                std::copy_n(factor.bias + first_row, kStripRows, start.rows);
-            }
-            std::fill_n(sums, block.tokens, start);
-            factor.matrix->multiply(strip, block, sums, workspace.strip);
-            return sums;
-        };
+    static void start_sums(const Factor &factor, size_t strip, uint32_t tokens, StripSums *sums) {
+        StripSums start{};
+        if (factor.bias) {
+            std::copy_n(factor.bias + strip * kStripRows, kStripRows, start.rows);
+        }
+        std::fill_n(sums, tokens, start);
+    }
+
+    // From the workspace's sums and gates, starting at `first_sum`.
+    void finish(const Frame &frame, const Product &product, uint32_t strip, TokenRange tokens,
+                const Workspace &workspace, size_t first_sum) const {
+        const uint32_t first_row = strip * kStripRows;
         const auto corner = [&](uint32_t value) {
-            return frame.values[value].row(first_token) + first_row;
+            return frame.values[value].row(tokens.first) + first_row;
         };
-        const uint32_t width = frame.values[product->output].width;
+        const uint32_t width = frame.values[product.output].width;
         session_.kernels.finish_strip(
-            {.sums = multiply(product->main, workspace.sums),
-             .gates = product->gate.matrix ? multiply(product->gate, workspace.gates) : nullptr,
-             .activation = product->activation,
-             .residual = product->residual != BP_NONE ? corner(product->residual) : nullptr,
-             .out = corner(product->output),
+            {.sums = workspace.sums + first_sum,
+             .gates = product.gate.matrix ? workspace.gates + first_sum : nullptr,
+             .activation = product.activation,
+             .residual = product.residual != BP_NONE ? corner(product.residual) : nullptr,
+             .out = corner(product.output),
              .stride = width,
              .rows = std::min(kStripRows, width - first_row),
-             .tokens = block.tokens});
+             .tokens = tokens.count});
+    }
+
+    void run_strip(const Frame &frame, uint32_t strip, uint32_t first_token,
+                   const Activations &block, const Workspace &workspace) const {
+        const Product &product = find_product(strip);
+        const auto multiply = [&](const Factor &factor, StripSums *sums) {
+            start_sums(factor, strip, block.tokens, sums);
+            factor.matrix->multiply(strip, block, sums, workspace.strip);
+        };
+        multiply(product.main, workspace.sums);
+        if (product.gate.matrix) {
+            multiply(product.gate, workspace.gates);
+        }
+        finish(frame, product, strip, {first_token, block.tokens}, workspace, 0);
+    }
+
+    void run_on_tiles(const Frame &frame, const Workspace &workspace, Worker &worker) const {
+        const Matrix &in = frame.values[input_];
+        const TileInput input(session_, columns_, in.rows);
+        worker.share(in.rows, [&](uint32_t token) {
+            if (norm_) {
+                session_.kernels.normalize(*norm_, in.row(token), workspace.row);
+            }
+            input.set(token, norm_ ? workspace.row : in.row(token));
+        });
+
+        // The blocks of a run follow each other, so that its weights come from memory once.
+        const uint32_t block_tokens =
+            round_up(divide_up(in.rows, divide_up(in.rows, kTileBlockTokens)), 2 * kTileTokens);
+        const uint32_t blocks = divide_up(in.rows, block_tokens);
+        const uint32_t runs = tile_run_count(strip_count_, blocks, session_.pool.size());
+        worker.share(runs * blocks, [&](uint32_t task) {
+            const uint32_t first_token = task % blocks * block_tokens;
+            const TileActivations block =
+                input.block(first_token, std::min(block_tokens, in.rows - first_token));
+            for (StripRange left = nth_run(task / blocks, runs, strip_count_); left.count != 0;) {
+                StripRange run = left;
+                const Product &product = find_product(run.first);
+                run.count = std::min(run.count, product.main.matrix->strip_count() - run.first);
+                run_strips(frame, product, run, first_token, block, workspace);
+                left = {left.first + run.count, left.count - run.count};
+            }
+        });
+    }
+
+    void run_strips(const Frame &frame, const Product &product, StripRange run,
+                    uint32_t first_token, const TileActivations &block,
+                    const Workspace &workspace) const {
+        const size_t stride = whole_tiles(block.tokens);
+        const auto multiply = [&](const Factor &factor, StripSums *sums) {
+            for (uint32_t i = 0; i < run.count; ++i) {
+                start_sums(factor, run.first + i, block.tokens, sums + i * stride);
+            }
+            factor.matrix->multiply(run, block, sums, workspace.strip);
+        };
+        multiply(product.main, workspace.sums);
+        if (product.gate.matrix) {
+            multiply(product.gate, workspace.gates);
+        }
+        for (uint32_t token = 0; token < block.tokens; token += kFinishTokens) {
+            const TokenRange tokens{first_token + token,
+                                    std::min(kFinishTokens, block.tokens - token)};
+            for (uint32_t i = 0; i < run.count; ++i) {
+                finish(frame, product, run.first + i, tokens, workspace, i * stride + token);
+            }
+        }
     }
 
     Session &session_;

@@ -8,14 +8,18 @@
 namespace backplane::cpu {
 namespace {
 
+// GCC and Clang have different names for these.
+constexpr uint32_t kAmxBf16 = 1U << 22;
+constexpr uint32_t kAmxTile = 1U << 24;
+
 struct Leaf {
     uint32_t eax, ebx, ecx, edx;
 };
 
 // All zeros for a leaf that the processor lacks.
-Leaf leaf(uint32_t number) {
+Leaf leaf(uint32_t number, uint32_t subleaf = 0) {
     Leaf result{};
-    __get_cpuid_count(number, 0, &result.eax, &result.ebx, &result.ecx, &result.edx);
+    __get_cpuid_count(number, subleaf, &result.eax, &result.ebx, &result.ecx, &result.edx);
     return result;
 }
 
@@ -33,9 +37,11 @@ uint32_t saved_registers(const Leaf &basic) {
 std::vector<Feature> processor_features() {
     const Leaf basic = leaf(1);
     const Leaf extended = leaf(7);
+    const Leaf further = extended.eax >= 1 ? leaf(7, 1) : Leaf{};
     const uint32_t saved = saved_registers(basic);
     const bool ymm = (saved & 0x06) == 0x06;
     const bool zmm = (saved & 0xe6) == 0xe6;
+    const bool tmm = (saved & 0x60000) == 0x60000;
     const auto has = [](uint32_t word, uint32_t bit) { return (word & bit) != 0; };
     return {
         {"sse2", has(basic.edx, bit_SSE2), true},
@@ -43,11 +49,14 @@ std::vector<Feature> processor_features() {
         {"avx2", has(extended.ebx, bit_AVX2), ymm},
         {"fma", has(basic.ecx, bit_FMA), ymm},
         {"f16c", has(basic.ecx, bit_F16C), ymm},
+        {"avxvnni", has(further.eax, bit_AVXVNNI), ymm},
         {"avx512f", has(extended.ebx, bit_AVX512F), zmm},
         {"avx512dq", has(extended.ebx, bit_AVX512DQ), zmm},
         {"avx512bw", has(extended.ebx, bit_AVX512BW), zmm},
         {"avx512vl", has(extended.ebx, bit_AVX512VL), zmm},
         {"avx512vnni", has(extended.ecx, bit_AVX512VNNI), zmm},
+        {"amx-tile", has(extended.edx, kAmxTile), tmm},
+        {"amx-bf16", has(extended.edx, kAmxBf16), tmm},
     };
 }
 

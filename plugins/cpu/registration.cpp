@@ -4,6 +4,7 @@
 #include "machine.hpp"
 #include "processor.hpp"
 #include "program.hpp"
+#include "system.hpp"
 
 namespace backplane::cpu {
 namespace {
@@ -37,6 +38,11 @@ Registration::Registration(const Variant &variant) {
     } else if (!disabled.empty()) {
         refusal_ = "the operating system has not enabled the registers for " + disabled;
         hint_ = "another CPU plugin serves it; enable XSAVE in the kernel or the virtual machine";
+    } else if (const std::error_code refused =
+                   variant.needs_tile_state ? request_tile_state() : std::error_code()) {
+        refusal_ = "the kernel refused the tile state of AMX: " + refused.message();
+        hint_ = "another CPU plugin serves it; AMX needs Linux 5.16, a sandbox that allows "
+                "arch_prctl, and no small signal stack in the process";
     } else {
         describe_device(variant);
         plugin_ = plugin::Adapter<Session, Weight, Cache, Program>::table();

@@ -1,6 +1,10 @@
 #include "system.hpp"
 
+#include <cerrno>
+
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 namespace backplane::cpu {
 
@@ -25,6 +29,19 @@ void sleep_while_equal(const std::atomic<uint32_t> &value, uint32_t seen) {
 
 void wake_sleepers(std::atomic<uint32_t> &value) {
     value.notify_all();
+}
+
+std::error_code request_tile_state() {
+#ifdef __x86_64__
+    constexpr long kRequestPermission = 0x1023; // ARCH_REQ_XCOMP_PERM, which older headers lack
+    constexpr long kTileData = 18;
+    if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) {
+        return {errno, std::generic_category()};
+    }
+    return {};
+#else
+    return std::make_error_code(std::errc::not_supported);
+#endif
 }
 
 } // namespace backplane::cpu

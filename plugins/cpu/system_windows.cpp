@@ -24,4 +24,9 @@ void wake_sleepers(std::atomic<uint32_t> &value) {
     WakeByAddressAll(&value);
 }
 
+// Where Windows has enabled the tiles, it gives them to a thread at their first use.
+std::error_code request_tile_state() {
+    return {};
+}
+
 } // namespace backplane::cpu

@@ -99,6 +99,21 @@ void Weight::multiply(uint32_t strip, const Activations &in, StripSums *sums,
     }
 }
 
+void Weight::multiply(StripRange run, const TileActivations &in, StripSums *sums,
+                      std::byte *scratch) const {
+    const TileKernels &tiles = *session_.kernels.tiles;
+    if (strips_.size() != 0) {
+        const std::byte *first = strips_.data() + run.first * strip_bytes_;
+        tiles.multiply({info_.type, first, strip_bytes_, run.count}, in, sums);
+        return;
+    }
+    for (uint32_t strip = run.first; strip < run.first + run.count; ++strip) {
+        format_.pack(file_rows() + file_offset(strip), rows_in(strip), info_.columns, scratch);
+        tiles.multiply({info_.type, scratch, strip_bytes_, 1}, in, sums);
+        sums += whole_tiles(in.tokens);
+    }
+}
+
 void Weight::load_rows() {
     if (strips_.size() == 0 && !file_rows()) {
         Memory rows(bp_weight_bytes(&info_), Memory::Use::kWhole);

@@ -5,6 +5,7 @@
 
 #include "backplane/strip_packing.hpp"
 #include "session.hpp"
+#include "tile_plan.hpp"
 
 namespace backplane::cpu {
 
@@ -24,6 +25,8 @@ public:
     uint32_t strip_count() const { return divide_up(info_.rows, kStripRows); }
     size_t scratch_bytes() const { return strips_.size() != 0 ? 0 : strip_bytes_; }
     void multiply(uint32_t strip, const Activations &in, StripSums *sums, std::byte *scratch) const;
+    void multiply(StripRange run, const TileActivations &in, StripSums *sums,
+                  std::byte *scratch) const;
 
     // As a table to look rows up in. Strips serve if there are any, so tied embeddings exist once.
     void load_rows();

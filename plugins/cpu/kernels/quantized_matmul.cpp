@@ -207,38 +207,7 @@ void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t c
 }
 
 MatrixKernels quantized_matrix(bp_type type) {
-    constexpr Levels kIq4Levels = BP_IQ4_LEVELS;
-    constexpr Levels kMxfp4Levels = BP_MXFP4_LEVELS;
-    switch (type) {
-    case BP_TYPE_Q4_0:
-        return kMatrix<SymmetricReader<4>>;
-    case BP_TYPE_Q4_1:
-        return kMatrix<AffineReader<4>>;
-    case BP_TYPE_Q5_0:
-        return kMatrix<SymmetricReader<5>>;
-    case BP_TYPE_Q5_1:
-        return kMatrix<AffineReader<5>>;
-    case BP_TYPE_Q8_0:
-        return kMatrix<SymmetricReader<8>>;
-    case BP_TYPE_IQ4_NL:
-        return kMatrix<LevelReader<SymmetricReader<4>, kIq4Levels, 8>>;
-    case BP_TYPE_MXFP4:
-        return kMatrix<LevelReader<ExponentReader, kMxfp4Levels, 5>>;
-    case BP_TYPE_Q2_K:
-        return kMatrix<PairSuperReader>;
-    case BP_TYPE_Q3_K:
-        return kMatrix<SymmetricSuperReader<3, 2>>;
-    case BP_TYPE_Q4_K:
-        return kMatrix<AffineSuperReader<4>>;
-    case BP_TYPE_Q5_K:
-        return kMatrix<AffineSuperReader<5>>;
-    case BP_TYPE_Q6_K:
-        return kMatrix<SymmetricSuperReader<6, 2>>;
-    case BP_TYPE_IQ4_XS:
-        return kMatrix<LevelReader<SymmetricSuperReader<4, 1>, kIq4Levels, 8>>;
-    default:
-        return {};
-    }
+    return with_reader(type, []<class Reader>() { return kMatrix<Reader>; });
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

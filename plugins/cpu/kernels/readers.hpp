@@ -178,6 +178,43 @@ struct LevelReader : NibbleReader {
     }
 };
 
+// pick<Reader>() for the reader of a quantized type, and an empty result for any other type.
+template <class Pick>
+auto with_reader(bp_type type, Pick pick) {
+    constexpr Levels kIq4Levels = BP_IQ4_LEVELS;
+    constexpr Levels kMxfp4Levels = BP_MXFP4_LEVELS;
+    switch (type) {
+    case BP_TYPE_Q4_0:
+        return pick.template operator()<SymmetricReader<4>>();
+    case BP_TYPE_Q4_1:
+        return pick.template operator()<AffineReader<4>>();
+    case BP_TYPE_Q5_0:
+        return pick.template operator()<SymmetricReader<5>>();
+    case BP_TYPE_Q5_1:
+        return pick.template operator()<AffineReader<5>>();
+    case BP_TYPE_Q8_0:
+        return pick.template operator()<SymmetricReader<8>>();
+    case BP_TYPE_IQ4_NL:
+        return pick.template operator()<LevelReader<SymmetricReader<4>, kIq4Levels, 8>>();
+    case BP_TYPE_MXFP4:
+        return pick.template operator()<LevelReader<ExponentReader, kMxfp4Levels, 5>>();
+    case BP_TYPE_Q2_K:
+        return pick.template operator()<PairSuperReader>();
+    case BP_TYPE_Q3_K:
+        return pick.template operator()<SymmetricSuperReader<3, 2>>();
+    case BP_TYPE_Q4_K:
+        return pick.template operator()<AffineSuperReader<4>>();
+    case BP_TYPE_Q5_K:
+        return pick.template operator()<AffineSuperReader<5>>();
+    case BP_TYPE_Q6_K:
+        return pick.template operator()<SymmetricSuperReader<6, 2>>();
+    case BP_TYPE_IQ4_XS:
+        return pick.template operator()<LevelReader<SymmetricSuperReader<4, 1>, kIq4Levels, 8>>();
+    default:
+        return decltype(pick.template operator()<PairSuperReader>()) {};
+    }
+}
+
 // A group unpacked once, for many tokens: a byte for each quant, and floats for the rest.
 struct alignas(kCacheLine) PanelGroup {
     Plane steps[kGroupSteps];

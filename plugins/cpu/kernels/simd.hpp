@@ -68,10 +68,10 @@ constexpr ptrdiff_t kPrefetchDistance = 4096;
 
 #ifdef __aarch64__
 #include "simd_neon.hpp"
-#elif BP_CPU_LANES == 16
-#include "simd_avx512.hpp"
+#elif defined(BP_CPU_VNNI)
+#include "dot_vnni.hpp"
 #elif BP_CPU_LANES == 8
-#include "simd_avx2.hpp"
+#include "dot_avx2.hpp"
 #else
 #include "simd_sse2.hpp"
 #endif

@@ -1,4 +1,4 @@
-// Vectors of 16 lanes, with AVX-512 and VNNI.
+// Vectors of 16 lanes, with AVX-512.
 #pragma once
 
 #include "simd_x86.hpp"
@@ -86,31 +86,5 @@ inline float reduce(Floats x, Combine combine) {
     return reduce_four(combine(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1)),
                        combine);
 }
-
-// Sums of products of unsigned quants and signed activations, four to a lane in each step.
-template <int Bits>
-class Dot {
-public:
-    static constexpr bool kSignedQuants = false;
-    static constexpr int kPrefillTokens = 8;
-
-    static uint32_t centring(const int8_t *half) { return -32 * sum_of_16(half); }
-    static Ints mean(Ints a, Ints b) { return _mm512_srai_epi32(_mm512_add_epi32(a, b), 1); }
-
-    Dot() = default;
-    explicit Dot(Ints start) : sum_(start) {}
-
-    // With the intrinsic, GCC 12 copies the sum to another register and back around every use.
-    void add(Ints quants, Ints activations) {
-        Ints sum = sum_;
-        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(quants), "v"(activations));
-        sum_ = sum;
-    }
-
-    Ints total() const { return sum_; }
-
-private:
-    Ints sum_{};
-};
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

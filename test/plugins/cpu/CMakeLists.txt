@@ -1,11 +1,28 @@
+# Few machines have AMX or AVX-VNNI, so these run the same kernels with AVX-512 in their place: one
+# with tiles in plain C++, and one with the other encoding of vpdpbusd.
+add_cpu_tile_kernels(emulated_amx "${CMAKE_CURRENT_SOURCE_DIR}/emulated_tiles.hpp")
+backplane_add_plugin(emulated-amx "${PROJECT_SOURCE_DIR}/plugins/cpu/entry.cpp")
+link_cpu_kernels(emulated-amx KERNELS avx512 TILES emulated_amx RANK 1)
+
+add_cpu_kernels(emulated_avxvnni LANES 8 FEATURES avx avx2 fma f16c)
+target_compile_definitions(backplane_cpu_emulated_avxvnni_kernels PRIVATE BP_CPU_VNNI)
+backplane_add_plugin(emulated-avxvnni "${PROJECT_SOURCE_DIR}/plugins/cpu/entry.cpp")
+link_cpu_kernels(emulated-avxvnni KERNELS emulated_avxvnni RANK 1 FEATURES avx512vl avx512vnni)
+
+set_target_properties(emulated-amx emulated-avxvnni PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
+# The linter has seen these sources as cpu-avxvnni.
+set_target_properties(backplane_cpu_emulated_avxvnni_kernels emulated-avxvnni PROPERTIES
+    EXPORT_COMPILE_COMMANDS OFF)
+
 backplane_add_test(cpu
-    SOURCES thread_pool_test.cpp variants_test.cpp
-    POSIX machine_test.cpp
+    SOURCES thread_pool_test.cpp tile_plan_test.cpp variants_test.cpp
+    POSIX machine_test.cpp tile_state_test.cpp
     LIBRARIES backplane_cpu_runtime nlohmann_json::nlohmann_json
-    DEPENDS host cpu-baseline cpu-avx2 cpu-avx512)
+    DEPENDS host cpu-baseline cpu-avx2 cpu-avxvnni cpu-avx512 cpu-amx emulated-amx emulated-avxvnni)
 target_compile_definitions(test-cpu PRIVATE BACKPLANE_SANITIZE="${BACKPLANE_SANITIZE}")
 
-foreach(variant avx2 avx512)
+foreach(variant avx2 avxvnni avx512 amx)
     file(GENERATE OUTPUT ${variant}-objects.txt
         CONTENT "$<JOIN:$<TARGET_OBJECTS:backplane_cpu_${variant}_kernels>,\n>\n")
 endforeach()

@@ -1,0 +1,124 @@
+// Strips of every type as BF16, in the form that tiles load.
+#pragma once
+
+#include "readers.hpp"
+
+namespace backplane::cpu::BP_CPU_VARIANT {
+
+// One group of a strip: a tile for each half of its rows.
+struct alignas(kCacheLine) BrainGroup {
+    uint32_t pairs[kStripRows / kLanes][kGroupPairs][kLanes];
+};
+
+// Rounds to BF16, and joins the two in each word. Ties go down in one and up in the other, so they
+// have no bias.
+inline Ints brain_pairs(Floats low, Floats high) {
+    const Ints lows = _mm512_add_epi32(_mm512_castps_si512(low), splat_word(0x7fff));
+    const Ints highs = _mm512_add_epi32(_mm512_castps_si512(high), splat_word(0x8000));
+    const Ints upper_halves = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
+    return _mm512_mask_shuffle_epi8(highs, 0x3333333333333333, lows, upper_halves);
+}
+
+// A quant becomes a float in one instruction, as a byte of the mantissa of a power of two. The
+// smaller that is, the less is lost in taking it off again, but it must exceed the quants.
+template <int Bits>
+struct BiasedQuant {
+    static constexpr int kPlace = Bits == 8 ? 1 : 2;
+    static constexpr float kBias = Bits == 8 ? 32768 : 128;
+
+    static Floats of(Ints quants, int byte) {
+        constexpr int kEveryByte = 0x01010101;
+        const Ints sources = _mm512_set4_epi32((12 + byte) * kEveryByte, (8 + byte) * kEveryByte,
+                                               (4 + byte) * kEveryByte, byte * kEveryByte);
+        return _mm512_castsi512_ps(_mm512_mask_shuffle_epi8(
+            _mm512_castps_si512(splat(kBias)), 0x1111111111111111ULL << kPlace, quants, sources));
+    }
+};
+
+template <class Reader>
+BP_INLINE inline void expand_tile(const Reader &reader, uint32_t row, BrainGroup &out) {
+    using Quant = BiasedQuant<Reader::kBits>;
+    constexpr float kZero = Quant::kBias + centre_of(Reader::kBits) + Reader::kZero;
+    Floats scales[Reader::kParts];
+    Floats offsets[Reader::kParts];
+    unrolled<Reader::kParts>([&](auto part) BP_INLINE {
+        scales[part] = reader.scale(part, row);
+        if constexpr (Reader::kHasOffset) {
+            offsets[part] = multiply_add(scales[part], splat(-kZero), reader.offset(part, row));
+        } else {
+            offsets[part] = scales[part] * splat(-kZero);
+        }
+    });
+    const auto weights = [&](Ints quants, int byte, int part) BP_INLINE {
+        return multiply_add(Quant::of(quants, byte), scales[part], offsets[part]);
+    };
+    unrolled<kGroupSteps / 2>([&](auto step) BP_INLINE {
+        const Ints low = reader.template quants<step>(row);
+        const Ints high = reader.template quants<step + kGroupSteps / 2>(row);
+        unrolled<4>([&](auto byte) BP_INLINE {
+            store_words(
+                out.pairs[row / kLanes][4 * step + byte],
+                brain_pairs(weights(low, byte, 0), weights(high, byte, Reader::kParts - 1)));
+        });
+    });
+}
+
+// Expands `columns` of a strip, starting at `from`, and asks memory for as many at `next`.
+using Expander = void (*)(const std::byte *from, uint32_t columns, const std::byte *next,
+                          BrainGroup *panel);
+
+template <size_t GroupBytes>
+BP_INLINE inline void prefetch_group(const std::byte *groups, size_t group) {
+    for (size_t byte = 0; byte < GroupBytes; byte += kCacheLine) {
+        prefetch(groups, static_cast<ptrdiff_t>(group * GroupBytes + byte));
+    }
+}
+
+template <class Reader>
+void expand_quantized(const std::byte *from, uint32_t columns, const std::byte *next,
+                      BrainGroup *panel) {
+    const auto *blocks = reinterpret_cast<const typename Reader::Block *>(from);
+    for (uint32_t group = 0; group < columns / kGroupColumns; ++group) {
+        prefetch_group<sizeof *blocks / Reader::kBlockGroups>(next, group);
+        for (uint32_t row = 0; row < kStripRows; row += kLanes) {
+            expand_tile(Reader(blocks, group), row, panel[group]);
+        }
+    }
+}
+
+// Zeros fill the last group.
+template <class Element>
+void expand_floats(const std::byte *from, uint32_t columns, const std::byte *next,
+                   BrainGroup *panel) {
+    const auto weights = [&](size_t column, uint32_t row) BP_INLINE {
+        return column < columns
+                   ? load(reinterpret_cast<const Element *>(from) + column * kStripRows + row)
+                   : Floats{};
+    };
+    for (size_t group = 0; group * kGroupColumns < columns; ++group) {
+        prefetch_group<sizeof(Element) * kGroupColumns * kStripRows>(next, group);
+        for (uint32_t pair = 0; pair < kGroupPairs; ++pair) {
+            const size_t column = group * kGroupColumns + pair;
+            for (uint32_t row = 0; row < kStripRows; row += kLanes) {
+                store_words(panel[group].pairs[row / kLanes][pair],
+                            brain_pairs(weights(column, row), weights(column + kGroupPairs, row)));
+            }
+        }
+    }
+}
+
+inline Expander expander_of(bp_type type) {
+    switch (type) {
+    case BP_TYPE_F32:
+        return expand_floats<float>;
+    case BP_TYPE_F16:
+        return expand_floats<Half>;
+    case BP_TYPE_BF16:
+        return expand_floats<Brain>;
+    default:
+        return with_reader(type,
+                           []<class Reader>() -> Expander { return expand_quantized<Reader>; });
+    }
+}
+
+} // namespace backplane::cpu::BP_CPU_VARIANT

@@ -1,0 +1,71 @@
+// How a product is cut into tasks for tiles. A task is a run of strips for a block of tokens.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "session.hpp"
+
+namespace backplane::cpu {
+
+// Expanding a strip to BF16 costs about what ten tokens do in vectors, and a tile is never cheaper
+// than when it is full.
+constexpr uint32_t kLeastTileTokens = kTileTokens;
+
+// Weights are expanded once for each block, and activations come from the L3 cache once for each
+// run. At these sizes a task's sums, and its activations for two panels, take 768 KiB: they stay in
+// an L2 cache of 2 MiB even where two threads share it.
+constexpr uint32_t kTileBlockTokens = 256;
+constexpr uint32_t kRunStrips = 8;
+constexpr uint32_t kTileTaskSums = kRunStrips * kTileBlockTokens;
+
+// Equal runs of at most kRunStrips. They are long tasks, so with `blocks` of tokens there are as
+// many for each worker.
+inline uint32_t tile_run_count(uint32_t strips, uint32_t blocks, uint32_t workers) {
+    return std::min(strips,
+                    round_up(divide_up(strips, kRunStrips), workers / std::gcd(workers, blocks)));
+}
+
+struct StripRange {
+    uint32_t first;
+    uint32_t count;
+};
+
+inline StripRange nth_run(uint32_t index, uint32_t run_count, uint32_t strips) {
+    const auto start = [&](uint64_t run) {
+        return static_cast<uint32_t>(run * strips / run_count);
+    };
+    return {start(index), start(index + 1) - start(index)};
+}
+
+// The rounded input of a product, in the session's scratch for the phase.
+class TileInput {
+public:
+    static size_t bytes(uint32_t columns, uint32_t tokens) {
+        return sizeof(TileGroup) * stride_for(tokens) * divide_up(columns, kGroupColumns);
+    }
+
+    TileInput(const Session &session, uint32_t columns, uint32_t tokens)
+        : kernels_(session.kernels.tiles), groups_(session.phase_scratch.data<TileGroup>()),
+          stride_(stride_for(tokens)), columns_(columns) {}
+
+    void set(size_t token, const float *row) const {
+        kernels_->round(row, columns_, groups_ + token, stride_);
+    }
+
+    TileActivations block(uint32_t first_token, uint32_t tokens) const {
+        return {columns_, tokens, groups_ + first_token, stride_};
+    }
+
+private:
+    // The 33 more hold what the last tile reads past the tokens, and move each group to other sets
+    // of the caches.
+    static size_t stride_for(uint32_t tokens) { return round_up<size_t>(tokens, 64) + 33; }
+
+    const TileKernels *kernels_;
+    TileGroup *groups_;
+    size_t stride_;
+    uint32_t columns_;
+};
+
+} // namespace backplane::cpu

@@ -48,7 +48,8 @@ public:
         carve_input(shared, most_visits);
         session_.phase_scratch.reserve(shared.used());
         if (session_.kernels.tiles) {
-            session_.phase_scratch.reserve(TileInput::bytes(info_.columns, most_visits));
+            session_.phase_scratch.reserve(
+                TileInput::bytes(info_.columns, most_visits, !quantizes_));
         }
         Carver own;
         carve_workspace(own);
@@ -91,7 +92,7 @@ private:
         return {carver.take<float>(quantizes_ ? 0 : visits * info_.columns),
                 carver.take<ActivationChunk>(
                     quantizes_ ? visits * divide_up(info_.columns, kChunkColumns) : 0),
-                TileInput(session_, info_.columns, visits)};
+                TileInput(session_, info_.columns, visits, !quantizes_)};
     }
 
     Workspace carve_workspace(Carver &carver) const {

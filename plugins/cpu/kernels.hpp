@@ -86,7 +86,8 @@ struct alignas(64) TileGroup {
 struct TileActivations {
     uint32_t columns;
     uint32_t tokens;
-    const TileGroup *groups; // [group][token], with `group_stride` tokens in a row
+    const TileGroup *groups;     // [group][token], with `group_stride` tokens in a row
+    const TileGroup *remainders; // likewise, what their rounding left out; only for float weights
     size_t group_stride;
 };
 
@@ -99,7 +100,9 @@ struct StripRun {
 };
 
 struct TileKernels {
-    void (*round)(const float *row, uint32_t columns, TileGroup *out, size_t group_stride);
+    // `remainders` may be null.
+    void (*round)(const float *row, uint32_t columns, TileGroup *groups, TileGroup *remainders,
+                  size_t group_stride);
     // sums[strip][token] += strip * activations[token], with whole_tiles(tokens) in a row
     void (*multiply)(const StripRun &run, const TileActivations &activations, StripSums *sums);
 };

@@ -56,7 +56,7 @@ public:
         carve_input(shared, most_tokens);
         session_.phase_scratch.reserve(shared.used());
         if (session_.kernels.tiles) {
-            session_.phase_scratch.reserve(TileInput::bytes(columns_, most_tokens));
+            session_.phase_scratch.reserve(TileInput::bytes(columns_, most_tokens, keeps_floats_));
         }
         Carver own;
         carve_workspace(own);
@@ -207,7 +207,7 @@ private:
 
     void run_on_tiles(const Frame &frame, const Workspace &workspace, Worker &worker) const {
         const Matrix &in = frame.values[input_];
-        const TileInput input(session_, columns_, in.rows);
+        const TileInput input(session_, columns_, in.rows, keeps_floats_);
         worker.share(in.rows, [&](uint32_t token) {
             if (norm_) {
                 session_.kernels.normalize(*norm_, in.row(token), workspace.row);

@@ -41,20 +41,20 @@ inline StripRange nth_run(uint32_t index, uint32_t run_count, uint32_t strips) {
 // The rounded input of a product, in the session's scratch for the phase.
 class TileInput {
 public:
-    static size_t bytes(uint32_t columns, uint32_t tokens) {
-        return sizeof(TileGroup) * stride_for(tokens) * divide_up(columns, kGroupColumns);
+    static size_t bytes(uint32_t columns, uint32_t tokens, bool for_floats) {
+        return sizeof(TileGroup) * group_count(columns, tokens) * (for_floats ? 2 : 1);
     }
 
-    TileInput(const Session &session, uint32_t columns, uint32_t tokens)
-        : kernels_(session.kernels.tiles), groups_(session.phase_scratch.data<TileGroup>()),
-          stride_(stride_for(tokens)), columns_(columns) {}
+    TileInput(const Session &session, uint32_t columns, uint32_t tokens, bool for_floats)
+        : session_(session), columns_(columns), stride_(stride_for(tokens)),
+          first_remainder_(for_floats ? group_count(columns, tokens) : 0) {}
 
     void set(size_t token, const float *row) const {
-        kernels_->round(row, columns_, groups_ + token, stride_);
+        session_.kernels.tiles->round(row, columns_, groups(token), remainders(token), stride_);
     }
 
     TileActivations block(uint32_t first_token, uint32_t tokens) const {
-        return {columns_, tokens, groups_ + first_token, stride_};
+        return {columns_, tokens, groups(first_token), remainders(first_token), stride_};
     }
 
 private:
@@ -62,10 +62,22 @@ private:
     // of the caches.
     static size_t stride_for(uint32_t tokens) { return round_up<size_t>(tokens, 64) + 33; }
 
-    const TileKernels *kernels_;
-    TileGroup *groups_;
-    size_t stride_;
+    static size_t group_count(uint32_t columns, uint32_t tokens) {
+        return stride_for(tokens) * divide_up(columns, kGroupColumns);
+    }
+
+    TileGroup *groups(size_t token) const {
+        return session_.phase_scratch.data<TileGroup>() + token;
+    }
+
+    TileGroup *remainders(size_t token) const {
+        return first_remainder_ != 0 ? groups(first_remainder_ + token) : nullptr;
+    }
+
+    const Session &session_;
     uint32_t columns_;
+    size_t stride_;
+    size_t first_remainder_;
 };
 
 } // namespace backplane::cpu

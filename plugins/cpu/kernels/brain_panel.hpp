@@ -19,6 +19,13 @@ inline Ints brain_pairs(Floats low, Floats high) {
     return _mm512_mask_shuffle_epi8(highs, 0x3333333333333333, lows, upper_halves);
 }
 
+// Likewise, of what that rounding leaves out.
+inline Ints remainder_pairs(Floats low, Floats high) {
+    const Ints pairs = brain_pairs(low, high);
+    return brain_pairs(low - _mm512_castsi512_ps(shift_left(pairs, 16)),
+                       high - _mm512_castsi512_ps(pairs & splat_word(0xffff0000)));
+}
+
 // A quant becomes a float in one instruction, as a byte of the mantissa of a power of two. The
 // smaller that is, the less is lost in taking it off again, but it must exceed the quants.
 template <int Bits>
@@ -87,7 +94,7 @@ void expand_quantized(const std::byte *from, uint32_t columns, const std::byte *
 }
 
 // Zeros fill the last group.
-template <class Element>
+template <class Element, bool Remainder = false>
 void expand_floats(const std::byte *from, uint32_t columns, const std::byte *next,
                    BrainGroup *panel) {
     const auto weights = [&](size_t column, uint32_t row) BP_INLINE {
@@ -100,24 +107,31 @@ void expand_floats(const std::byte *from, uint32_t columns, const std::byte *nex
         for (uint32_t pair = 0; pair < kGroupPairs; ++pair) {
             const size_t column = group * kGroupColumns + pair;
             for (uint32_t row = 0; row < kStripRows; row += kLanes) {
+                const Floats low = weights(column, row);
+                const Floats high = weights(column + kGroupPairs, row);
                 store_words(panel[group].pairs[row / kLanes][pair],
-                            brain_pairs(weights(column, row), weights(column + kGroupPairs, row)));
+                            Remainder ? remainder_pairs(low, high) : brain_pairs(low, high));
             }
         }
     }
 }
 
-inline Expander expander_of(bp_type type) {
+// Weights are the sum of these panels.
+struct Terms {
+    Expander rounded;
+    Expander remainder; // may be null
+};
+
+inline Terms terms_of(bp_type type) {
     switch (type) {
     case BP_TYPE_F32:
-        return expand_floats<float>;
+        return {expand_floats<float>, expand_floats<float, true>};
     case BP_TYPE_F16:
-        return expand_floats<Half>;
+        return {expand_floats<Half>, expand_floats<Half, true>};
     case BP_TYPE_BF16:
-        return expand_floats<Brain>;
+        return {expand_floats<Brain>};
     default:
-        return with_reader(type,
-                           []<class Reader>() -> Expander { return expand_quantized<Reader>; });
+        return with_reader(type, []<class Reader>() { return Terms{expand_quantized<Reader>}; });
     }
 }
 

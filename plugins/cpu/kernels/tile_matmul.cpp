@@ -3,6 +3,9 @@
 // Tiles could multiply quants as they are, but each group's scales would then take the sums out of
 // them and back. So a part of a strip is expanded to a panel of BF16, which stays in the L1 cache
 // while all the tokens stream past it from the L2.
+//
+// The rounding to BF16 is small beside that of any quant, but more than the tolerance of float
+// weights allows. With those, each factor also meets the remainder of the other.
 #include <algorithm>
 
 #include "brain_panel.hpp"
@@ -39,7 +42,8 @@ void add_pass(Tiles &tiles, const BrainGroup *panel, uint32_t group_count, const
     unrolled<2 * TokenTiles>(
         [&](auto tile) BP_INLINE { tiles.load<kSums + tile>(corner(tile), sizeof *sums); });
 
-    // Tiles are not renamed, so each is loaded as late as possible after its last use.
+    // Tiles are not renamed, so a load waits for the last use of its tile. This order keeps the two
+    // far apart.
     for (uint32_t group = 0; group < group_count; ++group, tokens += group_stride) {
         tiles.stream<kTokens>(tokens, sizeof *tokens);
         tiles.load<kWeights>(panel[group].pairs[0], kCacheLine);
@@ -62,7 +66,8 @@ void add_pass(Tiles &tiles, const BrainGroup *panel, uint32_t group_count, const
 }
 
 void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
-    const Expander expand = expander_of(run.type);
+    const Terms terms = terms_of(run.type);
+    const bool has_floats = bp_traits(run.type).block_length == 1;
     const auto part_at = [&](size_t strip, size_t column) {
         return run.strips + strip * run.strip_bytes + column * run.strip_bytes / in.columns;
     };
@@ -74,33 +79,50 @@ void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
         const uint32_t columns = std::min(kPanelColumns, in.columns - column);
         const uint32_t group_count = (columns + kGroupColumns - 1) / kGroupColumns;
         const bool is_last = column + columns == in.columns;
-        const TileGroup *tokens = in.groups + column / kGroupColumns * in.group_stride;
+        const size_t first_group = column / kGroupColumns * in.group_stride;
 
         for (uint32_t strip = 0; strip < run.count; ++strip) {
+            const auto add_panel = [&](const TileGroup *groups, Lookahead lookahead) {
+                for (uint32_t token = 0; token < in.tokens; token += kPassTokens) {
+                    const auto pass = in.tokens - token > kTileTokens ? add_pass<2> : add_pass<1>;
+                    pass(tiles, panel, group_count, groups + first_group + token, in.group_stride,
+                         lookahead, sums + strip * sums_stride + token);
+                }
+            };
+            const Lookahead lookahead{kPassTokens * strip / run.count,
+                                      is_last ? 0 : kPassTokens * (strip + 1) / run.count};
             const std::byte *next = strip + 1 < run.count ? part_at(strip + 1, column)
                                     : is_last             ? part_at(run.count, 0)
                                                           : part_at(0, column + columns);
-            expand(part_at(strip, column), columns, next, panel);
 
-            const Lookahead lookahead{kPassTokens * strip / run.count,
-                                      is_last ? 0 : kPassTokens * (strip + 1) / run.count};
-            for (uint32_t token = 0; token < in.tokens; token += kPassTokens) {
-                const auto pass = in.tokens - token > kTileTokens ? add_pass<2> : add_pass<1>;
-                pass(tiles, panel, group_count, tokens + token, in.group_stride, lookahead,
-                     sums + strip * sums_stride + token);
+            terms.rounded(part_at(strip, column), columns, next, panel);
+            add_panel(in.groups, lookahead);
+            if (has_floats) {
+                add_panel(in.remainders, lookahead);
+            }
+            if (terms.remainder) {
+                terms.remainder(part_at(strip, column), columns, next, panel);
+                add_panel(in.groups, {});
             }
         }
     }
 }
 
-void round_row(const float *row, uint32_t columns, TileGroup *out, size_t group_stride) {
+void round_row(const float *row, uint32_t columns, TileGroup *groups, TileGroup *remainders,
+               size_t group_stride) {
     const auto read = [&](uint32_t first) BP_INLINE {
         return first + kLanes <= columns ? load(row + first)
                : first < columns         ? Lanes{first, (columns - first) % kLanes}.read(row)
                                          : Floats{};
     };
-    for (uint32_t column = 0; column < columns; column += kGroupColumns, out += group_stride) {
-        store_words(out->pairs, brain_pairs(read(column), read(column + kGroupPairs)));
+    for (uint32_t column = 0; column < columns; column += kGroupColumns) {
+        const size_t index = column / kGroupColumns * group_stride;
+        const Floats low = read(column);
+        const Floats high = read(column + kGroupPairs);
+        store_words(groups[index].pairs, brain_pairs(low, high));
+        if (remainders) {
+            store_words(remainders[index].pairs, remainder_pairs(low, high));
+        }
     }
 }
 

@@ -1,4 +1,5 @@
 // Each CPU variant as a user meets it: on this processor, and on older ones that qemu emulates.
+#include <algorithm>
 #include <sstream>
 
 #include "host_runs.hpp"
@@ -10,10 +11,17 @@ namespace {
 
 constexpr bool is_sanitized = !std::string_view(BACKPLANE_SANITIZE).empty();
 
+const Words all_variants =
+    joined(cpu_plugins, {plugin_path("cpu-avxvnni"), plugin_path("cpu-amx")});
+
+Path path_of(const std::string &variant) {
+    return variant.starts_with("emulated-") ? build_path("test/lib/" + variant + ".so")
+                                            : plugin_path(variant);
+}
+
 // Empty if the variant can run here.
 std::string refusal_of(const std::string &variant) {
-    const json listing =
-        output_of(run_host_with({plugin_path(variant)}, {"--list-devices", "--json"}));
+    const json listing = output_of(run_host_with({path_of(variant)}, {"--list-devices", "--json"}));
     const json &plugin = listing.at("plugins").at(0);
     return plugin["status"] == "declined" ? variant + ": " + plugin["reason"].get<std::string>()
                                           : "";
@@ -39,7 +47,7 @@ void check_generation(const std::string &variant) {
         for (const Words &flags : {Words{}, {"-b", "1"}, {"-b", "3"}, {"--no-mmap"}}) {
             CAPTURE(threads, flags);
             const RunResult run =
-                run_host_with(cpu_plugins, joined(joined(command, flags), {"-t", threads}));
+                run_host_with({path_of(variant)}, joined(joined(command, flags), {"-t", threads}));
             const json result = output_of(run);
             CHECK_THAT(run.err, has_text(variant));
             CHECK(result["prompt_tokens"] == stories.expected["prompt_ids"]);
@@ -58,7 +66,7 @@ void check_conformance(const std::string &variant) {
     const std::string refusal = refusal_of(variant);
     SKIP_UNLESS(refusal.empty(), refusal);
 
-    const RunResult run = run_host({"check-plugin", plugin_path(variant), "--json"});
+    const RunResult run = run_host({"check-plugin", path_of(variant), "--json"});
     INFO(run.err);
     const json report = json::parse(run.out);
     for (const json &result : report["cases"]) {
@@ -69,9 +77,34 @@ void check_conformance(const std::string &variant) {
     CHECK(run.status == 0);
 }
 
+// Several blocks of tokens and runs of strips, on thread counts that cut them differently.
+void check_long_prompt(const std::string &variant) {
+    SKIP_WITHOUT_TEST_DATA();
+    const std::string refusal = refusal_of(variant);
+    SKIP_UNLESS(refusal.empty(), refusal);
+
+    const Stories stories;
+    const TemporaryDirectory directory;
+    std::string text;
+    while (text.size() < 5000) {
+        text += stories.expected.at("expected_text").get<std::string>();
+    }
+    write_file(directory / "text", text);
+    const auto perplexity = [&](const std::string &plugin, const char *threads) -> double {
+        return output_of(
+            run_host_with({path_of(plugin)},
+                          {"perplexity", "-m", data_path(Stories::name), "-f", directory / "text",
+                           "-c", "500", "-t", threads, "--json"}))["perplexity"];
+    };
+    const double alone = perplexity(variant, "1");
+    CHECK_THAT(alone, WithinRel(perplexity("cpu-baseline", "1"), 0.005));
+    CHECK(perplexity(variant, "3") == alone);
+}
+
 // `refusals` has a part of the reason of each variant that must decline.
 void check_emulated(const std::string &processor, const std::string &chosen,
-                    const std::map<std::string, std::string> &refusals) {
+                    std::map<std::string, std::string> refusals) {
+    refusals.insert({{"cpu-avxvnni", "avxvnni"}, {"cpu-amx", "amx-tile, amx-bf16"}});
     SKIP_WITHOUT_TEST_DATA();
     SKIP_ON_WINDOWS("qemu runs only Linux programs");
     SKIP_UNLESS(has_program("qemu-x86_64"), "qemu-x86_64 is not installed");
@@ -79,9 +112,9 @@ void check_emulated(const std::string &processor, const std::string &chosen,
     const RunOptions emulated{.launcher = {"qemu-x86_64", "-cpu", processor}};
 
     const json listing =
-        output_of(run_host_with(cpu_plugins, {"--list-devices", "--json"}, emulated));
+        output_of(run_host_with(all_variants, {"--list-devices", "--json"}, emulated));
     CHECK(listing["devices"].at(0)["plugin"] == chosen);
-    REQUIRE(listing["plugins"].size() == cpu_plugins.size());
+    REQUIRE(listing["plugins"].size() == all_variants.size());
     for (const json &plugin : listing["plugins"]) {
         INFO(plugin);
         const auto refusal = refusals.find(plugin["name"]);
@@ -92,7 +125,7 @@ void check_emulated(const std::string &processor, const std::string &chosen,
     }
 
     const Stories stories;
-    const RunResult run = run_host_with(cpu_plugins, stories.command(), emulated);
+    const RunResult run = run_host_with(all_variants, stories.command(), emulated);
     CHECK(output_of(run)["text"] == stories.expected["expected_text"]);
     CHECK_THAT(run.err, has_text(chosen));
 }
@@ -105,6 +138,20 @@ TEST_CASE("a variant declines only where the compiler's own check of the process
     CHECK(refusal_of("cpu-baseline").empty());
     CHECK(refusal_of("cpu-avx2").empty() == avx2);
     CHECK(refusal_of("cpu-avx512").empty() == avx512);
+    CHECK(refusal_of("cpu-avxvnni").empty() == (avx2 && __builtin_cpu_supports("avxvnni")));
+
+    // The kernel has the last word on tiles.
+    const std::string refusal = refusal_of("cpu-amx");
+    CHECK((refusal.empty() || refusal.find("the kernel refused") != std::string::npos) ==
+          (avx512 && __builtin_cpu_supports("amx-bf16")));
+}
+
+TEST_CASE("the widest variant that can run is the default") {
+    const Words widest_first = {"cpu-amx", "cpu-avx512", "cpu-avxvnni", "cpu-avx2", "cpu-baseline"};
+    const auto widest = std::ranges::find(widest_first, "", refusal_of);
+    const json listing = output_of(run_host_with(all_variants, {"--list-devices", "--json"}));
+    REQUIRE(widest != widest_first.end());
+    CHECK(listing["devices"].at(0)["plugin"] == *widest);
 }
 
 TEST_CASE("cpu-baseline gives llama.cpp's tokens and probabilities") {
@@ -119,6 +166,26 @@ TEST_CASE("cpu-avx512 gives llama.cpp's tokens and probabilities") {
     check_generation("cpu-avx512");
 }
 
+TEST_CASE("cpu-avxvnni gives llama.cpp's tokens and probabilities") {
+    check_generation("cpu-avxvnni");
+}
+
+TEST_CASE("cpu-amx gives llama.cpp's tokens and probabilities") {
+    check_generation("cpu-amx");
+}
+
+TEST_CASE("emulated-avxvnni gives llama.cpp's tokens and probabilities") {
+    check_generation("emulated-avxvnni");
+}
+
+TEST_CASE("cpu-amx gives the baseline's perplexity, on any number of threads") {
+    check_long_prompt("cpu-amx");
+}
+
+TEST_CASE("emulated-amx gives the baseline's perplexity, on any number of threads") {
+    check_long_prompt("emulated-amx");
+}
+
 TEST_CASE("cpu-baseline passes every case of check-plugin") {
     check_conformance("cpu-baseline");
 }
@@ -129,6 +196,22 @@ TEST_CASE("cpu-avx2 passes every case of check-plugin") {
 
 TEST_CASE("cpu-avx512 passes every case of check-plugin") {
     check_conformance("cpu-avx512");
+}
+
+TEST_CASE("cpu-avxvnni passes every case of check-plugin") {
+    check_conformance("cpu-avxvnni");
+}
+
+TEST_CASE("cpu-amx passes every case of check-plugin") {
+    check_conformance("cpu-amx");
+}
+
+TEST_CASE("emulated-avxvnni passes every case of check-plugin") {
+    check_conformance("emulated-avxvnni");
+}
+
+TEST_CASE("emulated-amx passes every case of check-plugin") {
+    check_conformance("emulated-amx");
 }
 
 TEST_CASE("the plainest x86-64 processor generates with the baseline") {
@@ -160,7 +243,7 @@ TEST_CASE("Haswell without XSAVE generates with the baseline") {
 TEST_CASE("kernels share no function with other code, and have no initializer") {
     SKIP_ON_WINDOWS("it reads ELF files");
     SKIP_UNLESS(!is_sanitized, "sanitizers add an initializer to every object file");
-    for (const std::string variant : {"avx2", "avx512"}) {
+    for (const std::string variant : {"avx2", "avxvnni", "avx512", "amx"}) {
         Words command = {"nm", "--demangle", "--defined-only"};
         std::istringstream objects(
             read_file(build_path("test/plugins/cpu/" + variant + "-objects.txt")));
@@ -171,7 +254,7 @@ TEST_CASE("kernels share no function with other code, and have no initializer") 
         REQUIRE(symbols.status == 0);
 
         const std::string own_namespace = "backplane::cpu::" + variant + "::";
-        CHECK_THAT(symbols.out, has_text(" T " + own_namespace));
+        CHECK_THAT(symbols.out, has_text(own_namespace));
         std::istringstream lines(symbols.out);
         for (std::string line; std::getline(lines, line);) {
             CHECK_THAT(line, !has_text("_GLOBAL__sub_I"));

@@ -76,9 +76,9 @@ using Expander = void (*)(const std::byte *from, uint32_t columns, const std::by
 
 template <size_t GroupBytes>
 BP_INLINE inline void prefetch_group(const std::byte *groups, size_t group) {
-    for (size_t byte = 0; byte < GroupBytes; byte += kCacheLine) {
-        prefetch(groups, static_cast<ptrdiff_t>(group * GroupBytes + byte));
-    }
+    unrolled<(GroupBytes + kCacheLine - 1) / kCacheLine>([&](auto line) BP_INLINE {
+        prefetch(groups, static_cast<ptrdiff_t>(group * GroupBytes + line * kCacheLine));
+    });
 }
 
 template <class Reader>

@@ -178,7 +178,8 @@ def measure(options: argparse.Namespace, row: Row, table: dict[str, Any]) -> Res
     description = json.loads(run(options.host, "inspect", model, "--json")[0])
 
     ours: list[tuple[float, int]] = []
-    peer: dict[str, list[float]] = {settings: [] for settings in table["peer_settings"]}
+    tried = table["peer_settings"] + (table.get("prefill_settings", []) if row.prompt else [])
+    peer: dict[str, list[float]] = {settings: [] for settings in tried}
     bandwidths: list[float] = [options.bandwidth] if options.bandwidth else []
     for _ in range(options.rounds):
         ours.append(time_ours(options, row, model))

@@ -224,12 +224,10 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
 } // namespace
 
 #define BP_ATTENTION_DECODE(size, blocks)                                                          \
-    BP_KERNEL(kThreads, blocks)                                                                    \
-    attention_decode_##size(const __grid_constant__ AttentionArguments args) {                     \
+    BP_KERNEL(attention_decode_##size, AttentionArguments, kThreads, blocks) {                     \
         attention_decode<size, false>(args);                                                       \
     }                                                                                              \
-    BP_KERNEL(kThreads, blocks)                                                                    \
-    attention_decode_quantized_##size(const __grid_constant__ AttentionArguments args) {           \
+    BP_KERNEL(attention_decode_quantized_##size, AttentionArguments, kThreads, blocks) {           \
         attention_decode<size, true>(args);                                                        \
     }
 

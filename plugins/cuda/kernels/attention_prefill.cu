@@ -192,8 +192,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
 } // namespace
 
 #define BP_ATTENTION_PREFILL(size)                                                                 \
-    BP_KERNEL(kThreads, 1)                                                                         \
-    attention_prefill_##size(const __grid_constant__ AttentionArguments args) {                    \
+    BP_KERNEL(attention_prefill_##size, AttentionArguments, kThreads, 1) {                         \
         attention_prefill<size>(args);                                                             \
     }
 

@@ -4,7 +4,7 @@
 namespace backplane::cuda {
 
 // Grid: tokens, and the elements of their padded keys a thread each.
-BP_KERNEL(kRowThreads, 1) store_keys(const __grid_constant__ AttentionArguments args) {
+BP_KERNEL(store_keys, AttentionArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t token = blockIdx.x;
     const uint32_t index = blockIdx.y * kRowThreads + threadIdx.x;
@@ -18,7 +18,7 @@ BP_KERNEL(kRowThreads, 1) store_keys(const __grid_constant__ AttentionArguments 
 
 // Copies the pages that a step sees from a quantized cache into one of f16, since the tensor cores
 // take their right operand from memory as it is. Grid: shares of the pages; heads; sequences.
-BP_KERNEL(kRowThreads, 1) widen_pages(const __grid_constant__ AttentionArguments args) {
+BP_KERNEL(widen_pages, AttentionArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t *starts = args.step.sequence_starts + blockIdx.z;
     const CachedHead cached(args, starts[0], blockIdx.y);

@@ -25,12 +25,6 @@ constexpr float kLog2E = 1.44269504f;
 // Finite, so that a query which has seen nothing yet subtracts it without making a NaN.
 constexpr float kBelowAnyScore = -1e30f;
 
-BP_DEVICE float two_to(float x) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-    return power;
-}
-
 // One head of the sequence that a token belongs to.
 class CachedHead {
 public:

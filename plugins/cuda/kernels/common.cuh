@@ -1,22 +1,15 @@
 // Small things that all kernels use.
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include "../kernel_arguments.hpp"
 
-#define BP_DEVICE __device__ __forceinline__
-#define BP_UNROLL _Pragma("unroll")
-
-// The host finds kernels by their plain names, and each takes one struct.
-#define BP_KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
+#ifdef __CUDACC__ // the tests' emulator brings its own
+#include "instructions.cuh"
+#endif
 
 namespace backplane::cuda {
 
 constexpr uint32_t kAllLanes = 0xffffffff;
-
-// All of a block's dynamic shared memory.
-extern __shared__ __align__(128) std::byte shared_memory[];
 
 BP_DEVICE uint32_t lane_index() {
     return threadIdx.x % kWarpSize;
@@ -66,13 +59,9 @@ BP_DEVICE void prefetch_range(const void *begin, uint32_t bytes) {
     }
 #else
     for (uint32_t offset = 128 * lane_index(); offset < bytes; offset += 128 * kWarpSize) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(begin) + offset));
+        prefetch_line(static_cast<const char *>(begin) + offset);
     }
 #endif
-}
-
-BP_DEVICE uint32_t shared_address(const void *pointer) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
 BP_DEVICE half2 as_half2(uint32_t word) {

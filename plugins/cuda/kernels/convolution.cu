@@ -7,7 +7,7 @@
 namespace backplane::cuda {
 
 // Grid: channels, a thread each; slides; sequences.
-BP_KERNEL(kRowThreads, 1) convolve(const __grid_constant__ ConvolutionArguments args) {
+BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
     constexpr int kReach = BP_MAX_TAPS - 1;
     release_next_kernel();
     const uint32_t channel = blockIdx.x * kRowThreads + threadIdx.x;

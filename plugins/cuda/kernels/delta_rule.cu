@@ -44,11 +44,8 @@ struct Square {
 #define BP_EACH_ELEMENT(i) BP_UNROLL for (int i = 0; i < 8; ++i)
 
 BP_DEVICE uint4 transposed(uint4 square) {
-    const auto quarter = [](uint32_t word) {
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-        return word;
-    };
-    return {quarter(square.x), quarter(square.z), quarter(square.y), quarter(square.w)};
+    return {transpose_matrix(square.x), transpose_matrix(square.z), transpose_matrix(square.y),
+            transpose_matrix(square.w)};
 }
 
 BP_DEVICE uint4 &own_words(DeltaChunk::Square &square) {
@@ -235,7 +232,7 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
 } // namespace
 
 // Grid: chunks, a warp each; heads; sequences.
-BP_KERNEL(kWarpSize, 1) prepare_chunks(const __grid_constant__ DeltaRuleArguments args) {
+BP_KERNEL(prepare_chunks, DeltaRuleArguments, kWarpSize, 1) {
     release_next_kernel();
     const Sequence sequence(args.step, args.states, blockIdx.z);
     await_previous_kernel();
@@ -278,7 +275,7 @@ BP_KERNEL(kWarpSize, 1) prepare_chunks(const __grid_constant__ DeltaRuleArgument
 }
 
 // Grid: 16 elements of a value, a warp each; heads; sequences.
-BP_KERNEL(kWarpSize, 1) scan_chunks(const __grid_constant__ DeltaRuleArguments args) {
+BP_KERNEL(scan_chunks, DeltaRuleArguments, kWarpSize, 1) {
     release_next_kernel();
     const Sequence sequence(args.step, args.states, blockIdx.z);
     Square state[kKeySteps];

@@ -33,7 +33,7 @@ BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
 } // namespace
 
 // Grid: tokens, a warp each.
-BP_KERNEL(kWarpSize, 1) route(const __grid_constant__ RouteArguments args) {
+BP_KERNEL(route, RouteArguments, kWarpSize, 1) {
     begin_kernel();
     const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
     __shared__ Key winners[BP_MAX_TOP_K];
@@ -65,7 +65,7 @@ BP_KERNEL(kWarpSize, 1) route(const __grid_constant__ RouteArguments args) {
 
 // One block. The order within an expert varies from run to run, which changes no result.
 // Shared memory: a word for each expert.
-BP_KERNEL(kSortThreads, 1) sort_choices(const __grid_constant__ SortArguments args) {
+BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
     begin_kernel();
     auto *by_expert = reinterpret_cast<uint32_t *>(shared_memory);
     const auto for_each = [](uint32_t count, auto body) {
@@ -88,7 +88,7 @@ BP_KERNEL(kSortThreads, 1) sort_choices(const __grid_constant__ SortArguments ar
 
 // Grid: eight rows of the operand; slabs, a warp each. Rows that no choice fills keep what they
 // held, and their results are never written.
-BP_KERNEL(kGatherWarps *kWarpSize, 1) gather_inputs(const __grid_constant__ GatherArguments args) {
+BP_KERNEL(gather_inputs, GatherArguments, kGatherWarps *kWarpSize, 1) {
     begin_kernel();
     const uint32_t slot = 8 * blockIdx.x + quad_index();
     const uint32_t slab = blockIdx.y * kGatherWarps + warp_index();
@@ -124,7 +124,7 @@ BP_KERNEL(kGatherWarps *kWarpSize, 1) gather_inputs(const __grid_constant__ Gath
 }
 
 // Grid: tokens, and columns a thread each.
-BP_KERNEL(kRowThreads, 1) mix_results(const __grid_constant__ MixArguments args) {
+BP_KERNEL(mix_results, MixArguments, kRowThreads, 1) {
     begin_kernel();
     const size_t token = blockIdx.x;
     const uint32_t column = blockIdx.y * kRowThreads + threadIdx.x;

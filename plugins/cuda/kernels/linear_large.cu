@@ -74,8 +74,8 @@ BP_DEVICE void stage_results(const Sums &sums, int pass, float *staged) {
     }
 }
 
-__device__ __noinline__ void write_results(const Product &shared_product, const float *staged,
-                                           const uint32_t *order, Batch pass, uint32_t first_row) {
+BP_DEVICE_CALL void write_results(const Product &shared_product, const float *staged,
+                                  const uint32_t *order, Batch pass, uint32_t first_row) {
     const Product product = shared_product; // in registers, where no store can seem to change it
     const ValueForms &out = product.out;
     const uint32_t rows = product.gate.tiles ? kRows / 2 : kRows;
@@ -132,7 +132,7 @@ __device__ __noinline__ void write_results(const Product &shared_product, const 
 
 // Grid: blocks of tokens, then of rows, so that the blocks which share weights run together. With
 // experts it is rows and then batches, which share their tokens but seldom their weights.
-BP_KERNEL(kThreads, 1) linear_large(const __grid_constant__ LinearArguments args) {
+BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     begin_kernel();
     const bool has_experts = args.routing.routes != nullptr;
     const uint32_t token_block = has_experts ? blockIdx.y : blockIdx.x;

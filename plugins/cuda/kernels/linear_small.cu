@@ -139,8 +139,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 // Named for their rows and tokens. Two blocks of those for 8 tokens fit a multiprocessor, so that
 // the next kernel's can wait there with its weights loaded.
 #define BP_LINEAR_SMALL(name, tiles, octets, blocks, has_experts)                                  \
-    BP_KERNEL(kMostSmallWarps *kWarpSize, blocks)                                                  \
-    name(const __grid_constant__ LinearArguments args) {                                           \
+    BP_KERNEL(name, LinearArguments, kMostSmallWarps *kWarpSize, blocks) {                         \
         linear_small<tiles, octets, has_experts>(args);                                            \
     }
 

@@ -18,16 +18,15 @@ struct LaneWords {
     BP_DEVICE void load(const std::byte *slab) {
         BP_UNROLL
         for (int i = 0; i < kWide; ++i) {
-            asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                : "=r"(words[4 * i]), "=r"(words[4 * i + 1]), "=r"(words[4 * i + 2]),
-                  "=r"(words[4 * i + 3])
-                : "l"(slab + offset(4 * i, lane_index())));
+            const uint4 four = load_four_once(slab + offset(4 * i, lane_index()));
+            words[4 * i] = four.x;
+            words[4 * i + 1] = four.y;
+            words[4 * i + 2] = four.z;
+            words[4 * i + 3] = four.w;
         }
         BP_UNROLL
         for (int i = 4 * kWide; i < Count; ++i) {
-            asm("ld.global.nc.L1::no_allocate.u32 %0, [%1];"
-                : "=r"(words[i])
-                : "l"(slab + offset(i, lane_index())));
+            words[i] = load_once(slab + offset(i, lane_index()));
         }
     }
 
@@ -122,13 +121,6 @@ private:
         return __hsub2(as_half2(biased), __float2half2_rn(1024 + zero));
     }
 
-    // (bits & mask) | others, as the one instruction that the compiler does not find.
-    static BP_DEVICE uint32_t insert(uint32_t bits, uint32_t mask, uint32_t others) {
-        uint32_t result;
-        asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
-        return result;
-    }
-
     // The levels of the nibbles in one half of a word. A permutation picks among eight bytes, so
     // each half of the table gives a candidate, and a nibble's top bit decides between the two.
     static BP_DEVICE uint32_t look_up(uint32_t nibbles, int half) {
@@ -138,13 +130,6 @@ private:
         const uint32_t which = insert(nibbles >> 1, 0x44444444, 0x32103210) >> 16 * half;
         return permute(permute(kTable[0], kTable[1], within), permute(kTable[2], kTable[3], within),
                        which);
-    }
-
-    // Unlike __byte_perm it does not first clear the selectors' top bits.
-    static BP_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selectors) {
-        uint32_t result;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
-        return result;
     }
 };
 

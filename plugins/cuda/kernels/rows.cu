@@ -90,7 +90,7 @@ private:
 } // namespace
 
 // Grid: rows, and columns a thread each.
-BP_KERNEL(kRowThreads, 1) elementwise(const __grid_constant__ RowArguments args) {
+BP_KERNEL(elementwise, RowArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t column = blockIdx.y * kRowThreads + threadIdx.x;
     if (column < args.out.width) {
@@ -99,7 +99,7 @@ BP_KERNEL(kRowThreads, 1) elementwise(const __grid_constant__ RowArguments args)
 }
 
 // Grid: rows, and the runs of each. An operand is written only for a row that is one run.
-BP_KERNEL(kMostNormThreads, 1) normalize(const __grid_constant__ NormArguments args) {
+BP_KERNEL(normalize, NormArguments, kMostNormThreads, 1) {
     release_next_kernel();
     const uint32_t size = args.size;
     if (args.gain && blockIdx.x == 0 && size % 4 == 0 && threadIdx.x < kWarpSize) {
@@ -144,7 +144,7 @@ BP_KERNEL(kMostNormThreads, 1) normalize(const __grid_constant__ NormArguments a
 }
 
 // Grid: tokens.
-BP_KERNEL(kRowThreads, 1) angles(const __grid_constant__ AngleArguments args) {
+BP_KERNEL(angles, AngleArguments, kRowThreads, 1) {
     begin_kernel();
     const auto position = static_cast<float>(args.step.positions[blockIdx.x]);
     float2 *out = reinterpret_cast<float2 *>(args.angles) + blockIdx.x * args.pair_count;

@@ -112,9 +112,7 @@ public:
     }
 
     BP_DEVICE uint32_t acquire(uint32_t index) {
-#if __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
+        await_copies();
         __syncthreads();
         if (index + 1 < count_) {
             fill(index + 1);
@@ -133,13 +131,7 @@ private:
         const auto *from = reinterpret_cast<const uint4 *>(source_(index));
         uint4 *to = stage(index);
         for (uint32_t i = threadIdx.x; i < Bytes / sizeof(uint4); i += blockDim.x) {
-#if __CUDA_ARCH__ >= 800
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + i)),
-                         "l"(from + i)
-                         : "memory");
-#else
-            to[i] = from[i];
-#endif
+            start_copy(to + i, from + i);
         }
     }
 

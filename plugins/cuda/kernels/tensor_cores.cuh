@@ -9,26 +9,6 @@
 
 namespace backplane::cuda {
 
-// sums += left * right, where lane 4q + t has rows 2t and 2t + 1 of column q of `right` in `first`,
-// and the rows 8 further in `second`.
-BP_DEVICE void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
-#else
-    const auto half_depth = [&](uint32_t upper, uint32_t lower, uint32_t right) {
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-            "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(upper), "r"(lower), "r"(right));
-    };
-    half_depth(left.x, left.y, first);
-    half_depth(left.z, left.w, second);
-#endif
-}
-
 // A right operand in shared memory is made of 8x8 matrices of 128 bytes, each holding 8 consecutive
 // elements of 8 columns. Those of the same columns follow one another, and the next 8 columns start
 // `stride` bytes further.
@@ -113,10 +93,8 @@ BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Ti
     for (int step = 0; step < Steps; ++step) {
         BP_UNROLL
         for (int piece = 0; piece < Pieces; piece += 2) {
-            uint4 words;
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                         : "r"(lane_address + step * 2 * kCoreBytes + piece * stride));
+            const uint4 words =
+                load_matrices(lane_address + step * 2 * kCoreBytes + piece * stride);
             BP_UNROLL
             for (int tile = 0; tile < Tiles; ++tile) {
                 multiply_add(sums[tile][piece], left[tile][step], words.x, words.y);

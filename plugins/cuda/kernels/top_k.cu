@@ -5,7 +5,7 @@
 namespace backplane::cuda {
 
 // Grid: rows, slices.
-BP_KERNEL(kRowThreads, 1) top_k(const __grid_constant__ TopKArguments args) {
+BP_KERNEL(top_k, TopKArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t row = blockIdx.x;
     const uint32_t slice_count = gridDim.y;

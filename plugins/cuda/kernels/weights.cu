@@ -69,7 +69,7 @@ BP_DEVICE void pack_floats(const RepackArguments &args, const std::byte *source_
 } // namespace
 
 // A thread for each 32 weights.
-BP_KERNEL(kRowThreads, 1) repack(const __grid_constant__ RepackArguments args) {
+BP_KERNEL(repack, RepackArguments, kRowThreads, 1) {
     const uint32_t groups = divide_up(args.columns, 32);
     const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index / groups >= args.rows) {
@@ -90,7 +90,7 @@ BP_KERNEL(kRowThreads, 1) repack(const __grid_constant__ RepackArguments args) {
 }
 
 // Grid: tokens, and slabs a warp each. The warp loads the slab, and one quad has the row.
-BP_KERNEL(kRowThreads, 1) embed(const __grid_constant__ EmbedArguments args) {
+BP_KERNEL(embed, EmbedArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t token = blockIdx.x;
     const int32_t id = args.by_position ? args.step.positions[token] : args.step.tokens[token];

@@ -3,6 +3,7 @@ find_package(CUDAToolkit REQUIRED)
 add_library(mock-cuda SHARED mock_driver.cpp)
 target_include_directories(mock-cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(mock-cuda PRIVATE Backplane::plugin_api Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_definitions(mock-cuda PRIVATE MOCK_CUDA_COMPUTES=false)
 target_compile_options(mock-cuda PRIVATE -O0 -U_FORTIFY_SOURCE)
 set(mock_folder "${PROJECT_BINARY_DIR}/test/lib/mock-cuda")
 if(WIN32)
@@ -21,7 +22,7 @@ set_target_properties(cuda-12 cuda-13 cuda-local PROPERTIES
 
 backplane_add_test(cuda
     SOURCES running_test.cpp runtime_test.cpp
-    POSIX loader_test.cpp "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
+    POSIX kernels_test.cpp loader_test.cpp "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
     WINDOWS loader_windows_test.cpp
     LIBRARIES backplane_registry backplane_tiny_model nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
     DEPENDS host cpu-baseline cuda cuda-12 cuda-13 cuda-local mock-cuda)
@@ -32,3 +33,14 @@ find_file(BACKPLANE_CUDA_STUB libcuda.so NO_DEFAULT_PATH
 mark_as_advanced(BACKPLANE_CUDA_STUB)
 set_source_files_properties(loader_test.cpp PROPERTIES COMPILE_DEFINITIONS
     "BACKPLANE_CUDA_STUB=\"${BACKPLANE_CUDA_STUB}\";BACKPLANE_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR}")
+
+# Sanitizers do not follow the emulator's changes of stack.
+if(NOT WIN32 AND NOT is_sanitized)
+    find_package(Boost CONFIG QUIET COMPONENTS context)
+    if(TARGET Boost::context)
+        add_subdirectory(emulator)
+        add_dependencies(test-cuda emulated-cuda)
+    endif()
+endif()
+set_property(SOURCE kernels_test.cpp PROPERTY COMPILE_DEFINITIONS
+    BACKPLANE_TEST_FULL=$<BOOL:${BACKPLANE_TEST_FULL}>)

@@ -1,5 +1,6 @@
 // A libcuda.so.1 or nvcuda.dll that computes nothing: every number that comes back from a card is
-// 4. It is as strict as the real one about contexts, handles and bounds. Variables steer it:
+// 4. It is as strict as the real one about contexts, handles and bounds. Built with emulator/, it
+// runs the kernels instead. Variables steer it:
 //
 //   MOCK_CUDA_VERSION      what cuDriverGetVersion says (default: the toolkit's)
 //   MOCK_CUDA_COMPAT_VERSION  the same, in a copy of the library in a folder compat/
@@ -18,19 +19,25 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
+#include <list>
 #include <map>
+#include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <cuda.h>
 
 #include "../../support/mock_system.hpp"
+#include "emulator/launches.hpp"
 
 namespace {
 
 constexpr int kNoCard = -1;
+constexpr bool kComputes = MOCK_CUDA_COMPUTES;
 
 // Whatever the driver hands out, by its address.
 struct Object {
@@ -38,6 +45,12 @@ struct Object {
     size_t device_bytes = 0;
     bool keeps_time = false; // of an event
     std::chrono::steady_clock::time_point recorded;
+    std::vector<emulator::Launch> launches; // of a graph
+};
+
+struct Function {
+    CUmodule module;
+    std::string name;
 };
 
 struct State {
@@ -49,6 +62,8 @@ struct State {
     int retained[8] = {};      // by card; a context is the address of its count
     std::vector<int> contexts; // the current one is last
     std::map<uintptr_t, Object> objects;
+    std::list<Function> functions;
+    std::optional<Object> capture;
 };
 
 // Never destroyed, so that it can catch a call that comes too late.
@@ -162,6 +177,21 @@ CUresult check_bounds(CUdeviceptr start, size_t bytes) {
     const bool is_inside =
         object.card == current_card() && start + bytes <= address + object.device_bytes;
     return is_inside ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult copy(void *to, const void *from, size_t bytes, CUresult bounds) {
+    if (kComputes && bounds == CUDA_SUCCESS) {
+        std::memmove(to, from, bytes);
+    }
+    return bounds;
+}
+
+void *on_host(CUdeviceptr address) {
+    return reinterpret_cast<void *>(address);
+}
+
+const Function &function_of(CUfunction handle) {
+    return *reinterpret_cast<Function *>(handle);
 }
 
 } // namespace
@@ -321,29 +351,31 @@ CUresult cuMemFreeHost(void *memory) {
     return destroy(memory);
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void * /*from*/, size_t bytes, CUstream stream) {
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
     NEEDS_CONTEXT(stream)
-    return check_bounds(to, bytes);
+    return copy(on_host(to), from, bytes, check_bounds(to, bytes));
 }
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
     NEEDS_CONTEXT(stream)
     std::fill_n(static_cast<float *>(to), bytes / sizeof(float), 4.0F);
-    return check_bounds(from, bytes);
+    return copy(to, on_host(from), bytes, check_bounds(from, bytes));
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
     NEEDS_CONTEXT(stream)
     RETURN_ON_ERROR(check_bounds(from, bytes))
-    return check_bounds(to, bytes);
+    return copy(on_host(to), on_host(from), bytes, check_bounds(to, bytes));
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char /*value*/, size_t bytes, CUstream stream) {
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
     NEEDS_CONTEXT(stream)
-    return check_bounds(to, bytes);
+    RETURN_ON_ERROR(check_bounds(to, bytes))
+    std::memset(on_host(to), value, kComputes ? bytes : 0);
+    return CUDA_SUCCESS;
 }
 
-// ---- Kernels: a function's handle is that of its module ----------------------------------------
+// ---- Kernels -----------------------------------------------------------------------------------
 
 CUresult cuModuleLoadData(CUmodule *module, const void * /*image*/) {
     NEEDS_CONTEXT()
@@ -355,32 +387,42 @@ CUresult cuModuleUnload(CUmodule module) {
     return destroy(module);
 }
 
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char * /*name*/) {
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     NEEDS_CONTEXT(module)
-    *function = reinterpret_cast<CUfunction>(module);
+    state.functions.push_back({module, name});
+    *function = reinterpret_cast<CUfunction>(&state.functions.back());
     return CUDA_SUCCESS;
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
-    NEEDS_CONTEXT(function)
+    NEEDS_CONTEXT(function_of(function).module)
     *value = attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION ? number("CAPABILITY", 90) : 0;
     return CUDA_SUCCESS;
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-    NEEDS_CONTEXT(function)
+    NEEDS_CONTEXT(function_of(function).module)
     if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
         log("shared memory: " + std::to_string(value));
     }
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void ** /*arguments*/,
-                          void ** /*extra*/) {
-    NEEDS_CONTEXT(config->hStream, function)
-    const bool fits =
-        config->blockDimX <= 1024 && config->gridDimY <= 65535 && config->gridDimZ <= 65535;
-    return fits ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
+                          [[maybe_unused]] void **arguments, void ** /*extra*/) {
+    NEEDS_CONTEXT(config->hStream, function_of(function).module)
+    if (config->blockDimX > 1024 || config->gridDimY > 65535 || config->gridDimZ > 65535) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    if constexpr (kComputes) {
+        const emulator::Launch launch =
+            emulator::make_launch(function_of(function).name, *arguments,
+                                  {{config->gridDimX, config->gridDimY, config->gridDimZ},
+                                   config->blockDimX,
+                                   config->sharedMemBytes});
+        state.capture ? state.capture->launches.push_back(launch) : launch();
+    }
+    return CUDA_SUCCESS;
 }
 
 // ---- Streams, graphs and events ----------------------------------------------------------------
@@ -402,23 +444,27 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode /*mode*/) {
     NEEDS_CONTEXT(stream)
+    state.capture.emplace();
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
     NEEDS_CONTEXT(stream)
-    return make(graph);
+    return make(graph, 1, *std::exchange(state.capture, {}));
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
                                      unsigned long long /*flags*/) {
     NEEDS_CONTEXT(graph)
-    return make(executable);
+    return make(executable, 1, object_of(graph));
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     NEEDS_CONTEXT(executable, stream)
     ++state.graph_launches;
+    for (const emulator::Launch &launch : object_of(executable).launches) {
+        launch();
+    }
     return CUDA_SUCCESS;
 }
 

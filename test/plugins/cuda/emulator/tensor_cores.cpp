@@ -1,0 +1,66 @@
+// The instructions on matrices, after the figures of their fragments in NVIDIA's PTX manual.
+#include "cuda_language.hpp"
+
+namespace {
+
+using emulator::exchange;
+using emulator::Exchange;
+
+uint32_t own_row() {
+    return threadIdx.x % emulator::kLanes / 4;
+}
+
+uint32_t own_column() {
+    return threadIdx.x % 4 * 2;
+}
+
+// Of the 8x8 matrix that the lanes have given as one of their words.
+uint16_t element(const Exchange &given, int word, uint32_t row, uint32_t column) {
+    return given.words[4 * row + column / 2][word] >> (column % 2 * 16);
+}
+
+void find_product(Exchange &given) {
+    float right[16][8];
+    for (uint32_t depth = 0; depth < 16; ++depth) {
+        for (uint32_t column = 0; column < 8; ++column) {
+            right[depth][column] = _cvtsh_ss(element(given, 4 + depth / 8, column, depth % 8));
+        }
+    }
+    for (uint32_t row = 0; row < 16; ++row) {
+        __m256 sums = _mm256_setzero_ps();
+        for (uint32_t depth = 0; depth < 16; ++depth) {
+            const float left =
+                _cvtsh_ss(element(given, row / 8 + depth / 8 * 2, row % 8, depth % 8));
+            sums = _mm256_fmadd_ps(_mm256_set1_ps(left), _mm256_loadu_ps(right[depth]), sums);
+        }
+        _mm256_storeu_ps(given.product[row], sums);
+    }
+    given.has_product = true;
+}
+
+} // namespace
+
+void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+    const uint32_t words[] = {left.x, left.y, left.z, left.w, first, second};
+    Exchange &given = exchange(words, sizeof words);
+    if (!given.has_product) {
+        find_product(given);
+    }
+    for (int i = 0; i < 4; ++i) {
+        sums[i] += given.product[own_row() + i / 2 * 8][own_column() + i % 2];
+    }
+}
+
+uint4 load_matrices(uint32_t row_address) {
+    const Exchange &given = exchange(&row_address, sizeof row_address);
+    const auto word = [&](int matrix) {
+        return load_once(shared_memory + given.words[8 * matrix + own_row()][0] + 2 * own_column());
+    };
+    return {word(0), word(1), word(2), word(3)};
+}
+
+uint32_t transpose_matrix(uint32_t word) {
+    const Exchange &given = exchange(&word, sizeof word);
+    return element(given, 0, own_column(), own_row()) |
+           uint32_t{element(given, 0, own_column() + 1, own_row())} << 16;
+}

@@ -151,10 +151,15 @@ struct LinearArguments {
     uint32_t slab_count;
     uint32_t stage_count; // of the large product's ring in shared memory
     Routing routing;      // with experts, the output has a row for each choice
+
+    // Where several large blocks share the slabs of the same rows and tokens.
+    float *partial_sums; // kLargeRows x kBlockTokens for each block
+    uint32_t *counters;
 };
 
 constexpr uint32_t kLargeWarps = 8;
 constexpr uint32_t kLargeTilesPerWarp = 2;
+constexpr uint32_t kLargeRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
 constexpr uint32_t kMostSmallWarps = 16;
 constexpr uint32_t kMostStages = 6;

@@ -95,7 +95,7 @@ public:
             if (in.rows <= kMostSmallTokens) {
                 launch_small(frame.session, arguments);
             } else {
-                launch_large(frame.session, arguments);
+                launch_large(frame, arguments);
             }
         }
     }
@@ -112,10 +112,14 @@ private:
                        arguments);
     }
 
-    void launch_large(Session &session, LinearArguments &arguments) const {
-        const LaunchShape shape =
+    void launch_large(const Frame &frame, LinearArguments &arguments) const {
+        LaunchShape shape =
             shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), large_);
-        session.launch(large_, shape, arguments);
+        shape.grid[2] = product_splits(shape.grid[0] * shape.grid[1], arguments.slab_count,
+                                       frame.session.card().multiprocessors());
+        arguments.partial_sums = frame.scratch<float>(frame.plan.partial_sums_offset);
+        arguments.counters = frame.counters;
+        frame.session.launch(large_, shape, arguments);
     }
 
     uint32_t input_;
@@ -143,8 +147,7 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
 }
 
 LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kernel &kernel) {
-    constexpr uint32_t kRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
-    const uint32_t blocks = deal_rows(arguments, kRows, kRows / 2);
+    const uint32_t blocks = deal_rows(arguments, kLargeRows, kLargeRows / 2);
     arguments.stage_count = stage_count(kernel, kLargeStageBytes);
     LaunchShape shape{
         {batches, blocks, 1}, kLargeWarps * kWarpSize, arguments.stage_count * kLargeStageBytes};

@@ -1,5 +1,7 @@
 #include "plan.hpp"
 
+#include <cmath>
+
 #include "backplane/scratch.hpp"
 #include "cache.hpp"
 #include "expert_plan.hpp"
@@ -67,7 +69,29 @@ size_t most_streamed_bytes(const bp_graph &graph) {
     return most;
 }
 
+// Of the large products whose blocks are split.
+size_t most_split_blocks(const bp_graph &graph, uint32_t multiprocessors) {
+    for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+        const bp_node &node = *bp_graph_node(&graph, i);
+        if (node.op == BP_OP_MATMUL) {
+            const bp_value &in = *bp_graph_value(&graph, node.inputs[0]);
+            if (bp_max_row_count(&in, &graph) > kMostSmallTokens &&
+                product_splits(1, divide_up(in.width, kSlabColumns), multiprocessors) > 1) {
+                return multiprocessors;
+            }
+        }
+    }
+    return 0;
+}
+
 } // namespace
+
+// The last block reads a split's sums in about the time that a slab takes, so it gains nothing from
+// more splits than each has slabs.
+uint32_t product_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors) {
+    const auto most = static_cast<uint32_t>(std::sqrt(slab_count));
+    return std::clamp(multiprocessors / blocks, 1U, most);
+}
 
 uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width) {
     const uint32_t group_size = query_width / cache.head_size / cache.head_count;
@@ -130,7 +154,10 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
                                               plugin::ScratchLayout::kAlignment);
         }
     }
-    workspace_offset = scratch_bytes;
+    const size_t split_blocks = most_split_blocks(graph, multiprocessors);
+    counter_count = std::max(counter_count, split_blocks);
+    partial_sums_offset = scratch_bytes;
+    workspace_offset = scratch_bytes + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;
     stream_offset =
         round_up<size_t>(workspace_offset + workspace, plugin::ScratchLayout::kAlignment);
     scratch_bytes = stream_offset + most_streamed_bytes(graph);

@@ -26,11 +26,15 @@ struct Plan {
     // Room that a phase has to itself: a product's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
-    size_t stream_offset = 0; // room for the matrices that one phase streams
+    size_t partial_sums_offset = 0; // see LinearArguments
+    size_t stream_offset = 0;       // room for the matrices that one phase streams
 
     size_t scratch_bytes = 0;
     size_t counter_count = 1; // for blocks to tell which of them is the last
 };
+
+// Into how many each of a large product's blocks is split. All of them then fit the card at once.
+uint32_t product_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors);
 
 // The teams of blocks in decode attention for one token, and the blocks of each.
 uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width);

@@ -2,7 +2,8 @@
 //
 // A block multiplies 256 rows by 128 tokens. The tokens stream through shared memory a slab at a
 // time, while each warp expands its two tiles of weights in registers. In a gated product the later
-// four warps have the gate's rows.
+// four warps have the gate's rows. Where that makes too few blocks for the card, several split the
+// slabs, and the last to finish adds up their sums.
 #include "product.cuh"
 #include "stage_ring.cuh"
 
@@ -13,13 +14,18 @@ constexpr int kTiles = kLargeTilesPerWarp;
 constexpr int kOctets = kBlockTokens / 8;
 constexpr uint32_t kThreads = kLargeWarps * kWarpSize;
 constexpr uint32_t kWarpRows = kTiles * kTileRows;
-constexpr uint32_t kRows = kLargeWarps * kWarpRows;
+constexpr uint32_t kRows = kLargeRows;
 
 using Sums = float[kTiles][kOctets][4];
 
+struct SlabRange {
+    uint32_t begin;
+    uint32_t end;
+};
+
 template <class Slab, class Ring>
-BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count, Ring &ring,
-                        Sums &sums) {
+BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count,
+                        SlabRange range, Ring &ring, Sums &sums) {
     // Half a slab at a time leaves registers for the next slab.
     constexpr int kSteps = kSlabSteps / 2;
     constexpr uint32_t kPrefetchSlabs = 3;
@@ -27,16 +33,16 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
     const auto load = [&](uint32_t slab) {
         BP_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
-            slabs[tile].load(tiles[tile], min(slab, slab_count - 1), slab_count);
+            slabs[tile].load(tiles[tile], min(slab, range.end - 1), slab_count);
             prefetch_range(tiles[tile] +
-                               min(slab + kPrefetchSlabs, slab_count - 1) * Slab::kSize.own,
+                               min(slab + kPrefetchSlabs, range.end - 1) * Slab::kSize.own,
                            Slab::kSize.own);
         }
         __syncwarp();
     };
 
-    load(0);
-    for (uint32_t slab = 0; slab < slab_count; ++slab) {
+    load(range.begin);
+    for (uint32_t slab = range.begin; slab < range.end; ++slab) {
         uint32_t right = 0;
         BP_UNROLL
         for (int first = 0; first < kSlabSteps; first += kSteps) {
@@ -46,7 +52,7 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
                 left[i / kSteps][i % kSteps] = fragment(slabs[i / kSteps], first + i % kSteps);
             }
             if (first == 0) {
-                right = ring.acquire(slab);
+                right = ring.acquire(slab - range.begin);
             }
             multiply_shared(sums, left, right + first * 2 * kCoreBytes, 4 * kOctetWords, [&] {
                 if (first != 0) {
@@ -56,6 +62,40 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
         }
         ring.release();
     }
+}
+
+// True in the block that now has the whole sums. They are added in the same order whichever it is.
+BP_DEVICE bool join_splits(const LinearArguments &args, uint32_t tokens, Sums &sums) {
+    constexpr uint32_t kBlockFours = kTiles * kOctets * kThreads;
+    const uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
+    float4 *partials = reinterpret_cast<float4 *>(args.partial_sums) +
+                       team * gridDim.z * kBlockFours + threadIdx.x;
+    const auto for_each_four = [&](uint32_t split, auto body) {
+        BP_UNROLL
+        for (int i = 0; i < kTiles * kOctets; ++i) {
+            if (8 * (i % kOctets) < tokens) {
+                body(sums[i / kOctets][i % kOctets], partials + split * kBlockFours + i * kThreads);
+            }
+        }
+    };
+
+    for_each_four(blockIdx.z, [](float(&own)[4], float4 *partial) {
+        *partial = {own[0], own[1], own[2], own[3]};
+        own[0] = own[1] = own[2] = own[3] = 0;
+    });
+    if (!is_last_to_arrive(args.counters + team, gridDim.z)) {
+        return false;
+    }
+    for (uint32_t split = 0; split < gridDim.z; ++split) {
+        for_each_four(split, [](float(&own)[4], const float4 *partial) {
+            const float4 four = __ldcg(partial);
+            own[0] += four.x;
+            own[1] += four.y;
+            own[2] += four.z;
+            own[3] += four.w;
+        });
+    }
+    return true;
 }
 
 // Results pass through shared memory, where gates meet their rows and writes become contiguous.
@@ -131,7 +171,8 @@ BP_DEVICE_CALL void write_results(const Product &shared_product, const float *st
 } // namespace
 
 // Grid: blocks of tokens, then of rows, so that the blocks which share weights run together. With
-// experts it is rows and then batches, which share their tokens but seldom their weights.
+// experts it is rows and then batches, which share their tokens but seldom their weights. Last come
+// the splits.
 BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     begin_kernel();
     const bool has_experts = args.routing.routes != nullptr;
@@ -155,14 +196,20 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
         tiles[tile] = tile_at(matrix, product.out.width, batch.expert, index);
     }
 
+    const SlabRange range{args.slab_count * blockIdx.z / gridDim.z,
+                          args.slab_count * (blockIdx.z + 1) / gridDim.z};
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
-                              size_t{token_block} * args.slab_count * kSlabWords;
-    auto ring = make_ring<kLargeStageBytes>(args.stage_count, args.slab_count, [=](uint32_t slab) {
-        return operand + slab * kSlabWords;
-    });
+                              (size_t{token_block} * args.slab_count + range.begin) * kSlabWords;
+    auto ring =
+        make_ring<kLargeStageBytes>(args.stage_count, range.end - range.begin,
+                                    [=](uint32_t slab) { return operand + slab * kSlabWords; });
     Sums sums = {};
-    with_slab_type(matrix.type,
-                   [&]<class Slab>(Slab) { multiply<Slab>(tiles, args.slab_count, ring, sums); });
+    with_slab_type(matrix.type, [&]<class Slab>(Slab) {
+        multiply<Slab>(tiles, args.slab_count, range, ring, sums);
+    });
+    if (gridDim.z > 1 && !join_splits(args, batch.count, sums)) {
+        return;
+    }
 
     auto *staged = reinterpret_cast<float *>(shared_memory);
     BP_UNROLL

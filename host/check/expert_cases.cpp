@@ -1,5 +1,5 @@
-// Routing, and the products with experts. Scores are always inputs: from a product, near ties could
-// fall either way, and the results would have nothing in common.
+// Routing, and the products with experts. Scores are inputs wherever they leave an expert out: from
+// a product, near ties could fall either way, and the results would have nothing in common.
 #include <algorithm>
 #include <cmath>
 
@@ -95,6 +95,22 @@ void check_chain(Trial &trial, const Mixture &m) {
     trial.run(step);
 }
 
+// A router's product beside another of the same input. Every expert is chosen.
+void check_router(Trial &trial, const Mixture &m, bool normalizes) {
+    GraphBuilder &g = trial.builder();
+    const ValueId x = g.input(m.columns);
+    const ValueId h = normalizes ? g.rms_norm(x, trial.gain(m.columns), 1e-5F) : x;
+    const ValueId scores =
+        g.matmul(h, trial.matrix(m.type, m.columns, m.experts), trial.gain(m.experts));
+    const ValueId routing = g.route_experts(scores, {m.experts});
+    const ValueId wide = g.expert_matmul(x, routing, stack(trial, m, m.columns, m.rows));
+    g.output(scores);
+    g.output(g.matmul(h, trial.matrix(m.type, m.columns, m.rows)));
+    g.output(g.expert_sum(wide, routing, stack(trial, m, m.rows, m.rows)));
+    trial.compile();
+    trial.run_every_size();
+}
+
 } // namespace
 
 void add_expert_cases(Cases &cases) {
@@ -111,6 +127,11 @@ void add_expert_cases(Cases &cases) {
     for (const bp_type type : weight_types) {
         add_products(cases, type_name(type), {type});
     }
+    cases.add("chain router f32, wide", [](Trial &trial) {
+        check_router(trial, {.columns = 2210, .rows = 8, .experts = 19}, false);
+    });
+    cases.add("chain router q8_0, after a norm",
+              [](Trial &trial) { check_router(trial, {.type = BP_TYPE_Q8_0, .rows = 32}, true); });
     for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q4_0}) {
         const std::string name = type_name(type);
         add_products(cases, name + " with biases", {.type = type, .has_biases = true});

@@ -112,7 +112,7 @@ Launch expert_products(Assembly &assembly, const plugin::FusedLinear &fused) {
 }
 
 Launch routing(Assembly &assembly, const bp_node &node) {
-    return [=, kernel = assembly.kernel("experts", "route"),
+    return [=, kernel = assembly.kernel("router", "route"),
             factors = assembly.vector(node.weights[0])](const Frame &frame) {
         const ValueForms scores = frame.value(node.inputs[0]);
         frame.session.launch(

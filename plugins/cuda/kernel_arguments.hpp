@@ -173,6 +173,14 @@ constexpr uint32_t kGatherWarps = 4;
 // Their counts must fit the shared memory of any card.
 constexpr uint32_t kMostExperts = 8192;
 
+constexpr uint32_t kScoredTokens = 8;
+
+struct ScoreArguments {
+    Product product; // without a gate
+    const float *in;
+    uint32_t width;
+};
+
 struct RouteArguments {
     const float *scores;
     const float *factors; // may be null

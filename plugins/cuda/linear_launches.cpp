@@ -42,7 +42,8 @@ public:
           small_{assembly.kernel("linear_small", "linear_32x8"),
                  assembly.kernel("linear_small", "linear_32x16"),
                  assembly.kernel("linear_small", "linear_32x32")},
-          large_(assembly.kernel("linear_large", "linear_large")) {
+          large_(assembly.kernel("linear_large", "linear_large")),
+          score_(assembly.kernel("router", "score_experts")) {
         const auto factor = [&](const bp_node &matmul) {
             Weight *weight = assembly.weights[matmul.weights[0]];
             Factor made = Weight::is_streamed(weight->info()) ? Factor{.streamed = weight}
@@ -52,19 +53,23 @@ public:
             return made;
         };
         for (const plugin::Projection &projection : fused.projections) {
-            products_.push_back({.main = factor(projection.matmul),
-                                 .gate = projection.gate ? factor(*projection.gate) : Factor{},
-                                 .activation = projection.activation.value_or(BP_NONE),
-                                 .residual = projection.residual,
-                                 .output = projection.output});
+            auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : products_;
+            kind.push_back({.main = factor(projection.matmul),
+                            .gate = projection.gate ? factor(*projection.gate) : Factor{},
+                            .activation = projection.activation.value_or(BP_NONE),
+                            .residual = projection.residual,
+                            .output = projection.output});
         }
     }
 
     void operator()(const Frame &frame) const {
         ValueForms in = frame.value(input_);
-        if (normalizes_ || !in.operand) {
+        const float *floats = std::exchange(in.floats, nullptr);
+        if (normalizes_ && !routers_.empty()) {
+            in.floats = frame.scratch<float>(frame.plan.normalized_offset);
+        }
+        if (normalizes_ || (!in.operand && !products_.empty())) {
             in.operand = frame.workspace<uint16_t>();
-            const float *floats = std::exchange(in.floats, nullptr);
             normalize_(frame, floats, in);
         }
 
@@ -79,18 +84,24 @@ public:
             stream_offset += Weight::matrix_bytes(factor.streamed->info());
             return matrix;
         };
+        const auto product_of = [&](const PlannedProduct &planned) {
+            return Product{.main = matrix_of(planned.main),
+                           .gate = matrix_of(planned.gate),
+                           .activation = planned.activation,
+                           .residual = frame.floats(planned.residual),
+                           .out = frame.value(planned.output)};
+        };
 
+        for (const PlannedProduct &router : routers_) {
+            launch_router(frame.session,
+                          {product_of(router), normalizes_ ? in.floats : floats, in.width});
+        }
         for (size_t first = 0; in.rows > 0 && first < products_.size(); first += kMostProducts) {
             LinearArguments arguments{.operand = in.operand,
                                       .tokens = in.rows,
                                       .slab_count = divide_up(in.width, kSlabColumns)};
             for (size_t i = 0; i < std::min<size_t>(kMostProducts, products_.size() - first); ++i) {
-                const PlannedProduct &planned = products_[first + i];
-                arguments.products[i] = {.main = matrix_of(planned.main),
-                                         .gate = matrix_of(planned.gate),
-                                         .activation = planned.activation,
-                                         .residual = frame.floats(planned.residual),
-                                         .out = frame.value(planned.output)};
+                arguments.products[i] = product_of(products_[first + i]);
             }
             if (in.rows <= kMostSmallTokens) {
                 launch_small(frame.session, arguments);
@@ -101,6 +112,15 @@ public:
     }
 
 private:
+    void launch_router(Session &session, const ScoreArguments &arguments) const {
+        const ValueForms &out = arguments.product.out;
+        const uint32_t warps = std::min(kMostSmallWarps, divide_up(arguments.width, kSlabColumns));
+        session.launch(score_,
+                       {{divide_up(out.rows, kScoredTokens), divide_up(out.width, kTileRows), 1},
+                        warps * kWarpSize},
+                       arguments);
+    }
+
     void launch_small(Session &session, LinearArguments &arguments) const {
         // Two tiles share their loads of the operand, unless that leaves multiprocessors short of
         // work.
@@ -126,9 +146,11 @@ private:
     bool normalizes_;
     Normalizer normalize_;
     std::vector<PlannedProduct> products_;
+    std::vector<PlannedProduct> routers_;
     Kernel narrow_;
     std::array<Kernel, 3> small_; // for up to 8, 16 and 32 tokens
     Kernel large_;
+    Kernel score_;
 };
 
 } // namespace

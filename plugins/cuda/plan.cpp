@@ -33,6 +33,14 @@ bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
            std::ranges::count(kWriteFloats, operation_of(phase)) == 0;
 }
 
+// Null for any other phase.
+const plugin::FusedLinear *with_router(const std::vector<PlannedValue> &values,
+                                       const plugin::Phase &phase) {
+    const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
+    const auto scores = [&](const auto &projection) { return scores_experts(values, projection); };
+    return linear && std::ranges::any_of(linear->projections, scores) ? linear : nullptr;
+}
+
 std::vector<PlannedValue> choose_forms(const bp_graph &graph,
                                        const std::vector<plugin::Phase> &phases) {
     std::vector<PlannedValue> values(graph.values.count);
@@ -40,9 +48,15 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
         values[i].shape = *bp_graph_value(&graph, i);
     }
     for (const plugin::Phase &phase : phases) {
+        if (operation_of(phase) == BP_OP_ROUTE_EXPERTS) {
+            values[phase.reads[0]].chooses_experts = true;
+        }
+    }
+    for (const plugin::Phase &phase : phases) {
         // A linear phase's input is the first that it reads.
         const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
-        const bool reads_operand = operation_of(phase) == BP_OP_MATMUL && linear && !linear->norm;
+        const bool reads_operand = operation_of(phase) == BP_OP_MATMUL && linear && !linear->norm &&
+                                   !with_router(values, phase);
         for (size_t i = reads_operand ? 1 : 0; i < phase.reads.size(); ++i) {
             values[phase.reads[i]].is_operand = false;
         }
@@ -67,6 +81,16 @@ size_t most_streamed_bytes(const bp_graph &graph) {
         }
     }
     return most;
+}
+
+size_t most_normalized_bytes(const bp_graph &graph, const Plan &plan) {
+    size_t most = 0;
+    for (const plugin::Phase &phase : plan.phases) {
+        if (const auto *linear = with_router(plan.values, phase); linear && linear->norm) {
+            most = std::max(most, plugin::float_bytes(graph, linear->input));
+        }
+    }
+    return round_up<size_t>(most, plugin::ScratchLayout::kAlignment);
 }
 
 // Of the large products whose blocks are split.
@@ -156,8 +180,10 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     }
     const size_t split_blocks = most_split_blocks(graph, multiprocessors);
     counter_count = std::max(counter_count, split_blocks);
-    partial_sums_offset = scratch_bytes;
-    workspace_offset = scratch_bytes + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;
+    normalized_offset = scratch_bytes;
+    partial_sums_offset = normalized_offset + most_normalized_bytes(graph, *this);
+    workspace_offset =
+        partial_sums_offset + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;
     stream_offset =
         round_up<size_t>(workspace_offset + workspace, plugin::ScratchLayout::kAlignment);
     scratch_bytes = stream_offset + most_streamed_bytes(graph);

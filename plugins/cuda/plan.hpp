@@ -14,7 +14,15 @@ struct PlannedValue {
 
     // Only products read it, and its producer writes their f16 operand directly.
     bool is_operand = false;
+
+    bool chooses_experts = false;
 };
+
+// Whether a product is a router's, which reads its input as floats.
+inline bool scores_experts(const std::vector<PlannedValue> &values,
+                           const plugin::Projection &projection) {
+    return values[projection.output].chooses_experts && !projection.gate;
+}
 
 struct Plan {
     Plan(const bp_graph &graph, uint32_t multiprocessors);
@@ -26,6 +34,7 @@ struct Plan {
     // Room that a phase has to itself: a product's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
+    size_t normalized_offset = 0;   // for the floats of a norm that is fused with a router
     size_t partial_sums_offset = 0; // see LinearArguments
     size_t stream_offset = 0;       // room for the matrices that one phase streams
 

@@ -1,6 +1,5 @@
-// What surrounds a product with experts: choosing them, and bringing tokens to them and back.
+// What surrounds a product with experts: bringing tokens to them and back.
 #include "operand.cuh"
-#include "ranking.cuh"
 #include "routing.cuh"
 
 namespace backplane::cuda {
@@ -31,37 +30,6 @@ BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
 }
 
 } // namespace
-
-// Grid: tokens, a warp each.
-BP_KERNEL(route, RouteArguments, kWarpSize, 1) {
-    begin_kernel();
-    const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
-    __shared__ Key winners[BP_MAX_TOP_K];
-    rank_keys(
-        args.chosen, args.expert_count, [&](uint32_t i) { return make_key(scores[i], i); },
-        [&](uint32_t rank, Key key) {
-            if (threadIdx.x == 0) {
-                winners[rank] = key;
-            }
-        });
-    __syncwarp();
-
-    const float highest = value_of(winners[0]);
-    float total = 0;
-    const uint32_t count = args.shares_among_all ? args.expert_count : args.chosen;
-    for (uint32_t i = threadIdx.x; i < count; i += kWarpSize) {
-        total += __expf((args.shares_among_all ? scores[i] : value_of(winners[i])) - highest);
-    }
-    total = reduce_lanes(total, Sum{});
-
-    float *route = args.routes + size_t{blockIdx.x} * 2 * args.chosen;
-    for (uint32_t rank = threadIdx.x; rank < args.chosen; rank += kWarpSize) {
-        const uint32_t expert = index_of(winners[rank]);
-        route[rank] = static_cast<float>(expert);
-        route[args.chosen + rank] = __expf(value_of(winners[rank]) - highest) / total *
-                                    (args.factors ? args.factors[expert] : 1);
-    }
-}
 
 // One block. The order within an expert varies from run to run, which changes no result.
 // Shared memory: a word for each expert.
@@ -101,21 +69,9 @@ BP_KERNEL(gather_inputs, GatherArguments, kGatherWarps *kWarpSize, 1) {
     }
 
     const uint32_t row = args.by_batch ? input_row(args.routing, batch, member) : slot;
-    const float *in = args.in + size_t{row} * args.width;
     const uint32_t first = slab * kSlabColumns + 32 * quad_lane();
     float elements[2 * kLanePairs];
-    if (args.width % 4 == 0 && first + 2 * kLanePairs <= args.width) {
-        BP_UNROLL
-        for (uint32_t i = 0; i < 2 * kLanePairs; i += 4) {
-            const float4 four = *reinterpret_cast<const float4 *>(in + first + i);
-            memcpy(elements + i, &four, sizeof four);
-        }
-    } else {
-        BP_UNROLL
-        for (uint32_t i = 0; i < 2 * kLanePairs; ++i) {
-            elements[i] = first + i < args.width ? in[first + i] : 0;
-        }
-    }
+    load_lane_columns(args.in + size_t{row} * args.width, args.width, first, elements);
     BP_UNROLL
     for (uint32_t i = 0; i < 2 * kLanePairs; i += 2) {
         args.operand[operand_word(!args.by_batch, slab_count, slot, first + i)] =

@@ -33,6 +33,23 @@ BP_DEVICE size_t operand_word(const ValueForms &value, uint32_t token, uint32_t 
                         column);
 }
 
+// A lane's columns of a slab, from a row of floats. Those past its end are zero.
+BP_DEVICE void load_lane_columns(const float *row, uint32_t width, uint32_t first,
+                                 float (&elements)[2 * kLanePairs]) {
+    if (width % 4 == 0 && first + 2 * kLanePairs <= width) {
+        BP_UNROLL
+        for (uint32_t i = 0; i < 2 * kLanePairs; i += 4) {
+            const float4 four = *reinterpret_cast<const float4 *>(row + first + i);
+            memcpy(elements + i, &four, sizeof four);
+        }
+    } else {
+        BP_UNROLL
+        for (uint32_t i = 0; i < 2 * kLanePairs; ++i) {
+            elements[i] = first + i < width ? row[first + i] : 0;
+        }
+    }
+}
+
 BP_DEVICE void write(const ValueForms &value, uint32_t token, uint32_t column, float x) {
     if (value.floats) {
         value.floats[size_t{token} * value.width + column] = x;

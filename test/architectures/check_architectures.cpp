@@ -34,6 +34,50 @@ double error_of(std::span<const float> logits, std::vector<double> expected) {
     return deviation(differences) / deviation(expected);
 }
 
+using Table = std::vector<double>; // [position][token]
+
+// The logits of one way to run the prompt, at the positions that have answers.
+struct Outcome {
+    size_t width; // of a Table
+    std::vector<std::pair<size_t, std::vector<float>>> logits_by_row;
+
+    std::vector<double> errors(const Table &expected) const {
+        std::vector<double> all;
+        for (const auto &[row, logits] : logits_by_row) {
+            const auto answer = std::span(expected).subspan(row * width, width);
+            const double error = error_of(logits, {answer.begin(), answer.end()});
+            all.push_back(std::isnan(error) ? INFINITY : error);
+        }
+        return all;
+    }
+
+    double squared_error(const Table &expected) const {
+        const std::vector<double> all = errors(expected);
+        return std::inner_product(all.begin(), all.end(), all.begin(), 0.0);
+    }
+};
+
+// Either of two tied experts is right. Each change is what the other one does to transformers'
+// answers, and they are small enough to add up. Takes those that bring the answers closer.
+Table with_ties_as_fallen(const Outcome &outcome, Table expected, std::vector<Table> changes) {
+    const auto changed = [&](Table change) {
+        std::ranges::transform(change, expected, change.begin(), std::plus<>());
+        return change;
+    };
+    const auto error_after = [&](const Table &change) {
+        return outcome.squared_error(changed(change));
+    };
+    while (!changes.empty()) {
+        const auto best = std::ranges::min_element(changes, {}, error_after);
+        if (error_after(*best) >= outcome.squared_error(expected)) {
+            break;
+        }
+        expected = changed(*best);
+        changes.erase(best);
+    }
+    return expected;
+}
+
 class CaseCheck {
 public:
     CaseCheck(const fs::path &folder, std::vector<Device> devices)
@@ -68,13 +112,14 @@ private:
             throw std::runtime_error(
                 fmt::format("it runs on {}", fmt::join(engine.device_ids(), " and ")));
         }
-        double worst = 0;
+        const Table expected = answers_.at("log_probabilities");
+        Outcome outcome{expected.size() / answers_.at("positions").size(), {}};
         (runs_.*run)(engine, [&](const Prediction &prediction, size_t row) {
-            const double error =
-                error_of(prediction.logits(), answers_.at("log_probabilities").at(row));
-            worst = std::isnan(error) ? INFINITY : std::max(worst, error);
+            const std::span<const float> logits = prediction.logits();
+            outcome.logits_by_row.emplace_back(row, std::vector(logits.begin(), logits.end()));
         });
-        return worst;
+        return std::ranges::max(
+            outcome.errors(with_ties_as_fallen(outcome, expected, answers_.at("changes_by_ties"))));
     }
 
     Json answers_;

@@ -9,6 +9,7 @@ Needs the packages torch, transformers and sentencepiece.
 """
 
 import argparse
+import itertools
 import json
 import logging
 import shutil
@@ -37,6 +38,11 @@ EXPORTED_POSITIONS = [0, 40, 199, 396, 397, 398, 399]
 # Twice the tolerances of backplane/graph.h, since four layers add theirs in squares.
 FLOAT_TOLERANCE = 1e-2
 QUANTIZED_TOLERANCE = 4e-2
+
+# Two experts are tied if their scores differ by less than one product may err.
+TIE = FLOAT_TOLERANCE / 2
+
+Choice = tuple[int, int]  # a layer with experts, and a position
 
 
 def config_of(folder: Path) -> dict[str, Any]:
@@ -90,6 +96,34 @@ def log_probabilities(model: torch.nn.Module, tokens: list[int]) -> torch.Tensor
 
     with torch.no_grad(), patch.object(code, "eager_attention_forward", attend_in_f16):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+
+
+def with_runner_up(
+    model: torch.nn.Module, tokens: list[int], swapped: Choice | None
+) -> tuple[torch.Tensor, list[Choice]]:
+    """At the swapped choice, the last expert gives way to the next best. Also finds the ties."""
+    top_k = torch.topk
+    layers = itertools.count()
+    ties: list[Choice] = []
+
+    def choose(scores: torch.Tensor, k: int, dim: int = -1) -> tuple[torch.Tensor, torch.Tensor]:
+        layer = next(layers)
+        logits = scores if scores.min() < 0 else scores.log()  # some routers rank shares
+        last, runner_up = top_k(logits, k + 1, dim).values[:, -2:].T
+        is_tied = last - runner_up < TIE * logits.std()
+        ties.extend((layer, position) for position in is_tied.nonzero().flatten().tolist())
+
+        experts = top_k(scores, k + 1, dim).indices
+        if swapped and swapped[0] == layer:
+            experts[swapped[1], k - 1] = experts[swapped[1], k]
+        return scores.gather(dim, experts[:, :k]), experts[:, :k]
+
+    with patch.object(torch, "topk", choose):
+        return log_probabilities(model, tokens)[EXPORTED_POSITIONS], ties
+
+
+def rounded(rows: torch.Tensor) -> list[float]:
+    return rows.double().round(decimals=6).flatten().tolist()
 
 
 def saved_by_transformers(model: torch.nn.Module, seeded: Path, to: Path) -> Path:
@@ -174,13 +208,15 @@ def export(options: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory() as directory:
             seeded, model = generate(options.build, name, Path(directory))
             save_sources(name, model, seeded, options.to / name)
-            rows = log_probabilities(model, prompt)[EXPORTED_POSITIONS].tolist()
+            rows, ties = with_runner_up(model, prompt, None)
+            changes = (with_runner_up(model, prompt, tie)[0] - rows for tie in ties)
             answers = {
                 "context": CONTEXT,
                 "prompt": prompt,
                 "positions": EXPORTED_POSITIONS,
                 "tolerance": tolerance_of(seeded),
-                "log_probabilities": [[round(x, 6) for x in row] for row in rows],
+                "log_probabilities": rounded(rows),
+                "changes_by_ties": [rounded(change) for change in changes if change.any()],
             }
         (options.to / name / "expected.json").write_text(json.dumps(answers))
     return 0

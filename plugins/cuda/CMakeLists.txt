@@ -27,7 +27,7 @@ endif()
 # Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
 # toolkit is linked.
 set(modules attention_decode attention_prefill cache convolution delta_rule experts linear_large
-    linear_small router rows top_k weights)
+    linear_single linear_small router rows top_k weights)
 set(fatbins "")
 foreach(module IN LISTS modules)
     foreach(kind native portable)

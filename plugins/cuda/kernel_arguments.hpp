@@ -144,9 +144,18 @@ struct Routing {
     uint32_t *order;
 };
 
+// An RMS norm of one row of whole slabs.
+struct RowNorm {
+    const float *in; // null where there is none
+    const float *gain;
+    uint32_t width;
+    float epsilon;
+};
+
 struct LinearArguments {
     Product products[kMostProducts];
     const uint16_t *operand;
+    RowNorm norm; // for one token, it can stand in for the operand
     uint32_t tokens;
     uint32_t slab_count;
     uint32_t stage_count; // of the large product's ring in shared memory

@@ -33,11 +33,34 @@ uint32_t room(const Card &card) {
     return 2 * card.multiprocessors();
 }
 
+// The norm, if the kernel for one token should do it itself. Each block then repeats it, which pays
+// only while all of them run at once.
+std::optional<RowNorm> row_norm(const Assembly &assembly, const plugin::FusedLinear &fused) {
+    constexpr uint32_t kWidest = 8192; // a multiprocessor's shared memory holds four such rows
+    const uint32_t width = assembly.plan.values[fused.input].shape.width;
+    uint32_t blocks = 0;
+    for (const plugin::Projection &projection : fused.projections) {
+        if (scores_experts(assembly.plan.values, projection)) {
+            return {};
+        }
+        blocks += divide_up(assembly.plan.values[projection.output].shape.width, 2 * kTileRows);
+    }
+    if (!fused.norm || fused.norm->op != BP_OP_RMS_NORM || width % kSlabColumns != 0 ||
+        width > kWidest || blocks > 2 * room(assembly.session.card())) {
+        return {};
+    }
+    return RowNorm{.gain = assembly.vector(fused.norm->weights[0]),
+                   .width = width,
+                   .epsilon = fused.norm->parameters.norm.epsilon};
+}
+
 class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
-          normalize_(make_normalizer(assembly, fused.norm)),
+          normalize_(make_normalizer(assembly, fused.norm)), row_norm_(row_norm(assembly, fused)),
+          single_{assembly.kernel("linear_single", "linear_16x1"),
+                  assembly.kernel("linear_single", "linear_32x1")},
           narrow_(assembly.kernel("linear_small", "linear_16x8")),
           small_{assembly.kernel("linear_small", "linear_32x8"),
                  assembly.kernel("linear_small", "linear_32x16"),
@@ -68,7 +91,11 @@ public:
         if (normalizes_ && !routers_.empty()) {
             in.floats = frame.scratch<float>(frame.plan.normalized_offset);
         }
-        if (normalizes_ || (!in.operand && !products_.empty())) {
+        RowNorm norm{};
+        if (in.rows == 1 && row_norm_) {
+            norm = *row_norm_;
+            norm.in = floats;
+        } else if (normalizes_ || (!in.operand && !products_.empty())) {
             in.operand = frame.workspace<uint16_t>();
             normalize_(frame, floats, in);
         }
@@ -98,6 +125,7 @@ public:
         }
         for (size_t first = 0; in.rows > 0 && first < products_.size(); first += kMostProducts) {
             LinearArguments arguments{.operand = in.operand,
+                                      .norm = norm,
                                       .tokens = in.rows,
                                       .slab_count = divide_up(in.width, kSlabColumns)};
             for (size_t i = 0; i < std::min<size_t>(kMostProducts, products_.size() - first); ++i) {
@@ -126,8 +154,13 @@ private:
         // work.
         const bool narrow = arguments.tokens <= 8 &&
                             deal_rows(arguments, kTileRows, kTileRows) <= room(session.card());
-        const LaunchShape shape =
+        LaunchShape shape =
             shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
+        if (arguments.tokens == 1) {
+            shape.shared_bytes = sizeof(uint16_t) * arguments.norm.width;
+            session.launch(single_[narrow ? 0 : 1], shape, arguments);
+            return;
+        }
         session.launch(narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)], shape,
                        arguments);
     }
@@ -145,8 +178,10 @@ private:
     uint32_t input_;
     bool normalizes_;
     Normalizer normalize_;
+    std::optional<RowNorm> row_norm_;
     std::vector<PlannedProduct> products_;
     std::vector<PlannedProduct> routers_;
+    std::array<Kernel, 2> single_; // for blocks of one tile and of two
     Kernel narrow_;
     std::array<Kernel, 3> small_; // for up to 8, 16 and 32 tokens
     Kernel large_;

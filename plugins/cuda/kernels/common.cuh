@@ -74,11 +74,14 @@ BP_DEVICE uint32_t to_halves(float low, float high) {
     return as_word(__floats2half2_rn(low, high));
 }
 
-// The first or the second two bytes of a word, each less `zero`. With 0x64 above it, a byte is the
-// f16 of 1024 more.
+// The first or the second two bytes of a word. With 0x64 above it, a byte is the f16 of 1024 more.
+BP_DEVICE uint32_t biased_bytes(uint32_t word, int index) {
+    return __byte_perm(word, 0x64, index == 0 ? 0x4140 : 0x4342);
+}
+
+// Those bytes themselves, each less `zero`.
 BP_DEVICE half2 byte_pair(uint32_t word, int index, int zero) {
-    return __hsub2(as_half2(__byte_perm(word, 0x64, index == 0 ? 0x4140 : 0x4342)),
-                   __float2half2_rn(1024 + zero));
+    return __hsub2(as_half2(biased_bytes(word, index)), __float2half2_rn(1024 + zero));
 }
 
 // An infinity would spread as NaN through every sum that it enters, even with a weight of zero.

@@ -79,8 +79,11 @@ struct FloatSlab {
     static constexpr bp_type kType = Type;
     static constexpr SlabSize kSize = slab_size(Type);
     static constexpr int kWords = kSize.own / (4 * kWarpSize);
+    static constexpr int kScaledPairs = kLanePairs;
 
     const uint4 *planes;
+
+    static BP_DEVICE Scaling scaling(int /*row*/, int /*pair*/) { return {1, 0}; }
 
     BP_DEVICE void load(const std::byte *tile, uint32_t slab, uint32_t /*slab_count*/) {
         planes = reinterpret_cast<const uint4 *>(tile + slab * kSize.own) + lane_index();
@@ -137,6 +140,17 @@ template <class Slab>
 BP_DEVICE uint4 fragment(const Slab &slab, int step) {
     return {rounded_pair(slab, 0, 2 * step), rounded_pair(slab, 1, 2 * step),
             rounded_pair(slab, 0, 2 * step + 1), rounded_pair(slab, 1, 2 * step + 1)};
+}
+
+// Likewise, but quants still have their excess and lack their scaling.
+template <class Slab>
+BP_DEVICE uint4 unscaled_fragment(const Slab &slab, int step) {
+    if constexpr (Slab::kIsQuantized) {
+        return {slab.biased(0, 2 * step), slab.biased(1, 2 * step), slab.biased(0, 2 * step + 1),
+                slab.biased(1, 2 * step + 1)};
+    } else {
+        return fragment(slab, step);
+    }
 }
 
 // Calls body with a slab of that type.

@@ -43,6 +43,10 @@ BP_DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+BP_DEVICE void prefetch_near(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 BP_DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -1,30 +1,22 @@
-// Products with up to 32 tokens, which take as long as reading the weights does.
+// Products with a few tokens, up to 32, which take as long as reading the weights does.
 //
 // A block has one or two tiles of rows, and its warps deal out their slabs. Weights go from global
 // memory straight into registers, and there become the tensor cores' left operand; tokens are the
-// right one, eight at a time. In a gated product half of the warps work on the gate.
+// right one, eight at a time.
 #include "product.cuh"
 
 namespace backplane::cuda {
 namespace {
 
-struct WarpShare {
-    uint32_t first_slab;
-    uint32_t slab_stride;
-    const uint4 *operand; // this lane's first words
-    uint32_t tokens;
-};
-
 template <class Slab, int Tiles, int Octets>
-BP_DEVICE void add_slab(const WarpShare &share, const Slab (&slabs)[Tiles], uint32_t index,
+BP_DEVICE void add_slab(const uint4 *operand, uint32_t tokens, const Slab (&slabs)[Tiles],
                         float (&sums)[Tiles][Octets][4]) {
-    const uint4 *operand = share.operand + index * (kSlabWords / 4);
     BP_UNROLL
     for (int step = 0; step < kSlabSteps; step += 2) {
         uint4 right[Octets];
         BP_UNROLL
         for (int octet = 0; octet < Octets; ++octet) {
-            right[octet] = 8 * octet + quad_index() < share.tokens
+            right[octet] = 8 * octet + quad_index() < tokens
                                ? operand[octet * (kOctetWords / 4) + step / 2 * kWarpSize]
                                : uint4{};
         }
@@ -38,28 +30,6 @@ BP_DEVICE void add_slab(const WarpShare &share, const Slab (&slabs)[Tiles], uint
                 multiply_add(sums[tile][octet], second, right[octet].z, right[octet].w);
             }
         }
-    }
-}
-
-// The many warps keep enough loads in flight. Prefetching further ahead only slows them.
-template <class Slab, int Tiles, int Octets>
-BP_DEVICE void multiply(const LinearArguments &args, const std::byte *const (&tiles)[Tiles],
-                        WarpShare share, float (&sums)[Tiles][Octets][4]) {
-    Slab slabs[Tiles];
-    const auto load = [&](uint32_t index) {
-        BP_UNROLL
-        for (int tile = 0; tile < Tiles; ++tile) {
-            if (index < args.slab_count) {
-                slabs[tile].load(tiles[tile], index, args.slab_count);
-            }
-        }
-    };
-
-    load(share.first_slab); // these arrive while the kernel before this one ends
-    await_previous_kernel();
-    for (uint32_t index = share.first_slab; index < args.slab_count; index += share.slab_stride) {
-        add_slab(share, slabs, index, sums);
-        load(index + share.slab_stride);
     }
 }
 
@@ -84,20 +54,23 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
     uint32_t block = blockIdx.x;
     const Product &product = find_product(args, block);
-    const uint32_t warp = warp_index();
-    const uint32_t team_size = blockDim.x / kWarpSize / (product.gate.tiles ? 2 : 1);
-    const PackedMatrix &matrix = warp < team_size ? product.main : product.gate;
+    const Team team(product);
     const std::byte *tiles[Tiles];
     BP_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
-        tiles[tile] = tile_at(matrix, product.out.width, batch.expert, block * Tiles + tile);
+        tiles[tile] = tile_at(team.matrix, product.out.width, batch.expert, block * Tiles + tile);
     }
 
     float sums[Tiles][Octets][4] = {};
-    const WarpShare share{warp < team_size ? warp : warp - team_size, team_size, operand,
-                          batch.count};
-    with_slab_type(matrix.type,
-                   [&]<class Slab>(Slab) { multiply<Slab>(args, tiles, share, sums); });
+    with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
+        Slab slabs[Tiles];
+        load_slabs(slabs, tiles, team.member, args.slab_count);
+        await_previous_kernel();
+        for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
+            add_slab(operand + index * (kSlabWords / 4), batch.count, slabs, sums);
+            load_slabs(slabs, tiles, index + team.size, args.slab_count);
+        }
+    });
 
     auto *by_warp = reinterpret_cast<float *>(shared_memory);
     const uint32_t result_count = batch.count * kRows;
@@ -108,28 +81,21 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
         const uint32_t token = 8 * octet + 2 * quad_lane() + i % 2;
         const uint32_t row = tile * kTileRows + i % 4 / 2 * 8 + quad_index();
         if (token < batch.count) {
-            by_warp[warp * result_count + token * kRows + row] = sums[tile][octet][i % 4];
+            by_warp[threadIdx.x / kWarpSize * result_count + token * kRows + row] =
+                sums[tile][octet][i % 4];
         }
     }
     __syncthreads();
 
     for (uint32_t i = threadIdx.x; i < result_count; i += blockDim.x) {
-        const auto team_sum = [&](uint32_t first_warp) {
-            float sum = 0;
-            for (uint32_t member = 0; member < team_size; ++member) {
-                sum += by_warp[(first_warp + member) * result_count + i];
-            }
-            return sum;
-        };
         const uint32_t token =
             output_row(HasExperts ? args.routing.order : nullptr, batch, i / kRows);
         const uint32_t row = block * kRows + i % kRows;
         if (row < product.out.width) {
             const float before = residual(product, token, row);
-            const float gate = product.gate.tiles ? team_sum(team_size) : 0;
+            const auto [sum, gate] = team.sums(by_warp + i, result_count);
             const uint32_t stacked_row = batch.expert * product.out.width + row;
-            write(product.out, token, row,
-                  before + finish(product, stacked_row, team_sum(0), gate));
+            write(product.out, token, row, before + finish(product, stacked_row, sum, gate));
         }
     }
 }

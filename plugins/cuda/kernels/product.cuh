@@ -1,4 +1,4 @@
-// What the small and the large product share.
+// What the kernels for products share.
 #pragma once
 
 #include "formats.cuh"
@@ -22,6 +22,44 @@ BP_DEVICE const std::byte *tile_at(const PackedMatrix &matrix, uint32_t rows, ui
     const uint32_t tile_count = divide_up(rows, kTileRows);
     return matrix.tiles +
            size_t{expert * tile_count + min(index, tile_count - 1)} * matrix.tile_bytes;
+}
+
+// Up to 32 tokens, a block's warps deal out the slabs of a matrix. In a gated product the second
+// half of them are another team, which works on the gate.
+struct Team {
+    bool is_gated;
+    uint32_t size;
+    uint32_t member;
+    const PackedMatrix &matrix;
+
+    BP_DEVICE explicit Team(const Product &product, uint32_t warp = warp_index())
+        : is_gated(product.gate.tiles), size(blockDim.x / kWarpSize / (is_gated ? 2 : 1)),
+          member(warp < size ? warp : warp - size),
+          matrix(warp < size ? product.main : product.gate) {}
+
+    // Of the product and of its gate, from those of all warps.
+    BP_DEVICE float2 sums(const float *by_warp, uint32_t stride) const {
+        float2 both = {};
+#pragma unroll 4
+        for (uint32_t warp = 0; warp < size; ++warp) {
+            both.x += by_warp[warp * stride];
+            both.y += is_gated ? by_warp[(size + warp) * stride] : 0;
+        }
+        return both;
+    }
+};
+
+// Past the last slab it loads nothing. A warp's first arrive while the kernel before ends. The many
+// warps keep enough loads in flight: looking further ahead, or into the next product, slows them.
+template <class Slab, int Tiles>
+BP_DEVICE void load_slabs(Slab (&slabs)[Tiles], const std::byte *const (&tiles)[Tiles],
+                          uint32_t index, uint32_t slab_count) {
+    BP_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile) {
+        if (index < slab_count) {
+            slabs[tile].load(tiles[tile], index, slab_count);
+        }
+    }
 }
 
 // Bias and activation: all of plugin::Projection but its residual. `row` counts through all

@@ -68,6 +68,10 @@ struct QuantizedSlab {
     static constexpr int kWords = kSize.own / (4 * kWarpSize);
     static constexpr int kScaleWord = 2 * Bits;
 
+    // How many of a lane's pairs in a row share a scale.
+    static constexpr int kScaledPairs =
+        Type == BP_TYPE_Q2_K || Type == BP_TYPE_Q3_K || Type == BP_TYPE_Q6_K ? 8 : kLanePairs;
+
     LaneWords<kWords> own;
     uint2 shared; // the scales of a super-block; for each quad, the same in two slabs
 
@@ -85,29 +89,34 @@ struct QuantizedSlab {
         }
     }
 
-    // quant - Zero, or the quant's level, exactly.
-    BP_DEVICE half2 integers(int row, int pair) const {
+    // Two quants or their levels, each too large by excess(pair).
+    BP_DEVICE uint32_t biased(int row, int pair) const {
         constexpr uint32_t kLowMask = 0x00010001 * ((1 << kLowBits) - 1);
         const uint32_t word = own.words[kLowBits * row + pair * kLowBits / 16];
         const int at = pair * kLowBits % 16;
         if constexpr (has_levels(Type)) {
-            return byte_pair(look_up(word, at / 8), pair % 2, 128);
+            return biased_bytes(look_up(word, at / 8), pair % 2);
         } else if constexpr (Bits == 8) {
-            return minus(__byte_perm(word, 0x64, at == 0 ? 0x4240 : 0x4341), Zero);
+            return __byte_perm(word, 0x64, at == 0 ? 0x4240 : 0x4341);
         } else if constexpr (kTopBits == 0) {
-            // Within a byte a pair is taken where it lies, too large, which saves a shift.
-            const uint32_t biased = insert(word >> (at / 8 * 8), kLowMask << at % 8, kBias);
-            const float unit = 1.0f / (1 << at % 8);
-            return at % 8 == 0 ? minus(biased, Zero)
-                               : __hfma2(as_half2(biased), __float2half2_rn(unit),
-                                         __float2half2_rn(-1024 * unit - Zero));
+            const int place = place_of(pair);
+            return insert(word >> (at - place), kLowMask << place, kBias - place * kExponentUnit);
         } else {
             constexpr uint32_t kTopMask = 0x00010001 * ((1 << kTopBits) - 1) << kLowBits;
             const uint32_t top = own.words[2 * kLowBits + kTopBits * row + pair * kTopBits / 16];
-            const int excess = pair * kTopBits % 16 - kLowBits;
-            const uint32_t moved = excess >= 0 ? top >> excess : top << -excess;
-            return minus(insert(moved, kTopMask, insert(word >> at, kLowMask, kBias)), Zero);
+            const int distance = pair * kTopBits % 16 - kLowBits;
+            const uint32_t moved = distance >= 0 ? top >> distance : top << -distance;
+            return insert(moved, kTopMask, insert(word >> at, kLowMask, kBias));
         }
+    }
+
+    static BP_DEVICE half2 excess(int pair) {
+        return __float2half2_rn((1024 >> place_of(pair)) + (has_levels(Type) ? 128 : Zero));
+    }
+
+    // quant - Zero, or the quant's level, exactly.
+    BP_DEVICE half2 integers(int row, int pair) const {
+        return __hsub2(as_half2(biased(row, pair)), excess(pair));
     }
 
     static BP_DEVICE float half_of(uint32_t word, int index) {
@@ -116,9 +125,12 @@ struct QuantizedSlab {
 
 private:
     static constexpr uint32_t kBias = 0x64006400;
+    static constexpr uint32_t kExponentUnit = 0x04000400;
 
-    static BP_DEVICE half2 minus(uint32_t biased, int zero) {
-        return __hsub2(as_half2(biased), __float2half2_rn(1024 + zero));
+    // Within a byte a pair is taken where it lies, which saves a shift. A lower exponent makes up
+    // for that.
+    static constexpr int place_of(int pair) {
+        return kTopBits == 0 && !has_levels(Type) ? pair * kLowBits % 8 : 0;
     }
 
     // The levels of the nibbles in one half of a word. A permutation picks among eight bytes, so

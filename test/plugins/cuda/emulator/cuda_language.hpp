@@ -151,6 +151,7 @@ inline uint4 load_four_once(const void *from) {
     return *static_cast<const uint4 *>(from);
 }
 inline void prefetch_line(const void * /*address*/) {}
+inline void prefetch_near(const void * /*address*/) {}
 inline uint32_t shared_address(const void *pointer) {
     return static_cast<const std::byte *>(pointer) - shared_memory;
 }

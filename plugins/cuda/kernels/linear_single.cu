@@ -1,0 +1,160 @@
+// Products with one token. Blocks and warps share the work as in linear_small.cu.
+//
+// One token needs only one of the right operand's eight columns. Here each run of weights that
+// share a scale gets a column of its own, which is zero elsewhere and is summed in the lane that
+// has the scale. So quants are multiplied as they come, and the few sums are scaled instead.
+#include "product.cuh"
+
+namespace backplane::cuda {
+namespace {
+
+// A lane's 16 pairs of each slab, in global or in shared memory.
+struct LaneInputs {
+    const uint4 *first;
+    uint32_t slab_stride;
+    uint32_t stride; // from four pairs to the next four
+
+    // Zero in all lanes but those of one column, which is the first or second of their quad's sums.
+    BP_DEVICE uint4 in_column(int run, uint32_t slab, int pair) const {
+        return quad_index() == 2 * quad_lane() + run ? first[slab * slab_stride + pair / 4 * stride]
+                                                     : uint4{};
+    }
+};
+
+// `sums` has a lane's part of its upper and lower row.
+template <class Slab, int Tiles>
+BP_DEVICE void add_slab(const LaneInputs &inputs, const Slab (&slabs)[Tiles], uint32_t index,
+                        float (&sums)[Tiles][2]) {
+    uint4 right[kLanePairs / 4];
+    BP_UNROLL
+    for (int pair = 0; pair < kLanePairs; pair += 4) {
+        right[pair / 4] = inputs.in_column(pair / Slab::kScaledPairs, index, pair);
+    }
+
+    float unscaled[Tiles][4] = {};
+    float corrections[4] = {}; // upper row: what the excess adds; lower row: the inputs' sum
+    BP_UNROLL
+    for (int pair = 0; pair < kLanePairs; pair += 2) {
+        const uint32_t first = pair % 4 == 0 ? right[pair / 4].x : right[pair / 4].z;
+        const uint32_t second = pair % 4 == 0 ? right[pair / 4].y : right[pair / 4].w;
+        if constexpr (Slab::kIsQuantized) {
+            const uint32_t ones = to_halves(1, 1);
+            multiply_add(corrections,
+                         {as_word(Slab::excess(pair)), ones, as_word(Slab::excess(pair + 1)), ones},
+                         first, second);
+        }
+        BP_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile) {
+            multiply_add(unscaled[tile], unscaled_fragment(slabs[tile], pair / 2), first, second);
+        }
+    }
+
+    BP_UNROLL
+    for (int i = 0; i < Tiles * 2; ++i) {
+        const int tile = i / 2;
+        const int row = i % 2;
+        BP_UNROLL
+        for (int run = 0; run < kLanePairs / Slab::kScaledPairs; ++run) {
+            const auto [scale, offset] = slabs[tile].scaling(row, run * Slab::kScaledPairs);
+            sums[tile][row] += scale * (unscaled[tile][2 * row + run] - corrections[run]);
+            sums[tile][row] += offset * corrections[2 + run];
+        }
+    }
+}
+
+// Every block does this for itself, which is quicker than a kernel before them. It writes shared
+// memory as [slab][pair / 4][lane of a quad][pair % 4].
+BP_DEVICE_CALL void normalize_inputs(const RowNorm &norm) {
+    const auto *in = reinterpret_cast<const float4 *>(norm.in);
+    const auto *gains = reinterpret_cast<const float4 *>(norm.gain);
+    const uint32_t count = norm.width / 4;
+    float squares = 0;
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
+        const float4 x = in[i];
+        squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+        prefetch_near(gains + i);
+    }
+    const float inverse = rsqrtf(reduce_block(squares, Sum{}) / norm.width + norm.epsilon);
+
+    const auto normalized = [&](float x, float gain) { return clamp_to_half(x * inverse * gain); };
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
+        const float4 x = in[i];
+        const float4 gain = __ldg(gains + i);
+        const uint32_t slab = i / 32;
+        const uint32_t lane = i / 8 % 4;
+        const uint32_t pair = i % 8 * 2;
+        const uint32_t word = ((slab * 4 + pair / 4) * 4 + lane) * 4 + pair % 4;
+        reinterpret_cast<uint2 *>(shared_memory)[word / 2] = {
+            to_halves(normalized(x.x, gain.x), normalized(x.y, gain.y)),
+            to_halves(normalized(x.z, gain.z), normalized(x.w, gain.w))};
+    }
+    __syncthreads();
+}
+
+// Grid: blocks of rows. Shared memory: with a norm, the inputs as f16.
+template <int Tiles>
+BP_DEVICE void linear_single(const LinearArguments &args) {
+    constexpr uint32_t kRows = Tiles * kTileRows;
+    release_next_kernel();
+
+    const LaneInputs inputs =
+        args.norm.in ? LaneInputs{reinterpret_cast<const uint4 *>(shared_memory) + quad_lane(),
+                                  kLanePairs, 4}
+                     : LaneInputs{reinterpret_cast<const uint4 *>(args.operand) + quad_lane(),
+                                  kSlabWords / 4, kWarpSize};
+
+    uint32_t block = blockIdx.x;
+    const Product &product = find_product(args, block);
+    const Team team(product);
+    const std::byte *tiles[Tiles];
+    BP_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile) {
+        tiles[tile] = tile_at(team.matrix, product.out.width, 0, block * Tiles + tile);
+    }
+    const uint32_t row = block * kRows + threadIdx.x;
+    const bool finishes = threadIdx.x < kRows && row < product.out.width;
+
+    float before = 0;
+    float sums[Tiles][2] = {};
+    with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
+        Slab slabs[Tiles];
+        load_slabs(slabs, tiles, team.member, args.slab_count);
+        await_previous_kernel();
+        if (args.norm.in) {
+            normalize_inputs(args.norm);
+        }
+        before = finishes ? residual(product, 0, row) : 0;
+        for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
+            add_slab(inputs, slabs, index, sums);
+            load_slabs(slabs, tiles, index + team.size, args.slab_count);
+        }
+    });
+
+    __shared__ float by_warp[kMostSmallWarps][kRows];
+    BP_UNROLL
+    for (int i = 0; i < Tiles * 2; ++i) {
+        const float sum = reduce_lanes<4>(sums[i / 2][i % 2], Sum{});
+        if (quad_lane() == 0) {
+            by_warp[threadIdx.x / kWarpSize][8 * i + quad_index()] = sum;
+        }
+    }
+    __syncthreads();
+    if (finishes) {
+        const auto [sum, gate] = team.sums(by_warp[0] + threadIdx.x, kRows);
+        write(product.out, 0, row, before + finish(product, row, sum, gate));
+    }
+}
+
+} // namespace
+
+// Named for their rows and tokens.
+BP_KERNEL(linear_16x1, LinearArguments, kMostSmallWarps *kWarpSize, 2) {
+    linear_single<1>(args);
+}
+BP_KERNEL(linear_32x1, LinearArguments, kMostSmallWarps *kWarpSize, 2) {
+    linear_single<2>(args);
+}
+
+} // namespace backplane::cuda

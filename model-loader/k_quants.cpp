@@ -45,7 +45,9 @@ public:
         }
         const float typical = std::sqrt(squares / Length);
         for (int i = 0; i < Length; ++i) {
-            w_[i] = typical + std::abs(x_[i]);
+            // With 64 levels little is lost by favouring the largest more, and they tend to meet
+            // the largest activations.
+            w_[i] = has_minimum ? typical + std::abs(x_[i]) : x_[i] * x_[i];
             sum_w_ += w_[i];
             sum_wx_ += w_[i] * x_[i];
         }

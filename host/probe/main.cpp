@@ -46,6 +46,13 @@ HostServices services_of(const Parent &parent, uint32_t wanted_kinds) {
             .loaded = [&] { parent.send({protocol::stage, stages::registering}); }};
 }
 
+// Most machines lack the instructions of some variant. That it declines without harm can be
+// remembered; the host still asks it why.
+bool is_declining_variant(const PluginSource &source, const Registration &registration) {
+    return source.name().starts_with("cpu-") &&
+           registration.verdict().status == PluginStatus::declined;
+}
+
 void try_plugin(const Parent &parent, const PluginSource &source, uint32_t wanted_kinds,
                 std::optional<size_t> device) {
     const auto start = std::chrono::steady_clock::now();
@@ -62,8 +69,8 @@ void try_plugin(const Parent &parent, const PluginSource &source, uint32_t wante
         parent.send({protocol::stage, stages::computing});
         known_answer_failure(registration.devices()[*device]);
     }
-    if (has_device &&
-        is_worth_remembering(registration, std::chrono::steady_clock::now() - start)) {
+    if (has_device ? is_worth_remembering(registration, std::chrono::steady_clock::now() - start)
+                   : is_declining_variant(source, registration)) {
         for (const std::string &library : loaded_libraries()) {
             parent.send({protocol::library, library});
         }

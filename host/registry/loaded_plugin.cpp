@@ -156,7 +156,7 @@ void LoadedPlugin::load() {
     devices_ = registration_->devices();
     if (is_disabled_as(name_)) {
         withdraw_all(disabled(settings_));
-    } else if (is_active() && (!sketched_ || probe_->sketches() == sketches_of(devices_))) {
+    } else if (sketched_ ? probe_->sketches() == sketches_of(devices_) : is_active()) {
         probe_->confirm();
     }
 }

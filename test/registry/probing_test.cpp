@@ -124,6 +124,14 @@ TEST_CASE_METHOD(RememberingMachine, "a plugin for the CPU is remembered, howeve
     check_verdict(verdicts()["processor"], "crashed", "while it looked for devices");
 }
 
+TEST_CASE_METHOD(RememberingMachine, "a CPU variant that declines is asked again, but not probed") {
+    add("cpu-wide", BP_KIND_CPU, {{"fault", "declines"}, {"journal", scratch / "cpu-wide"}});
+    verdicts();
+    CHECK(take_call_count("cpu-wide") == 2);
+    check_verdict(verdicts()["cpu-wide"], "declined", "the mock has no driver");
+    CHECK(take_call_count("cpu-wide") == 1);
+}
+
 TEST_CASE_METHOD(RememberingMachine, "a run starts no driver whose devices would not be chosen") {
     add_slow("better", BP_KIND_GPU, {{"uuid", "1"}, {"rank", "200"}});
     add_slow("lesser", BP_KIND_GPU, {{"uuid", "1"}});

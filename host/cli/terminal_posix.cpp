@@ -76,6 +76,8 @@ public:
         }
 
         const InterruptWatch watch(true);
+        // Left to itself, libedit shows the prompt first, and a Ctrl-D typed in between is garbled.
+        el_set(editor_.get(), EL_PREP_TERM, 1);
         int length = 0;
         const char *text = el_gets(editor_.get(), &length);
         if (!text) {

@@ -72,6 +72,9 @@ public:
     int exit_status() {
         while (read_more(patience_ms)) {
         }
+        if (pollfd hang_up{.fd = descriptor_}; poll(&hang_up, 1, 0) != 1) {
+            throw std::runtime_error("the program did not end after: " + shown_);
+        }
         int status = 0;
         waitpid(std::exchange(child_, 0), &status, 0);
         return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);

@@ -371,7 +371,9 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
     NEEDS_CONTEXT(stream)
     RETURN_ON_ERROR(check_bounds(to, bytes))
-    std::memset(on_host(to), value, kComputes ? bytes : 0);
+    if constexpr (kComputes) {
+        std::memset(on_host(to), value, bytes);
+    }
     return CUDA_SUCCESS;
 }
 

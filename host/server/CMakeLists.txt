@@ -15,3 +15,9 @@ backplane_add_library(server
 target_link_libraries(backplane_server
     PUBLIC backplane_engine backplane_text nlohmann_json::nlohmann_json Threads::Threads
     PRIVATE PkgConfig::HTTPLIB)
+
+# The thread pool in newer headers calls libcrypto, which the library's pkg-config file keeps private.
+if(HTTPLIB_CFLAGS MATCHES OPENSSL_SUPPORT)
+    pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
+    target_link_libraries(backplane_server PRIVATE PkgConfig::CRYPTO)
+endif()

@@ -33,6 +33,7 @@ BuildRequires:  openmpi-devel
 %endif
 %if %{with check}
 BuildRequires:  cmake(Catch2)
+BuildRequires:  make
 BuildRequires:  python3
 BuildRequires:  python3-jinja2
 %endif

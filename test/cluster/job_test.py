@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import BUILD, DATA, SCRATCH, SCRIPTED, STORIES, Server
-from launcher import HOST, JOB_ENVIRONMENT, job
+from launcher import HOST, JOB_ENVIRONMENT, job, job_of_programs
 
 PLUGINS = BUILD / "lib/backplane/plugins"
 CPU = ["--plugin-dir", SCRATCH]
@@ -182,8 +182,8 @@ class Failures(unittest.TestCase):
 
     def test_another_release(self):
         ask = greedy(seeded("qwen3"), *CPU)
-        later = [":", "-n", "1", BUILD / "test/bin/later-release", *ask, "--cluster"]
-        (error,) = errors_in(run([*job(ask), *later]).stderr)
+        later = BUILD / "test/bin/later-release"
+        (error,) = errors_in(run(job_of_programs([HOST, *ask], [later, *ask])).stderr)
         self.assertRegex(error, "rank 1 on .*: its release, 99.0.0, is not that of rank 0")
 
     def test_too_little_memory(self):

@@ -1,6 +1,7 @@
 """Command lines for MPI jobs on this machine."""
 
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -29,7 +30,14 @@ JOB_ENVIRONMENT = ENVIRONMENT | {
 Words = Sequence[str | Path]
 
 
+def job_of_programs(*ranks: Words) -> list[str | Path]:
+    """A shell picks each rank's command, since Debian 13's mpirun crashes on `A : B`."""
+    commands = (shlex.join(map(str, [*rank, "--cluster"])) for rank in ranks)
+    cases = " ".join(f"{index}) exec {command};;" for index, command in enumerate(commands))
+    script = f"case ${{PMIX_RANK:-$PMI_RANK}} in {cases} esac"
+    return [MPIEXEC, "-n", str(len(ranks)), "sh", "-c", script]
+
+
 def job(*ranks: Words) -> list[str | Path]:
     """Each rank runs `host` with its own arguments."""
-    words = [word for rank in ranks for word in (":", "-n", "1", HOST, *rank, "--cluster")]
-    return [MPIEXEC, *words[1:]]
+    return job_of_programs(*([HOST, *rank] for rank in ranks))

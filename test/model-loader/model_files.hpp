@@ -140,10 +140,10 @@ inline std::vector<float> values_of(const Tensor &tensor) {
     return values;
 }
 
-inline const Tensor &tensor_named(const Model &model, const std::string &name) {
+inline const Tensor &tensor_named(const Model &model, std::string_view name) {
     const Tensor *tensor = model.find_tensor(name);
     if (!tensor) {
-        throw std::runtime_error("the model has no tensor " + name);
+        throw std::runtime_error("the model has no tensor " + std::string(name));
     }
     return *tensor;
 }

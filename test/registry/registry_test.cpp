@@ -17,13 +17,13 @@ namespace {
 using Names = std::vector<std::string>;
 using Paths = std::vector<fs::path>;
 
-const Verdict &verdict_of(const Registry &registry, const std::string &file_stem) {
+const Verdict &verdict_of(const Registry &registry, std::string_view file_stem) {
     for (const auto &plugin : registry.plugins()) {
         if (plugin->path().stem() == file_stem) {
             return plugin->verdict();
         }
     }
-    throw std::runtime_error("no verdict on " + file_stem);
+    throw std::runtime_error("no verdict on " + std::string(file_stem));
 }
 
 Names chosen(const Registry &registry, std::string_view text) {

@@ -63,6 +63,19 @@ public:
         session_.reserve_worker_scratch(own.used());
     }
 
+    void plan_reads(uint32_t worker, ReadAhead &reads) const override {
+        const uint32_t workers = session_.pool.size();
+        const uint32_t end = share_start(worker + 1, strip_count_, workers);
+        for (uint32_t task = share_start(worker, strip_count_, workers); task < end; ++task) {
+            uint32_t strip = task;
+            const Product &product = find_product(strip);
+            reads.add(product.main.matrix->resident_strip(strip));
+            if (product.gate.matrix) {
+                reads.add(product.gate.matrix->resident_strip(strip));
+            }
+        }
+    }
+
     void run(const Frame &frame, Worker &worker) override {
         const Matrix &in = frame.values[input_];
         if (in.rows == 0) {

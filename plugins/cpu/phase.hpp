@@ -44,6 +44,9 @@ class Phase {
 public:
     virtual ~Phase() = default;
 
+    // Adds the weights that this worker's own share of a short step reads.
+    virtual void plan_reads(uint32_t /*worker*/, ReadAhead & /*reads*/) const {}
+
     // Before the workers start: whatever allocates or can fail.
     virtual void prepare(const Frame & /*frame*/) {}
 

@@ -58,6 +58,30 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         std::ranges::for_each(phase.writes, add_slot);
     }
     phases_ = std::move(assembly.phases);
+    plan_reads();
+}
+
+void Program::plan_reads() {
+    for (uint32_t worker = 0; worker < session_.pool.size(); ++worker) {
+        ReadAhead &reads = reads_.emplace_back();
+        for (const auto &phase : phases_) {
+            phase->plan_reads(worker, reads);
+            reads.end_phase();
+        }
+    }
+}
+
+void Program::run_phases(size_t begin, size_t end, const Frame &frame, Worker &worker) {
+    // A longer step is bound by arithmetic, shares its tasks otherwise, and needs its cache.
+    ReadAhead &reads = reads_[worker.index()];
+    if (frame.step.token_count < kLeastTileTokens) {
+        worker.begin_short_step(reads);
+    }
+    for (size_t phase = begin; phase < end; ++phase) {
+        reads.begin_phase(phase);
+        phases_[phase]->run(frame, worker);
+    }
+    worker.end_step();
 }
 
 void Program::submit(const bp_step &step) {
@@ -70,11 +94,7 @@ void Program::submit(const bp_step &step) {
     if (span_log_) {
         run_timed(frame);
     } else {
-        session_.pool.run([&](Worker &worker) {
-            for (const auto &phase : phases_) {
-                phase->run(frame, worker);
-            }
-        });
+        session_.pool.run([&](Worker &worker) { run_phases(0, phases_.size(), frame, worker); });
     }
     deliver(step);
 }
@@ -94,9 +114,7 @@ void Program::run_timed(const Frame &frame) {
     const Clock::time_point begun = Clock::now();
     session_.pool.run([&](Worker &worker) {
         for (size_t index = 0; index < metered_.size(); ++index) {
-            for (size_t i = metered_[index].begin; i < metered_[index].end; ++i) {
-                phases_[i]->run(frame, worker);
-            }
+            run_phases(metered_[index].begin, metered_[index].end, frame, worker);
             ends[worker.index()][index] =
                 std::chrono::duration<double>(Clock::now() - begun).count();
         }

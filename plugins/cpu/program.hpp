@@ -31,6 +31,8 @@ private:
         size_t offset;
     };
 
+    void plan_reads();
+    void run_phases(size_t begin, size_t end, const Frame &frame, Worker &worker);
     void bind_values(const bp_step &step);
     void resolve_tokens(const bp_step &step);
     void run_timed(const Frame &frame);
@@ -38,7 +40,8 @@ private:
 
     Session &session_;
     std::vector<std::unique_ptr<Phase>> phases_;
-    std::vector<Slot> slots_; // the values that exist after fusion
+    std::vector<ReadAhead> reads_; // for each worker
+    std::vector<Slot> slots_;      // the values that exist after fusion
     std::vector<uint32_t> inputs_;
     std::vector<uint32_t> outputs_;
     uint32_t top_k_; // the value of the last such node

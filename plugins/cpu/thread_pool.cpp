@@ -14,12 +14,26 @@ constexpr std::chrono::milliseconds kSpinTime{2};
 // the one that is awaited may need it.
 constexpr int kPausesPerRound = 256;
 
+// Looking at the others' counters takes longer than they need for so few short tasks, whose
+// weights they have fetched already.
+constexpr uint32_t kMostUnhelpedTasks = 2;
+
 void pause_briefly() {
 #ifdef __aarch64__
     asm volatile("isb"); // most cores do nothing for `yield`
 #else
     __builtin_ia32_pause();
 #endif
+}
+
+// Into the L2 cache. False if there was nothing to fetch.
+bool fetch_piece(ReadAhead &read_ahead) {
+    constexpr size_t kLineBytes = 64;
+    const std::span<const std::byte> piece = read_ahead.next_piece();
+    for (size_t offset = 0; offset < piece.size(); offset += kLineBytes) {
+        __builtin_prefetch(&piece[offset], /*rw=*/0, /*locality=*/2);
+    }
+    return !piece.empty();
 }
 
 } // namespace
@@ -50,10 +64,11 @@ uint32_t Worker::first_task(uint32_t count) {
 
 uint32_t Worker::next_task(uint32_t count) {
     const uint32_t size = pool_->size();
-    for (; shares_emptied_ < size; ++shares_emptied_) {
-        const uint64_t owner = (index_ + shares_emptied_) % size;
-        const auto begin = static_cast<uint32_t>(owner * count / size);
-        const auto end = static_cast<uint32_t>((owner + 1) * count / size);
+    const uint32_t shares = read_ahead_ && count <= kMostUnhelpedTasks * size ? 1 : size;
+    for (; shares_emptied_ < shares; ++shares_emptied_) {
+        const uint32_t owner = (index_ + shares_emptied_) % size;
+        const uint32_t begin = share_start(owner, count, size);
+        const uint32_t end = share_start(owner + 1, count, size);
         std::atomic<uint32_t> &taken = pool_->workers_[owner].taken_[stage_ % 2];
 
         // Looking first leaves the cache line of an empty share shared.
@@ -70,7 +85,7 @@ uint32_t Worker::next_task(uint32_t count) {
 void Worker::end_stage() {
     ++stage_;
     taken_[stage_ % 2].store(0, std::memory_order_relaxed);
-    pool_->meet();
+    pool_->meet(read_ahead_);
 }
 
 ThreadPool::ThreadPool(uint32_t size) : workers_(size) {
@@ -110,14 +125,16 @@ void ThreadPool::serve(Worker &worker) {
     }
 }
 
-void ThreadPool::meet() {
+void ThreadPool::meet(ReadAhead *read_ahead) {
     const uint32_t meetings = met_.value();
     if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == size()) {
         arrived_.store(0, std::memory_order_relaxed);
         met_.advance();
-    } else {
-        met_.wait_past(meetings);
+        return;
     }
+    while (read_ahead && met_.value() == meetings && fetch_piece(*read_ahead)) {
+    }
+    met_.wait_past(meetings);
 }
 
 void ThreadPool::stop() {

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "read_ahead.hpp"
+
 namespace backplane::cpu {
 
 // A number that threads wait on to change. They spin first, since the next stage or token is
@@ -21,11 +23,21 @@ private:
     alignas(64) std::atomic<uint32_t> value_ = 0;
 };
 
+// Where the share of worker `owner` begins, of `count` tasks.
+inline uint32_t share_start(uint32_t owner, uint32_t count, uint32_t workers) {
+    return static_cast<uint32_t>(uint64_t{owner} * count / workers);
+}
+
 class ThreadPool;
 
 class alignas(64) Worker {
 public:
     uint32_t index() const { return index_; }
+
+    // The stages of a step of few tokens last microseconds. Between these calls the worker reads
+    // ahead while it waits, and does not help with shares that are nearly done anyway.
+    void begin_short_step(ReadAhead &read_ahead) { read_ahead_ = &read_ahead; }
+    void end_step() { read_ahead_ = nullptr; }
 
     // One stage: calls body(task) once for each task below `count`, on some worker, and returns
     // when all are done. Every worker must make the same calls.
@@ -48,6 +60,7 @@ private:
     void end_stage();
 
     ThreadPool *pool_ = nullptr;
+    ReadAhead *read_ahead_ = nullptr; // only in a short step
     uint32_t index_ = 0;
     uint32_t stage_ = 0;
     uint32_t shares_emptied_ = 0; // in this stage, starting with its own
@@ -73,7 +86,7 @@ private:
     friend class Worker;
 
     void serve(Worker &worker);
-    void meet();
+    void meet(ReadAhead *read_ahead = nullptr);
     void stop();
 
     std::vector<Worker> workers_;

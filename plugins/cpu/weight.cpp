@@ -89,6 +89,13 @@ void Weight::load_strips() {
     rows_ = {};
 }
 
+std::span<const std::byte> Weight::resident_strip(uint32_t strip) const {
+    if (strips_.size() == 0) {
+        return {};
+    }
+    return {strips_.data() + strip * strip_bytes_, strip_bytes_};
+}
+
 void Weight::multiply(uint32_t strip, const Activations &in, StripSums *sums,
                       std::byte *scratch) const {
     if (strips_.size() != 0) {

@@ -1,6 +1,7 @@
 // A weight is loaded when a program first shows how it is used, in the form that this use needs.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backplane/strip_packing.hpp"
@@ -24,6 +25,7 @@ public:
     void load_strips();
     uint32_t strip_count() const { return divide_up(info_.rows, kStripRows); }
     size_t scratch_bytes() const { return strips_.size() != 0 ? 0 : strip_bytes_; }
+    std::span<const std::byte> resident_strip(uint32_t strip) const; // empty if repacked at use
     void multiply(uint32_t strip, const Activations &in, StripSums *sums, std::byte *scratch) const;
     void multiply(StripRange run, const TileActivations &in, StripSums *sums,
                   std::byte *scratch) const;

@@ -16,7 +16,7 @@ set_target_properties(backplane_cpu_emulated_avxvnni_kernels emulated-avxvnni PR
     EXPORT_COMPILE_COMMANDS OFF)
 
 backplane_add_test(cpu
-    SOURCES thread_pool_test.cpp tile_plan_test.cpp variants_test.cpp
+    SOURCES read_ahead_test.cpp thread_pool_test.cpp tile_plan_test.cpp variants_test.cpp
     POSIX machine_test.cpp tile_state_test.cpp
     LIBRARIES backplane_cpu_runtime nlohmann_json::nlohmann_json
     DEPENDS host cpu-baseline cpu-avx2 cpu-avxvnni cpu-avx512 cpu-amx emulated-amx emulated-avxvnni)

@@ -10,7 +10,8 @@ using namespace backplane::cpu;
 TEST_CASE("every task runs once, and after all those of the stage before") {
     const auto more_than_cores = static_cast<uint32_t>(allowed_cpus().size() + 3);
     ThreadPool pool(GENERATE_COPY(1U, 2U, 5U, more_than_cores));
-    CAPTURE(pool.size());
+    const bool is_short_step = GENERATE(false, true);
+    CAPTURE(pool.size(), is_short_step);
 
     // An odd number of stages, so that jobs start on either of a worker's counters.
     const std::vector<uint32_t> task_counts = {7, 0, 1, 1000, 2, 3, 64};
@@ -22,10 +23,15 @@ TEST_CASE("every task runs once, and after all those of the stage before") {
         }
         std::atomic<uint32_t> whole_stages_seen = 0;
         pool.run([&](Worker &worker) {
+            ReadAhead nothing;
+            if (is_short_step) {
+                worker.begin_short_step(nothing);
+            }
             for (std::vector<int> &stage : runs) {
                 worker.share(stage.size(), [&](uint32_t task) { ++stage[task]; });
                 whole_stages_seen += std::ranges::count(stage, 1) == std::ssize(stage);
             }
+            worker.end_step();
         });
         REQUIRE(whole_stages_seen == runs.size() * pool.size());
     }

@@ -19,7 +19,8 @@ struct StripFormat {
 
 namespace packing {
 
-// One row of a group: for each step, a word of 4 quants.
+// One row of a group: for each step, a word of 4 quants. Loops over steps and groups are unrolled
+// by pragma, or at a distribution's -O2 they would live in memory.
 using Steps = std::array<uint32_t, kGroupSteps>;
 
 constexpr uint32_t kEachByte = 0x01010101;
@@ -36,13 +37,15 @@ inline uint32_t field(uint32_t word, int first_bit, int bit_count) {
 }
 
 template <int Bits>
-void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
+inline void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
     const auto plane = [&](size_t index) -> uint32_t & { return quants.planes[index].words[row]; };
     if constexpr (Bits == 8) {
+#pragma GCC unroll 8
         for (int step = 0; step < kGroupSteps; ++step) {
             plane(step) = steps[step];
         }
     } else if constexpr (Bits == 6) {
+#pragma GCC unroll 8
         for (int index = 0; index < 6; ++index) {
             const int first = index / 3 * 4;
             plane(index) = steps[first + index % 3] | field(steps[first + 3], index % 3 * 2, 2)
@@ -51,6 +54,7 @@ void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
     } else if constexpr (Bits == 3) {
         const uint32_t tops[] = {field(steps[6], 0, 2), field(steps[7], 0, 2),
                                  field(steps[6], 2, 1) | field(steps[7], 2, 1) << 1};
+#pragma GCC unroll 8
         for (size_t index = 0; index < 3; ++index) {
             plane(index) = steps[2 * index + 1] | steps[2 * index] << 3 | tops[index] << 6;
         }
@@ -58,11 +62,13 @@ void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
         plane(0) = steps[0] | steps[1] << 2 | steps[2] << 4 | steps[3] << 6;
         plane(1) = steps[4] | steps[5] << 2 | steps[6] << 4 | steps[7] << 6;
     } else {
+#pragma GCC unroll 8
         for (int step = 0; step < 4; ++step) {
             plane(step) = field(steps[step], 0, 4) | field(steps[step + 4], 0, 4) << 4;
         }
         if constexpr (Bits == 5) {
             uint32_t fifth_bits = 0;
+#pragma GCC unroll 8
             for (int step = 0; step < kGroupSteps; ++step) {
                 fifth_bits |= field(steps[step], 4, 1) << step;
             }
@@ -72,8 +78,9 @@ void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
 }
 
 template <class Source>
-Steps steps_of(const Source &block) {
+inline Steps steps_of(const Source &block) {
     Steps steps{};
+#pragma GCC unroll 8
     for (int step = 0; step < kGroupSteps; ++step) {
         if constexpr (requires { block.quants; }) {
             steps[step] = word_at(block.quants, step);
@@ -91,8 +98,9 @@ Steps steps_of(const Source &block) {
 
 // One group of a Q2_K or Q3_K block.
 template <class Source>
-Steps pair_steps_of(const Source &block, int group) {
+inline Steps pair_steps_of(const Source &block, int group) {
     Steps steps{};
+#pragma GCC unroll 8
     for (int step = 0; step < kGroupSteps; ++step) {
         steps[step] = field(word_at(block.pairs[group / 4], step), group % 4 * 2, 2);
         if constexpr (requires { block.third_bits; }) {
@@ -126,6 +134,7 @@ inline void repack(const bp_block_q2_k &source, uint32_t row, PairSuperBlock &bl
     for (int i = 0; i < 16; ++i) {
         block.factors_and_minimums[i][row] = source.groups[i];
     }
+#pragma GCC unroll 8
     for (int group = 0; group < 8; ++group) {
         store(pair_steps_of(source, group), row, block.groups[group]);
     }
@@ -136,6 +145,7 @@ inline void repack(const bp_block_q3_k &source, uint32_t row, SymmetricSuperBloc
     for (int i = 0; i < 16; ++i) {
         block.factors[i][row] = static_cast<int8_t>(bp_q3_k_factor(&source, i));
     }
+#pragma GCC unroll 8
     for (int group = 0; group < 8; ++group) {
         store(pair_steps_of(source, group), row, block.groups[group]);
     }
@@ -143,8 +153,10 @@ inline void repack(const bp_block_q3_k &source, uint32_t row, SymmetricSuperBloc
 
 inline void repack(const bp_block_iq4_xs &source, uint32_t row, SymmetricSuperBlock<4, 1> &block) {
     block.scales[row] = source.scale;
+#pragma GCC unroll 8
     for (int group = 0; group < 8; ++group) {
         block.factors[group][row] = static_cast<int8_t>(bp_iq4_xs_factor(&source, group));
+#pragma GCC unroll 8
         for (int step = 0; step < 4; ++step) {
             block.groups[group].planes[step].words[row] = word_at(source.nibbles[group], step);
         }
@@ -155,6 +167,7 @@ template <class Source, int Bits>
 void repack(const Source &source, uint32_t row, AffineSuperBlock<Bits> &block) {
     block.scales[row] = source.scale;
     block.minimum_scales[row] = source.minimum_scale;
+#pragma GCC unroll 8
     for (int group = 0; group < 8; ++group) {
         uint8_t factor = 0;
         uint8_t minimum = 0;
@@ -163,6 +176,7 @@ void repack(const Source &source, uint32_t row, AffineSuperBlock<Bits> &block) {
         block.minimums[group][row] = static_cast<int8_t>(minimum);
 
         Steps steps{};
+#pragma GCC unroll 8
         for (int step = 0; step < kGroupSteps; ++step) {
             steps[step] = field(word_at(source.nibbles, group / 2 * 8 + step), group % 2 * 4, 4);
             if constexpr (Bits == 5) {
@@ -178,10 +192,12 @@ inline void repack(const bp_block_q6_k &source, uint32_t row, SymmetricSuperBloc
     for (int i = 0; i < 16; ++i) {
         block.factors[i][row] = source.factors[i];
     }
+#pragma GCC unroll 8
     for (int group = 0; group < 8; ++group) {
         const int half = group / 4;
         const int quarter = group % 4;
         Steps steps{};
+#pragma GCC unroll 8
         for (int step = 0; step < kGroupSteps; ++step) {
             const uint32_t nibbles = word_at(source.nibbles[half], quarter % 2 * 8 + step);
             const uint32_t top_bits = word_at(source.top_bits[half], step);
@@ -196,18 +212,41 @@ void repack(Element source, uint32_t row, std::array<Element, kStripRows> &colum
     column[row] = source;
 }
 
+// `Length` blocks of each row. All are copied before any is read, since a word that spans two fresh
+// stores is slow to load.
+template <class Source, size_t Length, class Packed>
+void pack_run(const std::byte *source, size_t row_bytes, uint32_t rows, Packed *packed) {
+    Source run[kStripRows][Length];
+    for (uint32_t row = 0; row < rows; ++row) {
+        std::memcpy(run[row], source + row * row_bytes, sizeof run[row]);
+    }
+    for (size_t index = 0; index < Length; ++index) {
+        for (uint32_t row = 0; row < rows; ++row) {
+            repack(run[row][index], row, packed[index]);
+        }
+    }
+}
+
 template <class Source, class Packed, uint32_t BlockColumns>
 void pack(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *strip) {
     const size_t block_count = columns / BlockColumns;
+    const size_t row_bytes = block_count * sizeof(Source);
+    auto *const packed = reinterpret_cast<Packed *>(strip);
     if (rows < kStripRows) {
         std::memset(strip, 0, block_count * sizeof(Packed));
     }
-    for (size_t index = 0; index < block_count; ++index) {
-        for (uint32_t row = 0; row < rows; ++row) {
-            Source block;
-            std::memcpy(&block, source + (row * block_count + index) * sizeof block, sizeof block);
-            repack(block, row, reinterpret_cast<Packed *>(strip)[index]);
+
+    size_t index = 0;
+    if constexpr (BlockColumns == 1) {
+        // Rows of floats lie a power of two apart and evict each other, so each gives a whole line.
+        constexpr size_t kLine = 64 / sizeof(Source);
+        for (; index + kLine <= block_count; index += kLine) {
+            pack_run<Source, kLine>(source + index * sizeof(Source), row_bytes, rows,
+                                    packed + index);
         }
+    }
+    for (; index < block_count; ++index) {
+        pack_run<Source, 1>(source + index * sizeof(Source), row_bytes, rows, packed + index);
     }
 }
 

@@ -25,7 +25,8 @@ if(NOT MINGW)
 endif()
 
 # Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
-# toolkit is linked.
+# toolkit is linked. Private names hold a hash of the source's path, so the compiler is told one that
+# is the same in every directory.
 set(modules attention_decode attention_prefill cache convolution delta_rule experts linear_large
     linear_single linear_small router rows top_k weights)
 set(fatbins "")
@@ -34,7 +35,7 @@ foreach(module IN LISTS modules)
         set(fatbin "${CMAKE_CURRENT_BINARY_DIR}/${module}.${kind}.fatbin")
         add_custom_command(OUTPUT "${fatbin}"
             COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -fatbin -std=c++20 --expt-relaxed-constexpr
-                ${host_compiler} ${${kind}_flags}
+                ${host_compiler} ${${kind}_flags} -Xcicc=--orig_src_path_name=${module}.cu
                 $<$<BOOL:${BACKPLANE_WERROR}>:--Werror=all-warnings>
                 "-I$<JOIN:$<TARGET_PROPERTY:Backplane::plugin_api,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
                 -MD -MF "${fatbin}.d" -o "${fatbin}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu"

@@ -52,6 +52,7 @@ struct alignas(64) StripSums {
 struct MatrixKernels {
     // sums[token] += strip * activations[token]
     void (*multiply)(const std::byte *strip, const Activations &activations, StripSums *sums);
+    // Null for floats, which are never repacked.
     void (*decode_row)(const std::byte *strip, uint32_t row, uint32_t columns, float *out);
 };
 

@@ -51,6 +51,10 @@ const float *Weight::vector() {
 }
 
 void Weight::load_strips() {
+    if (has_floats()) {
+        load_rows();
+        return;
+    }
     if (strips_.size() != 0 || ((info_.hints & BP_WEIGHT_KEEP_IN_PLACE) && source_.mapping)) {
         return;
     }
@@ -89,34 +93,45 @@ void Weight::load_strips() {
     rows_ = {};
 }
 
+// A matrix's last strip of floats may lack rows.
+bool Weight::is_resident(uint32_t strip) const {
+    return has_floats() ? rows_in(strip) == kStripRows : strips_.size() != 0;
+}
+
 std::span<const std::byte> Weight::resident_strip(uint32_t strip) const {
-    if (strips_.size() == 0) {
+    if (!is_resident(strip)) {
         return {};
     }
-    return {strips_.data() + strip * strip_bytes_, strip_bytes_};
+    return {has_floats() ? file_rows() + file_offset(strip) : strips_.data() + strip * strip_bytes_,
+            strip_bytes_};
+}
+
+const std::byte *Weight::strip_at(uint32_t strip, std::byte *scratch) const {
+    if (is_resident(strip)) {
+        return resident_strip(strip).data();
+    }
+    const std::byte *rows = file_rows() + file_offset(strip);
+    if (has_floats()) {
+        std::fill(std::copy_n(rows, rows_in(strip) * row_bytes_, scratch), scratch + strip_bytes_,
+                  std::byte{});
+    } else {
+        format_.pack(rows, rows_in(strip), info_.columns, scratch);
+    }
+    return scratch;
 }
 
 void Weight::multiply(uint32_t strip, const Activations &in, StripSums *sums,
                       std::byte *scratch) const {
-    if (strips_.size() != 0) {
-        kernels_.multiply(strips_.data() + strip * strip_bytes_, in, sums);
-    } else {
-        format_.pack(file_rows() + file_offset(strip), rows_in(strip), info_.columns, scratch);
-        kernels_.multiply(scratch, in, sums);
-    }
+    kernels_.multiply(strip_at(strip, scratch), in, sums);
 }
 
 void Weight::multiply(StripRange run, const TileActivations &in, StripSums *sums,
                       std::byte *scratch) const {
-    const TileKernels &tiles = *session_.kernels.tiles;
-    if (strips_.size() != 0) {
-        const std::byte *first = strips_.data() + run.first * strip_bytes_;
-        tiles.multiply({info_.type, first, strip_bytes_, run.count}, in, sums);
-        return;
-    }
-    for (uint32_t strip = run.first; strip < run.first + run.count; ++strip) {
-        format_.pack(file_rows() + file_offset(strip), rows_in(strip), info_.columns, scratch);
-        tiles.multiply({info_.type, scratch, strip_bytes_, 1}, in, sums);
+    const uint32_t end = run.first + run.count;
+    const uint32_t at_once = is_resident(end - 1) ? run.count : 1;
+    for (uint32_t strip = run.first; strip < end; strip += at_once) {
+        session_.kernels.tiles->multiply(
+            {info_.type, strip_at(strip, scratch), strip_bytes_, at_once}, in, sums);
         sums += whole_tiles(in.tokens);
     }
 }

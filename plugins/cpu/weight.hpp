@@ -19,12 +19,13 @@ public:
     // As floats, padded with zeros to whole strips.
     const float *vector();
 
-    // As a matrix to multiply. One that must stay in its mapping is repacked a strip at a time
-    // whenever it is used, into `scratch_bytes()` of the caller's. Each expert has `strip_count()`
-    // strips, numbered on from those of the one before.
+    // As a matrix to multiply. Floats stay as the file has them. Quants are repacked: at once or,
+    // where they must stay in their mapping, a strip at a time whenever it is used, into
+    // `scratch_bytes()` of the caller's. Each expert has `strip_count()` strips, numbered on from
+    // those of the one before.
     void load_strips();
     uint32_t strip_count() const { return divide_up(info_.rows, kStripRows); }
-    size_t scratch_bytes() const { return strips_.size() != 0 ? 0 : strip_bytes_; }
+    size_t scratch_bytes() const { return is_resident(strip_count() - 1) ? 0 : strip_bytes_; }
     std::span<const std::byte> resident_strip(uint32_t strip) const; // empty if repacked at use
     void multiply(uint32_t strip, const Activations &in, StripSums *sums, std::byte *scratch) const;
     void multiply(StripRange run, const TileActivations &in, StripSums *sums,
@@ -38,6 +39,9 @@ public:
     static uint64_t resident_bytes(const bp_weight_info &info);
 
 private:
+    bool has_floats() const { return format_.block_columns == 1; }
+    bool is_resident(uint32_t strip) const;
+    const std::byte *strip_at(uint32_t strip, std::byte *scratch) const;
     uint64_t file_offset(uint32_t strip) const;
     uint32_t rows_in(uint32_t strip) const;
     const std::byte *file_rows() const;
@@ -52,7 +56,7 @@ private:
 
     std::vector<float> vector_;
     Memory strips_;
-    Memory rows_; // in the file's layout, for a table that has no mapping
+    Memory rows_; // in the file's layout, for a table or floats that have no mapping
 };
 
 } // namespace backplane::cpu

@@ -70,23 +70,34 @@ BP_INLINE inline void expand_tile(const Reader &reader, uint32_t row, BrainGroup
     });
 }
 
-// Expands `columns` of a strip, starting at `from`, and asks memory for as many at `next`.
-using Expander = void (*)(const std::byte *from, uint32_t columns, const std::byte *next,
-                          BrainGroup *panel);
+// Some columns of a strip that has `width` in all.
+struct StripPart {
+    const std::byte *strip;
+    uint32_t width;
+    uint32_t first;
+    uint32_t count;
+};
+
+// Expands one part, and asks memory for as many columns of the next.
+using Expander = void (*)(const StripPart &part, const StripPart &next, BrainGroup *panel);
 
 template <size_t GroupBytes>
-BP_INLINE inline void prefetch_group(const std::byte *groups, size_t group) {
+BP_INLINE inline void prefetch_group(const void *groups, size_t group) {
     unrolled<(GroupBytes + kCacheLine - 1) / kCacheLine>([&](auto line) BP_INLINE {
         prefetch(groups, static_cast<ptrdiff_t>(group * GroupBytes + line * kCacheLine));
     });
 }
 
 template <class Reader>
-void expand_quantized(const std::byte *from, uint32_t columns, const std::byte *next,
-                      BrainGroup *panel) {
-    const auto *blocks = reinterpret_cast<const typename Reader::Block *>(from);
-    for (uint32_t group = 0; group < columns / kGroupColumns; ++group) {
-        prefetch_group<sizeof *blocks / Reader::kBlockGroups>(next, group);
+void expand_quantized(const StripPart &part, const StripPart &next, BrainGroup *panel) {
+    const auto blocks_of = [](const StripPart &of) {
+        return reinterpret_cast<const typename Reader::Block *>(of.strip) +
+               of.first / kGroupColumns / Reader::kBlockGroups;
+    };
+    const auto *blocks = blocks_of(part);
+    const void *wanted = blocks_of(next);
+    for (uint32_t group = 0, end = part.count / kGroupColumns; group < end; ++group) {
+        prefetch_group<sizeof *blocks / Reader::kBlockGroups>(wanted, group);
         for (uint32_t row = 0; row < kStripRows; row += kLanes) {
             expand_tile(Reader(blocks, group), row, panel[group]);
         }
@@ -95,23 +106,23 @@ void expand_quantized(const std::byte *from, uint32_t columns, const std::byte *
 
 // Zeros fill the last group.
 template <class Element, bool Remainder = false>
-void expand_floats(const std::byte *from, uint32_t columns, const std::byte *next,
-                   BrainGroup *panel) {
-    const auto weights = [&](size_t column, uint32_t row) BP_INLINE {
-        return column < columns
-                   ? load(reinterpret_cast<const Element *>(from) + column * kStripRows + row)
-                   : Floats{};
-    };
-    for (size_t group = 0; group * kGroupColumns < columns; ++group) {
-        prefetch_group<sizeof(Element) * kGroupColumns * kStripRows>(next, group);
-        for (uint32_t pair = 0; pair < kGroupPairs; ++pair) {
-            const size_t column = group * kGroupColumns + pair;
-            for (uint32_t row = 0; row < kStripRows; row += kLanes) {
-                const Floats low = weights(column, row);
-                const Floats high = weights(column + kGroupPairs, row);
-                store_words(panel[group].pairs[row / kLanes][pair],
-                            Remainder ? remainder_pairs(low, high) : brain_pairs(low, high));
-            }
+void expand_floats(const StripPart &part, const StripPart &next, BrainGroup *panel) {
+    for (uint32_t first_row = 0; first_row < kStripRows; first_row += kLanes) {
+        for (uint32_t group = 0; group * kGroupColumns < part.count; ++group) {
+            const uint32_t column = part.first + group * kGroupColumns;
+            Floats square[kLanes];
+            unrolled<kLanes>([&](auto i) BP_INLINE {
+                const size_t start = size_t{part.width} * (first_row + i);
+                prefetch_group<sizeof(Element) * kGroupColumns>(
+                    reinterpret_cast<const Element *>(next.strip) + start + next.first, group);
+                const Element *row = reinterpret_cast<const Element *>(part.strip) + start;
+                const Floats low = load_padded(row, column, part.width);
+                const Floats high = load_padded(row, column + kGroupPairs, part.width);
+                square[i] = _mm512_castsi512_ps(Remainder ? remainder_pairs(low, high)
+                                                          : brain_pairs(low, high));
+            });
+            transpose(square);
+            std::memcpy(panel[group].pairs[first_row / kLanes], square, sizeof square);
         }
     }
 }

@@ -101,6 +101,40 @@ inline float highest_lane(Floats x) {
     return reduce(x, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// Each round exchanges one bit of a vector's number with the same bit of a lane's.
+template <uint32_t Bit = kLanes / 2>
+BP_INLINE inline void transpose(Floats (&square)[kLanes]) {
+    unrolled<kLanes>([&](auto index) BP_INLINE {
+        if constexpr ((index & Bit) == 0) {
+            const Floats low = square[index];
+            const Floats high = square[index + Bit];
+            [&]<uint32_t... Lane>(std::integer_sequence<uint32_t, Lane...>) BP_INLINE {
+                square[index] = __builtin_shufflevector(
+                    low, high, (Lane & Bit ? kLanes + Lane - Bit : Lane)...);
+                square[index + Bit] = __builtin_shufflevector(
+                    low, high, (Lane & Bit ? kLanes + Lane : Lane + Bit)...);
+            }(std::make_integer_sequence<uint32_t, kLanes>{});
+        }
+    });
+    if constexpr (Bit > 1) {
+        transpose<Bit / 2>(square);
+    }
+}
+
+// The vector at `first` of a row of `width` elements. Those past its end are zero.
+template <class Element>
+BP_INLINE inline Floats load_padded(const Element *row, uint32_t first, uint32_t width) {
+    if (first + kLanes <= width) [[likely]] {
+        return load(row + first);
+    }
+    Element padded[kLanes] = {};
+    if (first < width) {
+        std::memcpy(padded, static_cast<const void *>(row + first),
+                    (width - first) % kLanes * sizeof(Element));
+    }
+    return load(padded);
+}
+
 // A vector's worth of a row, or what is left at its end.
 struct Lanes {
     uint32_t first;

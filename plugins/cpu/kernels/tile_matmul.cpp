@@ -68,8 +68,9 @@ void add_pass(Tiles &tiles, const BrainGroup *panel, uint32_t group_count, const
 void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
     const Terms terms = terms_of(run.type);
     const bool has_floats = bp_traits(run.type).block_length == 1;
-    const auto part_at = [&](size_t strip, size_t column) {
-        return run.strips + strip * run.strip_bytes + column * run.strip_bytes / in.columns;
+    const auto part_at = [&](size_t strip, uint32_t column) {
+        return StripPart{run.strips + strip * run.strip_bytes, in.columns, column,
+                         std::min(kPanelColumns, in.columns - column)};
     };
     const size_t sums_stride = whole_tiles(in.tokens);
 
@@ -91,17 +92,17 @@ void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
             };
             const Lookahead lookahead{kPassTokens * strip / run.count,
                                       is_last ? 0 : kPassTokens * (strip + 1) / run.count};
-            const std::byte *next = strip + 1 < run.count ? part_at(strip + 1, column)
-                                    : is_last             ? part_at(run.count, 0)
-                                                          : part_at(0, column + columns);
+            const StripPart next = strip + 1 < run.count ? part_at(strip + 1, column)
+                                   : is_last             ? part_at(run.count, 0)
+                                                         : part_at(0, column + columns);
 
-            terms.rounded(part_at(strip, column), columns, next, panel);
+            terms.rounded(part_at(strip, column), next, panel);
             add_panel(in.groups, lookahead);
             if (has_floats) {
                 add_panel(in.remainders, lookahead);
             }
             if (terms.remainder) {
-                terms.remainder(part_at(strip, column), columns, next, panel);
+                terms.remainder(part_at(strip, column), next, panel);
                 add_panel(in.groups, {});
             }
         }
@@ -110,15 +111,10 @@ void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
 
 void round_row(const float *row, uint32_t columns, TileGroup *groups, TileGroup *remainders,
                size_t group_stride) {
-    const auto read = [&](uint32_t first) BP_INLINE {
-        return first + kLanes <= columns ? load(row + first)
-               : first < columns         ? Lanes{first, (columns - first) % kLanes}.read(row)
-                                         : Floats{};
-    };
     for (uint32_t column = 0; column < columns; column += kGroupColumns) {
         const size_t index = column / kGroupColumns * group_stride;
-        const Floats low = read(column);
-        const Floats high = read(column + kGroupPairs);
+        const Floats low = load_padded(row, column, columns);
+        const Floats high = load_padded(row, column + kGroupPairs, columns);
         store_words(groups[index].pairs, brain_pairs(low, high));
         if (remainders) {
             store_words(remainders[index].pairs, remainder_pairs(low, high));

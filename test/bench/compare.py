@@ -2,7 +2,7 @@
 """Time `host bench` and llama.cpp in turn on the same files, and print a Markdown table.
 
 A model that --models lacks is written there, with random weights.
-Exits with 1 if a row misses its speed target or its memory bound.
+Exits with 1 if a row misses its speed target or its memory bound. Goals are only reported.
 """
 
 import argparse
@@ -26,6 +26,9 @@ MIB = 1 << 20
 # A decode row this close to the memory's limit holds, whatever the peer does.
 SATURATED = 0.9
 
+# It is faster for some models with its weights repacked, and for others without.
+IK_SETTINGS = ("-fa 1 -rtr 0", "-fa 1 -rtr 1")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -33,6 +36,7 @@ class Row:
 
     model: str
     target: float
+    goal: float | None = None
     prompt: int = 0
     generate: int = 0
     depth: int = 0
@@ -78,6 +82,7 @@ class Result:
     peer_settings: str
     peak_memory: int
     bandwidth: float | None  # bytes a second
+    second_peer: float | None = None  # ik_llama.cpp's tokens a second
 
     @property
     def bandwidth_share(self) -> float | None:
@@ -87,8 +92,17 @@ class Result:
         return steps * self.footprint.step_bytes(self.row) / self.bandwidth
 
     @property
+    def lead(self) -> float:
+        """The ratio to the faster peer."""
+        return self.ours / max(self.peer, self.second_peer or 0)
+
+    @property
+    def is_saturated(self) -> bool:
+        return (self.bandwidth_share or 0) >= SATURATED
+
+    @property
     def is_fast_enough(self) -> bool:
-        return self.ours / self.peer >= self.row.target or (self.bandwidth_share or 0) >= SATURATED
+        return self.ours / self.peer >= self.row.target or self.is_saturated
 
     @property
     def is_small_enough(self) -> bool:
@@ -163,6 +177,18 @@ def time_peer(options: argparse.Namespace, row: Row, model: Path, settings: str)
     return statistics.fmean(line["speed_tg"] for line in lines)
 
 
+def time_second_peer(options: argparse.Namespace, row: Row, model: Path, settings: str) -> float:
+    """ik_llama.cpp has no -d, but a kind of test that decodes after a prompt."""
+    test: tuple[object, ...] = ("-p", row.prompt, "-n", row.generate)
+    if row.depth:
+        test = ("-p", 0, "-n", 0, "-gp", f"{row.depth},{row.generate}")
+    output, _ = run(
+        *(options.ik_llama_bench, "-m", model, "-t", options.threads, *settings.split()),
+        *("-o", "json", "-r", options.repeats, *test),
+    )
+    return float(json.loads(output[output.index("[\n") :])[0]["avg_ts"])
+
+
 def generate_if_missing(options: argparse.Namespace, name: str) -> None:
     """A model's name is that of a file in shapes/, a dash and a weight type."""
     path = options.models / f"{name}.gguf"
@@ -180,11 +206,15 @@ def measure(options: argparse.Namespace, row: Row, table: dict[str, Any]) -> Res
     ours: list[tuple[float, int]] = []
     tried = table["peer_settings"] + (table.get("prefill_settings", []) if row.prompt else [])
     peer: dict[str, list[float]] = {settings: [] for settings in tried}
+    has_second = options.ik_llama_bench and row.sequences is None
+    second_peer: dict[str, list[float]] = {each: [] for each in IK_SETTINGS if has_second}
     bandwidths: list[float] = [options.bandwidth] if options.bandwidth else []
     for _ in range(options.rounds):
         ours.append(time_ours(options, row, model))
         for settings, speeds in peer.items():
             speeds.append(time_peer(options, row, model, settings))
+        for settings, speeds in second_peer.items():
+            speeds.append(time_second_peer(options, row, model, settings))
         if row.generate and not options.bandwidth and not table.get("gpu"):
             bandwidths.append(float(run(options.read_bandwidth, options.threads)[0]))
 
@@ -197,13 +227,22 @@ def measure(options: argparse.Namespace, row: Row, table: dict[str, Any]) -> Res
         peer_settings=best,
         peak_memory=max(peak for _, peak in ours),
         bandwidth=statistics.median(bandwidths) * 1e9 if bandwidths else None,
+        second_peer=max(map(statistics.median, second_peer.values()), default=None),
     )
 
 
 HEADINGS = (
     *("Test", "Backplane, tokens/s", "llama.cpp, tokens/s", "Its settings"),
-    *("Ratio", "Target", "Met", "Share of read bandwidth", "Peak memory / bound, MiB"),
+    *("Ratio", "Target", "Met", "ik_llama.cpp, tokens/s", "Lead / goal"),
+    *("Share of read bandwidth", "Peak memory / bound, MiB"),
 )
+
+
+def goal_cell(result: Result) -> str:
+    if result.row.goal is None:
+        return ""
+    is_met = result.lead >= result.row.goal or result.is_saturated
+    return f"{result.lead:.2f} / {result.row.goal:.2f}" + ("" if is_met else " **short**")
 
 
 def cells(result: Result) -> Sequence[str]:
@@ -217,6 +256,8 @@ def cells(result: Result) -> Sequence[str]:
         f"{result.ours / result.peer:.2f}",
         f"{result.row.target:.2f}",
         "yes" if result.is_fast_enough else "**no**",
+        f"{result.second_peer:.1f}" if result.second_peer else "",
+        goal_cell(result),
         f"{share:.0%} of {bandwidth / 1e9:.1f} GB/s" if share and bandwidth else "",
         f"{result.peak_memory / MIB:.0f} / {bound / MIB:.0f}"
         + ("" if result.is_small_enough else " **over**"),
@@ -239,6 +280,7 @@ def parse_options(tables: dict[str, Any]) -> argparse.Namespace:
     add("table", choices=tables, help="the table of targets.toml to measure")
     add("--llama-bench", type=Path, required=True)
     add("--llama-batched-bench", type=Path, help="default: beside llama-bench")
+    add("--ik-llama-bench", type=Path, help="ik_llama.cpp's, as a second peer on the CPU")
     add("--models", type=Path, required=True, help="a folder of files such as 1b-q4_0.gguf")
     add("--generate-model", type=Path, default=BUILD / "test/bin/generate-model")
     add("--host", type=Path, default=BUILD / "bin/host")

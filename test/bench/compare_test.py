@@ -2,10 +2,11 @@
 
 import tomllib
 import unittest
+from dataclasses import replace
 from xml.etree import ElementTree
 
 from chart import draw, ratios_in
-from compare import HEADINGS, HERE, MIB, Footprint, Result, Row, cells, footprint_of
+from compare import HEADINGS, HERE, MIB, Footprint, Result, Row, cells, footprint_of, goal_cell
 
 FOOTPRINT = Footprint(file=1000 * MIB, weights_per_step=900_000_000, cache_per_token=100_000)
 
@@ -54,6 +55,12 @@ class CompareTest(unittest.TestCase):
         self.assertFalse(result(decode, ours=19, peer=19).is_fast_enough)
         self.assertTrue(result(decode, ours=21, peer=21).is_fast_enough)
         self.assertFalse(result(Row("m", target=1.5, prompt=2), ours=99, peer=99).is_fast_enough)
+
+    def test_a_goal_is_measured_against_the_faster_peer(self) -> None:
+        alone = result(Row("m", target=1, goal=2, prompt=2), ours=30, peer=10)
+        self.assertEqual(goal_cell(alone), "3.00 / 2.00")
+        self.assertEqual(goal_cell(replace(alone, second_peer=5)), "3.00 / 2.00")
+        self.assertEqual(goal_cell(replace(alone, second_peer=20)), "1.50 / 2.00 **short**")
 
     def test_the_memory_allowance_is_a_tenth_or_64_mib(self) -> None:
         row = Row("m", target=1, prompt=10)

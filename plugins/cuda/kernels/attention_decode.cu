@@ -105,25 +105,35 @@ private:
 };
 
 struct Merged {
-    float weighted;
+    float2 weighted;
     float highest;
     float total;
 };
 
-// One element of `count` <= 32 partials that lie `stride` apart. The whole warp works on one head.
-template <int Size, class Load>
+// Two elements of `count` <= Most partials that lie `stride` apart. The whole warp works on one
+// head. All loads are asked for before any is used, so that they take the time of one.
+template <uint32_t Most, int Size, class Load>
 BP_DEVICE Merged merge(const Partial<Size> *partials, uint32_t stride, uint32_t count,
                        uint32_t element, Load load) {
-    const Partial<Size> &own = partials[min(lane_index(), count - 1) * stride];
-    const float own_highest = load(&own.highest);
-    const float own_total = load(&own.total);
+    const auto pair_at = [&](const float *from) {
+        return load(reinterpret_cast<const float2 *>(from));
+    };
+    const auto [own_highest, own_total] =
+        pair_at(&partials[min(lane_index(), count - 1) * stride].highest);
+    float2 pairs[Most];
+    BP_UNROLL
+    for (uint32_t i = 0; i < Most; ++i) {
+        pairs[i] = i < count ? pair_at(&partials[i * stride].weighted[element]) : float2{};
+    }
+
     Merged merged{.highest = reduce_lanes(own_highest, Highest{})};
-    const float share = lane_index() < count ? two_to(own_highest - merged.highest) : 0;
-    merged.total = reduce_lanes(share * own_total, Sum{});
-#pragma unroll 8
-    for (uint32_t i = 0; i < count; ++i) {
-        merged.weighted +=
-            __shfl_sync(kAllLanes, share, i) * load(&partials[i * stride].weighted[element]);
+    const float own_share = lane_index() < count ? two_to(own_highest - merged.highest) : 0;
+    merged.total = reduce_lanes(own_share * own_total, Sum{});
+    BP_UNROLL
+    for (uint32_t i = 0; i < Most; ++i) {
+        const float share = __shfl_sync(kAllLanes, own_share, i);
+        merged.weighted.x += share * pairs[i].x;
+        merged.weighted.y += share * pairs[i].y;
     }
     return merged;
 }
@@ -165,16 +175,22 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     await_previous_kernel();
 
     auto *queries = reinterpret_cast<uint16_t *>(shared_memory);
-#pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < 8 * Size; i += kThreads) {
-        queries[i] = i / Size < head_count
-                         ? to_half(query_element(args, token, first_head + i / Size, i % Size))
-                         : 0;
+    constexpr uint32_t kOwnElements = 8 * Size / kThreads;
+    float own_elements[kOwnElements];
+    BP_UNROLL
+    for (uint32_t own = 0; own < kOwnElements; ++own) {
+        const uint32_t i = own * kThreads + threadIdx.x;
+        own_elements[own] =
+            query_element(args, token, first_head + min(i / Size, head_count - 1), i % Size);
     }
     if (args.keys && end == position + 1) {
         for (uint32_t element = threadIdx.x; element < Size; element += kThreads) {
             store_element(args, newest_page, token, position, head, element);
         }
+    }
+    BP_UNROLL
+    for (uint32_t own = 0; own < kOwnElements; ++own) {
+        queries[own * kThreads + threadIdx.x] = to_half(own_elements[own]);
     }
     __syncthreads();
 
@@ -194,29 +210,34 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
         reinterpret_cast<Partial<Size> *>(args.partials) + team * gridDim.z * decode_heads(Size);
     const auto finish = [&](uint32_t i, Merged merged) {
         const uint32_t query_head = first_head + i / Size;
+        const float factor = normalizer(args, query_head, merged.highest, merged.total);
+        const uint32_t column = query_head * args.head_size + i % Size;
         if (i % Size < args.head_size) {
-            write(args.out, token, query_head * args.head_size + i % Size,
-                  merged.weighted * normalizer(args, query_head, merged.highest, merged.total));
+            write(args.out, token, column, merged.weighted.x * factor);
+        }
+        if (i % Size + 1 < args.head_size) {
+            write(args.out, token, column + 1, merged.weighted.y * factor);
         }
     };
-    for (uint32_t i = threadIdx.x; i < head_count * Size; i += kThreads) {
-        const Merged merged = merge(by_warp + i / Size, head_count, kAttentionWarps, i % Size,
-                                    [](const float *from) { return *from; });
+    for (uint32_t i = 2 * threadIdx.x; i < head_count * Size; i += 2 * kThreads) {
+        const Merged merged =
+            merge<kAttentionWarps>(by_warp + i / Size, head_count, kAttentionWarps, i % Size,
+                                   [](const float2 *from) { return *from; });
         if (split_count == 1) {
             finish(i, merged);
             continue;
         }
         Partial<Size> &partial = by_split[blockIdx.z * head_count + i / Size];
-        partial.weighted[i % Size] = merged.weighted;
+        *reinterpret_cast<float2 *>(partial.weighted + i % Size) = merged.weighted;
         if (i % Size == 0) {
             partial.highest = merged.highest;
             partial.total = merged.total;
         }
     }
     if (split_count > 1 && is_last_to_arrive(args.arrivals + team, split_count)) {
-        for (uint32_t i = threadIdx.x; i < head_count * Size; i += kThreads) {
-            finish(i, merge(by_split + i / Size, head_count, split_count, i % Size,
-                            [](const float *from) { return __ldcg(from); }));
+        for (uint32_t i = 2 * threadIdx.x; i < head_count * Size; i += 2 * kThreads) {
+            finish(i, merge<kMostSplits>(by_split + i / Size, head_count, split_count, i % Size,
+                                         [](const float2 *from) { return __ldcg(from); }));
         }
     }
 }

@@ -132,10 +132,8 @@ struct PageReader {
 BP_DEVICE float query_element(const AttentionArguments &args, uint32_t token, uint32_t query_head,
                               uint32_t element) {
     const float *head = args.queries + size_t{token} * args.out.width + query_head * args.head_size;
-    return element < args.head_size
-               ? clamp_to_half(kLog2E * args.scale *
-                               rotated(args.query_rotation, token, head, element))
-               : 0;
+    const float x = rotated(args.query_rotation, token, head, min(element, args.head_size - 1));
+    return clamp_to_half((element < args.head_size ? kLog2E * args.scale : 0) * x);
 }
 
 BP_DEVICE float capped(const AttentionArguments &args, float score) {

@@ -155,34 +155,49 @@ BP_DEVICE float sigmoid(float x) {
     return __fdividef(1.0f, 1.0f + __expf(-x));
 }
 
-BP_DEVICE float activate(uint32_t function, float x) {
+// The function is chosen once for all, which lets the elements' instructions overlap.
+template <int Count>
+BP_DEVICE void activate(uint32_t function, float (&all)[Count]) {
+    const auto apply = [&](auto formula) {
+        BP_UNROLL
+        for (float &x : all) {
+            x = formula(x);
+        }
+    };
     switch (function) {
     case BP_ACTIVATION_SILU:
-        return x * sigmoid(x);
+        return apply([](float x) { return x * sigmoid(x); });
     case BP_ACTIVATION_GELU_TANH: // (1 + tanh u) / 2 = sigmoid(2u)
-        return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+        return apply(
+            [](float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
     case BP_ACTIVATION_SIGMOID:
-        return sigmoid(x);
+        return apply([](float x) { return sigmoid(x); });
     default:
-        return x;
+        return;
     }
 }
 
-// Element `index` of a head after RoPE.
+BP_DEVICE float activate(uint32_t function, float x) {
+    float one[] = {x};
+    activate(function, one);
+    return one[0];
+}
+
+// Element `index` of a head after RoPE. It has no branch, so that the loads of many overlap.
 BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *head,
                         uint32_t index) {
     const uint32_t pair_count = rotation.pair_count;
-    if (index >= 2 * pair_count) {
-        return head[index];
-    }
+    const bool turns = index < 2 * pair_count;
     const bool adjacent = rotation.pairing == BP_ROPE_ADJACENT;
     const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
-    const uint32_t distance = adjacent ? 1 : pair_count;
+    const uint32_t distance = !turns ? 0 : adjacent ? 1 : pair_count;
     const uint32_t pair = adjacent ? index / 2 : index - (second ? pair_count : 0);
-    const float2 turn =
-        reinterpret_cast<const float2 *>(rotation.angles)[token * pair_count + pair];
+    const float2 *angle =
+        reinterpret_cast<const float2 *>(rotation.angles) + (token * pair_count + pair);
+    const float2 turn = turns ? *angle : float2{1, 0};
     const float partner = head[second ? index - distance : index + distance];
-    return rotation.scale * (head[index] * turn.x + (second ? partner : -partner) * turn.y);
+    return (turns ? rotation.scale : 1) *
+           (head[index] * turn.x + (second ? partner : -partner) * turn.y);
 }
 
 } // namespace backplane::cuda

@@ -18,6 +18,9 @@ constexpr uint32_t kRows = kLargeRows;
 
 using Sums = float[kTiles][kOctets][4];
 
+// How far ahead weights are brought into the L2 cache.
+constexpr uint32_t kPrefetchSlabs = 3;
+
 struct SlabRange {
     uint32_t begin;
     uint32_t end;
@@ -28,7 +31,6 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
                         SlabRange range, Ring &ring, Sums &sums) {
     // Half a slab at a time leaves registers for the next slab.
     constexpr int kSteps = kSlabSteps / 2;
-    constexpr uint32_t kPrefetchSlabs = 3;
     Slab slabs[kTiles];
     const auto load = [&](uint32_t slab) {
         BP_UNROLL
@@ -114,57 +116,103 @@ BP_DEVICE void stage_results(const Sums &sums, int pass, float *staged) {
     }
 }
 
-BP_DEVICE_CALL void write_results(const Product &shared_product, const float *staged,
-                                  const uint32_t *order, Batch pass, uint32_t first_row) {
-    const Product product = shared_product; // in registers, where no store can seem to change it
-    const ValueForms &out = product.out;
-    const uint32_t rows = product.gate.tiles ? kRows / 2 : kRows;
-    const uint32_t tokens = pass.count;
-    const auto result = [&](uint32_t token, uint32_t row) {
-        const float *sum = staged + token * kPitch + row;
-        return finish(product, pass.expert * out.width + first_row + row, *sum,
-                      product.gate.tiles ? sum[kRows / 2] : 0);
-    };
+// So few warps hide no latency for each other. Both forms therefore take many results through each
+// stage of their work together, with no branch between them.
 
-    // A thread keeps its row, and has the residuals of many tokens in flight before it stores.
-    constexpr uint32_t kInFlight = 16;
-    const uint32_t own_row = first_row + threadIdx.x;
-    if (out.floats && threadIdx.x < rows && own_row < out.width) {
-        for (uint32_t first = 0; first < tokens; first += kInFlight) {
-            uint32_t out_rows[kInFlight];
-            float residuals[kInFlight];
+// A thread keeps its row.
+BP_DEVICE void write_floats(const Product &product, const float *staged, const uint32_t *order,
+                            Batch pass, uint32_t row) {
+    constexpr int kAtOnce = 16;
+    float residuals[kPassTokens] = {};
+    if (product.residual && !order) {
+        BP_UNROLL
+        for (uint32_t i = 0; i < kPassTokens; ++i) {
+            residuals[i] = residual(product, pass.first + min(i, pass.count - 1), row);
+        }
+    }
+    BP_UNROLL
+    for (uint32_t first = 0; first < kPassTokens; first += kAtOnce) {
+        float sums[kAtOnce];
+        float gates[kAtOnce];
+        uint32_t tokens[kAtOnce];
+        BP_UNROLL
+        for (uint32_t i = 0; i < kAtOnce; ++i) {
+            tokens[i] = output_row(order, pass, min(first + i, pass.count - 1));
+            sums[i] = staged[(first + i) * kPitch + threadIdx.x];
+            gates[i] = staged[(first + i) * kPitch + (threadIdx.x + kRows / 2) % kRows];
+        }
+        if (product.residual && order) {
             BP_UNROLL
-            for (uint32_t i = 0; i < kInFlight; ++i) {
-                out_rows[i] = output_row(order, pass, min(first + i, tokens - 1));
-                residuals[i] = residual(product, out_rows[i], own_row);
+            for (uint32_t i = 0; i < kAtOnce; ++i) {
+                residuals[first + i] = residual(product, tokens[i], row);
             }
-            BP_UNROLL
-            for (uint32_t i = 0; i < kInFlight; ++i) {
-                if (first + i < tokens) {
-                    out.floats[size_t{out_rows[i]} * out.width + own_row] =
-                        result(first + i, threadIdx.x) + residuals[i];
-                }
+        }
+        finish(product, [&](int) { return pass.expert * product.out.width + row; }, sums, gates);
+        BP_UNROLL
+        for (uint32_t i = 0; i < kAtOnce; ++i) {
+            if (first + i < pass.count) {
+                product.out.floats[size_t{tokens[i]} * product.out.width + row] =
+                    sums[i] + residuals[first + i];
             }
         }
     }
+}
 
-    // A warp writes one pair of eight tokens at a time: 128 contiguous bytes. Experts write none.
-    if (out.operand) {
-        for (uint32_t token = quad_index(); token < tokens; token += 8) {
-#pragma unroll 2
-            for (uint32_t i = threadIdx.x / kWarpSize; i < rows / 8; i += kLargeWarps) {
-                const uint32_t row =
-                    i / kLanePairs * kSlabColumns + quad_lane() * 32 + i % kLanePairs * 2;
-                if (first_row + row < out.width) {
-                    const auto complete = [&](uint32_t at) {
-                        return result(token, at) +
-                               residual(product, pass.first + token, first_row + at);
-                    };
-                    write_operand_pair(out, pass.first + token, first_row + row,
-                                       {complete(row), complete(row + 1)});
-                }
-            }
+// One slab of the operand, which experts never write. A thread has four neighbouring rows for one
+// token of each eight, so that a warp stores 128 contiguous bytes at a time.
+BP_DEVICE void write_operand_slab(const Product &product, const float *staged, Batch pass,
+                                  uint32_t first_row) {
+    constexpr int kCount = 4 * kPassTokens / 8;
+    const uint32_t own = 32 * quad_lane() + 4 * warp_index();
+    const auto row_of = [&](int i) { return first_row + own + i % 4; };
+    const auto token_of = [&](int i) { return i / 4 * 8 + quad_index(); };
+    float sums[kCount];
+    float gates[kCount];
+    BP_UNROLL
+    for (int i = 0; i < kCount; i += 4) {
+        const auto *four = reinterpret_cast<const float4 *>(staged + token_of(i) * kPitch + own);
+        const float4 both[] = {four[0], four[product.gate.tiles ? kRows / 8 : 0]};
+        memcpy(sums + i, both, sizeof(float4));
+        memcpy(gates + i, both + 1, sizeof(float4));
+    }
+    finish(product, row_of, sums, gates);
+    if (product.residual) {
+        BP_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+            sums[i] += residual(product, pass.first + min(token_of(i), pass.count - 1), row_of(i));
         }
+    }
+    BP_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+        if (token_of(i) < pass.count) {
+            write_operand_pair(product.out, pass.first + token_of(i), row_of(i),
+                               {sums[i], sums[i + 1]});
+        }
+    }
+}
+
+BP_DEVICE_CALL void write_results(const Product &shared_product, const uint32_t *order, Batch pass,
+                                  uint32_t first_row) {
+    const Product product = shared_product; // in registers, where no store can seem to change it
+    const auto *staged = reinterpret_cast<const float *>(shared_memory);
+    const uint32_t rows =
+        min(product.gate.tiles ? kRows / 2 : kRows, product.out.width - first_row);
+    if (product.out.floats && threadIdx.x < rows) {
+        write_floats(product, staged, order, pass, first_row + threadIdx.x);
+    }
+    for (uint32_t row = 0; product.out.operand && row < rows; row += kSlabColumns) {
+        write_operand_slab(product, staged + row, pass, first_row + row);
+    }
+}
+
+// So that only the first pass waits for memory.
+BP_DEVICE void prefetch_residuals(const Product &product, Batch batch, uint32_t first_row) {
+    constexpr uint32_t kLineFloats = 32;
+    const uint32_t row = first_row + threadIdx.x % (kRows / kLineFloats) * kLineFloats;
+    for (uint32_t token = threadIdx.x / (kRows / kLineFloats);
+         row < product.out.width && token < batch.count;
+         token += kThreads / (kRows / kLineFloats)) {
+        prefetch_line(product.residual + size_t{batch.first + token} * product.out.width + row);
     }
 }
 
@@ -174,8 +222,11 @@ BP_DEVICE_CALL void write_results(const Product &shared_product, const float *st
 // experts it is rows and then batches, which share their tokens but seldom their weights. Last come
 // the splits.
 BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
-    begin_kernel();
+    release_next_kernel();
     const bool has_experts = args.routing.routes != nullptr;
+    if (has_experts) {
+        await_previous_kernel(); // the weights are not known before
+    }
     const uint32_t token_block = has_experts ? blockIdx.y : blockIdx.x;
     const uint32_t first_token = token_block * kBlockTokens;
     const Batch batch = has_experts
@@ -198,6 +249,14 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
 
     const SlabRange range{args.slab_count * blockIdx.z / gridDim.z,
                           args.slab_count * (blockIdx.z + 1) / gridDim.z};
+    const uint32_t slab_bytes = slab_size(matrix.type).own;
+    BP_UNROLL
+    for (const std::byte *tile : tiles) {
+        prefetch_range(tile + range.begin * slab_bytes,
+                       min(kPrefetchSlabs, range.end - range.begin) * slab_bytes);
+    }
+    await_previous_kernel();
+
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
                               (size_t{token_block} * args.slab_count + range.begin) * kSlabWords;
     auto ring =
@@ -211,6 +270,10 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
         return;
     }
 
+    const uint32_t first_row = block * team_size * kWarpRows;
+    if (product.residual && !has_experts) {
+        prefetch_residuals(product, batch, first_row);
+    }
     auto *staged = reinterpret_cast<float *>(shared_memory);
     BP_UNROLL
     for (int pass = 0; pass < kBlockTokens / kPassTokens; ++pass) {
@@ -219,9 +282,9 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
             __syncthreads();
             stage_results(sums, pass, staged);
             __syncthreads();
-            write_results(product, staged, args.routing.order,
+            write_results(product, args.routing.order,
                           {batch.expert, batch.first + done, min(kPassTokens, batch.count - done)},
-                          block * team_size * kWarpRows);
+                          first_row);
         }
     }
 }

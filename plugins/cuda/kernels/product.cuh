@@ -62,19 +62,37 @@ BP_DEVICE void load_slabs(Slab (&slabs)[Tiles], const std::byte *const (&tiles)[
     }
 }
 
-// Bias and activation: all of plugin::Projection but its residual. `row` counts through all
+// Bias and activation: all of plugin::Projection but its residual. `row_of(i)` counts through all
 // experts.
+template <int Count, class RowOf>
+BP_DEVICE void finish(const Product &product, RowOf row_of, float (&sums)[Count],
+                      float (&gates)[Count]) {
+    const auto add_bias = [&](const float *bias, float(&all)[Count]) {
+        if (bias) {
+            BP_UNROLL
+            for (int i = 0; i < Count; ++i) {
+                all[i] += __ldg(bias + row_of(i));
+            }
+        }
+    };
+    add_bias(product.main.bias, sums);
+    if (!product.gate.tiles) {
+        activate(product.activation, sums);
+        return;
+    }
+    add_bias(product.gate.bias, gates);
+    activate(product.activation, gates);
+    BP_UNROLL
+    for (int i = 0; i < Count; ++i) {
+        sums[i] *= gates[i];
+    }
+}
+
 BP_DEVICE float finish(const Product &product, uint32_t row, float sum, float gate) {
-    if (product.main.bias) {
-        sum += __ldg(product.main.bias + row);
-    }
-    if (product.gate.tiles) {
-        sum *= activate(product.activation,
-                        product.gate.bias ? gate + __ldg(product.gate.bias + row) : gate);
-    } else {
-        sum = activate(product.activation, sum);
-    }
-    return sum;
+    float sums[] = {sum};
+    float gates[] = {gate};
+    finish(product, [=](int) { return row; }, sums, gates);
+    return sums[0];
 }
 
 // Apart from the rest, so that it can be asked for early.

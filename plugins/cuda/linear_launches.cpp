@@ -61,10 +61,10 @@ public:
           normalize_(make_normalizer(assembly, fused.norm)), row_norm_(row_norm(assembly, fused)),
           single_{assembly.kernel("linear_single", "linear_16x1"),
                   assembly.kernel("linear_single", "linear_32x1")},
-          narrow_(assembly.kernel("linear_small", "linear_16x8")),
-          small_{assembly.kernel("linear_small", "linear_32x8"),
-                 assembly.kernel("linear_small", "linear_32x16"),
-                 assembly.kernel("linear_small", "linear_32x32")},
+          octet_{assembly.kernel("linear_small", "linear_16x8"),
+                 assembly.kernel("linear_small", "linear_32x8")},
+          two_octets_(assembly.kernel("linear_small", "linear_16x16")),
+          four_octets_(assembly.kernel("linear_small", "linear_32x32")),
           large_(assembly.kernel("linear_large", "linear_large")),
           score_(assembly.kernel("router", "score_experts")) {
         const auto factor = [&](const bp_node &matmul) {
@@ -151,18 +151,20 @@ private:
 
     void launch_small(Session &session, LinearArguments &arguments) const {
         // Two tiles share their loads of the operand, unless that leaves multiprocessors short of
-        // work.
-        const bool narrow = arguments.tokens <= 8 &&
-                            deal_rows(arguments, kTileRows, kTileRows) <= room(session.card());
+        // work. With 9 to 16 tokens, one tile is faster since twice the warps then have registers.
+        const uint32_t tokens = arguments.tokens;
+        const bool narrow = tokens <= 8
+                                ? deal_rows(arguments, kTileRows, kTileRows) <= room(session.card())
+                                : tokens <= 16;
         LaunchShape shape =
             shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
-        if (arguments.tokens == 1) {
+        if (tokens == 1) {
             shape.shared_bytes = sizeof(uint16_t) * arguments.norm.width;
-            session.launch(single_[narrow ? 0 : 1], shape, arguments);
-            return;
         }
-        session.launch(narrow ? narrow_ : small_[std::bit_width((arguments.tokens - 1) / 8)], shape,
-                       arguments);
+        const Kernel &kernel = tokens > 16  ? four_octets_
+                               : tokens > 8 ? two_octets_
+                                            : (tokens > 1 ? octet_ : single_)[narrow ? 0 : 1];
+        session.launch(kernel, shape, arguments);
     }
 
     void launch_large(const Frame &frame, LinearArguments &arguments) const {
@@ -181,9 +183,10 @@ private:
     std::optional<RowNorm> row_norm_;
     std::vector<PlannedProduct> products_;
     std::vector<PlannedProduct> routers_;
-    std::array<Kernel, 2> single_; // for blocks of one tile and of two
-    Kernel narrow_;
-    std::array<Kernel, 3> small_; // for up to 8, 16 and 32 tokens
+    std::array<Kernel, 2> single_; // both for blocks of one tile and of two
+    std::array<Kernel, 2> octet_;
+    Kernel two_octets_;
+    Kernel four_octets_;
     Kernel large_;
     Kernel score_;
 };
@@ -195,9 +198,11 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
     const uint32_t blocks = deal_rows(arguments, rows, rows);
 
     // With blocks to spare, smaller ones overlap each other's start and end.
+    const uint32_t resident =
+        (arguments.tokens > 16 ? 1 : 2) * kMostSmallWarps; // on a multiprocessor
+    const uint32_t share = std::bit_floor(resident * card.multiprocessors() / (blocks * batches));
     const uint32_t warps =
-        std::min(blocks * batches > room(card) ? kMostSmallWarps / 2 : kMostSmallWarps,
-                 2 * arguments.slab_count);
+        std::min(std::clamp(share, resident / 4, kMostSmallWarps), 2 * arguments.slab_count);
     return {{blocks, batches, 1},
             warps * kWarpSize,
             static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)};

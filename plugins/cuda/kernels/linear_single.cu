@@ -68,12 +68,14 @@ BP_DEVICE_CALL void normalize_inputs(const RowNorm &norm) {
     const auto *in = reinterpret_cast<const float4 *>(norm.in);
     const auto *gains = reinterpret_cast<const float4 *>(norm.gain);
     const uint32_t count = norm.width / 4;
+    for (uint32_t i = 8 * threadIdx.x; i < count; i += 8 * blockDim.x) {
+        prefetch_near(gains + i);
+    }
     float squares = 0;
 #pragma unroll 4
     for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
         const float4 x = in[i];
         squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-        prefetch_near(gains + i);
     }
     const float inverse = rsqrtf(reduce_block(squares, Sum{}) / norm.width + norm.epsilon);
 
@@ -98,6 +100,9 @@ template <int Tiles>
 BP_DEVICE void linear_single(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     release_next_kernel();
+    if (args.norm.in && blockIdx.x == 0 && threadIdx.x < kWarpSize) {
+        prefetch_range(args.norm.gain, sizeof(float) * args.norm.width);
+    }
 
     const LaneInputs inputs =
         args.norm.in ? LaneInputs{reinterpret_cast<const uint4 *>(shared_memory) + quad_lane(),

@@ -67,6 +67,12 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();
         for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
+            // With more tokens a slab takes long enough for the next to reach the L2 cache.
+            if (Octets > 1 && index + team.size < args.slab_count) {
+                for (const std::byte *tile : tiles) {
+                    prefetch_range(tile + (index + team.size) * Slab::kSize.own, Slab::kSize.own);
+                }
+            }
             add_slab(operand + index * (kSlabWords / 4), batch.count, slabs, sums);
             load_slabs(slabs, tiles, index + team.size, args.slab_count);
         }
@@ -102,8 +108,8 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
 } // namespace
 
-// Named for their rows and tokens. Two blocks of those for 8 tokens fit a multiprocessor, so that
-// the next kernel's can wait there with its weights loaded.
+// Named for their rows and tokens. Two blocks of those for up to 16 tokens fit a multiprocessor, so
+// that the next kernel's can wait there with its weights loaded.
 #define BP_LINEAR_SMALL(name, tiles, octets, blocks, has_experts)                                  \
     BP_KERNEL(name, LinearArguments, kMostSmallWarps *kWarpSize, blocks) {                         \
         linear_small<tiles, octets, has_experts>(args);                                            \
@@ -111,7 +117,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
 BP_LINEAR_SMALL(linear_16x8, 1, 1, 2, false)
 BP_LINEAR_SMALL(linear_32x8, 2, 1, 2, false)
-BP_LINEAR_SMALL(linear_32x16, 2, 2, 1, false)
+BP_LINEAR_SMALL(linear_16x16, 1, 2, 2, false)
 BP_LINEAR_SMALL(linear_32x32, 2, 4, 1, false)
 BP_LINEAR_SMALL(experts_32x8, 2, 1, 2, true)
 

@@ -7,6 +7,13 @@
 #include "readers.hpp"
 #include "variant.hpp"
 
+// AVX2 has two more kernels for 8-bit quants. They are faster on Zen 3 and slower on a Xeon, and
+// give the same results.
+#if BP_CPU_LANES == 8 && !defined(BP_CPU_VNNI)
+#include "halved_products_avx2.hpp"
+#define BP_HAS_KERNELS_FOR_AMD
+#endif
+
 namespace backplane::cpu::BP_CPU_VARIANT {
 namespace {
 
@@ -17,6 +24,12 @@ constexpr uint32_t kPanelTokens = 2 * kFewTokens + 1;
 // Tiles that share each broadcast of activations.
 template <int Tokens>
 constexpr int kTiles = std::min<int>(Tokens == 1 ? 4 : 2, kStripRows / kLanes);
+
+BP_INLINE inline Ints splat_step(const ActivationGroup &activations, int step) {
+    uint32_t four = 0;
+    std::memcpy(&four, activations.quants + sizeof four * step, sizeof four);
+    return splat_word(four);
+}
 
 template <int Bits>
 BP_INLINE inline Dot<Bits> start_dot(const ActivationGroup &activations, int part) {
@@ -62,13 +75,12 @@ BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
             });
             unrolled<Tokens>([&](auto token) BP_INLINE {
                 const ActivationGroup &activations = tokens[token].groups[group];
-                uint32_t four = 0;
-                std::memcpy(&four, activations.quants + sizeof four * kStep, sizeof four);
+                const Ints four = splat_step(activations, kStep);
                 unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
                     if (step_in_part == 0) {
                         dots[token][tile] = start_dot<Reader::kBits>(activations, part);
                     }
-                    dots[token][tile].add(quants[tile], splat_word(four));
+                    dots[token][tile].add(quants[tile], four);
                 });
             });
         });
@@ -107,52 +119,112 @@ template <class Reader, int Tokens>
     }
 }
 
-template <class Reader, int MostTokens>
-void add_chunk_for(uint32_t token_count, const typename Reader::Block *blocks, uint32_t group_count,
-                   const ActivationChunk *tokens, StripSums *sums) {
-    with_constant<MostTokens>(std::min<uint32_t>(token_count, MostTokens), [&](auto count) {
-        add_chunk<Reader, count>(blocks, group_count, tokens, sums);
-    });
+// With one token, Q8_0 takes so few instructions for each byte that a core's own prefetcher stays
+// ahead, if it has several streams to follow. On Zen 3 that is a third faster than asking for one.
+// The parts of a stretch take turns. Their sums are then scaled in order, as with more tokens.
+template <class Reader>
+[[gnu::noinline]] void add_streams(const typename Reader::Block *blocks, const Activations &in,
+                                   StripSums *sums) {
+    constexpr uint32_t kStreams = 3;
+    constexpr uint32_t kStretchGroups = 64; // whose sums take 8 KiB
+    constexpr int kStripTiles = kStripRows / kLanes;
+    const auto activations_of = [&](uint32_t group) -> const ActivationGroup & {
+        return in.chunks[group / kChunkGroups * in.chunk_stride].groups[group % kChunkGroups];
+    };
+    for (uint32_t first = 0; first < in.columns / kGroupColumns; first += kStretchGroups) {
+        const uint32_t count = std::min(kStretchGroups, in.columns / kGroupColumns - first);
+        const uint32_t length = (count + kStreams - 1) / kStreams;
+        Ints totals[kStretchGroups][kStripTiles];
+        for (uint32_t turn = 0; turn < length; ++turn) {
+            for (uint32_t group = turn; group < count; group += length) {
+                const Reader reader(blocks, first + group);
+                const ActivationGroup &activations = activations_of(first + group);
+                Dot<Reader::kBits> dots[kStripTiles];
+                unrolled<kGroupSteps * kStripTiles>([&](auto i) BP_INLINE {
+                    constexpr int kStep = i / kStripTiles;
+                    dots[i % kStripTiles].add(
+                        reader.template quants<kStep>(i % kStripTiles * kLanes),
+                        splat_step(activations, kStep));
+                });
+                unrolled<kStripTiles>([&](auto tile)
+                                          BP_INLINE { totals[group][tile] = dots[tile].total(); });
+            }
+        }
+        Floats own[kStripTiles];
+        std::memcpy(own, sums, sizeof own);
+        for (uint32_t group = 0; group < count; ++group) {
+            unrolled<kStripTiles>([&](auto tile) BP_INLINE {
+                own[tile] =
+                    add_scaled(Reader(blocks, first + group), 0, tile * kLanes, totals[group][tile],
+                               activations_of(first + group), own[tile]);
+            });
+        }
+        std::memcpy(sums, own, sizeof own);
+    }
 }
 
+// Calls body(first, count) for each few tokens, with a constant for the count.
+template <int Most, class Body>
+BP_INLINE inline void for_passes(uint32_t token_count, Body body) {
+    for (uint32_t token = 0; token < token_count; token += Most) {
+        with_constant<Most>(std::min<uint32_t>(token_count - token, Most),
+                            [&](auto count) BP_INLINE { body(token, count); });
+    }
+}
+
+// A chunk of weights, unpacked once for many tokens.
 template <class Reader>
+struct Panel {
+    static constexpr int kMostTokens = Dot<Reader::kBits>::kPrefillTokens;
+
+    BP_INLINE void set_weights(const Reader &reader, uint32_t group, uint32_t row) {
+        expand(reader, row, groups[group]);
+    }
+
+    template <int Tokens>
+    void add(const ActivationChunk *tokens, uint32_t group_count, StripSums *sums) const {
+        add_chunk<PanelReaderOf<Reader>, Tokens>(groups, group_count, tokens, sums);
+    }
+
+    PanelGroup groups[kChunkGroups];
+};
+
+template <class Reader, class AnyPanel>
 void add_chunk_by_panel(const typename Reader::Block *blocks, uint32_t group_count,
                         const ActivationChunk *tokens, uint32_t token_count, StripSums *sums) {
-    PanelGroup panel[kChunkGroups];
+    AnyPanel panel;
     for (uint32_t group = 0; group < group_count; ++group) {
         for (uint32_t row = 0; row < kStripRows; row += kLanes) {
-            expand(Reader(blocks, group), row, panel[group]);
+            panel.set_weights(Reader(blocks, group), group, row);
         }
     }
 
     // Meanwhile the next chunk comes in from memory, a part in each pass.
-    constexpr uint32_t kPassTokens = Dot<Reader::kBits>::kPrefillTokens;
+    constexpr int kPassTokens = AnyPanel::kMostTokens;
     const size_t chunk_bytes = group_count / Reader::kBlockGroups * sizeof *blocks;
     const size_t pass_bytes = chunk_bytes * kPassTokens / token_count;
     size_t requested = 0;
-    for (uint32_t token = 0; token < token_count; token += kPassTokens) {
+    for_passes<kPassTokens>(token_count, [&](uint32_t token, auto count) BP_INLINE {
         const size_t until = std::min(requested + pass_bytes, chunk_bytes);
         for (; requested < until; requested += kCacheLine) {
             prefetch(blocks, chunk_bytes + requested);
         }
-        add_chunk_for<PanelReaderOf<Reader>, kPassTokens>(token_count - token, panel, group_count,
-                                                          tokens + token, sums + token);
-    }
+        panel.template add<count>(tokens + token, group_count, sums + token);
+    });
 }
 
-template <class Reader>
+template <class Reader, class AnyPanel = Panel<Reader>>
 void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
     const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
     const ActivationChunk *tokens = in.chunks;
     for (uint32_t column = 0; column < in.columns; column += kChunkColumns) {
         const uint32_t group_count = std::min(kChunkGroups, (in.columns - column) / kGroupColumns);
         if (in.tokens >= kPanelTokens) {
-            add_chunk_by_panel<Reader>(blocks, group_count, tokens, in.tokens, sums);
+            add_chunk_by_panel<Reader, AnyPanel>(blocks, group_count, tokens, in.tokens, sums);
         } else {
-            for (uint32_t token = 0; token < in.tokens; token += kFewTokens) {
-                add_chunk_for<Reader, kFewTokens>(in.tokens - token, blocks, group_count,
-                                                  tokens + token, sums + token);
-            }
+            for_passes<kFewTokens>(in.tokens, [&](uint32_t token, auto count) {
+                add_chunk<Reader, count>(blocks, group_count, tokens + token, sums + token);
+            });
         }
         blocks += group_count / Reader::kBlockGroups;
         tokens += in.chunk_stride;
@@ -176,8 +248,30 @@ void decode_row(const std::byte *strip, uint32_t row, uint32_t columns, float *o
     }
 }
 
+#ifdef BP_HAS_KERNELS_FOR_AMD
 template <class Reader>
-constexpr MatrixKernels kMatrix{multiply<Reader>, decode_row<Reader>};
+void multiply_on_amd(const std::byte *strip, const Activations &in, StripSums *sums) {
+    if constexpr (std::is_same_v<Reader, SymmetricReader<8>>) {
+        if (in.tokens == 1) {
+            add_streams<Reader>(reinterpret_cast<const typename Reader::Block *>(strip), in, sums);
+            return;
+        }
+    }
+    multiply<Reader, HalvedProducts>(strip, in, sums);
+}
+#endif
+
+template <class Reader>
+MatrixKernels kernels_for() {
+#ifdef BP_HAS_KERNELS_FOR_AMD
+    if constexpr (Reader::kBits == 8) {
+        if (__builtin_cpu_is("amd")) {
+            return {multiply_on_amd<Reader>, decode_row<Reader>};
+        }
+    }
+#endif
+    return {multiply<Reader>, decode_row<Reader>};
+}
 
 void quantize_group(const float *in, ActivationGroup &out) {
     Floats magnitudes{};
@@ -207,7 +301,7 @@ void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t c
 }
 
 MatrixKernels quantized_matrix(bp_type type) {
-    return with_reader(type, []<class Reader>() { return kMatrix<Reader>; });
+    return with_reader(type, []<class Reader>() { return kernels_for<Reader>(); });
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

@@ -145,6 +145,7 @@ void add_type_cases(Cases &cases, bp_type type) {
     if (type == BP_TYPE_F16 || type == BP_TYPE_Q8_0 || type == BP_TYPE_Q4_K) {
         add("large 4096 x 1030",
             [=](Trial &trial) { check_large(trial, type, {4096, 1030}, 300); });
+        add("long rows with bias", [=](Trial &trial) { check_bias(trial, type, {2048, 70}); });
     } else {
         add("large 4352 x 270", [=](Trial &trial) { check_large(trial, type, {4352, 270}, 140); });
     }

@@ -25,11 +25,21 @@ macro(add_shader name file)
         "            ;\n        return kCode;\n    }\n")
 endmacro()
 
-foreach(name attend columns convolve delta_rule elementwise embed merge_splits prepare route
-        sort_choices store_keys sum_choices top_k)
+# Drivers compile a product in under half the time if it knows only one weight type. The general
+# build is for a gate of another type.
+macro(add_product_shader name file)
+    add_shader(${name} ${file} ${ARGN})
+    foreach(type 0 1 2 3 6 7 8 10 11 12 13 14 20 23 30 39) # those of strips.glsl
+        add_shader(${name}_${type} ${file} -DONLY_TYPE=${type} ${ARGN})
+    endforeach()
+endmacro()
+
+foreach(name attend convolve delta_rule elementwise embed merge_splits prepare route sort_choices
+        store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
-add_shader(columns_dot columns.comp -DINTEGER_DOT)
+add_product_shader(columns columns.comp)
+add_product_shader(columns_dot columns.comp -DINTEGER_DOT)
 
 # Cooperative matrices need a newer compiler and newer headers than some distributions have.
 execute_process(
@@ -41,7 +51,8 @@ file(STRINGS "${VULKAN_INCLUDE_DIR}/vulkan/vulkan_core.h" headers_know
 set(definitions BP_PLUGIN_VERSION="${PROJECT_VERSION}")
 if(probe_status EQUAL 0 AND headers_know)
     message(STATUS "Vulkan plugin: built with integer dot products and cooperative matrices")
-    add_shader(tiles tiles.comp)
+    add_shader(attend_tiles attend_tiles.comp)
+    add_product_shader(tiles tiles.comp)
     list(APPEND definitions BP_VULKAN_MATRICES)
 else()
     message(STATUS "Vulkan plugin: built with integer dot products; "
@@ -55,10 +66,10 @@ set_source_files_properties("${VOLK_SOURCE}" PROPERTIES COMPILE_OPTIONS -w)
 cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
 
 add_library(backplane_vulkan_common STATIC
-    api.cpp attention_dispatches.cpp flight.cpp gpu.cpp hardware.cpp linear_dispatches.cpp
-    pipelines.cpp plan.cpp product_blocks.cpp program.cpp recurrent_dispatches.cpp registration.cpp
-    row_dispatches.cpp session.cpp settings.cpp step_data.cpp weight.cpp
-    "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+    api.cpp attention_dispatches.cpp flight.cpp gpu.cpp handover.cpp hardware.cpp
+    linear_dispatches.cpp pipelines.cpp plan.cpp product_blocks.cpp program.cpp
+    recurrent_dispatches.cpp registration.cpp row_dispatches.cpp session.cpp settings.cpp
+    step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 backplane_add_system_sources(backplane_vulkan_common system)
 target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)
 target_compile_definitions(backplane_vulkan_common PUBLIC ${definitions})

@@ -16,29 +16,32 @@ public:
           query_rope_(fused.query_rope ? assembly.rope(*fused.query_rope) : Rope{}),
           key_rope_(fused.key_rope ? assembly.rope(*fused.key_rope) : Rope{}),
           group_size_(bp_graph_value(&assembly.graph, node_.output)->width /
-                      cache_.info().head_size / cache_.info().head_count) {}
+                      cache_.info().head_size / cache_.info().head_count),
+          given_(assembly.given), has_tiles_(assembly.hardware.path == Path::kMatrix &&
+                                             cache_.info().head_size <= kLargestTileHead) {}
 
     void operator()(const Frame &frame) const {
         const StepData &data = frame.data;
         const uint32_t head_count = cache_.info().head_count;
-        const uint32_t run_queries = data.longest_run * group_size_;
-        const uint32_t queries = run_queries <= kMostQueries / 2 ? kMostQueries / 2 : kMostQueries;
-        const uint32_t run_workgroups = head_count * divide_up(run_queries, queries);
-
         AttentionArguments arguments = arguments_for(frame);
-        if (data.longest_context > kLongestUnsplitContext) {
-            arguments.split_count =
-                std::clamp(kMostSplitWorkgroups / (run_workgroups * data.run_count), 1U,
-                           std::min(kMostSplits, divide_up(data.longest_context, kRowThreads)));
-        }
         if (arguments.keys != 0 && data.longest_run > 1) {
             frame.flight.dispatch(variant("store_keys"), {head_count, data.run_count, 1},
                                   arguments);
             frame.flight.barrier();
             arguments.keys = 0;
         }
-        frame.flight.dispatch(variant("attend", queries),
-                              {run_workgroups, data.run_count, arguments.split_count}, arguments);
+        if (has_tiles_ && data.longest_sequence > kMostHandedTokens) {
+            arguments.runs = frame.step_array(data.sequences);
+            attend(frame,
+                   {"attend_tiles", kTileQueries, frame.step.sequence_count, data.longest_sequence},
+                   arguments);
+        } else {
+            const bool are_few = data.longest_run * group_size_ <= kMostQueries / 2;
+            attend(frame,
+                   {"attend", are_few ? kMostQueries / 2 : kMostQueries, data.run_count,
+                    data.longest_run},
+                   arguments);
+        }
         if (arguments.split_count > 1) {
             frame.flight.barrier();
             frame.flight.dispatch(variant("merge_splits"),
@@ -49,9 +52,34 @@ public:
     }
 
 private:
+    struct Pass {
+        std::string_view shader;
+        uint32_t queries; // of a workgroup
+        uint32_t run_count;
+        uint32_t longest_run;
+    };
+
+    // Sets the count of splits.
+    void attend(const Frame &frame, const Pass &pass, AttentionArguments &arguments) const {
+        const uint32_t head_count = cache_.info().head_count;
+        const uint32_t run_workgroups =
+            head_count * divide_up(pass.longest_run * group_size_, pass.queries);
+        const uint32_t context = frame.data.longest_context;
+        if (context > kLongestUnsplitContext) {
+            const uint32_t queries = std::max(frame.step.token_count * head_count * group_size_,
+                                              run_workgroups * pass.run_count * kMostQueries);
+            arguments.split_count =
+                std::clamp(kMostSplitWorkgroups * kMostQueries / queries, 1U,
+                           std::min(kMostSplits, divide_up(context, kRowThreads)));
+        }
+        frame.flight.dispatch(variant(pass.shader, pass.queries),
+                              {run_workgroups, pass.run_count, arguments.split_count}, arguments);
+    }
+
     ShaderVariant variant(std::string_view name, uint32_t queries = kMostQueries) const {
+        const bp_cache_info &info = cache_.info();
         return {name,
-                {cache_.info().head_size, queries, cache_.info().type == BP_TYPE_Q8_0 ? 1U : 0U}};
+                {info.head_size, queries, info.type == BP_TYPE_Q8_0, info.head_count, group_size_}};
     }
 
     AttentionArguments arguments_for(const Frame &frame) const {
@@ -66,8 +94,7 @@ private:
                 .cache = cache_.address(),
                 .partials = frame.workspace(),
                 .results = frame.value(node_.output),
-                .head_count = cache_.info().head_count,
-                .group_size = group_size_,
+                .next_operand = frame.operand(given_),
                 .split_count = 1,
                 .window = node_.parameters.attention.window,
                 .scale = node_.parameters.attention.scale,
@@ -82,6 +109,8 @@ private:
     Rope query_rope_;
     Rope key_rope_;
     uint32_t group_size_; // query heads for each cached head
+    std::optional<Handover> given_;
+    bool has_tiles_;
 };
 
 } // namespace

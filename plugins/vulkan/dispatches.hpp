@@ -28,6 +28,13 @@ struct Frame {
     Address step_array(size_t offset) const { return scratch + plan.step_offset + offset; }
     Address workspace() const { return scratch + plan.workspace_offset; }
 
+    // 0 where there is no handover, or this step is too large for it.
+    Address operand(const std::optional<Handover> &handover) const {
+        return handover && rows(handover->value) <= kMostHandedTokens
+                   ? scratch + plan.handover_offset + handover->offset
+                   : 0;
+    }
+
     Address page_table(const Cache &cache) const {
         const size_t table_bytes = sizeof(uint32_t) * step.sequence_count * step.page_stride;
         return step_array(data.page_tables + cache.info().page_table * table_bytes);
@@ -54,15 +61,16 @@ struct Assembly {
     const std::vector<Cache *> &caches;
     Frequencies &frequencies;
 
+    // Of the phase that is being made.
+    std::optional<Handover> received;
+    std::optional<Handover> given;
+
     // 0 for an optional weight that is absent.
     Address vector(uint32_t weight) const {
         return weight == BP_NONE ? 0 : weights[weight]->vector();
     }
 
     Rope rope(const bp_node &node) const;
-
-    // 256 invocations where the device allows them.
-    uint32_t wide_workgroup() const;
 };
 
 // prepare.comp, with a norm or without.

@@ -37,6 +37,8 @@ void Flight::begin(size_t upload_bytes, size_t download_bytes) {
     check(api_.vkResetCommandPool(gpu_.device(), pool_.get(), 0), "reset commands");
     buffers_used_ = 0;
     timestamp_count_ = 0;
+    work_ = 0;
+    waiting_.clear();
     begin_commands();
     transfer_barrier();
 }
@@ -54,7 +56,7 @@ void Flight::begin_commands() {
     const VkCommandBufferBeginInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
                                         .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
     check(api_.vkBeginCommandBuffer(commands_, &info), "record commands");
-    work_ = 0;
+    bound_ = VK_NULL_HANDLE;
 }
 
 void Flight::submit_commands(VkFence fence) {
@@ -66,25 +68,29 @@ void Flight::copy(const Buffer &source, size_t from, const Buffer &target, size_
                   size_t bytes) {
     if (bytes > 0) {
         const VkBufferCopy region{from, to, bytes};
-        api_.vkCmdCopyBuffer(commands_, source.handle(), target.handle(), 1, &region);
+        record([this, region, in = source.handle(), out = target.handle()] {
+            api_.vkCmdCopyBuffer(commands_, in, out, 1, &region);
+        });
     }
 }
 
-void Flight::dispatch(const ShaderVariant &shader, const Grid &grid, const void *arguments,
-                      uint32_t size) {
-    if (std::ranges::count(grid, 0U) == 0) {
-        api_.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_.get(shader));
-        api_.vkCmdPushConstants(commands_, pipelines_.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                                size, arguments);
-        api_.vkCmdDispatch(commands_, grid[0], grid[1], grid[2]);
+void Flight::record_dispatch(VkPipeline pipeline, const Grid &grid, const void *arguments,
+                             uint32_t size) {
+    if (std::exchange(bound_, pipeline) != pipeline) {
+        api_.vkCmdBindPipeline(commands_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     }
+    api_.vkCmdPushConstants(commands_, pipelines_.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0, size,
+                            arguments);
+    api_.vkCmdDispatch(commands_, grid[0], grid[1], grid[2]);
 }
 
 void Flight::record_barrier(VkPipelineStageFlags stages, VkAccessFlags accesses) {
     const VkMemoryBarrier memory{.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
                                  .srcAccessMask = accesses,
                                  .dstAccessMask = accesses};
-    api_.vkCmdPipelineBarrier(commands_, stages, stages, 0, 1, &memory, 0, nullptr, 0, nullptr);
+    record([=, this] {
+        api_.vkCmdPipelineBarrier(commands_, stages, stages, 0, 1, &memory, 0, nullptr, 0, nullptr);
+    });
 }
 
 void Flight::barrier() {
@@ -101,8 +107,11 @@ void Flight::transfer_barrier() {
 void Flight::count_work(uint64_t multiplications) {
     work_ += multiplications;
     if (work_ >= kSubmissionWork) {
-        submit_commands(VK_NULL_HANDLE);
-        begin_commands();
+        work_ = 0;
+        record([this] {
+            submit_commands(VK_NULL_HANDLE);
+            begin_commands();
+        });
     }
 }
 
@@ -116,12 +125,14 @@ void Flight::reserve_timestamps(uint32_t count) {
                       "make timestamps");
         timestamp_room_ = count;
     }
-    api_.vkCmdResetQueryPool(commands_, timestamps_.get(), 0, count);
+    record([=, this] { api_.vkCmdResetQueryPool(commands_, timestamps_.get(), 0, count); });
 }
 
 void Flight::timestamp() {
-    api_.vkCmdWriteTimestamp(commands_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps_.get(),
-                             timestamp_count_++);
+    record([this, index = timestamp_count_++] {
+        api_.vkCmdWriteTimestamp(commands_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, timestamps_.get(),
+                                 index);
+    });
 }
 
 std::vector<double> Flight::seconds() const {
@@ -143,6 +154,9 @@ std::vector<double> Flight::seconds() const {
 
 void Flight::submit() {
     transfer_barrier();
+    for (const auto &command : std::exchange(waiting_, {})) {
+        command();
+    }
     submit_commands(fence_.get());
     is_submitted_ = true;
 }

@@ -1,7 +1,9 @@
 // A batch of commands on its way through the queue, with the host memory that it copies.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <functional>
 
 #include "pipelines.hpp"
 
@@ -32,7 +34,14 @@ public:
     template <class Arguments>
     void dispatch(const ShaderVariant &shader, const Grid &grid, const Arguments &arguments) {
         static_assert(sizeof arguments <= kPushConstantBytes);
-        dispatch(shader, grid, &arguments, sizeof arguments);
+        if (std::ranges::count(grid, 0U) == 0) {
+            const Pipelines::Future &pipeline = pipelines_.get(shader);
+            record(
+                [=, this, &pipeline] {
+                    record_dispatch(pipeline.get().get(), grid, &arguments, sizeof arguments);
+                },
+                pipeline.wait_for(std::chrono::seconds(0)) == std::future_status::ready);
+        }
     }
 
     void barrier();          // between dispatches
@@ -55,8 +64,19 @@ public:
     void wait();
 
 private:
-    void dispatch(const ShaderVariant &shader, const Grid &grid, const void *arguments,
-                  uint32_t size);
+    // From the first command whose pipeline is still compiling, all wait for `submit`. So the
+    // pipelines of the others start to compile meanwhile.
+    template <class Command>
+    void record(Command command, bool is_ready = true) {
+        if (is_ready && waiting_.empty()) {
+            command();
+        } else {
+            waiting_.emplace_back(command);
+        }
+    }
+
+    void record_dispatch(VkPipeline pipeline, const Grid &grid, const void *arguments,
+                         uint32_t size);
     void begin_commands();
     void submit_commands(VkFence fence);
     void record_barrier(VkPipelineStageFlags stages, VkAccessFlags accesses);
@@ -73,6 +93,8 @@ private:
     std::vector<VkCommandBuffer> command_buffers_;
     size_t buffers_used_ = 0;
     VkCommandBuffer commands_ = VK_NULL_HANDLE;
+    std::vector<std::function<void()>> waiting_;
+    VkPipeline bound_ = VK_NULL_HANDLE;
     uint64_t work_ = 0;
     bool is_submitted_ = false;
 

@@ -1,6 +1,7 @@
 #include "hardware.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstdio>
 
 namespace backplane::vulkan {
@@ -77,7 +78,8 @@ bool find_queue(Hardware &hardware) {
     return found.has_value();
 }
 
-// What tiles.comp is written for: subgroups of 32, and 16x16x16 products of f16 with f32 sums.
+// What the shaders for them need: subgroups of 32 that vote and shuffle,
+// and 16x16x16 products of f16 with f32 sums.
 bool has_matrix_units([[maybe_unused]] VkInstance instance,
                       [[maybe_unused]] const Hardware &hardware) {
 #ifdef BP_VULKAN_MATRICES
@@ -95,9 +97,11 @@ bool has_matrix_units([[maybe_unused]] VkInstance instance,
             vkGetInstanceProcAddr(instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
     const auto core = core_features(physical);
     constexpr uint32_t kSharedBytes = 37 << 10;
-    if (!list_shapes || !core.shaderFloat16 || !core.vulkanMemoryModel ||
-        !control.subgroupSizeControl || !control.computeFullSubgroups ||
-        sizes.minSubgroupSize > 32 || sizes.maxSubgroupSize < 32 ||
+    constexpr VkFlags kOperations = VK_SUBGROUP_FEATURE_VOTE_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+    if (!list_shapes ||
+        (hardware.identity.subgroupSupportedOperations & kOperations) != kOperations ||
+        !core.shaderFloat16 || !core.vulkanMemoryModel || !control.subgroupSizeControl ||
+        !control.computeFullSubgroups || sizes.minSubgroupSize > 32 || sizes.maxSubgroupSize < 32 ||
         !(sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) ||
         hardware.properties.limits.maxComputeSharedMemorySize < kSharedBytes) {
         return false;
@@ -156,6 +160,13 @@ Hardware::Hardware(VkInstance instance, VkPhysicalDevice physical, const Setting
         measure_memory(*this);
         path = choose_path(instance, *this, settings);
     }
+}
+
+uint32_t Hardware::widest_workgroup(uint32_t shared_bytes) const {
+    const VkPhysicalDeviceLimits &limits = properties.limits;
+    return std::bit_floor(
+        std::min({1024U, limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0],
+                  limits.maxComputeSharedMemorySize / shared_bytes}));
 }
 
 } // namespace backplane::vulkan

@@ -1,6 +1,7 @@
 // What a physical device says of itself, and what follows from that.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "api.hpp"
@@ -33,6 +34,12 @@ struct Hardware {
         return properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU ||
                properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
     }
+
+    // The most invocations, from 128 to 1,024, that can each have so much shared memory.
+    uint32_t widest_workgroup(uint32_t shared_bytes) const;
+
+    // 256 invocations where the device allows them.
+    uint32_t wide_workgroup() const { return std::min(256U, widest_workgroup(32)); }
 
     bool has(const char *extension) const { return has_extension(extensions, extension); }
 };

@@ -7,8 +7,6 @@
 namespace backplane::vulkan {
 namespace {
 
-constexpr uint32_t kMostHalvedRows = 8192;
-
 struct Factor {
     const Weight *weight = nullptr;
     Weight::Pieces pieces; // for a streamed weight, only while its step is recorded
@@ -34,12 +32,14 @@ public:
         if (frame.rows(input_) == 0) {
             return;
         }
-        const Blocks blocks(frame.rows(input_), experts_, path_);
-        record_operands(frame, blocks);
-        if (blocks.kind == BlockKind::kSorted) {
-            record_sorting(frame, blocks);
+        const Blocks blocks(frame.rows(input_), experts_, hardware_.path);
+        if (frame.operand(received_) == 0) {
+            record_operands(frame, blocks);
+            if (blocks.kind == BlockKind::kSorted) {
+                record_sorting(frame, blocks);
+            }
+            frame.flight.barrier();
         }
-        frame.flight.barrier();
 
         uint64_t rows = 0;
         for (Product product : products_) {
@@ -54,7 +54,7 @@ public:
             }
             if (sums_afterwards(blocks)) {
                 frame.flight.barrier();
-                record_sum(frame, product);
+                record_sum(frame, blocks, product);
             }
             rows += uint64_t{frame.width(product.output)} * (product.gate.pieces ? 2 : 1);
         }
@@ -66,8 +66,9 @@ private:
     LinearRecorder(const Assembly &assembly, const plugin::FusedLinear &fused, const bp_node &first)
         : input_(fused.input), routing_(first.inputs[1]), experts_(assembly.graph, first),
           columns_(assembly.weights[first.weights[0]]->info().columns),
-          preparer_(assembly, fused.norm, columns_), path_(assembly.hardware.path),
-          threads_(assembly.wide_workgroup()) {
+          preparer_(assembly, fused.norm, columns_), hardware_(assembly.hardware),
+          received_(assembly.received), given_(assembly.given),
+          next_gain_(given_ ? assembly.vector(given_->gain) : 0) {
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
             (matrix.is_float() ? needs_floats_ : needs_bytes_) = true;
@@ -81,21 +82,42 @@ private:
                                  .activation = projection.activation.value_or(BP_NONE),
                                  .residual = projection.residual,
                                  .output = projection.output});
+            rows_ += products_.back().main.weight->info().rows;
         }
     }
 
-    bool sums_afterwards(const Blocks &blocks) const {
-        return experts_.are_summed && blocks.kind == BlockKind::kSorted;
+    ProductSize size_of(const Blocks &blocks, const Product &product) const {
+        const uint32_t runs = blocks.kind == BlockKind::kSum ? experts_.chosen : 1;
+        return {.type = product.main.type,
+                .is_gated = product.gate.weight != nullptr,
+                .rows = rows_,
+                .groups = runs * divide_up(columns_, strips::kGroupColumns)};
     }
 
-    static Address operand(const Frame &frame, const Blocks &blocks, bool for_floats) {
+    // A sum cannot be activated in parts, and there is room for those of one product.
+    uint32_t splits(const Blocks &blocks) const {
+        const Product &first = products_.front();
+        return products_.size() == 1 && first.activation == BP_NONE
+                   ? blocks.splits(size_of(blocks, first))
+                   : 1;
+    }
+
+    bool sums_afterwards(const Blocks &blocks) const {
+        return (experts_.are_summed && blocks.kind == BlockKind::kSorted) || splits(blocks) > 1;
+    }
+
+    Address operand(const Frame &frame, const Blocks &blocks, bool for_floats) const {
+        if (const Address received = frame.operand(received_)) {
+            return received;
+        }
         return for_floats || blocks.are_tiles() ? frame.workspace()
                                                 : frame.scratch + frame.plan.second_operand_offset;
     }
 
     void record_operands(const Frame &frame, const Blocks &blocks) const {
         if (blocks.are_tiles()) {
-            preparer_.record(frame, input_, Form::kHalves, kTileColumns, frame.workspace());
+            preparer_.record(frame, input_, Form::kHalves, strips::kGroupColumns,
+                             frame.workspace());
             return;
         }
         if (needs_floats_) {
@@ -110,7 +132,7 @@ private:
 
     void record_sorting(const Frame &frame, const Blocks &blocks) const {
         frame.flight.dispatch(
-            {"sort_choices", {experts_.count, threads_}}, {1, 1, 1},
+            {"sort_choices", {experts_.count, hardware_.wide_workgroup()}}, {1, 1, 1},
             SortChoicesArguments{.routing = frame.value(routing_),
                                  .blocks = frame.scratch + frame.plan.blocks_offset,
                                  .tokens = frame.rows(input_),
@@ -127,6 +149,8 @@ private:
         };
         const bool gated = product.gate.pieces != nullptr;
         const bool is_final = !sums_afterwards(blocks);
+        const Address next_operand = frame.operand(given_);
+        const bool normalizes = frame.operand(received_) != 0 && received_->gain != BP_NONE;
         const LinearArguments arguments{
             .strips = piece.strips.address(),
             .bias = from_first_row(product.main.bias),
@@ -139,36 +163,36 @@ private:
                                                : frame.scratch + frame.plan.products_offset),
             .routing = blocks.kind == BlockKind::kSorted ? frame.scratch + frame.plan.blocks_offset
                                                          : frame.value(routing_),
+            .next_operand =
+                next_operand + piece.first_row / strips::kGroupColumns * kByteGroupBytes,
+            .next_gain = from_first_row(next_gain_),
             .rows = piece.rows,
             .result_stride = product.main.weight->info().rows,
             .tokens = frame.rows(input_),
             .group_count = divide_up(columns_, strips::kGroupColumns),
-            .activation = product.activation,
             .choice_count = experts_.chosen,
-            .choices_per_operand = experts_.are_summed ? 1 : experts_.chosen};
+            .choices_per_operand = experts_.are_summed ? 1 : experts_.chosen,
+            .epsilon = received_ ? received_->epsilon : 0};
         const bp_type gate_type = gated ? product.gate.type : product.main.type;
-        const auto kind = static_cast<uint32_t>(blocks.kind);
-
-        if (blocks.are_tiles()) {
-            frame.flight.dispatch(
-                {"tiles", {product.main.type, gate_type, kind, blocks.size}},
-                {blocks.count, divide_up(piece.rows, gated ? kTileSide / 2 : kTileSide), 1},
-                arguments);
-            return;
+        ShaderVariant shader{"tiles",
+                             {product.main.type, gate_type, static_cast<uint32_t>(blocks.kind),
+                              blocks.size, gated, product.activation},
+                             gate_type == product.main.type ? gate_type : BP_NONE};
+        uint32_t rows = gated ? kTileSide / 2 : kTileSide;
+        if (!blocks.are_tiles()) {
+            const bool hands_over = next_operand != 0;
+            const ColumnShape shape =
+                blocks.shape_columns(size_of(blocks, product), hands_over, hardware_);
+            rows = shape.rows;
+            shader.name = hardware_.path == Path::kPortable ? "columns" : "columns_dot";
+            shader.constants.insert(shader.constants.end(),
+                                    {rows / 4, shape.threads, normalizes, hands_over});
         }
-
-        // A workgroup takes a strip, or only half where a large GPU would get too few of them.
-        // Full blocks of tokens need so many registers that smaller workgroups fit better.
-        const bool is_full = blocks.size == kMostColumnTokens;
-        const uint64_t rows = uint64_t{blocks.count} * piece.rows * (gated ? 2 : 1);
-        const uint32_t lanes = is_full || rows > kMostHalvedRows ? 8 : 4;
-        frame.flight.dispatch({path_ == Path::kPortable ? "columns" : "columns_dot",
-                               {product.main.type, gate_type, kind, blocks.size, lanes,
-                                is_full ? kRowThreads : threads_}},
-                              {blocks.count, divide_up(piece.rows, 4 * lanes), 1}, arguments);
+        frame.flight.dispatch(shader, {blocks.count, divide_up(piece.rows, rows), splits(blocks)},
+                              arguments);
     }
 
-    void record_sum(const Frame &frame, const Product &product) const {
+    void record_sum(const Frame &frame, const Blocks &blocks, const Product &product) const {
         const uint32_t width = frame.width(product.output);
         frame.flight.dispatch(
             {"sum_choices"}, {divide_up(width, kRowThreads), frame.rows(input_), 1},
@@ -176,7 +200,7 @@ private:
                                 .products = frame.scratch + frame.plan.products_offset,
                                 .residual = frame.value(product.residual),
                                 .results = frame.value(product.output),
-                                .count = experts_.chosen,
+                                .count = experts_.are_summed ? experts_.chosen : splits(blocks),
                                 .width = width});
     }
 
@@ -185,8 +209,11 @@ private:
     Experts experts_;
     uint32_t columns_;
     Preparer preparer_;
-    Path path_;
-    uint32_t threads_;
+    const Hardware &hardware_;
+    uint32_t rows_ = 0; // of all products
+    std::optional<Handover> received_;
+    std::optional<Handover> given_;
+    Address next_gain_;
     std::vector<Product> products_;
     bool needs_floats_ = false;
     bool needs_bytes_ = false;

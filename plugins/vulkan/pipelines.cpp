@@ -51,18 +51,21 @@ Pipelines::Pipelines(const Gpu &gpu, const std::filesystem::path &cache_director
                  "make a pipeline cache");
 }
 
-VkPipeline Pipelines::get(const ShaderVariant &variant) {
+const Pipelines::Future &Pipelines::get(const ShaderVariant &variant) {
     const std::lock_guard lock(mutex_);
-    Owned<VkPipeline> &pipeline = pipelines_[variant];
-    if (!pipeline) {
-        pipeline = compile(variant);
+    Future &pipeline = pipelines_[variant];
+    if (!pipeline.valid()) {
+        pipeline = std::async(std::launch::async, &Pipelines::compile, this, variant);
     }
-    return pipeline.get();
+    return pipeline;
 }
 
 Owned<VkPipeline> Pipelines::compile(const ShaderVariant &variant) const {
     const VolkDeviceTable &api = gpu_.api();
-    const std::span code = shader_code(variant.name);
+    const std::span code =
+        variant.type == BP_NONE
+            ? shader_code(variant.name)
+            : shader_code(std::string(variant.name) + "_" + std::to_string(variant.type));
     const auto module =
         gpu_.make(api.vkCreateShaderModule, api.vkDestroyShaderModule,
                   VkShaderModuleCreateInfo{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
@@ -88,7 +91,7 @@ Owned<VkPipeline> Pipelines::compile(const ShaderVariant &variant) const {
     VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups{
         .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
         .requiredSubgroupSize = 32};
-    if (variant.name == "tiles") { // the one shader that uses subgroups
+    if (variant.name.ends_with("tiles")) { // the shaders that use subgroups
         chain(info.stage, subgroups);
         info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
     }

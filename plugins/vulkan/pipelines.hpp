@@ -1,6 +1,7 @@
 // Compute pipelines, compiled when first used and remembered on disk.
 #pragma once
 
+#include <future>
 #include <map>
 
 #include "gpu.hpp"
@@ -13,6 +14,7 @@ constexpr uint32_t kPushConstantBytes = 128;
 struct ShaderVariant {
     std::string_view name;
     std::vector<uint32_t> constants; // in the order of their ids
+    bp_type type = BP_NONE;          // for the build of a product that knows this one alone
 
     auto operator<=>(const ShaderVariant &) const = default;
 };
@@ -24,7 +26,10 @@ public:
 
     // All share one layout, of push constants alone.
     VkPipelineLayout layout() const { return layout_.get(); }
-    VkPipeline get(const ShaderVariant &variant);
+
+    // Each compiles on a thread of its own, since a first step needs a dozen at once.
+    using Future = std::shared_future<Owned<VkPipeline>>;
+    const Future &get(const ShaderVariant &variant);
 
     // A cache that cannot be written is no error.
     void save() noexcept;
@@ -39,7 +44,7 @@ private:
     Owned<VkPipelineCache> cache_;
 
     std::mutex mutex_;
-    std::map<ShaderVariant, Owned<VkPipeline>> pipelines_;
+    std::map<ShaderVariant, Future> pipelines_;
 };
 
 } // namespace backplane::vulkan

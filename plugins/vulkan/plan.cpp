@@ -1,12 +1,14 @@
 #include "plan.hpp"
 
 #include "api.hpp"
+#include "backplane/strips.hpp"
 #include "product_blocks.hpp"
 #include "step_data.hpp"
 
 namespace backplane::vulkan {
 
-Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph, {.experts = true})) {
+Plan::Plan(const bp_graph &graph)
+    : phases(plugin::fuse(graph, {.experts = true})), handovers(graph, phases) {
     plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, phases);
     offsets = std::move(layout.offsets);
     for (uint32_t i = 0; i < graph.values.count; ++i) {
@@ -25,10 +27,14 @@ Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph, {.experts = true}
             const Experts experts(graph, node);
             const size_t runs = rows * (experts.are_summed ? experts.chosen : 1);
             operand_elements =
-                std::max(operand_elements, runs * round_up(matrix.columns, kTileColumns));
+                std::max(operand_elements, runs * round_up(matrix.columns, strips::kGroupColumns));
             block_words =
                 std::max(block_words, Blocks::most_words(static_cast<uint32_t>(rows), experts));
-            product_floats = std::max(product_floats, experts.are_summed ? runs * matrix.rows : 0);
+            const size_t split_floats =
+                std::min<size_t>(kMostTileSplits * rows * matrix.rows,
+                                 size_t{kMostSplitTiles} * kTileSide * kTileSide);
+            product_floats =
+                std::max(product_floats, experts.are_summed ? runs * matrix.rows : split_floats);
         } else if (node.op == BP_OP_ATTENTION) {
             const size_t partial = bp_graph_cache(&graph, node.cache)->head_size + 2;
             other_floats = std::max(other_floats, partial * kMostSplitWorkgroups * kMostQueries);
@@ -38,7 +44,8 @@ Plan::Plan(const bp_graph &graph) : phases(plugin::fuse(graph, {.experts = true}
         }
     }
 
-    step_offset = layout.bytes;
+    handover_offset = layout.bytes;
+    step_offset = handover_offset + handovers.bytes;
     workspace_offset = step_offset + round_up<size_t>(StepData::most_bytes(graph),
                                                       plugin::ScratchLayout::kAlignment);
     second_operand_offset = workspace_offset + sizeof(float) * operand_elements;

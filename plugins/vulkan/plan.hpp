@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backplane/scratch.hpp"
+#include "handover.hpp"
 
 namespace backplane::vulkan {
 
@@ -9,9 +10,11 @@ struct Plan {
     explicit Plan(const bp_graph &graph);
 
     std::vector<plugin::Phase> phases;
+    Handovers handovers;
     std::vector<bp_value> shapes; // by value, like `offsets`
     std::vector<uint64_t> offsets;
 
+    size_t handover_offset = 0;
     size_t step_offset = 0;
 
     // Room that a phase has to itself. A product's operand can be needed both as floats and as
@@ -19,7 +22,7 @@ struct Plan {
     size_t workspace_offset = 0;
     size_t second_operand_offset = 0;
 
-    // Beside the operands of experts: their sorted blocks, and products that are yet to be summed.
+    // Beside the operands of experts: their sorted blocks. And products that are yet to be summed.
     size_t blocks_offset = 0;
     size_t products_offset = 0;
 

@@ -5,6 +5,8 @@
 
 #include "api.hpp"
 #include "backplane/helpers.h"
+#include "backplane/strips.hpp"
+#include "handover.hpp"
 
 namespace backplane::vulkan {
 namespace {
@@ -13,6 +15,23 @@ namespace {
 // and the shader skips the empty part of a tile.
 constexpr uint32_t kLeastTileTokens = 33;
 constexpr uint32_t kLeastTileChoices = 16;
+static_assert(kLeastTileTokens > kMostHandedTokens, "tiles take no handover");
+
+// With fewer, a split saves less than the dispatch that sums them costs.
+constexpr uint32_t kLeastSplitGroups = 16;
+
+// Up to so many rows, whole strips would be too few workgroups for a large GPU.
+constexpr uint32_t kMostHalvedRows = 8192;
+
+// What a large GPU runs at once.
+constexpr uint64_t kResidentThreads = 128 << 10;
+
+// The widest workgroup leaves an invocation registers only for plain nibbles and one token.
+uint32_t most_column_threads(bp_type type, uint32_t tokens) {
+    const bp_type_traits traits = bp_traits(type);
+    const bool is_light = traits.block_length > 1 && traits.block_bytes <= sizeof(bp_block_q4_0);
+    return is_light && tokens == 1 ? 1024 : 512;
+}
 
 } // namespace
 
@@ -42,6 +61,35 @@ Blocks::Blocks(uint32_t tokens, const Experts &experts, Path path) {
         size = size_for(divide_up(choices, experts.count), kLeastTileChoices);
         count = choices / size + experts.count; // each expert's last may be short
     }
+}
+
+uint32_t Blocks::splits(const ProductSize &product) const {
+    if (!are_tiles() || kind != BlockKind::kTokens) {
+        return 1;
+    }
+    const uint32_t room = kMostSplitTiles / (count * divide_up(product.rows, kTileSide));
+    return std::clamp(std::min(room, product.groups / kLeastSplitGroups), 1U, kMostTileSplits);
+}
+
+ColumnShape Blocks::shape_columns(const ProductSize &product, bool hands_over,
+                                  const Hardware &hardware) const {
+    // Full blocks of tokens need so many registers that small workgroups fit better.
+    if (size == kMostColumnTokens) {
+        return {strips::kStripRows, kRowThreads};
+    }
+    const uint32_t teams = product.is_gated ? 2 : 1;
+    const uint64_t all_rows = uint64_t{count} * product.rows;
+    const bool is_halved = !hands_over && all_rows * teams <= kMostHalvedRows;
+    const uint32_t rows = strips::kStripRows / (is_halved ? 2 : 1);
+
+    // All workgroups should run at once, and each four rows of an invocation have a group to do.
+    // The gated product of one token measures faster with half as many.
+    const uint64_t share = kResidentThreads * rows / all_rows / (size == 1 ? teams : 1);
+    const uint64_t wanted = std::min<uint64_t>(share, teams * product.groups * rows / 4);
+    const uint32_t most = std::min(most_column_threads(product.type, size),
+                                   hardware.widest_workgroup(kColumnSharedBytes * size));
+    return {rows,
+            static_cast<uint32_t>(std::bit_floor(std::clamp<uint64_t>(wanted, kRowThreads, most)))};
 }
 
 // Blocks are smaller than kMostColumnTokens only where one would do for the average expert.

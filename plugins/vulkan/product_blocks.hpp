@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backplane/graph.h"
-#include "settings.hpp"
+#include "hardware.hpp"
 #include "shader_arguments.hpp"
 
 namespace backplane::vulkan {
@@ -16,6 +16,23 @@ struct Experts {
     bool are_summed;
 };
 
+struct ProductSize {
+    bp_type type;
+    bool is_gated;
+    uint32_t rows;   // with those of the products that run beside it
+    uint32_t groups; // of columns
+};
+
+// Of a workgroup of columns.comp.
+struct ColumnShape {
+    uint32_t rows;
+    uint32_t threads;
+};
+
+// Tiles are split until there is about one for each multiprocessor of a large GPU.
+constexpr uint32_t kMostSplitTiles = 128;
+constexpr uint32_t kMostTileSplits = 8;
+
 struct Blocks {
     Blocks(uint32_t tokens, const Experts &experts, Path path);
 
@@ -24,6 +41,12 @@ struct Blocks {
     static uint64_t most_words(uint32_t tokens, const Experts &experts);
 
     bool are_tiles() const { return size == kTileSide; }
+
+    // The workgroups that share the columns of the same results.
+    uint32_t splits(const ProductSize &product) const;
+
+    ColumnShape shape_columns(const ProductSize &product, bool hands_over,
+                              const Hardware &hardware) const;
 
     BlockKind kind = BlockKind::kTokens;
     uint32_t size = 1;

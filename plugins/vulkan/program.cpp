@@ -105,8 +105,10 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     }
     session.reserve_scratch(plan_.scratch_bytes);
 
-    const Assembly assembly{hardware, graph, weights, caches, frequencies_};
+    Assembly assembly{hardware, graph, weights, caches, frequencies_};
     for (const plugin::Phase &phase : plan_.phases) {
+        assembly.received = plan_.handovers.received[recorders_.size()];
+        assembly.given = plan_.handovers.received[recorders_.size() + 1];
         recorders_.push_back(std::visit(
             [&](const auto &work) { return make_recorder(assembly, work); }, phase.work));
         meters_.emplace_back(graph, phase);

@@ -87,16 +87,8 @@ Rope Assembly::rope(const bp_node &node) const {
             weight};
 }
 
-uint32_t Assembly::wide_workgroup() const {
-    const VkPhysicalDeviceLimits &limits = hardware.properties.limits;
-    const bool fits =
-        std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) >= 256 &&
-        limits.maxComputeSharedMemorySize >= 17 << 10; // for columns.comp
-    return fits ? 256 : kRowThreads;
-}
-
 Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm, uint32_t run_size)
-    : fixed_{.size = run_size}, threads_(assembly.wide_workgroup()) {
+    : fixed_{.size = run_size}, threads_(assembly.hardware.wide_workgroup()) {
     if (norm) {
         fixed_ = {.gain = assembly.vector(norm->weights[0]),
                   .bias = assembly.vector(norm->weights[1]),

@@ -11,6 +11,8 @@ constexpr uint32_t kRowThreads = 128;
 
 enum class Form : uint32_t { kFloats, kHalves, kBytes };
 
+constexpr uint32_t kByteGroupBytes = 48; // for 32 columns
+
 struct PrepareArguments {
     Address values;
     Address gain;
@@ -32,20 +34,22 @@ struct LinearArguments {
     Address residual;
     Address results;
     Address routing;
+    Address next_operand;
+    Address next_gain;
     uint32_t rows;
     uint32_t result_stride;
     uint32_t tokens;
     uint32_t group_count;
-    uint32_t activation;
     uint32_t choice_count;
     uint32_t choices_per_operand;
+    float epsilon;
 };
 
 enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted };
 
-constexpr uint32_t kMostColumnTokens = 8; // that share one unpacking in columns.comp
+constexpr uint32_t kMostColumnTokens = 8;   // that share one unpacking in columns.comp
+constexpr uint32_t kColumnSharedBytes = 20; // there, for each invocation and token
 constexpr uint32_t kTileSide = 128;
-constexpr uint32_t kTileColumns = 64;
 
 // A word for each fits in the shared memory of any device.
 constexpr uint32_t kMostExperts = 2048;
@@ -111,6 +115,10 @@ struct ElementwiseArguments {
 // one sequence.
 constexpr uint32_t kMostQueries = 8;
 
+// Of attend_tiles.comp. A larger head leaves no registers for its sums.
+constexpr uint32_t kTileQueries = 64;
+constexpr uint32_t kLargestTileHead = 256;
+
 // Contexts are split while that gives no more workgroups than this.
 constexpr uint32_t kMostSplitWorkgroups = 1024;
 constexpr uint32_t kMostSplits = 64;
@@ -127,8 +135,7 @@ struct AttentionArguments {
     Address cache;
     Address partials;
     Address results;
-    uint32_t head_count;
-    uint32_t group_size;
+    Address next_operand;
     uint32_t split_count;
     uint32_t window;
     float scale;

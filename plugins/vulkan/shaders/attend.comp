@@ -3,47 +3,32 @@
 // its split of their context a tile of 128 positions at a time.
 #include "common.glsl"
 #include "attention.glsl"
+#include "byte_groups.glsl"
+#include "queries.glsl"
 
 const uint kTile = kRowThreads;
 const uint kQuads = kQueries / 4;     // queries go four to a vector
 const uint kTeams = kTile / kOctets;  // each sums the values of every kTeams-th position
+const uint kInFlight = 4;             // loads; more make code that takes longer to fetch than they save
 const uint kSegments = kTile / 16;
 
-shared vec4 queries[8 * kOctets * kQuads];   // [element][quad]
+shared vec4 queries[8 * kOctets * kQuads];   // [element][quad]; in the end the results, as [query][element]
 shared vec4 by_position[2 * kTile];          // [quad][position]: scores, weights, and last of all sums
 shared vec4 by_segment[kQuads * kSegments];
-
-uvec4 run;
-uint head;
-uint first_query; // within the run: token * group size + member
 
 // The state of the softmax. Every invocation has the same `highest`.
 vec4 highest[kQuads];
 vec4 totals[kQuads];
 vec4 weighted[2 * kQueries];
 
-// Queries past the run's last repeat it.
-uint token_of(uint query) {
-    return min((first_query + query) / args.group_size, run.y - 1);
-}
-
-uint index_of(uint query) {
-    return ((run.x + token_of(query)) * args.head_count + head) * args.group_size + (first_query + query) % args.group_size;
-}
-
-uint oldest_visible(uint position) {
-    return args.window != 0 && position >= args.window ? position + 1 - args.window : 0;
-}
-
 void load_queries() {
     for (uint element = gl_LocalInvocationID.x; element < 8 * kOctets; element += kTile) {
         [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
             vec4 four;
             [[unroll]] for (uint i = 0; i < 4; ++i) {
-                four[i] = rotated(args.query_rotation, args.query_angles, run.x + token_of(4 * quad + i), args.queries,
-                                  index_of(4 * quad + i) * kHeadSize, min(element, kHeadSize - 1));
+                four[i] = query_element(4 * quad + i, element);
             }
-            queries[element * kQuads + quad] = element < kHeadSize ? args.scale * four : vec4(0);
+            queries[element * kQuads + quad] = four;
         }
     }
 }
@@ -71,18 +56,18 @@ void reduce_tile(bool take_highest, out vec4 results[kQuads]) {
 }
 
 // `at` is a position that some query sees, and is read even by invocations that have none.
-void score(uint at, bool is_real, out vec4 scores[kQuads]) {
+void score(uint at, bool is_inside, out vec4 scores[kQuads]) {
     [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
         scores[quad] = vec4(0);
     }
     const uint start = keys_start(run.w, head, at);
-    for (uint batch = 0; batch < kOctets; batch += 8) {
-        uvec4 keys[8];
-        [[unroll]] for (uint i = 0; i < 8; ++i) {
+    [[dont_unroll]] for (uint batch = 0; batch < kOctets; batch += kInFlight) {
+        uvec4 keys[kInFlight];
+        [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             keys[i] = load_octet(start, true, at % kPage, min(batch + i, kOctets - 1));
         }
-        [[unroll]] for (uint octet = 0; octet < 8; ++octet) {
-            if (kOctets % 8 == 0 || batch + octet < kOctets) {
+        [[unroll]] for (uint octet = 0; octet < kInFlight; ++octet) {
+            if (kOctets % kInFlight == 0 || batch + octet < kOctets) {
                 const mat2x4 key = unpack_octet(keys[octet]);
                 [[unroll]] for (uint i = 0; i < 8; ++i) {
                     [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
@@ -95,7 +80,7 @@ void score(uint at, bool is_real, out vec4 scores[kQuads]) {
     [[unroll]] for (uint query = 0; query < kQueries; ++query) {
         const uint position = run.z + token_of(query);
         const float raw = scores[query / 4][query % 4];
-        const bool is_seen = is_real && at <= position && at >= oldest_visible(position);
+        const bool is_seen = is_inside && at <= position && at >= oldest_visible(position);
         scores[query / 4][query % 4] =
             !is_seen ? 2 * kBelowAnyScore : args.soft_cap != 0 ? soft_cap(raw, args.soft_cap) : raw;
     }
@@ -130,13 +115,13 @@ void add_values(uint tile_begin, uint oldest, uint latest) {
     const uint count = team < kTeams ? min(kTile, latest + 1 - tile_begin) : 0;
     const uvec2 pages = uvec2(keys_start(run.w, head, clamp(tile_begin, oldest, latest)),
                               keys_start(run.w, head, clamp(tile_begin + kPage, oldest, latest)));
-    for (uint batch = team; batch < count; batch += 8 * kTeams) {
-        uvec4 values[8];
-        [[unroll]] for (uint i = 0; i < 8; ++i) {
+    [[dont_unroll]] for (uint batch = team; batch < count; batch += kInFlight * kTeams) {
+        uvec4 values[kInFlight];
+        [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             const uint at = clamp(tile_begin + min(batch + i * kTeams, kTile - 1), oldest, latest);
             values[i] = load_octet(at - tile_begin < kPage ? pages.x : pages.y, false, at % kPage, octet);
         }
-        [[unroll]] for (uint i = 0; i < 8; ++i) {
+        [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             const mat2x4 value = unpack_octet(values[i]);
             const uint slot = batch + i * kTeams;
             [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
@@ -150,48 +135,65 @@ void add_values(uint tile_begin, uint oldest, uint latest) {
     }
 }
 
-void write_query(uint query, float query_highest, float total) {
+// One copy serves all queries, since code that runs once takes as long as fetching it does.
+void write_query(uint query) {
     const uint thread = gl_LocalInvocationID.x;
+    float query_highest, total;
     barrier();
-    by_position[2 * thread] = weighted[2 * query];
-    by_position[2 * thread + 1] = weighted[2 * query + 1];
+    [[unroll]] for (uint i = 0; i < kQueries; ++i) { // registers cannot be indexed
+        if (i == query) {
+            by_position[2 * thread] = weighted[2 * i];
+            by_position[2 * thread + 1] = weighted[2 * i + 1];
+            query_highest = highest[i / 4][i % 4];
+            total = totals[i / 4][i % 4];
+        }
+    }
     barrier();
 
-    const uint partial = (index_of(query) * args.split_count + gl_WorkGroupID.z) * kPartialSize;
-    for (uint element = thread; element < kHeadSize && first_query + query < run.y * args.group_size; element += kTile) {
-        float sum = 0;
-        for (uint team = 0; team < kTeams; ++team) {
-            sum += by_position[2 * team * kOctets + element / 4][element % 4];
+    for (uint four = thread; four < 2 * kOctets && is_real(query); four += kTile) {
+        vec4 sums = vec4(0);
+        [[unroll]] for (uint team = 0; team < kTeams; ++team) {
+            sums += by_position[2 * team * kOctets + four];
         }
-        if (args.split_count == 1) {
-            write_result(index_of(query), element, sum, query_highest, total);
-        } else {
-            args.partials.at[partial + element] = sum;
-            if (element == 0) {
-                args.partials.at[partial + kHeadSize] = query_highest;
-                args.partials.at[partial + kHeadSize + 1] = total;
+        const bool is_split = args.split_count > 1;
+        sums *= is_split ? 1 : normalizer(index_of(query), query_highest, total);
+        queries[query * 2 * kOctets + four] = sums;
+        Floats to = Floats(is_split ? uvec2(args.partials) : uvec2(args.results));
+        const uint first = is_split ? partial_of(index_of(query), gl_WorkGroupID.z) : index_of(query) * kHeadSize;
+        [[unroll]] for (uint i = 0; i < 4; ++i) {
+            if (4 * four + i < kHeadSize) {
+                to.at[first + 4 * four + i] = sums[i];
             }
         }
+        if (is_split && four == 0) {
+            write_statistics(index_of(query), query_highest, total);
+        }
+    }
+}
+
+void hand_over() {
+    barrier();
+    for (uint i = gl_LocalInvocationID.x; i < kQueries * 2 * kGroups && is_real(i / 2 / kGroups); i += kTile) {
+        vec4 columns[8];
+        [[unroll]] for (uint four = 0; four < 8; ++four) {
+            columns[four] = queries[i / 2 * 8 + four];
+        }
+        round_half_group(args.next_operand, index_of(i / 2 / kGroups) * kGroups + i / 2 % kGroups, i % 2, columns);
     }
 }
 
 // Grid: cached heads, again for every kQueries of a run; runs; splits.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
-    run = args.runs.at[gl_WorkGroupID.y];
-    head = gl_WorkGroupID.x % args.head_count;
-    first_query = gl_WorkGroupID.x / args.head_count * kQueries;
-    if (first_query >= run.y * args.group_size) {
+    if (!find_queries()) {
         return;
     }
-    const uint oldest = oldest_visible(run.z + token_of(0));
-    const uint latest = run.z + token_of(kQueries - 1);
-    const uint split_length = divide_up(latest / kTile + 1 - oldest / kTile, args.split_count) * kTile;
-    const uint begin = oldest / kTile * kTile + gl_WorkGroupID.z * split_length;
-    const uint end = min(begin + split_length, latest + 1);
+    const Context context = split_context(kTile);
+    const uint oldest = context.oldest;
+    const uint latest = context.latest;
 
     load_queries();
-    if (IS_GIVEN(args.keys) && latest >= begin && latest < end && thread < 2 * kOctets) {
+    if (IS_GIVEN(args.keys) && latest >= context.begin && latest < context.end && thread < 2 * kOctets) {
         store_octet(run.x, run.z, run.w, head, thread);
     }
     groupMemoryBarrier();
@@ -201,7 +203,7 @@ void main() {
         totals[i / 8] = vec4(0);
         weighted[i] = vec4(0);
     }
-    for (uint tile_begin = begin; tile_begin < end; tile_begin += kTile) {
+    for (uint tile_begin = context.begin; tile_begin < context.end; tile_begin += kTile) {
         barrier();
         const uint at = clamp(tile_begin + thread, oldest, latest);
         vec4 scores[kQuads];
@@ -215,7 +217,10 @@ void main() {
         by_position[quad * kTile + thread] = totals[quad];
     }
     reduce_tile(false, totals);
-    [[unroll]] for (uint query = 0; query < kQueries; ++query) {
-        write_query(query, highest[query / 4][query % 4], totals[query / 4][query % 4]);
+    [[dont_unroll]] for (uint query = 0; query < kQueries; ++query) {
+        write_query(query);
+    }
+    if (IS_GIVEN(args.next_operand) && args.split_count == 1) {
+        hand_over();
     }
 }

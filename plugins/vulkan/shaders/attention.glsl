@@ -8,6 +8,8 @@
 layout(constant_id = 0) const uint kHeadSize = 64;
 layout(constant_id = 1) const uint kQueries = 8; // of one workgroup
 layout(constant_id = 2) const bool kIsQuantized = false;
+layout(constant_id = 3) const uint kHeadCount = 1; // in the cache
+layout(constant_id = 4) const uint kGroupSize = 1; // query heads for each of those
 layout(local_size_x = kRowThreads) in;
 
 const uint kOctets = (kHeadSize + 7) / 8;
@@ -33,8 +35,7 @@ layout(push_constant) uniform Arguments {
     Octets cache;
     Floats partials; // [token][query head][split]
     Floats results;
-    uint head_count;
-    uint group_size; // query heads for each cached head
+    Words next_operand; // null unless the results are handed over; see Handover
     uint split_count;
     uint window;
     float scale;
@@ -45,7 +46,7 @@ layout(push_constant) uniform Arguments {
 
 uint keys_start(uint pages, uint head, uint position) {
     const uint page = args.page_table.at[pages + position / kPage];
-    return (page * args.head_count + head) * (2 * kOctets + (kIsQuantized ? kGroups : 0)) * kPage;
+    return (page * kHeadCount + head) * (2 * kOctets + (kIsQuantized ? kGroups : 0)) * kPage;
 }
 
 // `start` is what keys_start gave.
@@ -73,9 +74,14 @@ mat2x4 unpack_octet(uvec4 words) {
     return mat2x4(unpackHalf2x16(words.x), unpackHalf2x16(words.y), unpackHalf2x16(words.z), unpackHalf2x16(words.w));
 }
 
+// As f16.
+uvec4 pack_octet(mat2x4 elements) {
+    return uvec4(to_halves(elements[0].xy), to_halves(elements[0].zw), to_halves(elements[1].xy), to_halves(elements[1].zw));
+}
+
 // From the step's inputs. Padding repeats the last element, and meets zeros in the query.
 mat2x4 input_octet(uint token, uint head, bool is_key, uint octet) {
-    const uint first = (token * args.head_count + head) * kHeadSize;
+    const uint first = (token * kHeadCount + head) * kHeadSize;
     Floats source = Floats(is_key ? uvec2(args.keys) : uvec2(args.values));
     const Rotation rotation = Rotation(is_key ? args.key_rotation.pairs : 0, args.key_rotation.scale);
     mat2x4 elements;
@@ -93,8 +99,7 @@ void store_octet(uint token, uint position, uint pages, uint head, uint index) {
     const uint at = octet_index(start, is_key, position % kPage, octet);
     const mat2x4 elements = input_octet(token, head, is_key, octet);
     if (!kIsQuantized) {
-        args.cache.at[at] = uvec4(to_halves(elements[0].xy), to_halves(elements[0].zw), to_halves(elements[1].xy),
-                                  to_halves(elements[1].zw));
+        args.cache.at[at] = pack_octet(elements);
         return;
     }
 
@@ -110,10 +115,19 @@ void store_octet(uint token, uint position, uint pages, uint head, uint index) {
     }
 }
 
-// `query` counts on through the tokens: token * query heads + head.
-void write_result(uint query, uint element, float weighted, float highest, float total) {
-    if (IS_GIVEN(args.sinks)) {
-        total += exp(min(args.sinks.at[query % (args.head_count * args.group_size)] - highest, 80.0));
-    }
-    args.results.at[query * kHeadSize + element] = weighted / total;
+// ---- Results. Here `index` counts the queries on through the tokens: token * query heads + head.
+
+// What the weighted values are multiplied by in the end, with the sink counted.
+float normalizer(uint index, float highest, float total) {
+    const bool has_sink = IS_GIVEN(args.sinks);
+    return 1 / (has_sink ? total + exp(min(args.sinks.at[index % (kHeadCount * kGroupSize)] - highest, 80.0)) : total);
+}
+
+uint partial_of(uint index, uint split) {
+    return (index * args.split_count + split) * kPartialSize;
+}
+
+void write_statistics(uint index, float highest, float total) {
+    args.partials.at[partial_of(index, gl_WorkGroupID.z) + kHeadSize] = highest;
+    args.partials.at[partial_of(index, gl_WorkGroupID.z) + kHeadSize + 1] = total;
 }

@@ -9,12 +9,16 @@
 #endif
 #define FOUR_ROWS
 #include "common.glsl"
+#include "byte_groups.glsl"
 #include "strips.glsl"
 #include "product.glsl"
 
 const uint kTokens = kBlockSize;
-layout(constant_id = 4) const uint kLanes = 4;
-layout(local_size_x_id = 5) in;
+layout(constant_id = 6) const uint kLanes = 4;
+layout(local_size_x_id = 7) in;
+layout(constant_id = 8) const bool kNormalizes = false; // an operand that was handed over
+layout(constant_id = 9) const bool kHandsOver = false;  // a workgroup's 32 rows, as one group
+const uint kTeamSize = gl_WorkGroupSize.x / kLanes / (kIsGated ? 2 : 1); // slices of the columns
 
 #ifdef INTEGER_DOT
 // OpSUDot, spelled out for compilers that predate GL_EXT_integer_dot_product.
@@ -36,6 +40,7 @@ vec4 dots(uvec4 quants, uint activations) {
 #endif
 
 vec4 sums[kTokens];
+float squares[kTokens];
 uint operand_groups[kTokens]; // where each token's groups start in the operand
 
 void add_float_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row, float share) {
@@ -50,19 +55,19 @@ void add_float_group(uint type, Words strips, Words4 operand, uint index, uint g
     }
 }
 
-// prepare.comp has the form of the operand.
-void add_quantized_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row, float share) {
-    const Group weights = load_group(type, strips, index, row);
+void add_quantized_group(uint type, Group weights, Words4 operand, uint group, uint row, float share) {
     uvec4 quants[8];
     [[unroll]] for (uint step = 0; step < 8; ++step) {
         quants[step] = step_quants(type, weights, step);
     }
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
-        const uint first = (operand_groups[token] + group) * 3;
-        const vec3 scale_and_sums = share * uintBitsToFloat(operand.at[first + 2].xyz);
+        Words4 own = Words4(advanced(Words(operand), (operand_groups[token] + group) * kGroupWords));
+        const vec4 summary = uintBitsToFloat(own.at[2]);
+        const vec3 scale_and_sums = share * summary.xyz;
+        squares[token] += summary.w;
         DOTS halves[2] = {DOTS(0), DOTS(0)};
         [[unroll]] for (uint part = 0; part < 2; ++part) {
-            const uvec4 activations = operand.at[first + part];
+            const uvec4 activations = own.at[part];
             [[unroll]] for (uint step = 0; step < 4; ++step) {
                 halves[is_halved(type) ? part : 0] += dots(quants[4 * part + step], activations[step]);
             }
@@ -77,15 +82,32 @@ void add_quantized_group(uint type, Words strips, Words4 operand, uint index, ui
     }
 }
 
-void multiply(uint type, Words strips, Words4 operand, uint row, uint first_group, uint stride) {
-    for (uint group = first_group; group < run_count() * args.group_count; group += stride) {
-        const uint run = kBlocks == kSumBlocks ? group / args.group_count : 0;
-        const uint index = first_group_of(run_expert(run), row) + group - run * args.group_count;
+uint run_of(uint group) {
+    return kBlocks == kSumBlocks ? group / args.group_count : 0;
+}
+
+uint index_of(uint group, uint row) {
+    return first_group_of(run_expert(run_of(group)), row) + group - run_of(group) * args.group_count;
+}
+
+// Each group of quants is asked for before the one that precedes it is multiplied.
+void multiply(uint type, Words strips, Words4 operand, uint row, uint first_group) {
+    const uint end = run_count() * args.group_count;
+    Group next;
+    if (!is_float(type)) {
+        next = load_group(type, strips, index_of(min(first_group, end - 1), row), row % kStripRows);
+    }
+    for (uint group = first_group; group < end; group += kTeamSize) {
+        const float share = run_share(run_of(group));
         if (is_float(type)) {
-            add_float_group(type, strips, operand, index, group, row % kStripRows, run_share(run));
-        } else {
-            add_quantized_group(type, strips, operand, index, group, row % kStripRows, run_share(run));
+            add_float_group(type, strips, operand, index_of(group, row), group, row % kStripRows, share);
+            continue;
         }
+        const Group weights = next;
+        if (group + kTeamSize < end) {
+            next = load_group(type, strips, index_of(group + kTeamSize, row), row % kStripRows);
+        }
+        add_quantized_group(type, weights, operand, group, row % kStripRows, share);
     }
 }
 
@@ -93,13 +115,59 @@ const uint kRows = 4 * kLanes;
 const uint kPassTokens = kTokens < 4 ? kTokens : 4;
 shared float shares[kPassTokens * gl_WorkGroupSize.x * 4]; // [token][slice][row]
 
-float team_sum(uint token, uint row, uint first_slice, uint team_size) {
+float team_sum(uint token, uint row, uint first_slice) {
     const uint first = token * gl_WorkGroupSize.x * 4 + first_slice * kRows + row;
     vec4 sum = vec4(0);
-    for (uint at = first; at < first + team_size * kRows; at += 4 * kRows) {
+    for (uint at = first; at < first + kTeamSize * kRows; at += 4 * kRows) {
         sum += vec4(shares[at], shares[at + kRows], shares[at + 2 * kRows], shares[at + 3 * kRows]);
     }
     return sum.x + sum.y + sum.z + sum.w;
+}
+
+shared float square_shares[kNormalizes ? kPassTokens * gl_WorkGroupSize.x / kLanes : 1]; // [token][slice]
+
+// What an RMS norm multiplies the token by.
+float norm_factor(uint token) {
+    const uint first = token * gl_WorkGroupSize.x / kLanes;
+    vec4 sum = vec4(0);
+    for (uint at = first; at < first + kTeamSize; at += 4) {
+        sum += vec4(square_shares[at], square_shares[at + 1], square_shares[at + 2], square_shares[at + 3]);
+    }
+    return inversesqrt((sum.x + sum.y + sum.z + sum.w) / (args.group_count * kGroupColumns) + args.epsilon);
+}
+
+// In the results and the residual.
+uint place_of(uint token, uint row) {
+    return result_of(token) * args.result_stride + row;
+}
+
+float residual_of(uint token, uint row) {
+    return IS_GIVEN(args.residual) ? args.residual.at[place_of(token, row)] : 0;
+}
+
+shared vec2 handed[kHandsOver ? kPassTokens * kRows : 1]; // [token][row]: with the gain, and without
+
+// Two invocations of each token round its group.
+void hand_over(uint token, bool is_real, float result, float gain) {
+    const uint thread = gl_LocalInvocationID.x;
+    if (is_real) {
+        handed[thread] = vec2(result * gain, result);
+    }
+    barrier();
+    if (is_real && thread % kRows < 2) {
+        vec4 columns[8];
+        float sum = 0;
+        [[unroll]] for (uint i = 0; i < kGroupColumns; ++i) {
+            const vec2 both = handed[thread / kRows * kRows + i];
+            columns[i / 4][i % 4] = both.x;
+            sum += both.y * both.y;
+        }
+        const uint group = result_of(token) * (args.result_stride / kGroupColumns) + gl_WorkGroupID.y;
+        round_half_group(args.next_operand, group, thread % kRows, columns);
+        if (thread % kRows == 0) {
+            args.next_operand.at[group * kGroupWords + kSquaresWord] = floatBitsToUint(sum);
+        }
+    }
 }
 
 // Grid: blocks of tokens, then of rows, so that the workgroups which share weights run together.
@@ -111,22 +179,30 @@ void main() {
         share_levels();
     }
     const uint thread = gl_LocalInvocationID.x;
-    const bool gated = IS_GIVEN(args.gate_strips);
-    const uint team_size = gl_WorkGroupSize.x / kLanes / (gated ? 2 : 1);
-    const bool is_gate = thread / kLanes >= team_size;
-    const uint member = thread / kLanes - (is_gate ? team_size : 0);
+    const bool is_gate = thread / kLanes >= kTeamSize;
+    const uint member = thread / kLanes - (is_gate ? kTeamSize : 0);
     const uint first_row = gl_WorkGroupID.y * kRows;
 
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
         sums[token] = vec4(0);
+        squares[token] = 0;
         operand_groups[token] = operand_of(token) * args.group_count;
     }
+
+    // In the end an invocation finishes one row of one token in each pass. It asks now for what it
+    // will then need.
+    const uint in_pass = thread / kRows;
+    const uint row = first_row + thread % kRows;
+    const bool finishes = in_pass < kPassTokens && row < args.rows;
+    const float gain = kHandsOver && finishes && IS_GIVEN(args.next_gain) ? args.next_gain.at[row] : 1;
+    const float first_residual = finishes ? residual_of(in_pass, row) : 0;
+
     Words strips = Words(is_gate ? uvec2(args.gate_strips) : uvec2(args.strips));
     Words4 operand = Words4(is_gate ? uvec2(args.gate_operand) : uvec2(args.operand));
     if (kGateType != kMainType && is_gate) {
-        multiply(kGateType, strips, operand, first_row + thread % kLanes * 4, member, team_size);
+        multiply(kGateType, strips, operand, first_row + thread % kLanes * 4, member);
     } else {
-        multiply(kMainType, strips, operand, first_row + thread % kLanes * 4, member, team_size);
+        multiply(kMainType, strips, operand, first_row + thread % kLanes * 4, member);
     }
 
     [[unroll]] for (uint first = 0; first < kTokens; first += kPassTokens) {
@@ -136,14 +212,25 @@ void main() {
         [[unroll]] for (uint i = 0; i < 4 * kPassTokens; ++i) {
             shares[(i / 4 * gl_WorkGroupSize.x + thread) * 4 + i % 4] = sums[first + i / 4][i % 4];
         }
+        [[unroll]] for (uint i = 0; i < kPassTokens; ++i) {
+            if (kNormalizes && thread % kLanes == 0) {
+                square_shares[(i * gl_WorkGroupSize.x + thread) / kLanes] = squares[first + i];
+            }
+        }
         barrier();
 
-        const uint in_pass = thread / kRows;
         const uint token = first + in_pass;
-        const uint row = thread % kRows;
-        if (in_pass < kPassTokens && token < block_length() && first_row + row < args.rows) {
-            finish(token, first_row + row, team_sum(in_pass, row, 0, team_size),
-                   gated ? team_sum(in_pass, row, team_size, team_size) : 0);
+        const bool is_real = finishes && token < block_length();
+        float result = 0;
+        if (is_real) {
+            const vec2 both = vec2(team_sum(in_pass, thread % kRows, 0),
+                                   kIsGated ? team_sum(in_pass, thread % kRows, kTeamSize) : 0);
+            result = activated(both * (kNormalizes ? norm_factor(in_pass) : 1) + biases_of(row)) +
+                     (first == 0 ? first_residual : residual_of(token, row));
+            args.results.at[place_of(token, row)] = result;
+        }
+        if (kHandsOver) {
+            hand_over(token, is_real, result, gain);
         }
     }
 }

@@ -1,5 +1,5 @@
 // What all shaders share. Memory is reached by address, so no descriptor's range limits a tensor.
-// Only tiles.comp uses subgroups; the others are right at any subgroup width.
+// Only those for matrix units use subgroups; the others are right at any subgroup width.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
@@ -27,6 +27,14 @@ const float kBelowAnyScore = -1e30;
 
 uint divide_up(uint value, uint unit) {
     return (value + unit - 1) / unit;
+}
+
+// So many words on. Constant indices from there become part of a load, which they cannot while
+// they are added to one of 32 bits that might wrap.
+Words advanced(Words words, uint count) {
+    uint carry;
+    const uint low = uaddCarry(uvec2(words).x, 4 * count, carry);
+    return Words(uvec2(low, uvec2(words).y + carry));
 }
 
 uint to_halves(vec2 pair) {
@@ -76,15 +84,16 @@ struct Rotation {
 // cosine and sine.
 float rotated(Rotation rotation, Floats angles, uint token, Floats values, uint head, uint index) {
     const uint pair_count = rotation.pairs / 2;
-    const float own = values.at[head + index];
-    if (index >= 2 * pair_count) {
-        return own;
-    }
+    const bool turns = index < 2 * pair_count;
     const bool adjacent = rotation.pairs % 2 == kRopeAdjacent;
     const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
-    const uint gap = adjacent ? 1 : pair_count;
+    const uint gap = !turns ? 0 : adjacent ? 1 : pair_count;
     const uint pair = adjacent ? index / 2 : index - (second ? gap : 0);
-    const vec2 turn = uintBitsToFloat(Words2(angles).at[token * pair_count + pair]);
+
+    // Without a branch, so that the loads of many overlap. Any memory will do for an unused angle.
+    Words2 table = Words2(turns ? uvec2(angles) : uvec2(values));
+    const vec2 turn = uintBitsToFloat(table.at[turns ? token * pair_count + pair : 0]);
+    const float own = values.at[head + index];
     const float partner = values.at[head + (second ? index - gap : index + gap)];
-    return rotation.scale * (own * turn.x + (second ? partner : -partner) * turn.y);
+    return turns ? rotation.scale * (own * turn.x + (second ? partner : -partner) * turn.y) : own;
 }

@@ -2,14 +2,16 @@
 // Joins the softmaxes that the splits of a context have left.
 #include "common.glsl"
 #include "attention.glsl"
+#include "byte_groups.glsl"
 
 shared vec2 statistics[kRowThreads]; // each split's highest score and total
+shared float results[8 * kOctets];
 
 // Grid: query heads; tokens.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
     const uint query = gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x;
-    const uint first = query * args.split_count * kPartialSize;
+    const uint first = partial_of(query, 0);
     if (thread < args.split_count) {
         const uint at = first + thread * kPartialSize + kHeadSize;
         statistics[thread] = vec2(args.partials.at[at], args.partials.at[at + 1]);
@@ -22,13 +24,22 @@ void main() {
     }
     for (uint element = thread; element < kHeadSize; element += kRowThreads) {
         vec2 sums = vec2(0); // weighted, and total
-        for (uint batch = 0; batch < args.split_count; batch += 8) {
-            [[unroll]] for (uint i = 0; i < 8; ++i) { // so that eight loads are in flight
+        for (uint batch = 0; batch < args.split_count; batch += 16) {
+            [[unroll]] for (uint i = 0; i < 16; ++i) { // so that all these loads are in flight
                 const uint split = min(batch + i, args.split_count - 1);
                 const float share = batch + i == split ? exp(statistics[split].x - highest) : 0;
                 sums += share * vec2(args.partials.at[first + split * kPartialSize + element], statistics[split].y);
             }
         }
-        write_result(query, element, sums.x, highest, sums.y);
+        args.results.at[query * kHeadSize + element] = results[element] = sums.x * normalizer(query, highest, sums.y);
+    }
+
+    barrier();
+    if (IS_GIVEN(args.next_operand) && thread < 2 * kGroups) {
+        vec4 columns[8];
+        [[unroll]] for (uint i = 0; i < 32; ++i) {
+            columns[i / 4][i % 4] = results[thread / 2 * 32 + i];
+        }
+        round_half_group(args.next_operand, query * kGroups + thread / 2, thread % 2, columns);
     }
 }

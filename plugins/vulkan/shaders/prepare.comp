@@ -2,11 +2,12 @@
 // Normalizes rows, if it is given a gain, and writes them in one of these forms:
 //
 //     floats   f32
-//     halves   f16
-//     bytes    for each 32: as many signed bytes, their scale, the sum of each half, and 4 unused bytes
+//     halves   f16, each four in the order 0, 2, 1, 3, in which tiles.comp unpacks quants
+//     bytes    see byte_groups.glsl
 //
 // Rows are padded with zeros to `padded_size`.
 #include "common.glsl"
+#include "byte_groups.glsl"
 
 const uint kFloats = 0, kHalves = 1, kBytes = 2;
 layout(constant_id = 0) const uint kForm = kFloats;
@@ -49,33 +50,19 @@ float row_mean(uint first, float mean, bool squared) {
     return workgroup_sum(sums.x + sums.y + sums.z + sums.w) / args.size;
 }
 
-shared float rounded_sums[gl_WorkGroupSize.x];
+shared vec4 unrounded[gl_WorkGroupSize.x];
 
 // Eight neighbouring invocations have one group.
 void write_bytes(uint element, bool is_inside, vec4 x) {
     const uint thread = gl_LocalInvocationID.x;
-    const vec2 magnitudes = max(abs(x.xy), abs(x.zw));
-    shares[thread] = max(magnitudes.x, magnitudes.y);
+    unrounded[thread] = x;
     barrier();
-    float largest = 1e-30;
-    [[unroll]] for (uint i = 0; i < 8; ++i) {
-        largest = max(largest, shares[thread / 8 * 8 + i]);
-    }
-    const vec4 quants = round(x * (127 / largest));
-    rounded_sums[thread] = quants.x + quants.y + quants.z + quants.w;
-    barrier();
-
-    if (is_inside) {
-        const uvec4 bytes = (uvec4(ivec4(quants)) & 0xffu) << uvec4(0, 8, 16, 24);
-        const uint group = element / 32 * 12;
-        args.results.at[group + thread % 8] = bytes.x | bytes.y | bytes.z | bytes.w;
-        if (thread % 8 == 0) {
-            vec3 totals = vec3(1, 0, 0);
-            [[unroll]] for (uint i = 0; i < 8; ++i) {
-                totals[1 + i / 4] += rounded_sums[thread + i];
-            }
-            Words4(args.results).at[group / 4 + 2] = uvec4(floatBitsToUint(totals * (largest / 127)), 0);
+    if (is_inside && thread % 4 == 0) {
+        vec4 columns[8];
+        [[unroll]] for (uint i = 0; i < 8; ++i) {
+            columns[i] = unrounded[thread / 8 * 8 + i];
         }
+        round_half_group(args.results, element / 32, thread / 4 % 2, columns);
     }
 }
 
@@ -97,7 +84,7 @@ void main() {
     if (kForm == kBytes) {
         write_bytes(element, column < args.padded_size, x);
     } else if (kForm == kHalves && column < args.padded_size) {
-        Words2(args.results).at[element / 4] = uvec2(to_halves(x.xy), to_halves(x.zw));
+        Words2(args.results).at[element / 4] = uvec2(to_halves(x.xz), to_halves(x.yw));
     } else if (kForm == kFloats) {
         [[unroll]] for (uint i = 0; i < 4; ++i) {
             if (column + i < args.padded_size) {

@@ -10,10 +10,16 @@
 
 const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3;
 
+#ifdef ONLY_TYPE
+const uint kMainType = ONLY_TYPE, kGateType = ONLY_TYPE;
+#else
 layout(constant_id = 0) const uint kMainType = 0;
 layout(constant_id = 1) const uint kGateType = 0; // the same where there is no gate
+#endif
 layout(constant_id = 2) const uint kBlocks = kTokenBlocks;
 layout(constant_id = 3) const uint kBlockSize = 1;
+layout(constant_id = 4) const bool kIsGated = false;
+layout(constant_id = 5) const uint kActivation = 0;
 
 layout(push_constant) uniform Arguments {
     Words strips;
@@ -25,13 +31,15 @@ layout(push_constant) uniform Arguments {
     Floats residual;
     Floats results;
     Floats routing; // or the sorted blocks
+    Words next_operand; // see Handover
+    Floats next_gain;
     uint rows;
     uint result_stride;
     uint tokens;
     uint group_count; // in a row
-    uint activation;
     uint choice_count;        // of each token
     uint choices_per_operand; // that count, or 1 where each choice has its own run
+    float epsilon;
 } args;
 
 uint sorted_word(uint index) {
@@ -85,16 +93,11 @@ float bias_of(Floats biases, uint row) {
     return bias;
 }
 
-// Bias, activation and residual, in the order of plugin::Projection.
-void finish(uint member, uint row, float sum, float gate) {
-    if (IS_GIVEN(args.bias)) {
-        sum += bias_of(args.bias, row);
-    }
-    if (IS_GIVEN(args.gate_bias)) {
-        gate += bias_of(args.gate_bias, row);
-    }
-    const bool gated = IS_GIVEN(args.gate_strips);
-    sum = activate(args.activation, gated ? gate : sum) * (gated ? sum : 1);
-    const uint index = result_of(member) * args.result_stride + row;
-    args.results.at[index] = IS_GIVEN(args.residual) ? sum + args.residual.at[index] : sum;
+// Of the product and of its gate, like the `sums` below.
+vec2 biases_of(uint row) {
+    return vec2(IS_GIVEN(args.bias) ? bias_of(args.bias, row) : 0, IS_GIVEN(args.gate_bias) ? bias_of(args.gate_bias, row) : 0);
+}
+
+float activated(vec2 sums) {
+    return kIsGated ? activate(kActivation, sums.y) * sums.x : activate(kActivation, sums.x);
 }

@@ -96,26 +96,27 @@ Group load_group(uint type, Words strips, uint index, uint row) {
     const uint block = index / block_groups * (header_words + block_groups * group_words);
     const uint member = index % block_groups;
 
+    Words planes = advanced(strips, block + header_words + member * group_words + row);
     Group group;
     [[unroll]] for (uint plane = 0; plane < 8; ++plane) {
         if (plane < bits_of(type)) {
-            const uint offset = block + header_words + member * group_words + plane * kStripRows;
-            group.planes[plane] = load_words(strips, offset, row);
+            group.planes[plane] = load_words(planes, plane * kStripRows, 0);
         }
     }
+    Words scales = advanced(strips, block + row / 2);
     if (type == kMxfp4) {
         group.factors.x = strips.at[block + row / 4];
     } else {
-        group.scale = load_shorts(strips, block, row);
+        group.scale = load_shorts(scales, 0, 0);
     }
     if (is_affine(type)) {
-        group.second_scale = load_shorts(strips, block + 16, row);
+        group.second_scale = load_shorts(scales, 16, 0);
     }
     if (is_super(type)) {
-        const uint first = block + scale_words + (is_halved(type) ? 16 : 8) * member + row / 4;
-        group.factors.x = strips.at[first];
+        Words factors = advanced(strips, block + scale_words + (is_halved(type) ? 16 : 8) * member + row / 4);
+        group.factors.x = factors.at[0];
         if (type != kIq4_Xs) {
-            group.factors.y = strips.at[first + (is_halved(type) ? 8 : 64)];
+            group.factors.y = factors.at[is_halved(type) ? 8 : 64];
         }
     }
     return group;
@@ -160,9 +161,12 @@ ROW_FLOATS scale_of(uint type, Group group, uint half_index, uint row) {
     return is_super(type) ? scale * bytes_of(group.factors[is_halved(type) ? half_index : 0], row) : scale;
 }
 
+// The quant that stands for a weight of 0, in a type without offsets of its own.
+uint zero_of(uint type) { return is_affine(type) ? 0 : has_levels(type) ? 128 : 1 << (bits_of(type) - 1); }
+
 ROW_FLOATS offset_of(uint type, Group group, uint half_index, uint row) {
     if (!is_affine(type)) {
-        return scale_of(type, group, half_index, row) * -float(has_levels(type) ? 128 : 1 << (bits_of(type) - 1));
+        return scale_of(type, group, half_index, row) * -float(zero_of(type));
     }
     const ROW_FLOATS second = halves_of(group.second_scale, row);
     if (type == kQ2_K) {

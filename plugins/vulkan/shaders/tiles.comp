@@ -1,90 +1,185 @@
 #version 460
 // Products for many tokens, on matrix units.
 //
-// A workgroup multiplies 128 rows by 128 tokens, 64 columns at a time. Each invocation expands one
-// group of one row to f16 in shared memory, while its next group is on its way into registers. In
-// a gated product the later 64 rows are the gate's.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+// A workgroup multiplies 128 rows by 128 tokens, two groups of 32 columns at a time. Each invocation
+// expands one group of one row into shared memory, and copies a part of the tokens there. In a gated
+// product the later 64 rows are the gate's.
+#include "matrices.glsl"
 #include "common.glsl"
 #include "strips.glsl"
 #include "product.glsl"
 
-// Eight subgroups of 32, each with 32 rows by 64 tokens.
+// Shared memory is the bottleneck, so a subgroup takes as many as 64 rows by 64 tokens. Four of them
+// multiply the first group, and four the second.
 layout(local_size_x = 256) in;
 const uint kSide = 128;
-const uint kRowTiles = 2;
-const uint kTokenTiles = 4;
+const uint kTiles = 4;
+const uint kRows = kIsGated ? kSide / 2 : kSide; // of the results
+#define OWN_ROWS (gl_SubgroupID % 2 * 64)
+#define OWN_TOKENS (gl_SubgroupID / 2 % 2 * 64)
+#define OWN_GROUP (gl_SubgroupID / 4)
 
 // [row][8 octets of columns], then the same for tokens. The ninth spreads them over the banks.
 const uint kPitch = 9;
 const uint kTokensStart = kSide * kPitch;
 shared uvec4 staged[2 * kSide * kPitch];
 
-#define MATRIX(element, use) coopmat<element, gl_ScopeSubgroup, 16, 16, use>
-MATRIX(float, gl_MatrixUseAccumulator) sums[kRowTiles * kTokenTiles];
+MATRIX(float, gl_MatrixUseAccumulator) sums[kTiles * kTiles]; // [tokens][rows]
 
-void expand(uint type, Words strips, Group group, uint index, uint row, uint to) {
+// What this invocation stages: a row of weights, and an octet of four tokens.
+bool is_other_type;
+uvec2 strips;
+uint row;
+uint first_group;
+uint token_starts[4];
+
+// The next of those, on their way from memory.
+uint next_index;
+Group next_group;
+uvec4 next_octets[4];
+
+// Both are always 0x6400 and 0x5400, twice: the f16 of 1024 and of 64. From a register, they can
+// share one instruction with a constant mask.
+uvec2 exponents;
+
+// The four weights of a step, in the order 0, 2, 1, 3. A quant becomes f16 as the low bits of a
+// power of two, which is then taken off again.
+uvec2 step_halves(uint type, Group group, uint index, uint step) {
+    if (is_float(type)) {
+        const vec4 weights = step_weights(type, Words(strips), group, index, step, row);
+        return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
+    }
+    // Plain nibbles are taken where they lie, the upper ones with the lower exponent.
+    const bool has_nibbles = bits_of(type) == 4 && !has_levels(type);
+    const bool is_upper = has_nibbles && step >= 4;
+    const uint word = has_nibbles ? group.planes[step % 4] : step_quants(type, group, step);
+    const uint mask = is_upper ? 0x00f000f0u : has_nibbles ? 0x000f000fu : 0x00ff00ffu;
+    const uvec2 biased = uvec2(word, word >> 8) & mask | exponents[is_upper ? 1 : 0];
+
+    const f16vec2 scale = f16vec2(scale_of(type, group, step / 4, row));
+    const f16vec2 offset = f16vec2(offset_of(type, group, step / 4, row));
+    uvec2 halves;
+    [[unroll]] for (uint i = 0; i < 2; ++i) {
+        precise const f16vec2 quants = unpackFloat2x16(biased[i]) - float16_t((is_upper ? 64 : 1024) + zero_of(type));
+        halves[i] = packFloat2x16(is_affine(type) ? fma(quants, scale, offset) : quants * scale);
+    }
+    return halves;
+}
+
+// A group past the last repeats it, and is never multiplied.
+void fetch(uint group) {
+    const uint thread = gl_LocalInvocationID.x;
+    next_index = first_group + min(group + thread / kSide, args.group_count - 1);
+    if (is_other_type && !is_float(kGateType)) {
+        next_group = load_group(kGateType, Words(strips), next_index, row);
+    } else if (!is_other_type && !is_float(kMainType)) {
+        next_group = load_group(kMainType, Words(strips), next_index, row);
+    }
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+        next_octets[i] = args.operand.at[token_starts[i] + min(4 * group + thread % 8, 4 * args.group_count - 1)];
+    }
+}
+
+void expand(uint type, uint to) {
     [[unroll]] for (uint octet = 0; octet < 4; ++octet) {
-        const vec4 low = step_weights(type, strips, group, index, 2 * octet, row);
-        const vec4 high = step_weights(type, strips, group, index, 2 * octet + 1, row);
-        staged[to + octet] = uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy),
-                                   packHalf2x16(high.zw));
+        staged[to + octet] = uvec4(step_halves(type, next_group, next_index, 2 * octet),
+                                   step_halves(type, next_group, next_index, 2 * octet + 1));
     }
 }
 
-// An expert often has too few tokens to fill a tile.
-void multiply_staged(uint token_count) {
-    [[unroll]] for (uint octet = 0; octet < 8; octet += 2) {
-        MATRIX(float16_t, gl_MatrixUseA) weights[kRowTiles];
-        [[unroll]] for (uint i = 0; i < kRowTiles; ++i) {
-            const uint row = (gl_SubgroupID % 4 * kRowTiles + i) * 16;
-            coopMatLoad(weights[i], staged, row * kPitch + octet, kPitch, gl_CooperativeMatrixLayoutRowMajor);
-        }
-        [[unroll]] for (uint j = 0; j < kTokenTiles; ++j) {
-            const uint token = (gl_SubgroupID / 4 * kTokenTiles + j) * 16;
-            if (kBlocks == kSortedBlocks && token >= token_count) {
-                continue;
-            }
-            MATRIX(float16_t, gl_MatrixUseB) tokens;
-            coopMatLoad(tokens, staged, kTokensStart + token * kPitch + octet, kPitch,
-                        gl_CooperativeMatrixLayoutColumnMajor);
-            [[unroll]] for (uint i = 0; i < kRowTiles; ++i) {
-                sums[j * kRowTiles + i] = coopMatMulAdd(weights[i], tokens, sums[j * kRowTiles + i]);
+void stage_fetched() {
+    const uint thread = gl_LocalInvocationID.x;
+    [[unroll]] for (uint i = 0; i < 4; ++i) {
+        staged[kTokensStart + (32 * i + thread / 8) * kPitch + thread % 8] = next_octets[i];
+    }
+    const uint to = thread % kSide * kPitch + thread / kSide * 4;
+    if (is_other_type) {
+        expand(kGateType, to);
+    } else {
+        expand(kMainType, to);
+    }
+}
+
+// A subgroup's part of one step of 16 columns.
+MATRIX(float16_t, gl_MatrixUseA) weights[kTiles];
+MATRIX(float16_t, gl_MatrixUseB) tokens[kTiles];
+
+void read_step(uint step) {
+    const uint octet = 4 * OWN_GROUP + 2 * step;
+    [[unroll]] for (uint i = 0; i < kTiles; ++i) {
+        coopMatLoad(weights[i], staged, (OWN_ROWS + 16 * i) * kPitch + octet, kPitch, gl_CooperativeMatrixLayoutRowMajor);
+        coopMatLoad(tokens[i], staged, kTokensStart + (OWN_TOKENS + 16 * i) * kPitch + octet, kPitch,
+                    gl_CooperativeMatrixLayoutColumnMajor);
+    }
+}
+
+// An expert often has too few tokens to fill the tiles.
+void multiply_step(uint token_count) {
+    [[unroll]] for (uint j = 0; j < kTiles; ++j) {
+        if (kBlocks != kSortedBlocks || OWN_TOKENS + 16 * j < token_count) {
+            [[unroll]] for (uint i = 0; i < kTiles; ++i) {
+                sums[j * kTiles + i] = coopMatMulAdd(weights[i], tokens[j], sums[j * kTiles + i]);
             }
         }
     }
 }
 
-// Half of the tokens at a time pass through shared memory, as [token][row] floats.
-void write_results(uint rows, uint token_count) {
-    const uint pitch = kSide / 4 + 1;
-    for (uint pass = 0; pass < 2; ++pass) {
+// Sums pass through shared memory, as [group][token][row] floats.
+const uint kPassTokens = 32;
+const uint kSumPitch = kSide / 4 + 1;
+
+void stage_sums(uint first_token) {
+    [[unroll]] for (uint j = 0; j < kTiles; ++j) {
+        if (OWN_TOKENS + j / 2 * kPassTokens == first_token) {
+            [[unroll]] for (uint i = 0; i < kTiles; ++i) {
+                coopMatStore(sums[j * kTiles + i], staged, (OWN_GROUP * kPassTokens + j % 2 * 16) * kSumPitch + OWN_ROWS / 4 + 4 * i,
+                             kSumPitch, gl_CooperativeMatrixLayoutColumnMajor);
+            }
+        }
+    }
+}
+
+float staged_sum(uint token, uint staged_row) {
+    const uint at = token * kSumPitch + staged_row / 4;
+    return uintBitsToFloat(staged[at][staged_row % 4]) + uintBitsToFloat(staged[at + kPassTokens * kSumPitch][staged_row % 4]);
+}
+
+// An invocation keeps its row. It takes all its tokens of a pass through each stage together, since
+// so few subgroups hide no latency for each other.
+void write_results(uint token_count) {
+    const uint kOwn = kPassTokens * kRows / 256;
+    const uint own_row = gl_LocalInvocationID.x % kRows;
+    const uint first_own = gl_LocalInvocationID.x / kRows * kOwn;
+    const uint matrix_row = gl_WorkGroupID.y * kRows + own_row;
+    const vec2 biases = gl_WorkGroupID.z == 0 ? biases_of(min(matrix_row, args.rows - 1)) : vec2(0);
+    for (uint first_token = 0; first_token < token_count; first_token += kPassTokens) {
         barrier();
-        if (gl_SubgroupID / 4 == pass) {
-            [[unroll]] for (uint i = 0; i < kRowTiles * kTokenTiles; ++i) {
-                const uint row = (gl_SubgroupID % 4 * kRowTiles + i % kRowTiles) * 16;
-                coopMatStore(sums[i], staged, i / kRowTiles * 16 * pitch + row / 4, pitch,
-                             gl_CooperativeMatrixLayoutColumnMajor);
-            }
-        }
+        stage_sums(first_token);
         barrier();
 
-        const uint row = gl_LocalInvocationID.x % rows;
-        const uint first_token = pass * kSide / 2;
-        for (uint token = gl_LocalInvocationID.x / rows; token < kSide / 2; token += 256 / rows) {
-            if (first_token + token < token_count && gl_WorkGroupID.y * rows + row < args.rows) {
-                finish(first_token + token, gl_WorkGroupID.y * rows + row,
-                       uintBitsToFloat(staged[token * pitch + row / 4][row % 4]),
-                       uintBitsToFloat(staged[token * pitch + (row + rows) % kSide / 4][row % 4]));
+        uint places[kOwn];
+        float results[kOwn];
+        [[unroll]] for (uint i = 0; i < kOwn; ++i) {
+            const uint token = first_own + i;
+            places[i] = (result_of(first_token + token) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * args.result_stride +
+                        min(matrix_row, args.rows - 1);
+            results[i] = activated(vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows)) + biases);
+        }
+        if (IS_GIVEN(args.residual)) {
+            [[unroll]] for (uint i = 0; i < kOwn; ++i) {
+                results[i] += args.residual.at[places[i]];
+            }
+        }
+        [[unroll]] for (uint i = 0; i < kOwn; ++i) {
+            if (first_token + first_own + i < token_count && matrix_row < args.rows) {
+                args.results.at[places[i]] = results[i];
             }
         }
     }
 }
 
-// Grid: blocks of tokens, then of rows. The operand is f16, padded with zeros to 64 columns.
+// Grid: blocks of tokens; blocks of rows; splits of the columns, whose results are then [token][split].
+// The operand is f16, padded with zeros to whole groups.
 void main() {
     const uint token_count = block_length();
     if (kBlocks == kSortedBlocks && token_count == 0) {
@@ -94,55 +189,44 @@ void main() {
         share_levels();
     }
     const uint thread = gl_LocalInvocationID.x;
-    const uint rows = IS_GIVEN(args.gate_strips) ? kSide / 2 : kSide;
-    const bool is_gate = thread % kSide >= rows;
-    const bool is_other_type = kGateType != kMainType && is_gate;
-    Words strips = Words(is_gate ? uvec2(args.gate_strips) : uvec2(args.strips));
-    const uint matrix_row = min(gl_WorkGroupID.y * rows + thread % rows, args.rows - 1);
-    const uint row = matrix_row % kStripRows;
-    const uint pass_count = divide_up(args.group_count, 2);
-    const uint first_group = first_group_of(run_expert(0), matrix_row);
-    uint operand_rows[4];
+    const bool is_gate = thread % kSide >= kRows;
+    const uint matrix_row = min(gl_WorkGroupID.y * kRows + thread % kRows, args.rows - 1);
+    is_other_type = kGateType != kMainType && is_gate;
+    strips = is_gate ? uvec2(args.gate_strips) : uvec2(args.strips);
+    row = matrix_row % kStripRows;
+    first_group = first_group_of(run_expert(0), matrix_row);
+    exponents = uvec2(0x64006400u, 0x54005400u) + (args.rows >> 31);
     [[unroll]] for (uint i = 0; i < 4; ++i) {
-        operand_rows[i] = operand_of(32 * i + thread / 8);
+        token_starts[i] = operand_of(32 * i + thread / 8) * args.group_count * 4;
     }
 
-    [[unroll]] for (uint i = 0; i < kRowTiles * kTokenTiles; ++i) {
+    [[unroll]] for (uint i = 0; i < kTiles * kTiles; ++i) {
         sums[i] = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
     }
-    Group group;
-    uint index;
-    uvec4 octets[4];
-    for (uint pass = 0; pass <= pass_count; ++pass) {
-        if (pass > 0) {
-            barrier();
-            const uint to = thread % kSide * kPitch + thread / kSide * 4;
-            if (is_other_type) {
-                expand(kGateType, strips, group, index, row, to);
-            } else {
-                expand(kMainType, strips, group, index, row, to);
-            }
-            [[unroll]] for (uint i = 0; i < 4; ++i) {
-                staged[kTokensStart + (32 * i + thread / 8) * kPitch + thread % 8] = octets[i];
-            }
-            barrier();
-        }
+    const uint begin = args.group_count * gl_WorkGroupID.z / gl_NumWorkGroups.z;
+    const uint end = args.group_count * (gl_WorkGroupID.z + 1) / gl_NumWorkGroups.z;
+    fetch(begin);
+    stage_fetched();
 
-        // A group past the last repeats it, and meets the operand's zeros.
-        const uint next = min(pass, pass_count - 1);
-        index = first_group + min(2 * next + thread / kSide, args.group_count - 1);
-        if (is_other_type && !is_float(kGateType)) {
-            group = load_group(kGateType, strips, index, row);
-        } else if (!is_other_type && !is_float(kMainType)) {
-            group = load_group(kMainType, strips, index, row);
+    // With the second step in registers, the next groups can be staged. Half of the subgroups multiply
+    // before they do their part of that and half after, so that the matrix units stay busy.
+    for (uint group = begin; group < end; group += 2) {
+        const bool is_real = group + OWN_GROUP < end;
+        barrier();
+        fetch(group + 2); // between barriers, or compilers move it up and then wait for it at once
+        read_step(0);
+        if (is_real) {
+            multiply_step(token_count);
         }
-        [[unroll]] for (uint i = 0; i < 4; ++i) {
-            octets[i] = args.operand.at[(operand_rows[i] * pass_count + next) * 8 + thread % 8];
+        read_step(1);
+        barrier();
+        if (is_real && OWN_GROUP == 0) {
+            multiply_step(token_count);
         }
-
-        if (pass > 0) {
-            multiply_staged(token_count);
+        stage_fetched();
+        if (is_real && OWN_GROUP != 0) {
+            multiply_step(token_count);
         }
     }
-    write_results(rows, token_count);
+    write_results(token_count);
 }

@@ -1,0 +1,235 @@
+#version 460
+// Flash attention on matrix units, for steps with many tokens of a sequence.
+//
+// A workgroup takes 64 queries that read the same cached head, 16 for each subgroup, and brings its
+// split of their context through shared memory a tile at a time. Which invocation has which element
+// of a matrix is the driver's secret, so the scores pass through shared memory too.
+#extension GL_KHR_shader_subgroup_shuffle : require
+#extension GL_KHR_shader_subgroup_vote : require
+#include "matrices.glsl"
+#include "common.glsl"
+#include "attention.glsl"
+#include "queries.glsl"
+
+const uint kSteps = (kOctets + 1) / 2;          // of 16 elements
+const uint kTile = kHeadSize <= 128 ? 32 : 16;  // positions
+const uint kTileOctets = kTile * 2 * kSteps;
+const uint kLoads = (kTileOctets + kRowThreads - 1) / kRowThreads;
+
+// Both are [position][octet]. One more octet spreads the positions over the banks.
+const uint kPitch = 2 * kSteps + 1;
+shared uvec4 keys[kTile * kPitch];
+shared uvec4 values[kTile * kPitch];
+
+// A subgroup's pad has 32 words for each of its queries.
+const uint kPadPitch = 9;
+shared uvec4 pads[kQueries * kPadPitch];
+
+// The weights of a softmax may reach e to this before it starts from a higher score. That is well
+// within f16, and spares most tiles the rescaling of all sums.
+const float kHeadroom = 5;
+
+uint pad;
+uint own_row; // of the pad; two invocations share a query, each with half of a tile's positions
+uint own_half;
+
+uvec4 octets[2 * kLoads]; // the next tile's keys and then its values, on their way
+MATRIX(float16_t, gl_MatrixUseA) queries[kSteps];
+MATRIX(float, gl_MatrixUseAccumulator) weighted[kSteps];
+float highest = kBelowAnyScore;
+float total = 0; // this invocation's part
+
+void load_queries() {
+    [[unroll]] for (uint first = 0; first < kSteps; first += 4) {
+        const uint element = 16 * first + 2 * gl_SubgroupInvocationID;
+        for (uint batch = 0; batch < 16; batch += 8) {
+            uint pairs[8];
+            [[unroll]] for (uint i = 0; i < 8; ++i) {
+                const uint query = 16 * gl_SubgroupID + batch + i;
+                pairs[i] = to_halves(vec2(query_element(query, element), query_element(query, element + 1)));
+            }
+            [[unroll]] for (uint i = 0; i < 8; ++i) {
+                pads[pad + (batch + i) * kPadPitch + gl_SubgroupInvocationID / 4][gl_SubgroupInvocationID % 4] = pairs[i];
+            }
+        }
+        subgroupBarrier();
+        [[unroll]] for (uint i = 0; i < 4; ++i) {
+            if (first + i < kSteps) {
+                coopMatLoad(queries[first + i], pads, pad + 2 * i, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+            }
+        }
+        subgroupBarrier();
+    }
+}
+
+// The position in a tile, and the octet, of one of an invocation's loads. They follow the cache.
+uvec2 place_of(uint load, bool is_key) {
+    const uint index = min(load * kRowThreads + gl_LocalInvocationID.x, kTileOctets - 1);
+    return is_key ? uvec2(index % kTile, index / kTile) : uvec2(index / (2 * kSteps), index % (2 * kSteps));
+}
+
+// Positions outside [oldest, latest] weigh nothing, and read the nearest inside.
+void load_tile(uint tile_begin, uint oldest, uint latest) {
+    const uint start = keys_start(run.w, head, clamp(tile_begin, oldest, latest));
+    [[unroll]] for (uint i = 0; i < 2 * kLoads; ++i) {
+        const uvec2 place = place_of(i % kLoads, i < kLoads);
+        const uint at = clamp(tile_begin + place.x, oldest, latest);
+        octets[i] = load_octet(start, i < kLoads, at % kPage, min(place.y, kOctets - 1));
+    }
+}
+
+void stage_tile() {
+    [[unroll]] for (uint i = 0; i < 2 * kLoads; ++i) {
+        const uvec2 place = place_of(i % kLoads, i < kLoads);
+        const uvec4 halves = kIsQuantized ? pack_octet(unpack_octet(octets[i])) : octets[i];
+        if (kTileOctets % kRowThreads != 0 && i % kLoads * kRowThreads + gl_LocalInvocationID.x >= kTileOctets) {
+            continue;
+        }
+        if (i < kLoads) {
+            keys[place.x * kPitch + place.y] = halves;
+        } else {
+            values[place.x * kPitch + place.y] = halves;
+        }
+    }
+}
+
+void score_into_pad() {
+    [[unroll]] for (uint first = 0; first < kTile; first += 16) {
+        MATRIX(float, gl_MatrixUseAccumulator) scores = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
+        [[unroll]] for (uint step = 0; step < kSteps; ++step) {
+            MATRIX(float16_t, gl_MatrixUseB) right;
+            coopMatLoad(right, keys, first * kPitch + 2 * step, kPitch, gl_CooperativeMatrixLayoutColumnMajor);
+            scores = coopMatMulAdd(queries[step], right, scores);
+        }
+        coopMatStore(scores, pads, pad + first / 4, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+    }
+    subgroupBarrier();
+}
+
+void raise_highest(float raised) {
+    const float shrink = exp(highest - raised);
+    highest = raised;
+    total *= shrink;
+    pads[own_row + 2 * own_half] = pads[own_row + 2 * own_half + 1] = uvec4(floatBitsToUint(shrink));
+    subgroupBarrier();
+    MATRIX(float, gl_MatrixUseAccumulator) shrinks;
+    coopMatLoad(shrinks, pads, pad, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+    [[unroll]] for (uint step = 0; step < kSteps; ++step) {
+        weighted[step] *= shrinks;
+    }
+    subgroupBarrier();
+}
+
+// Replaces the scores in the pad by their weights, as f16.
+void update_softmax(uint tile_begin, uint position) {
+    const uint kFours = kTile / 8;
+    vec4 scores[kFours];
+    vec4 tile_highest = vec4(kBelowAnyScore);
+    [[unroll]] for (uint four = 0; four < kFours; ++four) {
+        scores[four] = uintBitsToFloat(pads[own_row + own_half * kFours + four]);
+    }
+    if (args.soft_cap != 0) {
+        [[unroll]] for (uint i = 0; i < 4 * kFours; ++i) {
+            scores[i / 4][i % 4] = soft_cap(scores[i / 4][i % 4], args.soft_cap);
+        }
+    }
+    if (tile_begin + kTile - 1 > position || tile_begin < oldest_visible(position)) {
+        [[unroll]] for (uint i = 0; i < 4 * kFours; ++i) {
+            const uint at = tile_begin + own_half * kTile / 2 + i;
+            if (at > position || at < oldest_visible(position)) {
+                scores[i / 4][i % 4] = 2 * kBelowAnyScore;
+            }
+        }
+    }
+    [[unroll]] for (uint four = 0; four < kFours; ++four) {
+        tile_highest = max(tile_highest, scores[four]);
+    }
+    const float own_highest = max(max(tile_highest.x, tile_highest.y), max(tile_highest.z, tile_highest.w));
+    subgroupBarrier();
+    if (subgroupAny(own_highest > highest + kHeadroom)) {
+        raise_highest(max(highest, max(own_highest, subgroupShuffleXor(own_highest, 16))));
+    }
+
+    [[unroll]] for (uint octet = 0; octet < kFours / 2; ++octet) {
+        const vec4 low = exp(scores[2 * octet] - highest);
+        const vec4 high = exp(scores[2 * octet + 1] - highest);
+        total += dot(low + high, vec4(1));
+        pads[own_row + own_half * kFours / 2 + octet] =
+            uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+    }
+    subgroupBarrier();
+}
+
+void add_values() {
+    [[unroll]] for (uint first = 0; first < kTile; first += 16) {
+        MATRIX(float16_t, gl_MatrixUseA) weights;
+        coopMatLoad(weights, pads, pad + first / 8, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+        [[unroll]] for (uint step = 0; step < kSteps; ++step) {
+            MATRIX(float16_t, gl_MatrixUseB) right;
+            coopMatLoad(right, values, first * kPitch + 2 * step, kPitch, gl_CooperativeMatrixLayoutRowMajor);
+            weighted[step] = coopMatMulAdd(weights, right, weighted[step]);
+        }
+    }
+}
+
+void write_queries() {
+    total += subgroupShuffleXor(total, 16);
+    const uint own_query = 16 * gl_SubgroupID + gl_SubgroupInvocationID % 16;
+    const bool is_split = args.split_count > 1;
+    const float own_factor = is_split ? 1 : normalizer(index_of(own_query), highest, total);
+    if (is_split && is_real(own_query) && own_half == 0) {
+        write_statistics(index_of(own_query), highest, total);
+    }
+
+    [[unroll]] for (uint first = 0; first < kSteps; first += 2) {
+        subgroupBarrier();
+        [[unroll]] for (uint i = 0; i < 2; ++i) {
+            if (first + i < kSteps) {
+                coopMatStore(weighted[first + i], pads, pad + 4 * i, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+            }
+        }
+        subgroupBarrier();
+        const uint element = 16 * first + gl_SubgroupInvocationID;
+        for (uint row = 0; row < 16; ++row) {
+            const uint query = 16 * gl_SubgroupID + row;
+            const float sum = subgroupShuffle(own_factor, row) *
+                uintBitsToFloat(pads[pad + row * kPadPitch + gl_SubgroupInvocationID / 4][gl_SubgroupInvocationID % 4]);
+            if (element >= kHeadSize || !is_real(query)) {
+                continue;
+            }
+            if (is_split) {
+                args.partials.at[partial_of(index_of(query), gl_WorkGroupID.z) + element] = sum;
+            } else {
+                args.results.at[index_of(query) * kHeadSize + element] = sum;
+            }
+        }
+    }
+}
+
+// Grid: cached heads, again for every kQueries of a sequence; sequences; splits.
+void main() {
+    if (!find_queries()) {
+        return;
+    }
+    pad = 16 * gl_SubgroupID * kPadPitch;
+    own_row = pad + gl_SubgroupInvocationID % 16 * kPadPitch;
+    own_half = gl_SubgroupInvocationID / 16;
+    const uint position = run.z + token_of(16 * gl_SubgroupID + gl_SubgroupInvocationID % 16);
+    const Context context = split_context(kTile);
+
+    load_tile(context.begin, context.oldest, context.latest);
+    load_queries();
+    [[unroll]] for (uint step = 0; step < kSteps; ++step) {
+        weighted[step] = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
+    }
+    for (uint tile_begin = context.begin; tile_begin < context.end; tile_begin += kTile) {
+        barrier();
+        stage_tile();
+        barrier();
+        load_tile(tile_begin + kTile, context.oldest, context.latest);
+        score_into_pad();
+        update_softmax(tile_begin, position);
+        add_values();
+    }
+    write_queries();
+}

@@ -49,7 +49,8 @@ void load_queries() {
                 pairs[i] = to_halves(vec2(query_element(query, element), query_element(query, element + 1)));
             }
             [[unroll]] for (uint i = 0; i < 8; ++i) {
-                pads[pad + (batch + i) * kPadPitch + gl_SubgroupInvocationID / 4][gl_SubgroupInvocationID % 4] = pairs[i];
+                pads[pad + (batch + i) * kPadPitch + gl_SubgroupInvocationID / 4][gl_SubgroupInvocationID % 4] =
+                    pairs[i];
             }
         }
         subgroupBarrier();

@@ -76,7 +76,8 @@ mat2x4 unpack_octet(uvec4 words) {
 
 // As f16.
 uvec4 pack_octet(mat2x4 elements) {
-    return uvec4(to_halves(elements[0].xy), to_halves(elements[0].zw), to_halves(elements[1].xy), to_halves(elements[1].zw));
+    return uvec4(to_halves(elements[0].xy), to_halves(elements[0].zw), to_halves(elements[1].xy),
+                 to_halves(elements[1].zw));
 }
 
 // From the step's inputs. Padding repeats the last element, and meets zeros in the query.

@@ -95,7 +95,8 @@ float bias_of(Floats biases, uint row) {
 
 // Of the product and of its gate, like the `sums` below.
 vec2 biases_of(uint row) {
-    return vec2(IS_GIVEN(args.bias) ? bias_of(args.bias, row) : 0, IS_GIVEN(args.gate_bias) ? bias_of(args.gate_bias, row) : 0);
+    return vec2(IS_GIVEN(args.bias) ? bias_of(args.bias, row) : 0,
+                IS_GIVEN(args.gate_bias) ? bias_of(args.gate_bias, row) : 0);
 }
 
 float activated(vec2 sums) {

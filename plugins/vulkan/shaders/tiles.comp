@@ -38,8 +38,8 @@ uint next_index;
 Group next_group;
 uvec4 next_octets[4];
 
-// Both are always 0x6400 and 0x5400, twice: the f16 of 1024 and of 64. From a register, they can
-// share one instruction with a constant mask.
+// The f16 of 1024 and of 64, each twice. They are kept from looking constant, since an instruction can
+// combine one constant, the mask, with a register but not with another.
 uvec2 exponents;
 
 // The four weights of a step, in the order 0, 2, 1, 3. A quant becomes f16 as the low bits of a
@@ -107,7 +107,8 @@ MATRIX(float16_t, gl_MatrixUseB) tokens[kTiles];
 void read_step(uint step) {
     const uint octet = 4 * OWN_GROUP + 2 * step;
     [[unroll]] for (uint i = 0; i < kTiles; ++i) {
-        coopMatLoad(weights[i], staged, (OWN_ROWS + 16 * i) * kPitch + octet, kPitch, gl_CooperativeMatrixLayoutRowMajor);
+        coopMatLoad(weights[i], staged, (OWN_ROWS + 16 * i) * kPitch + octet, kPitch,
+                    gl_CooperativeMatrixLayoutRowMajor);
         coopMatLoad(tokens[i], staged, kTokensStart + (OWN_TOKENS + 16 * i) * kPitch + octet, kPitch,
                     gl_CooperativeMatrixLayoutColumnMajor);
     }
@@ -132,8 +133,9 @@ void stage_sums(uint first_token) {
     [[unroll]] for (uint j = 0; j < kTiles; ++j) {
         if (OWN_TOKENS + j / 2 * kPassTokens == first_token) {
             [[unroll]] for (uint i = 0; i < kTiles; ++i) {
-                coopMatStore(sums[j * kTiles + i], staged, (OWN_GROUP * kPassTokens + j % 2 * 16) * kSumPitch + OWN_ROWS / 4 + 4 * i,
-                             kSumPitch, gl_CooperativeMatrixLayoutColumnMajor);
+                coopMatStore(sums[j * kTiles + i], staged,
+                             (OWN_GROUP * kPassTokens + j % 2 * 16) * kSumPitch + OWN_ROWS / 4 + 4 * i, kSumPitch,
+                             gl_CooperativeMatrixLayoutColumnMajor);
             }
         }
     }
@@ -141,7 +143,8 @@ void stage_sums(uint first_token) {
 
 float staged_sum(uint token, uint staged_row) {
     const uint at = token * kSumPitch + staged_row / 4;
-    return uintBitsToFloat(staged[at][staged_row % 4]) + uintBitsToFloat(staged[at + kPassTokens * kSumPitch][staged_row % 4]);
+    return uintBitsToFloat(staged[at][staged_row % 4]) +
+           uintBitsToFloat(staged[at + kPassTokens * kSumPitch][staged_row % 4]);
 }
 
 // An invocation keeps its row. It takes all its tokens of a pass through each stage together, since
@@ -163,7 +166,8 @@ void write_results(uint token_count) {
             const uint token = first_own + i;
             places[i] = (result_of(first_token + token) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * args.result_stride +
                         min(matrix_row, args.rows - 1);
-            results[i] = activated(vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows)) + biases);
+            results[i] =
+                activated(vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows)) + biases);
         }
         if (IS_GIVEN(args.residual)) {
             [[unroll]] for (uint i = 0; i < kOwn; ++i) {

@@ -60,7 +60,7 @@ private:
         return {_mm256_srai_epi16(_mm256_slli_epi16(bytes, 8), 8), _mm256_srai_epi16(bytes, 8)};
     }
 
-    // One group of one tile. Like Token, it was half as fast on Zen 3 when not aligned to a line.
+    // One group of one tile. Like Token, it was half as fast on an EPYC when not aligned to a line.
     struct alignas(kCacheLine) Weights {
         Pairs steps[kGroupSteps];
         Ints products;

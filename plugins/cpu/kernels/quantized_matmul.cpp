@@ -7,7 +7,7 @@
 #include "readers.hpp"
 #include "variant.hpp"
 
-// AVX2 has two more kernels for 8-bit quants. They are faster on Zen 3 and slower on a Xeon, and
+// AVX2 has two more kernels for 8-bit quants. They are faster on an EPYC and slower on a Xeon, and
 // give the same results.
 #if BP_CPU_LANES == 8 && !defined(BP_CPU_VNNI)
 #include "halved_products_avx2.hpp"
@@ -120,8 +120,8 @@ template <class Reader, int Tokens>
 }
 
 // With one token, Q8_0 takes so few instructions for each byte that a core's own prefetcher stays
-// ahead, if it has several streams to follow. On Zen 3 that is a third faster than asking for one.
-// The parts of a stretch take turns. Their sums are then scaled in order, as with more tokens.
+// ahead, if it has several streams to follow. On an EPYC that is a third faster than asking for
+// one. The parts of a stretch take turns. Their sums are then scaled in order, as with more tokens.
 template <class Reader>
 [[gnu::noinline]] void add_streams(const typename Reader::Block *blocks, const Activations &in,
                                    StripSums *sums) {

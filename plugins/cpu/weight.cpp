@@ -24,6 +24,26 @@ size_t strip_bytes_of(const bp_weight_info &info) {
     return size_t{info.columns} / format.block_columns * format.block_bytes;
 }
 
+// Calls read(index, worker) for each index below `count` on all threads, and passes a failure on.
+template <class Read>
+void share_reads(Session &session, uint32_t count, Read read) {
+    std::mutex failure_mutex;
+    std::exception_ptr failure;
+    session.pool.run([&](Worker &worker) {
+        worker.share(count, [&](uint32_t index) {
+            try {
+                read(index, worker.index());
+            } catch (...) {
+                const std::lock_guard lock(failure_mutex);
+                failure = std::current_exception();
+            }
+        });
+    });
+    if (failure) {
+        std::rethrow_exception(failure);
+    }
+}
+
 } // namespace
 
 Weight::Weight(Session &session, const bp_weight_info &info, const bp_weight_source &source)
@@ -74,21 +94,10 @@ void Weight::load_strips() {
         }
     };
 
-    std::mutex failure_mutex;
-    std::exception_ptr failure;
-    session_.pool.run([&](Worker &worker) {
-        worker.share(divide_up(all_strips, strips_per_read), [&](uint32_t run) {
-            try {
-                load_run(run * strips_per_read, session_.worker_scratch[worker.index()].data());
-            } catch (...) {
-                const std::lock_guard lock(failure_mutex);
-                failure = std::current_exception();
-            }
-        });
-    });
-    if (failure) {
-        std::rethrow_exception(failure);
-    }
+    share_reads(session_, divide_up(all_strips, strips_per_read),
+                [&](uint32_t run, uint32_t worker) {
+                    load_run(run * strips_per_read, session_.worker_scratch[worker].data());
+                });
     strips_ = std::move(strips);
     rows_ = {};
 }
@@ -139,7 +148,13 @@ void Weight::multiply(StripRange run, const TileActivations &in, StripSums *sums
 void Weight::load_rows() {
     if (strips_.size() == 0 && !file_rows()) {
         Memory rows(bp_weight_bytes(&info_), Memory::Use::kWhole);
-        plugin::read_weight(source_, 0, rows.size(), rows.data());
+        const size_t run_bytes = round_up(kReadBytes, row_bytes_);
+        const auto count = static_cast<uint32_t>(divide_up(rows.size(), run_bytes));
+        share_reads(session_, count, [&](size_t index, uint32_t /*worker*/) {
+            const size_t offset = index * run_bytes;
+            plugin::read_weight(source_, offset, std::min(run_bytes, rows.size() - offset),
+                                rows.data() + offset);
+        });
         rows_ = std::move(rows);
     }
 }

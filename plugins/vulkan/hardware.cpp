@@ -78,8 +78,8 @@ bool find_queue(Hardware &hardware) {
     return found.has_value();
 }
 
-// What the shaders for them need: subgroups of 32 that vote and shuffle,
-// and 16x16x16 products of f16 with f32 sums.
+// What the shaders for them need: subgroups of 32 that vote and shuffle, and 16x16x16 products of
+// f16 with f32 sums.
 bool has_matrix_units([[maybe_unused]] VkInstance instance,
                       [[maybe_unused]] const Hardware &hardware) {
 #ifdef BP_VULKAN_MATRICES

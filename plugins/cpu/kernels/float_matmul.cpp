@@ -76,14 +76,10 @@ void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
     const auto *weights = reinterpret_cast<const Element *>(strip);
     if (in.tokens <= kMostDotTokens) {
         for (uint32_t row = 0; row < kStripRows; row += kDotRows) {
-            for (uint32_t token = 0; token < in.tokens; token += kDotTokens) {
-                with_constant<kDotTokens>(
-                    std::min<uint32_t>(kDotTokens, in.tokens - token), [&](auto tokens) {
-                        add_dots<tokens>(weights + size_t{row} * in.columns,
-                                         in.floats + size_t{token} * in.columns, in.columns, row,
-                                         sums + token);
-                    });
-            }
+            for_passes<kDotTokens>(in.tokens, [&](size_t token, auto count) {
+                add_dots<count>(weights + size_t{row} * in.columns, in.floats + token * in.columns,
+                                in.columns, row, sums + token);
+            });
         }
         return;
     }

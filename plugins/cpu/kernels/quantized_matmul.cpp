@@ -163,15 +163,6 @@ template <class Reader>
     }
 }
 
-// Calls body(first, count) for each few tokens, with a constant for the count.
-template <int Most, class Body>
-BP_INLINE inline void for_passes(uint32_t token_count, Body body) {
-    for (uint32_t token = 0; token < token_count; token += Most) {
-        with_constant<Most>(std::min<uint32_t>(token_count - token, Most),
-                            [&](auto count) BP_INLINE { body(token, count); });
-    }
-}
-
 // A chunk of weights, unpacked once for many tokens.
 template <class Reader>
 struct Panel {

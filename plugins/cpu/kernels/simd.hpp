@@ -2,6 +2,7 @@
 // Arithmetic and bitwise operators come from the compiler's vector extension.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -37,6 +38,15 @@ BP_INLINE inline void with_constant(uint32_t count, Body body) {
             body(std::integral_constant<int, index + 1>{});
         }
     });
+}
+
+// Calls body(first, count) for each few tokens, with a constant for the count.
+template <int Most, class Body>
+BP_INLINE inline void for_passes(uint32_t token_count, Body body) {
+    for (uint32_t token = 0; token < token_count; token += Most) {
+        with_constant<Most>(std::min<uint32_t>(token_count - token, Most),
+                            [&](auto count) BP_INLINE { body(token, count); });
+    }
 }
 
 // Keeps a running sum in its order and its register. Left alone, the compiler computes all the

@@ -63,12 +63,13 @@ BP_INLINE inline Floats add_scaled(const Reader &reader, int part, uint32_t row,
 template <int Tokens, class Reader>
 BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
                                 const ActivationChunk *tokens, size_t group,
-                                StripSums *__restrict sums) {
+                                StripSums *__restrict sums, auto before_step) {
     constexpr int kSteps = kGroupSteps / Reader::kParts;
     unrolled<Reader::kParts>([&](auto part) BP_INLINE {
         Dot<Reader::kBits> dots[Tokens][kTiles<Tokens>];
         unrolled<kSteps>([&](auto step_in_part) BP_INLINE {
             constexpr int kStep = decltype(part)::value * kSteps + step_in_part;
+            before_step(kStep);
             Ints quants[kTiles<Tokens>];
             unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
                 quants[tile] = reader.template quants<kStep>(first_row + tile * kLanes);
@@ -95,25 +96,33 @@ BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
     });
 }
 
+// Packed weights are asked for `distance` bytes ahead. Each pass asks for its share of the bytes,
+// and each of its steps for a share of those, so that requests flow evenly.
 template <class Reader, int Tokens>
 [[gnu::noinline]] void add_chunk(const typename Reader::Block *blocks, uint32_t group_count,
-                                 const ActivationChunk *tokens, StripSums *__restrict sums) {
+                                 const ActivationChunk *tokens, StripSums *__restrict sums,
+                                 ptrdiff_t distance = 0) {
     constexpr uint32_t kRowsAtOnce = kTiles<Tokens> * kLanes;
 #pragma GCC unroll 1
     for (uint32_t group = 0; group < group_count; ++group) {
 #pragma GCC unroll 1
         for (uint32_t row = 0; row < kStripRows; row += kRowsAtOnce) {
-            if constexpr (requires { Reader::kBlockGroups; }) {
-                // Each pass asks for its share of the bytes, so that requests flow evenly.
-                constexpr size_t kRowBytes = sizeof *blocks / Reader::kBlockGroups / kStripRows;
-                constexpr size_t kBytes = sizeof *blocks / Reader::kBlockGroups;
-                unrolled<(kBytes * kRowsAtOnce / kStripRows + kCacheLine - 1) / kCacheLine>(
-                    [&](auto line) BP_INLINE {
-                        prefetch(blocks, kPrefetchDistance + group * kBytes + row * kRowBytes +
-                                             line * kCacheLine);
+            const auto ask_for_weights = [&]([[maybe_unused]] int step) BP_INLINE {
+                if constexpr (requires { Reader::kBlockGroups; }) {
+                    constexpr size_t kBytes = sizeof *blocks / Reader::kBlockGroups;
+                    constexpr int kLines =
+                        (kBytes * kRowsAtOnce / kStripRows + kCacheLine - 1) / kCacheLine;
+                    const std::byte *wanted = reinterpret_cast<const std::byte *>(blocks) +
+                                              group * kBytes + row * (kBytes / kStripRows);
+                    unrolled<kLines>([&](auto line) BP_INLINE {
+                        if (line * kGroupSteps / kLines == step) {
+                            asm volatile(""); // or the compiler gathers them all at the start
+                            prefetch(wanted, distance + line * kCacheLine);
+                        }
                     });
-            }
-            add_tiles<Tokens>(Reader(blocks, group), row, tokens, group, sums);
+                }
+            };
+            add_tiles<Tokens>(Reader(blocks, group), row, tokens, group, sums, ask_for_weights);
             asm("" ::: "memory"); // or the compiler hoists every broadcast, and spills them all
         }
     }
@@ -127,6 +136,7 @@ template <class Reader>
                                    StripSums *sums) {
     constexpr uint32_t kStreams = 3;
     constexpr uint32_t kStretchGroups = 64; // whose sums take 8 KiB
+    constexpr uint32_t kStartingLines = 8;  // more gain nothing
     constexpr int kStripTiles = kStripRows / kLanes;
     const auto activations_of = [&](uint32_t group) -> const ActivationGroup & {
         return in.chunks[group / kChunkGroups * in.chunk_stride].groups[group % kChunkGroups];
@@ -148,6 +158,13 @@ template <class Reader>
                 });
                 unrolled<kStripTiles>([&](auto tile)
                                           BP_INLINE { totals[group][tile] = dots[tile].total(); });
+            }
+        }
+
+        // Memory would idle while these are scaled, so this starts the streams of the next stretch.
+        for (uint32_t line = 0; line < kStartingLines; ++line) {
+            for (uint32_t stream = 0; stream < kStreams; ++stream) {
+                prefetch(blocks + first + count + stream * length, line * kCacheLine);
             }
         }
         Floats own[kStripTiles];
@@ -204,6 +221,16 @@ void add_chunk_by_panel(const typename Reader::Block *blocks, uint32_t group_cou
     });
 }
 
+ptrdiff_t prefetch_distance([[maybe_unused]] uint32_t tokens) {
+#ifdef BP_HAS_KERNELS_FOR_AMD
+    // On an EPYC one token is a tenth faster with this than with a page, and four are slower.
+    if (tokens == 1 && __builtin_cpu_is("amd")) {
+        return 1536;
+    }
+#endif
+    return kPrefetchDistance;
+}
+
 template <class Reader, class AnyPanel = Panel<Reader>>
 void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
     const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
@@ -214,7 +241,8 @@ void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
             add_chunk_by_panel<Reader, AnyPanel>(blocks, group_count, tokens, in.tokens, sums);
         } else {
             for_passes<kFewTokens>(in.tokens, [&](uint32_t token, auto count) {
-                add_chunk<Reader, count>(blocks, group_count, tokens + token, sums + token);
+                add_chunk<Reader, count>(blocks, group_count, tokens + token, sums + token,
+                                         prefetch_distance(in.tokens));
             });
         }
         blocks += group_count / Reader::kBlockGroups;

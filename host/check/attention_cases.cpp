@@ -45,8 +45,8 @@ void check_layer(Trial &trial, const Layer &layer) {
     trial.run_mixed_batches();
 }
 
-void check_long_context(Trial &trial, bp_type type) {
-    add_layer(trial, {.cache_heads = 1, .type = type});
+void check_long_context(Trial &trial, const Layer &layer) {
+    add_layer(trial, layer);
     trial.compile();
     Sequence deep;
     Sequence shallow;
@@ -169,13 +169,20 @@ void add_attention_cases(Cases &cases) {
 
     for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q8_0}) {
         const std::string name = type == BP_TYPE_F16 ? "attention " : "attention q8_0 ";
-        cases.add(name + "long context", [=](Trial &trial) { check_long_context(trial, type); });
+        cases.add(name + "long context", [=](Trial &trial) {
+            check_long_context(trial, {.cache_heads = 1, .type = type});
+        });
         cases.add(name + "page reuse", [=](Trial &trial) { check_page_reuse(trial, type); });
         cases.add(name + "shared pages",
                   [=](Trial &trial) { check_shared_pages(trial, 128, type); });
         cases.add(name + "copy_page", [=](Trial &trial) { check_shared_pages(trial, 100, type); });
         cases.add(name + "read only", [=](Trial &trial) { check_read_only(trial, type); });
     }
+    cases.add("attention long context, many heads", [](Trial &trial) {
+        check_long_context(trial, {.head_size = 8, .cache_heads = 6, .group_size = 4});
+    });
+    cases.add("attention long context, long window",
+              [](Trial &trial) { check_long_context(trial, {.cache_heads = 1, .window = 600}); });
     cases.add("attention many sequences", check_many_sequences);
     cases.add("attention large scores", check_large_scores);
     cases.add("attention copy_page behind a step in flight", check_copy_behind_a_step);

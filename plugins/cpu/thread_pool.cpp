@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "prefetch.hpp"
 #include "system.hpp"
 
 namespace backplane::cpu {
@@ -26,12 +27,11 @@ void pause_briefly() {
 #endif
 }
 
-// Into the L2 cache. False if there was nothing to fetch.
+// False if there was nothing to fetch.
 bool fetch_piece(ReadAhead &read_ahead) {
-    constexpr size_t kLineBytes = 64;
     const std::span<const std::byte> piece = read_ahead.next_piece();
-    for (size_t offset = 0; offset < piece.size(); offset += kLineBytes) {
-        __builtin_prefetch(&piece[offset], /*rw=*/0, /*locality=*/2);
+    for (ptrdiff_t offset = 0; offset < std::ssize(piece); offset += kCacheLine) {
+        prefetch(piece.data(), offset);
     }
     return !piece.empty();
 }

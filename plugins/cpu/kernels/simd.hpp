@@ -8,6 +8,7 @@
 #include <cstring>
 #include <utility>
 
+#include "../prefetch.hpp"
 #include "backplane/decode.h"
 
 // For what must be inlined so that its arrays of vectors become registers.
@@ -59,17 +60,6 @@ BP_INLINE inline Vector pinned(Vector x) {
     asm("" : "+v"(x));
 #endif
     return x;
-}
-
-constexpr size_t kCacheLine = 64;
-
-// Into the L2 cache, which can wait for more lines at once than the L1: on Zen 4, 4-bit weights
-// stream a quarter faster so. The address is only a hint, and may lie outside the object.
-//
-// GCC 12 drops a call to this as having no effect, unless it is inlined first.
-BP_INLINE inline void prefetch(const void *base, ptrdiff_t offset) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;
-    __builtin_prefetch(reinterpret_cast<const char *>(address), /*rw=*/0, /*locality=*/2);
 }
 
 // The processor's own prefetcher stops at every page, and leaves half the bandwidth of a core

@@ -159,7 +159,8 @@ private:
         LaunchShape shape =
             shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
         if (tokens == 1) {
-            shape.shared_bytes = sizeof(uint16_t) * arguments.norm.width;
+            shape.shared_bytes =
+                sizeof(uint16_t) * round_up(arguments.norm.width, 8 * kSlabColumns);
         }
         const Kernel &kernel = tokens > 16  ? four_octets_
                                : tokens > 8 ? two_octets_

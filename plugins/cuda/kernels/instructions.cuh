@@ -39,6 +39,13 @@ BP_DEVICE uint4 load_four_once(const void *from) {
     return words;
 }
 
+// The same address, which the compiler will no longer take apart. Constants added to it then become
+// part of a load, where it would add them to one of the terms and compute each sum anew.
+BP_DEVICE const std::byte *settled(const std::byte *address) {
+    asm("" : "+l"(address));
+    return address;
+}
+
 BP_DEVICE void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

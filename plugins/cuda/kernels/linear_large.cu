@@ -119,7 +119,8 @@ BP_DEVICE void stage_results(const Sums &sums, int pass, float *staged) {
 // So few warps hide no latency for each other. Both forms therefore take many results through each
 // stage of their work together, with no branch between them.
 
-// A thread keeps its row.
+// A thread keeps its row. It asks for all its residuals first, but with experts for each part of
+// them once `order` has told where they are.
 BP_DEVICE void write_floats(const Product &product, const float *staged, const uint32_t *order,
                             Batch pass, uint32_t row) {
     constexpr int kAtOnce = 16;

@@ -8,27 +8,31 @@
 namespace backplane::cuda {
 namespace {
 
-// A lane's 16 pairs of each slab, in global or in shared memory.
-struct LaneInputs {
+// The inputs, in global or in shared memory. Both have the pairs of a slab as a small operand does,
+// but in shared memory eight slabs stand where that has eight tokens.
+struct Inputs {
     const uint4 *first;
-    uint32_t slab_stride;
-    uint32_t stride; // from four pairs to the next four
+    bool are_shared;
 
-    // Zero in all lanes but those of one column, which is the first or second of their quad's sums.
-    BP_DEVICE uint4 in_column(int run, uint32_t slab, int pair) const {
-        return quad_index() == 2 * quad_lane() + run ? first[slab * slab_stride + pair / 4 * stride]
-                                                     : uint4{};
+    static BP_DEVICE uint32_t shared_place(uint32_t slab) {
+        return slab / 8 * (kOctetWords / 4) + slab % 8 * 4;
+    }
+
+    // The first four of a lane's pairs. The next are kWarpSize further.
+    BP_DEVICE const uint4 *of_lane(uint32_t slab) const {
+        return first + (are_shared ? shared_place(slab) : slab * (kSlabWords / 4)) + quad_lane();
     }
 };
 
 // `sums` has a lane's part of its upper and lower row.
 template <class Slab, int Tiles>
-BP_DEVICE void add_slab(const LaneInputs &inputs, const Slab (&slabs)[Tiles], uint32_t index,
-                        float (&sums)[Tiles][2]) {
+BP_DEVICE void add_slab(const uint4 *inputs, const Slab (&slabs)[Tiles], float (&sums)[Tiles][2]) {
+    // Zero in all lanes but those of one column, which is the first or second of their quad's sums.
     uint4 right[kLanePairs / 4];
     BP_UNROLL
     for (int pair = 0; pair < kLanePairs; pair += 4) {
-        right[pair / 4] = inputs.in_column(pair / Slab::kScaledPairs, index, pair);
+        const bool is_own = quad_index() == 2 * quad_lane() + pair / Slab::kScaledPairs;
+        right[pair / 4] = is_own ? inputs[pair / 4 * kWarpSize] : uint4{};
     }
 
     float unscaled[Tiles][4] = {};
@@ -62,8 +66,7 @@ BP_DEVICE void add_slab(const LaneInputs &inputs, const Slab (&slabs)[Tiles], ui
     }
 }
 
-// Every block does this for itself, which is quicker than a kernel before them. It writes shared
-// memory as [slab][pair / 4][lane of a quad][pair % 4].
+// Every block does this for itself, which is quicker than a kernel before them.
 BP_DEVICE_CALL void normalize_inputs(const RowNorm &norm) {
     const auto *in = reinterpret_cast<const float4 *>(norm.in);
     const auto *gains = reinterpret_cast<const float4 *>(norm.gain);
@@ -87,7 +90,8 @@ BP_DEVICE_CALL void normalize_inputs(const RowNorm &norm) {
         const uint32_t slab = i / 32;
         const uint32_t lane = i / 8 % 4;
         const uint32_t pair = i % 8 * 2;
-        const uint32_t word = ((slab * 4 + pair / 4) * 4 + lane) * 4 + pair % 4;
+        const uint32_t word =
+            (Inputs::shared_place(slab) + pair / 4 * kWarpSize + lane) * 4 + pair % 4;
         reinterpret_cast<uint2 *>(shared_memory)[word / 2] = {
             to_halves(normalized(x.x, gain.x), normalized(x.y, gain.y)),
             to_halves(normalized(x.z, gain.z), normalized(x.w, gain.w))};
@@ -104,11 +108,9 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         prefetch_range(args.norm.gain, sizeof(float) * args.norm.width);
     }
 
-    const LaneInputs inputs =
-        args.norm.in ? LaneInputs{reinterpret_cast<const uint4 *>(shared_memory) + quad_lane(),
-                                  kLanePairs, 4}
-                     : LaneInputs{reinterpret_cast<const uint4 *>(args.operand) + quad_lane(),
-                                  kSlabWords / 4, kWarpSize};
+    const Inputs inputs{args.norm.in ? reinterpret_cast<const uint4 *>(shared_memory)
+                                     : reinterpret_cast<const uint4 *>(args.operand),
+                        args.norm.in != nullptr};
 
     uint32_t block = blockIdx.x;
     const Product &product = find_product(args, block);
@@ -121,18 +123,19 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     const uint32_t row = block * kRows + threadIdx.x;
     const bool finishes = threadIdx.x < kRows && row < product.out.width;
 
-    float before = 0;
     float sums[Tiles][2] = {};
     with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
-        Slab slabs[Tiles];
+        Slab slabs[Tiles] = {};
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();
         if (args.norm.in) {
             normalize_inputs(args.norm);
         }
-        before = finishes ? residual(product, 0, row) : 0;
+        if (finishes && product.residual) {
+            prefetch_near(product.residual + row); // since no register is free to hold it
+        }
         for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
-            add_slab(inputs, slabs, index, sums);
+            add_slab(inputs.of_lane(index), slabs, sums);
             load_slabs(slabs, tiles, index + team.size, args.slab_count);
         }
     });
@@ -147,6 +150,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     }
     __syncthreads();
     if (finishes) {
+        const float before = residual(product, 0, row);
         const auto [sum, gate] = team.sums(by_warp[0] + threadIdx.x, kRows);
         write(product.out, 0, row, before + finish(product, row, sum, gate));
     }

@@ -20,8 +20,8 @@ BP_DEVICE const Product &find_product(const LinearArguments &args, uint32_t &blo
 BP_DEVICE const std::byte *tile_at(const PackedMatrix &matrix, uint32_t rows, uint32_t expert,
                                    uint32_t index) {
     const uint32_t tile_count = divide_up(rows, kTileRows);
-    return matrix.tiles +
-           size_t{expert * tile_count + min(index, tile_count - 1)} * matrix.tile_bytes;
+    return settled(matrix.tiles +
+                   size_t{expert * tile_count + min(index, tile_count - 1)} * matrix.tile_bytes);
 }
 
 // Up to 32 tokens, a block's warps deal out the slabs of a matrix. In a gated product the second

@@ -16,9 +16,11 @@ struct LaneWords {
     static constexpr int kWide = Count / 4;
 
     BP_DEVICE void load(const std::byte *slab) {
+        const std::byte *wide = settled(slab + 16 * lane_index());
+        const std::byte *narrow = settled(slab + 4 * lane_index());
         BP_UNROLL
         for (int i = 0; i < kWide; ++i) {
-            const uint4 four = load_four_once(slab + offset(4 * i, lane_index()));
+            const uint4 four = load_four_once(wide + offset(4 * i, 0));
             words[4 * i] = four.x;
             words[4 * i + 1] = four.y;
             words[4 * i + 2] = four.z;
@@ -26,7 +28,7 @@ struct LaneWords {
         }
         BP_UNROLL
         for (int i = 4 * kWide; i < Count; ++i) {
-            words[i] = load_once(slab + offset(i, lane_index()));
+            words[i] = load_once(narrow + offset(i, 0));
         }
     }
 

@@ -152,6 +152,9 @@ inline uint4 load_four_once(const void *from) {
 }
 inline void prefetch_line(const void * /*address*/) {}
 inline void prefetch_near(const void * /*address*/) {}
+inline const std::byte *settled(const std::byte *address) {
+    return address;
+}
 inline uint32_t shared_address(const void *pointer) {
     return static_cast<const std::byte *>(pointer) - shared_memory;
 }

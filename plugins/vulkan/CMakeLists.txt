@@ -34,8 +34,8 @@ macro(add_product_shader name file)
     endforeach()
 endmacro()
 
-foreach(name attend convolve delta_rule elementwise embed merge_splits prepare route sort_choices
-        store_keys sum_choices top_k)
+foreach(name attend attend_single convolve delta_rule elementwise embed merge_splits prepare route
+        sort_choices store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
 add_product_shader(columns columns.comp)

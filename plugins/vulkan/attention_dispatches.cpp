@@ -8,6 +8,13 @@ namespace {
 // Up to here, going through the tiles in turn is faster than another dispatch.
 constexpr uint32_t kLongestUnsplitContext = 2 * kRowThreads;
 
+// attend_single.comp reads a cached head once for each query, which costs nothing only while a
+// large GPU runs all its workgroups at once.
+constexpr uint32_t kMostSingleWorkgroups = 128;
+
+// Half as many measure 5% slower in a small model's decode, and twice as many no faster.
+constexpr uint32_t kMostSingleThreads = 512;
+
 class AttentionRecorder {
 public:
     AttentionRecorder(const Assembly &assembly, const plugin::FusedAttention &fused)
@@ -18,7 +25,9 @@ public:
           group_size_(bp_graph_value(&assembly.graph, node_.output)->width /
                       cache_.info().head_size / cache_.info().head_count),
           given_(assembly.given), has_tiles_(assembly.hardware.path == Path::kMatrix &&
-                                             cache_.info().head_size <= kLargestTileHead) {}
+                                             cache_.info().head_size <= kLargestTileHead),
+          single_threads_(std::min(kMostSingleThreads,
+                                   assembly.hardware.widest_workgroup(kSingleSharedBytes))) {}
 
     void operator()(const Frame &frame) const {
         const StepData &data = frame.data;
@@ -30,7 +39,12 @@ public:
             frame.flight.barrier();
             arguments.keys = 0;
         }
-        if (has_tiles_ && data.longest_sequence > kMostHandedTokens) {
+        if (const uint32_t splits = single_splits(frame)) {
+            arguments.split_count = splits;
+            frame.flight.dispatch(
+                variant("attend_single", 1, single_threads_),
+                {head_count * group_size_ * data.longest_run, data.run_count, splits}, arguments);
+        } else if (has_tiles_ && data.longest_sequence > kMostHandedTokens) {
             arguments.runs = frame.step_array(data.sequences);
             attend(frame,
                    {"attend_tiles", kTileQueries, frame.step.sequence_count, data.longest_sequence},
@@ -59,6 +73,19 @@ private:
         uint32_t longest_run;
     };
 
+    // 0 where attend_single.comp does not suit the step.
+    uint32_t single_splits(const Frame &frame) const {
+        const uint32_t window = node_.parameters.attention.window;
+        const uint32_t splits = divide_up(
+            std::min(frame.data.longest_context, window != 0 ? window : UINT32_MAX), kSingleSpan);
+        const uint64_t queries =
+            uint64_t{frame.step.token_count} * cache_.info().head_count * group_size_;
+        const bool suits = single_threads_ >= kSingleSpan && splits <= kMostSplits &&
+                           frame.data.longest_sequence <= kMostHandedTokens &&
+                           queries * splits <= kMostSingleWorkgroups;
+        return suits ? splits : 0;
+    }
+
     // Sets the count of splits.
     void attend(const Frame &frame, const Pass &pass, AttentionArguments &arguments) const {
         const uint32_t head_count = cache_.info().head_count;
@@ -76,10 +103,12 @@ private:
                               {run_workgroups, pass.run_count, arguments.split_count}, arguments);
     }
 
-    ShaderVariant variant(std::string_view name, uint32_t queries = kMostQueries) const {
+    ShaderVariant variant(std::string_view name, uint32_t queries = kMostQueries,
+                          uint32_t threads = kRowThreads) const {
         const bp_cache_info &info = cache_.info();
         return {name,
-                {info.head_size, queries, info.type == BP_TYPE_Q8_0, info.head_count, group_size_}};
+                {info.head_size, queries, info.type == BP_TYPE_Q8_0, info.head_count, group_size_,
+                 threads}};
     }
 
     AttentionArguments arguments_for(const Frame &frame) const {
@@ -111,6 +140,7 @@ private:
     uint32_t group_size_; // query heads for each cached head
     std::optional<Handover> given_;
     bool has_tiles_;
+    uint32_t single_threads_;
 };
 
 } // namespace

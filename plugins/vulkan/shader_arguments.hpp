@@ -119,6 +119,10 @@ constexpr uint32_t kMostQueries = 8;
 constexpr uint32_t kTileQueries = 64;
 constexpr uint32_t kLargestTileHead = 256;
 
+// Of attend_single.comp: the positions of a split, and shared memory for each invocation.
+constexpr uint32_t kSingleSpan = 256;
+constexpr uint32_t kSingleSharedBytes = 48;
+
 // Contexts are split while that gives no more workgroups than this.
 constexpr uint32_t kMostSplitWorkgroups = 1024;
 constexpr uint32_t kMostSplits = 64;

@@ -155,30 +155,23 @@ void write_query(uint query) {
         [[unroll]] for (uint team = 0; team < kTeams; ++team) {
             sums += by_position[2 * team * kOctets + four];
         }
-        const bool is_split = args.split_count > 1;
-        sums *= is_split ? 1 : normalizer(index_of(query), query_highest, total);
-        queries[query * 2 * kOctets + four] = sums;
-        Floats to = Floats(is_split ? uvec2(args.partials) : uvec2(args.results));
-        const uint first = is_split ? partial_of(index_of(query), gl_WorkGroupID.z) : index_of(query) * kHeadSize;
         [[unroll]] for (uint i = 0; i < 4; ++i) {
             if (4 * four + i < kHeadSize) {
-                to.at[first + 4 * four + i] = sums[i];
+                sums[i] = write_element(index_of(query), 4 * four + i, sums[i], query_highest, total);
             }
         }
-        if (is_split && four == 0) {
-            write_statistics(index_of(query), query_highest, total);
-        }
+        queries[query * 2 * kOctets + four] = sums;
     }
+}
+
+vec4 unrounded_four(uint index) {
+    return queries[index];
 }
 
 void hand_over() {
     barrier();
     for (uint i = gl_LocalInvocationID.x; i < kQueries * 2 * kGroups && is_real(i / 2 / kGroups); i += kTile) {
-        vec4 columns[8];
-        [[unroll]] for (uint four = 0; four < 8; ++four) {
-            columns[four] = queries[i / 2 * 8 + four];
-        }
-        round_half_group(args.next_operand, index_of(i / 2 / kGroups) * kGroups + i / 2 % kGroups, i % 2, columns);
+        round_half_group(args.next_operand, index_of(i / 2 / kGroups) * kGroups + i / 2 % kGroups, i % 2, i / 2);
     }
 }
 

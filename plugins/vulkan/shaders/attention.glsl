@@ -10,7 +10,7 @@ layout(constant_id = 1) const uint kQueries = 8; // of one workgroup
 layout(constant_id = 2) const bool kIsQuantized = false;
 layout(constant_id = 3) const uint kHeadCount = 1; // in the cache
 layout(constant_id = 4) const uint kGroupSize = 1; // query heads for each of those
-layout(local_size_x = kRowThreads) in;
+layout(local_size_x_id = 5) in;                     // kRowThreads, but for attend_single.comp
 
 const uint kOctets = (kHeadSize + 7) / 8;
 const uint kGroups = (kOctets + 3) / 4;
@@ -131,4 +131,16 @@ uint partial_of(uint index, uint split) {
 void write_statistics(uint index, float highest, float total) {
     args.partials.at[partial_of(index, gl_WorkGroupID.z) + kHeadSize] = highest;
     args.partials.at[partial_of(index, gl_WorkGroupID.z) + kHeadSize + 1] = total;
+}
+
+// Into the results or, where the context is split, the partial. Returns what it wrote.
+float write_element(uint index, uint element, float weighted, float highest, float total) {
+    const bool is_split = args.split_count > 1;
+    const float result = weighted * (is_split ? 1 : normalizer(index, highest, total));
+    Floats to = Floats(is_split ? uvec2(args.partials) : uvec2(args.results));
+    to.at[(is_split ? partial_of(index, gl_WorkGroupID.z) : index * kHeadSize) + element] = result;
+    if (is_split && element == 0) {
+        write_statistics(index, highest, total);
+    }
+    return result;
 }

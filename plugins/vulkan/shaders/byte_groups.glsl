@@ -8,10 +8,15 @@
 const uint kGroupWords = 12;
 const uint kSquaresWord = 11;
 
-// Writes one half of a group.
-void round_half_group(Words operand, uint group, uint half_index, vec4 columns[8]) {
+// Each shader defines where in shared memory it has the columns, four at a time.
+vec4 unrounded_four(uint index);
+
+// Writes one half of a group, whose columns are the `own_group`-th 32 of those.
+void round_half_group(Words operand, uint group, uint half_index, uint own_group) {
+    vec4 columns[8];
     vec4 highest = vec4(1e-30); // so that zeros can be divided by it
     [[unroll]] for (uint i = 0; i < 8; ++i) {
+        columns[i] = unrounded_four(8 * own_group + i);
         highest = max(highest, abs(columns[i]));
     }
     const float largest = max(max(highest.x, highest.y), max(highest.z, highest.w));

@@ -36,6 +36,10 @@ float residual_of(uint token, uint row) {
 
 shared vec2 handed[kHandsOver ? kPassTokens * kRows : 1]; // [token][row]: with the gain, and without
 
+vec4 unrounded_four(uint index) {
+    return vec4(handed[4 * index].x, handed[4 * index + 1].x, handed[4 * index + 2].x, handed[4 * index + 3].x);
+}
+
 // Two invocations of each token round its group.
 void hand_over(uint token, bool is_real, float result, float gain) {
     const uint thread = gl_LocalInvocationID.x;
@@ -44,15 +48,13 @@ void hand_over(uint token, bool is_real, float result, float gain) {
     }
     barrier();
     if (is_real && thread % kRows < 2) {
-        vec4 columns[8];
         float sum = 0;
         [[unroll]] for (uint i = 0; i < kGroupColumns; ++i) {
-            const vec2 both = handed[thread / kRows * kRows + i];
-            columns[i / 4][i % 4] = both.x;
-            sum += both.y * both.y;
+            const float plain = handed[thread / kRows * kRows + i].y;
+            sum += plain * plain;
         }
         const uint group = result_of(token) * (args.result_stride / kGroupColumns) + gl_WorkGroupID.y;
-        round_half_group(args.next_operand, group, thread % kRows, columns);
+        round_half_group(args.next_operand, group, thread % kRows, thread / kRows);
         if (thread % kRows == 0) {
             args.next_operand.at[group * kGroupWords + kSquaresWord] = floatBitsToUint(sum);
         }

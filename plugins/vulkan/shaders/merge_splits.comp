@@ -7,6 +7,10 @@
 shared vec2 statistics[kRowThreads]; // each split's highest score and total
 shared float results[8 * kOctets];
 
+vec4 unrounded_four(uint index) {
+    return vec4(results[4 * index], results[4 * index + 1], results[4 * index + 2], results[4 * index + 3]);
+}
+
 // Grid: query heads; tokens.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
@@ -36,10 +40,6 @@ void main() {
 
     barrier();
     if (IS_GIVEN(args.next_operand) && thread < 2 * kGroups) {
-        vec4 columns[8];
-        [[unroll]] for (uint i = 0; i < 32; ++i) {
-            columns[i / 4][i % 4] = results[thread / 2 * 32 + i];
-        }
-        round_half_group(args.next_operand, query * kGroups + thread / 2, thread % 2, columns);
+        round_half_group(args.next_operand, query * kGroups + thread / 2, thread % 2, thread / 2);
     }
 }

@@ -52,17 +52,17 @@ float row_mean(uint first, float mean, bool squared) {
 
 shared vec4 unrounded[gl_WorkGroupSize.x];
 
+vec4 unrounded_four(uint index) {
+    return unrounded[index];
+}
+
 // Eight neighbouring invocations have one group.
 void write_bytes(uint element, bool is_inside, vec4 x) {
     const uint thread = gl_LocalInvocationID.x;
     unrounded[thread] = x;
     barrier();
     if (is_inside && thread % 4 == 0) {
-        vec4 columns[8];
-        [[unroll]] for (uint i = 0; i < 8; ++i) {
-            columns[i] = unrounded[thread / 8 * 8 + i];
-        }
-        round_half_group(args.results, element / 32, thread / 4 % 2, columns);
+        round_half_group(args.results, element / 32, thread / 4 % 2, thread / 8);
     }
 }
 

@@ -230,7 +230,7 @@ private:
 
         // The blocks of a run follow each other, so that its weights come from memory once.
         const uint32_t block_tokens =
-            round_up(divide_up(in.rows, divide_up(in.rows, kTileBlockTokens)), 2 * kTileTokens);
+            tile_block_tokens(in.rows, strip_count_, session_.pool.size());
         const uint32_t blocks = divide_up(in.rows, block_tokens);
         const uint32_t runs = tile_run_count(strip_count_, blocks, session_.pool.size());
         worker.share(runs * blocks, [&](uint32_t task) {

@@ -19,3 +19,20 @@ TEST_CASE("runs take every strip once, fit their scratch, and share out evenly")
     }
     CHECK(next == strips);
 }
+
+TEST_CASE("blocks are whole passes that fit their scratch") {
+    using namespace backplane::cpu;
+    const uint32_t tokens = GENERATE(16U, 37U, 129U, 257U, 1000U);
+    const uint32_t strips = GENERATE(1U, 4008U);
+    CAPTURE(tokens, strips);
+
+    const uint32_t block = tile_block_tokens(tokens, strips, 16);
+    CHECK((block > 0 && block <= kTileBlockTokens && block % (2 * kTileTokens) == 0));
+}
+
+TEST_CASE("blocks are halved only where workers are short of tasks") {
+    using namespace backplane::cpu;
+    CHECK(tile_block_tokens(512, 64, 16) == 128);
+    CHECK(tile_block_tokens(512, 256, 16) == 256);
+    CHECK(tile_block_tokens(512, 64, 2) == 256);
+}

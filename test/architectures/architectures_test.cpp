@@ -52,7 +52,9 @@ struct Seeded : TestDevices {
 
     // Logits deviate by about 1. The bound is twice an operation's, since four layers add theirs in
     // squares.
-    void check(const std::string &name, const Prediction &prediction, size_t row) const {
+    void check(const std::string &name, const Prediction &prediction, uint32_t sequence,
+               size_t row) const {
+        CAPTURE(sequence);
         const std::vector<double> expected = recorded().at("log_probabilities").at(name).at(row);
         double squares = 0;
         for (size_t id = 0; id < expected.size(); ++id) {
@@ -140,9 +142,7 @@ TEST_CASE_METHOD(Seeded, "sequences that share steps each give them") {
         Engine engine =
             start(model, cpu(),
                   {.batch = PromptRuns::shared_batch, .sequences = PromptRuns::sequence_count});
-        runs.together(engine, [&](const Prediction &prediction, size_t row) {
-            check(name, prediction, row);
-        });
+        runs.together(engine, std::bind_front(&Seeded::check, this, name));
     }
 }
 

@@ -36,7 +36,7 @@ double error_of(std::span<const float> logits, std::vector<double> expected) {
 
 using Table = std::vector<double>; // [position][token]
 
-// The logits of one way to run the prompt, at the positions that have answers.
+// The logits of one sequence, at the positions that have answers.
 struct Outcome {
     size_t width; // of a Table
     std::vector<std::pair<size_t, std::vector<float>>> logits_by_row;
@@ -113,13 +113,23 @@ private:
                 fmt::format("it runs on {}", fmt::join(engine.device_ids(), " and ")));
         }
         const Table expected = answers_.at("log_probabilities");
-        Outcome outcome{expected.size() / answers_.at("positions").size(), {}};
-        (runs_.*run)(engine, [&](const Prediction &prediction, size_t row) {
+        std::vector<Outcome> outcomes(options.sequences,
+                                      {expected.size() / answers_.at("positions").size(), {}});
+        (runs_.*run)(engine, [&](const Prediction &prediction, uint32_t sequence, size_t row) {
             const std::span<const float> logits = prediction.logits();
-            outcome.logits_by_row.emplace_back(row, std::vector(logits.begin(), logits.end()));
+            outcomes[sequence].logits_by_row.emplace_back(
+                row, std::vector(logits.begin(), logits.end()));
         });
-        return std::ranges::max(
-            outcome.errors(with_ties_as_fallen(outcome, expected, answers_.at("changes_by_ties"))));
+
+        // Sequences at different paces take different kernels, so a tie may fall either way in
+        // each.
+        double worst = 0;
+        for (const Outcome &outcome : outcomes) {
+            const Table fallen =
+                with_ties_as_fallen(outcome, expected, answers_.at("changes_by_ties"));
+            worst = std::max(worst, std::ranges::max(outcome.errors(fallen)));
+        }
+        return worst;
     }
 
     Json answers_;

@@ -9,8 +9,8 @@
 namespace backplane::test {
 
 struct PromptRuns {
-    // Gets the prediction after positions[row].
-    using Judge = std::function<void(const Prediction &prediction, size_t row)>;
+    // Gets a sequence's prediction after positions[row].
+    using Judge = std::function<void(const Prediction &prediction, uint32_t sequence, size_t row)>;
 
     // Tokens a step, of each sequence that `together` runs.
     static constexpr uint32_t paces[] = {100, 3, 33};
@@ -21,7 +21,7 @@ struct PromptRuns {
     void alone(Engine &engine, const Judge &judge) const {
         for (size_t row = 0; row < positions.size(); ++row) {
             const auto more = std::span(prompt).first(positions[row] + 1).subspan(engine.length(0));
-            judge(engine.prefill(0, more, Logits::all), row);
+            judge(engine.prefill(0, more, Logits::all), 0, row);
         }
     }
 
@@ -43,7 +43,7 @@ struct PromptRuns {
             std::erase_if(feeds, [](const Feed &feed) { return feed.predictions == 0; });
             const std::vector<Prediction> predictions = engine.wait();
             for (size_t i = 0; i < feeds.size(); ++i) {
-                judge(predictions.at(i), rows[feeds[i].sequence]++);
+                judge(predictions.at(i), feeds[i].sequence, rows[feeds[i].sequence]++);
             }
         }
     }

@@ -7,8 +7,8 @@
 #include "readers.hpp"
 #include "variant.hpp"
 
-// AVX2 has two more kernels for 8-bit quants. They are faster on an EPYC and slower on a Xeon, and
-// give the same results.
+// AVX2 has two more kernels for 8-bit quants, and a shorter look ahead. They are faster on an EPYC
+// and slower on a Xeon, and give the same results.
 #if BP_CPU_LANES == 8 && !defined(BP_CPU_VNNI)
 #include "halved_products_avx2.hpp"
 #define BP_HAS_KERNELS_FOR_AMD
@@ -58,18 +58,39 @@ BP_INLINE inline Floats add_scaled(const Reader &reader, int part, uint32_t row,
     return multiply_add(reader.scale(part, row), product, sum);
 }
 
+// Of the `Lines` from `wanted` on, those that fall to one step of a group.
+template <int Lines, int Step>
+BP_INLINE inline void prefetch_share(uintptr_t wanted) {
+    unrolled<Lines>([&](auto line) BP_INLINE {
+        if constexpr (line * kGroupSteps / Lines == Step) {
+            asm volatile(""); // or the compiler gathers all the requests at the start
+            prefetch(reinterpret_cast<const void *>(wanted), line * kCacheLine);
+        }
+    });
+}
+
+// The bytes of one group of packed weights. A panel is in the cache already, and has none to ask
+// for.
+template <class Reader>
+constexpr size_t kStreamedBytes = 0;
+template <class Reader>
+    requires requires { Reader::kBlockGroups; }
+constexpr size_t kStreamedBytes<Reader> = sizeof(typename Reader::Block) / Reader::kBlockGroups;
+
 // One group of a few tiles, for a few tokens. The integer sums fill the registers, so the float
-// sums stay in memory.
+// sums stay in memory. It asks for as many bytes at `wanted` as it reads, a few in each step, so
+// that requests flow evenly.
 template <int Tokens, class Reader>
 BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
                                 const ActivationChunk *tokens, size_t group,
-                                StripSums *__restrict sums, auto before_step) {
+                                StripSums *__restrict sums, uintptr_t wanted) {
+    constexpr size_t kBytes = kStreamedBytes<Reader> * kTiles<Tokens> * kLanes / kStripRows;
     constexpr int kSteps = kGroupSteps / Reader::kParts;
     unrolled<Reader::kParts>([&](auto part) BP_INLINE {
         Dot<Reader::kBits> dots[Tokens][kTiles<Tokens>];
         unrolled<kSteps>([&](auto step_in_part) BP_INLINE {
             constexpr int kStep = decltype(part)::value * kSteps + step_in_part;
-            before_step(kStep);
+            prefetch_share<(kBytes + kCacheLine - 1) / kCacheLine, kStep>(wanted);
             Ints quants[kTiles<Tokens>];
             unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
                 quants[tile] = reader.template quants<kStep>(first_row + tile * kLanes);
@@ -96,33 +117,20 @@ BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
     });
 }
 
-// Packed weights are asked for `distance` bytes ahead. Each pass asks for its share of the bytes,
-// and each of its steps for a share of those, so that requests flow evenly.
-template <class Reader, int Tokens>
+// Packed weights are asked for `Distance` bytes ahead. As an argument it would make GCC clone this
+// for panels, and forget `__restrict` in the clone.
+template <class Reader, int Tokens, ptrdiff_t Distance = kPrefetchDistance>
 [[gnu::noinline]] void add_chunk(const typename Reader::Block *blocks, uint32_t group_count,
-                                 const ActivationChunk *tokens, StripSums *__restrict sums,
-                                 ptrdiff_t distance = 0) {
+                                 const ActivationChunk *tokens, StripSums *__restrict sums) {
     constexpr uint32_t kRowsAtOnce = kTiles<Tokens> * kLanes;
 #pragma GCC unroll 1
     for (uint32_t group = 0; group < group_count; ++group) {
 #pragma GCC unroll 1
         for (uint32_t row = 0; row < kStripRows; row += kRowsAtOnce) {
-            const auto ask_for_weights = [&]([[maybe_unused]] int step) BP_INLINE {
-                if constexpr (requires { Reader::kBlockGroups; }) {
-                    constexpr size_t kBytes = sizeof *blocks / Reader::kBlockGroups;
-                    constexpr int kLines =
-                        (kBytes * kRowsAtOnce / kStripRows + kCacheLine - 1) / kCacheLine;
-                    const std::byte *wanted = reinterpret_cast<const std::byte *>(blocks) +
-                                              group * kBytes + row * (kBytes / kStripRows);
-                    unrolled<kLines>([&](auto line) BP_INLINE {
-                        if (line * kGroupSteps / kLines == step) {
-                            asm volatile(""); // or the compiler gathers them all at the start
-                            prefetch(wanted, distance + line * kCacheLine);
-                        }
-                    });
-                }
-            };
-            add_tiles<Tokens>(Reader(blocks, group), row, tokens, group, sums, ask_for_weights);
+            const size_t offset =
+                group * kStreamedBytes<Reader> + row * (kStreamedBytes<Reader> / kStripRows);
+            add_tiles<Tokens>(Reader(blocks, group), row, tokens, group, sums,
+                              reinterpret_cast<uintptr_t>(blocks) + Distance + offset);
             asm("" ::: "memory"); // or the compiler hoists every broadcast, and spills them all
         }
     }
@@ -221,17 +229,7 @@ void add_chunk_by_panel(const typename Reader::Block *blocks, uint32_t group_cou
     });
 }
 
-ptrdiff_t prefetch_distance([[maybe_unused]] uint32_t tokens) {
-#ifdef BP_HAS_KERNELS_FOR_AMD
-    // On an EPYC one token is a tenth faster with this than with a page, and four are slower.
-    if (tokens == 1 && __builtin_cpu_is("amd")) {
-        return 1536;
-    }
-#endif
-    return kPrefetchDistance;
-}
-
-template <class Reader, class AnyPanel = Panel<Reader>>
+template <class Reader, class AnyPanel = Panel<Reader>, ptrdiff_t LoneDistance = kPrefetchDistance>
 void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
     const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
     const ActivationChunk *tokens = in.chunks;
@@ -241,8 +239,9 @@ void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
             add_chunk_by_panel<Reader, AnyPanel>(blocks, group_count, tokens, in.tokens, sums);
         } else {
             for_passes<kFewTokens>(in.tokens, [&](uint32_t token, auto count) {
-                add_chunk<Reader, count>(blocks, group_count, tokens + token, sums + token,
-                                         prefetch_distance(in.tokens));
+                constexpr ptrdiff_t kDistance = count == 1 ? LoneDistance : kPrefetchDistance;
+                add_chunk<Reader, count, kDistance>(blocks, group_count, tokens + token,
+                                                    sums + token);
             });
         }
         blocks += group_count / Reader::kBlockGroups;
@@ -268,6 +267,9 @@ void decode_row(const std::byte *strip, uint32_t row, uint32_t columns, float *o
 }
 
 #ifdef BP_HAS_KERNELS_FOR_AMD
+// One token measures a tenth faster with this than with a page, and four tokens slower.
+constexpr ptrdiff_t kLoneDistanceOnAmd = 1536;
+
 template <class Reader>
 void multiply_on_amd(const std::byte *strip, const Activations &in, StripSums *sums) {
     if constexpr (std::is_same_v<Reader, SymmetricReader<8>>) {
@@ -276,17 +278,16 @@ void multiply_on_amd(const std::byte *strip, const Activations &in, StripSums *s
             return;
         }
     }
-    multiply<Reader, HalvedProducts>(strip, in, sums);
+    using AnyPanel = std::conditional_t<Reader::kBits == 8, HalvedProducts, Panel<Reader>>;
+    multiply<Reader, AnyPanel, kLoneDistanceOnAmd>(strip, in, sums);
 }
 #endif
 
 template <class Reader>
 MatrixKernels kernels_for() {
 #ifdef BP_HAS_KERNELS_FOR_AMD
-    if constexpr (Reader::kBits == 8) {
-        if (__builtin_cpu_is("amd")) {
-            return {multiply_on_amd<Reader>, decode_row<Reader>};
-        }
+    if (__builtin_cpu_is("amd")) {
+        return {multiply_on_amd<Reader>, decode_row<Reader>};
     }
 #endif
     return {multiply<Reader>, decode_row<Reader>};

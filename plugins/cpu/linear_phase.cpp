@@ -90,9 +90,9 @@ public:
         const Activations all = prepare_input(in, workspace, worker);
 
         // Equal blocks, in whole register tiles.
-        const uint32_t block_count = divide_up(
-            in.rows, std::clamp(kBlockActivations / columns_, kLeastBlockTokens, kMostBlockTokens));
-        const uint32_t block_tokens = round_up(divide_up(in.rows, block_count), 8U);
+        const uint32_t block_tokens = equal_block_tokens(
+            in.rows, std::clamp(kBlockActivations / columns_, kLeastBlockTokens, kMostBlockTokens),
+            8);
         worker.share(divide_up(in.rows, block_tokens) * strip_count_, [&](uint32_t task) {
             const uint32_t first_token = task / strip_count_ * block_tokens;
             Activations block = all;

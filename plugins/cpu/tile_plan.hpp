@@ -19,13 +19,18 @@ constexpr uint32_t kTileBlockTokens = 256;
 constexpr uint32_t kRunStrips = 8;
 constexpr uint32_t kTileTaskSums = kRunStrips * kTileBlockTokens;
 
-// Equal blocks, in whole passes. Cores differ severalfold in their speed on tiles when they are
-// shared, so where a worker would have too few tasks to even that out, blocks are half as long.
+// The length of the fewest equal blocks of about `most` tokens, in whole passes.
+inline uint32_t equal_block_tokens(uint32_t tokens, uint32_t most, uint32_t pass_tokens) {
+    return round_up(divide_up(tokens, divide_up(tokens, most)), pass_tokens);
+}
+
+// Cores differ severalfold in their speed on tiles when they are shared, so where a worker would
+// have too few tasks to even that out, blocks are half as long.
 inline uint32_t tile_block_tokens(uint32_t tokens, uint32_t strips, uint32_t workers) {
     constexpr uint32_t kLeastWorkerTasks = 4;
     const uint32_t tasks = divide_up(tokens, kTileBlockTokens) * divide_up(strips, kRunStrips);
     const uint32_t most = kTileBlockTokens / (tasks < kLeastWorkerTasks * workers ? 2 : 1);
-    return round_up(divide_up(tokens, divide_up(tokens, most)), 2 * kTileTokens);
+    return equal_block_tokens(tokens, most, 2 * kTileTokens);
 }
 
 // Equal runs of at most kRunStrips. They are long tasks, so with `blocks` of tokens there are as

@@ -61,7 +61,7 @@ public:
             frame.flight.dispatch(variant("merge_splits"),
                                   {head_count * group_size_, frame.step.token_count, 1}, arguments);
         }
-        frame.flight.count_work(uint64_t{2} * frame.step.token_count * data.longest_context *
+        frame.flight.count_work(uint64_t{2} * frame.step.token_count * longest_view(frame) *
                                 frame.width(node_.output));
     }
 
@@ -73,11 +73,15 @@ private:
         uint32_t longest_run;
     };
 
+    // The most positions that a token of the step attends to.
+    uint32_t longest_view(const Frame &frame) const {
+        const uint32_t window = node_.parameters.attention.window;
+        return std::min(frame.data.longest_context, window != 0 ? window : UINT32_MAX);
+    }
+
     // 0 where attend_single.comp does not suit the step.
     uint32_t single_splits(const Frame &frame) const {
-        const uint32_t window = node_.parameters.attention.window;
-        const uint32_t splits = divide_up(
-            std::min(frame.data.longest_context, window != 0 ? window : UINT32_MAX), kSingleSpan);
+        const uint32_t splits = divide_up(longest_view(frame), kSingleSpan);
         const uint64_t queries =
             uint64_t{frame.step.token_count} * cache_.info().head_count * group_size_;
         const bool suits = single_threads_ >= kSingleSpan && splits <= kMostSplits &&
@@ -91,7 +95,7 @@ private:
         const uint32_t head_count = cache_.info().head_count;
         const uint32_t run_workgroups =
             head_count * divide_up(pass.longest_run * group_size_, pass.queries);
-        const uint32_t context = frame.data.longest_context;
+        const uint32_t context = longest_view(frame);
         if (context > kLongestUnsplitContext) {
             const uint32_t queries = std::max(frame.step.token_count * head_count * group_size_,
                                               run_workgroups * pass.run_count * kMostQueries);

@@ -3,7 +3,7 @@
 // a single query, and all the positions of its split at once, so the softmax needs no rescaling.
 #include "common.glsl"
 #include "attention.glsl"
-#include "byte_groups.glsl"
+#include "head_results.glsl"
 #include "queries.glsl"
 
 const uint kThreads = gl_WorkGroupSize.x;
@@ -14,7 +14,7 @@ const uint kInFlight = 4;             // loads
 // Each sums the values of every kTeams-th position. More would take longer to add up than they save.
 const uint kTeams = kThreads / kOctets < 64 ? kThreads / kOctets : 64;
 
-shared float query[8 * kOctets]; // in the end the results
+shared float query[8 * kOctets];
 shared uint starts[kSpan];      // of each position's page
 shared float scores[kThreads];  // [part][position], and then their sums in the first part
 shared uint highest_order;
@@ -23,10 +23,6 @@ shared float team_totals[kTeams];
 
 uint begin;
 uint count; // of positions; 0 in a split that a short sequence does not reach
-
-vec4 unrounded_four(uint index) {
-    return vec4(query[4 * index], query[4 * index + 1], query[4 * index + 2], query[4 * index + 3]);
-}
 
 uvec4 octet_at(bool is_key, uint offset, uint octet) {
     const uint inside = min(offset, max(count, 1) - 1);
@@ -43,7 +39,7 @@ float part_of_score(uint offset, uint part) {
         [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             const uint octet = min(batch + i * kParts, kOctets - 1);
             const mat2x4 key = unpack_octet(keys[i]);
-            const vec4 products = key[0] * unrounded_four(2 * octet) + key[1] * unrounded_four(2 * octet + 1);
+            const vec4 products = key[0] * FOUR_OF(query, 2 * octet) + key[1] * FOUR_OF(query, 2 * octet + 1);
             sums += octet == batch + i * kParts ? products : vec4(0);
         }
     }
@@ -139,12 +135,9 @@ void main() {
         [[unroll]] for (uint i = 0; i < kTeams; ++i) {
             sums += vec2(team_sums[i * 2 * kOctets + element / 4][element % 4], team_totals[i]);
         }
-        query[element] = write_element(index_of(0), element, sums.x, highest, sums.y);
+        head_results[element] = write_element(index_of(0), element, sums.x, highest, sums.y);
     }
     if (IS_GIVEN(args.next_operand) && args.split_count == 1) {
-        barrier();
-        if (thread < 2 * kGroups) {
-            round_half_group(args.next_operand, index_of(0) * kGroups + thread / 2, thread % 2, thread / 2);
-        }
+        hand_over_head(index_of(0));
     }
 }

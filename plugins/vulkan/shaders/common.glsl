@@ -10,6 +10,8 @@ layout(buffer_reference, std430, buffer_reference_align = 16) buffer Words4 { uv
 layout(buffer_reference, std430, buffer_reference_align = 4) buffer Floats { float at[]; };
 
 #define IS_GIVEN(address) (uvec2(address) != uvec2(0))
+#define FOUR_OF(floats, index) \
+    vec4(floats[4 * (index)], floats[4 * (index) + 1], floats[4 * (index) + 2], floats[4 * (index) + 3])
 
 // The numbers of backplane/graph.h.
 const uint kActivationSilu = 0;

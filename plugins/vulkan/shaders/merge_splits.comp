@@ -2,14 +2,9 @@
 // Joins the softmaxes that the splits of a context have left.
 #include "common.glsl"
 #include "attention.glsl"
-#include "byte_groups.glsl"
+#include "head_results.glsl"
 
 shared vec2 statistics[kRowThreads]; // each split's highest score and total
-shared float results[8 * kOctets];
-
-vec4 unrounded_four(uint index) {
-    return vec4(results[4 * index], results[4 * index + 1], results[4 * index + 2], results[4 * index + 3]);
-}
 
 // Grid: query heads; tokens.
 void main() {
@@ -35,11 +30,10 @@ void main() {
                 sums += share * vec2(args.partials.at[first + split * kPartialSize + element], statistics[split].y);
             }
         }
-        args.results.at[query * kHeadSize + element] = results[element] = sums.x * normalizer(query, highest, sums.y);
+        head_results[element] = sums.x * normalizer(query, highest, sums.y);
+        args.results.at[query * kHeadSize + element] = head_results[element];
     }
-
-    barrier();
-    if (IS_GIVEN(args.next_operand) && thread < 2 * kGroups) {
-        round_half_group(args.next_operand, query * kGroups + thread / 2, thread % 2, thread / 2);
+    if (IS_GIVEN(args.next_operand)) {
+        hand_over_head(query);
     }
 }

@@ -20,6 +20,7 @@ struct Design {
     uint32_t pairing = BP_ROPE_ADJACENT;
     bool has_biases = false;
     bool has_head_norms = false;
+    bool ends_with_norm = false;      // before the last product of post_norms
     bool shows_intermediates = false; // as outputs, which a fused kernel must then still deliver
 };
 
@@ -66,6 +67,22 @@ public:
         return g_.add(x, linear(g_.activation(up, BP_ACTIVATION_GELU_TANH), d_.width, d_.type));
     }
 
+    // As in Gemma 4: results are normalized before they are added, and a slice waits for nothing.
+    ValueId post_norms(ValueId x, ValueId h) {
+        x = g_.add(x, shown(rms_norm(linear(h, d_.width, d_.type), d_.width)));
+        const ValueId product = linear(rms_norm(x, d_.width), d_.width, d_.fine_type);
+        x = g_.scale(shown(g_.add(rms_norm(product, d_.head_size), x)), -0.7F);
+        const ValueId part = g_.slice(h, 3, d_.head_size);
+        const ValueId y = d_.ends_with_norm ? rms_norm(x, d_.width) : x;
+        return g_.add(part, linear(y, d_.head_size, d_.type));
+    }
+
+    ValueId clamped_network(ValueId x) {
+        const ValueId gate = linear(x, d_.hidden, d_.type);
+        const ValueId up = linear(x, d_.hidden, d_.fine_type);
+        return linear(g_.clamped_gated_activation(gate, up, 1.5F, 1.702F), d_.width, d_.type);
+    }
+
     ValueId rms_norm(ValueId x, uint32_t run) {
         return g_.rms_norm(x, trial_.gain(run), norm_epsilon);
     }
@@ -108,6 +125,21 @@ void check_attention_chain(Trial &trial, const Design &design) {
 void check_feed_forward_chain(Trial &trial, const Design &design) {
     GraphBuilder &g = trial.builder();
     g.output(Layers(trial, design).llama_feed_forward(g.input(design.width)));
+    trial.compile();
+    trial.run_every_size();
+}
+
+void check_post_norm_chain(Trial &trial, const Design &design) {
+    GraphBuilder &g = trial.builder();
+    const ValueId x = g.input(design.width);
+    g.output(Layers(trial, design).post_norms(x, g.input(design.width)));
+    trial.compile();
+    trial.run_every_size();
+}
+
+void check_clamped_chain(Trial &trial, const Design &design) {
+    GraphBuilder &g = trial.builder();
+    g.output(Layers(trial, design).clamped_network(g.input(design.width)));
     trial.compile();
     trial.run_every_size();
 }
@@ -186,7 +218,15 @@ void add_model_cases(Cases &cases) {
                    {.type = type, .pairing = BP_ROPE_HALVES, .has_biases = true});
         add("chain attention " + type_name(type) + " with head norms", check_attention_chain,
             {.type = type, .pairing = BP_ROPE_HALVES, .has_head_norms = true});
+        add("chain clamped " + type_name(type), check_clamped_chain,
+            {.type = type, .has_biases = true});
     }
+    add("chain post-norms f32", check_post_norm_chain, {.width = 170, .head_size = 34});
+    add("chain post-norms q8_0", check_post_norm_chain, {BP_TYPE_Q8_0});
+    add("chain post-norms q8_0, wide", check_post_norm_chain,
+        {.type = BP_TYPE_Q8_0, .width = 1056, .head_size = 96, .ends_with_norm = true});
+    add("chain post-norms q8_0 with intermediates as outputs", check_post_norm_chain,
+        {.type = BP_TYPE_Q8_0, .shows_intermediates = true});
 
     add("model llama f32", check_llama, {.width = 64, .head_size = 8, .cache_heads = 4});
     add("model llama f16", check_llama, {.type = BP_TYPE_F16, .pairing = BP_ROPE_HALVES});

@@ -21,7 +21,7 @@ public:
         };
         fixed_ = {.main = stack(projection.matmul),
                   .gate = projection.gate ? stack(*projection.gate) : PackedMatrix{},
-                  .activation = projection.activation.value_or(BP_NONE)};
+                  .activation = activation_of(projection)};
     }
 
     void operator()(const Frame &frame) const {

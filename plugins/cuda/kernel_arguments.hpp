@@ -115,10 +115,19 @@ struct StepArrays {
 
 // ---- Products
 
+// Of a product, or of its gate if it has one.
+struct Activation {
+    uint32_t function; // BP_ACTIVATION_*, kClamped or BP_NONE
+    float limit;
+    float slope;
+};
+
+constexpr uint32_t kClamped = BP_NONE - 1; // as in BP_OP_CLAMPED_GATED_ACTIVATION
+
 struct Product {
     PackedMatrix main;
     PackedMatrix gate;
-    uint32_t activation;   // BP_ACTIVATION_* or BP_NONE
+    Activation activation;
     const float *residual; // may be null
     ValueForms out;
     uint32_t block_count; // along its rows
@@ -370,6 +379,8 @@ struct NormArguments {
     float epsilon;
     bool centred;
     uint32_t size;
+    const float *residual; // may be null; see plugin::NormTail
+    float factor;
     ValueForms out;
 };
 

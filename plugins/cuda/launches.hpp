@@ -68,6 +68,7 @@ struct Assembly {
     const std::vector<Cache *> &caches;
     uint32_t last_top_k; // the value whose best indices the next step may name
 
+    plugin::NormTail tail; // of the phase that is being made
     std::vector<Launch> launches;
     std::set<uint32_t> angles_launched;
     bool streams = false; // some launch reads weights on the host, and so cannot be replayed
@@ -97,6 +98,11 @@ Rope make_rope(Assembly &assembly, const bp_node &node);
 // Normalizes by `norm` if there is one, and otherwise only changes the form.
 using Normalizer = std::function<void(const Frame &, const float *in, const ValueForms &out)>;
 Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &norm);
+
+inline Activation activation_of(const plugin::Projection &projection) {
+    return projection.clamp ? Activation{kClamped, projection.clamp->limit, projection.clamp->slope}
+                            : Activation{projection.activation.value_or(BP_NONE)};
+}
 
 // As many stages as fit and help. The portable ring always has two.
 inline uint32_t stage_count(const Kernel &kernel, uint32_t stage_bytes) {

@@ -13,7 +13,7 @@ struct Factor {
 struct PlannedProduct {
     Factor main;
     Factor gate;
-    uint32_t activation;
+    Activation activation;
     uint32_t residual;
     uint32_t output;
 };
@@ -79,7 +79,7 @@ public:
             auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : products_;
             kind.push_back({.main = factor(projection.matmul),
                             .gate = projection.gate ? factor(*projection.gate) : Factor{},
-                            .activation = projection.activation.value_or(BP_NONE),
+                            .activation = activation_of(projection),
                             .residual = projection.residual,
                             .output = projection.output});
         }

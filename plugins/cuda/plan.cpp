@@ -133,7 +133,8 @@ size_t partial_bytes(uint32_t padded_size) {
 }
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
-    : phases(plugin::fuse(graph, {.experts = true})), values(choose_forms(graph, phases)) {
+    : phases(plugin::fuse(graph, {.experts = true, .clamps = true, .norm_tails = true})),
+      values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
             return values[index].is_operand ? operand_bytes(graph, values[index].shape)

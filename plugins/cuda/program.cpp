@@ -98,6 +98,7 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     Assembly assembly{session, graph, plan_, weights, caches, plugin::last_top_k(graph)};
     for (const plugin::Phase &phase : plan_.phases) {
         const size_t begin = assembly.launches.size();
+        assembly.tail = phase.tail;
         std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
         metered_.push_back({{graph, phase}, begin, assembly.launches.size()});
     }

@@ -97,12 +97,14 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
                  .bias = assembly.vector(norm->weights[1]),
                  .epsilon = norm->parameters.norm.epsilon,
                  .centred = norm->op == BP_OP_LAYER_NORM,
-                 .size = assembly.weights[norm->weights[0]]->info().columns};
+                 .size = assembly.weights[norm->weights[0]]->info().columns,
+                 .factor = assembly.tail.factor};
     }
-    return [=, kernel = assembly.kernel("rows", "normalize")](const Frame &frame, const float *in,
-                                                              const ValueForms &out) {
+    return [=, residual = assembly.tail.residual, kernel = assembly.kernel("rows", "normalize")](
+               const Frame &frame, const float *in, const ValueForms &out) {
         NormArguments arguments = fixed;
         arguments.in = in;
+        arguments.residual = frame.floats(residual);
         arguments.out = out;
         arguments.size = fixed.gain ? fixed.size : out.width;
 

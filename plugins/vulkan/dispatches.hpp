@@ -64,11 +64,14 @@ struct Assembly {
     // Of the phase that is being made.
     std::optional<Handover> received;
     std::optional<Handover> given;
+    plugin::NormTail tail;
 
     // 0 for an optional weight that is absent.
     Address vector(uint32_t weight) const {
         return weight == BP_NONE ? 0 : weights[weight]->vector();
     }
+
+    Address next_gain() const { return given ? vector(given->gain) : 0; }
 
     Rope rope(const bp_node &node) const;
 };
@@ -79,11 +82,15 @@ public:
     // Without a norm, each run of `run_size` columns is padded apart.
     Preparer(const Assembly &assembly, const std::optional<bp_node> &norm, uint32_t run_size = 0);
 
-    // `multiple` is what rows are padded to.
-    void record(const Frame &frame, uint32_t value, Form form, uint32_t multiple,
-                Address results) const;
+    // The operand of a product, padded to whole groups.
+    void record_operand(const Frame &frame, uint32_t value, Form form, Address results) const;
+
+    // A norm that is a phase of its own.
+    static Recorder make_norm(const Assembly &assembly, const bp_node &node);
 
 private:
+    void record(const Frame &frame, uint32_t value, Form form, PrepareArguments arguments) const;
+
     PrepareArguments fixed_;
     uint32_t threads_;
 };

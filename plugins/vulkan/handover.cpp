@@ -29,32 +29,46 @@ bool can_give(const bp_graph &graph, const plugin::Phase &phase, const plugin::F
                bp_graph_cache(&graph, fused->attention.cache)->head_size % strips::kGroupColumns ==
                    0;
     }
-    const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
-    return linear && !plugin::uses_experts(linear->projections.front().matmul);
+    if (const auto *node = std::get_if<bp_node>(&phase.work)) {
+        return plugin::is_norm(*node) &&
+               bp_graph_weight(&graph, node->weights[0])->columns % strips::kGroupColumns == 0;
+    }
+    return !plugin::uses_experts(
+        std::get<plugin::FusedLinear>(phase.work).projections.front().matmul);
 }
 
 } // namespace
 
-Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases)
-    : received(phases.size() + 1) {
+Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases,
+                     const Waves &waves)
+    : received(phases.size()), given(phases.size()) {
+    std::vector<std::pair<size_t, size_t>> pairs; // of a giver and its receiver
     size_t widest = 0;
     for (size_t i = 1; i < phases.size(); ++i) {
         const auto *linear = std::get_if<plugin::FusedLinear>(&phases[i].work);
-        if (linear && can_receive(graph, *linear) && can_give(graph, phases[i - 1], *linear)) {
-            received[i] = {.value = linear->input,
-                           .gain = linear->norm ? linear->norm->weights[0] : BP_NONE,
-                           .epsilon = linear->norm ? linear->norm->parameters.norm.epsilon : 0};
-            widest = std::max<size_t>(widest, bp_graph_value(&graph, linear->input)->width);
+        if (!linear || !can_receive(graph, *linear)) {
+            continue;
+        }
+        for (size_t giver = i; giver-- > 0 && waves.of_phase[giver] == waves.of_phase[i - 1];) {
+            if (can_give(graph, phases[giver], *linear)) {
+                pairs.emplace_back(giver, i);
+                widest = std::max<size_t>(widest, bp_graph_value(&graph, linear->input)->width);
+            }
         }
     }
 
     // Two places in turn, since a phase may read one operand while it writes the next.
     const size_t operand_bytes =
         kMostHandedTokens * widest / strips::kGroupColumns * kByteGroupBytes;
-    for (size_t i = 1; i < phases.size(); i += 2) {
-        if (std::optional<Handover> &handover = received[i]) {
-            handover->offset = operand_bytes;
-        }
+    size_t offset = 0;
+    for (const auto &[giver, receiver] : pairs) {
+        const auto &linear = std::get<plugin::FusedLinear>(phases[receiver].work);
+        given[giver] = received[receiver] =
+            Handover{.value = linear.input,
+                     .gain = linear.norm ? linear.norm->weights[0] : BP_NONE,
+                     .epsilon = linear.norm ? linear.norm->parameters.norm.epsilon : 0,
+                     .offset = offset};
+        offset = operand_bytes - offset;
     }
     bytes = 2 * operand_bytes;
 }

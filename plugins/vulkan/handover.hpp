@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "backplane/fusion.hpp"
+#include "waves.hpp"
 
 namespace backplane::vulkan {
 
@@ -22,10 +22,11 @@ struct Handover {
 };
 
 struct Handovers {
-    Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases);
+    Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases, const Waves &waves);
 
-    // What each phase receives, and then nothing for the end.
+    // By phase.
     std::vector<std::optional<Handover>> received;
+    std::vector<std::optional<Handover>> given;
     size_t bytes = 0;
 };
 

@@ -19,6 +19,7 @@ struct Product {
     Factor main;
     Factor gate;
     uint32_t activation;
+    plugin::Clamp clamp;
     uint32_t residual;
     uint32_t output;
 };
@@ -33,11 +34,11 @@ public:
             return;
         }
         const Blocks blocks(frame.rows(input_), experts_, hardware_.path);
-        if (frame.operand(received_) == 0) {
-            record_operands(frame, blocks);
-            if (blocks.kind == BlockKind::kSorted) {
-                record_sorting(frame, blocks);
-            }
+        const bool has_prepared = record_operands(frame, blocks);
+        if (blocks.kind == BlockKind::kSorted) {
+            record_sorting(frame, blocks);
+        }
+        if (has_prepared || blocks.kind == BlockKind::kSorted) {
             frame.flight.barrier();
         }
 
@@ -67,8 +68,8 @@ private:
         : input_(fused.input), routing_(first.inputs[1]), experts_(assembly.graph, first),
           columns_(assembly.weights[first.weights[0]]->info().columns),
           preparer_(assembly, fused.norm, columns_), hardware_(assembly.hardware),
-          received_(assembly.received), given_(assembly.given),
-          next_gain_(given_ ? assembly.vector(given_->gain) : 0) {
+          received_(assembly.received), given_(assembly.given), next_gain_(assembly.next_gain()),
+          floats_are_ready_(!fused.norm && columns_ % strips::kGroupColumns == 0) {
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
             (matrix.is_float() ? needs_floats_ : needs_bytes_) = true;
@@ -79,7 +80,10 @@ private:
         for (const plugin::Projection &projection : fused.projections) {
             products_.push_back({.main = factor(projection.matmul),
                                  .gate = projection.gate ? factor(*projection.gate) : Factor{},
-                                 .activation = projection.activation.value_or(BP_NONE),
+                                 .activation = projection.clamp
+                                                   ? kClamped
+                                                   : projection.activation.value_or(BP_NONE),
+                                 .clamp = projection.clamp.value_or(plugin::Clamp{}),
                                  .residual = projection.residual,
                                  .output = projection.output});
             rows_ += products_.back().main.weight->info().rows;
@@ -110,24 +114,32 @@ private:
         if (const Address received = frame.operand(received_)) {
             return received;
         }
-        return for_floats || blocks.are_tiles() ? frame.workspace()
-                                                : frame.scratch + frame.plan.second_operand_offset;
+        if (blocks.are_tiles()) {
+            return frame.workspace();
+        }
+        if (for_floats) {
+            return floats_are_ready_ ? frame.value(input_) : frame.workspace();
+        }
+        return frame.scratch + frame.plan.second_operand_offset;
     }
 
-    void record_operands(const Frame &frame, const Blocks &blocks) const {
-        if (blocks.are_tiles()) {
-            preparer_.record(frame, input_, Form::kHalves, strips::kGroupColumns,
-                             frame.workspace());
-            return;
+    // False where none was needed.
+    bool record_operands(const Frame &frame, const Blocks &blocks) const {
+        if (frame.operand(received_) != 0) {
+            return false;
         }
-        if (needs_floats_) {
-            preparer_.record(frame, input_, Form::kFloats, strips::kGroupColumns,
-                             operand(frame, blocks, true));
+        if (blocks.are_tiles()) {
+            preparer_.record_operand(frame, input_, Form::kHalves, frame.workspace());
+            return true;
+        }
+        const bool prepares_floats = needs_floats_ && !floats_are_ready_;
+        if (prepares_floats) {
+            preparer_.record_operand(frame, input_, Form::kFloats, operand(frame, blocks, true));
         }
         if (needs_bytes_) {
-            preparer_.record(frame, input_, Form::kBytes, strips::kGroupColumns,
-                             operand(frame, blocks, false));
+            preparer_.record_operand(frame, input_, Form::kBytes, operand(frame, blocks, false));
         }
+        return prepares_floats || needs_bytes_;
     }
 
     void record_sorting(const Frame &frame, const Blocks &blocks) const {
@@ -172,7 +184,9 @@ private:
             .group_count = divide_up(columns_, strips::kGroupColumns),
             .choice_count = experts_.chosen,
             .choices_per_operand = experts_.are_summed ? 1 : experts_.chosen,
-            .epsilon = received_ ? received_->epsilon : 0};
+            .epsilon = received_ ? received_->epsilon : 0,
+            .clamp_limit = product.clamp.limit,
+            .clamp_slope = product.clamp.slope};
         const bp_type gate_type = gated ? product.gate.type : product.main.type;
         ShaderVariant shader{"tiles",
                              {product.main.type, gate_type, static_cast<uint32_t>(blocks.kind),
@@ -214,6 +228,7 @@ private:
     std::optional<Handover> received_;
     std::optional<Handover> given_;
     Address next_gain_;
+    bool floats_are_ready_; // the input itself is the operand of float weights
     std::vector<Product> products_;
     bool needs_floats_ = false;
     bool needs_bytes_ = false;

@@ -8,8 +8,9 @@
 namespace backplane::vulkan {
 
 Plan::Plan(const bp_graph &graph)
-    : phases(plugin::fuse(graph, {.experts = true})), handovers(graph, phases) {
-    plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, phases);
+    : phases(plugin::fuse(graph, {.experts = true, .clamps = true, .norm_tails = true})),
+      waves(phases), handovers(graph, phases, waves) {
+    plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, waves.joined);
     offsets = std::move(layout.offsets);
     for (uint32_t i = 0; i < graph.values.count; ++i) {
         shapes.push_back(*bp_graph_value(&graph, i));

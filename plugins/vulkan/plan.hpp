@@ -10,6 +10,7 @@ struct Plan {
     explicit Plan(const bp_graph &graph);
 
     std::vector<plugin::Phase> phases;
+    Waves waves;
     Handovers handovers;
     std::vector<bp_value> shapes; // by value, like `offsets`
     std::vector<uint64_t> offsets;

@@ -82,10 +82,11 @@ ColumnShape Blocks::shape_columns(const ProductSize &product, bool hands_over,
     const bool is_halved = !hands_over && all_rows * teams <= kMostHalvedRows;
     const uint32_t rows = strips::kStripRows / (is_halved ? 2 : 1);
 
-    // All workgroups should run at once, and each four rows of an invocation have a group to do.
+    // All workgroups should run at once, and each four rows of an invocation have columns to do.
     // The gated product of one token measures faster with half as many.
     const uint64_t share = kResidentThreads * rows / all_rows / (size == 1 ? teams : 1);
-    const uint64_t wanted = std::min<uint64_t>(share, teams * product.groups * rows / 4);
+    const uint32_t parts = bp_traits(product.type).block_length == 1 ? kFloatParts : 1;
+    const uint64_t wanted = std::min<uint64_t>(share, teams * product.groups * parts * rows / 4);
     const uint32_t most = std::min(most_column_threads(product.type, size),
                                    hardware.widest_workgroup(kColumnSharedBytes * size));
     return {rows,

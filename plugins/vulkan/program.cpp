@@ -108,7 +108,8 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     Assembly assembly{hardware, graph, weights, caches, frequencies_};
     for (const plugin::Phase &phase : plan_.phases) {
         assembly.received = plan_.handovers.received[recorders_.size()];
-        assembly.given = plan_.handovers.received[recorders_.size() + 1];
+        assembly.given = plan_.handovers.given[recorders_.size()];
+        assembly.tail = phase.tail;
         recorders_.push_back(std::visit(
             [&](const auto &work) { return make_recorder(assembly, work); }, phase.work));
         meters_.emplace_back(graph, phase);
@@ -154,7 +155,9 @@ void Program::submit(const bp_step &step) {
     const Frame frame{flight, plan_, step, data, session_.scratch().address(), choices_.address()};
     for (size_t phase = 0; phase < recorders_.size(); ++phase) {
         recorders_[phase](frame);
-        flight.barrier();
+        if (spans || plan_.waves.ends_wave(phase)) { // a profile times each phase apart
+            flight.barrier();
+        }
         if (spans) {
             end_span(meters_[phase].span(step));
         }

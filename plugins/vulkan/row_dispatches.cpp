@@ -1,4 +1,5 @@
 // The nodes that were not fused.
+#include "backplane/strips.hpp"
 #include "dispatches.hpp"
 
 namespace backplane::vulkan {
@@ -98,12 +99,31 @@ Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm,
     }
 }
 
-void Preparer::record(const Frame &frame, uint32_t value, Form form, uint32_t multiple,
-                      Address results) const {
+void Preparer::record_operand(const Frame &frame, uint32_t value, Form form,
+                              Address results) const {
     PrepareArguments arguments = fixed_;
-    arguments.values = frame.value(value);
     arguments.results = results;
-    arguments.padded_size = round_up(arguments.size, multiple);
+    arguments.padded_size = round_up(arguments.size, strips::kGroupColumns);
+    record(frame, value, form, arguments);
+}
+
+Recorder Preparer::make_norm(const Assembly &assembly, const bp_node &node) {
+    return [=, preparer = Preparer(assembly, node), tail = assembly.tail, given = assembly.given,
+            next_gain = assembly.next_gain()](const Frame &frame) {
+        PrepareArguments arguments = preparer.fixed_;
+        arguments.residual = frame.value(tail.residual);
+        arguments.results = frame.value(node.output);
+        arguments.next_operand = frame.operand(given);
+        arguments.next_gain = next_gain;
+        arguments.padded_size = arguments.size;
+        arguments.factor = tail.factor;
+        preparer.record(frame, node.inputs[0], Form::kFloats, arguments);
+    };
+}
+
+void Preparer::record(const Frame &frame, uint32_t value, Form form,
+                      PrepareArguments arguments) const {
+    arguments.values = frame.value(value);
     frame.flight.dispatch({"prepare", {static_cast<uint32_t>(form), threads_}},
                           {divide_up(arguments.padded_size, 4 * threads_),
                            frame.width(value) / arguments.size, frame.rows(value)},
@@ -124,9 +144,7 @@ Recorder make_recorder(const Assembly &assembly, const bp_node &node) {
         return make_delta_rule(assembly, node);
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
-        return [=, preparer = Preparer(assembly, node)](const Frame &frame) {
-            preparer.record(frame, node.inputs[0], Form::kFloats, 1, frame.value(node.output));
-        };
+        return Preparer::make_norm(assembly, node);
     default:
         return elementwise(assembly, node);
     }

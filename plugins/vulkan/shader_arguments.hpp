@@ -17,11 +17,15 @@ struct PrepareArguments {
     Address values;
     Address gain;
     Address bias;
+    Address residual;
     Address results;
+    Address next_operand;
+    Address next_gain;
     uint32_t size;
     uint32_t padded_size;
     float epsilon;
     uint32_t centred;
+    float factor = 1;
 };
 
 struct LinearArguments {
@@ -43,12 +47,17 @@ struct LinearArguments {
     uint32_t choice_count;
     uint32_t choices_per_operand;
     float epsilon;
+    float clamp_limit;
+    float clamp_slope;
 };
 
 enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted };
 
+constexpr uint32_t kClamped = UINT32_MAX - 1; // a product's activation, beside BP_ACTIVATION_*
+
 constexpr uint32_t kMostColumnTokens = 8;   // that share one unpacking in columns.comp
 constexpr uint32_t kColumnSharedBytes = 20; // there, for each invocation and token
+constexpr uint32_t kFloatParts = 4;         // there, of a group of float weights
 constexpr uint32_t kTileSide = 128;
 
 // A word for each fits in the shared memory of any device.

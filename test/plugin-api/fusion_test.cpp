@@ -28,12 +28,15 @@ std::string describe(const Phase &phase) {
     if (const auto *linear = std::get_if<FusedLinear>(&phase.work)) {
         std::string words = linear->norm ? "norm " : "";
         for (const Projection &projection : linear->projections) {
+            words += projection.clamp ? "clamped " : "";
             words += projection.gate ? "gated " : projection.activation ? "activated " : "";
             words += projection.residual != BP_NONE ? "matmul+residual " : "matmul ";
         }
         return words.substr(0, words.size() - 1);
     }
-    return std::string(operation_name(std::get<bp_node>(phase.work).op));
+    return std::string(operation_name(std::get<bp_node>(phase.work).op)) +
+           (phase.tail.residual != BP_NONE ? "+residual" : "") +
+           (phase.tail.factor != 1 ? " scaled" : "");
 }
 
 std::vector<std::string> phases_of(const Graph &graph, FusionOptions options = {}) {
@@ -136,6 +139,44 @@ TEST_CASE("experts are fused on request, and only if they have the same routing"
     CHECK(phases_with({.experts = true}, false) == Phases{"route_experts", "route_experts",
                                                           "matmul", "matmul", "gated_activation",
                                                           "matmul+residual"});
+}
+
+TEST_CASE("a clamped gate is fused on request") {
+    GraphBuilder g;
+    const WeightId w = g.weight("w", {.type = BP_TYPE_F32, .columns = 8, .rows = 8, .depth = 1});
+    const ValueId x = g.input(8);
+    const ValueId gate = g.matmul(x, w);
+    g.output(g.clamped_gated_activation(gate, g.matmul(x, w), 7, 2));
+
+    using Phases = std::vector<std::string>;
+    CHECK(phases_of(g.graph()) == Phases{"matmul matmul", "clamped_gated_activation"});
+    REQUIRE(phases_of(g.graph(), {.clamps = true}) == Phases{"clamped gated matmul"});
+    const Projection fused =
+        std::get<FusedLinear>(fuse(g.graph().view(), {.clamps = true})[0].work).projections[0];
+    CHECK(fused.gate.value_or(bp_node{}).output == gate.index);
+    CHECK(fused.clamp.value_or(Clamp{}).limit == 7);
+    CHECK(fused.clamp.value_or(Clamp{}).slope == 2);
+}
+
+TEST_CASE("on request a norm takes the sum and the scale after it, if nothing else needs them") {
+    GraphBuilder g;
+    const WeightId gain = g.weight("w", {.type = BP_TYPE_F32, .columns = 8, .rows = 1, .depth = 1});
+    const ValueId x = g.input(8);
+    const ValueId first = g.rms_norm(x, gain, 1e-5f);
+    const ValueId second = g.rms_norm(x, gain, 1e-5f);
+    const ValueId sum = g.add(first, second);
+    g.output(g.scale(sum, 3));
+
+    const auto phases_exporting = [&](ValueId value) {
+        Graph graph = g.graph();
+        graph.outputs.push_back(value.index);
+        return phases_of(graph, {.norm_tails = true});
+    };
+    using Phases = std::vector<std::string>;
+    CHECK(phases_of(g.graph()) == Phases{"rms_norm", "rms_norm", "add", "scale"});
+    CHECK(phases_exporting(first) == Phases{"rms_norm", "rms_norm+residual scaled"});
+    CHECK(phases_exporting(second) == Phases{"rms_norm", "rms_norm", "add", "scale"});
+    CHECK(phases_exporting(sum) == Phases{"rms_norm", "rms_norm+residual", "scale"});
 }
 
 TEST_CASE("values survive until their last use, wherever a graph is cut and whatever it exports") {

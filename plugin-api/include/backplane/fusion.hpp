@@ -14,9 +14,19 @@
 
 namespace backplane::plugin {
 
+inline bool is_norm(const bp_node &node) {
+    return node.op == BP_OP_RMS_NORM || node.op == BP_OP_LAYER_NORM;
+}
+
 inline bool uses_experts(const bp_node &node) {
     return node.op == BP_OP_EXPERT_MATMUL || node.op == BP_OP_EXPERT_SUM;
 }
+
+// The parameters of BP_OP_CLAMPED_GATED_ACTIVATION.
+struct Clamp {
+    float limit = 0;
+    float slope = 0;
+};
 
 // output = matmul + residual, where `matmul` may first be activated, or be multiplied by the
 // activated `gate`.
@@ -26,6 +36,7 @@ struct Projection {
     std::optional<uint32_t> activation; // BP_ACTIVATION_*
     uint32_t residual = BP_NONE;
     uint32_t output = BP_NONE;
+    std::optional<Clamp> clamp; // joins it to the gate instead of an activation
 };
 
 // All the products of one input, which may first be normalized as a whole row. With
@@ -43,14 +54,23 @@ struct FusedAttention {
     std::optional<bp_node> key_rope;
 };
 
+// What follows a norm in its phase: output = (norm + residual) * factor.
+struct NormTail {
+    uint32_t residual = BP_NONE;
+    float factor = 1;
+};
+
 struct Phase {
     std::variant<FusedLinear, FusedAttention, bp_node> work;
     std::vector<uint32_t> reads; // values
     std::vector<uint32_t> writes;
+    NormTail tail; // where `work` is a norm's node, which then has the tail's output
 };
 
 struct FusionOptions {
-    bool experts = false; // their products become FusedLinear, not bare nodes
+    bool experts = false;    // their products become FusedLinear, not bare nodes
+    bool clamps = false;     // a Projection may have a clamp
+    bool norm_tails = false; // a Phase may have a tail
 };
 
 class Fuser {
@@ -70,6 +90,7 @@ public:
     }
 
     std::vector<Phase> phases(FusionOptions options) && {
+        options_ = options;
         std::vector<Phase> phases;
         for (uint32_t i = 0; i < graph_.nodes.count; ++i) {
             const bp_node &node = *bp_graph_node(&graph_, i);
@@ -82,6 +103,8 @@ public:
                 phases.push_back(experts(node));
             } else if (node.op == BP_OP_ATTENTION) {
                 phases.push_back(attention(node));
+            } else if (options.norm_tails && is_norm(node)) {
+                phases.push_back(norm_with_tail(node));
             } else {
                 phases.push_back({take(node), present(node.inputs), {node.output}});
             }
@@ -115,7 +138,7 @@ private:
     }
 
     bool joins_matmuls(const bp_node &node) const {
-        if (node.op != BP_OP_RMS_NORM && node.op != BP_OP_LAYER_NORM) {
+        if (!is_norm(node)) {
             return false;
         }
         const auto is_matmul = [](const bp_node *reader) { return reader->op == BP_OP_MATMUL; };
@@ -135,7 +158,7 @@ private:
         for (const bp_node *reader : readers_[fused.norm ? first.output : fused.input]) {
             if (reader->op == BP_OP_MATMUL && pending_[reader->output]) {
                 Projection projection = activated(*reader);
-                add_residual(projection, phase);
+                projection.residual = take_residual(projection.output, phase);
                 phase.writes.push_back(projection.output);
                 fused.projections.push_back(projection);
             }
@@ -149,7 +172,7 @@ private:
         Projection projection = node.op == BP_OP_EXPERT_MATMUL
                                     ? activated(node)
                                     : Projection{.matmul = take(node), .output = node.output};
-        add_residual(projection, phase);
+        projection.residual = take_residual(projection.output, phase);
         phase.writes = {projection.output};
         phase.work = FusedLinear{.input = node.inputs[0], .projections = {projection}};
         return phase;
@@ -161,34 +184,57 @@ private:
                     .activation = activation->parameters.activation.function,
                     .output = take(*activation).output};
         }
-        if (const bp_node *gated = sole_reader(matmul.output, BP_OP_GATED_ACTIVATION)) {
-            const auto is_sibling = [&](uint32_t value) {
-                const bp_node *writer = writers_[value];
-                return writer && writer->op == matmul.op && pending_[value] &&
-                       std::ranges::equal(writer->inputs, matmul.inputs) &&
-                       sole_reader(value, gated->op);
-            };
-            if (is_sibling(gated->inputs[0]) && is_sibling(gated->inputs[1])) {
-                return {.matmul = take(*writers_[gated->inputs[1]]),
-                        .gate = take(*writers_[gated->inputs[0]]),
-                        .activation = gated->parameters.activation.function,
-                        .output = take(*gated).output};
-            }
+        const bp_node *clamped =
+            options_.clamps ? sole_reader(matmul.output, BP_OP_CLAMPED_GATED_ACTIVATION) : nullptr;
+        const bp_node *gated =
+            clamped ? clamped : sole_reader(matmul.output, BP_OP_GATED_ACTIVATION);
+        const auto is_sibling = [&](uint32_t value) {
+            const bp_node *writer = writers_[value];
+            return writer && writer->op == matmul.op && pending_[value] &&
+                   std::ranges::equal(writer->inputs, matmul.inputs) &&
+                   sole_reader(value, gated->op);
+        };
+        if (!gated || !is_sibling(gated->inputs[0]) || !is_sibling(gated->inputs[1])) {
+            return {.matmul = take(matmul), .output = matmul.output};
         }
-        return {.matmul = take(matmul), .output = matmul.output};
+        Projection projection{.matmul = take(*writers_[gated->inputs[1]]),
+                              .gate = take(*writers_[gated->inputs[0]]),
+                              .output = take(*gated).output};
+        if (clamped) {
+            projection.clamp = {gated->parameters.clamped.limit, gated->parameters.clamped.slope};
+        } else {
+            projection.activation = gated->parameters.activation.function;
+        }
+        return projection;
     }
 
-    void add_residual(Projection &projection, Phase &phase) {
-        const bp_node *sum = sole_reader(projection.output, BP_OP_ADD);
+    // If all that happens to `output` is the addition of an earlier value, that joins the phase:
+    // `output` becomes the sum, and the earlier value is returned. Otherwise BP_NONE.
+    uint32_t take_residual(uint32_t &output, Phase &phase) {
+        const bp_node *sum = sole_reader(output, BP_OP_ADD);
         if (!sum) {
-            return;
+            return BP_NONE;
         }
-        const uint32_t other = sum->inputs[sum->inputs[0] == projection.output ? 1 : 0];
-        if (!pending_[other] && std::ranges::count(phase.writes, other) == 0) {
-            projection.residual = other;
-            projection.output = take(*sum).output;
-            phase.reads.push_back(other);
+        const uint32_t other = sum->inputs[sum->inputs[0] == output ? 1 : 0];
+        if (pending_[other] || std::ranges::count(phase.writes, other) != 0) {
+            return BP_NONE;
         }
+        output = take(*sum).output;
+        phase.reads.push_back(other);
+        return other;
+    }
+
+    Phase norm_with_tail(const bp_node &node) {
+        bp_node norm = take(node);
+        Phase phase{.reads = {norm.inputs[0]}};
+        phase.tail.residual = take_residual(norm.output, phase);
+        if (const bp_node *scale = sole_reader(norm.output, BP_OP_SCALE)) {
+            phase.tail.factor = scale->parameters.scale.factor;
+            norm.output = take(*scale).output;
+        }
+        phase.work = norm;
+        phase.writes = {norm.output};
+        return phase;
     }
 
     Phase attention(const bp_node &node) {
@@ -205,6 +251,7 @@ private:
     }
 
     const bp_graph &graph_;
+    FusionOptions options_;
 
     // By value.
     std::vector<std::vector<const bp_node *>> readers_;

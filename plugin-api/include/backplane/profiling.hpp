@@ -23,6 +23,9 @@ public:
             }
         }
         std::visit([&](const auto &work) { describe(graph, work); }, phase.work);
+        if (phase.tail.residual != BP_NONE) {
+            name_ += " + add";
+        }
         if (chosen_bytes_ == 0) {
             chosen_bytes_ = weight_bytes_;
         }

@@ -183,6 +183,11 @@ BP_DEVICE float activate(uint32_t function, float x) {
     return one[0];
 }
 
+BP_DEVICE float clamped_gated(float gate, float up, float limit, float slope) {
+    gate = fminf(gate, limit);
+    return gate * sigmoid(slope * gate) * (fminf(fmaxf(up, -limit), limit) + 1);
+}
+
 // Element `index` of a head after RoPE. It has no branch, so that the loads of many overlap.
 BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *head,
                         uint32_t index) {

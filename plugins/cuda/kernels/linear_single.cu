@@ -125,7 +125,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
 
     float sums[Tiles][2] = {};
     with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
-        Slab slabs[Tiles] = {};
+        Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();
         if (args.norm.in) {

@@ -63,7 +63,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
     float sums[Tiles][Octets][4] = {};
     with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
-        Slab slabs[Tiles] = {};
+        Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();
         for (uint32_t index = team.member; index < args.slab_count; index += team.size) {

@@ -75,13 +75,21 @@ BP_DEVICE void finish(const Product &product, RowOf row_of, float (&sums)[Count]
             }
         }
     };
+    const Activation &activation = product.activation;
     add_bias(product.main.bias, sums);
     if (!product.gate.tiles) {
-        activate(product.activation, sums);
+        activate(activation.function, sums);
         return;
     }
     add_bias(product.gate.bias, gates);
-    activate(product.activation, gates);
+    if (activation.function == kClamped) {
+        BP_UNROLL
+        for (int i = 0; i < Count; ++i) {
+            sums[i] = clamped_gated(gates[i], sums[i], activation.limit, activation.slope);
+        }
+        return;
+    }
+    activate(activation.function, gates);
     BP_UNROLL
     for (int i = 0; i < Count; ++i) {
         sums[i] *= gates[i];

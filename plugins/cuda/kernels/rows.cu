@@ -26,12 +26,9 @@ BP_DEVICE float element(const RowArguments &args, uint32_t row, uint32_t column)
         return activate(parameters.activation.function, args.x0[index]) * args.x1[index];
     case BP_OP_SCALE_ROWS:
         return args.x0[index] * args.x1[row];
-    case BP_OP_CLAMPED_GATED_ACTIVATION: {
-        const float limit = parameters.clamped.limit;
-        const float gate = fminf(args.x0[index], limit);
-        const float up = fminf(fmaxf(args.x1[index], -limit), limit);
-        return gate * sigmoid(parameters.clamped.slope * gate) * (up + 1);
-    }
+    case BP_OP_CLAMPED_GATED_ACTIVATION:
+        return clamped_gated(args.x0[index], args.x1[index], parameters.clamped.limit,
+                             parameters.clamped.slope);
     default: {
         const uint32_t in_head = column % parameters.rope.head_size;
         return rotated(args.rotation, row, args.x0 + index - in_head, in_head);
@@ -109,6 +106,11 @@ BP_KERNEL(normalize, NormArguments, kMostNormThreads, 1) {
 
     const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
     const ThreadPairs pairs(args.in + first, size);
+    pairs.for_each([&](uint32_t column, float2) {
+        if (args.residual && column < size) {
+            prefetch_near(args.residual + first + column);
+        }
+    });
     float mean = 0;
     float inverse = 1;
     if (args.centred) {
@@ -130,6 +132,7 @@ BP_KERNEL(normalize, NormArguments, kMostNormThreads, 1) {
         }
         x = (x - mean) * inverse * __ldg(args.gain + column) +
             (args.bias ? __ldg(args.bias + column) : 0);
+        x = (x + (args.residual ? args.residual[first + column] : 0)) * args.factor;
         if (args.out.floats) {
             args.out.floats[first + column] = x;
         }

@@ -43,18 +43,6 @@ vec4 sums[kTokens];
 float squares[kTokens];
 uint operand_groups[kTokens]; // where each token's groups start in the operand
 
-void add_float_group(uint type, Words strips, Words4 operand, uint index, uint group, uint row, float share) {
-    [[unroll]] for (uint step = 0; step < 8; ++step) {
-        const uint column = index * kGroupColumns + 4 * step;
-        const mat4 weights =
-            mat4(float_weight(type, strips, column, row), float_weight(type, strips, column + 1, row),
-                 float_weight(type, strips, column + 2, row), float_weight(type, strips, column + 3, row));
-        [[unroll]] for (uint token = 0; token < kTokens; ++token) {
-            sums[token] += weights * (share * uintBitsToFloat(operand.at[(operand_groups[token] + group) * 8 + step]));
-        }
-    }
-}
-
 void add_quantized_group(uint type, Group weights, Words4 operand, uint group, uint row, float share) {
     uvec4 quants[8];
     [[unroll]] for (uint step = 0; step < 8; ++step) {
@@ -90,24 +78,47 @@ uint index_of(uint group, uint row) {
     return first_group_of(run_expert(run_of(group)), row) + group - run_of(group) * args.group_count;
 }
 
-// Each group of quants is asked for before the one that precedes it is multiplied.
-void multiply(uint type, Words strips, Words4 operand, uint row, uint first_group) {
-    const uint end = run_count() * args.group_count;
-    Group next;
-    if (!is_float(type)) {
-        next = load_group(type, strips, index_of(min(first_group, end - 1), row), row % kStripRows);
-    }
-    for (uint group = first_group; group < end; group += kTeamSize) {
-        const float share = run_share(run_of(group));
-        if (is_float(type)) {
-            add_float_group(type, strips, operand, index_of(group, row), group, row % kStripRows, share);
-            continue;
+// Floats are dealt out in parts of a group, whose loads can then all be in flight.
+void multiply_floats(uint type, Words strips, Words4 operand, uint row, uint member) {
+    const uint kParts = 4;
+    const uint kColumns = kGroupColumns / kParts;
+    for (uint part = member; part < run_count() * args.group_count * kParts; part += kTeamSize) {
+        const uint group = part / kParts;
+        const uint first_column = index_of(group, row) * kGroupColumns + part % kParts * kColumns;
+        vec4 weights[kColumns];
+        [[unroll]] for (uint i = 0; i < kColumns; ++i) {
+            weights[i] = float_weight(type, strips, first_column + i, row % kStripRows);
         }
+        const float share = run_share(run_of(group));
+        [[unroll]] for (uint token = 0; token < kTokens; ++token) {
+            [[unroll]] for (uint i = 0; i < kColumns; i += 4) {
+                const uvec4 inputs = operand.at[(operand_groups[token] * kParts + part) * (kColumns / 4) + i / 4];
+                sums[token] += mat4(weights[i], weights[i + 1], weights[i + 2], weights[i + 3]) *
+                               (share * uintBitsToFloat(inputs));
+            }
+        }
+    }
+}
+
+// Each group is asked for before the one that precedes it is multiplied.
+void multiply_quants(uint type, Words strips, Words4 operand, uint row, uint member) {
+    const uint end = run_count() * args.group_count;
+    Group next = load_group(type, strips, index_of(min(member, end - 1), row), row % kStripRows);
+    for (uint group = member; group < end; group += kTeamSize) {
+        const float share = run_share(run_of(group));
         const Group weights = next;
         if (group + kTeamSize < end) {
             next = load_group(type, strips, index_of(group + kTeamSize, row), row % kStripRows);
         }
         add_quantized_group(type, weights, operand, group, row % kStripRows, share);
+    }
+}
+
+void multiply(uint type, Words strips, Words4 operand, uint row, uint member) {
+    if (is_float(type)) {
+        multiply_floats(type, strips, operand, row, member);
+    } else {
+        multiply_quants(type, strips, operand, row, member);
     }
 }
 

@@ -77,6 +77,11 @@ float activate(uint function, float x) {
     }
 }
 
+float clamped_gated(float gate, float up, float limit, float slope) {
+    gate = min(gate, limit);
+    return gate * sigmoid(slope * gate) * (clamp(up, -limit, limit) + 1);
+}
+
 struct Rotation {
     uint pairs; // twice their count, plus their pairing; 0 for no rotation
     float scale;

@@ -44,10 +44,8 @@ float element(uint row, uint column) {
     case kScaleRows:
         return args.x0.at[index] * args.x1.at[row];
     case kClampedGatedActivation:
-        const float limit = uintBitsToFloat(args.parameter);
-        const float gate = min(args.x0.at[index], limit);
-        return gate * sigmoid(uintBitsToFloat(args.second_parameter) * gate) *
-               (clamp(args.x1.at[index], -limit, limit) + 1);
+        return clamped_gated(args.x0.at[index], args.x1.at[index], uintBitsToFloat(args.parameter),
+                             uintBitsToFloat(args.second_parameter));
     default:
         const uint in_head = column % args.parameter;
         return rotated(args.rotation, args.angles, row, args.x0, index - in_head, in_head);

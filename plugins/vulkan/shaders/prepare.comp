@@ -5,7 +5,8 @@
 //     halves   f16, each four in the order 0, 2, 1, 3, in which tiles.comp unpacks quants
 //     bytes    see byte_groups.glsl
 //
-// Rows are padded with zeros to `padded_size`.
+// Rows are padded with zeros to `padded_size`. A norm that is a phase of its own writes floats without
+// padding. It may also have a plugin::NormTail, and hand its results over.
 #include "common.glsl"
 #include "byte_groups.glsl"
 
@@ -17,11 +18,15 @@ layout(push_constant) uniform Arguments {
     Floats values;
     Floats gain;
     Floats bias;
+    Floats residual;
     Words results;
+    Words next_operand; // see Handover
+    Floats next_gain;
     uint size;
     uint padded_size;
     float epsilon;
     uint centred;
+    float factor;
 } args;
 
 #include "workgroup_sum.glsl"
@@ -57,12 +62,24 @@ vec4 unrounded_four(uint index) {
 }
 
 // Eight neighbouring invocations have one group.
-void write_bytes(uint element, bool is_inside, vec4 x) {
+void write_bytes(Words operand, uint element, bool is_inside, vec4 x) {
     const uint thread = gl_LocalInvocationID.x;
     unrounded[thread] = x;
     barrier();
     if (is_inside && thread % 4 == 0) {
-        round_half_group(args.results, element / 32, thread / 4 % 2, thread / 8);
+        round_half_group(operand, element / 32, thread / 4 % 2, thread / 8);
+    }
+}
+
+shared float squares[kForm == kFloats ? gl_WorkGroupSize.x : 1];
+
+void hand_over(uint element, bool is_inside, vec4 x, vec4 next_gain) {
+    const uint thread = gl_LocalInvocationID.x;
+    squares[thread] = dot(x, x);
+    write_bytes(args.next_operand, element, is_inside, x * next_gain);
+    if (is_inside && thread % 8 == 0) {
+        const float sum = dot(FOUR_OF(squares, thread / 4) + FOUR_OF(squares, thread / 4 + 1), vec4(1));
+        args.next_operand.at[element / 32 * kGroupWords + kSquaresWord] = floatBitsToUint(sum);
     }
 }
 
@@ -70,7 +87,13 @@ void write_bytes(uint element, bool is_inside, vec4 x) {
 void main() {
     const uint run = gl_WorkGroupID.z * gl_NumWorkGroups.y + gl_WorkGroupID.y;
     const uint column = 4 * gl_GlobalInvocationID.x;
+    const bool has_residual = kForm == kFloats && IS_GIVEN(args.residual);
+    const bool hands_over = kForm == kFloats && IS_GIVEN(args.next_operand);
     vec4 x = load_four(args.values, run * args.size, column, 0);
+    const vec4 residual = has_residual ? load_four(args.residual, run * args.size, column, 0) : vec4(0);
+    const vec4 next_gain = hands_over && IS_GIVEN(args.next_gain)
+                               ? load_four(args.next_gain, gl_WorkGroupID.y * args.size, column, 0)
+                               : vec4(1);
     if (IS_GIVEN(args.gain)) {
         const vec4 gain = load_four(args.gain, 0, column, 0);
         const float mean = args.centred != 0 ? row_mean(run * args.size, 0, false) : 0;
@@ -82,14 +105,18 @@ void main() {
 
     const uint element = run * args.padded_size + column;
     if (kForm == kBytes) {
-        write_bytes(element, column < args.padded_size, x);
+        write_bytes(args.results, element, column < args.padded_size, x);
     } else if (kForm == kHalves && column < args.padded_size) {
         Words2(args.results).at[element / 4] = uvec2(to_halves(x.xz), to_halves(x.yw));
     } else if (kForm == kFloats) {
+        x = (x + residual) * args.factor;
         [[unroll]] for (uint i = 0; i < 4; ++i) {
             if (column + i < args.padded_size) {
                 args.results.at[element + i] = floatBitsToUint(x[i]);
             }
+        }
+        if (hands_over) {
+            hand_over(element, column < args.size, x, next_gain);
         }
     }
 }

@@ -9,6 +9,7 @@
 #include "routing.glsl"
 
 const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3;
+const uint kClamped = 0xfffffffeu; // an activation that only a gated product has
 
 #ifdef ONLY_TYPE
 const uint kMainType = ONLY_TYPE, kGateType = ONLY_TYPE;
@@ -40,6 +41,8 @@ layout(push_constant) uniform Arguments {
     uint choice_count;        // of each token
     uint choices_per_operand; // that count, or 1 where each choice has its own run
     float epsilon;
+    float clamp_limit;
+    float clamp_slope;
 } args;
 
 uint sorted_word(uint index) {
@@ -100,5 +103,8 @@ vec2 biases_of(uint row) {
 }
 
 float activated(vec2 sums) {
+    if (kActivation == kClamped) {
+        return clamped_gated(sums.y, sums.x, args.clamp_limit, args.clamp_slope);
+    }
     return kIsGated ? activate(kActivation, sums.y) * sums.x : activate(kActivation, sums.x);
 }

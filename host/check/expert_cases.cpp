@@ -86,8 +86,10 @@ void check_chain(Trial &trial, const Mixture &m) {
     const ValueId gated = m.has_biases ? g.clamped_gated_activation(gate, up, 2, 1.702F)
                                        : g.gated_activation(gate, up, BP_ACTIVATION_SILU);
     const WeightId down = stack(trial, m, m.rows, m.columns);
-    run_mixture(trial, g.add(x, g.expert_sum(gated, routing, down, biases(trial, m, m.columns))),
-                m.experts);
+    const ValueId y = g.add(x, g.expert_sum(gated, routing, down, biases(trial, m, m.columns)));
+    const ValueId normalized = g.rms_norm(y, trial.gain(m.columns), 1e-5F);
+    g.output(g.matmul(normalized, trial.matrix(m.type, m.columns, m.rows)));
+    run_mixture(trial, y, m.experts);
 
     Sequence sequence;
     Step step = trial.step({{&sequence, 5}});

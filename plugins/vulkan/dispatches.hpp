@@ -30,8 +30,8 @@ struct Frame {
 
     // 0 where there is no handover, or this step is too large for it.
     Address operand(const std::optional<Handover> &handover) const {
-        return handover && rows(handover->value) <= kMostHandedTokens
-                   ? scratch + plan.handover_offset + handover->offset
+        return handover && rows(handover->value) <= handover->most_tokens
+                   ? value(handover->value) + handover->offset
                    : 0;
     }
 

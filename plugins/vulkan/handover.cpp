@@ -1,76 +1,92 @@
 #include "handover.hpp"
 
+#include "backplane/scratch.hpp"
 #include "backplane/strips.hpp"
-#include "shader_arguments.hpp"
+#include "product_blocks.hpp"
 
 namespace backplane::vulkan {
 namespace {
 
-bool is_quantized_product(const bp_graph &graph, const bp_node &node) {
-    return node.op == BP_OP_MATMUL &&
-           bp_traits(bp_graph_weight(&graph, node.weights[0])->type).block_length > 1;
+using strips::kGroupColumns;
+
+const bp_weight_info &first_weight(const bp_graph &graph, const bp_node &node) {
+    return *bp_graph_weight(&graph, node.weights[0]);
 }
 
-bool can_receive(const bp_graph &graph, const plugin::FusedLinear &linear) {
-    return (!linear.norm || linear.norm->op == BP_OP_RMS_NORM) &&
-           std::ranges::all_of(linear.projections, [&](const plugin::Projection &projection) {
-               return is_quantized_product(graph, projection.matmul) &&
-                      (!projection.gate || is_quantized_product(graph, *projection.gate));
-           });
+// Experts take part until their choices are sorted, since they may then use tiles.
+uint32_t most_tokens(const bp_graph &graph, const plugin::FusedLinear &linear) {
+    const Experts experts(graph, linear.projections.front().matmul);
+    return experts.chosen == 0 ? kMostHandedTokens
+                               : std::min(kMostHandedTokens, experts.count / experts.chosen);
 }
 
-// A workgroup must have whole groups of columns. Attention notes no squares.
-bool can_give(const bp_graph &graph, const plugin::Phase &phase, const plugin::FusedLinear &next) {
-    if (phase.writes != std::vector{next.input}) {
-        return false;
+// Both functions give the most tokens for which a phase can do its part, or 0.
+uint32_t tokens_received(const bp_graph &graph, const plugin::FusedLinear &linear) {
+    const auto is_quantized = [&](const bp_node &product) {
+        return bp_traits(first_weight(graph, product).type).block_length > 1;
+    };
+    const bool reads_bytes =
+        std::ranges::all_of(linear.projections, [&](const plugin::Projection &projection) {
+            return is_quantized(projection.matmul) &&
+                   (!projection.gate || is_quantized(*projection.gate));
+        });
+    const bool suits_norm = !linear.norm || linear.norm->op == BP_OP_RMS_NORM;
+    return reads_bytes && suits_norm ? most_tokens(graph, linear) : 0;
+}
+
+// A workgroup must have whole groups of columns. A norm in the receiver is too much for attention,
+// which notes no squares, and for a row of several choices, which have a gain each.
+uint32_t tokens_given(const bp_graph &graph, const plugin::Phase &phase, bool has_norm) {
+    if (const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work)) {
+        const bp_node &product = linear->projections.front().matmul;
+        const bool can_give = phase.writes.size() == 1 &&
+                              first_weight(graph, product).rows % kGroupColumns == 0 &&
+                              !(has_norm && product.op == BP_OP_EXPERT_MATMUL);
+        return can_give ? most_tokens(graph, *linear) : 0;
     }
     if (const auto *fused = std::get_if<plugin::FusedAttention>(&phase.work)) {
-        return !next.norm &&
-               bp_graph_cache(&graph, fused->attention.cache)->head_size % strips::kGroupColumns ==
-                   0;
+        const uint32_t head_size = bp_graph_cache(&graph, fused->attention.cache)->head_size;
+        return !has_norm && head_size % kGroupColumns == 0 ? kMostHandedTokens : 0;
     }
-    if (const auto *node = std::get_if<bp_node>(&phase.work)) {
-        return plugin::is_norm(*node) &&
-               bp_graph_weight(&graph, node->weights[0])->columns % strips::kGroupColumns == 0;
-    }
-    return !plugin::uses_experts(
-        std::get<plugin::FusedLinear>(phase.work).projections.front().matmul);
+    const auto &node = std::get<bp_node>(phase.work);
+    const bool can_give = plugin::is_norm(node)
+                              ? first_weight(graph, node).columns % kGroupColumns == 0
+                              : is_elementwise(node);
+    return can_give ? kMostHandedTokens : 0;
 }
 
 } // namespace
 
-Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases,
-                     const Waves &waves)
-    : received(phases.size()), given(phases.size()) {
-    std::vector<std::pair<size_t, size_t>> pairs; // of a giver and its receiver
-    size_t widest = 0;
-    for (size_t i = 1; i < phases.size(); ++i) {
+// The first product that can receive a value decides its form. Later ones take that if it suits.
+Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases)
+    : by_value_(graph.values.count), received_(phases.size(), BP_NONE) {
+    std::vector<const plugin::Phase *> writers(graph.values.count);
+    for (size_t i = 0; i < phases.size(); ++i) {
+        for (const uint32_t value : phases[i].writes) {
+            writers[value] = &phases[i];
+        }
         const auto *linear = std::get_if<plugin::FusedLinear>(&phases[i].work);
-        if (!linear || !can_receive(graph, *linear)) {
+        if (!linear || !writers[linear->input]) {
             continue;
         }
-        for (size_t giver = i; giver-- > 0 && waves.of_phase[giver] == waves.of_phase[i - 1];) {
-            if (can_give(graph, phases[giver], *linear)) {
-                pairs.emplace_back(giver, i);
-                widest = std::max<size_t>(widest, bp_graph_value(&graph, linear->input)->width);
-            }
+        const uint32_t value = linear->input;
+        const uint32_t gain = linear->norm ? linear->norm->weights[0] : BP_NONE;
+        const uint32_t tokens = std::min(tokens_received(graph, *linear),
+                                         tokens_given(graph, *writers[value], gain != BP_NONE));
+        std::optional<Handover> &handover = by_value_[value];
+        if (!handover && tokens > 0) {
+            const uint64_t groups = bp_graph_value(&graph, value)->width / kGroupColumns;
+            handover = {.value = value,
+                        .gain = gain,
+                        .most_tokens = tokens,
+                        .offset = plugin::float_bytes(graph, value),
+                        .bytes = tokens * groups * kByteGroupBytes};
+        }
+        if (handover && handover->gain == gain && tokens > 0) {
+            handover->most_tokens = std::min(handover->most_tokens, tokens);
+            received_[i] = value;
         }
     }
-
-    // Two places in turn, since a phase may read one operand while it writes the next.
-    const size_t operand_bytes =
-        kMostHandedTokens * widest / strips::kGroupColumns * kByteGroupBytes;
-    size_t offset = 0;
-    for (const auto &[giver, receiver] : pairs) {
-        const auto &linear = std::get<plugin::FusedLinear>(phases[receiver].work);
-        given[giver] = received[receiver] =
-            Handover{.value = linear.input,
-                     .gain = linear.norm ? linear.norm->weights[0] : BP_NONE,
-                     .epsilon = linear.norm ? linear.norm->parameters.norm.epsilon : 0,
-                     .offset = offset};
-        offset = operand_bytes - offset;
-    }
-    bytes = 2 * operand_bytes;
 }
 
 } // namespace backplane::vulkan

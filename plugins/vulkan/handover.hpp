@@ -1,13 +1,14 @@
-// A phase can round its results for the product after it, which saves a dispatch and a barrier.
+// A phase can round its results for the products that read them, which saves each a dispatch and a
+// barrier. That operand lies behind the value's floats.
 //
-// If that product has an RMS norm, the phase applies the gain and notes the sum of squares. What
+// If a product has an RMS norm, the phase applies the gain and notes the sum of squares. What
 // remains is one factor for each token, which the product applies to its own sums.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "waves.hpp"
+#include "backplane/fusion.hpp"
 
 namespace backplane::vulkan {
 
@@ -17,17 +18,23 @@ constexpr uint32_t kMostHandedTokens = 32;
 struct Handover {
     uint32_t value = BP_NONE;
     uint32_t gain = BP_NONE; // a weight
-    float epsilon = 0;
-    size_t offset = 0; // of the operand, from Plan::handover_offset
+    uint32_t most_tokens = 0;
+    uint64_t offset = 0; // of the operand, from the value's floats
+    uint64_t bytes = 0;
 };
 
-struct Handovers {
-    Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases, const Waves &waves);
+class Handovers {
+public:
+    Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases);
 
-    // By phase.
-    std::vector<std::optional<Handover>> received;
-    std::vector<std::optional<Handover>> given;
-    size_t bytes = 0;
+    const std::optional<Handover> &of_value(uint32_t value) const { return by_value_[value]; }
+    std::optional<Handover> received(size_t phase) const {
+        return received_[phase] != BP_NONE ? by_value_[received_[phase]] : std::nullopt;
+    }
+
+private:
+    std::vector<std::optional<Handover>> by_value_;
+    std::vector<uint32_t> received_; // the value, by phase
 };
 
 } // namespace backplane::vulkan

@@ -69,6 +69,7 @@ private:
           columns_(assembly.weights[first.weights[0]]->info().columns),
           preparer_(assembly, fused.norm, columns_), hardware_(assembly.hardware),
           received_(assembly.received), given_(assembly.given), next_gain_(assembly.next_gain()),
+          epsilon_(fused.norm ? fused.norm->parameters.norm.epsilon : 0),
           floats_are_ready_(!fused.norm && columns_ % strips::kGroupColumns == 0) {
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
@@ -182,15 +183,15 @@ private:
             .result_stride = product.main.weight->info().rows,
             .tokens = frame.rows(input_),
             .group_count = divide_up(columns_, strips::kGroupColumns),
-            .choice_count = experts_.chosen,
             .choices_per_operand = experts_.are_summed ? 1 : experts_.chosen,
-            .epsilon = received_ ? received_->epsilon : 0,
+            .epsilon = epsilon_,
             .clamp_limit = product.clamp.limit,
             .clamp_slope = product.clamp.slope};
         const bp_type gate_type = gated ? product.gate.type : product.main.type;
         ShaderVariant shader{"tiles",
                              {product.main.type, gate_type, static_cast<uint32_t>(blocks.kind),
-                              blocks.size, gated, product.activation},
+                              blocks.size, gated, product.activation,
+                              std::max(experts_.chosen, 1U)},
                              gate_type == product.main.type ? gate_type : BP_NONE};
         uint32_t rows = gated ? kTileSide / 2 : kTileSide;
         if (!blocks.are_tiles()) {
@@ -228,6 +229,7 @@ private:
     std::optional<Handover> received_;
     std::optional<Handover> given_;
     Address next_gain_;
+    float epsilon_;
     bool floats_are_ready_; // the input itself is the operand of float weights
     std::vector<Product> products_;
     bool needs_floats_ = false;

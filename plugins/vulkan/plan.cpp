@@ -9,8 +9,12 @@ namespace backplane::vulkan {
 
 Plan::Plan(const bp_graph &graph)
     : phases(plugin::fuse(graph, {.experts = true, .clamps = true, .norm_tails = true})),
-      waves(phases), handovers(graph, phases, waves) {
-    plugin::ScratchLayout layout = plugin::lay_out_scratch(graph, waves.joined);
+      waves(phases), handovers(graph, phases) {
+    plugin::ScratchLayout layout =
+        plugin::lay_out_scratch(graph, waves.joined, [&](uint32_t value) {
+            const std::optional<Handover> &handover = handovers.of_value(value);
+            return plugin::float_bytes(graph, value) + (handover ? handover->bytes : 0);
+        });
     offsets = std::move(layout.offsets);
     for (uint32_t i = 0; i < graph.values.count; ++i) {
         shapes.push_back(*bp_graph_value(&graph, i));
@@ -45,8 +49,7 @@ Plan::Plan(const bp_graph &graph)
         }
     }
 
-    handover_offset = layout.bytes;
-    step_offset = handover_offset + handovers.bytes;
+    step_offset = layout.bytes;
     workspace_offset = step_offset + round_up<size_t>(StepData::most_bytes(graph),
                                                       plugin::ScratchLayout::kAlignment);
     second_operand_offset = workspace_offset + sizeof(float) * operand_elements;

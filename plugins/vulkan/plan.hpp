@@ -3,6 +3,7 @@
 
 #include "backplane/scratch.hpp"
 #include "handover.hpp"
+#include "waves.hpp"
 
 namespace backplane::vulkan {
 
@@ -15,7 +16,6 @@ struct Plan {
     std::vector<bp_value> shapes; // by value, like `offsets`
     std::vector<uint64_t> offsets;
 
-    size_t handover_offset = 0;
     size_t step_offset = 0;
 
     // Room that a phase has to itself. A product's operand can be needed both as floats and as

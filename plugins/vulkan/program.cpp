@@ -107,8 +107,8 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
 
     Assembly assembly{hardware, graph, weights, caches, frequencies_};
     for (const plugin::Phase &phase : plan_.phases) {
-        assembly.received = plan_.handovers.received[recorders_.size()];
-        assembly.given = plan_.handovers.given[recorders_.size()];
+        assembly.received = plan_.handovers.received(recorders_.size());
+        assembly.given = plan_.handovers.of_value(phase.writes.front());
         assembly.tail = phase.tail;
         recorders_.push_back(std::visit(
             [&](const auto &work) { return make_recorder(assembly, work); }, phase.work));

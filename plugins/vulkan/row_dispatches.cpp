@@ -58,7 +58,8 @@ Recorder routing(const Assembly &assembly, const bp_node &node) {
 }
 
 Recorder elementwise(const Assembly &assembly, const bp_node &node) {
-    return [=, rope = node.op == BP_OP_ROPE ? assembly.rope(node) : Rope{}](const Frame &frame) {
+    return [=, rope = node.op == BP_OP_ROPE ? assembly.rope(node) : Rope{}, given = assembly.given,
+            next_gain = assembly.next_gain()](const Frame &frame) {
         const uint32_t width = frame.width(node.output);
         frame.flight.dispatch(
             {"elementwise"}, {divide_up(width, kRowThreads), frame.rows(node.output), 1},
@@ -67,6 +68,8 @@ Recorder elementwise(const Assembly &assembly, const bp_node &node) {
                                  .results = frame.value(node.output),
                                  .selected = frame.step_array(frame.data.selected),
                                  .angles = rope.angles(frame),
+                                 .next_operand = frame.operand(given),
+                                 .next_gain = next_gain,
                                  .op = node.op,
                                  .parameter = node.parameters.words[0],
                                  .second_parameter = node.parameters.words[1],

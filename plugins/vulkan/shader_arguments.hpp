@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "backplane/graph.h"
+
 namespace backplane::vulkan {
 
 using Address = uint64_t; // 0 for none
@@ -44,7 +46,6 @@ struct LinearArguments {
     uint32_t result_stride;
     uint32_t tokens;
     uint32_t group_count;
-    uint32_t choice_count;
     uint32_t choices_per_operand;
     float epsilon;
     float clamp_limit;
@@ -106,12 +107,34 @@ struct Rotation {
     float scale = 1;
 };
 
+// Whether elementwise.comp computes it.
+inline bool is_elementwise(const bp_node &node) {
+    switch (node.op) {
+    case BP_OP_SELECT_ROWS:
+    case BP_OP_SLICE:
+    case BP_OP_ADD:
+    case BP_OP_MULTIPLY:
+    case BP_OP_SCALE:
+    case BP_OP_SOFT_CAP:
+    case BP_OP_ACTIVATION:
+    case BP_OP_GATED_ACTIVATION:
+    case BP_OP_SCALE_ROWS:
+    case BP_OP_CLAMPED_GATED_ACTIVATION:
+    case BP_OP_ROPE:
+        return true;
+    default:
+        return false;
+    }
+}
+
 struct ElementwiseArguments {
     Address x0;
     Address x1;
     Address results;
     Address selected;
     Address angles;
+    Address next_operand;
+    Address next_gain;
     uint32_t op;
     uint32_t parameter;
     uint32_t second_parameter;

@@ -1,12 +1,14 @@
 #include "waves.hpp"
 
+#include "shader_arguments.hpp"
+
 namespace backplane::vulkan {
 namespace {
 
-// The others have barriers within, or use the workspace, a cache or the step's choices.
+// Other phases may have barriers within, or use the workspace or a cache.
 bool touches_only_values(const plugin::Phase &phase) {
     const auto *node = std::get_if<bp_node>(&phase.work);
-    return node && node->cache == BP_NONE && node->op != BP_OP_EMBED && node->op != BP_OP_TOP_K;
+    return node && (plugin::is_norm(*node) || is_elementwise(*node));
 }
 
 bool can_join(const plugin::Phase &wave, const plugin::Phase &phase) {

@@ -34,29 +34,5 @@ float residual_of(uint token, uint row) {
     return IS_GIVEN(args.residual) ? args.residual.at[place_of(token, row)] : 0;
 }
 
-shared vec2 handed[kHandsOver ? kPassTokens * kRows : 1]; // [token][row]: with the gain, and without
-
-vec4 unrounded_four(uint index) {
-    return vec4(handed[4 * index].x, handed[4 * index + 1].x, handed[4 * index + 2].x, handed[4 * index + 3].x);
-}
-
-// Two invocations of each token round its group.
-void hand_over(uint token, bool is_real, float result, float gain) {
-    const uint thread = gl_LocalInvocationID.x;
-    if (is_real) {
-        handed[thread] = vec2(result * gain, result);
-    }
-    barrier();
-    if (is_real && thread % kRows < 2) {
-        float sum = 0;
-        [[unroll]] for (uint i = 0; i < kGroupColumns; ++i) {
-            const float plain = handed[thread / kRows * kRows + i].y;
-            sum += plain * plain;
-        }
-        const uint group = result_of(token) * (args.result_stride / kGroupColumns) + gl_WorkGroupID.y;
-        round_half_group(args.next_operand, group, thread % kRows, thread / kRows);
-        if (thread % kRows == 0) {
-            args.next_operand.at[group * kGroupWords + kSquaresWord] = floatBitsToUint(sum);
-        }
-    }
-}
+const uint kHandedResults = kHandsOver ? kPassTokens * kRows : 1; // [token][row]
+#include "handed_results.glsl"

@@ -14,10 +14,10 @@
 #include "product.glsl"
 
 const uint kTokens = kBlockSize;
-layout(constant_id = 6) const uint kLanes = 4;
-layout(local_size_x_id = 7) in;
-layout(constant_id = 8) const bool kNormalizes = false; // an operand that was handed over
-layout(constant_id = 9) const bool kHandsOver = false;  // a workgroup's 32 rows, as one group
+layout(constant_id = 7) const uint kLanes = 4;
+layout(local_size_x_id = 8) in;
+layout(constant_id = 9) const bool kNormalizes = false; // an operand that was handed over
+layout(constant_id = 10) const bool kHandsOver = false; // a workgroup's 32 rows, as one group
 const uint kTeamSize = gl_WorkGroupSize.x / kLanes / (kIsGated ? 2 : 1); // slices of the columns
 
 #ifdef INTEGER_DOT
@@ -82,7 +82,7 @@ uint index_of(uint group, uint row) {
 void multiply_floats(uint type, Words strips, Words4 operand, uint row, uint member) {
     const uint kParts = 4;
     const uint kColumns = kGroupColumns / kParts;
-    for (uint part = member; part < run_count() * args.group_count * kParts; part += kTeamSize) {
+    for (uint part = member; part < kRuns * args.group_count * kParts; part += kTeamSize) {
         const uint group = part / kParts;
         const uint first_column = index_of(group, row) * kGroupColumns + part % kParts * kColumns;
         vec4 weights[kColumns];
@@ -102,7 +102,7 @@ void multiply_floats(uint type, Words strips, Words4 operand, uint row, uint mem
 
 // Each group is asked for before the one that precedes it is multiplied.
 void multiply_quants(uint type, Words strips, Words4 operand, uint row, uint member) {
-    const uint end = run_count() * args.group_count;
+    const uint end = kRuns * args.group_count;
     Group next = load_group(type, strips, index_of(min(member, end - 1), row), row % kStripRows);
     for (uint group = member; group < end; group += kTeamSize) {
         const float share = run_share(run_of(group));
@@ -184,7 +184,8 @@ void main() {
             args.results.at[place_of(token, row)] = result;
         }
         if (kHandsOver) {
-            hand_over(token, is_real, result, gain);
+            const uint group = result_of(token) * (args.result_stride / kGroupColumns) + gl_WorkGroupID.y;
+            hand_over(group, is_real, result, gain);
         }
     }
 }

@@ -1,6 +1,7 @@
 #version 460
 // The operations in which an invocation can compute one element alone.
 #include "common.glsl"
+#include "byte_groups.glsl"
 
 // The numbers of backplane/graph.h.
 const uint kSelectRows = 2, kSlice = 3, kAdd = 4, kMultiply = 5, kScale = 6, kSoftCap = 7;
@@ -14,6 +15,8 @@ layout(push_constant) uniform Arguments {
     Floats results;
     Words selected;
     Floats angles;
+    Words next_operand; // see Handover
+    Floats next_gain;
     uint op;
     uint parameter; // the first two words of bp_parameters
     uint second_parameter;
@@ -52,10 +55,20 @@ float element(uint row, uint column) {
     }
 }
 
+const uint kHandedResults = kRowThreads;
+#include "handed_results.glsl"
+
 // Grid: a column an invocation; rows.
 void main() {
-    const uint column = gl_GlobalInvocationID.x;
-    if (column < args.width) {
-        args.results.at[gl_WorkGroupID.y * args.width + column] = element(gl_WorkGroupID.y, column);
+    const uint column = min(gl_GlobalInvocationID.x, args.width - 1);
+    const bool is_real = column == gl_GlobalInvocationID.x;
+    const uint place = gl_WorkGroupID.y * args.width + column;
+    const float gain = IS_GIVEN(args.next_gain) ? args.next_gain.at[column] : 1;
+    const float result = element(gl_WorkGroupID.y, column);
+    if (is_real) {
+        args.results.at[place] = result;
+    }
+    if (IS_GIVEN(args.next_operand)) {
+        hand_over(place / 32, is_real, result, gain);
     }
 }

@@ -21,6 +21,7 @@ layout(constant_id = 2) const uint kBlocks = kTokenBlocks;
 layout(constant_id = 3) const uint kBlockSize = 1;
 layout(constant_id = 4) const bool kIsGated = false;
 layout(constant_id = 5) const uint kActivation = 0;
+layout(constant_id = 6) const uint kChoices = 1; // of each token
 
 layout(push_constant) uniform Arguments {
     Words strips;
@@ -38,8 +39,7 @@ layout(push_constant) uniform Arguments {
     uint result_stride;
     uint tokens;
     uint group_count; // in a row
-    uint choice_count;        // of each token
-    uint choices_per_operand; // that count, or 1 where each choice has its own run
+    uint choices_per_operand; // kChoices, or 1 where each choice has its own run
     float epsilon;
     float clamp_limit;
     float clamp_slope;
@@ -64,23 +64,21 @@ uint result_of(uint member) {
 // Its first run of columns in the operand.
 uint operand_of(uint member) {
     return kBlocks == kTokenBlocks ? result_of(member)
-           : kBlocks == kSumBlocks ? result_of(member) * args.choice_count
+           : kBlocks == kSumBlocks ? result_of(member) * kChoices
                                    : result_of(member) / args.choices_per_operand;
 }
 
 // Only the block of a sum has several runs of columns, each with an expert and a share.
-uint run_count() {
-    return kBlocks == kSumBlocks ? args.choice_count : 1;
-}
+const uint kRuns = kBlocks == kSumBlocks ? kChoices : 1;
 
 uint run_expert(uint run) {
     return kBlocks == kTokenBlocks    ? 0
            : kBlocks == kSortedBlocks ? sorted_word(kBlockExpert)
-                                      : expert_of(args.routing, args.choice_count, gl_WorkGroupID.x * run_count() + run);
+                                      : expert_of(args.routing, kChoices, gl_WorkGroupID.x * kRuns + run);
 }
 
 float run_share(uint run) {
-    return kBlocks == kSumBlocks ? share_of(args.routing, args.choice_count, gl_WorkGroupID.x * run_count() + run) : 1;
+    return kBlocks == kSumBlocks ? share_of(args.routing, kChoices, gl_WorkGroupID.x * kRuns + run) : 1;
 }
 
 // The index, as load_group takes it, of a row's first group.
@@ -90,7 +88,7 @@ uint first_group_of(uint expert, uint row) {
 
 float bias_of(Floats biases, uint row) {
     float bias = 0;
-    for (uint run = 0; run < run_count(); ++run) {
+    [[unroll]] for (uint run = 0; run < kRuns; ++run) {
         bias += run_share(run) * biases.at[run_expert(run) * args.result_stride + row];
     }
     return bias;

@@ -37,7 +37,8 @@ uint bits_at(uint word, uint row, uint first, uint mask) { return word >> row % 
 bool is_float(uint type) { return type == kF32 || type == kF16 || type == kBF16; }
 bool is_super(uint type) { return (type >= kQ2_K && type <= kQ6_K) || type == kIq4_Xs; }
 bool is_affine(uint type) { return type == kQ4_1 || type == kQ5_1 || type == kQ2_K || type == kQ4_K || type == kQ5_K; }
-bool has_levels(uint type) { return type == kIq4_Nl || type == kIq4_Xs || type == kMxfp4; }
+bool has_levels(uint type) { return type == kIq4_Nl || type == kIq4_Xs; }
+bool is_linear(uint type) { return !has_levels(type) && type != kMxfp4; }
 
 // Whether each half of a group has its own scale and offset.
 bool is_halved(uint type) { return type == kQ2_K || type == kQ3_K || type == kQ6_K; }
@@ -47,28 +48,37 @@ uint bits_of(uint type) {
     return type == kQ2_K ? 2 : type == kQ3_K ? 3 : has_five ? 5 : type == kQ6_K ? 6 : type == kQ8_0 ? 8 : 4;
 }
 
-// BP_IQ4_LEVELS and then BP_MXFP4_LEVELS, plus 128. Each has a bank of shared memory to itself, so
-// any invocations can look up any of them at once.
-shared uint levels[32];
+// BP_IQ4_LEVELS plus 128, once in each byte of a word, so that four need no shifts to be joined. Those
+// of a byte lie in different banks of shared memory, so any invocations can look up any at once.
+shared uint levels[4 * 16];
 
 // The whole workgroup calls this first, if it reads a type that has levels.
 void share_levels() {
-    const int kLevels[32] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89,  113,
-                             0,    1,    2,   3,   4,   6,   8,   12,  0, -1, -2, -3, -4, -6, -8, -12};
-    if (gl_LocalInvocationID.x < 32) {
-        levels[gl_LocalInvocationID.x] = kLevels[gl_LocalInvocationID.x] + 128;
+    const int kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    const uint thread = gl_LocalInvocationID.x;
+    if (thread < 4 * 16) {
+        levels[thread] = uint(kLevels[thread % 16] + 128) << thread / 16 * 8;
     }
     barrier();
 }
 
-uint levels_of(uint type, uint nibbles) {
-    const uvec4 at = (uvec4(nibbles) >> uvec4(0, 8, 16, 24) & 15u) + (type == kMxfp4 ? 16 : 0);
-    return levels[at.x] | levels[at.y] << 8 | levels[at.z] << 16 | levels[at.w] << 24;
+uint levels_of(uint nibbles) {
+    const uint bytes = nibbles & 0x0f0f0f0fu;
+    return levels[bitfieldExtract(bytes, 0, 8)] | levels[bitfieldExtract(bytes, 8, 8) + 16] |
+           levels[bitfieldExtract(bytes, 16, 8) + 32] | levels[(bytes >> 24) + 48];
 }
 
-uvec4 levels_of(uint type, uvec4 nibbles) {
-    return uvec4(levels_of(type, nibbles.x), levels_of(type, nibbles.y), levels_of(type, nibbles.z),
-                 levels_of(type, nibbles.w));
+uvec4 levels_of(uvec4 nibbles) {
+    return uvec4(levels_of(nibbles.x), levels_of(nibbles.y), levels_of(nibbles.z), levels_of(nibbles.w));
+}
+
+// BP_MXFP4_LEVELS plus 128, for the nibbles that are `shift` bits up in each byte. Computing them is
+// faster than a table: under the sign, 0 to 4 stand for themselves, and 5, 6 and 7 for 6, 8 and 12.
+ROW_WORDS mxfp4_levels(ROW_WORDS nibbles, uint shift) {
+    const ROW_WORDS past_four = nibbles & (nibbles >> 2 & 0x11111111u) * 3;
+    const ROW_WORDS magnitudes = (nibbles & 0x77777777u) + past_four + (past_four * 2 & past_four & 0x22222222u);
+    const ROW_WORDS signs = nibbles >> shift + 3 & 0x01010101u;
+    return ((magnitudes >> shift & 0x0f0f0f0fu | 0x80808080u) ^ signs * 255) + signs;
 }
 
 // `column` counts on through the strips: strip * padded columns + column.
@@ -142,8 +152,11 @@ ROW_WORDS step_quants(uint type, Group group, uint step) {
     if (type == kQ2_K) {
         return group.planes[step / 4] >> step % 4 * 2 & 0x03030303u;
     }
+    if (type == kMxfp4) {
+        return mxfp4_levels(group.planes[step % 4], step / 4 * 4);
+    }
     if (has_levels(type)) {
-        return levels_of(type, group.planes[step % 4] >> step / 4 * 4);
+        return levels_of(group.planes[step % 4] >> step / 4 * 4);
     }
     const ROW_WORDS nibbles = group.planes[step % 4] >> step / 4 * 4 & 0x0f0f0f0fu;
     return bits_of(type) == 5 ? nibbles | (group.planes[4] >> step & 0x01010101u) << 4 : nibbles;
@@ -162,7 +175,7 @@ ROW_FLOATS scale_of(uint type, Group group, uint half_index, uint row) {
 }
 
 // The quant that stands for a weight of 0, in a type without offsets of its own.
-uint zero_of(uint type) { return is_affine(type) ? 0 : has_levels(type) ? 128 : 1 << (bits_of(type) - 1); }
+uint zero_of(uint type) { return is_affine(type) ? 0 : is_linear(type) ? 1 << (bits_of(type) - 1) : 128; }
 
 ROW_FLOATS offset_of(uint type, Group group, uint half_index, uint row) {
     if (!is_affine(type)) {

@@ -50,7 +50,7 @@ uvec2 step_halves(uint type, Group group, uint index, uint step) {
         return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
     }
     // Plain nibbles are taken where they lie, the upper ones with the lower exponent.
-    const bool has_nibbles = bits_of(type) == 4 && !has_levels(type);
+    const bool has_nibbles = bits_of(type) == 4 && is_linear(type);
     const bool is_upper = has_nibbles && step >= 4;
     const uint word = has_nibbles ? group.planes[step % 4] : step_quants(type, group, step);
     const uint mask = is_upper ? 0x00f000f0u : has_nibbles ? 0x000f000fu : 0x00ff00ffu;

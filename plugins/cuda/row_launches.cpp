@@ -100,7 +100,9 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
                  .size = assembly.weights[norm->weights[0]]->info().columns,
                  .factor = assembly.tail.factor};
     }
-    return [=, residual = assembly.tail.residual, kernel = assembly.kernel("rows", "normalize")](
+    const bool has_tail = assembly.tail.residual != BP_NONE || assembly.tail.factor != 1;
+    return [=, residual = assembly.tail.residual,
+            kernel = assembly.kernel("rows", has_tail ? "normalize_with_tail" : "normalize")](
                const Frame &frame, const float *in, const ValueForms &out) {
         NormArguments arguments = fixed;
         arguments.in = in;

@@ -47,19 +47,25 @@ public:
         }
     }
 
-    // Calls body(column, pair) up to the end of the last slab. Elements past the row are zero.
+    // Calls body(pass, column) up to the end of the last slab. Passes that are not kept are all
+    // kKept.
     template <class Body>
     BP_DEVICE void for_each(Body body) const {
         const uint32_t padded = divide_up(size_, kSlabColumns) * kSlabColumns;
         BP_UNROLL
-        for (int i = 0; i < kKept; ++i) {
-            if (column(i) < padded) {
-                body(column(i), kept_[i]);
+        for (int pass = 0; pass < kKept; ++pass) {
+            if (column(pass) < padded) {
+                body(pass, column(pass));
             }
         }
-        for (int i = kKept; column(i) < padded; ++i) {
-            body(column(i), load(column(i)));
+        for (int pass = kKept; column(pass) < padded; ++pass) {
+            body(kKept, column(pass));
         }
+    }
+
+    // Elements past the row are zero.
+    BP_DEVICE float2 at(int pass, uint32_t column) const {
+        return pass < kKept ? kept_[pass] : load(column);
     }
 
     // Less the mean, with the padding still zero.
@@ -84,6 +90,61 @@ private:
     float2 kept_[kKept];
 };
 
+// Grid: rows, and the runs of each. An operand is written only for a row that is one run. Each load
+// is asked for as early as it can be, since for a few tokens their latency is all of the time.
+template <bool HasTail>
+BP_DEVICE void normalize_run(const NormArguments &args) {
+    release_next_kernel();
+    const uint32_t size = args.size;
+    const ThreadPairs gains(args.gain, args.gain ? size : 0);
+    await_previous_kernel();
+
+    const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
+    const ThreadPairs pairs(args.in + first, size);
+    const bool has_residual = HasTail && args.residual;
+    const ThreadPairs residuals(has_residual ? args.residual + first : nullptr,
+                                has_residual ? size : 0);
+    float mean = 0;
+    float inverse = 1;
+    if (args.centred) {
+        pairs.for_each([&](int pass, uint32_t column) {
+            const float2 pair = pairs.at(pass, column);
+            mean += pair.x + pair.y;
+        });
+        mean = reduce_block(mean, Sum{}) / size;
+    }
+    if (args.gain) {
+        float squares = 0;
+        pairs.for_each([&](int pass, uint32_t column) {
+            const float2 pair = pairs.centred(column, pairs.at(pass, column), mean);
+            squares += pair.x * pair.x + pair.y * pair.y;
+        });
+        inverse = rsqrtf(reduce_block(squares, Sum{}) / size + args.epsilon);
+    }
+
+    const auto finish = [&](uint32_t column, float x, float gain, float residual) {
+        if (column >= size || !args.gain) {
+            return x;
+        }
+        x = (x - mean) * inverse * gain + (args.bias ? __ldg(args.bias + column) : 0);
+        x = HasTail ? (x + residual) * args.factor : x;
+        if (args.out.floats) {
+            args.out.floats[first + column] = x;
+        }
+        return x;
+    };
+    pairs.for_each([&](int pass, uint32_t column) {
+        const float2 x = pairs.at(pass, column);
+        const float2 gain = gains.at(pass, column);
+        const float2 residual = residuals.at(pass, column);
+        const float2 pair = {finish(column, x.x, gain.x, residual.x),
+                             finish(column + 1, x.y, gain.y, residual.y)};
+        if (args.out.operand) {
+            write_operand_pair(args.out, blockIdx.x, column, pair);
+        }
+    });
+}
+
 } // namespace
 
 // Grid: rows, and columns a thread each.
@@ -95,55 +156,11 @@ BP_KERNEL(elementwise, RowArguments, kRowThreads, 1) {
     }
 }
 
-// Grid: rows, and the runs of each. An operand is written only for a row that is one run.
 BP_KERNEL(normalize, NormArguments, kMostNormThreads, 1) {
-    release_next_kernel();
-    const uint32_t size = args.size;
-    if (args.gain && blockIdx.x == 0 && size % 4 == 0 && threadIdx.x < kWarpSize) {
-        prefetch_range(args.gain, sizeof(float) * size);
-    }
-    await_previous_kernel();
-
-    const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
-    const ThreadPairs pairs(args.in + first, size);
-    pairs.for_each([&](uint32_t column, float2) {
-        if (args.residual && column < size) {
-            prefetch_near(args.residual + first + column);
-        }
-    });
-    float mean = 0;
-    float inverse = 1;
-    if (args.centred) {
-        pairs.for_each([&](uint32_t, float2 pair) { mean += pair.x + pair.y; });
-        mean = reduce_block(mean, Sum{}) / size;
-    }
-    if (args.gain) {
-        float squares = 0;
-        pairs.for_each([&](uint32_t column, float2 pair) {
-            pair = pairs.centred(column, pair, mean);
-            squares += pair.x * pair.x + pair.y * pair.y;
-        });
-        inverse = rsqrtf(reduce_block(squares, Sum{}) / size + args.epsilon);
-    }
-
-    const auto finish = [&](uint32_t column, float x) {
-        if (column >= size || !args.gain) {
-            return x;
-        }
-        x = (x - mean) * inverse * __ldg(args.gain + column) +
-            (args.bias ? __ldg(args.bias + column) : 0);
-        x = (x + (args.residual ? args.residual[first + column] : 0)) * args.factor;
-        if (args.out.floats) {
-            args.out.floats[first + column] = x;
-        }
-        return x;
-    };
-    pairs.for_each([&](uint32_t column, float2 pair) {
-        pair = {finish(column, pair.x), finish(column + 1, pair.y)};
-        if (args.out.operand) {
-            write_operand_pair(args.out, blockIdx.x, column, pair);
-        }
-    });
+    normalize_run<false>(args);
+}
+BP_KERNEL(normalize_with_tail, NormArguments, kMostNormThreads, 1) {
+    normalize_run<true>(args);
 }
 
 // Grid: tokens.

@@ -196,12 +196,13 @@ private:
         uint32_t rows = gated ? kTileSide / 2 : kTileSide;
         if (!blocks.are_tiles()) {
             const bool hands_over = next_operand != 0;
+            const bool has_biases = product.main.bias != 0 || product.gate.bias != 0;
             const ColumnShape shape =
                 blocks.shape_columns(size_of(blocks, product), hands_over, hardware_);
             rows = shape.rows;
             shader.name = hardware_.path == Path::kPortable ? "columns" : "columns_dot";
             shader.constants.insert(shader.constants.end(),
-                                    {rows / 4, shape.threads, normalizes, hands_over});
+                                    {rows / 4, shape.threads, normalizes, hands_over, has_biases});
         }
         frame.flight.dispatch(shader, {blocks.count, divide_up(piece.rows, rows), splits(blocks)},
                               arguments);

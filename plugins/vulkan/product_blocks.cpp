@@ -83,9 +83,11 @@ ColumnShape Blocks::shape_columns(const ProductSize &product, bool hands_over,
     const uint32_t rows = strips::kStripRows / (is_halved ? 2 : 1);
 
     // All workgroups should run at once, and each four rows of an invocation have columns to do.
-    // The gated product of one token measures faster with half as many.
-    const uint64_t share = kResidentThreads * rows / all_rows / (size == 1 ? teams : 1);
-    const uint32_t parts = bp_traits(product.type).block_length == 1 ? kFloatParts : 1;
+    // A gated product of quants and one token is fastest with the power of two nearest to half.
+    const bool is_float = bp_traits(product.type).block_length == 1;
+    const uint32_t quarters = product.is_gated && size == 1 && !is_float ? 3 : 4;
+    const uint64_t share = kResidentThreads * rows / all_rows * quarters / 4;
+    const uint32_t parts = is_float ? kFloatParts : 1;
     const uint64_t wanted = std::min<uint64_t>(share, teams * product.groups * parts * rows / 4);
     const uint32_t most = std::min(most_column_threads(product.type, size),
                                    hardware.widest_workgroup(kColumnSharedBytes * size));

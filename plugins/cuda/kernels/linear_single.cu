@@ -124,7 +124,8 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     const bool finishes = threadIdx.x < kRows && row < product.out.width;
 
     float sums[Tiles][2] = {};
-    with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
+    constexpr bool kFloatsPassL1 = true;
+    with_slab_type<kFloatsPassL1>(team.matrix.type, [&]<class Slab>(Slab) {
         Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();

@@ -118,6 +118,11 @@ TEST_CASE_METHOD(Lavapipe, "the path of integer dot products conforms") {
                                           : Words{"q8_0 extreme quants", "q4_K extreme quants"});
 }
 
+TEST_CASE_METHOD(Lavapipe, "norms and experts conform when they hand their results over") {
+    SKIP_WITHOUT_LAVAPIPE();
+    check_conformance({"chain post-norms q8_0, wide", "chain experts q4_0 clamped"});
+}
+
 TEST_CASE_METHOD(Lavapipe, "a trained model gives the expected tokens, with no help from the CPU") {
     SKIP_WITHOUT_LAVAPIPE();
     SKIP_WITHOUT_TEST_DATA();

@@ -85,5 +85,6 @@ void add_phase(Assembly &assembly, const bp_node &node);
 
 std::unique_ptr<Phase> make_expert_phase(Assembly &assembly, const bp_node &node);
 std::unique_ptr<Phase> make_recurrent_phase(Assembly &assembly, const bp_node &node);
+std::unique_ptr<Phase> make_top_k_phase(Assembly &assembly, const bp_node &node);
 
 } // namespace backplane::cpu

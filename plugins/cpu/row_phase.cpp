@@ -83,11 +83,6 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
                 rope.apply(row, 1, frame.values[x0].row(row) + begin, out + begin);
             }
         };
-    case BP_OP_TOP_K:
-        return [=](const Frame &frame, uint32_t row, float *out) {
-            const Matrix &in = frame.values[x0];
-            kernels->top_k(in.row(row), in.width, node.parameters.top_k.count, out);
-        };
     case BP_OP_ROUTE_EXPERTS:
         return [=, factors = assembly.vector(node.weights[0])](const Frame &frame, uint32_t row,
                                                                float *out) {
@@ -109,6 +104,8 @@ std::unique_ptr<Phase> make_phase(Assembly &assembly, const bp_node &node) {
     case BP_OP_CAUSAL_CONVOLUTION:
     case BP_OP_GATED_DELTA_RULE:
         return make_recurrent_phase(assembly, node);
+    case BP_OP_TOP_K:
+        return make_top_k_phase(assembly, node);
     default:
         return std::make_unique<RowPhase>(node.output, row_function(assembly, node));
     }

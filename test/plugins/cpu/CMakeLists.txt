@@ -22,6 +22,9 @@ backplane_add_test(cpu
     DEPENDS host cpu-baseline cpu-avx2 cpu-avxvnni cpu-avx512 cpu-amx emulated-amx emulated-avxvnni)
 target_compile_definitions(test-cpu PRIVATE BACKPLANE_SANITIZE="${BACKPLANE_SANITIZE}")
 
+# Apart, since the host and the plugin each have a registration.hpp.
+backplane_add_test(cpu-top-k SOURCES top_k_test.cpp LIBRARIES backplane_check DEPENDS cpu-baseline)
+
 foreach(variant avx2 avxvnni avx512 amx)
     file(GENERATE OUTPUT ${variant}-objects.txt
         CONTENT "$<JOIN:$<TARGET_OBJECTS:backplane_cpu_${variant}_kernels>,\n>\n")

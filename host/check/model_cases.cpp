@@ -68,7 +68,8 @@ public:
     }
 
     // As in Gemma 4: results are normalized before they are added, and a slice waits for nothing.
-    ValueId post_norms(ValueId x, ValueId h) {
+    ValueId post_norms(ValueId x) {
+        const ValueId h = g_.input(d_.width);
         x = g_.add(x, shown(rms_norm(linear(h, d_.width, d_.type), d_.width)));
         const ValueId product = linear(rms_norm(x, d_.width), d_.width, d_.fine_type);
         x = g_.scale(shown(g_.add(rms_norm(product, d_.head_size), x)), -0.7F);
@@ -115,31 +116,10 @@ private:
     Design d_;
 };
 
-void check_attention_chain(Trial &trial, const Design &design) {
+template <ValueId (Layers::*Chain)(ValueId)>
+void check_layers(Trial &trial, const Design &design) {
     GraphBuilder &g = trial.builder();
-    g.output(Layers(trial, design).llama_attention(g.input(design.width)));
-    trial.compile();
-    trial.run_every_size();
-}
-
-void check_feed_forward_chain(Trial &trial, const Design &design) {
-    GraphBuilder &g = trial.builder();
-    g.output(Layers(trial, design).llama_feed_forward(g.input(design.width)));
-    trial.compile();
-    trial.run_every_size();
-}
-
-void check_post_norm_chain(Trial &trial, const Design &design) {
-    GraphBuilder &g = trial.builder();
-    const ValueId x = g.input(design.width);
-    g.output(Layers(trial, design).post_norms(x, g.input(design.width)));
-    trial.compile();
-    trial.run_every_size();
-}
-
-void check_clamped_chain(Trial &trial, const Design &design) {
-    GraphBuilder &g = trial.builder();
-    g.output(Layers(trial, design).clamped_network(g.input(design.width)));
+    g.output((Layers(trial, design).*Chain)(g.input(design.width)));
     trial.compile();
     trial.run_every_size();
 }
@@ -202,8 +182,8 @@ void add_model_cases(Cases &cases) {
         cases.add(name, [=](Trial &trial) { check(trial, design); });
     };
     const auto add_chains = [&](const std::string &name, const Design &design) {
-        add("chain attention " + name, check_attention_chain, design);
-        add("chain feed-forward " + name, check_feed_forward_chain, design);
+        add("chain attention " + name, check_layers<&Layers::llama_attention>, design);
+        add("chain feed-forward " + name, check_layers<&Layers::llama_feed_forward>, design);
     };
 
     for (const bp_type type : weight_types) {
@@ -216,16 +196,17 @@ void add_model_cases(Cases &cases) {
                    {.type = type, .shows_intermediates = true});
         add_chains(type_name(type) + " with biases",
                    {.type = type, .pairing = BP_ROPE_HALVES, .has_biases = true});
-        add("chain attention " + type_name(type) + " with head norms", check_attention_chain,
+        add("chain attention " + type_name(type) + " with head norms",
+            check_layers<&Layers::llama_attention>,
             {.type = type, .pairing = BP_ROPE_HALVES, .has_head_norms = true});
-        add("chain clamped " + type_name(type), check_clamped_chain,
+        add("chain clamped " + type_name(type), check_layers<&Layers::clamped_network>,
             {.type = type, .has_biases = true});
     }
-    add("chain post-norms f32", check_post_norm_chain, {.width = 170, .head_size = 34});
-    add("chain post-norms q8_0", check_post_norm_chain, {BP_TYPE_Q8_0});
-    add("chain post-norms q8_0, wide", check_post_norm_chain,
+    add("chain post-norms f32", check_layers<&Layers::post_norms>, {.width = 170, .head_size = 34});
+    add("chain post-norms q8_0", check_layers<&Layers::post_norms>, {BP_TYPE_Q8_0});
+    add("chain post-norms q8_0, wide", check_layers<&Layers::post_norms>,
         {.type = BP_TYPE_Q8_0, .width = 1056, .head_size = 96, .ends_with_norm = true});
-    add("chain post-norms q8_0 with intermediates as outputs", check_post_norm_chain,
+    add("chain post-norms q8_0 with intermediates as outputs", check_layers<&Layers::post_norms>,
         {.type = BP_TYPE_Q8_0, .shows_intermediates = true});
 
     add("model llama f32", check_llama, {.width = 64, .head_size = 8, .cache_heads = 4});

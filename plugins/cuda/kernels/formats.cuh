@@ -72,9 +72,9 @@ struct SymmetricSuperSlab : QuantizedSlab<Type, Bits, 1 << (Bits - 1)> {
 };
 
 // The elements of the upper row in their order, then those of the lower. They are too many to keep
-// in registers, and are loaded as they are used. Past the L1 cache is faster for one token, and
+// in registers, and are loaded as they are used. Skipping the L1 cache is faster for one token, and
 // slower for a prompt.
-template <bp_type Type, bool PassesL1>
+template <bp_type Type, bool SkipsL1>
 struct FloatSlab {
     static constexpr bool kIsQuantized = false;
     static constexpr bp_type kType = Type;
@@ -92,7 +92,7 @@ struct FloatSlab {
 
     BP_DEVICE uint32_t word(int index) const {
         const uint4 *from = planes + index / 4 * kWarpSize;
-        const uint4 four = PassesL1 ? load_four_once(from) : __ldg(from);
+        const uint4 four = SkipsL1 ? load_four_once(from) : __ldg(from);
         return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
     }
 
@@ -156,7 +156,7 @@ BP_DEVICE uint4 unscaled_fragment(const Slab &slab, int step) {
 }
 
 // Calls body with a slab of that type.
-template <bool FloatsPassL1 = false, class Body>
+template <bool FloatsSkipL1 = false, class Body>
 BP_DEVICE void with_slab_type(bp_type type, Body body) {
     switch (type) {
     case BP_TYPE_Q4_0:
@@ -186,11 +186,11 @@ BP_DEVICE void with_slab_type(bp_type type, Body body) {
     case BP_TYPE_Q6_K:
         return body(SymmetricSuperSlab<BP_TYPE_Q6_K, 6>{});
     case BP_TYPE_F16:
-        return body(FloatSlab<BP_TYPE_F16, FloatsPassL1>{});
+        return body(FloatSlab<BP_TYPE_F16, FloatsSkipL1>{});
     case BP_TYPE_BF16:
-        return body(FloatSlab<BP_TYPE_BF16, FloatsPassL1>{});
+        return body(FloatSlab<BP_TYPE_BF16, FloatsSkipL1>{});
     default:
-        return body(FloatSlab<BP_TYPE_F32, FloatsPassL1>{});
+        return body(FloatSlab<BP_TYPE_F32, FloatsSkipL1>{});
     }
 }
 

@@ -124,8 +124,8 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     const bool finishes = threadIdx.x < kRows && row < product.out.width;
 
     float sums[Tiles][2] = {};
-    constexpr bool kFloatsPassL1 = true;
-    with_slab_type<kFloatsPassL1>(team.matrix.type, [&]<class Slab>(Slab) {
+    constexpr bool kFloatsSkipL1 = true;
+    with_slab_type<kFloatsSkipL1>(team.matrix.type, [&]<class Slab>(Slab) {
         Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();

@@ -62,6 +62,22 @@ const ModelType &type_of(const JsonNode &config) {
     throw name.unsupported(fmt::format("the architectures known are {}", fmt::join(known, ", ")));
 }
 
+// The config.json of a multimodal model keeps the settings of its language model apart.
+JsonNode language_config(const JsonNode &config) {
+    return config["text_config"] ? config["text_config"] : config;
+}
+
+// Sets the hyperparameters, and refuses the settings that cannot be honoured.
+Architecture translate_config(const JsonNode &config, Metadata &metadata) {
+    if (const JsonNode method = config["quantization_config"];
+        method && method["quant_method"].text_or("") != "mxfp4") {
+        throw method.unsupported("download the unquantized model, or a GGUF file");
+    }
+    const ModelType &type = type_of(config);
+    metadata.set("general.architecture", type.gguf_name);
+    return type.translate(language_config(config), {metadata, type.gguf_name});
+}
+
 Model read_language_weights(const ReadWeights &read_weights, const Architecture &architecture) {
     bool has_other_tower = false;
     Model model = read_weights([&](std::string_view name) {
@@ -92,6 +108,20 @@ uint32_t count_tokens(const Model &model, const JsonNode &declared) {
 
 } // namespace
 
+void check_folder_config(const fs::path &config_json) {
+    Metadata unused;
+    translate_config(JsonNode::read(config_json), unused);
+}
+
+std::span<const std::string_view> folder_side_files() {
+    static constexpr std::string_view names[] = {
+        "config.json",           "generation_config.json",  "tokenizer.json",
+        "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+        "chat_template.json",
+    };
+    return names;
+}
+
 Model read_folder(const fs::path &folder, const LoadOptions &options) {
     return read_folder(folder, [&](const IsWanted &is_wanted) {
         return read_safetensors(folder, options, is_wanted);
@@ -104,17 +134,9 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
                                 "folder, or a GGUF file itself");
     }
     const JsonNode config = JsonNode::read(folder / "config.json");
-    if (const JsonNode method = config["quantization_config"];
-        method && method["quant_method"].text_or("") != "mxfp4") {
-        throw method.unsupported("download the unquantized model, or a GGUF file");
-    }
-    const ModelType &type = type_of(config);
-    const JsonNode text = config["text_config"] ? config["text_config"] : config;
-
+    const JsonNode text = language_config(config);
     Metadata metadata;
-    metadata.set("general.architecture", type.gguf_name);
-    const Keys keys{metadata, type.gguf_name};
-    const Architecture architecture = type.translate(text, keys);
+    const Architecture architecture = translate_config(config, metadata);
     metadata.set("general.type", "model");
     metadata.set("general.name", model_name(folder));
 
@@ -128,7 +150,7 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
                                 "tie_word_embeddings; download the whole language model");
     }
     const uint32_t token_count = count_tokens(model, text["vocab_size"]);
-    keys.set("vocab_size", token_count);
+    Keys{metadata, type_of(config).gguf_name}.set("vocab_size", token_count);
     translate_tokenizer(folder, config, token_count, metadata);
     model.metadata = std::move(metadata);
     return model;

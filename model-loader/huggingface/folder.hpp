@@ -7,6 +7,13 @@ namespace backplane::huggingface {
 
 Model read_folder(const std::filesystem::path &folder, const LoadOptions &options);
 
+// Throws what read_folder would for a model that its config.json alone rules out, so that a
+// download can be refused before the weights are fetched.
+void check_folder_config(const std::filesystem::path &config_json);
+
+// Names every file that read_folder reads if it is there, besides the weights and their index.
+std::span<const std::string_view> folder_side_files();
+
 // Gives the wanted tensors, under transformers' names.
 using IsWanted = std::function<bool(std::string_view name)>;
 using ReadWeights = std::function<Model(const IsWanted &is_wanted)>;

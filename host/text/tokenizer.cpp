@@ -50,6 +50,15 @@ std::vector<int32_t> find_endings(const Metadata &metadata, const Vocabulary &vo
     return endings;
 }
 
+std::vector<int32_t> find_suppressed(const Metadata &metadata, const Vocabulary &vocabulary) {
+    auto ids = metadata.find_array<int32_t>("tokenizer.ggml.suppress_tokens")
+                   .value_or(std::vector<int32_t>());
+    std::erase_if(ids, [&](int32_t id) { return !vocabulary.contains(id); });
+    std::ranges::sort(ids);
+    ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+    return ids;
+}
+
 } // namespace
 
 struct Tokenizer::Parts {
@@ -62,6 +71,7 @@ struct Tokenizer::Parts {
         adds_bos = metadata.find<bool>("tokenizer.ggml.add_bos_token").value_or(defaults.adds_bos);
         adds_eos = metadata.find<bool>("tokenizer.ggml.add_eos_token").value_or(false);
         endings = find_endings(metadata, vocabulary, eos);
+        suppressed = find_suppressed(metadata, vocabulary);
     }
 
     Vocabulary vocabulary;
@@ -72,6 +82,7 @@ struct Tokenizer::Parts {
     bool adds_bos = false;
     bool adds_eos = false;
     std::vector<int32_t> endings;
+    std::vector<int32_t> suppressed;
 };
 
 Tokenizer::Tokenizer(const Metadata &metadata) : parts_(std::make_shared<const Parts>(metadata)) {}
@@ -154,6 +165,10 @@ bool Tokenizer::adds_bos() const {
 
 bool Tokenizer::ends_generation(int32_t id) const {
     return std::ranges::find(parts_->endings, id) != parts_->endings.end();
+}
+
+std::span<const int32_t> Tokenizer::suppressed() const {
+    return parts_->suppressed;
 }
 
 } // namespace backplane

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,6 +47,9 @@ public:
     std::optional<int32_t> eos() const;
     bool adds_bos() const;
     bool ends_generation(int32_t id) const;
+
+    // The tokens that must never be sampled, in ascending order. All are in the vocabulary.
+    std::span<const int32_t> suppressed() const;
 
 private:
     struct Parts;

@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <functional>
+#include <string>
 
 #include "sampler.hpp"
 
@@ -24,6 +25,10 @@ struct GenerationRequest {
     size_t max_tokens = SIZE_MAX;
     SamplingOptions sampling;
     size_t candidates = 0; // the most that `on_token` asks a prediction for
+
+    // Requests share computed tokens only with others of the same scope, so that neither
+    // `cached_tokens` nor the time to the first token tells one scope about another's text.
+    std::string cache_scope;
 
     // Receives each token, with the prediction that it was chosen from. Returns false to stop.
     std::function<bool(int32_t token, const Prediction &prediction)> on_token;

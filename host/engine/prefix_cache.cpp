@@ -30,12 +30,13 @@ PrefixCache::~PrefixCache() {
     }
 }
 
-void PrefixCache::save(uint32_t sequence, std::span<const int32_t> tokens) {
+void PrefixCache::save(uint32_t sequence, const std::string &scope,
+                       std::span<const int32_t> tokens) {
     const auto held = tokens.first(sequences_.length(sequence));
     if (held.empty()) {
         return;
     }
-    Entry saved{sequence, {held.begin(), held.end()}};
+    Entry saved{sequence, scope, {held.begin(), held.end()}};
     for (auto next = entries_.begin(); next != entries_.end();) {
         const auto entry = next++;
         if (covers(*entry, saved)) {
@@ -53,10 +54,12 @@ void PrefixCache::save(uint32_t sequence, std::span<const int32_t> tokens) {
     }
 }
 
-PrefixMatch PrefixCache::find(std::span<const int32_t> prompt) {
+PrefixMatch PrefixCache::find(const std::string &scope, std::span<const int32_t> prompt) {
     PrefixMatch match{.prompt = prompt};
     for (const Entry &entry : entries_) {
-        match.consider(sequences_, entry.sequence, entry.tokens);
+        if (entry.scope == scope) {
+            match.consider(sequences_, entry.sequence, entry.tokens);
+        }
     }
     if (match.length != 0) {
         entries_.splice(entries_.end(), entries_,
@@ -69,7 +72,7 @@ bool PrefixCache::shrink() {
     if (entries_.empty()) {
         return false;
     }
-    auto &[sequence, tokens] = entries_.front();
+    auto &[sequence, scope, tokens] = entries_.front();
     const size_t last_page_start = (tokens.size() - 1) / BP_PAGE_TOKENS * BP_PAGE_TOKENS;
     tokens.resize(sequences_.truncate(sequence, last_page_start));
     if (tokens.empty()) {
@@ -79,7 +82,8 @@ bool PrefixCache::shrink() {
 }
 
 bool PrefixCache::covers(const Entry &longer, const Entry &shorter) const {
-    return sequences_.can_rewind(longer.sequence, shorter.tokens.size()) &&
+    return longer.scope == shorter.scope &&
+           sequences_.can_rewind(longer.sequence, shorter.tokens.size()) &&
            common_length(longer.tokens, shorter.tokens) == shorter.tokens.size();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <string>
 
 #include "sequences.hpp"
 
@@ -29,9 +30,10 @@ public:
     PrefixCache &operator=(const PrefixCache &) = delete;
 
     // Keeps a copy of the sequence as it is now. `tokens` begins with those that it holds.
-    void save(uint32_t sequence, std::span<const int32_t> tokens);
+    void save(uint32_t sequence, const std::string &scope, std::span<const int32_t> tokens);
 
-    PrefixMatch find(std::span<const int32_t> prompt);
+    // Looks only at the sequences that were saved under `scope`.
+    PrefixMatch find(const std::string &scope, std::span<const int32_t> prompt);
 
     // Cuts a page off what was used longest ago. False if nothing is left.
     bool shrink();
@@ -39,6 +41,7 @@ public:
 private:
     struct Entry {
         uint32_t sequence;
+        std::string scope;
         std::vector<int32_t> tokens;
     };
 

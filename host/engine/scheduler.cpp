@@ -117,11 +117,14 @@ void Scheduler::admit() {
 
 bool Scheduler::start(Job &job) {
     // The last token is computed in any case, for its prediction.
-    PrefixMatch match = prefixes_.find(std::span(job.tokens).first(job.tokens.size() - 1));
+    PrefixMatch match =
+        prefixes_.find(job.request.cache_scope, std::span(job.tokens).first(job.tokens.size() - 1));
     for (const Job &other : running_) {
-        match.consider(sequences_, other.sequence, other.tokens);
+        if (other.request.cache_scope == job.request.cache_scope) {
+            match.consider(sequences_, other.sequence, other.tokens);
+        }
     }
-    if (should_follow_another(match)) {
+    if (should_follow_another(job, match)) {
         return false;
     }
     job.sequence = match.length == 0 ? sequences_.new_number() : sequences_.copy(match.sequence);
@@ -150,11 +153,12 @@ bool Scheduler::start(Job &job) {
 }
 
 // Whether a running job is about to compute much more of this prompt.
-bool Scheduler::should_follow_another(const PrefixMatch &match) {
+bool Scheduler::should_follow_another(const Job &job, const PrefixMatch &match) {
     for (Job &other : running_) {
         const size_t common = common_length(match.prompt, other.tokens);
         const size_t held = sequences_.length(other.sequence);
-        if (common > held && common >= match.length + worthwhile_tokens) {
+        if (other.request.cache_scope == job.request.cache_scope && common > held &&
+            common >= match.length + worthwhile_tokens) {
             if (saves_within_prompts()) {
                 other.save_at.insert(common);
             }
@@ -276,7 +280,7 @@ bool Scheduler::submit() {
 
     for (Job &job : running_) {
         if (job.save_at.erase(sequences_.length(job.sequence)) != 0) {
-            prefixes_.save(job.sequence, job.tokens);
+            prefixes_.save(job.sequence, job.request.cache_scope, job.tokens);
         }
     }
     return true;
@@ -377,7 +381,7 @@ void Scheduler::append(Job &job, int32_t token) {
 // Leaves the job's pages to the prefix cache, where they are free for anyone who needs them.
 void Scheduler::suspend(Job &job) {
     forget_rows(job);
-    prefixes_.save(job.sequence, job.tokens);
+    prefixes_.save(job.sequence, job.request.cache_scope, job.tokens);
     sequences_.truncate(job.sequence, 0);
 }
 

@@ -92,7 +92,7 @@ private:
 
     void admit();
     bool start(Job &job);
-    bool should_follow_another(const PrefixMatch &match);
+    bool should_follow_another(const Job &job, const PrefixMatch &match);
     std::set<size_t> lengths_to_save(const PrefixMatch &match) const;
     bool make_room(std::span<const Growth> growths);
 

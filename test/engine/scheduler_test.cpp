@@ -46,6 +46,7 @@ struct Client {
                 .max_tokens = max_tokens,
                 .sampling = {.temperature = 0, .banned = banned},
                 .candidates = SIZE_MAX,
+                .cache_scope = scope,
                 .on_token =
                     [this](int32_t token, const Prediction &prediction) {
                         tokens.push_back(token);
@@ -64,6 +65,7 @@ struct Client {
 
     Tokens prompt;
     Tokens banned;
+    std::string scope;
     size_t stop_after = SIZE_MAX;
 
     Tokens tokens;
@@ -350,6 +352,38 @@ TEST_CASE("requests that arrive together compute their common beginning once") {
     for (const Client &client : clients) {
         fixture.check(client);
     }
+}
+
+TEST_CASE("a request takes the same steps whether or not another scope has its text") {
+    const std::string memory = GENERATE(from_range(kinds_of_memory));
+    const int head_start = GENERATE(0, 2, 100); // the other request waits, runs or has ended
+    CAPTURE(memory, head_start);
+    Scheduling fixture(seeded_case(memory));
+    Engine engine(
+        fixture.model, fixture.cpu(),
+        {.context = 512, .batch = 48, .sequences = 4, .threads = 1, .shares_cache = true});
+    const Tokens secret = fixture.words(150);
+
+    const auto steps_beside = [&](const Tokens &other_prompt) {
+        Scheduler scheduler(engine, ends_turn);
+        Client other(other_prompt);
+        Client client(secret);
+        other.scope = "other";
+        scheduler.add(other.request(5));
+        for (int step = 0; step < head_start; ++step) {
+            scheduler.step();
+        }
+        CHECK(scheduler.generate(client.request(5)).cached_tokens == 0);
+        fixture.check(client);
+        const Scheduler::Load load = scheduler.load();
+
+        // Each scope has kept its own copy, even where the texts are the same.
+        for (Client *again : {&other, &client}) {
+            CHECK(scheduler.generate(again->request(1)).cached_tokens == 149);
+        }
+        return std::pair(load.steps, load.computed_tokens);
+    };
+    CHECK(steps_beside(secret) == steps_beside(fixture.words(150)));
 }
 
 TEST_CASE("when pages run out, requests wait or are computed again, and none fails") {

@@ -22,6 +22,7 @@ BuildRequires:  cmake(fmt)
 BuildRequires:  cmake(nlohmann_json)
 BuildRequires:  cmake(tomlplusplus)
 BuildRequires:  cpp-httplib-devel
+BuildRequires:  pkgconfig(libcrypto)
 BuildRequires:  pkgconfig(libcurl)
 BuildRequires:  pkgconfig(libedit)
 BuildRequires:  pkgconfig(libpcre2-8)

@@ -1,21 +1,29 @@
 #include "hub.hpp"
 
-#include <cerrno>
-#include <charconv>
-#include <fstream>
+#include <stdexcept>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "checksum.hpp"
+#include "download.hpp"
 #include "log.hpp"
-#include "progress_bar.hpp"
+#include "retry.hpp"
+#include "words.hpp"
 
 namespace backplane::hub {
 namespace {
 
-namespace fs = std::filesystem;
+using nlohmann::json;
 
 constexpr size_t max_listing_bytes = size_t{32} << 20;
+constexpr int max_listing_pages = 1000; // The hub puts 1,000 entries on a page.
+
+// From this many files on, the hub may leave some out of a revision's `siblings`.
+constexpr size_t max_siblings = 50'000;
+
+// A model that is cached should not wait long for a server that has stopped answering.
+constexpr long first_try_seconds = 10;
 
 // W/"abc" gives abc.
 std::string bare_etag(std::string etag) {
@@ -26,134 +34,208 @@ std::string bare_etag(std::string etag) {
     return etag;
 }
 
-std::string size_text(uint64_t bytes) {
-    return bytes < 1'000'000 ? fmt::format("{} kB", (bytes + 999) / 1000)
-                             : fmt::format("{:.1f} MB", static_cast<double>(bytes) / 1e6);
+// Returns the URL of the next page, from a header such as `<URL>; rel="next"`, or else "". Mirrors
+// pass on links to the hub itself, where our token must not go, so of those only the query counts.
+std::string next_page(const Response &response, const std::string &endpoint,
+                      const std::string &path) {
+    for (std::string link : split_list(response.header("link"), '<')) {
+        std::erase_if(link, [](char c) { return c == '"' || c == ' '; });
+        const size_t end = link.find('>');
+        if (link.find(";rel=next", end) != std::string::npos) {
+            link.resize(end);
+            return link.starts_with(endpoint + '/')
+                       ? link
+                       : endpoint + path + link.substr(std::min(link.find('?'), link.size()));
+        }
+    }
+    return "";
+}
+
+void add_tree_page(const std::string &body, Listing &listing) {
+    for (const json &entry : json::parse(body).get<json::array_t>()) {
+        if (entry.at("type") != "file") {
+            continue;
+        }
+        // The `oid` beside an `lfs` object is that of git's pointer to the file.
+        const json &contents = entry.value("lfs", json()).is_object() ? entry.at("lfs") : entry;
+        FileInfo &info = listing[entry.at("path").get<std::string>()];
+        // The hub masks a gated model's checksums for those without access.
+        if (const std::string oid = contents.value("oid", ""); is_checksum(oid)) {
+            info = {oid, contents.at("size").get<uint64_t>()};
+        }
+    }
+}
+
+Response not_a_listing() {
+    return {.cause = Response::Cause::wrong_content, .failure = "the answer is not a listing"};
+}
+
+std::string advice_for(const Response &response, bool has_proxy) {
+    if (response.cause == Response::Cause::certificate) {
+        return "if a proxy or mirror has its own certificate, name it in REQUESTS_CA_BUNDLE";
+    }
+    if (response.cause == Response::Cause::wrong_content) {
+        return "try again, and check HF_ENDPOINT and whether a proxy wants you to sign in";
+    }
+    if (response.status == 429) {
+        return "try again later, or set HF_TOKEN, which raises the limit on requests";
+    }
+    // The server does not tell a missing repository from one that the caller may not see.
+    if (response.status == 401 || response.status == 403 || response.status == 404) {
+        return "check the name, and for a private or gated model set HF_TOKEN to the token of an "
+               "account with access";
+    }
+    if (has_proxy) {
+        return "check the proxy's address and password in https_proxy, http_proxy or all_proxy, "
+               "or list the server in no_proxy";
+    }
+    return response.status >= 500 ? "try again later" : "check the connection and try again";
 }
 
 } // namespace
 
 Hub::Hub(const Environment &environment, const ModelSpec &spec)
-    : endpoint_(environment.endpoint), repository_(spec.repository()), http_(environment) {}
+    : environment_(environment), repository_(spec.repository()), http_(environment) {}
 
-void Hub::fail(const Response &response, const std::string &thing) const {
-    const std::string problem =
-        fmt::format("cannot get {} from {}: {}", thing, endpoint_, response.failure);
-    // The server does not tell a missing repository from one that the caller may not see.
-    if (response.status == 401 || response.status == 403 || response.status == 404) {
-        throw std::runtime_error(problem + "; check the name, and for a private or gated model "
-                                           "set HF_TOKEN to the token of an account with access");
-    }
-    throw Unreachable(problem + "; check the connection and try again");
+std::runtime_error Hub::failure(const Response &response, const std::string &thing) const {
+    const std::string &proxy = http_.proxy();
+    return std::runtime_error(fmt::format("cannot get {} from {}{}: {}; {}", thing,
+                                          environment_.endpoint,
+                                          proxy.empty() ? "" : " through the proxy " + proxy,
+                                          response.failure, advice_for(response, !proxy.empty())));
 }
 
-Revision Hub::main_revision() {
-    std::string body;
-    const auto receive = [&](std::string_view bytes) {
+Response Hub::get_text(const std::string &url, std::optional<long> timeout, std::string &body) {
+    body.clear();
+    const auto receive = [&](const Response &, std::string_view bytes) {
         if (body.append(bytes).size() > max_listing_bytes) {
             throw std::runtime_error(fmt::format("the listing of {} exceeds the limit of {} MiB",
                                                  repository_, max_listing_bytes >> 20));
         }
     };
-    const Response response =
-        http_.send({.url = fmt::format("{}/api/models/{}/revision/main", endpoint_, repository_),
-                    .receive = receive});
-    if (!response.failure.empty()) {
-        fail(response, repository_);
-    }
-    try {
-        const auto listing = nlohmann::json::parse(body);
-        Revision revision{listing.at("sha").get<std::string>()};
-        for (const auto &file : listing.at("siblings")) {
-            revision.files.push_back(file.at("rfilename").get<std::string>());
-        }
-        return revision;
-    } catch (const nlohmann::json::exception &) {
-        throw Unreachable(fmt::format("{} did not answer with a listing of {}; check HF_ENDPOINT, "
-                                      "and whether a proxy wants you to sign in",
-                                      endpoint_, repository_));
-    }
+    return http_.send({.url = url, .timeout = timeout, .receive = receive});
 }
 
-Hub::RemoteFile Hub::describe(const std::string &commit, const std::string &name) {
-    RemoteFile file{.name = name,
-                    .url = fmt::format("{}/{}/resolve/{}/{}", endpoint_, repository_, commit,
-                                       http_.escape_path(name))};
-    const Response response = http_.send({.url = file.url});
+// The tree has every file's checksum and size. Some mirrors lack it, so unless it `is_needed`, a
+// failure gives an empty listing.
+Listing Hub::read_tree(const std::string &commit, bool is_needed) {
+    const std::string path =
+        fmt::format("/api/models/{}/tree/{}", repository_, http_.escape_path(commit));
+    std::string url = environment_.endpoint + path + "?recursive=true&expand=false";
+    Listing listing;
+    for (int page = 0; !url.empty(); ++page) {
+        if (page == max_listing_pages) {
+            throw std::runtime_error(fmt::format("the listing of {} exceeds the limit of {} pages",
+                                                 repository_, max_listing_pages));
+        }
+        is_needed |= page > 0;
+        std::string body;
+        Response response;
+        Backoff backoff;
+        do {
+            response = get_text(url, environment_.metadata_timeout, body);
+        } while (is_needed && backoff.wait(response, repository_));
+        try {
+            if (response.failure.empty()) {
+                add_tree_page(body, listing);
+            }
+        } catch (const json::exception &) {
+            response = not_a_listing();
+        }
+        if (!response.failure.empty()) {
+            if (is_needed) {
+                throw failure(response, repository_);
+            }
+            return {};
+        }
+        url = next_page(response, environment_.endpoint, path);
+    }
+    return listing;
+}
 
-    // A large file is described by the redirect to its store, whose own ETag is another.
-    const bool is_linked = !response.header("x-linked-size").empty();
+Revision Hub::main_revision(const std::function<bool()> &has_cached_copy) {
+    const std::string url =
+        fmt::format("{}/api/models/{}/revision/main", environment_.endpoint, repository_);
+    std::string body;
+    Response response =
+        get_text(url, environment_.metadata_timeout.value_or(first_try_seconds), body);
+    // A server that cannot even be reached usually means a machine without a network.
+    if (is_transient(response) && response.cause != Response::Cause::no_server &&
+        !has_cached_copy()) {
+        for (Backoff backoff; backoff.wait(response, repository_);) {
+            response = get_text(url, environment_.metadata_timeout, body);
+        }
+    }
+    if (!response.failure.empty()) {
+        throw failure(response, repository_);
+    }
+    Revision revision;
+    try {
+        const json answer = json::parse(body);
+        revision.commit = answer.at("sha").get<std::string>();
+        for (const json &file : answer.value("siblings", json())) {
+            revision.files.try_emplace(file.at("rfilename").get<std::string>());
+        }
+    } catch (const json::exception &) {
+        throw failure(not_a_listing(), repository_);
+    }
+    Listing tree =
+        read_tree(revision.commit, revision.files.empty() || revision.files.size() >= max_siblings);
+    tree.merge(revision.files);
+    revision.files = std::move(tree);
+    return revision;
+}
+
+FileInfo Hub::describe(const std::string &url, const std::string &file) {
+    Response response;
+    bool is_linked = false;
+    Backoff backoff;
+    do {
+        response = http_.send({.url = url, .timeout = environment_.metadata_timeout});
+        // A large file is described by the redirect to its store, whose own ETag is another.
+        is_linked = !response.header("x-linked-size").empty();
+    } while (!is_linked && backoff.wait(response, file));
     if (!response.failure.empty() && !is_linked) {
-        fail(response, fmt::format("{} of {}", name, repository_));
+        throw failure(response, fmt::format("{} of {}", file, repository_));
     }
     const std::string linked_etag = response.header("x-linked-etag");
-    file.etag = bare_etag(linked_etag.empty() ? response.header("etag") : linked_etag);
-    const std::string size = response.header(is_linked ? "x-linked-size" : "content-length");
-    if (file.etag.empty() ||
-        std::from_chars(size.data(), size.data() + size.size(), file.size).ec != std::errc()) {
-        throw std::runtime_error(
-            fmt::format("{} gave no ETag or no size for {}; check HF_ENDPOINT", endpoint_, name));
+    FileInfo info{bare_etag(linked_etag.empty() ? response.header("etag") : linked_etag),
+                  response.number_header(is_linked ? "x-linked-size" : "content-length")};
+    if (info.etag.empty() || !info.size) {
+        throw std::runtime_error(fmt::format("{} gave no ETag or no size for {}; check HF_ENDPOINT",
+                                             environment_.endpoint, file));
     }
-    return file;
+    return info;
 }
 
-void Hub::download(const RemoteFile &file, const fs::path &partial) {
-    std::ofstream out(partial, std::ios::binary | std::ios::app);
-    const auto check_written = [&] {
-        if (!out.flush()) {
-            throw std::system_error(errno, std::generic_category(),
-                                    "cannot write " + partial.string());
-        }
-    };
-    check_written();
-    uint64_t done = fs::file_size(partial);
-    const auto start_over = [&] {
-        fs::resize_file(partial, 0);
-        done = 0;
-    };
-    if (done > file.size) {
-        start_over();
+void Hub::fetch(Revision &revision, const std::string &file, Cache &cache) {
+    const std::string url = fmt::format("{}/{}/resolve/{}/{}", environment_.endpoint, repository_,
+                                        revision.commit, http_.escape_path(file));
+    FileInfo &info = revision.files.at(file);
+    const bool is_described = !info.etag.empty();
+    if (!is_described) {
+        info = cache.listing_of(revision.commit)[file];
     }
-
-    log_info(fmt::format("{} {} ({})", done > 0 ? "resuming" : "downloading", file.name,
-                         size_text(file.size)));
-    ProgressBar bar(file.name);
-    const auto receive = [&](std::string_view bytes) {
-        if (bytes.size() > file.size - done) {
-            start_over();
-            throw std::runtime_error(fmt::format("{} sent more of {} than the {} bytes announced",
-                                                 endpoint_, file.name, file.size));
-        }
-        out << bytes;
-        check_written();
-        done += bytes.size();
-        bar.update(done, file.size);
-    };
-
-    // A broken connection is taken up again for as long as each try gets further than any before.
-    for (uint64_t furthest = done; done < file.size;) {
-        Response response = http_.send({file.url, done, receive});
-        if (response.refused_range) {
-            start_over();
-            response = http_.send({file.url, done, receive});
-        }
-        if (done <= furthest) {
-            if (response.failure.empty()) {
-                response.failure = "the file ended early";
-            }
-            fail(response, fmt::format("{} of {}", file.name, repository_));
-        }
-        furthest = done;
-    }
-}
-
-void Hub::fetch(const std::string &commit, const std::string &file, const Cache &cache) {
-    if (fs::exists(cache.path_of(commit, file))) {
+    if ((is_checksum(info.etag) || info.size) && cache.has_intact(revision.commit, file, info)) {
         return;
     }
-    const RemoteFile remote = describe(commit, file);
-    cache.add(commit, file, remote.etag,
-              [&](const fs::path &partial) { download(remote, partial); });
+    if (!is_described) {
+        info = describe(url, file);
+        if (cache.has_intact(revision.commit, file, info)) {
+            return;
+        }
+    }
+    cache.add(revision.commit, file, info, [&](const std::filesystem::path &partial) {
+        if (!is_checksum(info.etag)) {
+            log_warning(fmt::format("{} gives no checksum for {}, so only its size is verified",
+                                    environment_.endpoint, file));
+        }
+        const Response response = download_file(http_, {file, url, info.etag, *info.size}, partial,
+                                                environment_.download_timeout);
+        if (!response.failure.empty()) {
+            throw failure(response, fmt::format("{} of {}", file, repository_));
+        }
+    });
 }
 
 } // namespace backplane::hub

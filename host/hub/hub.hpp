@@ -1,41 +1,33 @@
 // One repository on a Hugging Face server.
 #pragma once
 
-#include <stdexcept>
+#include <functional>
+#include <string>
 
 #include "cache.hpp"
 #include "http.hpp"
 
 namespace backplane::hub {
 
-// The server gave no answer about the repository, so an older copy is the best there is.
-class Unreachable : public std::runtime_error {
-public:
-    using std::runtime_error::runtime_error;
-};
-
 class Hub {
 public:
     Hub(const Environment &environment, const ModelSpec &spec);
 
-    Revision main_revision();
+    // Lists the latest commit of main. A server in trouble is waited for only if `has_cached_copy`
+    // returns false.
+    Revision main_revision(const std::function<bool()> &has_cached_copy);
 
-    // Fetches what the cache lacks of a file.
-    void fetch(const std::string &commit, const std::string &file, const Cache &cache);
+    // Makes sure that the cache has one of the revision's files intact, and adds to the revision
+    // what it learns about that file.
+    void fetch(Revision &revision, const std::string &file, Cache &cache);
 
 private:
-    struct RemoteFile {
-        std::string name;
-        std::string url;
-        std::string etag;
-        uint64_t size = 0;
-    };
+    Response get_text(const std::string &url, std::optional<long> timeout, std::string &body);
+    Listing read_tree(const std::string &commit, bool is_needed);
+    FileInfo describe(const std::string &url, const std::string &file);
+    std::runtime_error failure(const Response &response, const std::string &thing) const;
 
-    RemoteFile describe(const std::string &commit, const std::string &name);
-    void download(const RemoteFile &file, const std::filesystem::path &partial);
-    [[noreturn]] void fail(const Response &response, const std::string &thing) const;
-
-    std::string endpoint_;
+    const Environment &environment_;
     std::string repository_;
     Http http_;
 };

@@ -2,52 +2,113 @@
 // where the setting `offline` was switched on.
 //
 // Standard output is the answer to the host: the model's path with exit status 0, and otherwise
-// the error, with 2 for wrong usage and 1 for the rest. Progress goes to standard error.
+// the error, with 2 for wrong usage and 1 for the rest. Progress goes to standard error. The
+// helper ends when the host does.
+#include <algorithm>
+
 #include <fmt/core.h>
 
+#include "file_error.hpp"
 #include "hub.hpp"
+#include "huggingface/folder.hpp"
 #include "log.hpp"
+#include "system.hpp"
 
 namespace backplane::hub {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<fs::path> find_in_cache(const ModelSpec &spec, const Cache &cache) {
-    if (const auto revision = cache.main_revision()) {
-        if (const Selection selection = select_files(spec, revision->files);
-            !selection.files.empty()) {
-            return cache.path_of(revision->commit, selection.model);
+// A folder's weights are looked up only once its other files have passed, since its index is one.
+bool is_whole(const Candidate &candidate, const Revision &revision, Cache &cache) {
+    const auto is_intact = [&](const std::string &file) {
+        return revision.files.contains(file) &&
+               cache.has_intact(revision.commit, file, revision.files.at(file));
+    };
+    return std::ranges::all_of(candidate.files, is_intact) &&
+           (!candidate.model.empty() ||
+            std::ranges::all_of(weight_files(revision.files, cache.path_of(revision.commit, "")),
+                                is_intact));
+}
+
+// Returns the best model that is whole and intact, of the latest commit that has it.
+std::optional<fs::path> find_in_cache(const ModelSpec &spec, Cache &cache) {
+    std::vector<Revision> revisions;
+    for (const std::string &commit : cache.commits()) {
+        revisions.push_back({commit, cache.listing_of(commit)});
+    }
+    std::multimap<int, std::pair<Candidate, const Revision *>> by_rank;
+    for (const Revision &revision : revisions) {
+        for (const Candidate &candidate : find_candidates(spec, revision.files)) {
+            if (fs::exists(cache.path_of(revision.commit, candidate.files.back()))) {
+                by_rank.emplace(candidate.rank, std::pair(candidate, &revision));
+            }
         }
+    }
+    std::vector<Candidate> candidates;
+    for (const auto &[rank, entry] : by_rank) {
+        candidates.push_back(entry.first);
+    }
+    for (const auto &[rank, entry] : by_rank) {
+        if (!has_clear_choice(candidates)) {
+            break;
+        }
+        const auto &[candidate, revision] = entry;
+        if (is_whole(candidate, *revision, cache)) {
+            return cache.path_of(revision->commit, candidate.model);
+        }
+        candidates.erase(candidates.begin());
     }
     return std::nullopt;
 }
 
-fs::path download(const ModelSpec &spec, const Environment &environment, const Cache &cache) {
+fs::path download(const ModelSpec &spec, const Environment &environment, Cache &cache) {
     Hub hub(environment, spec);
-    const Revision revision = hub.main_revision();
-    const Selection selection = select_files(spec, revision.files);
-    if (selection.files.empty()) {
-        throw std::runtime_error(explain_empty_selection(spec, revision.files));
+    Revision revision = hub.main_revision([&] { return find_in_cache(spec, cache).has_value(); });
+    const std::vector<Candidate> candidates = find_candidates(spec, revision.files);
+    if (!has_clear_choice(candidates)) {
+        throw std::runtime_error(explain_no_choice(spec, revision.files));
     }
-    for (const std::string &file : selection.files) {
-        hub.fetch(revision.commit, file, cache);
+    const Candidate &choice = candidates.front();
+    const auto fetch_all = [&](const std::vector<std::string> &files) {
+        for (const std::string &file : files) {
+            if (!revision.files.contains(file)) {
+                throw std::runtime_error(
+                    fmt::format("{} has no {}, which the model needs; use another repository",
+                                spec.repository(), printable(file)));
+            }
+        }
+        for (const std::string &file : files) {
+            hub.fetch(revision, file, cache);
+        }
+    };
+    fs::path path = cache.path_of(revision.commit, choice.model);
+    if (choice.model.empty()) {
+        fetch_all({"config.json"});
+        huggingface::check_folder_config(path / "config.json");
     }
-    // Last, so that an update which breaks off leaves the older, whole snapshot in use.
-    cache.set_main(revision.commit);
-    return cache.path_of(revision.commit, selection.model);
+    fetch_all(choice.files);
+    if (choice.model.empty()) {
+        fetch_all(weight_files(revision.files, path));
+    }
+    // This comes last, so that an update which breaks off leaves the older snapshot in use.
+    cache.set_main(revision);
+    return path;
 }
 
 fs::path pull(std::string_view text, std::string_view offline_origin) {
     const ModelSpec spec = ModelSpec::parse(text);
     const Environment environment = Environment::of_process();
-    const Cache cache(environment.cache, spec);
+    if (!environment.shows_progress) {
+        set_log_sink(write_to_standard_error); // No bar is drawn while there is a sink.
+    }
+    Cache cache(environment, spec);
     if (environment.offline || !offline_origin.empty()) {
         if (const auto path = find_in_cache(spec, cache)) {
             return *path;
         }
         const std::string missing =
-            fmt::format("{} is not in {}", text, environment.cache.string());
+            fmt::format("{} is not in {}, or not whole", text, environment.cache.string());
         throw std::runtime_error(
             offline_origin.empty()
                 ? missing + "; unset HF_HUB_OFFLINE to download it"
@@ -56,9 +117,9 @@ fs::path pull(std::string_view text, std::string_view offline_origin) {
     }
     try {
         return download(spec, environment, cache);
-    } catch (const Unreachable &error) {
+    } catch (const std::runtime_error &error) {
         if (const auto path = find_in_cache(spec, cache)) {
-            log_warning(fmt::format("using the cached copy: {}", error.what()));
+            log_warning(fmt::format("using the cached copy {}: {}", path->string(), error.what()));
             return *path;
         }
         throw;
@@ -73,6 +134,7 @@ int main(int argc, char **argv) {
         if (argc != 3) {
             throw std::invalid_argument("this program is run by `backplane pull`");
         }
+        backplane::hub::exit_when_output_closes();
         fmt::print("{}", backplane::hub::pull(argv[1], argv[2]).string());
         return 0;
     } catch (const std::invalid_argument &error) {

@@ -2,19 +2,36 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdio>
+#include <set>
 #include <stdexcept>
 
 #include <fmt/format.h>
+
+#include "huggingface/folder.hpp"
+#include "json_file.hpp"
+#include "words.hpp"
 
 namespace backplane::hub {
 namespace {
 
 using Names = std::vector<std::string>;
 
-std::string lower_case(std::string text) {
-    std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-    return text;
-}
+constexpr std::string_view gguf_ending = ".gguf";
+constexpr const char *single_weights = "model.safetensors";
+constexpr const char *shard_index = "model.safetensors.index.json";
+
+// Where a repository has both, a quantized file is the smaller download and the faster model, so
+// these go before the folder. Any other GGUF model comes last.
+constexpr const char *default_quants[] = {"q4_k_m", "q8_0", "q4_0"};
+constexpr int folder_rank = std::size(default_quants);
+constexpr int last_rank = folder_rank + 1;
+
+// These words name the files that lie beside a model: drafters, projectors and importance matrices.
+constexpr std::string_view companion_words[] = {"mtp",    "eagle3", "dflash",
+                                                "dspark", "mmproj", "imatrix"};
+// With these too, other publishers name drafters. They also occur in the names of models.
+constexpr std::string_view drafter_words[] = {"assistant", "draft", "eagle"};
 
 // The cache joins owner and name with "--", so neither may hold that.
 bool is_valid_name(std::string_view name) {
@@ -25,55 +42,189 @@ bool is_valid_name(std::string_view name) {
            std::ranges::all_of(name, is_allowed);
 }
 
-// Image encoders lie beside the models and are named alike.
-Names gguf_models(Names names) {
-    std::erase_if(names, [](const std::string &name) {
-        return !name.ends_with(".gguf") || name.find("mmproj") != std::string::npos;
-    });
-    std::ranges::sort(names);
-    return names;
+struct GgufModel {
+    std::string path;   // of the first part that is listed
+    std::string stem;   // the path without the part's number and .gguf
+    unsigned parts = 0; // 0 for a model that is not split
+
+    Names files() const {
+        Names names;
+        for (unsigned part = 1; part <= parts; ++part) {
+            names.push_back(fmt::format("{}-{:05}-of-{:05}.gguf", stem, part, parts));
+        }
+        return parts == 0 ? Names{path} : names;
+    }
+    Names folders() const {
+        Names names = split_list(lower_case(path), '/');
+        names.pop_back();
+        return names;
+    }
+    Names words() const {
+        std::string name = lower_case(stem.substr(stem.rfind('/') + 1));
+        std::ranges::replace_if(name, [](unsigned char c) { return !std::isalnum(c); }, '-');
+        return split_list(name, '-');
+    }
+};
+
+GgufModel parse_gguf_name(const std::string &path) {
+    const size_t ending = std::string_view("-00001-of-00002.gguf").size();
+    if (path.size() > ending) {
+        GgufModel split{path, path.substr(0, path.size() - ending)};
+        unsigned part = 0;
+        if (std::sscanf(&path[split.stem.size()], "-%5u-of-%5u", &part, &split.parts) == 2 &&
+            path == fmt::format("{}-{:05}-of-{:05}.gguf", split.stem, part, split.parts) &&
+            part >= 1 && part <= split.parts) {
+            return split;
+        }
+    }
+    return {path, path.substr(0, path.size() - gguf_ending.size())};
+}
+
+// Returns each GGUF file, or set of parts, once. Those that the listing has whole come first, then
+// those nearer the top of the repository, then those in one file.
+std::vector<GgufModel> gguf_files(const Listing &listing) {
+    std::map<std::pair<std::string, unsigned>, std::pair<GgufModel, unsigned>> found;
+    for (const auto &[path, info] : listing) {
+        if (path.ends_with(gguf_ending)) {
+            const GgufModel model = parse_gguf_name(path);
+            ++found.try_emplace({model.stem, model.parts}, model, 0).first->second.second;
+        }
+    }
+    std::map<std::tuple<bool, size_t, bool, std::string>, GgufModel> ordered;
+    for (const auto &[key, entry] : found) {
+        const auto &[model, listed_parts] = entry;
+        ordered.emplace(std::tuple(listed_parts < model.parts, model.folders().size(),
+                                   model.parts > 0, model.path),
+                        model);
+    }
+    std::vector<GgufModel> models;
+    for (const auto &[order, model] : ordered) {
+        models.push_back(model);
+    }
+    return models;
+}
+
+bool has_any(const Names &words, std::span<const std::string_view> wanted) {
+    return std::ranges::find_first_of(words, wanted) != words.end();
+}
+
+// Recognizes the first word of Q4_K_M, IQ3_S, BF16 and their like.
+bool is_type_word(const std::string &word) {
+    const size_t digit = word.find_first_of("0123456789");
+    constexpr std::string_view prefixes[] = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
+    return digit != std::string::npos && has_any({word.substr(0, digit)}, prefixes);
+}
+
+// A name such as MODEL-imatrix-Q4_K_M.gguf is a model that was made with an importance matrix.
+bool is_companion(const GgufModel &file) {
+    const Names words = file.words();
+    Names folders = file.folders();
+    const bool has_type = std::ranges::any_of(words, is_type_word);
+    if (has_type) {
+        std::erase(folders, "imatrix");
+    }
+    return (!words.empty() && has_any({words.front()}, companion_words)) ||
+           has_any(folders, companion_words) ||
+           lower_case(file.path).find("mmproj") != std::string::npos ||
+           (!has_type && std::ranges::count(words, "imatrix") > 0 && file.parts == 0);
+}
+
+// MODEL-MTP-Q8_0.gguf is either a drafter, or a whole model that includes one.
+bool may_be_drafter(const GgufModel &file) {
+    Names words = file.words();
+    std::erase(words, "imatrix");
+    return has_any(words, companion_words) || has_any(words, drafter_words);
+}
+
+// Leaves out the companions. A name that may be a drafter's is taken for one if there is another.
+std::vector<GgufModel> gguf_models(const Listing &listing) {
+    std::vector<GgufModel> models = gguf_files(listing);
+    std::erase_if(models, is_companion);
+    if (!std::ranges::all_of(models, may_be_drafter)) {
+        std::erase_if(models, may_be_drafter);
+    }
+    return models;
 }
 
 // The whole last word must match, so that F16 is not found in BF16, nor Q6_K in Q6_K_L.
-bool is_of_quant(const std::string &file, const std::string &quant) {
-    const std::string name = '/' + lower_case(file);
-    const std::string ending = lower_case(quant) + (quant.ends_with(".gguf") ? "" : ".gguf");
+bool ends_with_quant(const GgufModel &model, std::string quant) {
+    if (quant.ends_with(gguf_ending)) {
+        quant.resize(quant.size() - gguf_ending.size());
+    }
+    const std::string name = '/' + lower_case(model.stem);
     return std::ranges::any_of(std::string_view("/-._"),
-                               [&](char separator) { return name.ends_with(separator + ending); });
+                               [&](char separator) { return name.ends_with(separator + quant); });
 }
 
-Selection select_gguf(const Names &models, const Names &quants) {
-    for (const std::string &quant : quants) {
-        for (const std::string &model : models) {
-            if (is_of_quant(model, quant)) {
-                return {{model}, model};
-            }
-        }
-    }
-    return {};
+bool is_of_quant(const GgufModel &model, const std::string &quant) {
+    const Names folders = model.folders();
+    return ends_with_quant(model, quant) || (!folders.empty() && folders.back() == quant);
 }
 
-Selection select_folder(const Names &available) {
-    const auto has = [&](std::string_view name) { return std::ranges::count(available, name) > 0; };
-    const bool is_sharded = !has("model.safetensors");
-    if (!has("config.json") || (is_sharded && !has("model.safetensors.index.json"))) {
-        return {};
-    }
-    Selection selection;
-    for (const char *name : {"config.json", "generation_config.json", "tokenizer.json",
-                             "tokenizer_config.json", "chat_template.jinja"}) {
-        if (has(name)) {
-            selection.files.emplace_back(name);
+bool has_name(const GgufModel &model, const std::string &name) {
+    return std::ranges::any_of(model.files(), [&](const std::string &file) {
+        return ('/' + lower_case(file)).ends_with('/' + name);
+    });
+}
+
+Candidate gguf_candidate(const GgufModel &model, int rank) {
+    const Names files = model.files();
+    return {files.front(), files, rank};
+}
+
+bool has_folder(const Listing &listing) {
+    return listing.contains("config.json") &&
+           (listing.contains(single_weights) || listing.contains(shard_index));
+}
+
+Candidate folder_candidate(const Listing &listing) {
+    Candidate folder{.rank = folder_rank};
+    for (const std::string_view name : huggingface::folder_side_files()) {
+        if (listing.contains(std::string(name)) || name == "tokenizer.json") {
+            folder.files.emplace_back(name);
         }
     }
-    selection.files.emplace_back(is_sharded ? "model.safetensors.index.json" : "model.safetensors");
-    for (const std::string &name : available) {
-        if (is_sharded && name.starts_with("model") && name.ends_with(".safetensors") &&
-            name.find('/') == std::string::npos) {
-            selection.files.push_back(name);
+    if (!listing.contains(single_weights)) {
+        folder.files.emplace_back(shard_index);
+    }
+    return folder;
+}
+
+std::vector<Candidate> named_candidates(const std::string &quant, const Listing &listing) {
+    std::vector<Candidate> candidates;
+    // A file's whole name leaves no doubt, so it may ask for a companion too.
+    for (const GgufModel &file : gguf_files(listing)) {
+        if (quant.ends_with(gguf_ending) && has_name(file, quant)) {
+            candidates.push_back(gguf_candidate(file, 0));
         }
     }
-    return selection;
+    if (!candidates.empty()) {
+        return candidates;
+    }
+    for (const GgufModel &model : gguf_models(listing)) {
+        if (is_of_quant(model, quant)) {
+            candidates.push_back(gguf_candidate(model, ends_with_quant(model, quant) ? 1 : 2));
+        }
+    }
+    return candidates;
+}
+
+std::vector<Candidate> default_candidates(const Listing &listing) {
+    std::vector<Candidate> candidates;
+    if (has_folder(listing)) {
+        candidates.push_back(folder_candidate(listing));
+    }
+    for (const GgufModel &model : gguf_models(listing)) {
+        if (has_folder(listing) && may_be_drafter(model)) {
+            continue;
+        }
+        const auto *quant = std::ranges::find_if(
+            default_quants, [&](const char *usual) { return is_of_quant(model, usual); });
+        candidates.push_back(gguf_candidate(model, quant == std::end(default_quants)
+                                                       ? last_rank
+                                                       : static_cast<int>(quant - default_quants)));
+    }
+    return candidates;
 }
 
 } // namespace
@@ -92,33 +243,61 @@ ModelSpec ModelSpec::parse(std::string_view text) {
     return spec;
 }
 
-Selection select_files(const ModelSpec &spec, const Names &available) {
-    const Names models = gguf_models(available);
-    if (!spec.quant.empty()) {
-        return select_gguf(models, {spec.quant});
-    }
-    // Where a repository has both, a quantized file is the smaller download and the faster model.
-    if (Selection usual = select_gguf(models, {"Q4_K_M", "Q8_0", "Q4_0"}); !usual.files.empty()) {
-        return usual;
-    }
-    if (Selection folder = select_folder(available); !folder.files.empty()) {
-        return folder;
-    }
-    return models.size() == 1 ? Selection{models, models.front()} : Selection{};
+std::vector<Candidate> find_candidates(const ModelSpec &spec, const Listing &listing) {
+    std::vector<Candidate> candidates = spec.quant.empty()
+                                            ? default_candidates(listing)
+                                            : named_candidates(lower_case(spec.quant), listing);
+    std::ranges::stable_sort(candidates, {}, &Candidate::rank);
+    return candidates;
 }
 
-std::string explain_empty_selection(const ModelSpec &spec, const Names &available) {
-    const Names models = gguf_models(available);
+bool has_clear_choice(const std::vector<Candidate> &candidates) {
+    return !candidates.empty() && (candidates.front().rank < last_rank ||
+                                   std::ranges::all_of(
+                                       candidates,
+                                       [&](const Candidate &candidate) {
+                                           return candidate.model == candidates.front().model;
+                                       }));
+}
+
+std::string explain_no_choice(const ModelSpec &spec, const Listing &listing) {
+    const auto names_of = [](const std::vector<GgufModel> &models) {
+        Names names;
+        for (const GgufModel &model : models) {
+            names.push_back(printable(model.path));
+        }
+        return fmt::format("{}", fmt::join(names, ", "));
+    };
+    std::vector<GgufModel> models = gguf_files(listing);
+    const std::string all_names = names_of(models);
+    std::erase_if(models, is_companion);
     if (!models.empty()) {
-        return fmt::format("{} has no {} file in one part; after the colon, name one of: {}",
+        return fmt::format("{} has no {} model; after the colon, name one of: {}",
                            spec.repository(), spec.quant.empty() ? "Q4_K_M" : spec.quant,
-                           fmt::join(models, ", "));
+                           names_of(models));
     }
-    if (!spec.quant.empty()) {
-        return fmt::format("{} has no GGUF files; leave out :{}", spec.repository(), spec.quant);
+    if (has_folder(listing)) {
+        return fmt::format("{} has no GGUF model; leave out :{}", spec.repository(), spec.quant);
     }
-    return fmt::format("{} has neither a GGUF file nor config.json with safetensors weights",
+    if (!all_names.empty()) {
+        return fmt::format("{} has only drafters, projectors or importance matrices ({}); name "
+                           "the repository of the model itself",
+                           spec.repository(), all_names);
+    }
+    return fmt::format("{} has neither a GGUF file nor config.json with safetensors weights; name "
+                       "a repository that has",
                        spec.repository());
+}
+
+Names weight_files(const Listing &listing, const std::filesystem::path &snapshot) {
+    if (listing.contains(single_weights)) {
+        return {single_weights};
+    }
+    std::set<std::string> shards;
+    for (const JsonNode &shard : JsonNode::read(snapshot / shard_index)["weight_map"].members()) {
+        shards.insert(shard.text());
+    }
+    return {shards.begin(), shards.end()};
 }
 
 } // namespace backplane::hub

@@ -1,9 +1,12 @@
 // OWNER/REPO[:QUANT], and which of a repository's files it means.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "revision.hpp"
 
 namespace backplane::hub {
 
@@ -18,15 +21,28 @@ struct ModelSpec {
     std::string repository() const { return owner + '/' + name; }
 };
 
-struct Selection {
-    std::vector<std::string> files; // none if the repository has no such model
-    std::string model;              // the one to open; empty for the folder as a whole
+// A model that a spec may mean.
+struct Candidate {
+    // This is the GGUF file to open, or empty for the safetensors folder.
+    std::string model;
+    // These are all the parts of a GGUF model, or a folder's files other than its weights. The
+    // listing may lack some of them.
+    std::vector<std::string> files;
+    int rank = 0; // The lowest is wanted most.
 };
 
-Selection select_files(const ModelSpec &spec, const std::vector<std::string> &available);
+// Returns the candidates, best first.
+std::vector<Candidate> find_candidates(const ModelSpec &spec, const Listing &listing);
 
-// Says why a selection came out empty, and what there is instead.
-std::string explain_empty_selection(const ModelSpec &spec,
-                                    const std::vector<std::string> &available);
+// Returns whether the first candidate is meant. It is not if there is none, or if nothing sets it
+// before the others.
+bool has_clear_choice(const std::vector<Candidate> &candidates);
+
+// Says why there is no clear choice, and what there is instead.
+std::string explain_no_choice(const ModelSpec &spec, const Listing &listing);
+
+// Returns the names of a folder's weight files. If it has an index, that must be in `snapshot`.
+std::vector<std::string> weight_files(const Listing &listing,
+                                      const std::filesystem::path &snapshot);
 
 } // namespace backplane::hub

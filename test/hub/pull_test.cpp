@@ -1,82 +1,44 @@
-#include "mock_hub.hpp"
-#include "testing.hpp"
+#include <csignal>
+
+#include "file_lock.hpp"
+#include "pull_fixture.hpp"
 
 namespace backplane::test {
-namespace {
-
-namespace fs = std::filesystem;
-using Names = std::vector<std::string>;
-
-struct Pull {
-    MockHub hub;
-    TemporaryDirectory home;
-    fs::path repository = home / "hub/models--org--model";
-    fs::path snapshot = repository / "snapshots" / hub.state()->commit;
-    RunOptions options{.environment = {{"HF_HOME", home.path()},
-                                       {"HF_ENDPOINT", hub.url() + "/"},
-                                       {"no_proxy", "*"}}};
-
-    Pull() {
-        for (const char *name :
-             {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
-              "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"}) {
-            options.environment[name] = "";
-        }
-        hub.state()->files = {{"m-Q4_0.gguf", "0123456789"}};
-    }
-
-    RunResult pull(const std::string &spec = "org/model") const {
-        return run_host({"pull", spec}, options);
-    }
-
-    std::string pulled(const std::string &spec = "org/model") const {
-        const RunResult result = pull(spec);
-        INFO(result.err);
-        REQUIRE(result.status == 0);
-        return read_file(result.out.substr(0, result.out.size() - 1));
-    }
-
-    Names take_downloads() { return std::exchange(hub.state()->downloads, {}); }
-
-    fs::path blob_of(const std::string &contents) const {
-        return repository / "blobs" / MockHub::etag_of(contents);
-    }
-};
-
-} // namespace
 
 TEST_CASE_METHOD(Pull, "a folder arrives in the shared cache layout, and only once") {
-    hub.state()->files = {{"config.json", "{}"},
-                          {"model.safetensors.index.json", "index"},
-                          {"model-1.safetensors", "one"},
-                          {"model-2.safetensors", "two"},
-                          {"pytorch_model.bin", "unwanted"},
-                          {"onnx/model.safetensors", "unwanted"}};
+    publish_folder();
+    hub.state()->has_tree = GENERATE(false, true);
+    for (const char *unwanted :
+         {"pytorch_model.bin", "onnx/model.safetensors", "model-of-old.safetensors"}) {
+        hub.state()->files[unwanted] = "unwanted";
+    }
     const RunResult result = pull();
     REQUIRE(result.status == 0);
     CHECK(result.out == snapshot.string() + "\n");
     CHECK_THAT(result.err, !has_text("\r")); // no progress bar off a terminal
-    CHECK(take_downloads() == Names{"config.json", "model.safetensors.index.json",
-                                    "model-1.safetensors", "model-2.safetensors"});
+    CHECK(take_downloads() == Names{"config.json", "tokenizer.json", "model.safetensors.index.json",
+                                    "model-1.safetensors", "weights-2.safetensors"});
     CHECK(read_file(repository / "refs/main") == std::string(40, 'c'));
-    CHECK(fs::read_symlink(snapshot / "config.json") == "../../blobs/" + MockHub::etag_of("{}"));
+    // The name is what `git hash-object` gives.
+    CHECK(fs::read_symlink(snapshot / "tokenizer.json") ==
+          "../../blobs/ad471007bd7f5983d273b9584e5629230150fd54");
 
     CHECK(pull().out == result.out);
     CHECK(take_downloads().empty());
 
     hub.state()->commit = std::string(40, 'd');
-    hub.state()->files["config.json"] = "{ }";
+    hub.state()->files["config.json"] += " ";
     CHECK(pull().status == 0);
     CHECK(take_downloads() == Names{"config.json"});
-    CHECK(read_file(repository / "snapshots" / std::string(40, 'd') / "model-2.safetensors") ==
+    CHECK(read_file(repository / "snapshots" / std::string(40, 'd') / "weights-2.safetensors") ==
           "two");
 }
 
 TEST_CASE_METHOD(Pull, "the setting offline forbids downloads, and leaves the cache in use") {
     options.environment["BACKPLANE_OFFLINE"] = "true";
-    for (const RunResult &refusal : {pull(), run_host({"-hf", "org/model", "-p", "a"}, options)}) {
-        CHECK(refusal.status == 1);
-        CHECK_THAT(refusal.err, has_text("offline (from BACKPLANE_OFFLINE) forbids downloads"));
+    for (const RunResult &result : {pull(), run_host({"-hf", "org/model", "-p", "a"}, options)}) {
+        CHECK(result.status == 1);
+        CHECK_THAT(result.err, has_text("offline (from BACKPLANE_OFFLINE) forbids downloads"));
     }
     CHECK(take_downloads().empty());
 
@@ -100,7 +62,7 @@ TEST_CASE_METHOD(Pull, "the quantization picks the file") {
 }
 
 TEST_CASE_METHOD(Pull, "a download resumes where it stopped") {
-    write_file(blob_of("0123456789").string() + ".incomplete", "012");
+    write_file(partial, "012");
     SECTION("across broken connections") {
         hub.state()->bytes_per_answer = 4;
         CHECK(pulled() == "0123456789");
@@ -113,7 +75,7 @@ TEST_CASE_METHOD(Pull, "a download resumes where it stopped") {
     SECTION("and is not taken for whole, if it cannot go on") {
         hub.state()->bytes_per_answer = 0;
         CHECK(pull().status == 1);
-        CHECK_FALSE(fs::exists(blob_of("0123456789")));
+        CHECK_FALSE(fs::exists(blob));
         CHECK_FALSE(fs::exists(snapshot / "m-Q4_0.gguf"));
     }
 }
@@ -127,6 +89,10 @@ TEST_CASE_METHOD(Pull, "the token goes to the hub and not to the store") {
     options.environment["HF_TOKEN"] = "given";
     CHECK(pull().status == 0);
     CHECK(hub.state()->hub_authorization == "Bearer given");
+
+    options.environment["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1";
+    CHECK(pull().status == 0);
+    CHECK(hub.state()->hub_authorization.empty());
 }
 
 TEST_CASE_METHOD(Pull, "the cache serves when offline, and when the hub is down") {
@@ -174,6 +140,39 @@ TEST_CASE_METHOD(Pull, "a wrong name gives a message and the right status") {
     CHECK(missing.status == 1);
     CHECK(missing.out.empty());
     CHECK_THAT(missing.err, has_text("org/other") && has_text("HF_TOKEN"));
+}
+
+TEST_CASE_METHOD(Pull, "paths in variables are expanded as a shell would") {
+    options.environment["HOME"] = home.path();
+    options.environment["PLACE"] = "disk";
+    options.environment["HF_HUB_CACHE"] = "~/$PLACE/${PLACE}s/$NOT_SET_ANYWHERE";
+    CHECK_THAT(pull().out, has_text(home / "disk/disks/$NOT_SET_ANYWHERE/models--org--model"));
+}
+
+TEST_CASE_METHOD(Pull, "a terminal shows a progress bar unless the variable forbids it") {
+    SKIP_UNLESS(has_program("python3"), "python3, which makes the terminal, is not installed");
+    options.launcher = {"python3", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"};
+    const bool is_forbidden = GENERATE(false, true);
+    options.environment["HF_HUB_DISABLE_PROGRESS_BARS"] = is_forbidden ? "1" : "0";
+    const std::string screen = pull().out;
+    CHECK_THAT(screen, has_text("downloading " + name));
+    CHECK((screen.find("100%") == std::string::npos) == is_forbidden);
+}
+
+TEST_CASE_METHOD(Pull, "killing pull ends its download") {
+    options.launcher = {"sh", "-c", R"(echo $$ > "$HF_HOME/pid"; exec "$@")", "sh"};
+    const int signal = GENERATE(SIGTERM, SIGKILL);
+    // A helper that lived on would hold the lock through this wait, and then fetch the file.
+    hub.state()->headers = {{"Retry-After", "30"}};
+    hub.state()->store_faults = {[&](const httplib::Request &, httplib::Response &response) {
+        ::kill(std::stoi(read_file(home / "pid")), signal);
+        response.status = 503;
+    }};
+    CHECK(pull().status == 128 + signal);
+    const FileLock lock(home / "hub/.locks/models--org--model" / (blob.filename() += ".lock"),
+                        "the helper");
+    CHECK(take_downloads() == Names{name});
+    CHECK_FALSE(fs::exists(blob));
 }
 
 TEST_CASE_METHOD(Pull, "the option -hf opens what it downloaded") {

@@ -38,6 +38,9 @@ backplane_add_library(loader
     stored_tensor.cpp
     tensor_views.cpp
     text_steps.cpp)
+if(NOT WIN32)
+    target_sources(backplane_loader PRIVATE mapping_guard_posix.cpp)
+endif()
 target_link_libraries(backplane_loader
     PUBLIC Backplane::plugin_api
     PRIVATE nlohmann_json::nlohmann_json Threads::Threads)

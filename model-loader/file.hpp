@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -21,16 +22,30 @@ public:
     uint64_t size() const { return size_; }
     const std::byte *mapping() const { return mapping_; } // of the whole file, or null
 
-    // Bypasses the mapping, so no page stays resident. Safe to call from several threads.
+    // Returns the open file whose mapping holds this address. The answer is null if there is none,
+    // and on Windows, where an open file cannot change.
+    static const InputFile *mapped_at(const void *address);
+
+    // Throws if the file was written to or cut since it was opened, or if a page of its mapping
+    // could not be read. Whatever was taken from the mapping before a call that returns is sound.
+    // A change of the file's name, links, owner or permissions does not count. Safe to call from
+    // several threads.
+    void check_unchanged() const;
+
+    // Bypasses the mapping, so no page stays resident, and ends with check_unchanged(). Safe to
+    // call from several threads.
     void read(uint64_t offset, std::span<std::byte> destination) const;
     std::string read_text(uint64_t offset, size_t size) const;
     std::string read_magic() const; // four bytes, or all of a shorter file
 
 private:
+    struct Watch; // what check_unchanged() goes by, where the system lets others write to the file
+
     std::filesystem::path path_;
     int descriptor_ = -1; // on Windows a handle, of which only 32 bits count
     uint64_t size_ = 0;
     std::byte *mapping_ = nullptr;
+    std::unique_ptr<Watch> watch_;
 };
 
 // A file that appears under its name only once it is whole. Until then it has no name at all, so

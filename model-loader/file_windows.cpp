@@ -75,9 +75,18 @@ bool replace(const std::filesystem::path &from, const std::filesystem::path &to)
 
 } // namespace
 
+// Nothing needs watching, since the file is opened so that nobody can write to it meanwhile.
+struct InputFile::Watch {};
+
+const InputFile *InputFile::mapped_at(const void * /*address*/) {
+    return nullptr;
+}
+
+void InputFile::check_unchanged() const {}
+
 InputFile::InputFile(std::filesystem::path path, bool map) : path_(std::move(path)) {
     win32::Handle file = win32::owned(CreateFileW(
-        path_.c_str(), GENERIC_READ, win32::share_all, nullptr, OPEN_EXISTING,
+        path_.c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, nullptr, OPEN_EXISTING,
         FILE_FLAG_OVERLAPPED | FILE_FLAG_SEQUENTIAL_SCAN | FILE_FLAG_BACKUP_SEMANTICS, nullptr));
     if (!file) {
         throw FileError(path_, "cannot open it: {}", win32::error_text());

@@ -17,6 +17,7 @@ backplane_add_library(engine
     engine.cpp
     model_builder.cpp
     engine_options.cpp
+    file_watch.cpp
     model_graph.cpp
     node_devices.cpp
     partition.cpp

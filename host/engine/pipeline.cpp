@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "backplane/helpers.h"
 #include "log.hpp"
 
 namespace backplane {
@@ -30,6 +31,7 @@ Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
     if (!placement_.streaming_parts.empty()) {
         streaming_.emplace(load_route(placement_.streaming_parts, sources, threads));
     }
+    files_.finish_loading();
 }
 
 Route Pipeline::load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
@@ -70,8 +72,10 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
         for (const bp_node &node : part.nodes) {
             for (const uint32_t weight : node.weights) {
                 if (weight != BP_NONE && !home.weights[weight]) {
-                    home.weights[weight].emplace(*home.session, graph.weights[weight],
-                                                 sources[weight]);
+                    const bp_weight_info &info = graph.weights[weight];
+                    home.weights[weight].emplace(
+                        *home.session, info,
+                        files_.follow(sources[weight], bp_weight_bytes(&info)));
                     new_weights.push_back(weight);
                 }
             }
@@ -175,6 +179,7 @@ void Pipeline::start_profile(Profile &profile) {
 }
 
 void Pipeline::submit(const bp_step &step) {
+    files_.check();
     const bool streams = streaming_ && step.token_count >= placement_.stream_from;
     Route &route = streams ? *streaming_ : *resident_;
     route.submit(step);
@@ -186,6 +191,7 @@ void Pipeline::wait() {
     Route &route = *in_flight_.front();
     in_flight_.pop();
     route.wait();
+    files_.check();
 }
 
 } // namespace backplane

@@ -5,6 +5,7 @@
 #include <queue>
 
 #include "executor.hpp"
+#include "file_watch.hpp"
 #include "placement.hpp"
 #include "route.hpp"
 
@@ -47,6 +48,7 @@ private:
     std::vector<Residence> residences_; // by device
     std::optional<Route> resident_;
     std::optional<Route> streaming_;
+    FileWatch files_;
     std::queue<Route *> in_flight_;
     bool has_streamed_ = false;
 };

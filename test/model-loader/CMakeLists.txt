@@ -11,4 +11,15 @@ if(NOT WIN32)
     set_target_properties(file-shim PROPERTIES
         PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
     add_dependencies(test-loader file-shim)
+
+    add_executable(bus-error bus_error.cpp)
+    target_link_libraries(bus-error PRIVATE backplane_loader)
+    set_target_properties(bus-error PROPERTIES
+        RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
+    backplane_add_test(changed-files
+        SOURCES changed_files_test.cpp
+        LIBRARIES backplane_engine backplane_seeded_model backplane_tiny_model
+        DEPENDS bus-error cpu-baseline mock-gpu)
+    target_include_directories(test-changed-files PRIVATE ../engine)
+    backplane_add_script("changed-files: under a server" "${Python3_EXECUTABLE}" served_file_test.py)
 endif()

@@ -1,4 +1,6 @@
 // How `host` opens, locks and writes models on Windows.
+#include <fstream>
+
 #include "file.hpp"
 #include "gguf_writer.hpp"
 #include "host_runs.hpp"
@@ -108,6 +110,15 @@ TEST_CASE("a file that cannot be used is named, with the system's own message") 
                has_text("cannot create it: ") && has_text(" (Windows error 3)"));
     CHECK_THAT(run_host({"quantize", directory / "in.gguf", "NUL", "f16"}).err,
                has_text("not a regular file"));
+}
+
+TEST_CASE("nobody can write to a file that is in use") {
+    const TemporaryDirectory directory;
+    const Path path = directory / "model.gguf";
+    write_file(path, "model");
+    const InputFile file(path, GENERATE(true, false));
+    CHECK_FALSE(std::fstream(std::filesystem::path(path), std::ios::in | std::ios::out).is_open());
+    CHECK(file.read_text(0, 5) == "model");
 }
 
 TEST_CASE("an older file is replaced only by a whole one") {

@@ -9,6 +9,7 @@ backplane_add_library(loader
     huggingface/decoder.cpp
     huggingface/folder.cpp
     huggingface/gemma.cpp
+    huggingface/generation_config.cpp
     huggingface/gpt2.cpp
     huggingface/gpt_oss.cpp
     huggingface/llama.cpp
@@ -16,6 +17,7 @@ backplane_add_library(loader
     huggingface/qwen.cpp
     huggingface/qwen35.cpp
     huggingface/rope_settings.cpp
+    huggingface/special_tokens.cpp
     huggingface/tensor_names.cpp
     huggingface/tokenizer_files.cpp
     huggingface/tokenizer_json.cpp

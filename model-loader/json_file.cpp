@@ -22,6 +22,60 @@ std::string joined(const std::string &parent, const std::string &key) {
     return parent.empty() || key.empty() ? parent + key : parent + '.' + key;
 }
 
+std::string read_document(const std::filesystem::path &file) {
+    const InputFile input(file);
+    refuse_foreign_file(input);
+    if (input.size() > max_json_bytes) {
+        throw FileError(file, "JSON beyond the limit of {} MiB", max_json_bytes >> 20);
+    }
+    return input.read_text(0, input.size());
+}
+
+// JSON has no spelling for these numbers. Python writes the bare word, and transformers 5 writes
+// {"__float__": "WORD"}.
+constexpr std::string_view float_tag = "__float__";
+constexpr std::pair<std::string_view, double> special_floats[] = {
+    {"Infinity", std::numeric_limits<double>::infinity()},
+    {"-Infinity", -std::numeric_limits<double>::infinity()},
+    {"NaN", std::numeric_limits<double>::quiet_NaN()},
+};
+
+// Respells the bare words as transformers 5 does, which the parser accepts.
+std::string with_tagged_floats(std::string_view text) {
+    std::string result;
+    for (bool is_in_string = false; !text.empty();) {
+        const auto *special = std::ranges::find_if(special_floats, [&](const auto &known) {
+            return !is_in_string && text.starts_with(known.first);
+        });
+        if (special != std::end(special_floats)) {
+            result += fmt::format(R"({{"{}":"{}"}})", float_tag, special->first);
+            text.remove_prefix(special->first.size());
+            continue;
+        }
+        const std::string_view next = text.substr(0, text.front() == '\\' ? 2 : 1);
+        is_in_string ^= next == "\"";
+        result += next;
+        text.remove_prefix(next.size());
+    }
+    return result;
+}
+
+Json without_float_tag(Json value) {
+    if (value.size() == 1 && value.contains(float_tag)) {
+        for (const auto &[word, number] : special_floats) {
+            if (value.front() == word) {
+                return number;
+            }
+        }
+    }
+    return value;
+}
+
+std::string spelling_of(const Json &value) {
+    const bool is_special = value.is_number_float() && !std::isfinite(value.get<double>());
+    return is_special ? fmt::format("{}", value.get<double>()) : value.dump();
+}
+
 } // namespace
 
 // Builds the tree from the parser's events, within the limits and less the streams.
@@ -88,7 +142,7 @@ private:
     bool close() {
         Json value = std::move(open_.back().value);
         open_.pop_back();
-        return add(std::move(value));
+        return add(without_float_tag(std::move(value)));
     }
 
     bool add(Json value) {
@@ -128,12 +182,11 @@ JsonNode JsonNode::parse(const std::filesystem::path &file, std::string_view tex
 }
 
 JsonNode JsonNode::read(const std::filesystem::path &file, const std::vector<Stream> &streams) {
-    const InputFile input(file);
-    refuse_foreign_file(input);
-    if (input.size() > max_json_bytes) {
-        throw FileError(file, "JSON beyond the limit of {} MiB", max_json_bytes >> 20);
-    }
-    return parse(file, input.read_text(0, input.size()), streams);
+    return parse(file, read_document(file), streams);
+}
+
+JsonNode JsonNode::read(const std::filesystem::path &file) {
+    return parse(file, with_tagged_floats(read_document(file)));
 }
 
 JsonNode JsonNode::read_if_present(const std::filesystem::path &file) {
@@ -142,6 +195,14 @@ JsonNode JsonNode::read_if_present(const std::filesystem::path &file) {
 
 JsonNode::operator bool() const {
     return value_ && !value_->is_null();
+}
+
+bool JsonNode::is_null() const {
+    return value_ && value_->is_null();
+}
+
+bool JsonNode::is_object() const {
+    return value_ && value_->is_object();
 }
 
 bool JsonNode::is_string() const {
@@ -209,10 +270,18 @@ bool JsonNode::flag() const {
 
 double JsonNode::positive_number() const {
     const double number = value_ && value_->is_number() ? value_->get<double>() : 0;
-    if (number <= 0 || number > std::numeric_limits<float>::max()) {
+    if (std::isnan(number) || number <= 0 || number > std::numeric_limits<float>::max()) {
         throw must_be("a positive number");
     }
     return number;
+}
+
+double JsonNode::number(double lowest, double highest) const {
+    const double given = value_ && value_->is_number() ? value_->get<double>() : std::nan("");
+    if (std::isnan(given) || given < lowest || given > highest) {
+        throw must_be(fmt::format("a number from {} to {}", lowest, highest));
+    }
+    return given;
 }
 
 uint64_t JsonNode::integer(uint64_t lowest, uint64_t highest) const {
@@ -225,7 +294,7 @@ uint64_t JsonNode::integer(uint64_t lowest, uint64_t highest) const {
 std::string JsonNode::describe() const {
     const std::string name = joined(parent_, key_);
     const std::string value =
-        value_ ? quoted_excerpt(is_string() ? text() : value_->dump()) : "missing";
+        value_ ? quoted_excerpt(is_string() ? text() : spelling_of(*value_)) : "missing";
     return fmt::format("{} is {}", name.empty() ? "the document" : quoted_excerpt(name), value);
 }
 

@@ -29,12 +29,16 @@ public:
 
     static JsonNode parse(const std::filesystem::path &file, std::string_view text,
                           const std::vector<Stream> &streams = {});
-    static JsonNode read(const std::filesystem::path &file,
-                         const std::vector<Stream> &streams = {});
+    static JsonNode read(const std::filesystem::path &file, const std::vector<Stream> &streams);
+
+    // These are for the files that Python writes, where a number may be Infinity, -Infinity or NaN.
+    static JsonNode read(const std::filesystem::path &file);
     static JsonNode read_if_present(const std::filesystem::path &file);
 
     explicit operator bool() const;
+    bool is_null() const; // The file says null, which to Python differs from saying nothing.
     bool is_string() const;
+    bool is_object() const;
     bool is_array() const;
     bool is_index_below(uint64_t count) const;
 
@@ -46,6 +50,7 @@ public:
     const std::string &text() const;
     bool flag() const;
     double positive_number() const;
+    double number(double lowest, double highest) const;
     uint64_t integer(uint64_t lowest, uint64_t highest) const;
     uint32_t size() const { return static_cast<uint32_t>(integer(1, max_size)); }
     uint32_t token_id() const { return static_cast<uint32_t>(integer(0, max_size)); }

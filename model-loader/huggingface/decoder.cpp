@@ -21,6 +21,22 @@ void check_activation(const JsonNode &config, bool uses_gelu) {
     }
 }
 
+// Transformers fills in the family's default where the count is missing, but not where it is null.
+uint32_t count_kv_heads(const JsonNode &count, uint32_t heads, uint32_t usual) {
+    return count.size_or(usual == 0 || count.is_null() ? heads : usual);
+}
+
+void check_layer_settings(const JsonNode &config, bool has_heads_by_layer) {
+    for (const JsonNode &layer : config["per_layer_config"].members()) {
+        for (const JsonNode &setting : layer.members()) {
+            if (!has_heads_by_layer ||
+                (setting.key() != "head_dim" && setting.key() != "num_key_value_heads")) {
+                throw setting.unsupported("it must be the same in every layer");
+            }
+        }
+    }
+}
+
 Rearrange half_of_rows(uint64_t half) {
     return
         [=](const Tensor &joined) { return alternate_rows(joined, row_count(joined) / 2, half); };
@@ -31,12 +47,12 @@ Rearrange half_of_rows(uint64_t half) {
 Decoder::Decoder(const JsonNode &config, const Keys &keys, const DecoderDefaults &defaults)
     : layers(config["num_hidden_layers"].size()),
       heads(size_or(config["num_attention_heads"], defaults.heads)),
-      kv_heads(config["num_key_value_heads"].size_or(defaults.kv_heads != 0 ? defaults.kv_heads
-                                                                            : heads)),
+      kv_heads(count_kv_heads(config["num_key_value_heads"], heads, defaults.kv_heads)),
       head_size(config["head_dim"].size_or(
           defaults.head_size != 0 ? defaults.head_size : config["hidden_size"].size() / heads)),
       config_(config), keys_(keys), defaults_(defaults) {
     check_activation(config, defaults.uses_gelu);
+    check_layer_settings(config, defaults.has_heads_by_layer);
     config["is_causal"].require_default(true);
     config["rope_interleaved"].require_default(false);
     if (head_size == 0 || head_size % 2 != 0) {
@@ -55,25 +71,37 @@ Decoder::Decoder(const JsonNode &config, const Keys &keys, const DecoderDefaults
              static_cast<float>(config["rms_norm_eps"].positive_number_or(defaults.epsilon)));
 }
 
-std::vector<bool> Decoder::set_window(uint32_t window,
-                                      const std::function<bool(uint32_t)> &slides) const {
-    const std::vector<JsonNode> types = config_["layer_types"].members();
-    if (!types.empty() && types.size() != layers) {
-        throw config_["layer_types"].must_be(fmt::format("a list of {} types", layers));
-    }
+uint32_t Decoder::window() const {
+    const JsonNode size = config_["sliding_window"];
+    return size.is_null() ? 0 : size.size_or(defaults_.window);
+}
+
+std::vector<bool> Decoder::sliding_layers(const std::function<bool(uint32_t)> &slides) const {
+    const std::vector<JsonNode> types = layer_types(config_);
     std::vector<bool> result;
-    Value pattern{.type = ValueType::boolean, .is_array = true};
     for (uint32_t layer = 0; layer < layers; ++layer) {
         result.push_back(types.empty() ? slides(layer)
-                                       : types[layer].text() == "sliding_attention");
-        if (!types.empty() && !result.back() && types[layer].text() != "full_attention") {
-            throw types[layer].unsupported();
-        }
-        pattern.numbers.push_back(result.back() ? std::byte{1} : std::byte{0});
+                                       : !attends_fully(types[layer], "sliding_attention"));
     }
-    keys_.set("attention.sliding_window", window);
-    keys_.set("attention.sliding_window_pattern", std::move(pattern));
     return result;
+}
+
+void Decoder::set_window(const std::vector<bool> &slides) const {
+    Value pattern{.type = ValueType::boolean, .is_array = true};
+    for (const bool has_window : slides) {
+        if (has_window && window() == 0) {
+            throw config_["sliding_window"].must_be("a size, since some layers have a window");
+        }
+        pattern.numbers.push_back(has_window ? std::byte{1} : std::byte{0});
+    }
+    keys_.set("attention.sliding_window", window());
+    keys_.set("attention.sliding_window_pattern", std::move(pattern));
+}
+
+void Decoder::set_window_everywhere() const {
+    if (window() != 0) {
+        keys_.set("attention.sliding_window", window());
+    }
 }
 
 void Decoder::set_experts(const JsonNode &count, const JsonNode &used,
@@ -136,6 +164,28 @@ Architecture with_shifted_norms(Architecture architecture) {
         }
     }
     return architecture;
+}
+
+std::vector<JsonNode> layer_types(const JsonNode &config) {
+    const JsonNode list = config["layer_types"];
+    std::vector<JsonNode> types = list.members();
+    if (const uint32_t layers = config["num_hidden_layers"].size();
+        list && (!list.is_array() || types.size() != layers)) {
+        throw list.must_be(fmt::format("a list of {} types", layers));
+    }
+    return types;
+}
+
+bool attends_fully(const JsonNode &type, std::string_view other_type) {
+    // Transformers still reads these older names.
+    const std::string_view name = type.text() == "attention" ? "full_attention"
+                                  : type.text() == "mamba"   ? "linear_attention"
+                                                             : std::string_view(type.text());
+    if (name != "full_attention" && name != other_type) {
+        throw type.unsupported(
+            fmt::format("the layers of this model are full_attention or {}", other_type));
+    }
+    return name != other_type;
 }
 
 uint32_t count_or(const JsonNode &node, uint32_t fallback) {

@@ -12,11 +12,14 @@ struct DecoderDefaults {
     uint32_t heads = 0;
     uint32_t kv_heads = 0;
     uint32_t head_size = 0;
+    uint32_t window = 0;           // 0 where there is none
+    uint32_t original_context = 0; // before RoPE was stretched
     double epsilon = 1e-6;
     double rope_base = 10000;
     double rotated_share = 0; // of a head; 0 where the architecture always rotates all of it
     bool uses_gelu = false;   // or SiLU
     bool ties_embeddings = false;
+    bool has_heads_by_layer = false; // which per_layer_config gives
 };
 
 class Decoder {
@@ -24,10 +27,17 @@ public:
     // Sets the sizes that every decoder has.
     Decoder(const JsonNode &config, const Keys &keys, const DecoderDefaults &defaults);
 
-    // Gives a window to the layers that layer_types names, or without it to those that `slides`.
-    // Returns which have it.
-    std::vector<bool> set_window(uint32_t window,
-                                 const std::function<bool(uint32_t layer)> &slides) const;
+    // Returns sliding_window, which is 0 if there is none.
+    uint32_t window() const;
+
+    // Says which layers layer_types gives a window. Without it, those do that `slides`.
+    std::vector<bool> sliding_layers(const std::function<bool(uint32_t layer)> &slides) const;
+
+    // Gives the window to these layers.
+    void set_window(const std::vector<bool> &slides) const;
+
+    // Gives the window to every layer, for the models that do not read layer_types.
+    void set_window_everywhere() const;
 
     void set_experts(const JsonNode &count, const JsonNode &used, const JsonNode &width) const;
 
@@ -50,6 +60,12 @@ std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules);
 
 // For norms that multiply by 1 + w, where GGUF stores the sum: all that have no other rule.
 Architecture with_shifted_norms(Architecture architecture);
+
+// Returns the entries of layer_types, one for each layer, or none if config.json has no such list.
+std::vector<JsonNode> layer_types(const JsonNode &config);
+
+// Whether an entry of layer_types is "full_attention". Refuses all but that and `other_type`.
+bool attends_fully(const JsonNode &type, std::string_view other_type);
 
 // Like JsonNode::size_or, but may be 0.
 uint32_t count_or(const JsonNode &node, uint32_t fallback);

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "generation_config.hpp"
 #include "safetensors.hpp"
 #include "tensor_names.hpp"
 #include "tokenizer_files.hpp"
@@ -28,6 +29,7 @@ constexpr ModelType model_types[] = {
     {"gpt2", "gpt2", translate_gpt2},
     {"gpt_oss", "gpt-oss", translate_gpt_oss},
     {"llama", "llama", translate_llama},
+    {"ministral", "llama", translate_mistral},
     {"mistral", "llama", translate_mistral},
     {"mixtral", "llama", translate_mixtral},
     {"phi3", "phi3", translate_phi3},
@@ -92,6 +94,18 @@ Model read_language_weights(const ReadWeights &read_weights, const Architecture 
     return model;
 }
 
+// Tied matrices are stored once, under the name of either. GGUF has only the embeddings then.
+void tie_embeddings(Model &model, bool are_tied) {
+    const auto output = std::ranges::find(model.tensors, "output.weight", &Tensor::name);
+    if (output == model.tensors.end() && !are_tied) {
+        throw FileError(model.path, "lm_head.weight is missing, and config.json does not set "
+                                    "tie_word_embeddings; download the whole language model");
+    }
+    if (output != model.tensors.end() && are_tied && !model.find_tensor("token_embd.weight")) {
+        output->name = "token_embd.weight";
+    }
+}
+
 uint32_t count_tokens(const Model &model, const JsonNode &declared) {
     constexpr uint64_t most_tokens = 1 << 24;
     const Tensor *embeddings = model.find_tensor("token_embd.weight");
@@ -142,16 +156,12 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
 
     Model model = read_language_weights(read_weights, architecture);
 
-    // To GGUF, a missing output matrix means tied embeddings.
     constexpr std::string_view ties = "tie_word_embeddings";
-    if (!config[ties].flag_or(text[ties].flag_or(architecture.ties_embeddings)) &&
-        !model.find_tensor("output.weight")) {
-        throw FileError(folder, "lm_head.weight is missing, and config.json does not set "
-                                "tie_word_embeddings; download the whole language model");
-    }
+    tie_embeddings(model, config[ties].flag_or(text[ties].flag_or(architecture.ties_embeddings)));
     const uint32_t token_count = count_tokens(model, text["vocab_size"]);
     Keys{metadata, type_of(config).gguf_name}.set("vocab_size", token_count);
     translate_tokenizer(folder, config, token_count, metadata);
+    translate_generation_config(folder, config, metadata);
     model.metadata = std::move(metadata);
     return model;
 }

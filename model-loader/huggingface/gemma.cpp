@@ -8,22 +8,19 @@
 namespace backplane::huggingface {
 namespace {
 
-Decoder gemma_decoder(const JsonNode &config, const Keys &keys, uint32_t context,
-                      double rope_base) {
+// `own` has the defaults that differ between the generations.
+Decoder gemma_decoder(const JsonNode &config, const Keys &keys, DecoderDefaults own) {
     // "vision" means only among the tokens of an image.
     if (const JsonNode both_ways = config["use_bidirectional_attention"];
         both_ways.is_string() ? both_ways.text() != "vision" : both_ways.flag_or(false)) {
         throw both_ways.unsupported("such a model embeds text, and does not continue it");
     }
-    return {config,
-            keys,
-            {.context = context,
-             .heads = 8,
-             .kv_heads = 4,
-             .head_size = 256,
-             .rope_base = rope_base,
-             .uses_gelu = true,
-             .ties_embeddings = true}};
+    own.heads = 8;
+    own.kv_heads = 4;
+    own.head_size = 256;
+    own.uses_gelu = true;
+    own.ties_embeddings = true;
+    return {config, keys, own};
 }
 
 std::function<bool(uint32_t)> all_but_every(uint32_t period) {
@@ -32,8 +29,7 @@ std::function<bool(uint32_t)> all_but_every(uint32_t period) {
 
 // A cap that is left out is the usual one, but one that is null is none.
 float soft_cap(const JsonNode &config, std::string_view key, double usual) {
-    const bool is_given = std::ranges::count(config.members(), key, &JsonNode::key) != 0;
-    return static_cast<float>(config[key].positive_number_or(is_given ? 0 : usual));
+    return static_cast<float>(config[key].positive_number_or(config[key].is_null() ? 0 : usual));
 }
 
 void set_query_scale(const JsonNode &config, const Keys &keys) {
@@ -80,8 +76,8 @@ void set_global_heads(const JsonNode &config, const Keys &keys, const std::vecto
 } // namespace
 
 Architecture translate_gemma2(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder = gemma_decoder(config, keys, 8192, 1e4);
-    decoder.set_window(config["sliding_window"].size_or(4096), all_but_every(2));
+    const Decoder decoder = gemma_decoder(config, keys, {.context = 8192, .window = 4096});
+    decoder.set_window(decoder.sliding_layers(all_but_every(2)));
     set_query_scale(config, keys);
     keys.set("attn_logit_softcapping", soft_cap(config, "attn_logit_softcapping", 50));
     keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 30));
@@ -89,9 +85,10 @@ Architecture translate_gemma2(const JsonNode &config, const Keys &keys) {
 }
 
 Architecture translate_gemma3(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder = gemma_decoder(config, keys, 131072, 1e6);
-    decoder.set_window(config["sliding_window"].size_or(4096),
-                       all_but_every(config["sliding_window_pattern"].size_or(6)));
+    const Decoder decoder =
+        gemma_decoder(config, keys, {.context = 131072, .window = 4096, .rope_base = 1e6});
+    decoder.set_window(
+        decoder.sliding_layers(all_but_every(config["sliding_window_pattern"].size_or(6))));
     translate_local_rope(config, keys);
     set_query_scale(config, keys);
     keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 0));
@@ -102,14 +99,15 @@ Architecture translate_gemma3(const JsonNode &config, const Keys &keys) {
 }
 
 Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
-    Decoder decoder = gemma_decoder(config, keys, 131072, 1e6);
+    Decoder decoder = gemma_decoder(
+        config, keys,
+        {.context = 131072, .window = 512, .rope_base = 1e6, .has_heads_by_layer = true});
     if (const JsonNode rope = config["rope_parameters"]["full_attention"]; !rope) {
         throw rope.must_be("the RoPE of the layers without a window");
     }
-    const std::vector<bool> slides =
-        decoder.set_window(config["sliding_window"].size_or(512), [&](uint32_t layer) {
-            return all_but_every(6)(layer) && layer + 1 != decoder.layers;
-        });
+    std::vector<bool> slides = decoder.sliding_layers(all_but_every(6));
+    slides.back() = false; // Transformers overrules layer_types here.
+    decoder.set_window(slides);
     set_global_heads(config, keys, slides, decoder);
     translate_local_rope(config, keys);
     keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 0));

@@ -15,12 +15,16 @@ Architecture translate_gpt2(const JsonNode &config, const Keys &keys) {
     config["scale_attn_by_inverse_layer_idx"].require_default(false);
     config["add_cross_attention"].require_default(false);
 
-    const uint32_t width = config["n_embd"].size();
-    keys.set("block_count", config["n_layer"].size());
-    keys.set("context_length", config["n_positions"].size_or(1024));
+    // Transformers also takes the names that other models have, and prefers them.
+    const auto either = [&](std::string_view common, std::string_view own) {
+        return config[config[common] ? common : own];
+    };
+    const uint32_t width = either("hidden_size", "n_embd").size();
+    keys.set("block_count", either("num_hidden_layers", "n_layer").size());
+    keys.set("context_length", either("max_position_embeddings", "n_positions").size_or(1024));
     keys.set("embedding_length", width);
     keys.set("feed_forward_length", config["n_inner"].size_or(4 * width));
-    keys.set("attention.head_count", config["n_head"].size());
+    keys.set("attention.head_count", either("num_attention_heads", "n_head").size());
     keys.set("attention.layer_norm_epsilon",
              static_cast<float>(config["layer_norm_epsilon"].positive_number_or(1e-5)));
 

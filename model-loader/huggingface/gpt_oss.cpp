@@ -28,9 +28,13 @@ Rearrange biases(uint64_t turn) {
 } // namespace
 
 Architecture translate_gpt_oss(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder(
-        config, keys,
-        {.context = 131072, .kv_heads = 8, .head_size = 64, .epsilon = 1e-5, .rope_base = 150000});
+    const Decoder decoder(config, keys,
+                          {.context = 131072,
+                           .kv_heads = 8,
+                           .head_size = 64,
+                           .window = 128,
+                           .epsilon = 1e-5,
+                           .rope_base = 150000});
     for (const auto &[key, usual] : {std::pair{"swiglu_limit", 7.0}, {"swiglu_alpha", 1.702}}) {
         if (config[key].positive_number_or(usual) != usual) {
             throw config[key].unsupported(fmt::format("these models run with {}", usual));
@@ -39,8 +43,7 @@ Architecture translate_gpt_oss(const JsonNode &config, const Keys &keys) {
     if (!config["rope_scaling"] && !config["rope_parameters"]) {
         throw config["rope_scaling"].must_be("the settings of YaRN");
     }
-    decoder.set_window(config["sliding_window"].size_or(128),
-                       [](uint32_t layer) { return layer % 2 == 0; });
+    decoder.set_window(decoder.sliding_layers([](uint32_t layer) { return layer % 2 == 0; }));
     decoder.set_experts(config["num_local_experts"], config["num_experts_per_tok"],
                         config["intermediate_size"]);
     return decoder.finish({

@@ -1,4 +1,6 @@
 // The models whose GGUF files pair neighbouring elements in RoPE: Llama, Mistral, Mixtral, SmolLM3.
+#include <algorithm>
+
 #include "decoder.hpp"
 #include "tensor_views.hpp"
 
@@ -25,12 +27,6 @@ Architecture finish(const Decoder &decoder, std::vector<TensorRule> rules = {}) 
     return decoder.finish(std::move(rules));
 }
 
-void set_mistral_window(const JsonNode &config, const Keys &keys) {
-    if (const JsonNode window = config["sliding_window"]) {
-        keys.set("attention.sliding_window", window.size());
-    }
-}
-
 } // namespace
 
 Architecture translate_llama(const JsonNode &config, const Keys &keys) {
@@ -38,15 +34,19 @@ Architecture translate_llama(const JsonNode &config, const Keys &keys) {
 }
 
 Architecture translate_mistral(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder(config, keys, {.context = 131072, .kv_heads = 8});
-    set_mistral_window(config, keys);
+    const Decoder decoder(config, keys, {.context = 131072, .kv_heads = 8, .window = 4096});
+    if (config["layer_types"]) { // Transformers then runs the model as Ministral.
+        decoder.set_window(decoder.sliding_layers({}));
+    } else {
+        decoder.set_window_everywhere();
+    }
     return finish(decoder);
 }
 
 Architecture translate_mixtral(const JsonNode &config, const Keys &keys) {
     const Decoder decoder(config, keys,
                           {.context = 131072, .kv_heads = 8, .epsilon = 1e-5, .rope_base = 1e6});
-    set_mistral_window(config, keys);
+    decoder.set_window_everywhere();
     decoder.set_experts(config["num_local_experts"], config["num_experts_per_tok"],
                         config["intermediate_size"]);
     return finish(decoder, with_expert_rules({
@@ -60,7 +60,12 @@ Architecture translate_mixtral(const JsonNode &config, const Keys &keys) {
 Architecture translate_smollm3(const JsonNode &config, const Keys &keys) {
     const Decoder decoder(
         config, keys, {.context = 32768, .kv_heads = 4, .rope_base = 2e6, .ties_embeddings = true});
-    config["use_sliding_window"].require_default(false);
+    const bool uses_window = config["use_sliding_window"].flag_or(false) && decoder.window() != 0;
+    const std::vector<bool> slides =
+        decoder.sliding_layers([=](uint32_t layer) { return uses_window && layer % 4 == 3; });
+    if (std::ranges::count(slides, true) != 0) {
+        decoder.set_window(slides);
+    }
 
     constexpr std::string_view advice = "every fourth layer is without RoPE, and no other";
     const std::vector<JsonNode> rotates = config["no_rope_layers"].members();

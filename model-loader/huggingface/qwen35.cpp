@@ -50,10 +50,12 @@ Tensor as_matrix(Tensor taps) {
 }
 
 uint32_t attention_interval(const JsonNode &config) {
-    const std::vector<JsonNode> types = config["layer_types"].members();
-    const auto attends = [](const JsonNode &type) { return type.text() == "full_attention"; };
-    const auto before = static_cast<uint32_t>(std::ranges::find_if(types, attends) - types.begin());
-    return types.empty() ? config["full_attention_interval"].size_or(4) : before + 1;
+    std::vector<bool> attends;
+    for (const JsonNode &type : layer_types(config)) {
+        attends.push_back(attends_fully(type, "linear_attention"));
+    }
+    const auto before = static_cast<uint32_t>(std::ranges::find(attends, true) - attends.begin());
+    return attends.empty() ? config["full_attention_interval"].size_or(4) : before + 1;
 }
 
 // Text gives all three of the model's axes the same position, so these do not change a result.

@@ -11,7 +11,8 @@ namespace {
 
 // Transformers 5 gathers in rope_parameters what was rope_theta and rope_scaling before.
 JsonNode rope_of(const JsonNode &config) {
-    const JsonNode rope = config[config["rope_scaling"] ? "rope_scaling" : "rope_parameters"];
+    const bool has_scaling = !config["rope_scaling"].members().empty();
+    const JsonNode rope = config[has_scaling ? "rope_scaling" : "rope_parameters"];
     return rope["full_attention"] ? rope["full_attention"] : rope;
 }
 
@@ -19,12 +20,28 @@ JsonNode rope_type_of(const JsonNode &rope) {
     return rope[rope["rope_type"] ? "rope_type" : "type"];
 }
 
+// A file may have rope_scaling added by hand beside the rope_parameters that it was saved with.
+// Transformers merges the two where each kind of layer has its own RoPE. Elsewhere it drops
+// rope_parameters with the model's base, which nobody can have meant.
+double base_of(const JsonNode &config, const JsonNode &rope, double usual) {
+    constexpr std::string_view key = "rope_theta";
+    const JsonNode saved = config["rope_parameters"];
+    const double base = rope[key].positive_number_or(
+        saved["full_attention"][key].positive_number_or(config[key].positive_number_or(usual)));
+    if (!rope[key] && saved[key].positive_number_or(base) != base) {
+        throw config["rope_scaling"].unsupported(
+            "move its settings into rope_parameters, whose rope_theta it would hide");
+    }
+    return base;
+}
+
 // The context before the stretch, and how many times as long it is afterwards.
 struct Stretch {
-    Stretch(const JsonNode &config, const JsonNode &rope, uint32_t usual_context) {
+    Stretch(const JsonNode &config, const JsonNode &rope, const DecoderDefaults &defaults) {
         constexpr std::string_view key = "original_max_position_embeddings";
-        const uint32_t context = config["max_position_embeddings"].size_or(usual_context);
-        original = config[key].size_or(rope[key].size_or(context));
+        const uint32_t context = config["max_position_embeddings"].size_or(defaults.context);
+        original = config[key].size_or(defaults.original_context != 0 ? defaults.original_context
+                                                                      : rope[key].size_or(context));
         factor = rope["factor"].positive_number_or(static_cast<double>(context) / original);
     }
 
@@ -123,7 +140,7 @@ std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uin
                                    const DecoderDefaults &defaults) {
     const JsonNode rope = rope_of(config);
     const auto setting = [&](std::string_view key) { return rope[key] ? rope[key] : config[key]; };
-    const double base = setting("rope_theta").positive_number_or(defaults.rope_base);
+    const double base = base_of(config, rope, defaults.rope_base);
     keys.set("rope.freq_base", static_cast<float>(base));
 
     const std::string type = rope_type_of(rope).text_or("default");
@@ -135,7 +152,7 @@ std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uin
         rotated_count(setting("partial_rotary_factor"), head_size, defaults.rotated_share);
     keys.set("rope.dimension_count", rotated);
 
-    const Stretch stretch(config, rope, defaults.context);
+    const Stretch stretch(config, rope, defaults);
     if (type == "llama3") {
         return {llama3_divisors(rope, stretch, base, rotated)};
     }

@@ -1,36 +1,14 @@
 #include "tokenizer_files.hpp"
 
-#include <algorithm>
-
 #include "file.hpp"
 #include "pre_tokenizers.hpp"
+#include "special_tokens.hpp"
 #include "tokenizer_json.hpp"
 
 namespace backplane::huggingface {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The config.json of a multimodal model may keep a setting with the others of its language model.
-JsonNode text_setting(const JsonNode &config, std::string_view key) {
-    return config[key] ? config[key] : config["text_config"][key];
-}
-
-// tokenizer_config.json spells a special token, and config.json may give its id instead.
-std::optional<uint32_t> special_id(std::string_view role, const JsonNode &settings,
-                                   const JsonNode &config, const StringList &tokens) {
-    if (const JsonNode token = settings[fmt::format("{}_token", role)]) {
-        const std::string text = token.is_string() ? token.text() : token["content"].text();
-        for (uint32_t id = 0; id < tokens.size(); ++id) {
-            if (tokens[id] == text) {
-                return id;
-            }
-        }
-    }
-    // Published files also have lists, -1 and ids beyond the vocabulary here.
-    const JsonNode id = text_setting(config, fmt::format("{}_token_id", role));
-    return id.is_index_below(tokens.size()) ? std::optional(id.token_id()) : std::nullopt;
-}
 
 // Both in full, and as nearly as GGUF's own keys can say it.
 void add_steps(const Pipeline &pipeline, Metadata &metadata) {
@@ -46,44 +24,11 @@ void add_steps(const Pipeline &pipeline, Metadata &metadata) {
     }
 }
 
-void add_special_tokens(const JsonNode &settings, const JsonNode &config, const Pipeline &pipeline,
-                        Metadata &metadata) {
-    const auto add = [&](std::string_view key, std::string_view role,
-                         std::optional<uint32_t> from_template) {
-        const StringList &tokens = metadata.get_strings("tokenizer.ggml.tokens");
-        if (const auto id =
-                from_template ? from_template : special_id(role, settings, config, tokens)) {
-            metadata.set(key, *id);
-        }
-    };
-    add("tokenizer.ggml.bos_token_id", "bos", pipeline.leading_token);
-    add("tokenizer.ggml.eos_token_id", "eos", pipeline.trailing_token);
-    add("tokenizer.ggml.unknown_token_id", "unk", {});
-    add("tokenizer.ggml.padding_token_id", "pad", {});
-
+void add_text_ends(const JsonNode &settings, const Pipeline &pipeline, Metadata &metadata) {
     metadata.set("tokenizer.ggml.add_bos_token",
                  settings["add_bos_token"].flag_or(pipeline.leading_token.has_value()));
     if (settings["add_eos_token"].flag_or(pipeline.trailing_token.has_value())) {
         metadata.set("tokenizer.ggml.add_eos_token", true);
-    }
-}
-
-// Transformers stops at any of a list of tokens, where GGUF's usual key holds one.
-void add_further_endings(const JsonNode &endings, Metadata &metadata) {
-    const size_t token_count = metadata.get_strings("tokenizer.ggml.tokens").size();
-    std::vector<int32_t> ids;
-    for (const JsonNode &id : endings.is_array() ? endings.members() : std::vector{endings}) {
-        if (id.is_index_below(token_count)) {
-            ids.push_back(static_cast<int32_t>(id.token_id()));
-        }
-    }
-    constexpr std::string_view eos_key = "tokenizer.ggml.eos_token_id";
-    if (!ids.empty() && !metadata.contains(eos_key)) {
-        metadata.set(eos_key, static_cast<uint32_t>(ids.front()));
-    }
-    if (std::ranges::any_of(ids,
-                            [&](int32_t id) { return id != metadata.get<int32_t>(eos_key); })) {
-        metadata.set("tokenizer.ggml.eos_token_ids", ids);
     }
 }
 
@@ -136,18 +81,21 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
         throw FileError(folder, "the folder has no tokenizer.json; download it, or have "
                                 "transformers write it with the tokenizer's save_pretrained()");
     }
-    Pipeline pipeline = read_tokenizer_json(folder / "tokenizer.json", token_count, metadata);
-
     const JsonNode settings = JsonNode::read_if_present(folder / "tokenizer_config.json");
+    const JsonNode added_tokens = settings["added_tokens_decoder"];
+    SpecialTokens special;
+    special.read(settings);
+    if (!added_tokens) { // Beside that list, transformers takes the older file to be out of date.
+        special.read(JsonNode::read_if_present(folder / "special_tokens_map.json"));
+    }
+    Pipeline pipeline = read_tokenizer_json(folder / "tokenizer.json", token_count, added_tokens,
+                                            special, metadata);
     if (const JsonNode space = settings["add_prefix_space"]) {
         pipeline.set_adds_space(space.flag());
     }
     add_steps(pipeline, metadata);
-    add_special_tokens(settings, config, pipeline, metadata);
-
-    const JsonNode endings =
-        JsonNode::read_if_present(folder / "generation_config.json")["eos_token_id"];
-    add_further_endings(endings ? endings : text_setting(config, "eos_token_id"), metadata);
+    special.store(config, pipeline, metadata);
+    add_text_ends(settings, pipeline, metadata);
     add_chat_templates(folder, settings, metadata);
 }
 

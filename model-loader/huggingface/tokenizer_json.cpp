@@ -1,7 +1,10 @@
 #include "tokenizer_json.hpp"
 
 #include <algorithm>
+#include <charconv>
+#include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "token_spelling.hpp"
 
@@ -18,13 +21,30 @@ public:
             throw id.must_be(
                 fmt::format("an id below {}, the rows of the token embeddings", entries_.size()));
         }
-        entries_[id.token_id()] = {static_cast<uint32_t>(texts_.size()), type};
+        put(id.token_id(), text, type);
+    }
+
+    void put(uint32_t id, std::string_view text, TokenType type) {
+        entries_[id] = {static_cast<uint32_t>(texts_.size()), type};
         texts_.push_back(text);
     }
 
-    bool has_room_for(const JsonNode &id) const { return id.token_id() < entries_.size(); }
-    bool is_taken(const JsonNode &id) const {
-        return entries_[id.token_id()].type != TokenType::unused;
+    size_t size() const { return entries_.size(); }
+    bool is_taken(uint32_t id) const { return entries_[id].type != TokenType::unused; }
+    bool spells(uint32_t id, std::string_view text) const {
+        return is_taken(id) && texts_[entries_[id].text] == text;
+    }
+
+    // Transformers looks for a token with a role in the text, even if no file lists it as added.
+    // A single character stays text, since some models pad with "!".
+    void mark_special(const std::vector<std::string_view> &texts) {
+        const std::unordered_set<std::string_view> wanted(texts.begin(), texts.end());
+        for (Entry &entry : entries_) {
+            if (entry.type == TokenType::normal && texts_[entry.text].size() > 1 &&
+                wanted.contains(texts_[entry.text])) {
+                entry.type = TokenType::control;
+            }
+        }
     }
 
     StringList spellings() const {
@@ -65,34 +85,55 @@ bool looks_special(std::string_view text) {
            (text.starts_with("<｜") && text.ends_with("｜>"));
 }
 
-void put_added_token(const JsonNode &token, bool is_sentencepiece, TokenTable &table) {
+void put_added_token(uint32_t id, const JsonNode &token, bool is_sentencepiece, TokenTable &table) {
     token["single_word"].require_default(false);
     const std::string text = token["content"].text();
-    if (token["special"].flag_or(false) || looks_special(text)) {
-        table.put(token["id"], text, TokenType::control);
+    if (token["special"].flag_or(false) || token["control"].flag_or(false) || looks_special(text)) {
+        table.put(id, text, TokenType::control);
     } else if (!is_sentencepiece || text.find(space_mark) == std::string::npos) {
-        table.put(token["id"], text, TokenType::user_defined);
-    } else if (!table.is_taken(
-                   token["id"])) { // else merges make it, as with Gemma's runs of spaces
-        table.put(token["id"], replace_all(text, space_mark, " "), TokenType::user_defined);
+        table.put(id, text, TokenType::user_defined);
+    } else if (!table.is_taken(id)) { // else merges make it, as with Gemma's runs of spaces
+        table.put(id, replace_all(text, space_mark, " "), TokenType::user_defined);
     }
 }
 
-void put_added_tokens(const JsonNode &list, bool is_sentencepiece, TokenTable &table,
+using AddedTokens = std::map<uint32_t, JsonNode>; // by id
+
+// Joins the list of tokenizer.json with the tokens that only tokenizer_config.json adds. The small
+// Gemma 3 models share a tokenizer whose last token, for images, they have no row for.
+AddedTokens added_tokens_of(const JsonNode &list, const JsonNode &more, const TokenTable &table) {
+    AddedTokens tokens;
+    for (const JsonNode &token : list.members()) {
+        if (const uint32_t id = token["id"].token_id(); id < table.size()) {
+            tokens[id] = token;
+        }
+    }
+    for (const JsonNode &token : more.members()) {
+        const std::string &key = token.key();
+        uint32_t id = 0;
+        if (const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), id);
+            error != std::errc() || end != key.data() + key.size()) {
+            throw token.must_be("listed under the number of its token");
+        }
+        if (id < table.size() &&
+            (!table.is_taken(id) || table.spells(id, token["content"].text()))) {
+            tokens.emplace(id, token);
+        }
+    }
+    return tokens;
+}
+
+void put_added_tokens(const AddedTokens &tokens, bool is_sentencepiece, TokenTable &table,
                       Metadata &metadata) {
-    std::vector<JsonNode> tokens = list.members();
-    // The small Gemma 3 models share a tokenizer whose last token, for images, they have no row
-    // for.
-    std::erase_if(tokens, [&](const JsonNode &token) { return !table.has_room_for(token["id"]); });
-    for (const JsonNode &token : tokens) {
-        put_added_token(token, is_sentencepiece, table);
+    for (const auto &[id, token] : tokens) {
+        put_added_token(id, token, is_sentencepiece, table);
     }
     for (const auto &[option, key] :
          {std::pair{"lstrip", strip_left_key}, std::pair{"rstrip", strip_right_key}}) {
         std::vector<int32_t> ids;
-        for (const JsonNode &token : tokens) {
+        for (const auto &[id, token] : tokens) {
             if (token[option].flag_or(false)) {
-                ids.push_back(static_cast<int32_t>(token["id"].token_id()));
+                ids.push_back(static_cast<int32_t>(id));
             }
         }
         if (!ids.empty()) {
@@ -132,6 +173,7 @@ std::vector<float> scores_from_merges(const StringList &tokens, const StringList
 } // namespace
 
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
+                             const JsonNode &more_tokens, SpecialTokens &special,
                              Metadata &metadata) {
     TokenTable table(token_count);
     StringList merges;
@@ -147,7 +189,10 @@ Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_c
 
     Pipeline pipeline = translate_pipeline(tokenizer);
     const bool is_sentencepiece = !pipeline.is_byte_level;
-    put_added_tokens(tokenizer["added_tokens"], is_sentencepiece, table, metadata);
+    put_added_tokens(added_tokens_of(tokenizer["added_tokens"], more_tokens, table),
+                     is_sentencepiece, table, metadata);
+    special.read_defaults(tokenizer["role_to_token"]);
+    table.mark_special(special.texts());
 
     metadata.set("tokenizer.ggml.model", is_sentencepiece ? "llama" : "gpt2");
     metadata.set("tokenizer.ggml.tokens", table.spellings());

@@ -2,13 +2,17 @@
 #pragma once
 
 #include "metadata.hpp"
+#include "special_tokens.hpp"
 #include "tokenizer_pipeline.hpp"
 
 namespace backplane::huggingface {
 
 // Adds the kind of tokenizer, `token_count` tokens with their types, and the merges. The steps are
-// returned, since other files of the folder have a say in them.
+// returned, since other files of the folder have a say in them. `more_tokens` is the
+// added_tokens_decoder of tokenizer_config.json, and `special` gains the roles that this file
+// names.
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
+                             const JsonNode &more_tokens, SpecialTokens &special,
                              Metadata &metadata);
 
 } // namespace backplane::huggingface

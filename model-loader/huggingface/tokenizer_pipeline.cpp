@@ -55,9 +55,49 @@ std::string literal_pattern(std::string_view text) {
     return pattern;
 }
 
+// In Oniguruma's dialect, which is ours, ^ and $ match at every line. In that of fancy_regex they
+// match only at the ends of the text, unless the pattern says otherwise.
+std::string with_text_anchors(std::string_view pattern) {
+    if (pattern.find("(?m") != std::string_view::npos) {
+        return std::string(pattern);
+    }
+    std::string result;
+    for (int class_depth = 0; !pattern.empty();) {
+        const std::string_view atom = pattern.substr(0, pattern.front() == '\\' ? 2 : 1);
+        class_depth = std::max(0, class_depth + (atom == "[") - (atom == "]"));
+        if (class_depth == 0 && (atom == "^" || atom == "$")) {
+            result += atom == "^" ? R"(\A)" : R"(\z)";
+        } else {
+            result += atom;
+        }
+        pattern.remove_prefix(atom.size());
+    }
+    return result;
+}
+
 std::string pattern_of(const JsonNode &step) {
-    const JsonNode pattern = step["pattern"];
-    return pattern["Regex"] ? pattern["Regex"].text() : literal_pattern(pattern["String"].text());
+    const JsonNode regex = step["pattern"]["Regex"];
+    if (!regex) {
+        return literal_pattern(step["pattern"]["String"].text());
+    }
+    if (!regex.is_object()) { // Version 2.0 of the format names the dialect beside the pattern.
+        return regex.text();
+    }
+    const std::string syntax = regex["syntax"].text_or("fancy_regex");
+    if (syntax != "fancy_regex" && syntax != "oniguruma") {
+        throw regex["syntax"].unsupported();
+    }
+    const std::string pattern = regex["pattern"].text();
+    return syntax == "oniguruma" ? pattern : with_text_anchors(pattern);
+}
+
+void add_strip(bool strips_left, bool strips_right, Steps &steps) {
+    if (strips_left) {
+        steps.push_back({Kind::replace, R"(\A\s+)"});
+    }
+    if (strips_right) { // tried once for each run of spaces
+        steps.push_back({Kind::replace, R"((?<!\s)\s++\z)"});
+    }
 }
 
 void add_normalizer(const JsonNode &step, Steps &steps) {
@@ -77,12 +117,7 @@ void add_normalizer(const JsonNode &step, Steps &steps) {
     } else if (is(step, "Replace")) {
         steps.push_back({Kind::replace, pattern_of(step), step["content"].text()});
     } else if (is(step, "Strip")) {
-        if (step["strip_left"].flag_or(true)) {
-            steps.push_back({Kind::replace, R"(\A\s+)"});
-        }
-        if (step["strip_right"].flag_or(true)) { // tried once for each run of spaces
-            steps.push_back({Kind::replace, R"((?<!\s)\s++\z)"});
-        }
+        add_strip(step["strip_left"].flag_or(true), step["strip_right"].flag_or(true), steps);
     } else {
         throw step["type"].unsupported();
     }
@@ -109,19 +144,48 @@ TextStep split_step(const JsonNode &step, const std::string &pattern) {
     throw step["behavior"].unsupported();
 }
 
-void add_metaspace(const JsonNode &step, Steps &steps) {
+// Puts SentencePiece's mark in place of each match of `spaces`, and before the pieces that `scheme`
+// names.
+void add_space_marks(const JsonNode &step, const std::string &spaces, std::string_view scheme,
+                     Steps &steps) {
     const std::string mark(space_mark);
     if (step["replacement"].text() != mark) {
         throw step["replacement"].unsupported();
     }
-    steps.push_back({Kind::replace, " ", mark});
-    const std::string scheme = step["prepend_scheme"].text_or("always");
-    if (scheme != "never" && step["add_prefix_space"].flag_or(true)) {
+    steps.push_back({Kind::replace, spaces, mark});
+    if (scheme != "never") {
         steps.push_back(
             {.kind = scheme == "first" ? Kind::prefix_first : Kind::prefix, .text = mark});
     }
+}
+
+void add_metaspace(const JsonNode &step, Steps &steps) {
+    const bool adds_space = step["add_prefix_space"].flag_or(true);
+    add_space_marks(step, " ", adds_space ? step["prepend_scheme"].text_or("always") : "never",
+                    steps);
     if (step["split"].flag_or(true)) {
-        steps.push_back({Kind::cut_before, mark});
+        steps.push_back({Kind::cut_before, std::string(space_mark)});
+    }
+}
+
+// Version 2.0 of the format has this stage for what Metaspace and ByteLevel did to spaces.
+void add_piece_normalizer(const JsonNode &step, Steps &steps) {
+    if (is(step, "PrefixSpace")) {
+        steps.push_back({.kind = Kind::prefix, .text = " "});
+        return;
+    }
+    if (!is(step, "Metaspace")) {
+        throw step["type"].unsupported();
+    }
+    const std::string scheme = step["prepend"].text_or("always");
+    const std::string match = step["whitespace_match"].text_or("only_space");
+    if (match == "only_space") {
+        add_space_marks(step, " ", scheme, steps);
+    } else if (match == "any_unicode") { // A word that has the mark already gets no second one.
+        add_strip(true, true, steps);
+        add_space_marks(step, fmt::format(R"(\s+{}?)", space_mark), scheme, steps);
+    } else {
+        throw step["whitespace_match"].unsupported();
     }
 }
 
@@ -179,12 +243,14 @@ bool is_leading_space(const TextStep &step) {
 void recognize_template(const JsonNode &step, Pipeline &pipeline) {
     std::optional<uint32_t> *side = &pipeline.leading_token;
     for (const JsonNode &item : step["single"].members()) {
-        if (item["Sequence"]) {
+        if (item["Sequence"] || item["seq"]) {
             side = &pipeline.trailing_token;
             continue;
         }
-        const std::string name = item["SpecialToken"]["id"].text();
-        for (const JsonNode &id : step["special_tokens"][name]["ids"].members()) {
+        // Version 2.0 of the format has the ids in the item itself.
+        const JsonNode token =
+            item["ids"] ? item : step["special_tokens"][item["SpecialToken"]["id"].text()];
+        for (const JsonNode &id : token["ids"].members()) {
             if (*side) {
                 throw step["single"].unsupported();
             }
@@ -209,13 +275,23 @@ void Pipeline::set_adds_space(bool wanted) {
 }
 
 Pipeline translate_pipeline(const JsonNode &tokenizer) {
+    if (const std::string version = tokenizer["version"].text_or("1.0");
+        version != "1.0" && version != "2.0") {
+        throw tokenizer["version"].unsupported("the versions known are 1.0 and 2.0");
+    }
     check_model(tokenizer["model"]);
     Pipeline pipeline;
     for (const JsonNode &step : steps_of(tokenizer["normalizer"], "normalizers")) {
         add_normalizer(step, pipeline.steps);
     }
+    if (const JsonNode step = tokenizer["piece_normalizer"]) {
+        add_piece_normalizer(step, pipeline.steps);
+    }
     for (const JsonNode &step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
         add_pre_tokenizer(step, pipeline.steps);
+    }
+    if (tokenizer["model"]["byte_level"].flag_or(false)) {
+        pipeline.steps.push_back({Kind::spell_bytes});
     }
     pipeline.is_byte_level =
         std::ranges::count(pipeline.steps, Kind::spell_bytes, &TextStep::kind) > 0;

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "huggingface/folder.hpp"
+#include "json_file.hpp"
 #include "model_files.hpp"
 #include "packed_folder.hpp"
 #include "quantizer.hpp"
@@ -93,6 +95,25 @@ void check_every_run_of_rows(const Tensor &tensor) {
             CHECK(run == whole.substr(begin, end - begin));
         }
     }
+}
+
+using Texts = std::vector<std::string>;
+
+Texts template_tokens(const Metadata &metadata) {
+    return metadata.find_array<std::string>("tokenizer.backplane.template_tokens")
+        .value_or(Texts());
+}
+
+// The window of each of four layers, or 0.
+std::vector<uint32_t> windows_of(const Metadata &metadata) {
+    const std::string key =
+        metadata.get<std::string>("general.architecture") + ".attention.sliding_window";
+    std::vector<uint32_t> windows;
+    for (const bool slides :
+         metadata.find_array<bool>(key + "_pattern").value_or(std::vector(4, true))) {
+        windows.push_back(slides ? metadata.find<uint32_t>(key).value_or(0) : 0);
+    }
+    return windows;
 }
 
 } // namespace
@@ -225,6 +246,188 @@ TEST_CASE_METHOD(Folder, "a tokenizer's steps outlast the conversion to GGUF") {
     }
 }
 
+// The expected windows are those of the masks that transformers 5 makes for these settings.
+TEST_CASE("each family reads its windows, and their defaults, as transformers does") {
+    const std::string types = R"("layer_types":
+        ["sliding_attention", "full_attention", "attention", "sliding_attention"])";
+    const std::string experts = R"("num_local_experts": 2, "num_experts_per_tok": 1,
+        "moe_intermediate_size": 4, )";
+    const std::string used = R"("use_sliding_window": true)";
+    const std::vector<std::tuple<std::string, std::string, std::vector<uint32_t>>> cases = {
+        {"llama", R"("sliding_window": 9)", {0, 0, 0, 0}},
+        {"mistral", R"("use_cache": true)", {4096, 4096, 4096, 4096}},
+        {"mistral", R"("sliding_window": null)", {0, 0, 0, 0}},
+        {"mistral", types, {4096, 0, 0, 4096}},
+        {"ministral", types + R"(, "sliding_window": 9)", {9, 0, 0, 9}},
+        {"mixtral", experts + R"("use_cache": true)", {0, 0, 0, 0}},
+        {"qwen2", R"("sliding_window": 9, "max_window_layers": 0)", {0, 0, 0, 0}},
+        {"qwen2", used + R"(, "max_window_layers": 3)", {0, 0, 0, 4096}},
+        {"qwen2", used + R"(, "max_window_layers": 0, "sliding_window": null)", {0, 0, 0, 0}},
+        {"qwen3", used + ", " + types, {4096, 0, 0, 4096}},
+        {"qwen3_moe", experts + used + ", " + types, {4096, 4096, 4096, 4096}},
+        {"smollm3", used + R"(, "sliding_window": 9)", {0, 0, 0, 9}},
+        {"smollm3", types + R"(, "sliding_window": 9)", {9, 0, 0, 9}},
+        {"gemma3_text", types, {4096, 0, 0, 4096}},
+        {"gemma4_text",
+         types + R"(, "rope_parameters": {"full_attention": {"rope_theta": 1e6}})",
+         {512, 0, 0, 0}},
+    };
+    for (const auto &[type, settings, windows] : cases) {
+        CAPTURE(type, settings);
+        Json config = Json::parse(llama_config);
+        config.update(Json::parse("{" + settings + "}"));
+        config.update({{"model_type", type}, {"num_hidden_layers", 4}});
+        const Folder folder;
+        folder.write("config.json", config.dump());
+        CHECK(windows_of(folder.load().metadata) == windows);
+    }
+}
+
+TEST_CASE_METHOD(Folder, "a missing count of heads is the family's, and a null one is not") {
+    Json config = Json::parse(llama_config);
+    config.update({{"model_type", "qwen2"}, {"num_attention_heads", 64}});
+    config.erase("num_key_value_heads");
+    write("config.json", config.dump());
+    CHECK(load().metadata.get<uint32_t>("qwen2.attention.head_count_kv") == 32);
+    config["num_key_value_heads"] = nullptr;
+    write("config.json", config.dump());
+    CHECK(load().metadata.get<uint32_t>("qwen2.attention.head_count_kv") == 64);
+}
+
+TEST_CASE_METHOD(Folder, "tied embeddings may be stored under the name of the output matrix") {
+    write("model.safetensors", safetensors({{"lm_head.weight", {10, 2}}}));
+    const Model model = load();
+    REQUIRE(model.tensors.size() == 1);
+    CHECK(values_of(tensor_named(model, "token_embd.weight"))[19] == 19);
+
+    patch("config.json", R"({"tie_word_embeddings": false})");
+    CHECK_THROWS_WITH(load(), has_text("the token embeddings are missing"));
+}
+
+TEST_CASE_METHOD(Folder, "Python's infinities pass, unless a setting that we use has one") {
+    const std::string number =
+        GENERATE("Infinity", "-Infinity", "NaN", R"({"__float__": "Infinity"})");
+    const auto with = [&](const std::string &key) {
+        return fmt::format(R"({{"{}": {}, {})", key, number, llama_config + 1);
+    };
+    write("config.json", with("time_step_limit"));
+    write("generation_config.json", R"({"max_time": )" + number + "}");
+    write("tokenizer_config.json",
+          R"({"chat_template": "\"NaN\\", "model_max_length": )" + number + "}");
+    CHECK(load().metadata.get<std::string>("tokenizer.chat_template") == R"("NaN\)");
+
+    write("config.json", with("rope_theta"));
+    CHECK_THROWS_WITH(load(), has_text("'rope_theta' is") && has_text("a positive number"));
+}
+
+TEST_CASE_METHOD(Folder, "config.json is judged alone as it is with its weights") {
+    CHECK_NOTHROW(huggingface::check_folder_config(directory / "config.json"));
+    patch("config.json", R"({"rope_scaling": {"type": "dynamic"}})");
+    CHECK_THROWS_WITH(huggingface::check_folder_config(directory / "config.json"),
+                      has_text("'rope_scaling.type' is 'dynamic'"));
+}
+
+TEST_CASE_METHOD(Folder, "every file that is said to be read beside the weights is read") {
+    const auto names = huggingface::folder_side_files();
+    const std::string name(names[GENERATE_COPY(range(size_t{0}, names.size()))]);
+    write(name, "");
+    std::filesystem::resize_file(directory / name, max_json_bytes + 1);
+    CHECK_THROWS_WITH(load(), has_text(name) && has_text("beyond the limit"));
+}
+
+// Both documents have the form in which tokenizers 1.0.1 saves the two above.
+TEST_CASE_METHOD(Folder, "version 2.0 of tokenizer.json gives the tokens of version 1.0") {
+    patch("tokenizer.json", R"json({"version": "2.0", "model": {"byte_level": true},
+        "role_to_token": {"pad_token": "a a"},
+        "added_tokens": [{"id": 6, "content": "a a", "special": false, "control": true}],
+        "pre_tokenizer": {"type": "Split", "add_prefix_space": null, "pattern": {"Regex": {
+            "pattern": "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+",
+            "syntax": "fancy_regex"}}}})json");
+    const Metadata metadata = load().metadata;
+    CHECK(metadata.get<std::string>("tokenizer.ggml.pre") == "gpt-2");
+    CHECK(metadata.get<uint32_t>("tokenizer.ggml.padding_token_id") == 6);
+    CHECK(Tokenizer(metadata).encode("ab aba a", {.parse_special = true}) == Ids{3, 4, 6});
+    CHECK(Tokenizer(metadata).encode("a a", {.parse_special = false}) == Ids{0, 2, 0});
+    patch("tokenizer.json", R"({"piece_normalizer": {"type": "PrefixSpace"}})");
+    CHECK(Tokenizer(load().metadata).encode("ab ab") == Ids{4, 4});
+
+    write("tokenizer.json", sentencepiece_tokenizer);
+    patch("tokenizer.json", R"({"version": "2.0", "pre_tokenizer": null,
+        "piece_normalizer": {"type": "Metaspace", "replacement": "▁", "prepend": "first",
+                             "whitespace_match": "only_space"},
+        "post_processor": {"special_tokens": null,
+                           "single": [{"ids": [1], "type_id": 0}, {"seq": "A", "type_id": 0}]}})");
+    CHECK(Tokenizer(load().metadata).encode("ab a\n") == Ids{1, 3, 7, 6, 2});
+    patch("tokenizer.json", R"({"piece_normalizer": {"whitespace_match": "any_unicode"}})");
+    CHECK(Tokenizer(load().metadata).encode("\n ab \t▁a\n") == Ids{1, 3, 7, 6});
+}
+
+TEST_CASE_METHOD(Folder, "the anchors of a pattern mean what its dialect says") {
+    const std::string syntax = GENERATE("fancy_regex", "oniguruma");
+    write("tokenizer.json", sentencepiece_tokenizer);
+    patch("tokenizer.json", R"({"normalizer": {"type": "Replace", "content": "b",
+        "pattern": {"Regex": {"pattern": "[^b\\n]$", "syntax": ")" +
+                                syntax + R"("}}}})");
+    CHECK(Tokenizer(load().metadata).encode("a\na") ==
+          (syntax == "oniguruma" ? Ids{1, 3, 5, 2, 5} : Ids{1, 6, 2, 5}));
+}
+
+TEST_CASE_METHOD(Folder, "every special token reaches the template, by an id or by its name") {
+    patch("config.json", R"({"bos_token_id": 5})");
+    write("tokenizer_config.json", R"({"bos_token": null, "add_bos_token": false,
+        "pad_token": {"__type": "AddedToken", "content": "<end>"}, "unk_token": "ab",
+        "sep_token": "a", "mask_token": "<nowhere>", "cls_token": "b", "image_token": "<image>",
+        "extra_special_tokens": {"eot_token": "<end>"},
+        "additional_special_tokens": ["<x>", {"content": "<y>"}],
+        "added_tokens_decoder": {"8": {"content": "<image>", "special": true}}})");
+    const Metadata metadata = load().metadata;
+    CHECK(metadata.get<uint32_t>("tokenizer.ggml.padding_token_id") == 5);
+    CHECK(metadata.get<uint32_t>("tokenizer.ggml.unknown_token_id") == 3);
+    CHECK(metadata.get<uint32_t>("tokenizer.ggml.seperator_token_id") == 0);
+    CHECK(template_tokens(metadata) == Texts{"additional_special_tokens", "<x>",
+                                             "additional_special_tokens", "<y>", "bos_token", "",
+                                             "cls_token", "b", "eot_token", "<end>", "image_token",
+                                             "<image>", "mask_token", "<nowhere>"});
+    CHECK(Tokenizer(metadata).encode(" ab<image>", {.parse_special = true}) == Ids{2, 3, 8});
+}
+
+TEST_CASE_METHOD(Folder, "special_tokens_map.json counts unless a newer list replaces it") {
+    write("tokenizer_config.json", R"({"pad_token": "a"})");
+    write("special_tokens_map.json", R"({"pad_token": {"content": "<end>", "lstrip": false}})");
+    CHECK(load().metadata.get<uint32_t>("tokenizer.ggml.padding_token_id") == 5);
+    patch("tokenizer_config.json", R"({"added_tokens_decoder": {}})");
+    CHECK(load().metadata.get<uint32_t>("tokenizer.ggml.padding_token_id") == 0);
+}
+
+TEST_CASE_METHOD(Folder, "recommended sampling and suppressed tokens outlast quantizing") {
+    write("generation_config.json", R"({"do_sample": true, "temperature": 0.6, "top_k": 20,
+        "top_p": 0.95, "min_p": 0, "repetition_penalty": 1.05, "suppress_tokens": [3, 99, 6]})");
+    quantize(load(), directory / "first.gguf", {.type = BP_TYPE_F16});
+    quantize(load_model(directory / "first.gguf"), directory / "second.gguf",
+             {.type = BP_TYPE_F32});
+    for (const Model &model : {load(), load_model(directory / "second.gguf")}) {
+        const Metadata &metadata = model.metadata;
+        CHECK(metadata.get<float>("general.sampling.temp") == 0.6f);
+        CHECK(metadata.get<uint32_t>("general.sampling.top_k") == 20);
+        CHECK(metadata.get<float>("general.sampling.top_p") == 0.95f);
+        CHECK(metadata.get<float>("general.sampling.min_p") == 0);
+        CHECK(metadata.get<float>("general.sampling.penalty_repeat") == 1.05f);
+        CHECK(metadata.find_array<int32_t>("tokenizer.ggml.suppress_tokens") == Ids{3, 6});
+    }
+}
+
+TEST_CASE_METHOD(Folder, "only a do_sample that is set to false recommends greedy decoding") {
+    write("generation_config.json", R"({"top_k": -1})");
+    CHECK_FALSE(load().metadata.contains("general.sampling.temp"));
+    CHECK(load().metadata.get<uint32_t>("general.sampling.top_k") == 0);
+    patch("generation_config.json", R"({"temperature": 0.5})");
+    CHECK(load().metadata.get<float>("general.sampling.temp") == 0.5f);
+    patch("generation_config.json", R"({"do_sample": false})");
+    CHECK(load().metadata.get<float>("general.sampling.temp") == 0);
+    patch("generation_config.json", R"({"top_p": 95})");
+    CHECK_THROWS_WITH(load(), has_text("'top_p' is '95', but must be a number from 0 to 1"));
+}
+
 TEST_CASE_METHOD(Folder, "experts in MXFP4 are joined from their blocks and their scales") {
     patch("config.json", R"({"model_type": "gpt_oss", "num_local_experts": 1,
         "num_experts_per_tok": 1, "quantization_config": {"quant_method": "mxfp4"},
@@ -257,6 +460,20 @@ TEST_CASE("settings that would change the result are refused by name") {
         {"config.json", R"({"num_attention_heads": 3})", "3 heads of 8"},
         {"config.json", R"({"hidden_size": null})", "'hidden_size' is missing"},
         {"config.json", R"({"vocab_size": 1000000})", "the rows of the token embeddings"},
+        {"config.json", R"({"model_type": "qwen3", "layer_types": ["sliding_attention"]})",
+         "'use_sliding_window' is missing, but must be true"},
+        {"config.json", R"({"model_type": "smollm3", "layer_types": ["sliding_attention"]})",
+         "'sliding_window' is missing, but must be a size"},
+        {"config.json", R"({"model_type": "qwen3", "layer_types": ["chunked_attention"]})",
+         "'layer_types.0' is 'chunked_attention'"},
+        {"config.json", R"({"model_type": "qwen3_5_text", "layer_types": ["sliding_attention"]})",
+         "full_attention or linear_attention"},
+        {"config.json", R"({"model_type": "mistral", "layer_types": []})", "a list of 1 types"},
+        {"config.json", R"({"per_layer_config": {"0": {"rms_norm_eps": 1}}})", "in every layer"},
+        {"config.json",
+         R"({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "linear", "factor": 2}})",
+         "move its settings into rope_parameters"},
+        {"tokenizer.json", R"({"version": "3.0"})", "'version' is '3.0'"},
         {"tokenizer.json", R"({"model": {"type": "WordPiece"}})", "WordPiece"},
         {"tokenizer.json", R"({"model": {"vocab": {"c": 10}}})", "an id below 10"},
     };

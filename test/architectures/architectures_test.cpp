@@ -291,7 +291,7 @@ TEST_CASE("each architecture holds together at a size that a fuzzer can start fr
     const Json smallest = Json::parse(R"({
         "vocab_size": 259, "hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 2,
         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "global_head_dim": 16,
-        "n_embd": 2, "n_head": 1, "n_layer": 1, "n_positions": 8, "num_experts": 3,
+        "n_embd": 2, "n_head": 2, "n_layer": 2, "n_positions": 8, "num_experts": 3,
         "num_local_experts": 2, "moe_intermediate_size": 2, "shared_expert_intermediate_size": 2,
         "linear_key_head_dim": 2, "linear_value_head_dim": 2, "num_kv_shared_layers": 0,
         "hidden_size_per_layer_input": 1})");

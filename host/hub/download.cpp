@@ -69,7 +69,8 @@ public:
     void finish() {
         if (!checksum_.matches()) {
             clear();
-            throw WrongContent(fmt::format("what arrived lacks the checksum {}", file_.etag));
+            throw WrongContent(
+                fmt::format("what arrived does not have the checksum {}", file_.etag));
         }
         sync_to_disk(path_);
     }

@@ -116,9 +116,20 @@ Response Hub::get_text(const std::string &url, std::optional<long> timeout, std:
     return http_.send({.url = url, .timeout = timeout, .receive = receive});
 }
 
+void Hub::retry_text(const std::string &url, Response &response, std::string &body,
+                     const std::function<bool()> &has_cached_copy) {
+    if (has_cached_copy()) {
+        return;
+    }
+    for (Backoff backoff; backoff.wait(response, repository_);) {
+        response = get_text(url, environment_.metadata_timeout, body);
+    }
+}
+
 // The tree has every file's checksum and size. Some mirrors lack it, so unless it `is_needed`, a
 // failure gives an empty listing.
-Listing Hub::read_tree(const std::string &commit, bool is_needed) {
+Listing Hub::read_tree(const std::string &commit, bool is_needed,
+                       const std::function<bool()> &has_cached_copy) {
     const std::string path =
         fmt::format("/api/models/{}/tree/{}", repository_, http_.escape_path(commit));
     std::string url = environment_.endpoint + path + "?recursive=true&expand=false";
@@ -130,11 +141,12 @@ Listing Hub::read_tree(const std::string &commit, bool is_needed) {
         }
         is_needed |= page > 0;
         std::string body;
-        Response response;
-        Backoff backoff;
-        do {
-            response = get_text(url, environment_.metadata_timeout, body);
-        } while (is_needed && backoff.wait(response, repository_));
+        Response response =
+            get_text(url, environment_.metadata_timeout.value_or(first_try_seconds), body);
+        // A mirror without a tree may just hang up, so for an optional one only a status counts.
+        if (is_transient(response) && (is_needed || response.cause == Response::Cause::status)) {
+            retry_text(url, response, body, has_cached_copy);
+        }
         try {
             if (response.failure.empty()) {
                 add_tree_page(body, listing);
@@ -160,11 +172,8 @@ Revision Hub::main_revision(const std::function<bool()> &has_cached_copy) {
     Response response =
         get_text(url, environment_.metadata_timeout.value_or(first_try_seconds), body);
     // A server that cannot even be reached usually means a machine without a network.
-    if (is_transient(response) && response.cause != Response::Cause::no_server &&
-        !has_cached_copy()) {
-        for (Backoff backoff; backoff.wait(response, repository_);) {
-            response = get_text(url, environment_.metadata_timeout, body);
-        }
+    if (is_transient(response) && response.cause != Response::Cause::no_server) {
+        retry_text(url, response, body, has_cached_copy);
     }
     if (!response.failure.empty()) {
         throw failure(response, repository_);
@@ -180,7 +189,8 @@ Revision Hub::main_revision(const std::function<bool()> &has_cached_copy) {
         throw failure(not_a_listing(), repository_);
     }
     Listing tree =
-        read_tree(revision.commit, revision.files.empty() || revision.files.size() >= max_siblings);
+        read_tree(revision.commit, revision.files.empty() || revision.files.size() >= max_siblings,
+                  has_cached_copy);
     tree.merge(revision.files);
     revision.files = std::move(tree);
     return revision;

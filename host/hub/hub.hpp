@@ -23,7 +23,10 @@ public:
 
 private:
     Response get_text(const std::string &url, std::optional<long> timeout, std::string &body);
-    Listing read_tree(const std::string &commit, bool is_needed);
+    void retry_text(const std::string &url, Response &response, std::string &body,
+                    const std::function<bool()> &has_cached_copy);
+    Listing read_tree(const std::string &commit, bool is_needed,
+                      const std::function<bool()> &has_cached_copy);
     FileInfo describe(const std::string &url, const std::string &file);
     std::runtime_error failure(const Response &response, const std::string &thing) const;
 

@@ -80,6 +80,14 @@ TEST_CASE_METHOD(Pull, "an ETag that is no checksum leaves the size to be verifi
     CHECK(pulled() == contents);
 }
 
+TEST_CASE_METHOD(Pull, "the tree's checksum is waited for, and counts before the ETag") {
+    hub.state()->has_tree = true;
+    hub.state()->forced_etag = "5f3a-a";
+    hub.state()->hub_faults = {nullptr, MockHub::answer(429)};
+    hub.state()->store_faults = {MockHub::answer(200, "01234x6789")};
+    CHECK(pulled() == contents);
+}
+
 TEST_CASE_METHOD(Pull, "a file that the disk cannot hold is refused before it is fetched") {
     hub.state()->forced_size = uint64_t{1} << 62;
     CHECK_THAT(refusal(), has_text("is free; make room"));
@@ -89,10 +97,11 @@ TEST_CASE_METHOD(Pull, "a file that the disk cannot hold is refused before it is
 TEST_CASE_METHOD(Pull, "each request is tried again on 408, 429 and 5xx") {
     const auto fault = MockHub::answer(GENERATE(408, 429, 500, 502, 503, 504));
     // The hub is asked for the revision, the tree, and the file's size.
-    hub.state()->hub_faults = {fault, fault, nullptr, nullptr, fault};
+    hub.state()->hub_faults = {fault, fault, nullptr, fault, nullptr, fault};
     hub.state()->store_faults = {fault, fault, fault, fault, fault};
     CHECK(pulled() == contents);
     CHECK(take_downloads().size() == 6);
+    CHECK(hub.state()->hub_faults.empty());
 }
 
 TEST_CASE_METHOD(Pull, "the tries end after the sixth, or at a refusal") {

@@ -1,6 +1,6 @@
 #include "registration.hpp"
 
-#include "backplane/adapter.hpp"
+#include "backplane/extensions.hpp"
 #include "machine.hpp"
 #include "processor.hpp"
 #include "program.hpp"
@@ -20,6 +20,10 @@ std::string list_features(Predicate wanted) {
         }
     }
     return list;
+}
+
+void query_memory(const bp_device & /*device*/, bp_memory_status &status) {
+    status.available = describe_machine({}).memory_free;
 }
 
 } // namespace
@@ -54,7 +58,7 @@ Registration::Registration(const Variant &variant) {
         plugin_.devices = devices_;
         plugin_.supports = supports;
         plugin_.estimate = estimate;
-        plugin_.extension = plugin::find_profile_extension<Program>;
+        plugin_.extension = plugin::find_profile_or_memory_extension<Program, query_memory>;
     }
 }
 

@@ -26,6 +26,23 @@ Diagnosis diagnose_card(const Driver &driver, int ordinal, CUresult result) {
     return {card_label(driver, ordinal) + " cannot be used: " + diagnosis.reason, diagnosis.hint};
 }
 
+struct MemorySizes {
+    size_t free = 0;
+    size_t total = 0;
+};
+
+MemorySizes read_memory_sizes(const Card &card) {
+    MemorySizes sizes;
+    const Context::Scope scope(card.context());
+    check(card.context().driver().cuMemGetInfo(&sizes.free, &sizes.total),
+          "read the size of the card's memory");
+    return sizes;
+}
+
+void query_memory(const bp_device &device, bp_memory_status &status) {
+    status.available = read_memory_sizes(*static_cast<const Card *>(device.context)).free;
+}
+
 } // namespace
 
 Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings &settings,
@@ -44,10 +61,7 @@ Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings
     }
 
     // Only now, since the context and the kernels have taken their part.
-    size_t free = 0;
-    size_t total = 0;
-    const Context::Scope scope(card.context());
-    check(driver.cuMemGetInfo(&free, &total), "read the size of the card's memory");
+    const MemorySizes memory = read_memory_sizes(card);
 
     device = {.struct_size = sizeof(bp_device),
               .kind = query.is_integrated() ? uint32_t{BP_KIND_INTEGRATED} : uint32_t{BP_KIND_GPU},
@@ -56,8 +70,8 @@ Registration::Offer::Offer(const Driver &driver, int ordinal, const CardSettings
               .driver_version = driver_version.c_str(),
               .pci_address = pci_address.empty() ? nullptr : pci_address.c_str(),
               .rank = this_build().rank(),
-              .memory_total = total,
-              .memory_free = free,
+              .memory_total = memory.total,
+              .memory_free = memory.free,
               .properties = {properties.data(), static_cast<uint32_t>(properties.size()),
                              sizeof(bp_property)},
               .context = &card};
@@ -82,7 +96,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
-    plugin_.extension = plugin::find_profile_or_streaming_extension<Program>;
+    plugin_.extension = plugin::find_gpu_extension<Program, query_memory>;
     plugin_.shutdown = shutdown;
 }
 

@@ -24,9 +24,7 @@ std::string describe(VkResult result) {
 
 void check(VkResult result, const char *action) {
     if (result != VK_SUCCESS) {
-        const bool lacks_memory =
-            result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY;
-        throw plugin::Failure(lacks_memory ? BP_OUT_OF_MEMORY : BP_FAILED,
+        throw plugin::Failure(is_out_of_memory(result) ? BP_OUT_OF_MEMORY : BP_FAILED,
                               std::string("cannot ") + action + ": " + describe(result));
     }
 }

@@ -16,6 +16,10 @@ using plugin::round_up;
 
 std::string describe(VkResult result);
 
+inline bool is_out_of_memory(VkResult result) {
+    return result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY;
+}
+
 // Throws plugin::Failure unless the call succeeded. `action` completes "cannot ...".
 void check(VkResult result, const char *action);
 

@@ -13,7 +13,7 @@ MemoryWish wish_for(Buffer::Place place) {
         VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
     switch (place) {
     case Buffer::Place::kDevice:
-        return {VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0};
+        return {0, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT};
     case Buffer::Place::kShared:
         return {kMapped, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT};
     case Buffer::Place::kUpload:
@@ -23,22 +23,32 @@ MemoryWish wish_for(Buffer::Place place) {
     }
 }
 
-// Drivers list the better types first.
-uint32_t find_memory_type(const VkPhysicalDeviceMemoryProperties &memory, uint32_t allowed,
-                          MemoryWish wish) {
-    for (const VkMemoryPropertyFlags flags : {wish.needed | wish.preferred, wish.needed}) {
-        for (uint32_t i = 0; i < memory.memoryTypeCount; ++i) {
-            if ((allowed >> i & 1) && (memory.memoryTypes[i].propertyFlags & flags) == flags) {
-                return i;
-            }
+// Returns the types that will do, the best first. Drivers list them in that order too.
+std::vector<uint32_t> find_memory_types(const VkPhysicalDeviceMemoryProperties &memory,
+                                        uint32_t allowed, MemoryWish wish) {
+    // A type with any other property needs a feature that we do not enable.
+    constexpr VkMemoryPropertyFlags kOrdinary =
+        VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT | VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT |
+        VK_MEMORY_PROPERTY_HOST_COHERENT_BIT | VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
+    std::vector<uint32_t> types;
+    for (uint32_t i = 0; i < memory.memoryTypeCount; ++i) {
+        const VkMemoryPropertyFlags flags = memory.memoryTypes[i].propertyFlags;
+        if ((allowed >> i & 1) && (flags & wish.needed) == wish.needed && !(flags & ~kOrdinary)) {
+            types.push_back(i);
         }
     }
-    throw plugin::Failure(BP_FAILED, "the driver offers no suitable type of memory");
+    if (types.empty()) {
+        throw plugin::Failure(BP_FAILED, "the driver offers no suitable type of memory");
+    }
+    std::ranges::stable_partition(types, [&](uint32_t type) {
+        return (memory.memoryTypes[type].propertyFlags & wish.preferred) == wish.preferred;
+    });
+    return types;
 }
 
 } // namespace
 
-Gpu::Gpu(const Hardware &hardware) : hardware_(hardware) {
+Gpu::Gpu(const Hardware &hardware, const bp_host &host) : hardware_(hardware), host_(host) {
     const float priority = 1;
     const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                         .queueFamilyIndex = hardware.queue_family,
@@ -74,7 +84,7 @@ Gpu::Gpu(const Hardware &hardware) : hardware_(hardware) {
     if (hardware.path == Path::kMatrix) {
         extensions.push_back(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME);
         extensions.push_back(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME);
-        core.shaderFloat16 = core.vulkanMemoryModel = VK_TRUE;
+        core.shaderFloat16 = core.vulkanMemoryModel = core.vulkanMemoryModelDeviceScope = VK_TRUE;
         chain(info, matrices);
         chain(info, subgroups);
     }
@@ -88,6 +98,29 @@ Gpu::Gpu(const Hardware &hardware) : hardware_(hardware) {
 
 Gpu::~Gpu() {
     api_.vkDestroyDevice(device_, nullptr);
+}
+
+Owned<VkDeviceMemory> Gpu::allocate(VkMemoryAllocateInfo info, std::span<const uint32_t> types,
+                                    const char *action) const {
+    VkDeviceMemory memory = VK_NULL_HANDLE;
+    VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    for (size_t i = 0; i < types.size() && is_out_of_memory(result); ++i) {
+        info.memoryTypeIndex = types[i];
+        result = api_.vkAllocateMemory(device_, &info, nullptr, &memory);
+    }
+    check(result, action);
+
+    const auto is_local = [&](uint32_t type) {
+        return hardware_.memory.memoryTypes[type].propertyFlags &
+               VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+    };
+    if (is_local(types.front()) && !is_local(info.memoryTypeIndex) && !hardware_.shares_memory() &&
+        !has_spilled_.exchange(true)) {
+        host_.log(&host_, BP_LOG_WARNING,
+                  "the GPU's memory is full, so it uses the host's, which is slower; close other "
+                  "programs, or use a smaller -c or -ngl");
+    }
+    return {memory, {device_, api_.vkFreeMemory}};
 }
 
 void Gpu::submit(VkCommandBuffer commands, VkFence fence) {
@@ -121,13 +154,11 @@ Buffer::Buffer(const Gpu &gpu, size_t bytes, Place place) : size_(bytes) {
     api.vkGetBufferMemoryRequirements(gpu.device(), handle(), &needs);
     const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                           .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
-    memory_ = gpu.make(
-        api.vkAllocateMemory, api.vkFreeMemory,
-        VkMemoryAllocateInfo{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
-                             .pNext = is_addressed ? &flags : nullptr,
-                             .allocationSize = needs.size,
-                             .memoryTypeIndex = find_memory_type(
-                                 gpu.hardware().memory, needs.memoryTypeBits, wish_for(place))},
+    memory_ = gpu.allocate(
+        {.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
+         .pNext = is_addressed ? &flags : nullptr,
+         .allocationSize = needs.size},
+        find_memory_types(gpu.hardware().memory, needs.memoryTypeBits, wish_for(place)),
         action.c_str());
     check(api.vkBindBufferMemory(gpu.device(), handle(), memory_.get(), 0), action.c_str());
 

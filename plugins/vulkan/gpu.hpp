@@ -1,6 +1,7 @@
 // A logical device with its queue, and the objects that are made on it.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -24,7 +25,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle>>;
 
 class Gpu {
 public:
-    explicit Gpu(const Hardware &hardware);
+    Gpu(const Hardware &hardware, const bp_host &host);
     ~Gpu();
     Gpu(const Gpu &) = delete;
     Gpu &operator=(const Gpu &) = delete;
@@ -43,12 +44,18 @@ public:
         return {handle, {device_, destroy}};
     }
 
+    // Tries each of the memory types in turn, until one has room.
+    Owned<VkDeviceMemory> allocate(VkMemoryAllocateInfo info, std::span<const uint32_t> types,
+                                   const char *action) const;
+
     // Sessions on different threads share the queue.
     void submit(VkCommandBuffer commands, VkFence fence);
     void drain() noexcept;
 
 private:
     const Hardware &hardware_;
+    const bp_host &host_;
+    mutable std::atomic<bool> has_spilled_ = false;
     VkDevice device_ = VK_NULL_HANDLE;
     VolkDeviceTable api_{};
     VkQueue queue_ = VK_NULL_HANDLE;

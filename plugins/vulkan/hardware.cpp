@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstdio>
+#include <fstream>
+#include <span>
 
 namespace backplane::vulkan {
 namespace {
@@ -39,26 +41,19 @@ std::string pci_address_of(VkPhysicalDevice physical) {
     return text;
 }
 
-// The largest of the device's own heaps, and what other programs leave of it.
-void measure_memory(Hardware &hardware) {
-    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget{
-        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
-    const bool has_budget = hardware.has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
-    VkPhysicalDeviceMemoryProperties2 all{.sType =
-                                              VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
-                                          .pNext = has_budget ? &budget : nullptr};
-    vkGetPhysicalDeviceMemoryProperties2(hardware.handle, &all);
-    hardware.memory = all.memoryProperties;
-    for (uint32_t i = 0; i < hardware.memory.memoryHeapCount; ++i) {
-        const VkMemoryHeap &heap = hardware.memory.memoryHeaps[i];
-        if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) && heap.size > hardware.memory_total) {
-            hardware.memory_total = heap.size;
-            hardware.memory_free =
-                has_budget
-                    ? budget.heapBudget[i] - std::min(budget.heapBudget[i], budget.heapUsage[i])
-                    : heap.size;
-        }
-    }
+VkPhysicalDeviceMemoryProperties memory_of(VkPhysicalDevice physical, void *more = nullptr) {
+    VkPhysicalDeviceMemoryProperties2 all{
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = more};
+    vkGetPhysicalDeviceMemoryProperties2(physical, &all);
+    return all.memoryProperties;
+}
+
+uint32_t find_main_heap(const VkPhysicalDeviceMemoryProperties &memory) {
+    const std::span heaps(memory.memoryHeaps, memory.memoryHeapCount);
+    const auto own_bytes = [](const VkMemoryHeap &heap) {
+        return heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT ? heap.size : 0;
+    };
+    return static_cast<uint32_t>(std::ranges::max_element(heaps, {}, own_bytes) - heaps.begin());
 }
 
 bool find_queue(Hardware &hardware) {
@@ -79,7 +74,8 @@ bool find_queue(Hardware &hardware) {
 }
 
 // What the shaders for them need: subgroups of 32 that vote and shuffle, and 16x16x16 products of
-// f16 with f32 sums.
+// f16 with f32 sums. They also need the Vulkan memory model, and once that is enabled, the atomics
+// of the other shaders need its device scope.
 bool has_matrix_units([[maybe_unused]] VkInstance instance,
                       [[maybe_unused]] const Hardware &hardware) {
 #ifdef BP_VULKAN_MATRICES
@@ -100,8 +96,9 @@ bool has_matrix_units([[maybe_unused]] VkInstance instance,
     constexpr VkFlags kOperations = VK_SUBGROUP_FEATURE_VOTE_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     if (!list_shapes ||
         (hardware.identity.subgroupSupportedOperations & kOperations) != kOperations ||
-        !core.shaderFloat16 || !core.vulkanMemoryModel || !control.subgroupSizeControl ||
-        !control.computeFullSubgroups || sizes.minSubgroupSize > 32 || sizes.maxSubgroupSize < 32 ||
+        !core.shaderFloat16 || !core.vulkanMemoryModel || !core.vulkanMemoryModelDeviceScope ||
+        !control.subgroupSizeControl || !control.computeFullSubgroups ||
+        sizes.minSubgroupSize > 32 || sizes.maxSubgroupSize < 32 ||
         !(sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) ||
         hardware.properties.limits.maxComputeSharedMemorySize < kSharedBytes) {
         return false;
@@ -120,19 +117,25 @@ bool has_matrix_units([[maybe_unused]] VkInstance instance,
 #endif
 }
 
-// Some drivers offer cooperative matrices on hardware without matrix units, where they are slow.
-// Such hardware does not accelerate mixed dot products either, so those vouch for both.
-Path choose_path(VkInstance instance, const Hardware &hardware, const Settings &settings) {
+void choose_path(VkInstance instance, Hardware &hardware, const Settings &settings) {
     if (!hardware.has(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) {
-        return Path::kPortable;
+        return;
     }
     const auto dot = properties_of<VkPhysicalDeviceShaderIntegerDotProductProperties>(
         hardware.handle, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES);
-    if (!settings.path_is_chosen && !dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated) {
-        return Path::kPortable;
+    const bool has_mixed = dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated;
+    const bool has_signed = dot.integerDotProduct4x8BitPackedSignedAccelerated;
+    hardware.uses_signed_dot = settings.signed_dot.value_or(has_signed && !has_mixed);
+
+    // Some drivers offer cooperative matrices on hardware without matrix units, where they are
+    // slow. Such hardware does not accelerate mixed dot products either, so those vouch for both.
+    if (settings.path_is_chosen || has_mixed) {
+        hardware.path =
+            std::min(settings.path,
+                     has_matrix_units(instance, hardware) ? Path::kMatrix : Path::kIntegerDot);
+    } else if (has_signed) {
+        hardware.path = Path::kIntegerDot;
     }
-    return std::min(settings.path,
-                    has_matrix_units(instance, hardware) ? Path::kMatrix : Path::kIntegerDot);
 }
 
 } // namespace
@@ -157,9 +160,33 @@ Hardware::Hardware(VkInstance instance, VkPhysicalDevice physical, const Setting
         driver = properties_of<VkPhysicalDeviceVulkan12Properties>(
             physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
         pci_address = has(VK_EXT_PCI_BUS_INFO_EXTENSION_NAME) ? pci_address_of(physical) : "";
-        measure_memory(*this);
-        path = choose_path(instance, *this, settings);
+        memory = memory_of(physical);
+        main_heap = find_main_heap(memory);
+        choose_path(instance, *this, settings);
     }
+}
+
+std::optional<uint64_t> Hardware::free_memory() const {
+    if (!has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME)) {
+        return std::nullopt;
+    }
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT heaps{
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+    memory_of(handle, &heaps);
+    const uint64_t budget = heaps.heapBudget[main_heap];
+    return budget - std::min(budget, heaps.heapUsage[main_heap]);
+}
+
+// Vulkan does not tell this memory from the host's. Linux's driver does; elsewhere the files are
+// missing, and the result is 0.
+uint64_t Hardware::free_dedicated_memory() const {
+    const auto read = [&](const char *name) {
+        uint64_t bytes = 0;
+        std::ifstream("/sys/bus/pci/devices/" + pci_address + "/mem_info_vram_" + name) >> bytes;
+        return bytes;
+    };
+    const uint64_t total = read("total");
+    return total - std::min(total, read("used"));
 }
 
 uint32_t Hardware::widest_workgroup(uint32_t shared_bytes) const {

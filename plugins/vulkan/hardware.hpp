@@ -23,11 +23,21 @@ struct Hardware {
     VkPhysicalDeviceVulkan11Properties identity{};
     VkPhysicalDeviceVulkan12Properties driver{};
     std::string pci_address; // empty if unknown
-    uint64_t memory_total = 0;
-    uint64_t memory_free = 0;
+    uint32_t main_heap = 0;  // the largest of the device's own
     uint32_t queue_family = 0;
     uint32_t timestamp_bits = 0;
     Path path = Path::kPortable;
+
+    // Dot products take two signed factors, instead of a signed and an unsigned one.
+    bool uses_signed_dot = false;
+
+    uint64_t memory_total() const { return memory.memoryHeaps[main_heap].size; }
+
+    // Returns what all programs leave of the main heap now, or nothing if the driver cannot tell.
+    std::optional<uint64_t> free_memory() const;
+
+    // Returns what is left of the memory that the firmware has set aside for an AMD GPU.
+    uint64_t free_dedicated_memory() const;
 
     // The host writes the device's memory directly, so weights need no staging.
     bool shares_memory() const {

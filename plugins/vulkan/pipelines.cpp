@@ -9,6 +9,10 @@
 namespace backplane::vulkan {
 namespace {
 
+// This specialization constant of columns.comp follows from the hardware, not from the dispatch.
+// The other shaders ignore it.
+constexpr uint32_t kSignedDotId = 100;
+
 // Drivers trust a cache's bytes, so the file opens with a line that holds their hash.
 std::string checksum(const std::string &data) {
     return std::to_string(std::hash<std::string>()(data));
@@ -77,9 +81,12 @@ Owned<VkPipeline> Pipelines::compile(const ShaderVariant &variant) const {
     for (uint32_t id = 0; id < variant.constants.size(); ++id) {
         entries.push_back({id, id * uint32_t{sizeof(uint32_t)}, sizeof(uint32_t)});
     }
+    std::vector<uint32_t> values(variant.constants.begin(), variant.constants.end());
+    entries.push_back(
+        {kSignedDotId, static_cast<uint32_t>(std::span(values).size_bytes()), sizeof(uint32_t)});
+    values.push_back(gpu_.hardware().uses_signed_dot);
     const VkSpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(),
-                                         entries.size() * sizeof(uint32_t),
-                                         variant.constants.data()};
+                                         std::span(values).size_bytes(), values.data()};
     VkComputePipelineCreateInfo info{
         .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
         .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,

@@ -95,6 +95,16 @@ bool goes_before(const bp_device *a, const bp_device *b) {
     return key(a) < key(b);
 }
 
+void query_memory(const bp_device &device, bp_memory_status &status) {
+    const Hardware &hardware = static_cast<const Card *>(device.context)->hardware;
+    const std::optional<uint64_t> free = hardware.free_memory();
+    if (!free) {
+        throw plugin::Failure(BP_UNSUPPORTED, "the driver lacks VK_EXT_memory_budget");
+    }
+    status.available = *free;
+    status.dedicated = hardware.free_dedicated_memory();
+}
+
 } // namespace
 
 Registration::Offer::Offer(Hardware found, const Settings &settings)
@@ -114,6 +124,9 @@ Registration::Offer::Offer(Hardware found, const Settings &settings)
         {"max_workgroup_invocations", std::to_string(limits.maxComputeWorkGroupInvocations)},
         {"max_allocation", std::to_string(hardware.identity.maxMemoryAllocationSize)},
     };
+    if (hardware.path != Path::kPortable) {
+        facts.emplace_back("dot_product", hardware.uses_signed_dot ? "signed" : "mixed");
+    }
     for (const auto &[key, value] : facts) {
         properties.push_back({key, value.c_str()});
     }
@@ -124,8 +137,8 @@ Registration::Offer::Offer(Hardware found, const Settings &settings)
               .driver_version = driver_version.c_str(),
               .pci_address = hardware.pci_address.empty() ? nullptr : hardware.pci_address.c_str(),
               .rank = rank_of(hardware),
-              .memory_total = hardware.memory_total,
-              .memory_free = hardware.memory_free,
+              .memory_total = hardware.memory_total(),
+              .memory_free = hardware.free_memory().value_or(hardware.memory_total()),
               .properties = {properties.data(), static_cast<uint32_t>(properties.size()),
                              sizeof(bp_property)},
               .context = &card};
@@ -158,7 +171,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
-    plugin_.extension = plugin::find_profile_or_streaming_extension<Program>;
+    plugin_.extension = plugin::find_gpu_extension<Program, query_memory>;
     plugin_.shutdown = shutdown;
 }
 

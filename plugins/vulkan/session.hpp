@@ -16,7 +16,7 @@ public:
 
     struct Opened {
         Opened(const Hardware &hardware, const Settings &settings)
-            : gpu(hardware), pipelines(gpu, settings.cache_directory) {}
+            : gpu(hardware, settings.host), pipelines(gpu, settings.cache_directory) {}
 
         Gpu gpu;
         Pipelines pipelines;

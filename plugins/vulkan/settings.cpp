@@ -12,7 +12,8 @@ const char *path_name(Path path) {
     return path == Path::kPortable ? "portable" : path == Path::kIntegerDot ? "dot" : "matrix";
 }
 
-Settings::Settings(const bp_host &host) : cache_directory(cache_directory_of(host)) {
+Settings::Settings(const bp_host &source)
+    : cache_directory(cache_directory_of(source)), host(source) {
     if (const char *text = host.setting(&host, "vulkan.path");
         text && std::strcmp(text, "auto") != 0) {
         for (const Path candidate : {Path::kPortable, Path::kIntegerDot, Path::kMatrix}) {
@@ -24,6 +25,14 @@ Settings::Settings(const bp_host &host) : cache_directory(cache_directory_of(hos
         if (!path_is_chosen) {
             throw std::invalid_argument(std::string("the setting vulkan.path is '") + text +
                                         "', not auto, portable, dot or matrix");
+        }
+    }
+    if (const char *text = host.setting(&host, "vulkan.dot_product");
+        text && std::strcmp(text, "auto") != 0) {
+        signed_dot = std::strcmp(text, "signed") == 0;
+        if (!*signed_dot && std::strcmp(text, "mixed") != 0) {
+            throw std::invalid_argument(std::string("the setting vulkan.dot_product is '") + text +
+                                        "', not auto, signed or mixed");
         }
     }
     if (const char *text = host.setting(&host, "vulkan.largest_buffer")) {

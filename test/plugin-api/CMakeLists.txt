@@ -24,6 +24,8 @@ endforeach()
 list(TRANSFORM versions PREPEND frozen- OUTPUT_VARIABLE frozen_plugins)
 add_test(NAME "plugin-api: the frozen files are as they were released"
     COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/check_frozen.cmake")
+add_test(NAME "plugin-api: the ABI's headers are those that were frozen for its version"
+    COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/check_version.cmake")
 
 backplane_add_test(plugin-api
     SOURCES decode_test.cpp frozen_test.cpp fusion_test.cpp

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backplane/helpers.h"
+#include "backplane/memory.h"
 #include "backplane/streaming.h"
 #include "mock_system.hpp"
 
@@ -14,11 +15,17 @@ bp_device devices[2];
 const bp_device *const device_pointers[] = {&devices[0], &devices[1]};
 bp_plugin table;
 decltype(table.submit) cpu_submit;
+decltype(table.extension) cpu_extension;
 const char *fault_file;
 
 bp_status submit_or_fail(bp_program *program, const bp_step *step, bp_error *error) {
     return std::filesystem::exists(fault_file) ? bp_fail(error, BP_FAILED, "the card fell out")
                                                : cpu_submit(program, step, error);
+}
+
+// The CPU's free memory is not that of these devices.
+const void *own_extension(const char *name) {
+    return std::string_view(name) == BP_EXTENSION_MEMORY ? nullptr : cpu_extension(name);
 }
 
 const void *streaming_extension(const char *name) {
@@ -46,9 +53,8 @@ BP_PLUGIN_ENTRY(host) {
         device.memory_total = device.memory_free = std::stoull(mebibytes ? mebibytes : "1024")
                                                    << 20;
     }
-    if (host->setting(host, "mock-gpu.streams")) {
-        table.extension = streaming_extension;
-    }
+    cpu_extension = table.extension;
+    table.extension = host->setting(host, "mock-gpu.streams") ? streaming_extension : own_extension;
     fault_file = host->setting(host, "mock-gpu.fault_file");
     if (fault_file) {
         cpu_submit = table.submit;

@@ -29,7 +29,7 @@ extern "C" {
 #endif
 
 #define BP_ABI_MAJOR 1
-#define BP_ABI_MINOR 0
+#define BP_ABI_MINOR 1
 
 /* ---- Errors ------------------------------------------------------------------------------- */
 
@@ -139,7 +139,7 @@ typedef struct bp_device {
     int32_t rank;            /* about 100 for a portable route, 200 for the maker's own */
 
     uint64_t memory_total; /* in bytes; 0 if the device has no limit to report */
-    uint64_t memory_free;  /* when the plugin was registered */
+    uint64_t memory_free;  /* when the plugin was registered; memory.h asks again */
 
     bp_array properties; /* bp_property, for people to read */
 

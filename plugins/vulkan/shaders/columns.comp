@@ -22,16 +22,26 @@ layout(constant_id = 11) const bool kHasBiases = false; // which take registers 
 const uint kTeamSize = gl_WorkGroupSize.x / kLanes / (kIsGated ? 2 : 1); // slices of the columns
 
 #ifdef INTEGER_DOT
-// OpSUDot, spelled out for compilers that predate GL_EXT_integer_dot_product.
+layout(constant_id = 100) const bool kSignedDot = false; // for GPUs that accelerate only OpSDot
+
+// OpSDot and OpSUDot, spelled out for compilers that predate GL_EXT_integer_dot_product.
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6019, 6018], id = 4450)
+int signed_dot(uint a, uint b, spirv_literal int packed_format);
 spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6019, 6018], id = 4452)
 int signed_unsigned_dot(uint a, uint b, spirv_literal int packed_format);
 
 #define DOTS ivec4
+#define FOUR_DOTS(dot) ivec4(dot(activations, quants.x, 0), dot(activations, quants.y, 0), \
+                             dot(activations, quants.z, 0), dot(activations, quants.w, 0))
 ivec4 dots(uvec4 quants, uint activations) {
-    return ivec4(signed_unsigned_dot(activations, quants.x, 0), signed_unsigned_dot(activations, quants.y, 0),
-                 signed_unsigned_dot(activations, quants.z, 0), signed_unsigned_dot(activations, quants.w, 0));
+    if (kSignedDot) {
+        return FOUR_DOTS(signed_dot);
+    }
+    return FOUR_DOTS(signed_unsigned_dot);
 }
 #else
+const bool kSignedDot = false;
+
 #define DOTS vec4
 vec4 dots(uvec4 quants, uint activations) {
     return (255.0 * 127.0) * unpackSnorm4x8(activations) *
@@ -45,9 +55,12 @@ float squares[kTokens];
 uint operand_groups[kTokens]; // where each token's groups start in the operand
 
 void add_quantized_group(uint type, Group weights, Words4 operand, uint group, uint row, float share) {
+    // Quants of fewer than 8 bits are signed bytes as they are. The others become so by losing the
+    // 128 that stands for a weight of 0, which leaves them no offset.
+    const bool is_centered = kSignedDot && zero_of(type) == 128;
     uvec4 quants[8];
     [[unroll]] for (uint step = 0; step < 8; ++step) {
-        quants[step] = step_quants(type, weights, step);
+        quants[step] = step_quants(type, weights, step) ^ (is_centered ? 0x80808080u : 0u);
     }
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
         Words4 own = Words4(advanced(Words(operand), (operand_groups[token] + group) * kGroupWords));
@@ -63,7 +76,7 @@ void add_quantized_group(uint type, Group weights, Words4 operand, uint group, u
         }
         const float first_sum = scale_and_sums.y + (is_halved(type) ? 0 : scale_and_sums.z);
         sums[token] += scale_of(type, weights, 0, row) * (scale_and_sums.x * vec4(halves[0])) +
-                       offset_of(type, weights, 0, row) * first_sum;
+                       (is_centered ? vec4(0) : offset_of(type, weights, 0, row) * first_sum);
         if (is_halved(type)) {
             sums[token] += scale_of(type, weights, 1, row) * (scale_and_sums.x * vec4(halves[1])) +
                            offset_of(type, weights, 1, row) * scale_and_sums.z;

@@ -50,7 +50,8 @@ typedef struct bp_weight_info {
 #define BP_PAGE_TOKENS 64
 
 enum {
-    /* A key and a value for each head at each position. */
+    /* A key and a value for each head at each position. With BP_TYPE_Q8_0, each 32 elements of a
+     * head, and the fewer at its end, may be kept as 8 bits and a scale. */
     BP_CACHE_ATTENTION = 0,
 
     /* A page is the whole state of one sequence: head_count * head_size elements, however long the
@@ -221,6 +222,7 @@ enum {
 #define BP_TOLERANCE_DELTA_RULE 5e-3
 #define BP_TOLERANCE_FLOAT_MATMUL 5e-3
 #define BP_TOLERANCE_QUANTIZED_MATMUL 2e-2
+#define BP_TOLERANCE_QUANTIZED_ATTENTION 2e-2 /* with a cache of BP_TYPE_Q8_0 */
 
 #define BP_MAX_NODE_INPUTS 6
 #define BP_MAX_NODE_WEIGHTS 4

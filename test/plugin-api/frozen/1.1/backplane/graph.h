@@ -1,0 +1,351 @@
+/* What a device is asked to compute: a graph, compiled once, and the steps that run through it.
+ *
+ * Every operation is defined here, and nowhere else. The rules for growth are in plugin.h.
+ */
+#ifndef BACKPLANE_GRAPH_H
+#define BACKPLANE_GRAPH_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "backplane/blocks.h"
+
+/* In a slot for a value, a weight or a cache: there is none. */
+#define BP_NONE UINT32_MAX
+
+/* ---- Values ------------------------------------------------------------------------------- */
+
+/* How many rows a value has in a step. */
+enum {
+    BP_ROWS_TOKENS = 0,   /* bp_step.token_count */
+    BP_ROWS_SELECTED = 1, /* bp_step.selected_count, which may be 0 */
+};
+
+/* A matrix of `width` columns, written once: by a node, or by the host if it is an input. Inputs
+ * and outputs are row-major f32 without padding. The form of all others is up to the plugin, and
+ * they need not exist at all. */
+typedef struct bp_value {
+    uint32_t rows; /* BP_ROWS_* */
+    uint32_t width;
+} bp_value;
+
+/* ---- Weights and caches ------------------------------------------------------------------- */
+
+enum {
+    /* Leave the bytes in their mapping if possible: a copy would not fit in memory. A hint. */
+    BP_WEIGHT_KEEP_IN_PLACE = 1 << 0,
+};
+
+/* `depth` matrices of `rows` rows of `columns` elements, in the block layout of `type`. A vector
+ * has one row and is always BP_TYPE_F32. `columns` is a multiple of the type's block length. */
+typedef struct bp_weight_info {
+    bp_type type;
+    uint32_t columns;
+    uint32_t rows;
+    uint32_t depth; /* the number of experts; 1 for all other weights */
+    uint32_t hints; /* BP_WEIGHT_*; unknown ones may be ignored */
+} bp_weight_info;
+
+/* Positions in one page of a cache. All devices agree on it, so they can share page tables. */
+#define BP_PAGE_TOKENS 64
+
+enum {
+    /* A key and a value for each head at each position. With BP_TYPE_Q8_0, each 32 elements of a
+     * head, and the fewer at its end, may be kept as 8 bits and a scale. */
+    BP_CACHE_ATTENTION = 0,
+
+    /* A page is the whole state of one sequence: head_count * head_size elements, however long the
+     * sequence is. The first entry of the sequence's page table names it. The state counts as zero
+     * before position 0, and a step that begins later continues where the page was left. Only one
+     * node names such a cache. */
+    BP_CACHE_STATE = 1,
+};
+
+/* The memory of one layer. Its layout is up to the plugin, and a new page holds nothing useful. */
+typedef struct bp_cache_info {
+    uint32_t kind; /* BP_CACHE_* */
+    bp_type type;  /* of the stored elements */
+    uint32_t head_count;
+    uint32_t head_size;
+    uint32_t page_count;
+    uint32_t page_table; /* which of a step's page tables addresses it */
+} bp_cache_info;
+
+/* ---- Operations --------------------------------------------------------------------------- */
+
+/* Below, y is one row of the output, x0, x1, ... are the same row of the inputs, and w0, w1, ...
+ * are the weights. Slots that an operation does not name hold BP_NONE. */
+enum {
+    /* y = row `token` of w0; with BP_EMBED_BY_POSITION, row `position`. The host keeps both in
+     * range. */
+    BP_OP_EMBED = 1,
+
+    /* Row r of the output is row bp_step.selected[r] of x0. */
+    BP_OP_SELECT_ROWS = 2,
+
+    /* y[i] = x0[slice.offset + i] */
+    BP_OP_SLICE = 3,
+
+    /* y = x0 + x1 */
+    BP_OP_ADD = 4,
+
+    /* y = x0 * x1, element by element */
+    BP_OP_MULTIPLY = 5,
+
+    /* y = x0 * scale.factor */
+    BP_OP_SCALE = 6,
+
+    /* y = soft_cap.limit * tanh(x0 / soft_cap.limit) */
+    BP_OP_SOFT_CAP = 7,
+
+    /* Each run x of w0.columns elements (the row, or one head of it) becomes
+     * x / sqrt(mean(x^2) + norm.epsilon) * w0. */
+    BP_OP_RMS_NORM = 8,
+
+    /* Each run x of w0.columns elements becomes
+     * (x - mean(x)) / sqrt(variance(x) + norm.epsilon) * w0 + w1. The bias w1 is optional, and the
+     * variance is the population's. */
+    BP_OP_LAYER_NORM = 9,
+
+    /* y[r] = dot(row r of w0, x0) + w1[r]. The bias w1 is optional. */
+    BP_OP_MATMUL = 10,
+
+    /* y = f(x0), with f = activation.function */
+    BP_OP_ACTIVATION = 11,
+
+    /* y = f(x0) * x1, with f = activation.function */
+    BP_OP_GATED_ACTIVATION = 12,
+
+    /* In each head of rope.head_size elements, pair i < w0.columns, (a, b), is turned by the angle
+     * t = position * w0[i], rounded to f32, into
+     * rope.scale * (a cos t - b sin t, a sin t + b cos t). Elements in no pair are copied. */
+    BP_OP_ROPE = 13,
+
+    /* Causal attention. x0 holds the query heads, and x1 and x2 the cache's head_count key and
+     * value heads. First the keys and values of all tokens of the step are stored in the cache;
+     * where x1 and x2 are BP_NONE, an earlier node has done that. Then query head h of a token at
+     * position p reads cache head h / (query heads / head_count) of its sequence:
+     *
+     *     score[j] = attention.scale * dot(query, key[j])   for j <= p and p - j < window
+     *     score[j] = soft_cap * tanh(score[j] / soft_cap)
+     *     y        = sum over j of softmax(score)[j] * value[j]
+     *
+     * A window or soft_cap of 0 means none. The optional w0 holds a sink for each query head: one
+     * more score in the softmax, not scaled or capped, whose value is zero. */
+    BP_OP_ATTENTION = 14,
+
+    /* With k = top_k.count <= min(x0's width, BP_MAX_TOP_K), y has 2k + 1 elements: the indices of
+     * the k largest of x0, best first and the lower index first among equals; then those k
+     * elements; then log(sum(exp(x0))). Indices are exact, as x0 is at most 2^24 wide. */
+    BP_OP_TOP_K = 15,
+
+    /* y = x0 * x1[0], where x1 has one column. */
+    BP_OP_SCALE_ROWS = 16,
+
+    /* With g = min(x0, clamped.limit), and u = x1 held between -clamped.limit and clamped.limit,
+     * y = g * sigmoid(clamped.slope * g) * (u + 1). */
+    BP_OP_CLAMPED_GATED_ACTIVATION = 17,
+
+    /* x0 has a score for each expert. With k = top_k.count, y has 2k elements: the indices of k
+     * experts, as BP_OP_TOP_K chooses them, and then their shares. The shares are the softmax of
+     * those k scores or, with BP_SHARES_AMONG_ALL, their part of the softmax of all. The optional
+     * w0 has a factor for each expert's share. Indices are in range and distinct even where scores
+     * are not numbers. */
+    BP_OP_ROUTE_EXPERTS = 18,
+
+    /* x1 is a routing, as BP_OP_ROUTE_EXPERTS writes it, to experts e[0], ..., e[k - 1]. y has k
+     * runs of w0.rows elements, and run j is (matrix e[j] of w0) x0 + (row e[j] of w1). The biases
+     * w1 are optional, and BP_TYPE_F32. */
+    BP_OP_EXPERT_MATMUL = 19,
+
+    /* Likewise, but x0 has k runs of w0.columns elements, and the results are added up:
+     * y = sum over j of share[j] * ((matrix e[j] of w0) (run j of x0) + (row e[j] of w1)). */
+    BP_OP_EXPERT_SUM = 20,
+
+    /* Each channel c is convolved over the positions of its sequence. w0 is BP_TYPE_F32, with a row
+     * of n taps for each channel, and 2 <= n <= BP_MAX_TAPS. At position p,
+     *
+     *     y[c] = f(sum over t < n of w0[c][t] * (x0[c] at position p - (n - 1) + t))
+     *
+     * with f = activation.function, or none if that is BP_NONE. The cache is a state of the last
+     * n - 1 rows of x0 (head_count), each of head_size channels. */
+    BP_OP_CAUSAL_CONVOLUTION = 21,
+
+    /* The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The cache is a state with a matrix
+     * S of delta.key_size rows for each of its heads; the head_size is the number of S's elements,
+     * and a value is as long as a row of S. x0 holds delta.key_heads queries, as many keys, and
+     * then a value for each of the cache's heads. x1, x2, w0 and w1 have one element for each of
+     * those heads, and w0 is not positive. For head h, with the query and key that delta.order
+     * gives it, and unit(x) = x / sqrt(sum(x^2) + delta.epsilon), each token in turn does:
+     *
+     *     k = unit(key)
+     *     S = S * exp(w0[h] * log(1 + exp(x1[h] + w1[h])))
+     *     S = S + outer(k, sigmoid(x2[h]) * (value - k S))
+     *     y = unit(query) S / sqrt(delta.key_size)
+     */
+    BP_OP_GATED_DELTA_RULE = 22,
+};
+
+#define BP_MAX_TOP_K 64
+#define BP_MAX_TAPS 8
+
+/* bp_node.flags. A plugin must decline a node that has a flag it does not know. */
+enum {
+    BP_EMBED_BY_POSITION = 1 << 0,
+    BP_SHARES_AMONG_ALL = 1 << 1,
+};
+
+enum {
+    BP_ACTIVATION_SILU = 0,      /* x * sigmoid(x) */
+    BP_ACTIVATION_GELU_TANH = 1, /* x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3))) */
+    BP_ACTIVATION_SIGMOID = 2,   /* 1 / (1 + exp(-x)) */
+};
+
+enum {
+    BP_ROPE_ADJACENT = 0, /* pair i is elements 2i and 2i + 1 */
+    BP_ROPE_HALVES = 1,   /* pair i is elements i and i + w0.columns */
+};
+
+/* Which query and key head h of a delta rule takes. */
+enum {
+    BP_HEADS_GROUPED = 0, /* number h / (head_count / key_heads) */
+    BP_HEADS_TILED = 1,   /* number h % key_heads */
+};
+
+/* How far a result may lie from the definition: the root mean square of a row's error, over that
+ * of the exact row. They allow activations of 8 bits (in blocks of 32) beside quantized weights,
+ * and of 16 bits beside float weights, in attention and in the delta rule. The experts' products
+ * count as matmuls. */
+#define BP_TOLERANCE_ELEMENTWISE 1e-4
+#define BP_TOLERANCE_ROPE 1e-3
+#define BP_TOLERANCE_ATTENTION 5e-3
+#define BP_TOLERANCE_DELTA_RULE 5e-3
+#define BP_TOLERANCE_FLOAT_MATMUL 5e-3
+#define BP_TOLERANCE_QUANTIZED_MATMUL 2e-2
+#define BP_TOLERANCE_QUANTIZED_ATTENTION 2e-2 /* with a cache of BP_TYPE_Q8_0 */
+
+#define BP_MAX_NODE_INPUTS 6
+#define BP_MAX_NODE_WEIGHTS 4
+
+/* The member in force is the one that the operation's definition names. The rest is zero. */
+typedef union bp_parameters {
+    uint32_t words[8];
+    struct {
+        uint32_t offset;
+    } slice;
+    struct {
+        float factor;
+    } scale;
+    struct {
+        float limit;
+    } soft_cap;
+    struct {
+        float epsilon;
+    } norm;
+    struct {
+        uint32_t function; /* BP_ACTIVATION_* */
+    } activation;
+    struct {
+        uint32_t head_size;
+        uint32_t pairing; /* BP_ROPE_* */
+        float scale;
+    } rope;
+    struct {
+        float scale;
+        float soft_cap;
+        uint32_t window;
+    } attention;
+    struct {
+        uint32_t count;
+    } top_k;
+    struct {
+        float limit;
+        float slope;
+    } clamped;
+    struct {
+        uint32_t key_heads;
+        uint32_t key_size;
+        uint32_t order; /* BP_HEADS_* */
+        float epsilon;
+    } delta;
+} bp_parameters;
+
+typedef struct bp_node {
+    uint32_t op;                           /* BP_OP_* */
+    uint32_t flags;                        /* must be understood */
+    uint32_t output;                       /* index into bp_graph.values */
+    uint32_t inputs[BP_MAX_NODE_INPUTS];   /* indices into bp_graph.values */
+    uint32_t weights[BP_MAX_NODE_WEIGHTS]; /* indices into bp_graph.weights */
+    uint32_t cache;                        /* index into bp_graph.caches */
+    bp_parameters parameters;
+} bp_node;
+
+/* ---- Graphs ------------------------------------------------------------------------------- */
+
+/* An array whose elements may grow in a later version. Element i starts at byte i * stride. */
+typedef struct bp_array {
+    const void *data;
+    uint32_t count;
+    uint32_t stride;
+} bp_array;
+
+/* A forward pass, or a part of one. The host has checked that its shapes agree. The parts of one
+ * model share their tables of values, weights and caches, so a table can hold entries that no node
+ * of this graph names. */
+typedef struct bp_graph {
+    uint32_t struct_size;
+
+    /* No step exceeds these, so that a plugin can fix its scratch memory when it compiles. */
+    uint32_t max_tokens;
+    uint32_t max_selected;
+    uint32_t max_sequences;
+    uint32_t max_pages; /* of one sequence */
+    uint32_t page_table_count;
+
+    bp_array nodes;   /* bp_node, each after those that it reads from */
+    bp_array values;  /* bp_value */
+    bp_array weights; /* bp_weight_info */
+    bp_array caches;  /* bp_cache_info */
+    bp_array inputs;  /* uint32_t: the values that the host supplies */
+    bp_array outputs; /* uint32_t: the values that the host may ask for; none is an input */
+} bp_graph;
+
+/* ---- Steps -------------------------------------------------------------------------------- */
+
+/* In bp_step.tokens: the best index in row `row` of the graph's last BP_OP_TOP_K node, as the
+ * previous step of the same program computed it. The host can so queue a step before it has read
+ * the last one. The macro is its own inverse. */
+#define BP_PREVIOUS_CHOICE(row) (-1 - (int32_t)(row))
+
+/* One pass of some tokens through a program: prefill, decode, or both for different sequences.
+ * The tokens of a sequence are adjacent and have consecutive positions, and sequences come in the
+ * order of their numbers. */
+typedef struct bp_step {
+    uint32_t struct_size;
+    uint32_t token_count;    /* at least 1 */
+    uint32_t sequence_count; /* each has at least one token */
+    uint32_t selected_count;
+    uint32_t page_stride; /* at most max_pages, and enough for every position of this step */
+
+    /* Borrowed until submit returns. */
+    const int32_t *tokens;     /* [token_count] */
+    const uint32_t *positions; /* [token_count], index of each token in its sequence */
+    const uint32_t *sequences; /* [token_count], from 0 to sequence_count - 1 */
+    const uint32_t *selected;  /* [selected_count], indices of tokens, in any order */
+
+    /* [page_table_count][sequence_count][page_stride]. Position p lies in slot p % BP_PAGE_TOKENS
+     * of the page that entry p / BP_PAGE_TOKENS names. Entries that no token of the step can see
+     * may hold anything. Sequences may share pages that the step does not write. */
+    const uint32_t *page_tables;
+
+    /* One matrix for each of bp_graph.inputs, also borrowed only until submit returns. */
+    const float *const *inputs;
+
+    /* For each of bp_graph.outputs, how many of its first rows are wanted, and where. So a step
+     * can ask for the full logits of some rows or none, and the top k of all. The matrices (not
+     * these two arrays) stay valid until the step's wait returns. */
+    const uint32_t *output_rows;
+    float *const *outputs;
+} bp_step;
+
+#endif

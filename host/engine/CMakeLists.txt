@@ -15,6 +15,7 @@ backplane_add_library(engine
     architectures/smollm3.cpp
     device_limits.cpp
     engine.cpp
+    loading.cpp
     model_builder.cpp
     engine_options.cpp
     file_watch.cpp

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backplane/helpers.h"
+#include "device_memory.hpp"
 #include "graph.hpp"
 #include "log.hpp"
 #include "session.hpp"
@@ -18,9 +19,10 @@ constexpr int most_repeats = 10;
 constexpr double enough_seconds = 0.1;
 
 // 272 MiB are beyond the caches of nearly every device.
-uint32_t matrix_side(const bp_device &device) {
+uint32_t matrix_side(const Device &device) {
+    const uint64_t free = free_memory(device).now;
     uint32_t side = 16384;
-    while (side > 1024 && device.memory_total != 0 && 3ULL * side * side > device.memory_free) {
+    while (side > 1024 && device.info.memory_total != 0 && 3ULL * side * side > free) {
         side /= 2;
     }
     return side;
@@ -74,7 +76,7 @@ double product_seconds(Program &program, uint32_t side, uint32_t token_count) {
 }
 
 std::optional<DeviceLimits> time_products(const Device &device, uint32_t threads) {
-    const uint32_t side = matrix_side(device.info);
+    const uint32_t side = matrix_side(device);
     const Graph graph = product_graph(side);
     if (!device.supports(graph.view(), graph.nodes[0])) {
         return std::nullopt;

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "pipeline.hpp"
+#include "loading.hpp"
 #include "prompt_lookup.hpp"
 
 namespace backplane {
@@ -32,8 +32,7 @@ Engine::Engine(const Model &model, const std::vector<Device> &devices, const Eng
                  EngineOptions widened = options;
                  widened.predictions =
                      std::max(options.predictions, drafting_step(options.speculation, devices));
-                 return std::make_unique<Pipeline>(place(graph, devices, widened), graph.sources,
-                                                   devices, options.threads);
+                 return place_and_load(graph, devices, widened);
              }) {
     if (!sequences_.has_state()) { // which could not take a wrong draft back
         most_drafted_ =

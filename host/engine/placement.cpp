@@ -38,8 +38,7 @@ constexpr uint32_t least_streaming_tokens = 64;
 constexpr uint64_t least_streamed_matrix = 1 << 21;
 
 bool can_stream(const Device &device) {
-    const auto *streaming = static_cast<const bp_streaming *>(
-        device.plugin->extension ? device.plugin->extension(BP_EXTENSION_STREAMING) : nullptr);
+    const auto *streaming = device.extension<bp_streaming>(BP_EXTENSION_STREAMING);
     return streaming && streaming->can_stream(device.handle);
 }
 
@@ -60,15 +59,19 @@ class Planner {
 public:
     Planner(const ModelGraph &model, std::span<const Device> devices, const EngineOptions &options)
         : model_(model), devices_(devices), options_(options),
-          cpu_(static_cast<uint32_t>(devices.size() - 1)) {}
+          cpu_(static_cast<uint32_t>(devices.size() - 1)) {
+        std::ranges::transform(devices, std::back_inserter(free_), free_memory);
+    }
 
-    Placement plan() const {
+    Placement plan(uint32_t max_tokens) const {
         const uint32_t all_layers = cpu_ == 0 ? 0 : model_.movable_layers();
         Choice choice{.context = wanted_context(),
                       .gpu_layers = std::min(options_.gpu_layers.value_or(all_layers), all_layers),
                       .cpu_experts = options_.cpu_expert_layers.value_or(0)};
 
-        const auto gpus_fit = [&](const Choice &tried) { return !shortage(tried, 0, cpu_); };
+        const auto gpus_fit = [&](const Choice &tried) {
+            return !shortage(within_cache_limits(tried), 0, cpu_);
+        };
         Choice streamed = choice;
         streamed.gpu_layers = options_.gpu_layers ? choice.gpu_layers : 0;
         streamed.streams = true;
@@ -85,12 +88,9 @@ public:
                                  });
         }
         if (!options_.gpu_layers) {
-            choice.gpu_layers = greatest_passing(0, all_layers, [&](uint32_t layers) {
-                Choice tried = choice;
-                tried.gpu_layers = layers;
-                return gpus_fit(tried);
-            });
+            choice.gpu_layers = most_layers(choice, gpus_fit);
         }
+        choice = within_cache_limits(choice);
 
         const auto cpu_fits = [&](const Choice &tried) { return !shortage(tried, cpu_, cpu_ + 1); };
         shrink_context(choice, comfortable_context, cpu_fits);
@@ -98,6 +98,14 @@ public:
             Choice smallest = choice;
             shrink_context(smallest, least_context, cpu_fits);
             choice.keep_in_place = !cpu_fits(smallest);
+            if (choice.keep_in_place &&
+                std::ranges::any_of(devices_, &Device::shares_host_memory)) {
+                // Only the CPU can leave weights in their file, so it relieves an integrated GPU.
+                choice.streams = false;
+                if (!options_.gpu_layers) {
+                    choice.gpu_layers = most_layers(choice, cpu_fits);
+                }
+            }
             shrink_context(choice, least_context, cpu_fits);
         }
 
@@ -108,8 +116,13 @@ public:
             log_warning(
                 "the model is larger than the free memory, so it runs from its file, slowly");
         }
-        choice.spare_pages = spare_pages(choice);
-        return arrange(choice);
+        if (options_.context == 0) {
+            choice.context = std::min(choice.context, max_tokens);
+        }
+        choice.spare_pages = spare_pages(choice, max_tokens);
+        Placement placement = arrange(choice);
+        placement.bytes = needed_bytes(placement, cpu_ + 1);
+        return placement;
     }
 
 private:
@@ -170,13 +183,48 @@ private:
                                         [&](uint32_t pages) { return fits(with_pages(pages)); }));
     }
 
+    // Returns how many of the choice's layers can stay on the GPUs.
+    template <class Test>
+    static uint32_t most_layers(Choice choice, Test fits) {
+        return greatest_passing(0, choice.gpu_layers, [&](uint32_t layers) {
+            choice.gpu_layers = layers;
+            return fits(choice);
+        });
+    }
+
+    // A device may decline a node for the size of its cache alone, as where a buffer has a limit.
+    // This says whether every node keeps the device that it has with the least cache that we give.
+    bool keeps_devices(const Choice &choice) const {
+        Choice least = choice;
+        least.spare_pages = 0;
+        if (options_.context == 0) {
+            least.context = std::min(choice.context, least_context);
+        }
+        const std::vector<uint32_t> node_devices =
+            assign_nodes(sized_graph(least), model_.node_layers, layer_devices(least), devices_);
+        const Graph graph = sized_graph(choice);
+        const bp_graph view = graph.view();
+        for (size_t i = 0; i < graph.nodes.size(); ++i) {
+            if (graph.nodes[i].cache != BP_NONE &&
+                !devices_[node_devices[i]].supports(view, graph.nodes[i])) {
+                return false;
+            }
+        }
+        return true;
+    }
+
+    Choice within_cache_limits(Choice choice) const {
+        shrink_context(choice, least_context,
+                       [&](const Choice &tried) { return keeps_devices(tried); });
+        return choice;
+    }
+
     std::vector<LayerDevices> layer_devices(const Choice &choice) const {
         const uint32_t gpu_layers = choice.gpu_layers;
         std::vector<double> shares = options_.split;
         if (shares.empty()) {
-            for (const Device &device : devices_.first(cpu_)) {
-                shares.push_back(
-                    static_cast<double>(std::max<uint64_t>(device.info.memory_free, 1)));
+            for (const FreeMemory &free : std::span(free_).first(cpu_)) {
+                shares.push_back(static_cast<double>(std::max<uint64_t>(free.now, 1)));
             }
         }
         shares.resize(cpu_);
@@ -198,19 +246,31 @@ private:
         return result;
     }
 
-    // Half of what would fit, and no more than gives every sequence a whole context.
-    uint32_t spare_pages(Choice choice) const {
+    // Takes half of the memory that is left, but no more than gives every sequence a whole context,
+    // and no more than the devices accept.
+    uint32_t spare_pages(Choice choice, uint32_t max_tokens) const {
         if (!options_.shares_cache || options_.cache_tokens != 0 || choice.keep_in_place) {
             return 0;
         }
         const uint64_t pages = pages_for(choice.context);
+        const uint64_t limit = pages_for(std::min(max_tokens, most_cached_tokens));
         const uint64_t wanted =
-            std::min<uint64_t>(pages * options_.sequences, pages_for(most_cached_tokens)) - pages;
-        const auto fits = [&](uint32_t spare) {
+            std::max(pages, std::min(pages * options_.sequences, limit)) - pages;
+        const std::vector<uint64_t> without = needed_bytes(arrange(choice), cpu_ + 1);
+        return greatest_passing(0, static_cast<uint32_t>(wanted), [&](uint32_t spare) {
             choice.spare_pages = spare;
-            return !shortage(choice, 0, cpu_ + 1);
-        };
-        return greatest_passing(0, static_cast<uint32_t>(2 * wanted), fits) / 2;
+            if (!keeps_devices(choice)) {
+                return false;
+            }
+            const std::vector<uint64_t> with = needed_bytes(arrange(choice), cpu_ + 1);
+            for (uint32_t index = 0; index <= cpu_; ++index) {
+                if (with[index] > without[index] &&
+                    2 * with[index] - without[index] > usable_bytes(choice, index)) {
+                    return false;
+                }
+            }
+            return true;
+        });
     }
 
     uint32_t shared_pages(const Choice &choice) const {
@@ -332,13 +392,10 @@ private:
         }
     }
 
-    // Says which of the devices from `first` to `end` lacks memory, if any does.
-    std::optional<std::string> shortage(const Choice &choice, uint32_t first, uint32_t end) const {
-        if (first == end) {
-            return std::nullopt;
-        }
-        const Placement placement = arrange(choice);
-        uint64_t host_bytes = 0;
+    // Returns the estimates of the devices before `end`. The CPU's includes what the others need of
+    // the host's memory, which for an integrated GPU is all that it allocates.
+    std::vector<uint64_t> needed_bytes(const Placement &placement, uint32_t end) const {
+        std::vector<uint64_t> bytes(devices_.size());
         for (uint32_t index = 0; index < end; ++index) {
             std::vector<bp_graph> graphs;
             for (const auto *parts : {&placement.parts, &placement.streaming_parts}) {
@@ -349,32 +406,80 @@ private:
                 }
             }
             const Device &device = devices_[index];
-            const auto estimate = graphs.empty() ? std::nullopt : estimate_memory(device, graphs);
-            host_bytes += estimate ? estimate->host + estimate->host_loading : 0;
-            const uint64_t needed =
-                (estimate ? estimate->device : 0) + (index == cpu_ ? host_bytes : 0);
-            const auto usable = static_cast<uint64_t>(usable_memory * device.info.memory_free);
-            if (index >= first && device.info.memory_total != 0 && needed > usable) {
+            if (const auto estimate =
+                    graphs.empty() ? std::nullopt : estimate_memory(device, graphs)) {
+                bytes[index] += estimate->device;
+                bytes[cpu_] += estimate->host + estimate->host_loading;
+                if (device.shares_host_memory()) {
+                    bytes[cpu_] +=
+                        estimate->device - std::min(estimate->device, free_[index].dedicated);
+                }
+            }
+        }
+        return bytes;
+    }
+
+    // What a model needs may come out of memory that other models were given and have not touched
+    // yet. A cache that is merely generous may not.
+    uint64_t usable_bytes(const Choice &choice, uint32_t index) const {
+        if (devices_[index].info.memory_total == 0) {
+            return UINT64_MAX;
+        }
+        const bool is_generous = choice.spare_pages != 0 ||
+                                 (options_.context == 0 && choice.context > comfortable_context);
+        return static_cast<uint64_t>(usable_memory *
+                                     (is_generous ? free_[index].unclaimed : free_[index].now));
+    }
+
+    // Says which of the devices from `first` to `end` lacks memory, if any does.
+    std::optional<std::string> shortage(const Choice &choice, uint32_t first, uint32_t end) const {
+        if (first == end) {
+            return std::nullopt;
+        }
+        const std::vector<uint64_t> needed = needed_bytes(arrange(choice), end);
+        for (uint32_t index = first; index < end; ++index) {
+            if (const uint64_t usable = usable_bytes(choice, index); needed[index] > usable) {
                 return fmt::format("{} would need {} MiB for weights, scratch and a context of {} "
                                    "tokens, and has {} MiB to give; use a smaller -c{}",
-                                   device.id, needed >> 20, choice.context, usable >> 20,
-                                   index == cpu_ ? " or model" : " or -ngl");
+                                   memory_users(index), needed[index] >> 20, choice.context,
+                                   usable >> 20, index == cpu_ ? " or model" : " or -ngl");
             }
         }
         return std::nullopt;
+    }
+
+    // Names a device for a message, and with the CPU those that share its memory.
+    std::string memory_users(uint32_t index) const {
+        std::string names = devices_[index].id;
+        for (const Device &device : devices_) {
+            if (index == cpu_ && device.shares_host_memory()) {
+                names += fmt::format(" with {}, which shares its memory,", device.id);
+            }
+        }
+        return names;
     }
 
     const ModelGraph &model_;
     std::span<const Device> devices_;
     const EngineOptions &options_;
     uint32_t cpu_;
+    std::vector<FreeMemory> free_; // by device
 };
 
 } // namespace
 
 Placement place(const ModelGraph &model, std::span<const Device> devices,
-                const EngineOptions &options) {
-    return Planner(model, devices, options).plan();
+                const EngineOptions &options, uint32_t max_tokens) {
+    return Planner(model, devices, options).plan(max_tokens);
+}
+
+std::optional<uint32_t> smaller_cache(const Placement &placement, const EngineOptions &options) {
+    const uint32_t pages = pages_for(std::max(placement.context, placement.cache_tokens));
+    const uint32_t least = pages_for(options.context != 0 ? options.context : least_context);
+    if (options.cache_tokens != 0 || pages <= least) {
+        return std::nullopt;
+    }
+    return std::max(pages / 2, least) * BP_PAGE_TOKENS;
 }
 
 } // namespace backplane

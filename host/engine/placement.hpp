@@ -1,7 +1,7 @@
 // Decides, before anything is loaded, which device runs what and how long the context can be.
 #pragma once
 
-#include "device.hpp"
+#include "device_memory.hpp"
 #include "engine_options.hpp"
 #include "model_graph.hpp"
 #include "partition.hpp"
@@ -20,12 +20,23 @@ struct Placement {
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one
     uint32_t cpu_expert_layers = 0;     // that are on a GPU but for their experts
     std::vector<uint32_t> page_counts;  // by page group
+
+    // The estimates, by device. The CPU's includes what the others take of the host's memory.
+    std::vector<uint64_t> bytes;
+
+    // Whoever loads the model keeps its claims to those bytes here.
+    std::vector<std::shared_ptr<MemoryClaim>> claims;
 };
 
 // The last device is the CPU, which takes the layers that do not fit the others and the nodes that
-// they do not support. Throws if the model cannot be made to fit.
+// they do not support. Throws if the model cannot be made to fit. A context or a shared cache whose
+// size the options leave open gets at most `max_tokens`, which moves no layer.
 Placement place(const ModelGraph &model, std::span<const Device> devices,
-                const EngineOptions &options);
+                const EngineOptions &options, uint32_t max_tokens = UINT32_MAX);
+
+// Returns the `max_tokens` that halves the placement's cache, or nothing if the options fix its
+// size or it is as small as it may get.
+std::optional<uint32_t> smaller_cache(const Placement &placement, const EngineOptions &options);
 
 inline uint32_t pages_for(uint32_t tokens) {
     return static_cast<uint32_t>((uint64_t{tokens} + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS);

@@ -3,6 +3,7 @@ backplane_add_library(registry
     child_process_${system}.cpp
     device.cpp
     device_choice.cpp
+    device_memory.cpp
     device_sketch.cpp
     discovery.cpp
     file_trust_${system}.cpp

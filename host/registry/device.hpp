@@ -1,7 +1,9 @@
 // A device that a plugin offers, with the name and the place that the registry gave it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,6 +11,12 @@
 #include "backplane/plugin.h"
 
 namespace backplane {
+
+// What the live models of one registry have taken of a device; see device_memory.hpp.
+struct MemoryLedger {
+    std::atomic<uint64_t> claimed = 0;
+    std::atomic<uint64_t> free_when_idle = 0; // as last measured without claims; 0 if it never was
+};
 
 // May be copied freely, and is valid as long as its Registry.
 struct Device {
@@ -26,8 +34,21 @@ struct Device {
     bool is_hidden = false;  // the user keeps it from programs, so it is used only when named
     uint32_t preference = 0; // its place in the setting devices.order
 
+    // All copies of the device share it.
+    std::shared_ptr<MemoryLedger> ledger = std::make_shared<MemoryLedger>();
+
     bool is_cpu() const { return info.kind == BP_KIND_CPU; }
     bool is_gpu() const { return info.kind == BP_KIND_GPU || info.kind == BP_KIND_INTEGRATED; }
+
+    bool shares_host_memory() const {
+        return info.kind == BP_KIND_INTEGRATED || info.kind == BP_KIND_SOFTWARE;
+    }
+
+    // Returns null if the plugin lacks the extension.
+    template <typename Table>
+    const Table *extension(const char *name) const {
+        return static_cast<const Table *>(plugin->extension ? plugin->extension(name) : nullptr);
+    }
 
     bool supports(const bp_graph &graph, const bp_node &node) const {
         return plugin->supports(handle, &graph, &node);

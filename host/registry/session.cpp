@@ -121,8 +121,7 @@ void Program::wait() {
 }
 
 bool Program::start_profile() {
-    const auto find = device_.plugin->extension;
-    profiling_ = static_cast<const bp_profiling *>(find ? find(BP_EXTENSION_PROFILE) : nullptr);
+    profiling_ = device_.extension<bp_profiling>(BP_EXTENSION_PROFILE);
     if (profiling_) {
         call(device_, "time its steps", profiling_->start, handle_.get());
     }

@@ -1,5 +1,8 @@
 // A model on the mock's cards: where its layers go, and what becomes of a driver's errors.
+#include "device_memory.hpp"
 #include "mock_machine.hpp"
+#include "registry.hpp"
+#include "session.hpp"
 
 using namespace backplane::test;
 using nlohmann::json;
@@ -109,4 +112,36 @@ TEST_CASE_METHOD(MockMachine, "a profile of a split model says what the card cou
     CHECK(result.status == 0);
     CHECK_THAT(result.err, has_text("cuda0    all phases") && has_text("cpu0     all phases") &&
                                has_text("x at the limits of cuda0"));
+}
+
+TEST_CASE_METHOD(MockMachine, "a default context is halved where the card refuses its memory") {
+    mock("FAIL", "cuMemAlloc=2");
+    mock("FAIL_AFTER", "1");
+    mock("FAIL_TIMES", "2");
+    const RunResult result = run({"-c", "0"});
+    CHECK(result.out == "onceaaaaaaaa\n");
+    CHECK_THAT(result.err, has_text("5 of 5 layers on cuda0 (cuda, Mock A); context 262144"));
+    CHECK_THAT(read_file(log), has_text("leftovers: 0"));
+    CHECK(run({"-c", "1048576"}).status == 1);
+}
+
+TEST_CASE_METHOD(MockMachine, "a card tells the memory that is free now") {
+    backplane::Settings settings;
+    settings.assign("cuda.driver=" + mock_driver.string());
+    settings.assign("plugins.verify=false");
+    const backplane::Registry registry(settings,
+                                       {.files = {plugin_path("cuda")}, .scan_directories = false});
+    const backplane::Device &card = registry.devices().at(0);
+    const backplane::Session session(card);
+    const uint64_t before = free_memory(card).now;
+    {
+        // A key and a value of 64 halves at 64 positions make a page of 16 KiB.
+        const backplane::Cache cache(session, {.kind = BP_CACHE_ATTENTION,
+                                               .type = BP_TYPE_F16,
+                                               .head_count = 1,
+                                               .head_size = 64,
+                                               .page_count = 1024});
+        CHECK(before - free_memory(card).now == 16 << 20);
+    }
+    CHECK(free_memory(card).now == before);
 }

@@ -6,11 +6,13 @@ set_target_properties(mock-vulkan PROPERTIES
 
 backplane_add_test(vulkan
     SOURCES discovery_test.cpp lavapipe_test.cpp
-    LIBRARIES backplane_check backplane_tiny_model nlohmann_json::nlohmann_json
+    LIBRARIES backplane_check backplane_engine backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS host cpu-baseline vulkan mock-vulkan)
 if(TARGET cuda)
     add_dependencies(test-vulkan cuda mock-cuda)
 endif()
+set_property(SOURCE discovery_test.cpp PROPERTY COMPILE_DEFINITIONS
+    "BACKPLANE_HAS_MATRICES=$<IN_LIST:BP_VULKAN_MATRICES,$<TARGET_PROPERTY:backplane_vulkan_common,COMPILE_DEFINITIONS>>")
 
 find_file(BACKPLANE_LAVAPIPE NAMES lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json lvp_icd.json
     PATH_SUFFIXES share/vulkan/icd.d)

@@ -1,6 +1,9 @@
 // Which devices a machine has, which of them are one, and what becomes of a driver's failures.
+#include "engine.hpp"
+#include "placement.hpp"
 #include "vulkan_machine.hpp"
 
+using namespace backplane;
 using namespace backplane::test;
 using nlohmann::json;
 namespace fs = std::filesystem;
@@ -132,7 +135,7 @@ TEST_CASE_METHOD(MockDriver, "a driver that fails to start is never passed over 
 }
 
 TEST_CASE_METHOD(MockDriver, "a bad setting is named") {
-    const std::string key = GENERATE("PATH", "LARGEST_BUFFER");
+    const std::string key = GENERATE("PATH", "DOT_PRODUCT", "LARGEST_BUFFER");
     environment["BACKPLANE_VULKAN_" + key] = "plenty";
     CHECK_THAT(check_unusable("is 'plenty', not", "correct the setting"),
                has_text("warning: vulkan"));
@@ -285,4 +288,103 @@ TEST_CASE_METHOD(MockDriver, "a hidden card is listed, and used only when named"
     CHECK(output_of(run())["devices"] == json{"cpu0"});
     CHECK_THAT(run({"--device", "gpu"}).err, has_text("vulkan0: hidden by CUDA_VISIBLE_DEVICES"));
     CHECK_THAT(run({"--device", "vulkan"}).err, has_text("vulkan0 (vulkan) cannot"));
+}
+
+TEST_CASE_METHOD(MockDriver, "a card multiplies with the dot product that it accelerates") {
+    SKIP_WITHOUT_LOADER();
+    install("A");
+    CHECK(device("vulkan0")["properties"]["path"] == "portable");
+
+    // Matrices on a card that lacks the mixed form are emulated, and so are not used.
+    const auto [card, form, constant] = GENERATE(table<std::string, std::string, std::string>({
+        {"A room=64 signed matrices", "signed", "constant 100 is 1"},
+        {"A room=64 signed mixed", "mixed", "constant 100 is 0"},
+        {"A room=64 mixed", "mixed", "constant 100 is 0"},
+    }));
+    install(card);
+    const json properties = device("vulkan0")["properties"];
+    CHECK(properties["path"] == "dot");
+    CHECK(properties["dot_product"] == form);
+    CHECK(output_of(run())["devices"] == json{"vulkan0"});
+    CHECK_THAT(read_file(log), has_text(constant));
+}
+
+TEST_CASE_METHOD(MockDriver, "the memory model is enabled with its device scope, or not at all") {
+    SKIP_WITHOUT_LOADER();
+    SKIP_UNLESS(BACKPLANE_HAS_MATRICES, "the plugin was built without cooperative matrices");
+    install("A room=64 mixed matrices no-device-scope");
+    CHECK(device("vulkan0")["properties"]["path"] == "dot");
+    CHECK(run().status == 0);
+    CHECK_THAT(read_file(log), !has_text("enabled the memory model"));
+
+    install("A room=64 mixed matrices");
+    CHECK(device("vulkan0")["properties"]["path"] == "matrix");
+    CHECK(run().status == 0);
+    CHECK_THAT(read_file(log), has_text("enabled the memory model with device scope"));
+}
+
+// At this context each of the four layers has a cache of 16 MiB.
+TEST_CASE_METHOD(MockDriver, "what the card's memory cannot hold goes to another type") {
+    SKIP_WITHOUT_LOADER();
+    write_gguf(tiny_model(131072), model);
+    const Words flags = {"-c", "131072", "-b", "8"};
+    install("A room=100");
+    CHECK_THAT(run(flags).err, !has_text("warning: vulkan"));
+    CHECK_THAT(read_file(log), has_text("16 MiB of type 0") && !has_text("16 MiB of type 2"));
+
+    install("A room=40");
+    const RunResult result = run(flags);
+    CHECK(output_of(result)["devices"] == json{"vulkan0"});
+    CHECK_THAT(result.err, has_text("warning: vulkan: the GPU's memory is full"));
+    CHECK_THAT(read_file(log), has_text("16 MiB of type 2") && !has_text("of type 1"));
+
+    install("A room=40 host=8");
+    CHECK_THAT(run(flags).err, has_text("error: vulkan0 (vulkan) cannot make a cache"));
+    CHECK_THAT(run({"-b", "8"}).err,
+               has_text("5 of 5 layers on vulkan0 (vulkan, A); context 65536"));
+    check_nothing_is_left();
+}
+
+TEST_CASE_METHOD(MockDriver, "a server's cache ends at the largest buffer, and stays on the card") {
+    SKIP_WITHOUT_LOADER();
+    // The shaders' own limit is 2 GiB less a byte, and a token takes 8 KiB of a layer's cache.
+    const auto [card, tokens] = GENERATE(table<std::string, uint32_t>({
+        {"A gib=80", (2048 << 7) - BP_PAGE_TOKENS},
+        {"A gib=80 largest=1280", 1280 << 7},
+        {"A gib=80 largest=128", 128 << 7},
+    }));
+    install(card);
+    const Model tiny = tiny_model(131072);
+    ModelGraph graph = build_model_graph(tiny, 1);
+    for (bp_cache_info &cache : graph.graph.caches) {
+        cache.head_count = 64;
+    }
+    const Registry registry = open_registry();
+    const Placement placement =
+        place(graph, choose_devices(registry, "vulkan0"), {.sequences = 64, .shares_cache = true});
+    CHECK(placement.cache_tokens == tokens);
+    CHECK(placement.context == std::min(tokens, 131072U));
+    REQUIRE(placement.parts.size() == 1);
+    CHECK(placement.parts[0].device == 0);
+}
+
+TEST_CASE_METHOD(MockDriver, "a card's memory is counted as models come and go") {
+    SKIP_WITHOUT_LOADER();
+    const bool has_budget = GENERATE(true, false);
+    install(has_budget ? "A gib=1 room=1024 budget" : "A gib=1 room=1024");
+    const Registry registry = open_registry();
+    const std::vector<Device> devices = choose_devices(registry, "vulkan0");
+    const Model tiny = tiny_model(1 << 20); // whose caches take 512 MiB
+    {
+        const Engine first(tiny, devices, {.batch = 8, .threads = 1});
+        CHECK(first.context() == 1 << 20);
+
+        // The estimate, which stands in for a budget, has 64 MiB for the driver.
+        CHECK_THAT(free_memory(devices[0]).now >> 20, WithinAbs(has_budget ? 510 : 446, 3));
+        const Engine second(tiny, devices, {.batch = 8, .threads = 1});
+        CHECK(second.device_ids() == Words{"vulkan0"});
+        CHECK(second.context() < first.context());
+    }
+    CHECK(free_memory(devices[0]).now == 1 << 30);
+    CHECK_THAT(read_file(log), !has_text("128 MiB of type 2"));
 }

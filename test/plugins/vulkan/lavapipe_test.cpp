@@ -118,6 +118,18 @@ TEST_CASE_METHOD(Lavapipe, "the path of integer dot products conforms") {
                                           : Words{"q8_0 extreme quants", "q4_K extreme quants"});
 }
 
+TEST_CASE_METHOD(Lavapipe, "the path of integer dot products conforms with the signed form") {
+    SKIP_WITHOUT_LAVAPIPE();
+    environment["BACKPLANE_VULKAN_PATH"] = "dot";
+    environment["BACKPLANE_VULKAN_DOT_PRODUCT"] = "signed";
+    REQUIRE(property("dot_product") == "signed");
+
+    // The first three have quants of a whole byte, and the last has the largest of the others.
+    check_conformance(BACKPLANE_TEST_FULL ? all_cases
+                                          : Words{"q8_0 extreme quants", "iq4_nl extreme quants",
+                                                  "mxfp4 extreme quants", "q6_K extreme quants"});
+}
+
 TEST_CASE_METHOD(Lavapipe, "norms and experts conform when they hand their results over") {
     SKIP_WITHOUT_LAVAPIPE();
     check_conformance({"chain post-norms q8_0, wide", "chain experts q4_0 clamped"});
@@ -135,16 +147,12 @@ TEST_CASE_METHOD(Lavapipe, "a trained model gives the expected tokens, with no h
 TEST_CASE_METHOD(Lavapipe, "a matrix may be larger than the range of a storage buffer") {
     SKIP_WITHOUT_LAVAPIPE();
     environment.erase("VK_LOADER_DEBUG");
-    for (const auto &[name, value] : environment) {
-        setenv(name.c_str(), value.c_str(), 1);
-    }
-    const Registry registry(Settings(),
-                            {.files = {plugin_path("vulkan")}, .scan_directories = false});
+    const Registry registry = open_registry();
 
     // 132 MiB, where lavapipe's range is 128.
     constexpr uint32_t columns = 4096;
     constexpr uint32_t rows = 8448;
-    check::Trial trial(registry.devices().at(0), 0, "large");
+    check::Trial trial(choose_devices(registry, "vulkan0").at(0), 0, "large");
     GraphBuilder &g = trial.builder();
     g.output(g.matmul(g.input(columns), trial.matrix(BP_TYPE_F32, columns, rows)));
     trial.compile({.max_tokens = 1});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host_runs.hpp"
+#include "registry.hpp"
 #include "tiny_model.hpp"
 
 namespace backplane::test {
@@ -12,6 +13,17 @@ struct VulkanMachine {
     // Paths of manifests, separated by colons. Older loaders know only the second variable.
     void use_drivers(const std::string &manifests) {
         environment["VK_DRIVER_FILES"] = environment["VK_ICD_FILENAMES"] = manifests;
+    }
+
+    // For a test that loads the plugins into its own process.
+    Registry open_registry() const {
+        for (const auto &[name, value] : environment) {
+            setenv(name.c_str(), value.c_str(), 1);
+        }
+        Settings settings;
+        settings.assign("plugins.verify=false"); // the mock computes nothing
+        return Registry(settings,
+                        {.files = {plugins.begin(), plugins.end()}, .scan_directories = false});
     }
 
     RunResult host(const Words &arguments) const {

@@ -1,5 +1,6 @@
 backplane_add_library(loader
     encode.cpp
+    families.cpp
     file.cpp
     file_${system}.cpp
     foreign_file.cpp
@@ -38,6 +39,7 @@ backplane_add_library(loader
     safetensors.cpp
     split_gguf.cpp
     stored_tensor.cpp
+    tensor_layouts.cpp
     tensor_views.cpp
     text_steps.cpp)
 if(NOT WIN32)

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "families.hpp"
 #include "file_error.hpp"
 #include "foreign_file.hpp"
 #include "gguf.hpp"
@@ -22,6 +23,7 @@ Model read_file(const std::shared_ptr<const InputFile> &file, const LoadOptions 
     if (gguf_magic.starts_with(magic)) {
         Model model = with_other_parts(read_gguf(file), options);
         refuse_foreign_gguf(model);
+        repair_gguf(model);
         return model;
     }
     if (legacy::has_magic(magic)) {

@@ -197,6 +197,13 @@ Tensor picked_columns(Tensor source, uint64_t count, Pick pick) {
     return computed(view, row_bytes(view), read);
 }
 
+Tensor alternate_columns(Tensor source, uint64_t first) {
+    const uint64_t columns = source.shape.at(0);
+    require(columns % 2 == 0, source, "rows of an even length");
+    return picked_columns(widened_to_f32(std::move(source)), columns / 2,
+                          [=](uint64_t column) { return 2 * column + first; });
+}
+
 uint64_t row_count(const Tensor &tensor) {
     return tensor.shape.at(tensor.shape.size() > 1 ? 1 : 0);
 }

@@ -33,6 +33,9 @@ using Pick = std::function<uint64_t(uint64_t index)>;
 // Of a float type.
 Tensor picked_columns(Tensor source, uint64_t count, Pick pick);
 
+// In f32, every other column, beginning with column `first`, which is 0 or 1.
+Tensor alternate_columns(Tensor source, uint64_t first);
+
 // From here on, what is said of rows holds for those of each matrix, and for the elements of a
 // vector. So a linear layer's bias can be treated as its matrix is.
 uint64_t row_count(const Tensor &tensor);

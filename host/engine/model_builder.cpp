@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "families.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane {
@@ -49,7 +50,11 @@ uint32_t checked_head_count(uint32_t count) {
 
 ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
     : GraphBuilder({.page_table_count = most_page_groups}), model_(model),
-      architecture_(model.metadata.get<std::string>("general.architecture")) {
+      architecture_(model.metadata.get<std::string>("general.architecture")),
+      keys_(architecture_keys(model)) {
+    if (!parameter("attention.causal", true)) {
+        throw std::invalid_argument("it embeds text, and does not continue it; name another model");
+    }
     // The last blocks of some files only draft further tokens, and are no part of the model.
     const auto blocks = parameter<uint32_t>("block_count");
     result_.layer_count = blocks - std::min(blocks, parameter("nextn_predict_layers", 0U));
@@ -195,7 +200,7 @@ ValueId ModelBuilder::logits(ValueId x, float soft_cap) {
 // Of a key that may hold an array, with an element for each layer.
 template <class T>
 std::optional<T> ModelBuilder::layer_element(std::string_view key) const {
-    const Value *value = model_.metadata.find_value(prefixed(key));
+    const Value *value = keys_.find_value(prefixed(key));
     if (!value || !value->is_array) {
         return std::nullopt;
     }
@@ -203,10 +208,10 @@ std::optional<T> ModelBuilder::layer_element(std::string_view key) const {
         throw std::invalid_argument(fmt::format("{} has {} elements, for {} layers", prefixed(key),
                                                 value->size(), layer_count()));
     }
-    return model_.metadata.find_array<T>(prefixed(key)).value()[layer_];
+    return keys_.find_array<T>(prefixed(key)).value()[layer_];
 }
 
-AttentionShape ModelBuilder::attention_shape(const AttentionDefaults &defaults) const {
+AttentionShape ModelBuilder::attention_shape() const {
     const uint32_t heads = checked_head_count(parameter<uint32_t>("attention.head_count"));
     std::optional<uint32_t> kv_heads = layer_element<uint32_t>("attention.head_count_kv");
     if (!kv_heads) {
@@ -215,10 +220,11 @@ AttentionShape ModelBuilder::attention_shape(const AttentionDefaults &defaults) 
 
     std::optional<bool> slides = layer_element<bool>("attention.sliding_window_pattern");
     if (!slides) {
-        const auto period = parameter("attention.sliding_window_pattern", defaults.full_period);
+        // The last of each so many layers has no window. With 0, there is no such layer.
+        const auto period = parameter("attention.sliding_window_pattern", 0U);
         slides = period == 0 || (layer_ + 1) % period != 0;
     }
-    const uint32_t window = *slides ? parameter("attention.sliding_window", defaults.window) : 0;
+    const uint32_t window = *slides ? parameter("attention.sliding_window", 0U) : 0;
     const uint32_t size = window != 0 ? local_head_size() : head_size();
     return {.heads = heads,
             .kv_heads = checked_head_count(*kv_heads),
@@ -226,7 +232,7 @@ AttentionShape ModelBuilder::attention_shape(const AttentionDefaults &defaults) 
             .is_local = window != 0,
             .parameters = {
                 .scale = parameter("attention.scale", 1 / std::sqrt(static_cast<float>(size))),
-                .soft_cap = parameter("attn_logit_softcapping", defaults.soft_cap),
+                .soft_cap = parameter("attn_logit_softcapping", 0.0f),
                 .window = window < context_ ? window : 0}};
 }
 
@@ -258,7 +264,21 @@ ValueId ModelBuilder::self_attention(ValueId q, ValueId k, ValueId v, const Atte
 
 // ---- The result --------------------------------------------------------------------------------
 
+// Some converters take a factor out of a matrix, and store it as NAME.scale.
+void ModelBuilder::refuse_unused_scales() const {
+    for (const Tensor &tensor : model_.tensors) {
+        if (tensor.name.ends_with(".scale") && !weights_.contains(&tensor) &&
+            (tensor.name.starts_with("blk.") || tensor.name == "output.scale")) {
+            throw std::invalid_argument(
+                fmt::format("it has the tensor {}, and factors beside a matrix are not supported; "
+                            "use a file of another weight type",
+                            tensor.name));
+        }
+    }
+}
+
 ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
+    refuse_unused_scales();
     result_.logits = logits;
     result_.candidates = top_k(logits, std::min(candidate_count, width(logits)));
     result_.node_layers.resize(graph().nodes.size(), layer_);

@@ -7,13 +7,6 @@
 
 namespace backplane {
 
-// What an architecture's attention is like where its file does not say.
-struct AttentionDefaults {
-    uint32_t full_period = 0; // the last of each so many layers has no window; 0 for no such layer
-    uint32_t window = 0;
-    float soft_cap = 0;
-};
-
 struct AttentionShape {
     uint32_t heads;
     uint32_t kv_heads;
@@ -27,15 +20,17 @@ class ModelBuilder : public GraphBuilder {
 public:
     ModelBuilder(const Model &model, uint32_t context);
 
-    // `key` is without the architecture's prefix: "block_count" for "llama.block_count".
+    // `key` is without the architecture's prefix: "block_count" for "llama.block_count". The value
+    // is the file's, or else the default of its family in model-loader/families.cpp.
     template <class T>
     T parameter(std::string_view key) const {
-        return model_.metadata.get<T>(prefixed(key));
+        return keys_.get<T>(prefixed(key));
     }
 
+    // Only for keys whose absence means the same in every family, such as "no cap".
     template <class T>
     T parameter(std::string_view key, T fallback) const {
-        return model_.metadata.find<T>(prefixed(key)).value_or(fallback);
+        return keys_.find<T>(prefixed(key)).value_or(fallback);
     }
 
     uint32_t context() const { return context_; } // that was asked for, or else the model's
@@ -69,7 +64,7 @@ public:
 
     // Of the current layer. Scores are scaled by 1 / sqrt(head_size) unless the file says
     // otherwise.
-    AttentionShape attention_shape(const AttentionDefaults &defaults = {}) const;
+    AttentionShape attention_shape() const;
 
     CacheId attention_cache(const AttentionShape &shape);
     CacheId state_cache(uint32_t head_count, uint32_t head_size);
@@ -91,6 +86,7 @@ private:
     template <class T>
     std::optional<T> layer_element(std::string_view key) const;
 
+    void refuse_unused_scales() const;
     WeightId optional_tensor(std::string_view name);
     CacheId grouped_cache(const PageGroup &group, bp_cache_info info);
     std::string prefixed(std::string_view key) const;
@@ -98,6 +94,7 @@ private:
 
     const Model &model_;
     std::string architecture_;
+    Metadata keys_;
     uint32_t context_;
     uint32_t layer_ = 0;
     std::map<const Tensor *, WeightId> weights_;

@@ -17,6 +17,7 @@ backplane_add_library(text
     jinja/template.cpp
     jinja/text.cpp
     jinja/value.cpp
+    markers.cpp
     pair_merger.cpp
     pattern.cpp
     reasoning_splitter.cpp

@@ -11,20 +11,10 @@
 namespace backplane {
 namespace {
 
-// Files from before May 2024 name none.
-const PreTokenizer &pre_tokenizer_of(const Metadata &metadata, const Vocabulary &vocabulary) {
+// Where the family of a model implies one, the loader has named it.
+const PreTokenizer &pre_tokenizer_of(const Metadata &metadata) {
     if (const auto name = metadata.find<std::string>("tokenizer.ggml.pre")) {
         return pre_tokenizer_named(*name);
-    }
-    const auto architecture = metadata.find<std::string>("general.architecture");
-    if (architecture == "gpt2") {
-        return pre_tokenizer_named("gpt-2");
-    }
-    if (architecture == "qwen2") {
-        return pre_tokenizer_named("qwen2");
-    }
-    if (architecture == "llama" && vocabulary.find("<|begin_of_text|>")) {
-        return pre_tokenizer_named("llama-bpe");
     }
     throw std::runtime_error("the model names no pre-tokenizer (tokenizer.ggml.pre), and a guess "
                              "would spoil its text; download a newer conversion of it");
@@ -33,7 +23,7 @@ const PreTokenizer &pre_tokenizer_of(const Metadata &metadata, const Vocabulary 
 class ByteLevelBpe final : public SubwordModel {
 public:
     ByteLevelBpe(const Metadata &metadata, const Vocabulary &vocabulary)
-        : vocabulary_(vocabulary), pre_tokenizer_(pre_tokenizer_of(metadata, vocabulary)),
+        : vocabulary_(vocabulary), pre_tokenizer_(pre_tokenizer_of(metadata)),
           splitter_(find_text_steps(metadata).value_or(pre_tokenizer_.steps())),
           keeps_known_words_(
               metadata.find<bool>(ignore_merges_key).value_or(pre_tokenizer_.keeps_known_words)),
@@ -56,6 +46,11 @@ public:
                 append_merged(known_bytes_of(word), merger, tokens);
             }
         });
+    }
+
+    void encode_spelling(std::string_view spelling, std::vector<int32_t> &tokens) const override {
+        PairMerger merger(rank_in(merges_));
+        append_merged(known_bytes_of(spelling), merger, tokens);
     }
 
     std::string decode(std::string_view spelling) const override {

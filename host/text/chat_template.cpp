@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "jinja/template.hpp"
+#include "utf8.hpp"
 
 namespace backplane {
 namespace {
@@ -13,11 +14,30 @@ using jinja::Text;
 
 std::string own_template(const Metadata &metadata) {
     auto source = metadata.find<std::string>("tokenizer.chat_template");
-    if (!source || source->empty()) {
+    if (!source) {
         throw std::runtime_error("the model has no chat template; use a model that is tuned for "
                                  "chat, or give a template with --chat-template-file");
     }
     return std::move(*source);
+}
+
+void check_is_text(std::string_view source) {
+    constexpr int32_t byte_order_mark = 0xfeff;
+    bool is_blank = true;
+    for (size_t offset = 0; offset < source.size();) {
+        const Character character = first_character(source.substr(offset));
+        if (!character.is_valid() || character.code_point == 0) { // UTF-16 is full of zeros
+            throw std::runtime_error(fmt::format(
+                "the chat template is not UTF-8 text, at byte {}; save it as UTF-8", offset + 1));
+        }
+        is_blank = is_blank && (jinja::is_space(character.code_point) ||
+                                character.code_point == byte_order_mark);
+        offset += character.length;
+    }
+    if (is_blank) {
+        throw std::runtime_error(
+            "the chat template is empty; give another with --chat-template-file");
+    }
 }
 
 Text quotation(std::string_view text) {
@@ -48,6 +68,19 @@ struct VariableValue {
     jinja::Value operator()(auto number) const { return number; }
 };
 
+jinja::Variables token_variables(const Tokenizer &tokenizer) {
+    std::map<std::string, jinja::Values> texts;
+    for (const auto &[name, text] : tokenizer.named_tokens()) {
+        texts[name].emplace_back(Text(text));
+    }
+    jinja::Variables variables;
+    for (auto &[name, list] : texts) {
+        const bool is_list = list.size() > 1 || name == "additional_special_tokens";
+        variables.emplace(name, is_list ? jinja::Value(std::move(list)) : list.front());
+    }
+    return variables;
+}
+
 jinja::Variables variables_for(const std::vector<ChatMessage> &messages, const ChatOptions &options,
                                const Tokenizer &tokenizer) {
     jinja::Values message_values;
@@ -58,28 +91,30 @@ jinja::Variables variables_for(const std::vector<ChatMessage> &messages, const C
                                   {"add_generation_prompt", options.add_generation_prompt},
                                   {"tools", nullptr},
                                   {"documents", nullptr}};
-    if (const auto bos = tokenizer.bos()) {
-        variables["bos_token"] = Text(tokenizer.spelling(*bos));
-    }
-    if (const auto eos = tokenizer.eos()) {
-        variables["eos_token"] = Text(tokenizer.spelling(*eos));
-    }
+    // The caller's variables take the place of the other special tokens, as in transformers.
+    jinja::Variables tokens = token_variables(tokenizer);
+    variables.insert(tokens.extract("bos_token"));
+    variables.insert(tokens.extract("eos_token"));
     for (const auto &[name, variable] : options.variables) {
         if (!variables.emplace(name, std::visit(VariableValue(), variable)).second) {
             throw std::invalid_argument(
                 fmt::format("the chat template's variable '{}' cannot be set", name));
         }
     }
+    variables.merge(tokens);
     return variables;
 }
 
-std::vector<int32_t> tokens_of(const Text &text, const Tokenizer &tokenizer) {
+std::vector<int32_t> tokens_of(const Text &text, const Tokenizer &tokenizer,
+                               std::span<const int32_t> markers) {
     const auto is_the_templates = [&](size_t offset, size_t length) {
         return !text.has_quoted_bytes(offset, length);
     };
-    std::vector<int32_t> tokens = tokenizer.encode(
-        text.bytes(),
-        {.add_bos = false, .parse_special = true, .allows_control = is_the_templates});
+    std::vector<int32_t> tokens =
+        tokenizer.encode(text.bytes(), {.add_bos = false,
+                                        .parse_special = true,
+                                        .allows_control = is_the_templates,
+                                        .more_markers = markers});
 
     // The template may write a BOS, even twice, and the tokenizer may want one.
     if (const auto bos = tokenizer.bos()) {
@@ -98,6 +133,7 @@ ChatTemplate::ChatTemplate(const Metadata &metadata, Tokenizer tokenizer)
 
 ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
     : tokenizer_(std::move(tokenizer)) {
+    check_is_text(source);
     try {
         template_ = std::make_shared<const jinja::Template>(source);
     } catch (const jinja::Error &error) {
@@ -105,13 +141,14 @@ ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
             "the chat template cannot be used: {}; give another with --chat-template-file",
             error.what()));
     }
+    markers_ = tokenizer_.markers_in(source);
 }
 
 ChatPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages,
                                const ChatOptions &options) const {
     try {
         const Text text = template_->render(variables_for(messages, options, tokenizer_));
-        return {std::string(text.bytes()), tokens_of(text, tokenizer_)};
+        return {std::string(text.bytes()), tokens_of(text, tokenizer_, markers_)};
     } catch (const jinja::Error &error) {
         throw std::invalid_argument(
             fmt::format("the chat template fails on these messages: {}", error.what()));

@@ -39,13 +39,14 @@ struct ChatPrompt {
 // Copies are cheap, and any thread may use any of them.
 class ChatTemplate {
 public:
-    // The model's own template. Throws if it has none, or one that cannot be parsed.
+    // The model's own template. Throws if it has none, or one that is empty, is not UTF-8 or cannot
+    // be parsed.
     ChatTemplate(const Metadata &metadata, Tokenizer tokenizer);
     // Another, such as a file's.
     ChatTemplate(std::string_view source, Tokenizer tokenizer);
 
     // The tokens open with one BOS if the template writes it or the tokenizer wants it. No byte of
-    // a message becomes part of a control token. Throws std::invalid_argument if the template
+    // a message becomes part of a marker. Throws std::invalid_argument if the template
     // refuses this conversation or fails on it.
     ChatPrompt apply(const std::vector<ChatMessage> &messages,
                      const ChatOptions &options = {}) const;
@@ -53,6 +54,7 @@ public:
 private:
     std::shared_ptr<const jinja::Template> template_;
     Tokenizer tokenizer_;
+    std::vector<int32_t> markers_; // that the template spells
 };
 
 } // namespace backplane

@@ -49,8 +49,7 @@ public:
     }
 
     void encode(Stretch stretch, std::vector<int32_t> &tokens) const override {
-        PairMerger merger(merges_ ? rank_in(*merges_)
-                                  : std::bind_front(&SentencePiece::rank_by_score, this));
+        PairMerger merger(rank());
         splitter_.split(stretch, [&](std::string_view rest) {
             while (!rest.empty()) {
                 const std::string_view word = first_word(rest);
@@ -62,9 +61,18 @@ public:
         });
     }
 
+    void encode_spelling(std::string_view spelling, std::vector<int32_t> &tokens) const override {
+        PairMerger merger(rank());
+        for (const std::string_view symbol : merger.merge(spelling)) {
+            append_symbol(symbol, tokens);
+        }
+    }
+
     std::string decode(std::string_view spelling) const override {
         return replace_all(spelling, space_mark, " ");
     }
+
+    std::optional<int32_t> unknown() const override { return unknown_; }
 
     Defaults defaults() const override {
         return is_gemma4_ ? Defaults{.adds_bos = true, .bos = 2, .eos = 1}
@@ -72,6 +80,10 @@ public:
     }
 
 private:
+    PairMerger::Rank rank() const {
+        return merges_ ? rank_in(*merges_) : std::bind_front(&SentencePiece::rank_by_score, this);
+    }
+
     // SentencePiece knows no words. But nothing can join across two bytes that no token has side
     // by side, so cutting there changes no result and keeps the time linear.
     std::string_view first_word(std::string_view text) const {
@@ -96,6 +108,12 @@ private:
 
     void append_symbol(std::string_view symbol, std::vector<int32_t> &tokens) const {
         if (const auto id = find_mergeable(symbol)) {
+            tokens.push_back(*id);
+            return;
+        }
+        // A list of merges can lead to a control token, which Tokenizer then takes apart.
+        if (const auto id = vocabulary_.find(symbol, TokenType::control);
+            id && first_character(symbol).length < symbol.size()) {
             tokens.push_back(*id);
             return;
         }

@@ -1,14 +1,17 @@
 #include "special_tokens.hpp"
 
+#include "families.hpp"
+#include "markers.hpp"
 #include "text_steps.hpp"
 #include "utf8.hpp"
 
 namespace backplane {
 namespace {
 
-bool is_special(TokenType type) {
+bool may_be_special(const Vocabulary &vocabulary, int32_t id) {
+    const TokenType type = vocabulary.type(id);
     return type == TokenType::user_defined || type == TokenType::control ||
-           type == TokenType::unknown;
+           type == TokenType::unknown || (type == TokenType::normal && is_tag(vocabulary.text(id)));
 }
 
 bool is_space(Character character) {
@@ -26,36 +29,29 @@ std::set<int32_t> ids_in(const Metadata &metadata, std::string_view key) {
     return {ids.begin(), ids.end()};
 }
 
-// Phi-3's markers swallow the white space after them, which GGUF's keys cannot say.
-bool is_phi3_conversion(const Metadata &metadata) {
-    return metadata.find<std::string>("general.architecture") == "phi3" &&
-           metadata.find<std::string>("tokenizer.ggml.model") == "llama" &&
-           !metadata.contains(text_steps_key);
-}
-
 } // namespace
 
 SpecialTokens::SpecialTokens(const Metadata &metadata, const Vocabulary &vocabulary)
     : vocabulary_(vocabulary), strip_left_(ids_in(metadata, strip_left_key)),
       strip_right_(ids_in(metadata, strip_right_key)) {
-    const bool is_phi3 = is_phi3_conversion(metadata);
+    const bool swallow_spaces = markers_swallow_spaces(metadata);
     for (int32_t id = 0; id < vocabulary.size(); ++id) {
         const std::string_view text = vocabulary.text(id);
-        if (!is_special(vocabulary.type(id)) || text.empty()) {
+        if (!may_be_special(vocabulary, id) || text.empty()) {
             continue;
         }
         lengths_by_first_byte_[static_cast<uint8_t>(text.front())].insert(text.size());
         if (text.size() > 1) {
             starts_a_token_.set(byte_pair_at(text, 1));
         }
-        if (is_phi3 && text != "<unk>" && text != "<s>" && text != "<|endoftext|>") {
+        if (swallow_spaces && text != "<unk>" && text != "<s>" && text != "<|endoftext|>") {
             strip_right_.insert(id);
         }
     }
 }
 
 std::optional<SpecialTokens::Match> SpecialTokens::find_first(std::string_view text, size_t from,
-                                                              const Filter &allows_control) const {
+                                                              const Filter &counts) const {
     for (size_t start = from; start < text.size(); ++start) {
         const bool may_be_long =
             start + 1 < text.size() && starts_a_token_[byte_pair_at(text, start + 1)];
@@ -63,9 +59,7 @@ std::optional<SpecialTokens::Match> SpecialTokens::find_first(std::string_view t
         const auto &lengths = lengths_by_first_byte_[static_cast<uint8_t>(text[start])];
         for (auto length = lengths.lower_bound(longest); length != lengths.end(); ++length) {
             const auto id = vocabulary_.find(text.substr(start, *length));
-            if (id && is_special(vocabulary_.type(*id)) &&
-                (vocabulary_.type(*id) == TokenType::user_defined ||
-                 allows_control(start, *length))) {
+            if (id && may_be_special(vocabulary_, *id) && counts({start, start + *length, *id})) {
                 return with_spaces({start, start + *length, *id}, text, from);
             }
         }

@@ -18,14 +18,14 @@ public:
         size_t end;
         int32_t id;
     };
-    using Filter = std::function<bool(size_t offset, size_t length)>;
+    using Filter = std::function<bool(const Match &)>; // before any white space is included
 
     // The vocabulary must outlive this.
     SpecialTokens(const Metadata &metadata, const Vocabulary &vocabulary);
 
-    // The leftmost at or after `from`, and of those the longest. User-defined tokens always count.
-    std::optional<Match> find_first(std::string_view text, size_t from,
-                                    const Filter &allows_control) const;
+    // Of those that `counts` admits, the leftmost at or after `from`, and of those the longest. It
+    // is also asked about normal tokens that are tags, since some of them are markers.
+    std::optional<Match> find_first(std::string_view text, size_t from, const Filter &counts) const;
 
 private:
     Match with_spaces(Match match, std::string_view text, size_t from) const;

@@ -18,8 +18,14 @@ public:
     // Appends the tokens of text that holds no special token.
     virtual void encode(Stretch stretch, std::vector<int32_t> &tokens) const = 0;
 
+    // The same for a part of a token's spelling, which is merged as it is.
+    virtual void encode_spelling(std::string_view spelling, std::vector<int32_t> &tokens) const = 0;
+
     // The bytes that the spelling of a normal token stands for.
     virtual std::string decode(std::string_view spelling) const = 0;
+
+    // The token that encode() gives for text that the vocabulary cannot spell.
+    virtual std::optional<int32_t> unknown() const { return std::nullopt; }
 
     // What holds where the metadata is silent.
     struct Defaults {

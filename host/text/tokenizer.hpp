@@ -19,14 +19,22 @@ namespace backplane {
 class Tokenizer {
 public:
     struct EncodeOptions {
-        // Only if the model wants one, and the text has none. Also governs the EOS that a few
-        // models want after every text.
-        bool add_bos = true;
+        bool add_bos = true;        // only if the model wants one, and the text has none
         bool parse_special = false; // whether "<s>" and the like stand for their control tokens
 
         // If set, parse_special holds only at the places in the text for which this is true.
-        // Elsewhere a control token's name is plain text, and merges with its neighbours.
+        // Elsewhere the name of a marker (see markers.hpp) is plain text, whatever its type.
         std::function<bool(size_t offset, size_t length)> allows_control;
+        std::span<const int32_t> more_markers; // from markers_in()
+
+        // Only if the model wants one after every text. Never for a prompt, which it would end.
+        bool add_eos = false;
+    };
+
+    // A special token under the name that a chat template knows it by, such as "pad_token".
+    struct NamedToken {
+        std::string name;
+        std::string text;
     };
 
     explicit Tokenizer(const Metadata &metadata);
@@ -50,6 +58,13 @@ public:
 
     // The tokens that must never be sampled, in ascending order. All are in the vocabulary.
     std::span<const int32_t> suppressed() const;
+
+    // A name occurs several times if it stands for a list.
+    std::span<const NamedToken> named_tokens() const;
+
+    // The tags of the vocabulary that a chat template spells, in ascending order. They are markers,
+    // however unusual their names.
+    std::vector<int32_t> markers_in(std::string_view source) const;
 
 private:
     struct Parts;

@@ -4,6 +4,8 @@
 
 #include <fmt/core.h>
 
+#include "markers.hpp"
+
 namespace backplane {
 
 Vocabulary::Vocabulary(const Metadata &metadata)
@@ -19,9 +21,28 @@ Vocabulary::Vocabulary(const Metadata &metadata)
             types_[id] = is_known ? static_cast<TokenType>(type) : TokenType::unused;
         }
     }
-    for (const std::string_view name : ending_names) {
-        if (const auto id = find(name)) {
+    correct_types(metadata);
+}
+
+void Vocabulary::correct_types(const Metadata &metadata) {
+    for (const KnownToken &known : known_tokens()) {
+        if (const auto id = find(known.text); id && known.is_control) {
             types_[static_cast<size_t>(*id)] = TokenType::control;
+        }
+    }
+    for (const FalseEnding &ending : false_endings()) {
+        const auto id = find(ending.text, TokenType::control);
+        if (id && ending.kind == FalseEnding::Kind::html_tag && find(ending.beside) &&
+            special_id(metadata, "tokenizer.ggml.eos_token_id", *id) != id) {
+            types_[static_cast<size_t>(*id)] = TokenType::user_defined;
+        }
+    }
+    // Ollama's Gemma 4 has SentencePiece's tokens for bytes as normal ones.
+    if (metadata.find<std::string>("tokenizer.ggml.model") != "gpt2") {
+        for (size_t id = 0; id < types_.size(); ++id) {
+            if (types_[id] == TokenType::normal && byte_of_token(tokens_[id])) {
+                types_[id] = TokenType::byte;
+            }
         }
     }
 }

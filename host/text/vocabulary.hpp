@@ -1,25 +1,13 @@
 // A model's tokens: their spellings as stored, and their types.
 #pragma once
 
-#include <array>
-
 #include "metadata.hpp"
 #include "string_index.hpp"
 #include "token_spelling.hpp"
 
 namespace backplane {
 
-// Most files declare one ending, though a chat model has one for a text, one for a turn and one for
-// a call of a tool. These are control tokens, whatever type a converter gave them.
-constexpr auto ending_names = std::to_array<std::string_view>({
-    "<|endoftext|>", "<|im_end|>", "<|end|>",                            // GPT-2, ChatML, Phi
-    "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", // Llama 3 and 4
-    "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",             // Gemma
-    "<|return|>", "<|call|>",                                            // gpt-oss
-    "<｜end▁of▁sentence｜>", "<|EOT|>",                                  // DeepSeek
-    "<|END_OF_TURN_TOKEN|>",                                             // Command R
-});
-
+// The types are the file's, but for those that markers.hpp and the spelling of bytes correct.
 class Vocabulary {
 public:
     explicit Vocabulary(const Metadata &metadata);
@@ -44,6 +32,8 @@ public:
     void check_length(std::string_view key, size_t length) const;
 
 private:
+    void correct_types(const Metadata &metadata);
+
     StringIndex tokens_;
     std::vector<TokenType> types_;
 };

@@ -7,8 +7,8 @@ set_target_properties(generate-model check-architectures PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
 
 backplane_add_test(architectures
-    SOURCES architectures_test.cpp
-    LIBRARIES backplane_engine backplane_seeded_model nlohmann_json::nlohmann_json
+    SOURCES architectures_test.cpp published_files_test.cpp
+    LIBRARIES backplane_engine backplane_seeded_model backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline mock-gpu)
 target_include_directories(test-architectures PRIVATE ../engine)
 target_compile_definitions(test-architectures PRIVATE

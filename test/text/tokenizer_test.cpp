@@ -150,15 +150,6 @@ TEST_CASE("every pre-tokenizer keeps all of a text") {
     }
 }
 
-TEST_CASE("an early file that names no pre-tokenizer gets that of its architecture") {
-    Metadata metadata = byte_level_vocabulary("");
-    metadata.erase("tokenizer.ggml.pre");
-    metadata.set("general.architecture", "llama");
-    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("names no pre-tokenizer"));
-    metadata.set("general.architecture", "gpt2");
-    CHECK(Tokenizer(metadata).encode("abc") == Ids{0, 4});
-}
-
 TEST_CASE("Gemma 4 merges by its list, and adds no space") {
     Metadata metadata = sentencepiece_vocabulary();
     metadata.set("tokenizer.ggml.model", "gemma4");

@@ -40,7 +40,7 @@ bool has_experts(const ModelBuilder &g) {
 
 ValueId choose_experts(ModelBuilder &g, ValueId scores, WeightId factors) {
     return g.route_experts(scores, {.count = g.parameter<uint32_t>("expert_used_count"),
-                                    .shares_among_all = !g.parameter("expert_weights_norm", true),
+                                    .shares_among_all = !g.parameter<bool>("expert_weights_norm"),
                                     .factors = factors});
 }
 

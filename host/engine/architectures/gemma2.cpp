@@ -12,15 +12,10 @@ ValueId gemma2(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_HALVES);
 
     ValueId x = g.embed(g.tensor("token_embd.weight"));
-    const auto width = static_cast<float>(g.width(x));
-    x = g.scale(x, std::sqrt(width));
+    x = g.scale(x, std::sqrt(static_cast<float>(g.width(x))));
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
-        AttentionShape shape =
-            g.attention_shape({.full_period = 2, .window = 4096, .soft_cap = 50});
-        if (g.layer_count() == 46) { // the 27B, whose GGUF files do not tell of its scale
-            shape.parameters.scale = g.parameter("attention.scale", std::sqrt(shape.heads / width));
-        }
+        const AttentionShape shape = g.attention_shape();
 
         ValueId h = g.rms_norm(x, ".attn_norm");
         const ValueId q = rope(g, g.linear(h, ".attn_q"));
@@ -35,7 +30,7 @@ ValueId gemma2(ModelBuilder &g) {
     }
 
     g.begin_output();
-    return g.logits(g.rms_norm(x, "output_norm"), g.parameter("final_logit_softcapping", 30.0f));
+    return g.logits(g.rms_norm(x, "output_norm"), g.parameter<float>("final_logit_softcapping"));
 }
 
 } // namespace backplane

@@ -13,14 +13,10 @@ ValueId gemma3(ModelBuilder &g) {
     const Rope local = local_rope(g, BP_ROPE_HALVES);
 
     ValueId x = g.embed(g.tensor("token_embd.weight"));
-    const auto width = static_cast<float>(g.width(x));
-    x = g.scale(x, std::sqrt(width));
+    x = g.scale(x, std::sqrt(static_cast<float>(g.width(x))));
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
-        AttentionShape shape = g.attention_shape({.full_period = 6});
-        if (g.layer_count() == 62) { // the 27B, whose GGUF files do not tell of its scale
-            shape.parameters.scale = g.parameter("attention.scale", std::sqrt(shape.heads / width));
-        }
+        const AttentionShape shape = g.attention_shape();
         const Rope &rope = shape.is_local ? local : global;
 
         ValueId h = g.rms_norm(x, ".attn_norm");

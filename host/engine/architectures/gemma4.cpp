@@ -49,7 +49,7 @@ ValueId gemma4(ModelBuilder &g) {
     const ValueId layer_inputs = layer_width != 0 ? embed_for_layers(g, x, layer_width) : ValueId{};
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
-        AttentionShape shape = g.attention_shape({.full_period = 6});
+        AttentionShape shape = g.attention_shape();
         shape.parameters.scale = 1;
         const Rope &rope = ropes[shape.is_local];
         CacheId &cache = caches[shape.is_local];

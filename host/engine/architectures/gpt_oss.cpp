@@ -9,12 +9,12 @@ namespace backplane {
 ValueId gpt_oss(ModelBuilder &g) {
     constexpr float limit = 7;
     constexpr float slope = 1.702f; // with which x * sigmoid(slope * x) is close to GELU
-    const Rope rope = model_rope(g, BP_ROPE_HALVES, YarnRamp::exact);
+    const Rope rope = model_rope(g, BP_ROPE_HALVES);
 
     ValueId x = g.embed(g.tensor("token_embd.weight"));
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
-        AttentionShape shape = g.attention_shape({.full_period = 2});
+        AttentionShape shape = g.attention_shape();
         shape.parameters.sinks = g.tensor(".attn_sinks.weight");
 
         ValueId h = g.rms_norm(x, ".attn_norm");

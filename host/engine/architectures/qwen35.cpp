@@ -32,11 +32,12 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
     const uint32_t heads = g.width(steps);
     const auto key_size = g.parameter<uint32_t>("ssm.state_size");
     const CacheId memory = g.state_cache(heads, key_size * (g.width(gate) / heads));
+    const auto is_tiled = g.parameter<bool>("ssm.v_head_reordered");
     const ValueId recalled =
         g.gated_delta_rule(qkv, steps, strengths, memory,
                            {.key_heads = g.parameter<uint32_t>("ssm.group_count"),
                             .key_size = key_size,
-                            .order = BP_HEADS_TILED,
+                            .order = is_tiled ? BP_HEADS_TILED : BP_HEADS_GROUPED,
                             .epsilon = 1e-6f,
                             .decay_rates = g.tensor(".ssm_a"),
                             .step_biases = g.tensor(".ssm_dt.bias")});

@@ -9,8 +9,6 @@
 namespace backplane {
 namespace {
 
-constexpr float default_base = 10000;
-
 // In radians per position, for each pair of the first `rotated` elements of a head.
 std::vector<double> plain_frequencies(double base, uint32_t rotated, uint32_t head_size) {
     if (rotated < 2 || rotated > head_size || !(base > 0)) {
@@ -32,7 +30,7 @@ uint32_t original_context(const ModelBuilder &g) {
 // YaRN (Peng et al., 2023) leaves the pairs that turn many times in the original context, slows
 // those that turn less than once by `factor`, and blends those between.
 void stretch_by_yarn(const ModelBuilder &g, std::vector<double> &frequencies, double base,
-                     double factor, YarnRamp ramp) {
+                     double factor) {
     const auto pairs = static_cast<double>(frequencies.size());
     const auto pair_that_turns = [&](double times) {
         return pairs * std::log(original_context(g) / (2 * std::numbers::pi * times)) /
@@ -40,7 +38,7 @@ void stretch_by_yarn(const ModelBuilder &g, std::vector<double> &frequencies, do
     };
     double first = pair_that_turns(g.parameter("rope.scaling.yarn_beta_fast", 32.0f));
     double last = pair_that_turns(g.parameter("rope.scaling.yarn_beta_slow", 1.0f));
-    if (g.parameter("rope.scaling.yarn_truncate", ramp == YarnRamp::whole_pairs)) {
+    if (g.parameter("rope.scaling.yarn_truncate", true)) {
         first = std::floor(first);
         last = std::ceil(last);
     }
@@ -68,21 +66,20 @@ WeightId add_table(ModelBuilder &g, const std::vector<double> &frequencies) {
 
 } // namespace
 
-Rope model_rope(ModelBuilder &g, uint32_t pairing, YarnRamp ramp) {
+Rope model_rope(ModelBuilder &g, uint32_t pairing) {
     const uint32_t head_size = g.head_size();
-    const double base = g.parameter("rope.freq_base", default_base);
+    const double base = g.parameter<float>("rope.freq_base");
     std::vector<double> frequencies =
         plain_frequencies(base, g.parameter("rope.dimension_count", head_size), head_size);
 
     const auto scaling = g.parameter<std::string>("rope.scaling.type", "linear");
-    const float declared =
-        g.parameter("rope.scaling.factor", g.parameter("rope.scale_linear", 0.0f));
+    const float declared = g.parameter("rope.scaling.factor", 0.0f);
     const double factor = declared != 0 ? declared : 1;
     double scale = g.parameter("rope.scaling.attn_factor", 1.0f);
     if (scaling == "linear") {
         std::ranges::for_each(frequencies, [&](double &frequency) { frequency /= factor; });
     } else if (scaling == "yarn") {
-        stretch_by_yarn(g, frequencies, base, factor, ramp);
+        stretch_by_yarn(g, frequencies, base, factor);
         scale *= 1 + 0.1 * std::log(std::max(factor, 1.0));
     } else if (scaling != "none" && scaling != "longrope") {
         throw std::invalid_argument(fmt::format(
@@ -99,7 +96,7 @@ Rope model_rope(ModelBuilder &g, uint32_t pairing, YarnRamp ramp) {
 Rope local_rope(ModelBuilder &g, uint32_t pairing) {
     const uint32_t head_size = g.local_head_size();
     const std::vector<double> frequencies =
-        plain_frequencies(g.parameter("rope.freq_base_swa", default_base),
+        plain_frequencies(g.parameter<float>("rope.freq_base_swa"),
                           g.parameter("rope.dimension_count_swa", head_size), head_size);
     return {add_table(g, frequencies), {head_size, pairing}};
 }

@@ -14,11 +14,8 @@ struct Rope {
     }
 };
 
-// Whether YaRN's blend of fast and slow pairs begins and ends at whole pairs. GGUF does not say.
-enum class YarnRamp { whole_pairs, exact };
-
 // From the model's rope.* numbers and divisors: plain, linear, YaRN, Llama 3's or long RoPE.
-Rope model_rope(ModelBuilder &g, uint32_t pairing, YarnRamp ramp = YarnRamp::whole_pairs);
+Rope model_rope(ModelBuilder &g, uint32_t pairing);
 
 // For Gemma's layers with a window, which have a base of their own and are never stretched.
 Rope local_rope(ModelBuilder &g, uint32_t pairing);

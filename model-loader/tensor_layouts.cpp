@@ -1,0 +1,131 @@
+#include "tensor_layouts.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+#include <unordered_set>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "tensor_views.hpp"
+
+namespace backplane {
+namespace {
+
+// Gives the tensors that take the place of one, or none to keep it. `name` is what follows
+// "blk.N.", and so are the names of the results.
+using Replace = std::function<std::vector<Tensor>(const Tensor &tensor, std::string_view name)>;
+
+void replace_layer_tensors(Model &model, const Replace &replace) {
+    constexpr std::string_view layers = "blk.";
+    std::unordered_set<std::string> names;
+    for (Tensor &tensor : std::exchange(model.tensors, {})) {
+        const size_t start =
+            tensor.name.starts_with(layers) ? tensor.name.find('.', layers.size()) + 1 : 0;
+        std::vector<Tensor> parts;
+        if (start != 0) {
+            parts = replace(tensor, std::string_view(tensor.name).substr(start));
+        }
+        for (Tensor &part : parts) {
+            part.name.insert(0, tensor.name, 0, start);
+        }
+        if (parts.empty()) {
+            parts.push_back(std::move(tensor));
+        }
+        for (Tensor &part : parts) {
+            if (!names.insert(part.name).second) {
+                throw std::invalid_argument(
+                    fmt::format("tensor {} occurs twice, in two forms", part.name));
+            }
+            model.tensors.push_back(std::move(part));
+        }
+    }
+}
+
+// ".weight" or ".bias" if `name` is `stem` with that suffix, and otherwise nothing.
+std::string_view suffix_after(std::string_view stem, std::string_view name) {
+    const std::string_view rest = name.starts_with(stem) ? name.substr(stem.size()) : "";
+    return rest == ".weight" || rest == ".bias" ? rest : "";
+}
+
+Tensor under_name(Tensor tensor, std::string_view stem, std::string_view suffix) {
+    tensor.name = fmt::format("{}{}", stem, suffix);
+    return tensor;
+}
+
+} // namespace
+
+void rename_layer_tensors(Model &model, std::span<const OtherName> names) {
+    replace_layer_tensors(model, [&](const Tensor &tensor, std::string_view name) {
+        for (const auto &[other, usual] : names) {
+            const std::string_view suffix = suffix_after(other, name);
+            const bool has_suffix = usual.find('.') != std::string_view::npos;
+            if (name == other || (!suffix.empty() && !has_suffix)) {
+                return std::vector{under_name(tensor, usual, suffix)};
+            }
+        }
+        return std::vector<Tensor>();
+    });
+}
+
+void split_attention_matrices(Model &model) {
+    replace_layer_tensors(model, [&](const Tensor &joined, std::string_view name) {
+        const std::string_view suffix = suffix_after("attn_qkv", name);
+        if (suffix.empty()) {
+            return std::vector<Tensor>();
+        }
+        const std::string key =
+            model.metadata.get<std::string>("general.architecture") + ".attention.head_count";
+        const auto heads = model.metadata.get<uint32_t>(key);
+        const uint64_t kv_heads = model.metadata.find<uint32_t>(key + "_kv").value_or(heads);
+        const uint64_t all_heads = heads + 2 * kv_heads;
+        if (heads == 0 || kv_heads == 0 || row_count(joined) % all_heads != 0) {
+            throw std::invalid_argument(
+                fmt::format("tensor {} has {} rows, which {} and {}_kv do not divide into heads",
+                            joined.name, row_count(joined), key, key));
+        }
+        const uint64_t queries = row_count(joined) / all_heads * heads;
+        const uint64_t keys = row_count(joined) / all_heads * kv_heads;
+        return std::vector{under_name(row_range(joined, 0, queries), "attn_q", suffix),
+                           under_name(row_range(joined, queries, keys), "attn_k", suffix),
+                           under_name(row_range(joined, queries + keys, keys), "attn_v", suffix)};
+    });
+}
+
+void split_alternating_experts(Model &model) {
+    replace_layer_tensors(model, [](const Tensor &joined, std::string_view name) {
+        const std::string_view suffix = suffix_after("ffn_gate_up_exps", name);
+        if (suffix.empty()) {
+            return std::vector<Tensor>();
+        }
+        const auto part = [&](uint64_t turn) {
+            return suffix == ".bias" ? alternate_columns(joined, turn)
+                                     : alternate_rows(joined, 1, turn);
+        };
+        return std::vector{under_name(part(0), "ffn_gate_exps", suffix),
+                           under_name(part(1), "ffn_up_exps", suffix)};
+    });
+}
+
+void drop_tokens_without_embeddings(Model &model) {
+    const Tensor *embeddings = model.find_tensor("token_embd.weight");
+    if (!embeddings || embeddings->shape.size() != 2) {
+        return;
+    }
+    const uint64_t count = row_count(*embeddings);
+    for (const std::string_view key :
+         {"tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"}) {
+        const Value *whole = model.metadata.find_value(key);
+        if (!whole || !whole->is_array || whole->size() <= count) {
+            continue;
+        }
+        Value kept{.type = whole->type, .is_array = true, .numbers = whole->numbers};
+        kept.numbers.resize(count * element_bytes(kept.type));
+        for (size_t id = 0; id < count && kept.type == ValueType::string; ++id) {
+            kept.strings.push_back(whole->strings[id]);
+        }
+        model.metadata.set(key, std::move(kept));
+    }
+}
+
+} // namespace backplane

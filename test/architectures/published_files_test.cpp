@@ -1,0 +1,227 @@
+// GGUF files as Ollama and older converters write them. Each must predict what the seeded model
+// that it was made from does, which architectures_test.cpp holds to transformers' answers.
+#include <algorithm>
+#include <cmath>
+
+#include "engine.hpp"
+#include "seeded_model.hpp"
+#include "tensor_views.hpp"
+#include "test_devices.hpp"
+#include "testing.hpp"
+#include "tiny_model.hpp"
+
+namespace backplane::test {
+namespace {
+
+struct Published : TestDevices {
+    // The prompt is longer than the seeded models' windows.
+    std::vector<float> logits(const Model &model) const {
+        const std::string text = "A backplane joins the boards of a computer, and holds no parts.";
+        const std::vector<int32_t> prompt(text.begin(), text.end());
+        Engine engine(model, cpu(), {.context = 128, .threads = 1});
+        const auto all = engine.prefill(0, prompt, Logits::all).logits();
+        return {all.begin(), all.end()};
+    }
+
+    Model reopened(const Model &model) {
+        const Path path = directory / (std::to_string(++file_count) + ".gguf");
+        write_gguf(model, path);
+        return load_model(path);
+    }
+
+    bool file_predicts_as(const Model &written, const Model &expected) {
+        return std::ranges::equal(logits(reopened(written)), logits(expected),
+                                  [](float a, float b) { return std::abs(a - b) < 1e-4f; });
+    }
+
+    TemporaryDirectory directory;
+    int file_count = 0;
+};
+
+Model without_keys(Model model, std::initializer_list<std::string_view> keys) {
+    const auto architecture = model.metadata.get<std::string>("general.architecture");
+    for (const std::string_view key : keys) {
+        model.metadata.erase(architecture + "." + std::string(key));
+    }
+    return model;
+}
+
+void respell_keys(Model &model, const std::string &from, const std::string &to) {
+    Metadata respelled;
+    for (const auto &[key, value] : model.metadata.entries()) {
+        respelled.set(key.starts_with(from) ? to + key.substr(from.size()) : key, value);
+    }
+    model.metadata = respelled;
+}
+
+void respell_tensors(Model &model, std::string_view from, std::string_view to) {
+    for (Tensor &tensor : model.tensors) {
+        if (const size_t start = tensor.name.find(from); start != std::string::npos) {
+            tensor.name.replace(start, from.size(), to);
+        }
+    }
+}
+
+// Puts one tensor in the place of several, with a run of each in turn. `run_count` is the number of
+// runs in each, and `side` the dimension that grows.
+void join_tensors(Model &model, const std::string &name, const std::vector<std::string> &names,
+                  size_t side, uint64_t run_count = 1) {
+    std::vector<Tensor> parts;
+    for (const std::string &part : names) {
+        parts.push_back(*model.find_tensor(part));
+        std::erase_if(model.tensors, [&](const Tensor &tensor) { return tensor.name == part; });
+    }
+    Tensor joined{.name = name, .type = parts[0].type, .shape = parts[0].shape};
+    joined.shape[side] = 0;
+    std::vector<std::vector<std::byte>> stored;
+    for (const Tensor &part : parts) {
+        joined.shape[side] += part.shape[side];
+        part.read(0, stored.emplace_back(part.byte_count()));
+    }
+    std::vector<std::byte> bytes;
+    for (uint64_t run = 0; run < run_count; ++run) {
+        for (const std::span<const std::byte> part : stored) {
+            const auto piece = part.subspan(run * part.size() / run_count, part.size() / run_count);
+            bytes.insert(bytes.end(), piece.begin(), piece.end());
+        }
+    }
+    joined.read = [bytes](uint64_t offset, std::span<std::byte> out) {
+        std::copy_n(&bytes[offset], out.size(), out.begin());
+    };
+    model.tensors.push_back(joined);
+}
+
+TEST_CASE_METHOD(Published, "Ollama's Gemma 3 has its own keys, or none") {
+    Model plain = seeded_case("gemma3");
+    plain.metadata.set("gemma3.rope.freq_base", 3e4f);
+    Model nested = plain;
+    respell_keys(nested, "gemma3.rope.freq_base_swa", "gemma3.rope.local.freq_base");
+    respell_keys(nested, "gemma3.rope.freq_base", "gemma3.rope.global.freq_base");
+    CHECK(file_predicts_as(nested, plain));
+
+    plain.metadata.set("gemma3.rope.freq_base", 1e6f);
+    plain.metadata.set("gemma3.rope.freq_base_swa", 1e4f);
+    plain.metadata.set("gemma3.context_length", 131072U);
+    const Model unscaled = without_keys(plain, {"rope.scaling.type", "rope.scaling.factor"});
+    Model bare = without_keys(unscaled, {"rope.freq_base", "rope.freq_base_swa",
+                                         "attention.layer_norm_rms_epsilon",
+                                         "attention.sliding_window_pattern"});
+    bare.tensors.push_back(make_vector("v.post_layernorm.weight", {1, 2}));
+    CHECK(file_predicts_as(bare, plain));
+    CHECK_THAT(reopened(bare).summary(), has_text("runs as text"));
+
+    // Only Ollama's files imply the scaling, and only with a long context.
+    CHECK_FALSE(file_predicts_as(unscaled, plain));
+    bare.metadata.set("gemma3.context_length", 32768U);
+    CHECK(file_predicts_as(bare, unscaled));
+
+    bare.tensors.push_back(make_vector("dense.0.weight", {1, 2}));
+    CHECK_THROWS_WITH(logits(bare), has_text("it embeds text"));
+}
+
+TEST_CASE_METHOD(Published, "Ollama's gpt-oss has its own names, and joined matrices") {
+    for (const std::string name : {"gpt_oss", "gpt_oss_mxfp4"}) {
+        CAPTURE(name);
+        const Model plain = seeded_case(name);
+        Model model = without_keys(plain, {"rope.scaling.type", "rope.scaling.yarn_truncate",
+                                           "attention.sliding_window_pattern"});
+        model.metadata.set("general.architecture", "gptoss");
+        respell_keys(model, "gpt-oss.", "gptoss.");
+        respell_tensors(model, "attn_output", "attn_out");
+        respell_tensors(model, "attn_sinks.weight", "attn_sinks");
+        respell_tensors(model, "post_attention_norm", "ffn_norm");
+        for (const std::string suffix : {".weight", ".bias"}) {
+            const size_t side = suffix == ".weight" ? 1 : 0;
+            join_tensors(
+                model, "blk.1.attn_qkv" + suffix,
+                {"blk.1.attn_q" + suffix, "blk.1.attn_k" + suffix, "blk.1.attn_v" + suffix}, side);
+            join_tensors(model, "blk.2.ffn_gate_up_exps" + suffix,
+                         {"blk.2.ffn_gate_exps" + suffix, "blk.2.ffn_up_exps" + suffix}, side,
+                         4 * 96); // an output of each of the experts
+        }
+        CHECK(file_predicts_as(model, plain));
+    }
+}
+
+TEST_CASE_METHOD(Published, "Ollama's Qwen, Gemma 4 and Mistral have their own forms") {
+    Model model = seeded_case("qwen3_5");
+    respell_tensors(model, "ssm_dt.bias", "ssm_dt");
+    model.metadata.set("qwen35.attention.head_count_kv", std::vector<int32_t>{0, 0, 0, 2});
+    model.tensors.push_back(make_vector("mtp.norm.weight", {1, 2}));
+    CHECK(file_predicts_as(model, seeded_case("qwen3_5")));
+
+    model = seeded_case("qwen3_moe_unnormalized");
+    respell_keys(model, "qwen3moe.expert_weights_norm", "qwen3moe.norm_top_k_prob");
+    CHECK(file_predicts_as(model, seeded_case("qwen3_moe_unnormalized")));
+
+    model = without_keys(seeded_case("gemma4_moe"), {"rope.freq_base", "rope.freq_base_swa"});
+    respell_tensors(model, "ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale");
+    respell_tensors(model, "layer_output_scale.weight", "layer_scalar");
+    respell_tensors(model, "post_ffw_norm", "ffn_post_norm");
+    CHECK(file_predicts_as(model, seeded_case("gemma4_moe")));
+
+    model = seeded_case("mistral");
+    model.metadata.set("llama.rope.dimension_count", 64U / 4);
+    CHECK(file_predicts_as(model, seeded_case("mistral")));
+}
+
+TEST_CASE_METHOD(Published, "a key that is left out has the value of the model's own family") {
+    Model plain = seeded_case("gemma2");
+    plain.metadata.set("gemma2.attn_logit_softcapping", 50.0f);
+    plain.metadata.set("gemma2.final_logit_softcapping", 30.0f);
+    CHECK(file_predicts_as(
+        without_keys(plain, {"rope.freq_base", "attn_logit_softcapping", "final_logit_softcapping",
+                             "attention.sliding_window_pattern"}),
+        plain));
+    for (const std::string name : {"gemma2_27b", "gemma3_27b"}) {
+        plain = seeded_case(name);
+        CHECK(file_predicts_as(without_keys(plain, {"attention.scale"}), plain));
+    }
+    plain = seeded_case("llama_linear");
+    Model early = without_keys(plain, {"rope.freq_base"});
+    respell_keys(early, "llama.rope.scaling.factor", "llama.rope.scale_linear");
+    CHECK(file_predicts_as(early, plain));
+}
+
+TEST_CASE("a key that could only be guessed is asked for by name") {
+    const std::pair<std::string, std::string> cases[] = {
+        {"mixtral", "rope.freq_base"},
+        {"qwen2", "rope.freq_base"},
+        {"qwen3", "rope.freq_base"},
+        {"qwen3_5", "rope.freq_base"},
+        {"smollm3", "rope.freq_base"},
+        {"gpt_oss", "rope.freq_base"},
+        {"qwen3", "attention.key_length"},
+        {"qwen3", "attention.head_count_kv"},
+        {"qwen3", "attention.layer_norm_rms_epsilon"},
+        {"qwen2_yarn", "rope.scaling.factor"},
+        {"qwen3_5", "rope.dimension_count"},
+        {"gemma3", "attention.sliding_window"},
+        {"gemma4", "attention.sliding_window"},
+        {"gemma4", "attention.sliding_window_pattern"},
+        {"gemma4", "attention.key_length_swa"},
+        {"gemma4", "embedding_length_per_layer_input"},
+        {"gpt_oss", "attention.sliding_window"},
+        {"gpt_oss", "rope.scaling.original_context_length"},
+        {"phi3_long", "rope.scaling.original_context_length"},
+        {"phi3_long", "rope.scaling.attn_factor"},
+    };
+    for (const auto &entry : cases) {
+        CAPTURE(entry.first);
+        CHECK_THROWS_WITH(
+            build_model_graph(without_keys(seeded_case(entry.first), {entry.second}), 1),
+            has_text(entry.second));
+    }
+}
+
+TEST_CASE_METHOD(Published, "tensors that would be misread are refused by name") {
+    Model model = seeded_case("qwen3");
+    model.tensors.push_back(make_vector("blk.0.ffn_up.scale", {2}));
+    CHECK_THROWS_WITH(logits(model), has_text("blk.0.ffn_up.scale"));
+
+    model.tensors.back() = make_vector("blk.0.attn_qkv.bias", {1, 2, 3});
+    CHECK_THROWS_WITH(reopened(model), has_text("blk.0.attn_qkv.bias has 3 rows"));
+}
+
+} // namespace
+} // namespace backplane::test

@@ -9,6 +9,7 @@ backplane_add_library(check
     model_cases.cpp
     plugin_check.cpp
     random_data.cpp
+    range_cases.cpp
     recurrent_cases.cpp
     reference.cpp
     reference_layers.cpp

@@ -47,6 +47,7 @@ std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
     add_recurrent_cases(cases);
     add_step_cases(cases);
     add_model_cases(cases);
+    add_range_cases(cases);
 
     std::vector<DeviceCase> all = contract_cases();
     for (const Case &test : cases.all) {

@@ -57,7 +57,8 @@ void set_scales(bp_type type, bp_any_block &block, float size, Random &random) {
         block.iq4_nl.scale = signed_scale(68);
         break;
     case BP_TYPE_MXFP4:
-        block.mxfp4.exponent = 128 + std::lround(std::log2(bp_f16_to_f32(scale(5.9F))));
+        block.mxfp4.exponent =
+            128 + std::lround(std::log2(size / 5.9F * random.between(0.5F, 1.5F)));
         break;
     case BP_TYPE_Q2_K:
         block.q2_k.scale = scale(13.8F);
@@ -133,9 +134,9 @@ std::vector<uint32_t> Random::permutation(uint32_t count) {
     return numbers;
 }
 
-std::vector<std::byte> Random::matrix(const bp_weight_info &info, Quants quants) {
+std::vector<std::byte> Random::matrix(const bp_weight_info &info, Quants quants, float gain) {
     const size_t block_bytes = bp_traits(info.type).block_bytes;
-    const float size = 1 / std::sqrt(static_cast<float>(info.columns));
+    const float size = gain / std::sqrt(static_cast<float>(info.columns));
 
     std::vector<std::byte> bytes(bp_weight_bytes(&info));
     fill(bytes.data(), bytes.size());

@@ -36,8 +36,10 @@ public:
     std::vector<float> normal(size_t count, float mean = 0, float deviation = 1);
     std::vector<uint32_t> permutation(uint32_t count);
 
-    // Valid blocks, with a mean near 0 and of such a size that a matmul keeps that of its input.
-    std::vector<std::byte> matrix(const bp_weight_info &info, Quants quants = Quants::random);
+    // Valid blocks, with a mean near 0 and of such a size that a matmul multiplies that of its
+    // input by `gain`.
+    std::vector<std::byte> matrix(const bp_weight_info &info, Quants quants = Quants::random,
+                                  float gain = 1);
 
 private:
     void fill(std::byte *bytes, size_t count);

@@ -103,6 +103,21 @@ void add_recurrent_cases(Cases &cases) {
             std::ranges::for_each(step.inputs[2], [](float &x) { x += 4; });
         });
     });
+    for (const float size : {0x1p20F, 0x1p-20F}) {
+        cases.add(fmt::format("range delta rule, {} values", size > 1 ? "large" : "small"),
+                  [=](Trial &trial) {
+                      GraphBuilder &g = trial.builder();
+                      g.output(delta_rule(trial, g.input(layer.width()), layer));
+                      trial.compile();
+                      trial.run_every_size([&](Step &step) {
+                          for (size_t i = 0; i < step.inputs[0].size(); ++i) {
+                              const bool is_value =
+                                  i % layer.width() >= size_t{2} * layer.key_heads * layer.key_size;
+                              step.inputs[0][i] *= is_value ? size : 1;
+                          }
+                      });
+                  });
+    }
     cases.add("chain recurrent layer", [=](Trial &trial) {
         GraphBuilder &g = trial.builder();
         const ValueId x = g.input(64);

@@ -76,7 +76,7 @@ Trial::Trial(const Device &device, uint32_t thread_count, std::string_view seed)
 
 WeightId Trial::matrix(bp_type type, uint32_t columns, uint32_t rows, MatrixOptions options) {
     const bp_weight_info info = {type, columns, rows, options.depth, options.hints};
-    WeightData data = {.storage = random_.matrix(info, options.quants),
+    WeightData data = {.storage = random_.matrix(info, options.quants, options.gain),
                        .is_mapped = options.mapping != MatrixOptions::Mapping::none};
     if (options.mapping == MatrixOptions::Mapping::misaligned) {
         data.storage.insert(data.storage.begin(), std::byte());

@@ -30,6 +30,7 @@ struct MatrixOptions {
     Mapping mapping = Mapping::aligned;
     uint32_t hints = 0;
     uint32_t depth = 1;
+    float gain = 1; // how much larger a product is than its input
 };
 
 struct Sequence {

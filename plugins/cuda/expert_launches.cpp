@@ -31,15 +31,15 @@ public:
         }
         const ExpertPlan plan(shape_, out.rows);
         const Routing routing = sort(frame, plan);
-        gather(frame, plan, routing);
+        const ValueForms in = gather(frame, plan, routing);
 
         const float *residual = frame.floats(projection_.residual);
         if (!shape_.sums) {
-            multiply(frame, plan, routing, out.floats, residual);
+            multiply(frame, plan, routing, in, out.floats, residual);
             return;
         }
         auto *results = frame.workspace<float>(plan.results_offset);
-        multiply(frame, plan, routing, results, nullptr);
+        multiply(frame, plan, routing, in, results, nullptr);
         frame.session.launch(mix_, {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
                              MixArguments{routing, results, residual, out});
     }
@@ -61,25 +61,26 @@ private:
         return routing;
     }
 
-    void gather(const Frame &frame, const ExpertPlan &plan, const Routing &routing) const {
-        const bool by_batch = plan.batch_size == kBlockTokens;
-        const uint32_t rows = by_batch ? plan.batch_count * kBlockTokens : plan.input_rows;
-        const uint32_t slabs = divide_up(shape_.weights.columns, kSlabColumns);
-        frame.session.launch(
-            gather_,
-            {{divide_up(rows, 8U), divide_up(slabs, kGatherWarps), 1}, kGatherWarps * kWarpSize},
-            GatherArguments{.routing = routing,
-                            .in = frame.floats(projection_.matmul.inputs[0]),
-                            .rows = plan.input_rows,
-                            .width = shape_.weights.columns,
-                            .operand = frame.workspace<uint32_t>(),
-                            .by_batch = by_batch});
+    ValueForms gather(const Frame &frame, const ExpertPlan &plan, const Routing &routing) const {
+        ValueForms in{.rows = plan.operand_rows, .width = shape_.weights.columns};
+        frame.place_operand(in, frame.plan.workspace_offset);
+        const uint32_t warps = std::min(divide_up(in.width, kSlabColumns), kMostGatherWarps);
+        frame.session.launch(gather_, {{divide_up(in.rows, 8U), 1, 1}, warps * kWarpSize},
+                             GatherArguments{.routing = routing,
+                                             .in = frame.floats(projection_.matmul.inputs[0]),
+                                             .rows = plan.input_rows,
+                                             .width = shape_.weights.columns,
+                                             .operand = frame.workspace<uint32_t>(),
+                                             .scales = in.scales,
+                                             .by_batch = plan.batch_size == kBlockTokens});
+        return in;
     }
 
     void multiply(const Frame &frame, const ExpertPlan &plan, const Routing &routing,
-                  float *results, const float *residual) const {
+                  const ValueForms &in, float *results, const float *residual) const {
         LinearArguments arguments{.products = {fixed_},
-                                  .operand = frame.workspace<uint16_t>(),
+                                  .operand = in.operand,
+                                  .scales = in.scales,
                                   .tokens = plan.batch_size,
                                   .slab_count = divide_up(shape_.weights.columns, kSlabColumns),
                                   .routing = routing};

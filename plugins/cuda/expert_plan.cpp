@@ -2,6 +2,7 @@
 
 #include "backplane/arithmetic.hpp"
 #include "backplane/scratch.hpp"
+#include "plan.hpp"
 
 namespace backplane::cuda {
 namespace {
@@ -27,16 +28,13 @@ ExpertPlan::ExpertPlan(const ExpertShape &shape, uint32_t tokens)
       batch_size(choose_batch_size(tokens, choice_count, shape.weights.depth)),
       // Each expert can have one batch that is not full.
       batch_count(std::min(choice_count, choice_count / batch_size + shape.weights.depth)),
-      bytes(0) {
+      operand_rows(batch_size == kBlockTokens ? batch_count * kBlockTokens : input_rows), bytes(0) {
     const auto append = [&](size_t size) {
         const size_t offset = bytes;
         bytes += plugin::round_up<size_t>(size, plugin::ScratchLayout::kAlignment);
         return offset;
     };
-    const size_t operand_rows = batch_size == kBlockTokens
-                                    ? size_t{batch_count} * kBlockTokens
-                                    : plugin::round_up(input_rows, kBlockTokens);
-    append(sizeof(uint16_t) * operand_rows * plugin::round_up(shape.weights.columns, kSlabColumns));
+    append(operand_bytes(operand_rows, shape.weights.columns));
     batches_offset = append(sizeof(Batch) * choice_count);
     order_offset = append(sizeof(uint32_t) * choice_count);
     results_offset = append(shape.sums ? sizeof(float) * choice_count * shape.weights.rows : 0);

@@ -21,6 +21,7 @@ struct ExpertPlan {
     uint32_t input_rows;
     uint32_t batch_size; // 1, kSmallBatch or kBlockTokens
     uint32_t batch_count;
+    uint32_t operand_rows;
 
     // In the workspace, which begins with the operand.
     size_t batches_offset;

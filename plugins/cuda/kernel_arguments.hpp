@@ -18,9 +18,18 @@ constexpr uint32_t kWarpSize = 32;
 constexpr uint32_t kTileRows = 16;
 constexpr uint32_t kSlabColumns = 128;
 
+// Weights become f16 for the tensor cores, whatever their type. So that they fit its range, they
+// are stored divided by a power of two.
+struct MatrixRange {
+    float scale;
+    float row_norm; // the largest Euclidean norm of any row, before that division
+};
+
 struct PackedMatrix {
     const std::byte *tiles; // null where there is no such matrix
-    const float *bias;      // may be null
+    const MatrixRange *range;
+    const float *bias; // may be null
+    float bias_norm;
     bp_type type;
     uint32_t tile_bytes;
 };
@@ -80,6 +89,14 @@ struct RepackArguments {
     uint32_t tile_bytes;
 };
 
+struct RangeArguments {
+    std::byte *tiles;
+    MatrixRange *range;
+    bp_type type;
+    uint32_t slab_count;
+    uint32_t tile_bytes;
+};
+
 // ---- Values
 
 // Up to this many tokens a product is bound by reading its weights; beyond, by the tensor cores.
@@ -93,6 +110,7 @@ constexpr uint32_t kBlockTokens = 128;
 struct ValueForms {
     float *floats;
     uint16_t *operand;
+    float *scales; // what each row of the operand was divided by; null if all are 1
     uint32_t rows;
     uint32_t width;
 };
@@ -153,18 +171,18 @@ struct Routing {
     uint32_t *order;
 };
 
-// An RMS norm of one row of whole slabs.
-struct RowNorm {
-    const float *in; // null where there is none
-    const float *gain;
-    uint32_t width;
+// One row of whole slabs, which a product turns into an operand by itself.
+struct RowInput {
+    const float *floats; // null where there is none
+    const float *gain;   // of an RMS norm; may be null
     float epsilon;
 };
 
 struct LinearArguments {
     Product products[kMostProducts];
     const uint16_t *operand;
-    RowNorm norm; // for one token, it can stand in for the operand
+    const float *scales; // of the operand's rows; may be null
+    RowInput row;        // for one token, it can stand in for the operand
     uint32_t tokens;
     uint32_t slab_count;
     uint32_t stage_count; // of the large product's ring in shared memory
@@ -181,12 +199,13 @@ constexpr uint32_t kLargeRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
 constexpr uint32_t kMostSmallWarps = 16;
 constexpr uint32_t kMostStages = 6;
+constexpr uint32_t kMostRowSlabs = 64; // of a RowInput; shared memory holds four such rows
 
 // ---- Experts
 
 constexpr uint32_t kSmallBatch = 8; // the large one is kBlockTokens
 constexpr uint32_t kSortThreads = 1024;
-constexpr uint32_t kGatherWarps = 4;
+constexpr uint32_t kMostGatherWarps = 16;
 
 // Their counts must fit the shared memory of any card.
 constexpr uint32_t kMostExperts = 8192;
@@ -222,6 +241,7 @@ struct GatherArguments {
     uint32_t rows;
     uint32_t width;
     uint32_t *operand;
+    float *scales;
     bool by_batch; // for the large product; the small one finds its rows wherever they lie
 };
 
@@ -376,6 +396,7 @@ struct NormArguments {
     const float *in;
     const float *gain;
     const float *bias;
+    float bias_norm;
     float epsilon;
     bool centred;
     uint32_t size;

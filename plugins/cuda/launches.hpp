@@ -23,10 +23,22 @@ struct Frame {
 
     ValueForms value(uint32_t index) const {
         const PlannedValue &planned = plan.values[index];
-        return {.floats = planned.is_operand ? nullptr : scratch<float>(planned.offset),
-                .operand = planned.is_operand ? scratch<uint16_t>(planned.offset) : nullptr,
-                .rows = planned.shape.rows == BP_ROWS_SELECTED ? selected_count : token_count,
-                .width = planned.shape.width};
+        ValueForms forms{.rows =
+                             planned.shape.rows == BP_ROWS_SELECTED ? selected_count : token_count,
+                         .width = planned.shape.width};
+        if (planned.is_operand) {
+            place_operand(forms, planned.offset, planned.is_scaled);
+        } else {
+            forms.floats = scratch<float>(planned.offset);
+        }
+        return forms;
+    }
+
+    void place_operand(ValueForms &forms, size_t offset, bool is_scaled = true) const {
+        forms.operand = scratch<uint16_t>(offset);
+        forms.scales = is_scaled
+                           ? scratch<float>(offset + operand_element_bytes(forms.rows, forms.width))
+                           : nullptr;
     }
 
     // Null for an optional value that is absent.
@@ -77,6 +89,8 @@ struct Assembly {
     const float *vector(uint32_t weight) const {
         return weight == BP_NONE ? nullptr : weights[weight]->vector();
     }
+
+    float norm(uint32_t weight) const { return weight == BP_NONE ? 0 : weights[weight]->norm(); }
 
     Kernel kernel(const std::string &module, const std::string &name) const {
         return session.card().kernel(module, name);

@@ -33,10 +33,9 @@ uint32_t room(const Card &card) {
     return 2 * card.multiprocessors();
 }
 
-// The norm, if the kernel for one token should do it itself. Each block then repeats it, which pays
-// only while all of them run at once.
-std::optional<RowNorm> row_norm(const Assembly &assembly, const plugin::FusedLinear &fused) {
-    constexpr uint32_t kWidest = 8192; // a multiprocessor's shared memory holds four such rows
+// Returns the input if the kernel for one token should read it as floats, and do any norm itself.
+// Each block then repeats that work, which pays only while all of them run at once.
+std::optional<RowInput> row_input(const Assembly &assembly, const plugin::FusedLinear &fused) {
     const uint32_t width = assembly.plan.values[fused.input].shape.width;
     uint32_t blocks = 0;
     for (const plugin::Projection &projection : fused.projections) {
@@ -45,20 +44,21 @@ std::optional<RowNorm> row_norm(const Assembly &assembly, const plugin::FusedLin
         }
         blocks += divide_up(assembly.plan.values[projection.output].shape.width, 2 * kTileRows);
     }
-    if (!fused.norm || fused.norm->op != BP_OP_RMS_NORM || width % kSlabColumns != 0 ||
-        width > kWidest || blocks > 2 * room(assembly.session.card())) {
+    if (assembly.plan.values[fused.input].is_operand || width % kSlabColumns != 0 ||
+        width > kMostRowSlabs * kSlabColumns || blocks > 2 * room(assembly.session.card()) ||
+        (fused.norm && fused.norm->op != BP_OP_RMS_NORM)) {
         return {};
     }
-    return RowNorm{.gain = assembly.vector(fused.norm->weights[0]),
-                   .width = width,
-                   .epsilon = fused.norm->parameters.norm.epsilon};
+    return fused.norm ? RowInput{.gain = assembly.vector(fused.norm->weights[0]),
+                                 .epsilon = fused.norm->parameters.norm.epsilon}
+                      : RowInput{};
 }
 
 class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
-          normalize_(make_normalizer(assembly, fused.norm)), row_norm_(row_norm(assembly, fused)),
+          normalize_(make_normalizer(assembly, fused.norm)), row_(row_input(assembly, fused)),
           single_{assembly.kernel("linear_single", "linear_16x1"),
                   assembly.kernel("linear_single", "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
@@ -72,6 +72,7 @@ public:
             Factor made = Weight::is_streamed(weight->info()) ? Factor{.streamed = weight}
                                                               : Factor{.packed = weight->matrix()};
             made.packed.bias = assembly.vector(matmul.weights[1]);
+            made.packed.bias_norm = assembly.norm(matmul.weights[1]);
             assembly.streams |= made.streamed != nullptr;
             return made;
         };
@@ -91,12 +92,12 @@ public:
         if (normalizes_ && !routers_.empty()) {
             in.floats = frame.scratch<float>(frame.plan.normalized_offset);
         }
-        RowNorm norm{};
-        if (in.rows == 1 && row_norm_) {
-            norm = *row_norm_;
-            norm.in = floats;
+        RowInput row{};
+        if (in.rows == 1 && row_) {
+            row = *row_;
+            row.floats = floats;
         } else if (normalizes_ || (!in.operand && !products_.empty())) {
-            in.operand = frame.workspace<uint16_t>();
+            frame.place_operand(in, frame.plan.workspace_offset);
             normalize_(frame, floats, in);
         }
 
@@ -108,6 +109,7 @@ public:
             PackedMatrix matrix =
                 factor.streamed->load_into(frame.session.scratch().address(stream_offset));
             matrix.bias = factor.packed.bias;
+            matrix.bias_norm = factor.packed.bias_norm;
             stream_offset += Weight::matrix_bytes(factor.streamed->info());
             return matrix;
         };
@@ -125,7 +127,8 @@ public:
         }
         for (size_t first = 0; in.rows > 0 && first < products_.size(); first += kMostProducts) {
             LinearArguments arguments{.operand = in.operand,
-                                      .norm = norm,
+                                      .scales = in.scales,
+                                      .row = row,
                                       .tokens = in.rows,
                                       .slab_count = divide_up(in.width, kSlabColumns)};
             for (size_t i = 0; i < std::min<size_t>(kMostProducts, products_.size() - first); ++i) {
@@ -159,8 +162,9 @@ private:
         LaunchShape shape =
             shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
         if (tokens == 1) {
-            shape.shared_bytes =
-                sizeof(uint16_t) * round_up(arguments.norm.width, 8 * kSlabColumns);
+            shape.shared_bytes = arguments.row.floats ? sizeof(uint16_t) * kSlabColumns *
+                                                            round_up(arguments.slab_count, 8U)
+                                                      : 0;
         }
         const Kernel &kernel = tokens > 16  ? four_octets_
                                : tokens > 8 ? two_octets_
@@ -181,7 +185,7 @@ private:
     uint32_t input_;
     bool normalizes_;
     Normalizer normalize_;
-    std::optional<RowNorm> row_norm_;
+    std::optional<RowInput> row_;
     std::vector<PlannedProduct> products_;
     std::vector<PlannedProduct> routers_;
     std::array<Kernel, 2> single_; // both for blocks of one tile and of two

@@ -10,9 +10,8 @@
 namespace backplane::cuda {
 namespace {
 
-size_t operand_bytes(const bp_graph &graph, const bp_value &value) {
-    return sizeof(uint16_t) * round_up(bp_max_row_count(&value, &graph), kBlockTokens) *
-           round_up(value.width, kSlabColumns);
+size_t most_operand_bytes(const bp_graph &graph, const bp_value &value) {
+    return operand_bytes(bp_max_row_count(&value, &graph), value.width);
 }
 
 // The operation of a phase's node, or of its first product.
@@ -24,13 +23,26 @@ uint32_t operation_of(const plugin::Phase &phase) {
     return node ? node->op : uint32_t{BP_OP_ATTENTION};
 }
 
-// Only normalize fills the padding of a last slab, and the others write no operand at all.
+// Only normalize fills the padding of a last slab, and these never know the scale of a whole row.
 bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
-    constexpr uint32_t kWriteFloats[] = {BP_OP_EMBED,         BP_OP_TOP_K,
-                                         BP_OP_RMS_NORM,      BP_OP_LAYER_NORM,
-                                         BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL};
+    constexpr uint32_t kWriteFloats[] = {
+        BP_OP_EMBED,           BP_OP_TOP_K,         BP_OP_RMS_NORM,   BP_OP_LAYER_NORM,
+        BP_OP_ROUTE_EXPERTS,   BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM, BP_OP_CAUSAL_CONVOLUTION,
+        BP_OP_GATED_DELTA_RULE};
     return value.width % kSlabColumns == 0 &&
            std::ranges::count(kWriteFloats, operation_of(phase)) == 0;
+}
+
+// A product bounds its results by the norm of its input (see kernels/operand.cuh). It cannot where
+// the input's own scale is only a bound, or where anything but a bias is added.
+void keep_unbounded_as_floats(const plugin::FusedLinear &linear,
+                              std::vector<PlannedValue> &values) {
+    for (const plugin::Projection &projection : linear.projections) {
+        if (values[linear.input].is_operand || projection.residual != BP_NONE || projection.clamp ||
+            projection.activation == BP_ACTIVATION_SIGMOID || scores_experts(values, projection)) {
+            values[projection.output].is_operand = false;
+        }
+    }
 }
 
 // Null for any other phase.
@@ -63,6 +75,12 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
         for (const uint32_t value : phase.writes) {
             values[value].is_operand = can_write_operand(phase, values[value].shape) &&
                                        bp_find_port(&graph.outputs, value) == BP_NONE;
+            values[value].is_scaled = operation_of(phase) != BP_OP_ATTENTION;
+        }
+    }
+    for (const plugin::Phase &phase : phases) {
+        if (const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work)) {
+            keep_unbounded_as_floats(*linear, values);
         }
     }
     return values;
@@ -110,6 +128,15 @@ size_t most_split_blocks(const bp_graph &graph, uint32_t multiprocessors) {
 
 } // namespace
 
+size_t operand_element_bytes(size_t rows, uint32_t width) {
+    return sizeof(uint16_t) * round_up<size_t>(rows, kBlockTokens) * round_up(width, kSlabColumns);
+}
+
+size_t operand_bytes(size_t rows, uint32_t width) {
+    return operand_element_bytes(rows, width) +
+           sizeof(float) * round_up<size_t>(rows, kBlockTokens);
+}
+
 // The last block reads a split's sums in about the time that a slab takes, so it gains nothing from
 // more splits than each has slabs.
 uint32_t product_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors) {
@@ -137,7 +164,7 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
       values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
-            return values[index].is_operand ? operand_bytes(graph, values[index].shape)
+            return values[index].is_operand ? most_operand_bytes(graph, values[index].shape)
                                             : plugin::float_bytes(graph, index);
         });
     for (size_t i = 0; i < values.size(); ++i) {
@@ -150,7 +177,8 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
         const bp_node &node = *bp_graph_node(&graph, i);
         const bp_value &out = values[node.output].shape;
         if (node.op == BP_OP_MATMUL && !values[node.inputs[0]].is_operand) {
-            workspace = std::max(workspace, operand_bytes(graph, values[node.inputs[0]].shape));
+            workspace =
+                std::max(workspace, most_operand_bytes(graph, values[node.inputs[0]].shape));
         } else if (node.op == BP_OP_ATTENTION) {
             const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);
             workspace =

@@ -14,6 +14,7 @@ struct PlannedValue {
 
     // Only products read it, and its producer writes their f16 operand directly.
     bool is_operand = false;
+    bool is_scaled = true; // as an operand
 
     bool chooses_experts = false;
 };
@@ -41,6 +42,10 @@ struct Plan {
     size_t scratch_bytes = 0;
     size_t counter_count = 1; // for blocks to tell which of them is the last
 };
+
+// An operand's scales follow its elements, which take this many bytes.
+size_t operand_element_bytes(size_t rows, uint32_t width);
+size_t operand_bytes(size_t rows, uint32_t width);
 
 // Into how many each of a large product's blocks is split. All of them then fit the card at once.
 uint32_t product_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors);

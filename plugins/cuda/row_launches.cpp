@@ -33,18 +33,22 @@ Launch top_k(Assembly &assembly, const bp_node &node) {
 
 Launch elementwise(Assembly &assembly, const bp_node &node) {
     const Rope rope = node.op == BP_OP_ROPE ? make_rope(assembly, node) : Rope{};
-    return [=, kernel = assembly.kernel("rows", "elementwise")](const Frame &frame) {
+    const bool is_operand = assembly.plan.values[node.output].is_operand;
+    return [=, kernel = assembly.kernel("rows", is_operand ? "elementwise_operand"
+                                                           : "elementwise")](const Frame &frame) {
         const ValueForms out = frame.value(node.output);
-        frame.session.launch(kernel,
-                             {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
-                             RowArguments{.step = frame.step,
-                                          .op = node.op,
-                                          .parameters = node.parameters,
-                                          .x0 = frame.floats(node.inputs[0]),
-                                          .x1 = frame.floats(node.inputs[1]),
-                                          .x0_width = frame.value(node.inputs[0]).width,
-                                          .rotation = rope.in(frame),
-                                          .out = out});
+        frame.session.launch(
+            kernel,
+            is_operand ? LaunchShape{{out.rows, 1, 1}, std::min(out.width, kMostNormThreads)}
+                       : LaunchShape{{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
+            RowArguments{.step = frame.step,
+                         .op = node.op,
+                         .parameters = node.parameters,
+                         .x0 = frame.floats(node.inputs[0]),
+                         .x1 = frame.floats(node.inputs[1]),
+                         .x0_width = frame.value(node.inputs[0]).width,
+                         .rotation = rope.in(frame),
+                         .out = out});
     };
 }
 
@@ -95,6 +99,7 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
     if (norm) {
         fixed = {.gain = assembly.vector(norm->weights[0]),
                  .bias = assembly.vector(norm->weights[1]),
+                 .bias_norm = assembly.norm(norm->weights[1]),
                  .epsilon = norm->parameters.norm.epsilon,
                  .centred = norm->op == BP_OP_LAYER_NORM,
                  .size = assembly.weights[norm->weights[0]]->info().columns,

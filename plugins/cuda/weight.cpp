@@ -1,5 +1,8 @@
 #include "weight.hpp"
 
+#include <cmath>
+#include <numeric>
+
 namespace backplane::cuda {
 namespace {
 
@@ -9,10 +12,14 @@ uint32_t tile_bytes(const bp_weight_info &info) {
     return round_up(slab_count * size.own + slab_count / 2 * size.shared, 128U);
 }
 
+uint32_t tile_count(const bp_weight_info &info) {
+    return divide_up(info.rows, kTileRows) * info.depth;
+}
+
 } // namespace
 
 size_t Weight::matrix_bytes(const bp_weight_info &info) {
-    return size_t{tile_bytes(info)} * divide_up(info.rows, kTileRows) * info.depth;
+    return size_t{tile_bytes(info)} * tile_count(info);
 }
 
 uint64_t Weight::device_bytes(const bp_weight_info &info) {
@@ -34,6 +41,12 @@ const float *Weight::vector() {
     return vector_.pointer<float>();
 }
 
+float Weight::norm() const {
+    std::vector<float> elements(bp_weight_bytes(&info_) / sizeof(float));
+    plugin::read_weight(source_, 0, bp_weight_bytes(&info_), elements.data());
+    return std::sqrt(std::inner_product(elements.begin(), elements.end(), elements.begin(), 0.0F));
+}
+
 PackedMatrix Weight::matrix() {
     if (tiles_.size() == 0) {
         DeviceMemory tiles(session_.context(), matrix_bytes(info_));
@@ -45,15 +58,19 @@ PackedMatrix Weight::matrix() {
 
 PackedMatrix Weight::packed_at(CUdeviceptr tiles) const {
     return {.tiles = reinterpret_cast<const std::byte *>(tiles),
+            .range = range_.pointer<MatrixRange>(),
             .type = info_.type,
             .tile_bytes = tile_bytes(info_)};
 }
 
-// Runs of rows go up as the file has them, and the card repacks them.
-PackedMatrix Weight::load_into(CUdeviceptr tiles) const {
-    Kernel repack = session_.card().kernel("weights", "repack");
-    repack.is_modern = false; // it must not start early, as it never waits
+void Weight::launch_loader(const char *name, uint32_t blocks, auto arguments) const {
+    Kernel kernel = session_.card().kernel("weights", name);
+    kernel.is_modern = false; // it must not start early, as it never waits
+    session_.launch(kernel, {{blocks, 1, 1}, kRowThreads}, arguments);
+}
 
+// Runs of rows go up as the file has them, and the card repacks them.
+PackedMatrix Weight::load_into(CUdeviceptr tiles) {
     const size_t row_bytes = bp_row_bytes(info_.type, info_.columns);
     const auto run_rows =
         static_cast<uint32_t>(std::max<size_t>(1, Session::kUploadBytes / row_bytes));
@@ -65,18 +82,28 @@ PackedMatrix Weight::load_into(CUdeviceptr tiles) const {
     for (uint32_t first = 0; first < all_rows; first += run_rows) {
         const uint32_t rows = std::min(run_rows, all_rows - first);
         session_.upload(landing.address(), source_, row_bytes, first, rows);
-        session_.launch(
-            repack,
-            {{divide_up(rows * divide_up(info_.columns, 32U), kRowThreads), 1, 1}, kRowThreads},
-            RepackArguments{.source = landing.pointer(),
-                            .tiles = reinterpret_cast<std::byte *>(tiles),
-                            .type = info_.type,
-                            .first_row = first,
-                            .rows = rows,
-                            .matrix_rows = info_.rows,
-                            .columns = info_.columns,
-                            .row_bytes = static_cast<uint32_t>(row_bytes),
-                            .tile_bytes = tile_bytes(info_)});
+        launch_loader("repack", divide_up(rows * divide_up(info_.columns, 32U), kRowThreads),
+                      RepackArguments{.source = landing.pointer(),
+                                      .tiles = reinterpret_cast<std::byte *>(tiles),
+                                      .type = info_.type,
+                                      .first_row = first,
+                                      .rows = rows,
+                                      .matrix_rows = info_.rows,
+                                      .columns = info_.columns,
+                                      .row_bytes = static_cast<uint32_t>(row_bytes),
+                                      .tile_bytes = tile_bytes(info_)});
+    }
+
+    if (range_.size() == 0) {
+        range_ = session_.allocate_zeros(sizeof(MatrixRange));
+    }
+    for (const char *kernel : {"measure_rows", "scale_rows"}) {
+        launch_loader(kernel, tile_count(info_),
+                      RangeArguments{.tiles = reinterpret_cast<std::byte *>(tiles),
+                                     .range = range_.pointer<MatrixRange>(),
+                                     .type = info_.type,
+                                     .slab_count = divide_up(info_.columns, kSlabColumns),
+                                     .tile_bytes = tile_bytes(info_)});
     }
     return packed_at(tiles);
 }

@@ -21,8 +21,11 @@ public:
     const float *vector();
     PackedMatrix matrix();
 
+    // Returns the Euclidean norm of all its elements, which are f32.
+    float norm() const;
+
     // Queues the upload of the matrix into matrix_bytes() of the caller's.
-    PackedMatrix load_into(CUdeviceptr tiles) const;
+    PackedMatrix load_into(CUdeviceptr tiles);
 
     static bool is_streamed(const bp_weight_info &info) { return info.hints & BP_WEIGHT_STREAM; }
     static size_t matrix_bytes(const bp_weight_info &info);
@@ -30,12 +33,14 @@ public:
 
 private:
     PackedMatrix packed_at(CUdeviceptr tiles) const;
+    void launch_loader(const char *name, uint32_t blocks, auto arguments) const;
 
     Session &session_;
     bp_weight_info info_;
     bp_weight_source source_;
     DeviceMemory vector_;
     DeviceMemory tiles_;
+    DeviceMemory range_;
 };
 
 } // namespace backplane::cuda

@@ -170,7 +170,8 @@ private:
             .operand = operand(frame, blocks, product.main.is_float),
             .gate_strips = gated ? (*product.gate.pieces)[index].strips.address() : 0,
             .gate_bias = from_first_row(product.gate.bias),
-            .gate_operand = operand(frame, blocks, product.gate.is_float),
+            .gate_operand = blocks.are_tiles() ? frame.scratch + frame.plan.second_operand_offset
+                                               : operand(frame, blocks, product.gate.is_float),
             .residual = is_final ? from_first_row(frame.value(product.residual)) : 0,
             .results = from_first_row(is_final ? frame.value(product.output)
                                                : frame.scratch + frame.plan.products_offset),
@@ -186,7 +187,9 @@ private:
             .choices_per_operand = experts_.are_summed ? 1 : experts_.chosen,
             .epsilon = epsilon_,
             .clamp_limit = product.clamp.limit,
-            .clamp_slope = product.clamp.slope};
+            .clamp_slope = product.clamp.slope,
+            .scale = piece.scale,
+            .gate_scale = gated ? (*product.gate.pieces)[index].scale : 1};
         const bp_type gate_type = gated ? product.gate.type : product.main.type;
         ShaderVariant shader{"tiles",
                              {product.main.type, gate_type, static_cast<uint32_t>(blocks.kind),

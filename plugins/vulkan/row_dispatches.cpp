@@ -106,6 +106,7 @@ void Preparer::record_operand(const Frame &frame, uint32_t value, Form form,
                               Address results) const {
     PrepareArguments arguments = fixed_;
     arguments.results = results;
+    arguments.scales = frame.scratch + frame.plan.second_operand_offset;
     arguments.padded_size = round_up(arguments.size, strips::kGroupColumns);
     record(frame, value, form, arguments);
 }
@@ -127,10 +128,11 @@ Recorder Preparer::make_norm(const Assembly &assembly, const bp_node &node) {
 void Preparer::record(const Frame &frame, uint32_t value, Form form,
                       PrepareArguments arguments) const {
     arguments.values = frame.value(value);
-    frame.flight.dispatch({"prepare", {static_cast<uint32_t>(form), threads_}},
-                          {divide_up(arguments.padded_size, 4 * threads_),
-                           frame.width(value) / arguments.size, frame.rows(value)},
-                          arguments);
+    frame.flight.dispatch(
+        {"prepare", {static_cast<uint32_t>(form), threads_}},
+        {form == Form::kHalves ? 1 : divide_up(arguments.padded_size, 4 * threads_),
+         frame.width(value) / arguments.size, frame.rows(value)},
+        arguments);
 }
 
 Recorder make_recorder(const Assembly &assembly, const bp_node &node) {

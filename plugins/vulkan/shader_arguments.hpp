@@ -23,6 +23,7 @@ struct PrepareArguments {
     Address results;
     Address next_operand;
     Address next_gain;
+    Address scales;
     uint32_t size;
     uint32_t padded_size;
     float epsilon;
@@ -50,6 +51,8 @@ struct LinearArguments {
     float epsilon;
     float clamp_limit;
     float clamp_slope;
+    float scale;
+    float gate_scale;
 };
 
 enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted };

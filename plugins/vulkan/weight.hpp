@@ -27,6 +27,7 @@ public:
         Buffer strips;
         uint32_t first_row;
         uint32_t rows;
+        float scale; // a power of two, which brings the weights that it divides into f16's range
     };
     using Pieces = std::shared_ptr<const std::vector<Piece>>;
     Pieces pieces();
@@ -39,7 +40,8 @@ public:
     static uint64_t device_bytes(const bp_weight_info &info);
 
 private:
-    void pack(const Piece &piece, size_t first_strip, size_t strip_count, std::byte *to) const;
+    // Returns a bound on the weights that it packed.
+    float pack(const Piece &piece, size_t first_strip, size_t strip_count, std::byte *to) const;
 
     Session &session_;
     bp_weight_info info_;

@@ -2,9 +2,14 @@
 // the ABI.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
+#include <limits>
+#include <span>
 
+#include "backplane/decode.h"
 #include "backplane/strips.hpp"
 
 namespace backplane::strips {
@@ -12,6 +17,7 @@ namespace backplane::strips {
 struct StripFormat {
     uint32_t block_columns;
     uint32_t block_bytes;
+    uint32_t half_scales; // how many numbers in f16 each row has at the start of a block
 
     // `source` has `rows` <= kStripRows rows in the file's layout. Missing rows become zeros.
     void (*pack)(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *strip);
@@ -250,8 +256,25 @@ void pack(const std::byte *source, uint32_t rows, uint32_t columns, std::byte *s
     }
 }
 
+template <class Packed>
+constexpr uint32_t kHalfScales = requires(Packed block) { block.scales; } + requires(Packed block) {
+    block.offsets;
+} + requires(Packed block) { block.minimum_scales; };
+
+// Returns the bits, without the sign, of the largest of these numbers. They have the width of Bits.
+template <class Bits>
+Bits largest_magnitude(std::span<const std::byte> numbers) {
+    Bits largest = 0;
+    for (size_t at = 0; at < numbers.size(); at += sizeof(Bits)) {
+        Bits bits = 0;
+        std::memcpy(&bits, numbers.data() + at, sizeof bits);
+        largest = std::max<Bits>(largest, bits & std::numeric_limits<Bits>::max());
+    }
+    return largest;
+}
+
 template <class Source, class Packed, uint32_t BlockColumns>
-inline constexpr StripFormat kFormat{BlockColumns, sizeof(Packed),
+inline constexpr StripFormat kFormat{BlockColumns, sizeof(Packed), kHalfScales<Packed>,
                                      pack<Source, Packed, BlockColumns>};
 
 } // namespace packing
@@ -294,6 +317,35 @@ inline const StripFormat *strip_format(bp_type type) {
     default:
         return nullptr;
     }
+}
+
+// Returns a number that no weight of a strip exceeds, or 0 if the strip has one that is not finite
+// or is F16, whose range is known.
+inline float weight_bound(bp_type type, std::span<const std::byte> strip) {
+    using packing::largest_magnitude;
+    const StripFormat &format = *strip_format(type);
+    float bound = 0;
+    if (type == BP_TYPE_F32) {
+        bound = std::bit_cast<float>(largest_magnitude<int32_t>(strip));
+    } else if (type == BP_TYPE_BF16) {
+        bound = std::bit_cast<float>(largest_magnitude<int16_t>(strip) << 16);
+    } else if (type == BP_TYPE_MXFP4) {
+        constexpr float kLargestLevel = 12;
+        std::byte exponent{};
+        for (size_t at = 0; at < strip.size(); at += format.block_bytes) {
+            exponent = std::max(exponent, std::ranges::max(strip.subspan(at, kStripRows)));
+        }
+        bound = kLargestLevel * std::bit_cast<float>(std::to_integer<uint32_t>(exponent) << 23);
+    } else if (format.half_scales != 0) {
+        constexpr float kLargestMultiple = 128 * 32; // of a scale, in Q6_K
+        const size_t scale_bytes = sizeof(bp_f16) * kStripRows * format.half_scales;
+        int16_t largest = 0;
+        for (size_t at = 0; at < strip.size(); at += format.block_bytes) {
+            largest = std::max(largest, largest_magnitude<int16_t>(strip.subspan(at, scale_bytes)));
+        }
+        bound = kLargestMultiple * bp_f16_to_f32(static_cast<bp_f16>(largest));
+    }
+    return bound <= std::numeric_limits<float>::max() ? bound : 0;
 }
 
 } // namespace backplane::strips

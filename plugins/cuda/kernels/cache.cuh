@@ -7,7 +7,8 @@
 //     values   [element / 8][slot / 8][element % 8][slot % 8]
 //
 // The keys of a head of several parts (see part_size) lie so for each part in turn.
-// Heads are padded with zeros. Slots that hold nothing yet are finite, so a weight of 0 hides them.
+// Heads are padded with zeros. Values that mean nothing yet are finite, so a weight of 0 hides
+// them.
 //
 // A quantized cache has unsigned bytes in the same order. The f16 scales of the keys and then of
 // the values follow, each as [element / 32][slot].
@@ -24,6 +25,8 @@ constexpr float kLog2E = 1.44269504f;
 
 // Finite, so that a query which has seen nothing yet subtracts it without making a NaN.
 constexpr float kBelowAnyScore = -1e30f;
+
+constexpr float kLargestHalf = 65504;
 
 // One head of the sequence that a token belongs to.
 class CachedHead {
@@ -56,7 +59,7 @@ BP_DEVICE uint32_t scales_offset(uint32_t size, bool of_values, uint32_t element
 // Each lane of the warp brings one of the 32 elements that share the scale.
 BP_DEVICE void store_quantized(float x, uint8_t *quant, uint16_t *scale) {
     // Rounded down, so that no multiple of it is beyond the range of f16.
-    const half step = __float2half_rd(reduce_lanes(fabsf(clamp_to_half(x)), Highest{}) / 127);
+    const half step = __float2half_rd(warp_highest(fabsf(x)) / 127);
     const float steps = __half2float(step) > 0 ? x / __half2float(step) : 0;
     *quant = 128 + __float2int_rn(fminf(fmaxf(steps, -127), 127));
     if (lane_index() == 0) {
@@ -69,9 +72,16 @@ BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uin
                              uint32_t position, uint32_t head, uint32_t element) {
     const size_t first = (size_t{token} * args.head_count + head) * args.head_size;
     const bool is_padding = element >= args.head_size;
-    const float key =
-        is_padding ? 0 : rotated(args.key_rotation, token, args.keys + first, element);
-    const float value = is_padding ? 0 : args.values[first + element];
+    float key = is_padding ? 0 : rotated(args.key_rotation, token, args.keys + first, element);
+    float value = is_padding ? 0 : args.values[first + element];
+
+    // What the cache cannot hold spoils the results of every query that sees it, and of no other.
+    // So it is marked in the key: a hidden score is replaced, but a hidden value is multiplied by
+    // 0.
+    if (!(fabsf(key) <= kLargestHalf && fabsf(value) <= kLargestHalf)) {
+        key = NAN;
+        value = 0;
+    }
 
     const uint32_t slot = position % kPage;
     const uint32_t size = args.padded_size;
@@ -133,7 +143,8 @@ BP_DEVICE float query_element(const AttentionArguments &args, uint32_t token, ui
                               uint32_t element) {
     const float *head = args.queries + size_t{token} * args.out.width + query_head * args.head_size;
     const float x = rotated(args.query_rotation, token, head, min(element, args.head_size - 1));
-    return clamp_to_half((element < args.head_size ? kLog2E * args.scale : 0) * x);
+    const float scaled = (element < args.head_size ? kLog2E * args.scale : 0) * x;
+    return fabsf(scaled) <= kLargestHalf ? scaled : NAN;
 }
 
 BP_DEVICE float capped(const AttentionArguments &args, float score) {

@@ -84,16 +84,25 @@ BP_DEVICE half2 byte_pair(uint32_t word, int index, int zero) {
     return __hsub2(as_half2(biased_bytes(word, index)), __float2half2_rn(1024 + zero));
 }
 
-// An infinity would spread as NaN through every sum that it enters, even with a weight of zero.
-BP_DEVICE float clamp_to_half(float x) {
-    return fminf(fmaxf(x, -65504.0f), 65504.0f);
-}
 BP_DEVICE uint16_t to_half(float x) {
-    return __half_as_ushort(__float2half_rn(clamp_to_half(x)));
+    return __half_as_ushort(__float2half_rn(x));
+}
+
+// Returns the power of two that divides any number up to `bound` to under 2^15. Numbers down to
+// 2^-29 of the bound then keep all the bits of f16.
+BP_DEVICE float scale_for(float bound) {
+    constexpr uint32_t kExponent = 0x7f800000;
+    return __uint_as_float((__float_as_uint(fmaxf(bound, 0x1p-56f)) & kExponent) - (14 << 23));
+}
+constexpr float kScaledBound = 0x1p15f;
+
+BP_DEVICE float inverse_of_power(float power_of_two) {
+    return __uint_as_float((254 << 23) - __float_as_uint(power_of_two));
 }
 
 struct Sum {
     BP_DEVICE float operator()(float a, float b) const { return a + b; }
+    BP_DEVICE float2 operator()(float2 a, float2 b) const { return {a.x + b.x, a.y + b.y}; }
 };
 
 struct Highest {
@@ -103,12 +112,20 @@ struct Highest {
     }
 };
 
+template <class Number>
+BP_DEVICE Number exchange_lanes(Number x, uint32_t distance) {
+    return __shfl_xor_sync(kAllLanes, x, distance);
+}
+BP_DEVICE float2 exchange_lanes(float2 x, uint32_t distance) {
+    return {exchange_lanes(x.x, distance), exchange_lanes(x.y, distance)};
+}
+
 // Over each run of `Lanes` lanes, which all get the result.
 template <uint32_t Lanes = kWarpSize, class Number, class Combine>
 BP_DEVICE Number reduce_lanes(Number x, Combine combine) {
     BP_UNROLL
     for (uint32_t distance = Lanes / 2; distance > 0; distance /= 2) {
-        x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+        x = combine(x, exchange_lanes(x, distance));
     }
     return x;
 }
@@ -137,7 +154,8 @@ BP_DEVICE Number reduce_block(Number x, Combine combine) {
         by_warp[threadIdx.x / kWarpSize] = x;
     }
     __syncthreads();
-    return reduce_lanes(lane_index() < blockDim.x / kWarpSize ? by_warp[lane_index()] : 0, combine);
+    return reduce_lanes(lane_index() < blockDim.x / kWarpSize ? by_warp[lane_index()] : Number{},
+                        combine);
 }
 
 // True in the last of `count` blocks to call it, which may then read what all of them wrote, past

@@ -26,10 +26,9 @@ struct Square {
     static BP_DEVICE uint32_t row(int i) { return i % 4 / 2 * 8 + quad_index(); }
     static BP_DEVICE uint32_t column(int i) { return i / 4 * 8 + 2 * quad_lane() + i % 2; }
 
-    BP_DEVICE uint4 halves() const {
+    BP_DEVICE uint4 halves(float factor = 1) const {
         const auto pair = [&](int piece, int first) {
-            return to_halves(clamp_to_half(pieces[piece][first]),
-                             clamp_to_half(pieces[piece][first + 1]));
+            return to_halves(pieces[piece][first] * factor, pieces[piece][first + 1] * factor);
         };
         return {pair(0, 0), pair(0, 2), pair(1, 0), pair(1, 2)};
     }
@@ -192,25 +191,41 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
         log_decays[i] = prepared.log_decays[Square::column(i)];
     }
 
+    // Values and the state are divided by a power of two, which leaves room in f16 for their sums.
+    constexpr float kHeadroom = 1024;
+    float highest[8];
+    BP_EACH_ELEMENT(i) {
+        highest[i] = fabsf(errors[i]);
+        BP_UNROLL
+        for (Square &square : state) {
+            highest[i] = fmaxf(highest[i], fabsf(square[i]));
+        }
+    }
+    BP_EACH_ELEMENT(i) {
+        highest[0] = fmaxf(highest[0], highest[i]);
+    }
+    const float unit = scale_for(kHeadroom * warp_highest(highest[0]));
+    const float inverse = inverse_of_power(unit);
+
     uint4 keys[kKeySteps];
     Square recalled;
     Square results;
     BP_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
         keys[step] = own_words(prepared.keys[step]);
-        const uint4 rounded = state[step].halves();
+        const uint4 rounded = state[step].halves(inverse);
         recalled.add_product(rounded, keys[step]);
         results.add_product(rounded, own_words(prepared.queries[step]));
     }
     BP_EACH_ELEMENT(i) {
-        errors[i] -= __expf(log_decays[i]) * recalled[i];
+        errors[i] = errors[i] * inverse - __expf(log_decays[i]) * recalled[i];
         results[i] *= __expf(log_decays[i]);
     }
     Square updates;
     updates.add_product(errors.halves(), solution);
     results.add_product(updates.halves(), overlaps);
 
-    const float scale = rsqrtf(static_cast<float>(args.key_size));
+    const float scale = unit * rsqrtf(static_cast<float>(args.key_size));
     BP_EACH_ELEMENT(i) {
         updates[i] *= __expf(last_log_decay - log_decays[i]);
         if (is_inside(i) && Square::column(i) < chunk.count) {
@@ -222,10 +237,11 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
     const uint4 lasting = updates.halves();
     BP_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
+        Square change;
+        change.add_product(lasting, transposed(keys[step]));
         BP_EACH_ELEMENT(i) {
-            state[step][i] *= decay;
+            state[step][i] = state[step][i] * decay + change[i] * unit;
         }
-        state[step].add_product(lasting, transposed(keys[step]));
     }
 }
 

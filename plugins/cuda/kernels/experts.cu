@@ -54,29 +54,62 @@ BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
              [&](uint32_t choice) { args.routing.order[take_place(choice)] = choice; });
 }
 
-// Grid: eight rows of the operand; slabs, a warp each. Rows that no choice fills keep what they
-// held, and their results are never written.
-BP_KERNEL(gather_inputs, GatherArguments, kGatherWarps *kWarpSize, 1) {
+// Grid: eight rows of the operand, whose slabs the warps deal out. The results of rows that no
+// choice fills are never written.
+BP_KERNEL(gather_inputs, GatherArguments, kMostGatherWarps *kWarpSize, 2) {
     begin_kernel();
     const uint32_t slot = 8 * blockIdx.x + quad_index();
-    const uint32_t slab = blockIdx.y * kGatherWarps + warp_index();
-    const uint32_t slab_count = divide_up(args.width, kSlabColumns);
     const Batch batch =
         args.by_batch ? args.routing.batches[slot / kBlockTokens] : Batch{.count = args.rows};
     const uint32_t member = args.by_batch ? slot % kBlockTokens : slot;
-    if (slab >= slab_count || member >= batch.count) {
+    if (member - quad_index() >= batch.count) {
         return;
     }
+    const uint32_t real_member = min(member, batch.count - 1);
+    const uint32_t row = args.by_batch ? input_row(args.routing, batch, real_member) : real_member;
+    const uint32_t slab_count = divide_up(args.width, kSlabColumns);
+    const uint32_t warps = blockDim.x / kWarpSize;
 
-    const uint32_t row = args.by_batch ? input_row(args.routing, batch, member) : slot;
-    const uint32_t first = slab * kSlabColumns + 32 * quad_lane();
     float elements[2 * kLanePairs];
-    load_lane_columns(args.in + size_t{row} * args.width, args.width, first, elements);
-    BP_UNROLL
-    for (uint32_t i = 0; i < 2 * kLanePairs; i += 2) {
-        args.operand[operand_word(!args.by_batch, slab_count, slot, first + i)] =
-            to_halves(clamp_to_half(elements[i]), clamp_to_half(elements[i + 1]));
+    const auto for_own_slabs = [&](bool loads, auto body) {
+        for (uint32_t slab = warp_index(); slab < slab_count; slab += warps) {
+            const uint32_t first = slab * kSlabColumns + 32 * quad_lane();
+            if (loads) {
+                load_lane_columns(args.in + size_t{row} * args.width, args.width, first, elements);
+            }
+            body(first);
+        }
+    };
+
+    float squares = 0;
+    for_own_slabs(true, [&](uint32_t /*first*/) {
+        BP_UNROLL
+        for (const float x : elements) {
+            squares += x * x;
+        }
+    });
+    __shared__ float by_warp[kMostGatherWarps][8];
+    squares = reduce_lanes<4>(squares, Sum{});
+    if (quad_lane() == 0) {
+        by_warp[threadIdx.x / kWarpSize][quad_index()] = squares;
     }
+    __syncthreads();
+    squares = 0;
+    for (uint32_t warp = quad_lane(); warp < warps; warp += 4) {
+        squares += by_warp[warp][quad_index()];
+    }
+    const float scale = scale_for(root(reduce_lanes<4>(squares, Sum{})));
+    const float inverse = inverse_of_power(scale);
+    if (threadIdx.x < kWarpSize && quad_lane() == 0) {
+        args.scales[slot] = scale;
+    }
+    for_own_slabs(slab_count > warps, [&](uint32_t first) {
+        BP_UNROLL
+        for (uint32_t i = 0; i < 2 * kLanePairs; i += 2) {
+            args.operand[operand_word(!args.by_batch, slab_count, slot, first + i)] =
+                to_halves(elements[i] * inverse, elements[i + 1] * inverse);
+        }
+    });
 }
 
 // Grid: tokens, and columns a thread each.

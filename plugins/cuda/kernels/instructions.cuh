@@ -68,6 +68,15 @@ BP_DEVICE void start_copy(uint4 *to, const uint4 *from) {
 #endif
 }
 
+BP_DEVICE void start_copy(float *to, const float *from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+#else
+    *to = *from;
+#endif
+}
+
 BP_DEVICE void await_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -80,6 +89,25 @@ BP_DEVICE float two_to(float x) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
     return power;
+}
+
+BP_DEVICE float root(float x) {
+    float result;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
+// Of numbers that are not negative. They order as their bits do, with NaN above all.
+BP_DEVICE float warp_highest(float x) {
+#if __CUDA_ARCH__ >= 800
+    return __uint_as_float(__reduce_max_sync(0xffffffff, __float_as_uint(x)));
+#else
+    for (uint32_t distance = 16; distance > 0; distance /= 2) {
+        x = __uint_as_float(
+            max(__float_as_uint(x), __shfl_xor_sync(0xffffffff, __float_as_uint(x), distance)));
+    }
+    return x;
+#endif
 }
 
 // (bits & mask) | others, as the one instruction that the compiler does not find.

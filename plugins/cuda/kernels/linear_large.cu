@@ -104,14 +104,46 @@ BP_DEVICE bool join_splits(const LinearArguments &args, uint32_t tokens, Sums &s
 constexpr uint32_t kPassTokens = 32;
 constexpr uint32_t kPitch = kRows + 4; // spreads a quad's tokens over the banks
 
-BP_DEVICE void stage_results(const Sums &sums, int pass, float *staged) {
+// These follow the staged results in shared memory.
+struct TokenScales {
+    float main[kBlockTokens]; // what the sums of the product and of its gate are multiplied by
+    float gate[kBlockTokens];
+    float inverse_output[kBlockTokens];
+};
+
+BP_DEVICE TokenScales &token_scales() {
+    return *reinterpret_cast<TokenScales *>(shared_memory + sizeof(float) * kPassTokens * kPitch);
+}
+
+// `first_input` is the operand's row for the first token of the batch.
+BP_DEVICE void find_token_scales(const LinearArguments &args, const Product &product, Batch batch,
+                                 uint32_t first_input, bool writes_scales) {
+    const uint32_t member = min(threadIdx.x, batch.count - 1);
+    const float scale = args.scales ? args.scales[first_input + member] : 1;
+    const Ranges ranges{*product.main.range, *Ranges::of_gate(product)};
+    const float output_scale = ranges.output_scale(product, scale * kScaledBound);
+    if (writes_scales) {
+        product.out.scales[batch.first + member] = output_scale;
+    }
+    __syncthreads(); // the ring is no longer read
+    if (threadIdx.x < kBlockTokens) {
+        token_scales().main[threadIdx.x] = scale * ranges.main.scale;
+        token_scales().gate[threadIdx.x] = scale * ranges.gate.scale;
+        token_scales().inverse_output[threadIdx.x] = inverse_of_power(output_scale);
+    }
+}
+
+BP_DEVICE void stage_results(const Sums &sums, int pass, const float *scales, float *staged) {
     float *corner = staged + 2 * quad_lane() * kPitch + warp_index() * kWarpRows + quad_index();
     BP_UNROLL
     for (int octet = 0; octet < kPassTokens / 8; ++octet) {
+        const float2 scale =
+            reinterpret_cast<const float2 *>(scales + pass * kPassTokens + 8 * octet)[quad_lane()];
         BP_UNROLL
         for (int i = 0; i < 4 * kTiles; ++i) {
             corner[(8 * octet + i % 2) * kPitch + i / 2 * 8] =
-                sums[i / 4][pass * kPassTokens / 8 + octet][i % 4];
+                sums[i / 4][pass * kPassTokens / 8 + octet][i % 4] *
+                (i % 2 == 0 ? scale.x : scale.y);
         }
     }
 }
@@ -159,8 +191,8 @@ BP_DEVICE void write_floats(const Product &product, const float *staged, const u
     }
 }
 
-// One slab of the operand, which experts never write. A thread has four neighbouring rows for one
-// token of each eight, so that a warp stores 128 contiguous bytes at a time.
+// One slab of the operand, which has no residual and no experts. A thread has four neighbouring
+// rows for one token of each eight, so that a warp stores 128 contiguous bytes at a time.
 BP_DEVICE void write_operand_slab(const Product &product, const float *staged, Batch pass,
                                   uint32_t first_row) {
     constexpr int kCount = 4 * kPassTokens / 8;
@@ -177,17 +209,13 @@ BP_DEVICE void write_operand_slab(const Product &product, const float *staged, B
         memcpy(gates + i, both + 1, sizeof(float4));
     }
     finish(product, row_of, sums, gates);
-    if (product.residual) {
-        BP_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-            sums[i] += residual(product, pass.first + min(token_of(i), pass.count - 1), row_of(i));
-        }
-    }
     BP_UNROLL
     for (int i = 0; i < kCount; i += 2) {
+        const float inverse =
+            token_scales().inverse_output[pass.first % kBlockTokens + token_of(i)];
         if (token_of(i) < pass.count) {
             write_operand_pair(product.out, pass.first + token_of(i), row_of(i),
-                               {sums[i], sums[i + 1]});
+                               {sums[i] * inverse, sums[i + 1] * inverse});
         }
     }
 }
@@ -256,6 +284,7 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
         prefetch_range(tile + range.begin * slab_bytes,
                        min(kPrefetchSlabs, range.end - range.begin) * slab_bytes);
     }
+    prefetch_line(matrix.range);
     await_previous_kernel();
 
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
@@ -275,13 +304,15 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     if (product.residual && !has_experts) {
         prefetch_residuals(product, batch, first_row);
     }
+    find_token_scales(args, product, batch, first_token, product.out.scales && block == 0);
+    const float *scales = warp_index() < team_size ? token_scales().main : token_scales().gate;
     auto *staged = reinterpret_cast<float *>(shared_memory);
     BP_UNROLL
     for (int pass = 0; pass < kBlockTokens / kPassTokens; ++pass) {
         const uint32_t done = pass * kPassTokens;
         if (done < batch.count) {
             __syncthreads();
-            stage_results(sums, pass, staged);
+            stage_results(sums, pass, scales, staged);
             __syncthreads();
             write_results(product, args.routing.order,
                           {batch.expert, batch.first + done, min(kPassTokens, batch.count - done)},

@@ -26,7 +26,8 @@ struct Inputs {
 
 // `sums` has a lane's part of its upper and lower row.
 template <class Slab, int Tiles>
-BP_DEVICE void add_slab(const uint4 *inputs, const Slab (&slabs)[Tiles], float (&sums)[Tiles][2]) {
+BP_DEVICE void add_slab(const uint4 *inputs, float input_scale, const Slab (&slabs)[Tiles],
+                        float (&sums)[Tiles][2]) {
     // Zero in all lanes but those of one column, which is the first or second of their quad's sums.
     uint4 right[kLanePairs / 4];
     BP_UNROLL
@@ -57,60 +58,84 @@ BP_DEVICE void add_slab(const uint4 *inputs, const Slab (&slabs)[Tiles], float (
     for (int i = 0; i < Tiles * 2; ++i) {
         const int tile = i / 2;
         const int row = i % 2;
+        float sum = 0;
         BP_UNROLL
         for (int run = 0; run < kLanePairs / Slab::kScaledPairs; ++run) {
             const auto [scale, offset] = slabs[tile].scaling(row, run * Slab::kScaledPairs);
-            sums[tile][row] += scale * (unscaled[tile][2 * row + run] - corrections[run]);
-            sums[tile][row] += offset * corrections[2 + run];
+            sum += scale * (unscaled[tile][2 * row + run] - corrections[run]);
+            sum += offset * corrections[2 + run];
+        }
+        sums[tile][row] += input_scale * sum;
+    }
+}
+
+// What a block knows of a RowInput besides its elements, which are gain * x in shared memory.
+struct RowStatistics {
+    float slab_scales[kMostRowSlabs];
+    float2 squares[kMostSmallWarps]; // without the gain and with it
+};
+
+// Every block does this for itself, which is quicker than a kernel before them. Each slab has its
+// own scale and the norm divides the sums, so the row is read once and nothing waits for a
+// reduction.
+BP_DEVICE_CALL void load_row(const RowInput &row, uint32_t slab_count, RowStatistics &statistics) {
+    constexpr int kAtOnce = 2;
+    const uint32_t warp = threadIdx.x / kWarpSize;
+    const uint32_t warps = blockDim.x / kWarpSize;
+    const uint32_t pair = lane_index() % 8 * 2;
+    const uint32_t word = (pair / 4 * kWarpSize + lane_index() / 8) * 4 + pair % 4;
+    float2 squares = {};
+    for (uint32_t first = warp; first < slab_count; first += kAtOnce * warps) {
+        float4 xs[kAtOnce];
+        float4 gains[kAtOnce];
+        BP_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+            const uint32_t at = min(first + i * warps, slab_count - 1) * kWarpSize + lane_index();
+            xs[i] = reinterpret_cast<const float4 *>(row.floats)[at];
+            gains[i] = row.gain ? __ldg(reinterpret_cast<const float4 *>(row.gain) + at)
+                                : float4{1, 1, 1, 1};
+        }
+        BP_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+            const uint32_t slab = first + i * warps;
+            if (slab >= slab_count) {
+                break;
+            }
+            const float4 x = xs[i];
+            const float4 y = {x.x * gains[i].x, x.y * gains[i].y, x.z * gains[i].z,
+                              x.w * gains[i].w};
+            squares.x += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+            squares.y += y.x * y.x + y.y * y.y + y.z * y.z + y.w * y.w;
+            const float scale = scale_for(
+                warp_highest(fmaxf(fmaxf(fabsf(y.x), fabsf(y.y)), fmaxf(fabsf(y.z), fabsf(y.w)))));
+            const float inverse = inverse_of_power(scale);
+            reinterpret_cast<uint2 *>(shared_memory)[2 * Inputs::shared_place(slab) + word / 2] = {
+                to_halves(y.x * inverse, y.y * inverse), to_halves(y.z * inverse, y.w * inverse)};
+            if (lane_index() == 0) {
+                statistics.slab_scales[slab] = scale;
+            }
         }
     }
-}
-
-// Every block does this for itself, which is quicker than a kernel before them.
-BP_DEVICE_CALL void normalize_inputs(const RowNorm &norm) {
-    const auto *in = reinterpret_cast<const float4 *>(norm.in);
-    const auto *gains = reinterpret_cast<const float4 *>(norm.gain);
-    const uint32_t count = norm.width / 4;
-    for (uint32_t i = 8 * threadIdx.x; i < count; i += 8 * blockDim.x) {
-        prefetch_near(gains + i);
-    }
-    float squares = 0;
-#pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-        const float4 x = in[i];
-        squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-    }
-    const float inverse = rsqrtf(reduce_block(squares, Sum{}) / norm.width + norm.epsilon);
-
-    const auto normalized = [&](float x, float gain) { return clamp_to_half(x * inverse * gain); };
-#pragma unroll 4
-    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-        const float4 x = in[i];
-        const float4 gain = __ldg(gains + i);
-        const uint32_t slab = i / 32;
-        const uint32_t lane = i / 8 % 4;
-        const uint32_t pair = i % 8 * 2;
-        const uint32_t word =
-            (Inputs::shared_place(slab) + pair / 4 * kWarpSize + lane) * 4 + pair % 4;
-        reinterpret_cast<uint2 *>(shared_memory)[word / 2] = {
-            to_halves(normalized(x.x, gain.x), normalized(x.y, gain.y)),
-            to_halves(normalized(x.z, gain.z), normalized(x.w, gain.w))};
-    }
     __syncthreads();
+    squares = reduce_lanes(squares, Sum{});
+    if (lane_index() == 0) {
+        statistics.squares[warp] = squares;
+    }
 }
 
-// Grid: blocks of rows. Shared memory: with a norm, the inputs as f16.
+// Grid: blocks of rows. Shared memory: for a RowInput, the inputs as f16.
 template <int Tiles>
 BP_DEVICE void linear_single(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     release_next_kernel();
-    if (args.norm.in && blockIdx.x == 0 && threadIdx.x < kWarpSize) {
-        prefetch_range(args.norm.gain, sizeof(float) * args.norm.width);
+    const bool has_row = args.row.floats != nullptr;
+    for (uint32_t i = 32 * threadIdx.x; args.row.gain && i < args.slab_count * kSlabColumns;
+         i += 32 * blockDim.x) {
+        prefetch_near(args.row.gain + i);
     }
-
-    const Inputs inputs{args.norm.in ? reinterpret_cast<const uint4 *>(shared_memory)
-                                     : reinterpret_cast<const uint4 *>(args.operand),
-                        args.norm.in != nullptr};
+    const Inputs inputs{has_row ? reinterpret_cast<const uint4 *>(shared_memory)
+                                : reinterpret_cast<const uint4 *>(args.operand),
+                        has_row};
 
     uint32_t block = blockIdx.x;
     const Product &product = find_product(args, block);
@@ -123,20 +148,30 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     const uint32_t row = block * kRows + threadIdx.x;
     const bool finishes = threadIdx.x < kRows && row < product.out.width;
 
+    __shared__ Ranges ranges;
+    __shared__ RowStatistics statistics;
+    __shared__ float operand_scale;
+    __shared__ float residuals[kRows];
+    ranges.start_loading(product);
+
     float sums[Tiles][2] = {};
     constexpr bool kFloatsSkipL1 = true;
     with_slab_type<kFloatsSkipL1>(team.matrix.type, [&]<class Slab>(Slab) {
         Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();
-        if (args.norm.in) {
-            normalize_inputs(args.norm);
-        }
         if (finishes && product.residual) {
-            prefetch_near(product.residual + row); // since no register is free to hold it
+            start_copy(residuals + threadIdx.x, product.residual + row);
+        }
+        if (args.scales && threadIdx.x == 0) {
+            start_copy(&operand_scale, args.scales);
+        }
+        if (has_row) {
+            load_row(args.row, args.slab_count, statistics);
         }
         for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
-            add_slab(inputs.of_lane(index), slabs, sums);
+            add_slab(inputs.of_lane(index), has_row ? statistics.slab_scales[index] : 1, slabs,
+                     sums);
             load_slabs(slabs, tiles, index + team.size, args.slab_count);
         }
     });
@@ -149,11 +184,28 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             by_warp[threadIdx.x / kWarpSize][8 * i + quad_index()] = sum;
         }
     }
+    await_copies();
     __syncthreads();
+    if (threadIdx.x >= kWarpSize) {
+        return;
+    }
+
+    float scale = args.scales ? operand_scale : 1;
+    float input_norm = scale * kScaledBound;
+    if (has_row) {
+        const uint32_t warp = threadIdx.x % kMostSmallWarps;
+        const float2 squares = reduce_lanes<kMostSmallWarps>(
+            warp < blockDim.x / kWarpSize ? statistics.squares[warp] : float2{}, Sum{});
+        const float mean = __fdividef(squares.x, args.slab_count * kSlabColumns);
+        scale = args.row.gain ? rsqrtf(mean + args.row.epsilon) : 1;
+        input_norm = scale * root(squares.y);
+    }
     if (finishes) {
-        const float before = residual(product, 0, row);
         const auto [sum, gate] = team.sums(by_warp[0] + threadIdx.x, kRows);
-        write(product.out, 0, row, before + finish(product, row, sum, gate));
+        const float result = finish(product, row, sum * (scale * ranges.main.scale),
+                                    gate * (scale * ranges.gate.scale));
+        write(product.out, 0, row, result + (product.residual ? residuals[threadIdx.x] : 0),
+              ranges.output_scale(product, input_norm));
     }
 }
 

@@ -41,6 +41,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 
     Batch batch{.count = args.tokens};
     const uint4 *operand = reinterpret_cast<const uint4 *>(args.operand) + lane_index();
+    uint32_t scaled_row = threadIdx.x; // whose scale this thread fetches
     if constexpr (HasExperts) {
         await_previous_kernel(); // the weights are not known before
         batch = batch_at(args.routing, blockIdx.y);
@@ -50,6 +51,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
         const uint32_t row = input_row(args.routing, batch, min(quad_index(), batch.count - 1));
         operand = reinterpret_cast<const uint4 *>(args.operand) +
                   operand_word(true, args.slab_count, row, 32 * quad_lane()) / 4;
+        scaled_row = __shfl_sync(kAllLanes, row, 4 * threadIdx.x);
     }
 
     uint32_t block = blockIdx.x;
@@ -61,11 +63,18 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
         tiles[tile] = tile_at(team.matrix, product.out.width, batch.expert, block * Tiles + tile);
     }
 
+    __shared__ Ranges ranges;
+    __shared__ float scales[8 * Octets];
+    ranges.start_loading(product);
+
     float sums[Tiles][Octets][4] = {};
     with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
         Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
         await_previous_kernel();
+        if (args.scales && threadIdx.x < batch.count) {
+            start_copy(scales + threadIdx.x, args.scales + scaled_row);
+        }
         for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
             // With more tokens a slab takes long enough for the next to reach the L2 cache.
             if (Octets > 1 && index + team.size < args.slab_count) {
@@ -91,6 +100,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
                 sums[tile][octet][i % 4];
         }
     }
+    await_copies();
     __syncthreads();
 
     for (uint32_t i = threadIdx.x; i < result_count; i += blockDim.x) {
@@ -101,7 +111,11 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
             const float before = residual(product, token, row);
             const auto [sum, gate] = team.sums(by_warp + i, result_count);
             const uint32_t stacked_row = batch.expert * product.out.width + row;
-            write(product.out, token, row, before + finish(product, stacked_row, sum, gate));
+            const float scale = args.scales ? scales[i / kRows] : 1;
+            const float result = finish(product, stacked_row, sum * (scale * ranges.main.scale),
+                                        gate * (scale * ranges.gate.scale));
+            write(product.out, token, row, before + result,
+                  ranges.output_scale(product, scale * kScaledBound));
         }
     }
 }

@@ -8,6 +8,12 @@
 //     large   [pair][lane]                 a pair is one 8x8 matrix in shared memory
 //
 // where lane = 4 * token + column / 32. Above that it is [block of tokens][slab][eight tokens].
+//
+// Activations can lie far outside the range of f16, so each row is divided by a power of two, and
+// the product multiplies its sums by that. A kernel that sees a whole row brings the row's
+// Euclidean norm under kScaledBound. A product sees only some columns of its results, but has a
+// bound on all of them in the norms of its input and of its weights. Attention averages a cache of
+// f16, and needs no scale.
 #pragma once
 
 #include "common.cuh"
@@ -50,20 +56,25 @@ BP_DEVICE void load_lane_columns(const float *row, uint32_t width, uint32_t firs
     }
 }
 
-BP_DEVICE void write(const ValueForms &value, uint32_t token, uint32_t column, float x) {
+BP_DEVICE void write(const ValueForms &value, uint32_t token, uint32_t column, float x,
+                     float scale = 1) {
     if (value.floats) {
         value.floats[size_t{token} * value.width + column] = x;
     }
     if (value.operand) {
-        value.operand[2 * operand_word(value, token, column) + column % 2] = to_half(x);
+        value.operand[2 * operand_word(value, token, column) + column % 2] =
+            to_half(x * inverse_of_power(scale));
+    }
+    if (value.scales && column == 0) {
+        value.scales[token] = scale;
     }
 }
 
-// `column` is even, and may lie in the operand's padding.
+// `column` is even, and may lie in the operand's padding. The pair has been divided by its scale.
 BP_DEVICE void write_operand_pair(const ValueForms &value, uint32_t token, uint32_t column,
                                   float2 pair) {
     reinterpret_cast<uint32_t *>(value.operand)[operand_word(value, token, column)] =
-        to_halves(clamp_to_half(pair.x), clamp_to_half(pair.y));
+        to_halves(pair.x, pair.y);
 }
 
 } // namespace backplane::cuda

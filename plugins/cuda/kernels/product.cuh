@@ -103,6 +103,33 @@ BP_DEVICE float finish(const Product &product, uint32_t row, float sum, float ga
     return sums[0];
 }
 
+// The ranges of a product's matrix and of its gate, which is the same again where there is none.
+struct Ranges {
+    MatrixRange main;
+    MatrixRange gate;
+
+    static BP_DEVICE const MatrixRange *of_gate(const Product &product) {
+        return product.gate.tiles ? product.gate.range : product.main.range;
+    }
+
+    // Fills this struct in shared memory, with no register to hold what is on its way.
+    BP_DEVICE void start_loading(const Product &product) {
+        if (threadIdx.x < 4) {
+            const MatrixRange *from = threadIdx.x < 2 ? product.main.range : of_gate(product);
+            start_copy(reinterpret_cast<float *>(this) + threadIdx.x,
+                       reinterpret_cast<const float *>(from) + threadIdx.x % 2);
+        }
+    }
+
+    // Returns the scale of a token's results as an operand. No activation that is allowed before an
+    // operand makes a number larger.
+    BP_DEVICE float output_scale(const Product &product, float input_norm) const {
+        const float bound = main.row_norm * input_norm + product.main.bias_norm;
+        const float gate_bound = gate.row_norm * input_norm + product.gate.bias_norm;
+        return scale_for(product.gate.tiles ? bound * gate_bound : bound);
+    }
+};
+
 // Apart from the rest, so that it can be asked for early.
 BP_DEVICE float residual(const Product &product, uint32_t token, uint32_t row) {
     return product.residual ? product.residual[size_t{token} * product.out.width + row] : 0;

@@ -16,6 +16,8 @@ BP_KERNEL(score_experts, ScoreArguments, kMostSmallWarps *kWarpSize, 1) {
     const uint32_t warp = warp_index();
     const uint32_t warps = blockDim.x / kWarpSize;
 
+    const float scale = product.main.range->scale;
+
     __shared__ float by_warp[kMostSmallWarps][kScoredTokens][kTileRows];
     for (uint32_t index = warp; index < slab_count; index += warps) {
         float2 weights[2][kLanePairs];
@@ -60,7 +62,7 @@ BP_KERNEL(score_experts, ScoreArguments, kMostSmallWarps *kWarpSize, 1) {
         const uint32_t row = blockIdx.y * kTileRows + i % kTileRows;
         if (row < product.out.width) {
             write(product.out, token, row,
-                  residual(product, token, row) + finish(product, row, sum, 0));
+                  residual(product, token, row) + finish(product, row, sum * scale, 0));
         }
     }
 }

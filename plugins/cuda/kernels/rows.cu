@@ -105,7 +105,6 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
     const ThreadPairs residuals(has_residual ? args.residual + first : nullptr,
                                 has_residual ? size : 0);
     float mean = 0;
-    float inverse = 1;
     if (args.centred) {
         pairs.for_each([&](int pass, uint32_t column) {
             const float2 pair = pairs.at(pass, column);
@@ -113,13 +112,19 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
         });
         mean = reduce_block(mean, Sum{}) / size;
     }
-    if (args.gain) {
-        float squares = 0;
-        pairs.for_each([&](int pass, uint32_t column) {
-            const float2 pair = pairs.centred(column, pairs.at(pass, column), mean);
-            squares += pair.x * pair.x + pair.y * pair.y;
-        });
-        inverse = rsqrtf(reduce_block(squares, Sum{}) / size + args.epsilon);
+    float2 squares = {}; // without the gain and with it
+    pairs.for_each([&](int pass, uint32_t column) {
+        const float2 pair = pairs.centred(column, pairs.at(pass, column), mean);
+        const float2 gain = args.gain ? gains.at(pass, column) : float2{1, 1};
+        const float2 gained = {pair.x * gain.x, pair.y * gain.y};
+        squares.x += pair.x * pair.x + pair.y * pair.y;
+        squares.y += gained.x * gained.x + gained.y * gained.y;
+    });
+    squares = reduce_block(squares, Sum{});
+    const float inverse = args.gain ? rsqrtf(squares.x / size + args.epsilon) : 1;
+    const float scale = scale_for(inverse * root(squares.y) + args.bias_norm);
+    if (args.out.operand && threadIdx.x == 0) {
+        args.out.scales[blockIdx.x] = scale;
     }
 
     const auto finish = [&](uint32_t column, float x, float gain, float residual) {
@@ -140,7 +145,8 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
         const float2 pair = {finish(column, x.x, gain.x, residual.x),
                              finish(column + 1, x.y, gain.y, residual.y)};
         if (args.out.operand) {
-            write_operand_pair(args.out, blockIdx.x, column, pair);
+            const float factor = inverse_of_power(scale);
+            write_operand_pair(args.out, blockIdx.x, column, {pair.x * factor, pair.y * factor});
         }
     });
 }
@@ -154,6 +160,37 @@ BP_KERNEL(elementwise, RowArguments, kRowThreads, 1) {
     if (column < args.out.width) {
         write(args.out, blockIdx.x, column, element(args, blockIdx.x, column));
     }
+}
+
+// Grid: rows. The first few of a thread's elements stay in registers, and the others are computed
+// again.
+BP_KERNEL(elementwise_operand, RowArguments, kMostNormThreads, 1) {
+    constexpr int kKept = 4;
+    begin_kernel();
+    const auto column_of = [](uint32_t pass) { return pass * blockDim.x + threadIdx.x; };
+    const auto element_of = [&](uint32_t pass) {
+        return column_of(pass) < args.out.width ? element(args, blockIdx.x, column_of(pass)) : 0;
+    };
+    float kept[kKept];
+    const auto for_each = [&](auto body) {
+        BP_UNROLL
+        for (int pass = 0; pass < kKept; ++pass) {
+            if (column_of(pass) < args.out.width) {
+                body(column_of(pass), kept[pass]);
+            }
+        }
+        for (uint32_t pass = kKept; column_of(pass) < args.out.width; ++pass) {
+            body(column_of(pass), element_of(pass));
+        }
+    };
+    BP_UNROLL
+    for (int pass = 0; pass < kKept; ++pass) {
+        kept[pass] = element_of(pass);
+    }
+    float squares = 0;
+    for_each([&](uint32_t /*column*/, float x) { squares += x * x; });
+    const float scale = scale_for(root(reduce_block(squares, Sum{})));
+    for_each([&](uint32_t column, float x) { write(args.out, blockIdx.x, column, x, scale); });
 }
 
 BP_KERNEL(normalize, NormArguments, kMostNormThreads, 1) {

@@ -14,6 +14,14 @@ namespace backplane::cuda {
 
 #if __CUDA_ARCH__ >= 900
 
+// On compute capability 12.0 a copy to a cluster's memory is a call into the driver, which reserves
+// gigabytes for it. Every toolkit that knows that card can name the block's own memory.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define BP_OWN_SHARED_MEMORY "shared::cta"
+#else
+#define BP_OWN_SHARED_MEMORY "shared::cluster"
+#endif
+
 // One thread drives the copy engine. Warps meet only through the stages' barriers, so they drift
 // apart, and one's arithmetic overlaps another's use of the tensor cores.
 template <uint32_t Bytes, class Source>
@@ -87,7 +95,7 @@ private:
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(stage)),
                      "n"(Bytes)
                      : "memory");
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+        asm volatile("cp.async.bulk." BP_OWN_SHARED_MEMORY ".global.mbarrier::complete_tx::bytes "
                      "[%0], [%1], %2, [%3];" ::"r"(address(stage)),
                      "l"(source_(index)), "n"(Bytes), "r"(filled(stage))
                      : "memory");

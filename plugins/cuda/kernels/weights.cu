@@ -66,6 +66,29 @@ BP_DEVICE void pack_floats(const RepackArguments &args, const std::byte *source_
     }
 }
 
+// Whether a type's scales are f16. They are then only ever made smaller: the weights of such a type
+// are whole multiples of the least f16, and so never too small for it.
+template <class Slab>
+constexpr bool kHasHalfScales = Slab::kIsQuantized && Slab::kType != BP_TYPE_MXFP4;
+
+// Multiplies the two numbers of 16 bits, or the one of 32, by a power of two.
+template <class Slab>
+BP_DEVICE uint32_t scaled_word(uint32_t word, float factor) {
+    if constexpr (kHasHalfScales<Slab>) {
+        const float2 pair = __half22float2(as_half2(word));
+        return to_halves(pair.x * factor, pair.y * factor);
+    } else if constexpr (Slab::kType == BP_TYPE_F32) {
+        return __float_as_uint(__uint_as_float(word) * factor);
+    } else {
+        const auto scaled = [&](uint32_t bits) {
+            const float x = __uint_as_float(bits) * factor;
+            // The scale of a block of zeros can be anything, and must stay finite as f16.
+            return __float_as_uint(Slab::kIsQuantized ? fminf(x, kScaledBound) : x) & 0xffff0000;
+        };
+        return scaled(word << 16) >> 16 | scaled(word & 0xffff0000);
+    }
+}
+
 } // namespace
 
 // A thread for each 32 weights.
@@ -89,6 +112,80 @@ BP_KERNEL(repack, RepackArguments, kRowThreads, 1) {
     });
 }
 
+// Grid: tiles, whose slabs the warps deal out. A row that is not finite does not count, so that it
+// spoils no other.
+BP_KERNEL(measure_rows, RangeArguments, kRowThreads, 1) {
+    constexpr uint32_t kWarps = kRowThreads / kWarpSize;
+    float squares[2] = {};
+    with_slab_type(args.type, [&](auto slab) {
+        for (uint32_t index = warp_index(); index < args.slab_count; index += kWarps) {
+            slab.load(args.tiles + size_t{blockIdx.x} * args.tile_bytes, index, args.slab_count);
+            BP_UNROLL
+            for (int i = 0; i < 2 * kLanePairs; ++i) {
+                const float2 weights = exact_pair(slab, i / kLanePairs, i % kLanePairs);
+                squares[i / kLanePairs] += weights.x * weights.x + weights.y * weights.y;
+            }
+        }
+    });
+
+    __shared__ float by_warp[kWarps][kTileRows];
+    for (int row = 0; row < 2; ++row) {
+        const float sum = reduce_lanes<4>(squares[row], Sum{});
+        if (quad_lane() == 0) {
+            by_warp[threadIdx.x / kWarpSize][8 * row + quad_index()] = sum;
+        }
+    }
+    __syncthreads();
+    if (threadIdx.x < kWarpSize) {
+        float sum = 0;
+        for (const float(&by_row)[kTileRows] : by_warp) {
+            sum += by_row[threadIdx.x % kTileRows];
+        }
+        const float norm = warp_highest(sum < INFINITY ? root(sum) : 0);
+        if (threadIdx.x == 0) {
+            atomicMax(reinterpret_cast<uint32_t *>(&args.range->row_norm), __float_as_uint(norm));
+        }
+    }
+}
+
+// Grid: tiles. It divides the weights by MatrixRange::scale, which it chooses.
+BP_KERNEL(scale_rows, RangeArguments, kRowThreads, 1) {
+    with_slab_type(args.type, [&]<class Slab>(Slab) {
+        const float fitting = Slab::kType == BP_TYPE_F16 ? 1 : scale_for(args.range->row_norm);
+        const float scale = kHasHalfScales<Slab> ? fmaxf(fitting, 1) : fitting;
+        if (blockIdx.x == 0 && threadIdx.x == 0) {
+            args.range->scale = scale;
+        }
+        std::byte *tile = args.tiles + size_t{blockIdx.x} * args.tile_bytes;
+        const auto scale_word = [&](uint32_t offset) {
+            auto &word = *reinterpret_cast<uint32_t *>(tile + offset);
+            word = scaled_word<Slab>(word, inverse_of_power(scale));
+        };
+        const auto scale_words = [&](uint32_t first_byte, uint32_t bytes) {
+            for (uint32_t offset = 4 * threadIdx.x; offset < bytes; offset += 4 * kRowThreads) {
+                scale_word(first_byte + offset);
+            }
+        };
+        constexpr SlabSize kSize = Slab::kSize;
+        if (scale == 1) {
+            return;
+        }
+        if constexpr (!Slab::kIsQuantized) {
+            scale_words(0, args.slab_count * kSize.own);
+        } else if constexpr (kSize.shared != 0) {
+            scale_words(args.slab_count * kSize.own, args.slab_count / 2 * kSize.shared);
+        } else {
+            for (uint32_t slab = warp_index(); slab < args.slab_count;
+                 slab += kRowThreads / kWarpSize) {
+                for (int index = Slab::kScaleWord; index < Slab::kWords; ++index) {
+                    scale_word(slab * kSize.own +
+                               LaneWords<Slab::kWords>::offset(index, lane_index()));
+                }
+            }
+        }
+    });
+}
+
 // Grid: tokens, and slabs a warp each. The warp loads the slab, and one quad has the row.
 BP_KERNEL(embed, EmbedArguments, kRowThreads, 1) {
     begin_kernel();
@@ -102,6 +199,7 @@ BP_KERNEL(embed, EmbedArguments, kRowThreads, 1) {
     }
 
     float *out = args.out.floats + size_t{token} * args.out.width;
+    const float scale = args.table.range->scale;
     with_slab_type(args.table.type, [&](auto slab) {
         slab.load(args.table.tiles + size_t{row / kTileRows} * args.table.tile_bytes, slab_index,
                   slab_count);
@@ -111,10 +209,10 @@ BP_KERNEL(embed, EmbedArguments, kRowThreads, 1) {
                 row % kTileRows < 8 ? exact_pair(slab, 0, pair) : exact_pair(slab, 1, pair);
             const uint32_t column = slab_index * kSlabColumns + quad_lane() * 32 + 2 * pair;
             if (column < args.out.width) {
-                out[column] = weights.x;
+                out[column] = weights.x * scale;
             }
             if (column + 1 < args.out.width) {
-                out[column + 1] = weights.y;
+                out[column + 1] = weights.y * scale;
             }
         }
     });

@@ -27,6 +27,8 @@ const uint kRowThreads = 128;
 // Finite, since shaders need not honour infinities.
 const float kBelowAnyScore = -1e30;
 
+const float kLargestHalf = 65504;
+
 uint divide_up(uint value, uint unit) {
     return (value + unit - 1) / unit;
 }
@@ -39,8 +41,9 @@ Words advanced(Words words, uint count) {
     return Words(uvec2(low, uvec2(words).y + carry));
 }
 
+// A number that f16 cannot hold becomes NaN, which no later step can take for a right result.
 uint to_halves(vec2 pair) {
-    return packHalf2x16(clamp(pair, -65504.0, 65504.0));
+    return all(lessThanEqual(abs(pair), vec2(kLargestHalf))) ? packHalf2x16(pair) : 0x7e007e00u;
 }
 
 // Words that order as the floats do, and give those that are no numbers a place too.

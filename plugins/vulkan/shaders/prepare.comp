@@ -2,7 +2,8 @@
 // Normalizes rows, if it is given a gain, and writes them in one of these forms:
 //
 //     floats   f32
-//     halves   f16, each four in the order 0, 2, 1, 3, in which tiles.comp unpacks quants
+//     halves   f16, each four in the order 0, 2, 1, 3, in which tiles.comp unpacks quants.
+//              Each row is divided by a power of two that brings it into the range of f16
 //     bytes    see byte_groups.glsl
 //
 // Rows are padded with zeros to `padded_size`. A norm that is a phase of its own writes floats without
@@ -22,6 +23,7 @@ layout(push_constant) uniform Arguments {
     Words results;
     Words next_operand; // see Handover
     Floats next_gain;
+    Floats scales; // of halves
     uint size;
     uint padded_size;
     float epsilon;
@@ -83,9 +85,77 @@ void hand_over(uint element, bool is_inside, vec4 x, vec4 next_gain) {
     }
 }
 
-// Grid: four columns an invocation; the runs of a row that are normalized apart; rows.
+// Returns the run's mean and what its norm multiplies by.
+vec2 statistics(uint run) {
+    const float mean = args.centred != 0 ? row_mean(run * args.size, 0, false) : 0;
+    return vec2(mean, inversesqrt(row_mean(run * args.size, mean, true) + args.epsilon));
+}
+
+vec4 normalized(vec4 x, vec4 gain, uint column, vec2 statistics) {
+    x = (x - statistics.x) * statistics.y * gain;
+    return IS_GIVEN(args.bias) ? x + load_four(args.bias, 0, column, 0) : x;
+}
+
+shared uint highest_bits;
+
+vec4 operand_four(uint run, uint pass, vec2 statistics) {
+    const uint column = 4 * (pass * gl_WorkGroupSize.x + gl_LocalInvocationID.x);
+    const vec4 x = load_four(args.values, run * args.size, column, 0);
+    return IS_GIVEN(args.gain) ? normalized(x, load_four(args.gain, 0, column, 0), column, statistics) : x;
+}
+
+void store_halves(uint run, uint pass, vec4 x) {
+    const uint four = pass * gl_WorkGroupSize.x + gl_LocalInvocationID.x;
+    if (4 * four < args.padded_size) {
+        Words2(args.results).at[run * (args.padded_size / 4) + four] = uvec2(packHalf2x16(x.xz), packHalf2x16(x.yw));
+    }
+}
+
+// One workgroup takes the whole run. Its first few passes stay in registers, and the others are
+// computed again.
+void write_halves(uint run) {
+    const uint kKept = 4;
+    const uint passes = divide_up(args.padded_size, 4 * gl_WorkGroupSize.x);
+    if (gl_LocalInvocationID.x == 0) {
+        highest_bits = floatBitsToUint(1e-30);
+    }
+    barrier();
+    const vec2 norm = IS_GIVEN(args.gain) ? statistics(run) : vec2(0);
+
+    vec4 kept[kKept];
+    vec4 highest = vec4(0);
+    [[unroll]] for (uint pass = 0; pass < kKept; ++pass) {
+        kept[pass] = operand_four(run, pass, norm);
+        highest = max(highest, abs(kept[pass]));
+    }
+    for (uint pass = kKept; pass < passes; ++pass) {
+        highest = max(highest, abs(operand_four(run, pass, norm)));
+    }
+    atomicMax(highest_bits, floatBitsToUint(max(max(highest.x, highest.y), max(highest.z, highest.w))));
+    barrier();
+
+    // The largest element becomes at least 2^14.
+    const uint scale_bits = (highest_bits & 0x7f800000u) - (14u << 23);
+    const float inverse = uintBitsToFloat((254u << 23) - scale_bits);
+    if (gl_LocalInvocationID.x == 0) {
+        args.scales.at[run] = uintBitsToFloat(scale_bits);
+    }
+    [[unroll]] for (uint pass = 0; pass < kKept; ++pass) {
+        store_halves(run, pass, kept[pass] * inverse);
+    }
+    for (uint pass = kKept; pass < passes; ++pass) {
+        store_halves(run, pass, operand_four(run, pass, norm) * inverse);
+    }
+}
+
+// Grid: four columns an invocation, or one workgroup for halves; the runs of a row that are normalized
+// apart; rows.
 void main() {
     const uint run = gl_WorkGroupID.z * gl_NumWorkGroups.y + gl_WorkGroupID.y;
+    if (kForm == kHalves) {
+        write_halves(run);
+        return;
+    }
     const uint column = 4 * gl_GlobalInvocationID.x;
     const bool has_residual = kForm == kFloats && IS_GIVEN(args.residual);
     const bool hands_over = kForm == kFloats && IS_GIVEN(args.next_operand);
@@ -96,19 +166,13 @@ void main() {
                                : vec4(1);
     if (IS_GIVEN(args.gain)) {
         const vec4 gain = load_four(args.gain, 0, column, 0);
-        const float mean = args.centred != 0 ? row_mean(run * args.size, 0, false) : 0;
-        x = (x - mean) * inversesqrt(row_mean(run * args.size, mean, true) + args.epsilon) * gain;
-        if (IS_GIVEN(args.bias)) {
-            x += load_four(args.bias, 0, column, 0);
-        }
+        x = normalized(x, gain, column, statistics(run));
     }
 
     const uint element = run * args.padded_size + column;
     if (kForm == kBytes) {
         write_bytes(args.results, element, column < args.padded_size, x);
-    } else if (kForm == kHalves && column < args.padded_size) {
-        Words2(args.results).at[element / 4] = uvec2(to_halves(x.xz), to_halves(x.yw));
-    } else if (kForm == kFloats) {
+    } else {
         x = (x + residual) * args.factor;
         [[unroll]] for (uint i = 0; i < 4; ++i) {
             if (column + i < args.padded_size) {

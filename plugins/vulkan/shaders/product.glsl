@@ -29,7 +29,7 @@ layout(push_constant) uniform Arguments {
     Words4 operand;
     Words gate_strips;
     Floats gate_bias;
-    Words4 gate_operand;
+    Words4 gate_operand; // tiles.comp has one operand for both, and here the scales of its rows
     Floats residual;
     Floats results;
     Floats routing; // or the sorted blocks
@@ -43,6 +43,8 @@ layout(push_constant) uniform Arguments {
     float epsilon;
     float clamp_limit;
     float clamp_slope;
+    float scale; // see Weight::Piece
+    float gate_scale;
 } args;
 
 uint sorted_word(uint index) {

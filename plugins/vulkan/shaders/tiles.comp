@@ -3,7 +3,8 @@
 //
 // A workgroup multiplies 128 rows by 128 tokens, two groups of 32 columns at a time. Each invocation
 // expands one group of one row into shared memory, and copies a part of the tokens there. In a gated
-// product the later 64 rows are the gate's.
+// product the later 64 rows are the gate's. Both factors are divided by powers of two that bring them
+// into the range of f16, and the sums are multiplied by those.
 #include "matrices.glsl"
 #include "common.glsl"
 #include "strips.glsl"
@@ -23,12 +24,14 @@ const uint kRows = kIsGated ? kSide / 2 : kSide; // of the results
 const uint kPitch = 9;
 const uint kTokensStart = kSide * kPitch;
 shared uvec4 staged[2 * kSide * kPitch];
+shared float token_scales[kSide];
 
 MATRIX(float, gl_MatrixUseAccumulator) sums[kTiles * kTiles]; // [tokens][rows]
 
 // What this invocation stages: a row of weights, and an octet of four tokens.
 bool is_other_type;
 uvec2 strips;
+float inverse_scale;
 uint row;
 uint first_group;
 uint token_starts[4];
@@ -46,7 +49,7 @@ uvec2 exponents;
 // power of two, which is then taken off again.
 uvec2 step_halves(uint type, Group group, uint index, uint step) {
     if (is_float(type)) {
-        const vec4 weights = step_weights(type, Words(strips), group, index, step, row);
+        const vec4 weights = step_weights(type, Words(strips), group, index, step, row) * (type == kF16 ? 1 : inverse_scale);
         return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
     }
     // Plain nibbles are taken where they lie, the upper ones with the lower exponent.
@@ -56,8 +59,8 @@ uvec2 step_halves(uint type, Group group, uint index, uint step) {
     const uint mask = is_upper ? 0x00f000f0u : has_nibbles ? 0x000f000fu : 0x00ff00ffu;
     const uvec2 biased = uvec2(word, word >> 8) & mask | exponents[is_upper ? 1 : 0];
 
-    const f16vec2 scale = f16vec2(scale_of(type, group, step / 4, row));
-    const f16vec2 offset = f16vec2(offset_of(type, group, step / 4, row));
+    const f16vec2 scale = f16vec2(scale_of(type, group, step / 4, row) * inverse_scale);
+    const f16vec2 offset = f16vec2(offset_of(type, group, step / 4, row) * inverse_scale);
     uvec2 halves;
     [[unroll]] for (uint i = 0; i < 2; ++i) {
         precise const f16vec2 quants = unpackFloat2x16(biased[i]) - float16_t((is_upper ? 64 : 1024) + zero_of(type));
@@ -166,8 +169,8 @@ void write_results(uint token_count) {
             const uint token = first_own + i;
             places[i] = (result_of(first_token + token) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * args.result_stride +
                         min(matrix_row, args.rows - 1);
-            results[i] =
-                activated(vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows)) + biases);
+            const vec2 scaled = vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows));
+            results[i] = activated(scaled * vec2(args.scale, args.gate_scale) * token_scales[first_token + token] + biases);
         }
         if (IS_GIVEN(args.residual)) {
             [[unroll]] for (uint i = 0; i < kOwn; ++i) {
@@ -197,6 +200,7 @@ void main() {
     const uint matrix_row = min(gl_WorkGroupID.y * kRows + thread % kRows, args.rows - 1);
     is_other_type = kGateType != kMainType && is_gate;
     strips = is_gate ? uvec2(args.gate_strips) : uvec2(args.strips);
+    inverse_scale = 1 / (is_gate ? args.gate_scale : args.scale);
     row = matrix_row % kStripRows;
     first_group = first_group_of(run_expert(0), matrix_row);
     exponents = uvec2(0x64006400u, 0x54005400u) + (args.rows >> 31);
@@ -210,6 +214,9 @@ void main() {
     const uint begin = args.group_count * gl_WorkGroupID.z / gl_NumWorkGroups.z;
     const uint end = args.group_count * (gl_WorkGroupID.z + 1) / gl_NumWorkGroups.z;
     fetch(begin);
+    if (thread < kSide) {
+        token_scales[thread] = Floats(args.gate_operand).at[operand_of(thread)];
+    }
     stage_fetched();
 
     // With the second step in registers, the next groups can be staged. Half of the subgroups multiply

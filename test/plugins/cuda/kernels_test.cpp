@@ -35,9 +35,15 @@ struct EmulatedMachine : MockMachine {
 
 TEST_CASE_METHOD(EmulatedMachine, "the kernels conform on an emulated card") {
     SKIP_WITHOUT_EMULATOR();
-    const Words sample = {
-        "tied to embed",           "chain",        "expert_sum mxfp4", "attention q8_0 head",
-        "head 512, 1 groups of 3", "long context", "delta_rule",       "top_k"};
+    const Words sample = {"tied to embed",
+                          "chain",
+                          "expert_sum mxfp4",
+                          "attention q8_0 head",
+                          "head 512, 1 groups of 3",
+                          "long context",
+                          "delta_rule",
+                          "top_k",
+                          "range"};
     for (const std::string &filter : BACKPLANE_TEST_FULL ? Words{""} : sample) {
         check_conformance(filter);
     }

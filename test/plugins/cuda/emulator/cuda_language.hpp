@@ -60,6 +60,9 @@ std::common_type_t<A, B> max(A a, B b) {
 inline float two_to(float x) {
     return std::exp2(x);
 }
+inline float root(float x) {
+    return std::sqrt(x);
+}
 inline float rsqrtf(float x) {
     return 1 / std::sqrt(x);
 }
@@ -158,7 +161,8 @@ inline const std::byte *settled(const std::byte *address) {
 inline uint32_t shared_address(const void *pointer) {
     return static_cast<const std::byte *>(pointer) - shared_memory;
 }
-inline void start_copy(uint4 *to, const uint4 *from) {
+template <class Element>
+void start_copy(Element *to, const Element *from) {
     *to = *from;
 }
 inline void await_copies() {}
@@ -166,6 +170,9 @@ inline void __threadfence() {}
 
 inline uint32_t atomicAdd(uint32_t *word, uint32_t more) {
     return std::exchange(*word, *word + more);
+}
+inline uint32_t atomicMax(uint32_t *word, uint32_t other) {
+    return std::exchange(*word, max(*word, other));
 }
 inline uint32_t atomicInc(uint32_t *word, uint32_t most) {
     return std::exchange(*word, *word >= most ? 0 : *word + 1);
@@ -186,6 +193,12 @@ template <class Value>
 Value __shfl_up_sync(uint32_t mask, Value x, uint32_t distance) {
     const uint32_t lane = threadIdx.x % emulator::kLanes;
     return __shfl_sync(mask, x, lane >= distance ? lane - distance : lane);
+}
+inline float warp_highest(float x) {
+    for (const auto &words : emulator::exchange(&x, sizeof x).words) {
+        x = __uint_as_float(max(__float_as_uint(x), words[0]));
+    }
+    return x;
 }
 inline void __syncwarp() {
     __shfl_sync(0, 0, 0);

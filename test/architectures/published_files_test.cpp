@@ -165,6 +165,27 @@ TEST_CASE_METHOD(Published, "Ollama's Qwen, Gemma 4 and Mistral have their own f
     CHECK(file_predicts_as(model, seeded_case("mistral")));
 }
 
+TEST_CASE_METHOD(Published, "Ollama can say that neighbouring heads of Qwen 3.5 share a key") {
+    Model grouped = seeded_case("qwen3_5");
+    grouped.metadata.set("qwen35.ssm.v_head_reordered", false);
+
+    // The same model with a copy of its query and key for each of the 6 heads, which share 2.
+    constexpr uint64_t head_size = 32;
+    const auto source_row = [](uint64_t row) {
+        const uint64_t head = row / head_size; // 6 of queries, 6 of keys, and then the values
+        return (head < 12 ? head / 3 : head - 8) * head_size + row % head_size;
+    };
+    Model copied = seeded_case("qwen3_5");
+    copied.metadata.set("qwen35.ssm.group_count", 6U);
+    for (Tensor &tensor : copied.tensors) {
+        if (tensor.name.ends_with("attn_qkv.weight") || tensor.name.ends_with("conv1d.weight")) {
+            tensor = picked_rows(tensor, 18 * head_size, source_row);
+        }
+    }
+    CHECK(file_predicts_as(grouped, copied));
+    CHECK_FALSE(file_predicts_as(grouped, seeded_case("qwen3_5")));
+}
+
 TEST_CASE_METHOD(Published, "a key that is left out has the value of the model's own family") {
     Model plain = seeded_case("gemma2");
     plain.metadata.set("gemma2.attn_logit_softcapping", 50.0f);

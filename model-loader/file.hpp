@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -38,7 +39,13 @@ public:
     std::string read_text(uint64_t offset, size_t size) const;
     std::string read_magic() const; // four bytes, or all of a shorter file
 
+    // Runs `reads`, and checks each file that it read once at the end instead of after every read.
+    // A check costs nearly as much as a short read.
+    static void read_together(const std::function<void()> &reads);
+
 private:
+    void check_after_read() const;
+
     struct Watch; // what check_unchanged() goes by, where the system lets others write to the file
 
     std::filesystem::path path_;

@@ -123,7 +123,7 @@ void InputFile::read(uint64_t offset, std::span<std::byte> destination) const {
             throw FileError(path_, "cannot read it: {}", last_error());
         }
     }
-    check_unchanged();
+    check_after_read();
 }
 
 OutputFile::OutputFile(std::filesystem::path path) : path_(std::move(path)) {

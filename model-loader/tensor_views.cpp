@@ -8,6 +8,8 @@
 
 #include "backplane/decode.h"
 
+#include "file.hpp"
+
 namespace backplane {
 namespace {
 
@@ -96,7 +98,8 @@ Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units) {
             throw std::runtime_error(fmt::format("a read of {} is not of whole rows", name));
         }
         if (!out.empty()) {
-            read(offset / unit_bytes, out.size() / unit_bytes, out.data());
+            InputFile::read_together(
+                [&] { read(offset / unit_bytes, out.size() / unit_bytes, out.data()); });
         }
     };
     return view;

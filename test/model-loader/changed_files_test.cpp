@@ -106,6 +106,19 @@ TEST_CASE_METHOD(InUse,
     CHECK_FALSE(fs::exists(directory / "out.gguf"));
 }
 
+TEST_CASE_METHOD(InUse, "no tensor of a changed file can be read, however it is rearranged") {
+    file = directory / "model.safetensors";
+    write_seeded_folder(case_config(GENERATE("gpt2", "mixtral", "gpt_oss_mxfp4")),
+                        directory.path());
+    const Model model = load_model(directory.path());
+    cut_a_little(file);
+    for (const Tensor &tensor : model.tensors) {
+        CAPTURE(tensor.name);
+        std::vector<std::byte> bytes(tensor.byte_count());
+        CHECK_THROWS_WITH(tensor.read(0, bytes), names_the_file());
+    }
+}
+
 TEST_CASE_METHOD(InUse, "weights that were all copied outlast any change to their file") {
     const bool is_mapped = GENERATE(true, false);
     write(is_mapped ? "tied q8_0" : "gguf");

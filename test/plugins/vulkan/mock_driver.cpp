@@ -448,3 +448,10 @@ extern "C" VkResult vk_icdNegotiateLoaderICDInterfaceVersion(uint32_t *version) 
 extern "C" PFN_vkVoidFunction vk_icdGetInstanceProcAddr(VkInstance instance, const char *name) {
     return find_function(instance, name);
 }
+
+// The loader asks here for functions of a physical device that are newer than itself.
+extern "C" PFN_vkVoidFunction vk_icdGetPhysicalDeviceProcAddr(VkInstance instance,
+                                                              const char *name) {
+    return std::string_view(name).starts_with("vkGetPhysicalDevice") ? find_function(instance, name)
+                                                                     : nullptr;
+}

@@ -43,7 +43,8 @@ Route Pipeline::load_route(std::vector<Part> &parts, std::span<const WeightSourc
         try {
             programs.push_back(load(part, sources, devices_[part.device], threads));
         } catch (const DeviceError &error) {
-            if (error.status() != BP_UNSUPPORTED || part.device == cpu) {
+            if (error.status() != BP_UNSUPPORTED || part.device == cpu ||
+                !placement_.cpu_takes_refused_parts) {
                 throw;
             }
             if (!std::exchange(warned, true)) {

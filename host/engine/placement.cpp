@@ -15,9 +15,8 @@ namespace backplane {
 namespace {
 
 // A default context shrinks to this before any layer leaves a GPU, and before weights are left in
-// their file; and to the second before the model is given up.
+// their file.
 constexpr uint32_t comfortable_context = 8192;
-constexpr uint32_t least_context = 512;
 
 // Beyond this a position is no longer exact in f32.
 constexpr uint32_t most_cached_tokens = 1 << 24;

@@ -8,6 +8,9 @@
 
 namespace backplane {
 
+// A default context is never made shorter than this.
+constexpr uint32_t least_context = 512;
+
 struct Placement {
     Graph graph; // the model's, with limits and page counts
     std::vector<Part> parts;
@@ -23,6 +26,9 @@ struct Placement {
 
     // The estimates, by device. The CPU's includes what the others take of the host's memory.
     std::vector<uint64_t> bytes;
+
+    // Without this, loading fails where a device refuses a part that it had said it supports.
+    bool cpu_takes_refused_parts = true;
 
     // Whoever loads the model keeps its claims to those bytes here.
     std::vector<std::shared_ptr<MemoryClaim>> claims;

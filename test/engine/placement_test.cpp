@@ -303,6 +303,23 @@ TEST_CASE_METHOD(LongModel, "where an allocation fails, a cache that we sized is
     CHECK(free_memory(devices[0]).now == 1024 << 20);
 }
 
+TEST_CASE_METHOD(LongModel, "a cache that is refused while loading shrinks, if that helps") {
+    using Ids = std::vector<std::string>;
+    std::vector<Device> devices = gpus();
+    ChangedPlugin plugin(devices[0]);
+    plugin.fail_caches_above(20480, BP_UNSUPPORTED);
+    const auto shrunk = load(devices);
+    CHECK(shrunk->device_ids() == Ids{"mock0"});
+    CHECK(shrunk->capacity().context == 16384);
+    CHECK(load(devices, {.context = 32768})->device_ids() == Ids{"cpu0"});
+
+    plugin.fail_caches_above(64, BP_UNSUPPORTED);
+    const auto moved = load(devices);
+    CHECK(moved->device_ids() == Ids{"cpu0"});
+    CHECK(moved->capacity().context == context);
+    CHECK(plugin.failure_count == 3);
+}
+
 TEST_CASE_METHOD(LongModel, "a size that was asked for, or another failure, gets no second try") {
     std::vector<Device> devices = gpus();
     ChangedPlugin plugin(devices[0]);

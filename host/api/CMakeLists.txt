@@ -3,7 +3,7 @@ set(soversion 0)
 
 add_library(backplane_api OBJECT boundary.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
 target_include_directories(backplane_api PRIVATE include)
-target_link_libraries(backplane_api PUBLIC backplane_engine backplane_text)
+target_link_libraries(backplane_api PUBLIC backplane_service)
 
 add_library(backplane SHARED)
 add_library(Backplane::backplane ALIAS backplane)

@@ -65,4 +65,12 @@ void check_size(const void *given, size_t given_size, size_t own_size, std::stri
     }
 }
 
+std::vector<std::string> read_strings(const char *const *list) {
+    std::vector<std::string> strings;
+    for (; list && *list; ++list) {
+        strings.emplace_back(*list);
+    }
+    return strings;
+}
+
 } // namespace backplane::api

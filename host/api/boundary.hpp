@@ -1,10 +1,14 @@
 // What every function of the C API does with its arguments and its errors.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <functional>
 #include <stdexcept>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "backplane/backplane.h"
 
@@ -36,15 +40,21 @@ void check_flags(uint32_t flags, uint32_t known);
 // Throws if the caller's struct is smaller than ours, or holds anything but zeros beyond it.
 void check_size(const void *given, size_t given_size, size_t own_size, std::string_view name);
 
-// The caller's struct, or the defaults for NULL.
+// Returns the caller's struct, or the defaults for NULL. A struct that has grown may be as small as
+// `first_size`, which it had in its first release; the fields that it then lacks are zero.
 template <class T>
-T read_struct(const T *given, std::string_view name) {
-    if (!given) {
-        return {};
+T read_struct(const T *given, std::string_view name, size_t first_size = sizeof(T)) {
+    T own{};
+    if (given) {
+        const size_t size = std::clamp<size_t>(given->struct_size, first_size, sizeof(T));
+        check_size(given, given->struct_size, size, name);
+        std::memcpy(&own, given, size);
     }
-    check_size(given, given->struct_size, sizeof(T), name);
-    return *given;
+    return own;
 }
+
+// Copies a list of strings that ends with NULL. The list itself may be NULL.
+std::vector<std::string> read_strings(const char *const *list);
 
 inline const char *or_empty(const char *text) {
     return text ? text : "";

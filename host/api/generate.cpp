@@ -1,127 +1,124 @@
 // Continuing a text.
 #include <algorithm>
-#include <cmath>
 
 #include "boundary.hpp"
 #include "handles.hpp"
-#include "reasoning_splitter.hpp"
+#include "sampling_values.hpp"
 
 using namespace backplane;
 using namespace backplane::api;
 
 namespace {
 
-SamplingOptions sampling_of(const bp_request &request) {
-    for (const float number :
-         {request.temperature, request.top_p, request.min_p, request.repeat_penalty,
-          std::abs(request.presence_penalty), std::abs(request.frequency_penalty)}) {
-        if (!std::isfinite(number) || number < 0) {
-            throw std::invalid_argument("the numbers of bp_request must be finite, and only "
-                                        "presence_penalty and frequency_penalty may be negative");
+Request read_request(const bp_request &given, const Tokenizer &tokenizer) {
+    check_flags(given.flags, BP_GENERATE_SPLIT_REASONING);
+    require(given.prompt || given.prompt_count == 0, "the prompt");
+    Request request{
+        .prompt = {.tokens = {given.prompt, given.prompt + given.prompt_count}},
+        .max_tokens = given.max_tokens == 0 ? SIZE_MAX : given.max_tokens,
+        .sampling = {.temperature = given.temperature,
+                     .top_k = given.top_k,
+                     .top_p = given.top_p == 0 ? 1 : given.top_p,
+                     .min_p = given.min_p,
+                     .repeat_penalty = given.repeat_penalty == 0 ? 1 : given.repeat_penalty,
+                     .repeat_window = given.repeat_window == 0 ? SamplingOptions().repeat_window
+                                                               : given.repeat_window,
+                     .seed = given.seed,
+                     .presence_penalty = given.presence_penalty,
+                     .frequency_penalty = given.frequency_penalty},
+        .reply = {.splits_reasoning = (given.flags & BP_GENERATE_SPLIT_REASONING) != 0,
+                  .stops = read_strings(given.stop)},
+        .top_logprobs = given.top_logprobs};
+    check_sampling(request.sampling);
+    if (request.reply.splits_reasoning) { // The prompt may have opened the reasoning.
+        for (const int32_t token : request.prompt.tokens) {
+            request.prompt.text += tokenizer.spelling(token);
         }
     }
-    return {.temperature = request.temperature,
-            .top_k = request.top_k,
-            .top_p = request.top_p == 0 ? 1 : request.top_p,
-            .min_p = request.min_p,
-            .repeat_penalty = request.repeat_penalty == 0 ? 1 : request.repeat_penalty,
-            .repeat_window = request.repeat_window == 0 ? SamplingOptions().repeat_window
-                                                        : request.repeat_window,
-            .seed = request.seed,
-            .presence_penalty = request.presence_penalty,
-            .frequency_penalty = request.frequency_penalty};
+    return request;
 }
 
-// Turns tokens into chunks for the caller.
-class Delivery {
+// Returns whether the caller wants more.
+bool send_chunk(const bp_request &request, const Token &token) {
+    std::vector<int32_t> top_tokens;
+    std::vector<float> top_logprobs;
+    for (const auto &[id, logprob] : token.top) {
+        top_tokens.push_back(id);
+        top_logprobs.push_back(logprob);
+    }
+    const bp_chunk chunk{.struct_size = sizeof(bp_chunk),
+                         .token = token.sampled.id,
+                         .text = token.text.answer.c_str(),
+                         .text_size = token.text.answer.size(),
+                         .reasoning = token.text.reasoning.c_str(),
+                         .reasoning_size = token.text.reasoning.size(),
+                         .logprob = token.sampled.logprob,
+                         .top_count = static_cast<uint32_t>(token.top.size()),
+                         .top_tokens = top_tokens.data(),
+                         .top_logprobs = top_logprobs.data()};
+    return !request.on_chunk || request.on_chunk(request.context, &chunk);
+}
+
+uint32_t stop_code(FinishReason reason) {
+    switch (reason) {
+    case FinishReason::end_token:
+        return BP_STOP_END;
+    case FinishReason::stop_string:
+        return BP_STOP_STRING;
+    case FinishReason::max_tokens:
+        return BP_STOP_LENGTH;
+    case FinishReason::context_full:
+        return BP_STOP_CONTEXT;
+    case FinishReason::cancelled:
+        break;
+    }
+    return BP_STOP_CANCELLED;
+}
+
+// Refuses a call that comes from a callback of the same model's bp_generate.
+class ReentryGuard {
 public:
-    Delivery(const Tokenizer &tokenizer, const bp_request &request)
-        : tokenizer_(tokenizer), request_(request) {
-        if ((request.flags & BP_GENERATE_SPLIT_REASONING) != 0) {
-            std::string prompt;
-            for (const int32_t token : std::span(request.prompt, request.prompt_count)) {
-                prompt += tokenizer.spelling(token);
+    explicit ReentryGuard(const bp_model &model) : model_(model), outer_(innermost) {
+        for (const ReentryGuard *call = outer_; call; call = call->outer_) {
+            if (&call->model_ == &model) {
+                throw std::logic_error("the model is generating already on this thread; call "
+                                       "bp_generate outside its callbacks");
             }
-            splitter_.emplace(tokenizer, prompt);
         }
+        innermost = this;
     }
-
-    bool take(int32_t token) {
-        has_ended_ = tokenizer_.ends_generation(token);
-        if (has_ended_) {
-            return false;
-        }
-        ++count_;
-        return send(token, splitter_ ? splitter_->push(token)
-                                     : ReplyText{.answer = stream_.push(tokenizer_.piece(token))});
-    }
-
-    bp_outcome finish(const Outcome &outcome) {
-        const ReplyText rest =
-            splitter_ ? splitter_->finish() : ReplyText{.answer = stream_.finish()};
-        if (is_wanted_ && !(rest.answer.empty() && rest.reasoning.empty())) {
-            send(-1, rest);
-        }
-        uint32_t stop = has_ended_ ? BP_STOP_END : BP_STOP_CANCELLED;
-        if (outcome.reason != StopReason::asked) {
-            stop = outcome.reason == StopReason::length ? BP_STOP_LENGTH : BP_STOP_CONTEXT;
-        }
-        return {sizeof(bp_outcome), stop, static_cast<uint32_t>(outcome.cached_tokens), count_};
-    }
+    ~ReentryGuard() { innermost = outer_; }
+    ReentryGuard(const ReentryGuard &) = delete;
+    ReentryGuard &operator=(const ReentryGuard &) = delete;
 
 private:
-    bool send(int32_t token, const ReplyText &text) {
-        const bp_chunk chunk{.struct_size = sizeof(bp_chunk),
-                             .token = token,
-                             .text = text.answer.c_str(),
-                             .text_size = text.answer.size(),
-                             .reasoning = text.reasoning.c_str(),
-                             .reasoning_size = text.reasoning.size()};
-        is_wanted_ = !request_.on_chunk || request_.on_chunk(request_.context, &chunk);
-        return is_wanted_;
-    }
+    static inline thread_local const ReentryGuard *innermost = nullptr;
 
-    const Tokenizer &tokenizer_;
-    const bp_request &request_;
-    std::optional<ReasoningSplitter> splitter_;
-    Utf8Stream stream_;
-    uint32_t count_ = 0;
-    bool has_ended_ = false;
-    bool is_wanted_ = true;
+    const bp_model &model_;
+    const ReentryGuard *outer_;
 };
 
-class ExclusiveUse {
-public:
-    explicit ExclusiveUse(std::atomic<bool> &is_taken) : is_taken_(is_taken) {
-        if (is_taken_.exchange(true)) {
-            throw std::logic_error("the model is generating already; wait for that call to return");
-        }
-    }
-    ~ExclusiveUse() { is_taken_ = false; }
-    ExclusiveUse(const ExclusiveUse &) = delete;
-    ExclusiveUse &operator=(const ExclusiveUse &) = delete;
-
-private:
-    std::atomic<bool> &is_taken_;
-};
-
-bp_outcome generate(bp_model &model, const bp_request &request) {
+bp_outcome generate(bp_model &model, const bp_request &given) {
     const uint32_t earlier_cancellations = model.cancellations;
-    check_flags(request.flags, BP_GENERATE_SPLIT_REASONING);
-    require(request.prompt || request.prompt_count == 0, "the prompt");
-    const ExclusiveUse use(model.is_generating);
-    if (!model.scheduler.is_idle()) {
+    const Request request = read_request(given, model.opened.tokenizer());
+    const ReentryGuard guard(model);
+    if (model.loaded.queue().status().closed) {
         throw std::runtime_error("a device has failed; free the model and load it again");
     }
 
-    Delivery delivery(model.tokenizer, request);
-    const auto is_cancelled = [&] { return model.cancellations != earlier_cancellations; };
-    return delivery.finish(model.scheduler.generate(
-        {.prompt = {request.prompt, request.prompt + request.prompt_count},
-         .max_tokens = request.max_tokens == 0 ? SIZE_MAX : request.max_tokens,
-         .sampling = sampling_of(request),
-         .on_token = [&](int32_t token, const Prediction &) { return delivery.take(token); }},
-        is_cancelled));
+    uint32_t count = 0;
+    const Finished finished = model.loaded.generate(
+        request,
+        [&](const Token &token) {
+            ++count;
+            return send_chunk(given, token);
+        },
+        [&] { return model.cancellations != earlier_cancellations; });
+    if (!finished.text.is_empty()) {
+        send_chunk(given, {.sampled = {.id = -1}, .text = finished.text});
+    }
+    return {sizeof(bp_outcome), stop_code(finished.reason),
+            static_cast<uint32_t>(finished.usage.cached_tokens), count};
 }
 
 } // namespace
@@ -134,7 +131,8 @@ bp_status bp_generate(bp_model *model, const bp_request *request, bp_outcome *ou
                        sizeof(bp_outcome), "bp_outcome");
         }
         bp_outcome result = generate(required(model, "the model"),
-                                     read_struct(&required(request, "the request"), "bp_request"));
+                                     read_struct(&required(request, "the request"), "bp_request",
+                                                 offsetof(bp_request, stop)));
         if (outcome) {
             result.struct_size = outcome->struct_size;
             *outcome = result;

@@ -6,9 +6,8 @@
 #include <memory>
 
 #include "backplane/backplane.h"
-#include "chat_template.hpp"
+#include "loaded_model.hpp"
 #include "registry.hpp"
-#include "scheduler.hpp"
 
 struct bp_runtime {
     explicit bp_runtime(const bp_runtime_options &options);
@@ -24,15 +23,12 @@ struct bp_model {
     bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options);
 
     std::shared_ptr<const backplane::Registry> registry;
-    backplane::Model model;
-    backplane::Tokenizer tokenizer;
-    std::optional<backplane::ChatTemplate> chat_template;
-    std::string why_no_template;
+    backplane::OpenedModel opened;
     backplane::Engine engine;
-    backplane::Scheduler scheduler;
+    backplane::LoadedModel loaded;
     std::string placement;
     bp_model_info info;
 
-    std::atomic<bool> is_generating = false;
+    // bp_cancel only counts here, which is safe in a signal handler.
     std::atomic<uint32_t> cancellations = 0;
 };

@@ -8,12 +8,18 @@ using namespace backplane::api;
 
 namespace {
 
+constexpr uint32_t default_parallel = 8;
+
 EngineOptions engine_options(const bp_model_options &given, const Settings &settings) {
-    EngineOptions options{.context = given.context,
-                          .batch = given.batch,
-                          .candidates = BP_MAX_TOP_K,
-                          .threads = given.threads,
-                          .shares_cache = true};
+    const uint32_t parallel = given.parallel != 0 ? given.parallel : default_parallel;
+    EngineOptions options{
+        .context = given.context,
+        .batch = given.batch,
+        .sequences = given.batch != 0 ? std::min(parallel, given.batch) : parallel,
+        .candidates = BP_MAX_TOP_K,
+        .threads = given.threads,
+        .shares_cache = true,
+        .cache_tokens = given.cache_tokens != 0 ? given.cache_tokens : given.context};
     if (given.gpu_layers != 0) {
         options.gpu_layers = given.gpu_layers;
     }
@@ -24,29 +30,26 @@ EngineOptions engine_options(const bp_model_options &given, const Settings &sett
 
 bp_model::bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options)
     : registry(runtime.registry),
-      model(load_model(path, {.map = (options.flags & BP_MODEL_NO_MMAP) == 0})),
-      tokenizer(model.metadata), engine(model, choose_devices(*registry, or_empty(options.devices)),
-                                        engine_options(options, runtime.settings)),
-      scheduler(engine, [this](int32_t token) { return tokenizer.ends_generation(token); }),
-      placement(engine.summary()), info{.struct_size = sizeof(bp_model_info),
-                                        .context = engine.context(),
-                                        .vocabulary_size = engine.vocabulary_size(),
-                                        .placement = placement.c_str()} {
-    log_info(model.summary());
+      opened(load_model(path, {.map = (options.flags & BP_MODEL_NO_MMAP) == 0}),
+             options.chat_template ? std::optional<std::string>(options.chat_template)
+                                   : std::nullopt),
+      engine(opened.model(), choose_devices(*registry, or_empty(options.devices)),
+             engine_options(options, runtime.settings)),
+      loaded(opened, engine), placement(engine.summary()),
+      info{.struct_size = sizeof(bp_model_info),
+           .context = engine.context(),
+           .vocabulary_size = engine.vocabulary_size(),
+           .placement = placement.c_str()} {
+    log_info(opened.model().summary());
     log_info(placement);
-    try {
-        chat_template = options.chat_template ? ChatTemplate(options.chat_template, tokenizer)
-                                              : ChatTemplate(model.metadata, tokenizer);
-    } catch (const std::runtime_error &error) {
-        why_no_template = error.what(); // the model can still continue a text
-    }
 }
 
 bp_status bp_model_load(bp_runtime *runtime, const char *path, const bp_model_options *options,
                         bp_model **model, bp_error *error) {
     return guarded(error, [&] {
         bp_model *&result = cleared(model);
-        const bp_model_options given = read_struct(options, "bp_model_options");
+        const bp_model_options given =
+            read_struct(options, "bp_model_options", offsetof(bp_model_options, parallel));
         check_flags(given.flags, BP_MODEL_NO_MMAP);
         result = new bp_model(required(runtime, "the runtime"), &required(path, "the path"), given);
     });

@@ -24,18 +24,10 @@ uint32_t public_level(LogLevel level) {
     return level == LogLevel::info ? BP_LOG_INFO : BP_LOG_WARNING;
 }
 
-Settings read_settings(const char *const *assignments) {
-    std::vector<std::string> list;
-    for (; assignments && *assignments; ++assignments) {
-        list.emplace_back(*assignments);
-    }
-    return Settings::from_process_environment(list);
-}
-
 } // namespace
 
 bp_runtime::bp_runtime(const bp_runtime_options &options)
-    : settings(read_settings(options.settings)),
+    : settings(Settings::from_process_environment(read_strings(options.settings))),
       registry(std::make_shared<const Registry>(
           settings,
           RegistryOptions{.wanted_kinds = options.kinds != 0 ? options.kinds : all_device_kinds})) {

@@ -59,8 +59,9 @@ bp_status bp_tokenize(const bp_model *model, const char *text, size_t text_size,
         const std::string_view bytes(text, text_size);
         std::vector<int32_t> ids =
             required(model, "the model")
-                .tokenizer.encode(bytes, {.add_bos = (flags & BP_TOKENIZE_NO_BOS) == 0,
-                                          .parse_special = (flags & BP_TOKENIZE_SPECIAL) != 0});
+                .opened.tokenizer()
+                .encode(bytes, {.add_bos = (flags & BP_TOKENIZE_NO_BOS) == 0,
+                                .parse_special = (flags & BP_TOKENIZE_SPECIAL) != 0});
         result = new OwnedTokens(std::move(ids), std::string(bytes));
     });
 }
@@ -70,7 +71,7 @@ bp_status bp_detokenize(const bp_model *model, const int32_t *ids, size_t count,
     return guarded(error, [&] {
         bp_tokens *&result = cleared(tokens);
         require(ids || count == 0, "the array of ids");
-        const Tokenizer &tokenizer = required(model, "the model").tokenizer;
+        const Tokenizer &tokenizer = required(model, "the model").opened.tokenizer();
         std::string text;
         for (const int32_t id : std::span(ids, count)) {
             text += tokenizer.piece(id);
@@ -84,11 +85,8 @@ bp_status bp_apply_chat_template(const bp_model *model, const bp_chat *chat, bp_
     return guarded(error, [&] {
         bp_tokens *&result = cleared(tokens);
         const bp_chat given = read_struct(&required(chat, "the chat"), "bp_chat");
-        if (!required(model, "the model").chat_template) {
-            throw std::runtime_error(model->why_no_template);
-        }
-        ChatPrompt prompt =
-            model->chat_template->apply(read_messages(given.messages), read_options(given));
+        const ChatTemplate &chat_template = required(model, "the model").opened.chat_template();
+        ChatPrompt prompt = chat_template.apply(read_messages(given.messages), read_options(given));
         result = new OwnedTokens(std::move(prompt.tokens), std::move(prompt.text));
     });
 }

@@ -11,7 +11,6 @@ backplane_add_library(commands
     common_options.cpp
     config.cpp
     continuation.cpp
-    conversation.cpp
     device_listing.cpp
     engine_flags.cpp
     helper_program_${system}.cpp
@@ -39,7 +38,7 @@ target_link_libraries(backplane_commands
         backplane_engine
         backplane_loader
         backplane_registry
-        backplane_text
+        backplane_service
         nlohmann_json::nlohmann_json)
 
 add_library(backplane_main OBJECT cluster_launcher.cpp main.cpp)

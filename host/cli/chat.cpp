@@ -5,13 +5,12 @@
 #include "continuation.hpp"
 #include "conversation.hpp"
 #include "engine_flags.hpp"
+#include "loaded_model.hpp"
 #include "log.hpp"
 #include "prompt_options.hpp"
-#include "reasoning_splitter.hpp"
-#include "sampling_flags.hpp"
 #include "saved_text.hpp"
-#include "scheduler.hpp"
 #include "standard_output.hpp"
+#include "stopwatch.hpp"
 #include "template_flags.hpp"
 #include "terminal.hpp"
 
@@ -20,70 +19,73 @@ namespace {
 
 struct ChatFlags {
     explicit ChatFlags(CommandLine &line)
-        : engine(line), question(line), sampling(line), continuation(line), chat_template(line) {
-        line.option("-sys,--system-prompt", "TEXT", system, "The system's message");
+        : engine(line), question(line), continuation(line), chat_template(line) {
+        line.add({"-sys,--system-prompt", "TEXT", "The system's message",
+                  [this](const std::string &text) {
+                      require_utf8(text, "the text of -sys");
+                      system = text;
+                  }});
         line.add({"-sysf,--system-prompt-file", "FILE", "A file that holds the system's message",
-                  [this](const std::string &path) { system = clean_saved_text(read_all(path)); }});
+                  [this](const std::string &path) { system = read_message_file(path); }});
     }
 
     EngineFlags engine;
     PromptOptions question;
-    SamplingFlags sampling;
     ContinuationFlags continuation;
     TemplateFlags chat_template;
     std::optional<std::string> system;
 };
 
-// Collects a reply and, unless JSON is wanted, shows it: the reasoning on standard error.
+// Shows a reply as it arrives: the answer on standard output, and the reasoning on standard error.
 class ReplyView {
 public:
-    explicit ReplyView(bool is_shown) : is_shown_(is_shown) {}
-
-    const ChatMessage &message() const { return message_; }
-
     // Returns false when nobody reads the answer any more.
     bool add(const ReplyText &text) {
-        message_.reasoning += text.reasoning;
-        message_.content += text.answer;
-        if (!is_shown_) {
-            return true;
-        }
         if (!text.reasoning.empty()) {
-            fmt::print(stderr, fmt::runtime(is_terminal(stderr) ? faint : "{}"), text.reasoning);
+            const std::string faint = "\033[2m" + escape_controls(text.reasoning) + "\033[0m";
+            fmt::print(stderr, "{}", is_terminal(stderr) ? faint : text.reasoning);
             is_thinking_ = true;
         }
         if (!text.answer.empty()) {
             end_reasoning();
         }
-        return show(text.answer);
+        return write_text(results(), text.answer);
     }
 
-    void finish() {
+    void finish(const ReplyText &text) {
+        add(text);
         end_reasoning();
-        if (is_shown_ && !show("\n")) {
+        if (!write_text(results(), "\n")) {
             throw std::system_error(errno, std::generic_category(), "cannot write the answer");
         }
     }
 
 private:
-    static constexpr const char *faint = "\033[2m{}\033[0m";
-
     void end_reasoning() {
         if (std::exchange(is_thinking_, false)) {
             fmt::print(stderr, "\n\n");
         }
     }
 
-    bool is_shown_;
     bool is_thinking_ = false;
-    ChatMessage message_{.role = "assistant"};
 };
+
+// Returns the end of an answer that took two requests, with the second one's work as generation.
+Finished join_parts(const Finished &first, Finished second) {
+    const Usage more = std::exchange(second.usage, first.usage);
+    second.usage.generated_tokens += more.generated_tokens;
+    second.usage.drafted_tokens += more.drafted_tokens;
+    second.usage.accepted_tokens += more.accepted_tokens;
+    second.usage.generation_seconds += more.prompt_seconds + more.generation_seconds;
+    return second;
+}
 
 class Chat {
 public:
-    Chat(const ChatFlags &flags, const Tokenizer &tokenizer, Engine &engine, double load_seconds)
-        : flags_(flags), tokenizer_(tokenizer), engine_(engine), load_seconds_(load_seconds),
-          scheduler_(engine, [&](int32_t token) { return tokenizer.ends_generation(token); }) {}
+    // Each answer is asked for as `request` says.
+    Chat(LoadedModel &model, Request request, bool prints_json, double load_seconds)
+        : model_(model), context_(model.engine().context()), request_(std::move(request)),
+          prints_json_(prints_json), load_seconds_(load_seconds) {}
 
     // Returns the conversation with this turn. Throws std::invalid_argument if it cannot be put to
     // the model.
@@ -91,46 +93,38 @@ public:
         const InterruptWatch watch;
         conversation.add({"user", std::move(question)});
         size_t dropped_turns = 0;
-        ChatPrompt prompt = fitting_prompt(conversation, 0, dropped_turns);
+        Request request = request_;
+        request.prompt = fitting_prompt(conversation, 0, dropped_turns);
 
-        Continuation continuation(prompt.tokens, flags_.continuation.logprobs);
-        ReasoningSplitter splitter(tokenizer_, prompt.text);
-        ReplyView view(!flags_.engine.common.json);
-        GenerationRequest request{.prompt = prompt.tokens,
-                                  .max_tokens = flags_.continuation.max_tokens,
-                                  .sampling = flags_.sampling.options(tokenizer_),
-                                  .candidates = flags_.continuation.logprobs};
-        request.on_token = [&](int32_t token, const Prediction &prediction) {
-            const bool ends = tokenizer_.ends_generation(token);
-            continuation.add(token, prediction, ends);
-            return !ends && view.add(splitter.push(token));
+        Continuation reply{request.prompt.tokens, request.top_logprobs > 0};
+        ReplyView view;
+        const auto on_token = [&](const Token &token) {
+            reply.add(token);
+            return prints_json_ || view.add(token.text);
         };
         const auto is_cancelled = [&] { return watch.was_interrupted(); };
-        Outcome outcome = scheduler_.generate(request, is_cancelled);
+        Finished finished = model_.generate(request, on_token, is_cancelled);
 
         // An answer that fills the context goes on after older turns have made room.
-        const std::vector<int32_t> &written = continuation.tokens();
-        while (true) {
-            if (outcome.reason == StopReason::context_full) {
-                prompt = fitting_prompt(conversation, written.size(), dropped_turns);
-            }
-            request.prompt = prompt.tokens;
-            request.prompt.insert(request.prompt.end(), written.begin(), written.end());
-            if (outcome.reason != StopReason::context_full ||
-                request.prompt.size() > engine_.context()) {
+        while (finished.reason == FinishReason::context_full) {
+            request.prompt = fitting_prompt(conversation, reply.tokens.size(), dropped_turns);
+            if (request.prompt.tokens.size() + reply.tokens.size() > context_) {
                 break;
             }
-            request.max_tokens = flags_.continuation.max_tokens - written.size();
-            const Outcome rest = scheduler_.generate(request, is_cancelled);
-            outcome.reason = rest.reason;
-            outcome.drafted_tokens += rest.drafted_tokens;
-            outcome.accepted_tokens += rest.accepted_tokens;
+            request.resumed = reply.tokens;
+            request.max_tokens = request_.max_tokens - reply.tokens.size();
+            finished = join_parts(finished, model_.generate(request, on_token, is_cancelled));
         }
-        view.add(splitter.finish());
-        view.finish();
+        reply.finish(finished);
+        if (!prints_json_) {
+            view.finish(finished.text);
+        }
+        report(reply, dropped_turns);
 
-        report(continuation, view.message(), outcome, dropped_turns, watch.was_interrupted());
-        conversation.add_answer(view.message(), std::move(request.prompt));
+        std::vector<int32_t> computed = std::move(request.prompt.tokens);
+        computed.insert(computed.end(), reply.tokens.begin(), reply.tokens.end());
+        conversation.add_answer({"assistant", reply.text.answer, reply.text.reasoning},
+                                std::move(computed));
         return conversation;
     }
 
@@ -138,43 +132,38 @@ private:
     // What follows a dropped turn must be computed again, so half of the context is freed at once.
     ChatPrompt fitting_prompt(Conversation &conversation, size_t written, size_t &dropped) const {
         ChatPrompt prompt = conversation.prompt();
-        if (prompt.tokens.size() + written <= engine_.context()) {
+        if (prompt.tokens.size() + written <= context_) {
             return prompt;
         }
-        const size_t half = engine_.context() / 2;
+        const size_t half = context_ / 2;
         dropped += conversation.shorten_to(half - std::min(half, written));
         return conversation.prompt();
     }
 
-    void report(const Continuation &continuation, const ChatMessage &reply, const Outcome &outcome,
-                size_t dropped_turns, bool was_interrupted) const {
-        if (flags_.engine.common.json) {
-            Json document =
-                continuation.document(reply.content, outcome, engine_.device_ids(), load_seconds_);
-            document["reasoning_content"] = reply.reasoning;
-            document["cached_tokens"] = outcome.cached_tokens;
+    void report(const Continuation &reply, size_t dropped_turns) const {
+        if (prints_json_) {
+            Json document = reply.document(model_.engine().device_ids(), load_seconds_);
+            document["reasoning_content"] = reply.text.reasoning;
+            document["cached_tokens"] = reply.usage.cached_tokens;
             document["dropped_turns"] = dropped_turns;
-            if (was_interrupted && outcome.reason == StopReason::asked) {
-                document["stop"] = "interrupted";
-            }
             print_json(document);
             std::fflush(results());
         }
-        log_verbose(continuation.speeds(outcome));
+        log_verbose(reply.speeds());
         if (dropped_turns > 0) {
             log_info(fmt::format("the context was full; oldest turns dropped: {}", dropped_turns));
         }
-        if (outcome.reason == StopReason::context_full) {
+        if (reply.reason == FinishReason::context_full) {
             log_warning(fmt::format("stopped, since this turn alone fills the context of {} tokens",
-                                    engine_.context()));
+                                    context_));
         }
     }
 
-    const ChatFlags &flags_;
-    const Tokenizer &tokenizer_;
-    Engine &engine_;
+    LoadedModel &model_;
+    size_t context_;
+    Request request_;
+    bool prints_json_;
     double load_seconds_;
-    Scheduler scheduler_;
 };
 
 void converse(Chat &chat, const Conversation &start) {
@@ -207,22 +196,24 @@ void chat_command(CommandLine &line) {
     line.parse();
 
     Stopwatch stopwatch;
-    const std::string question = flags.question.is_given() ? flags.question.read_as_typed() : "";
-    const Model model = flags.engine.model.load();
-    const Tokenizer tokenizer(model.metadata);
-    Conversation conversation(flags.chat_template.load(model.metadata, tokenizer), tokenizer,
+    const std::string question = flags.question.is_given() ? flags.question.read_message() : "";
+    const OpenedModel opened(flags.engine.model.load(), flags.chat_template.read_file());
+    Conversation conversation(opened.chat_template(), opened.tokenizer(),
                               flags.chat_template.options);
     if (flags.system) {
         conversation.add({"system", *flags.system});
     }
 
+    Request request = flags.continuation.request_for(opened.model());
+    request.reply.splits_reasoning = true;
+
     EngineOptions &options = flags.engine.options;
     options.shares_cache = !flags.question.is_given();
-    options.candidates =
-        candidates_to_rank(flags.sampling.options(tokenizer), flags.continuation.logprobs);
-    RunningModel running = flags.engine.start(model);
+    options.candidates = opened.candidates_for(request);
+    RunningModel running = flags.engine.start(opened.model());
     {
-        Chat chat(flags, tokenizer, running.engine(), stopwatch.lap());
+        LoadedModel loaded(opened, running.engine());
+        Chat chat(loaded, std::move(request), flags.engine.common.json, stopwatch.lap());
         if (flags.question.is_given()) {
             chat.answer(conversation, question);
         } else {

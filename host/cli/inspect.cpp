@@ -2,6 +2,7 @@
 
 #include "commands.hpp"
 #include "common_options.hpp"
+#include "console.hpp"
 #include "file_error.hpp"
 #include "json_output.hpp"
 #include "model.hpp"
@@ -84,12 +85,13 @@ void print_model(const Model &model) {
                model.tensors.size(), static_cast<double>(weights) / 1e6,
                static_cast<double>(bytes) / 1e6);
     for (const auto &[key, value] : model.metadata.entries()) {
-        fmt::print("{:<42} {}\n", printable(key), value_text(value));
+        fmt::print("{:<42} {}\n", escape_controls(printable(key)),
+                   escape_controls(value_text(value)));
     }
     fmt::print("\n");
     for (const Tensor &tensor : model.tensors) {
-        fmt::print("{:<42} {:<6} [{}]\n", printable(tensor.name), type_in_file(tensor),
-                   fmt::join(tensor.shape, ", "));
+        fmt::print("{:<42} {:<6} [{}]\n", escape_controls(printable(tensor.name)),
+                   type_in_file(tensor), fmt::join(tensor.shape, ", "));
     }
 }
 

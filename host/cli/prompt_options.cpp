@@ -7,8 +7,9 @@
 #include "saved_text.hpp"
 
 namespace backplane {
+namespace {
 
-// In pieces, since a pipe has no size.
+// A pipe has no size, so this reads in pieces.
 std::string read_all(const std::filesystem::path &path) {
     std::ifstream file(path, std::ios::binary);
     std::string bytes;
@@ -21,6 +22,14 @@ std::string read_all(const std::filesystem::path &path) {
         throw std::system_error(errno, std::generic_category(), "cannot read " + path.string());
     }
     return bytes;
+}
+
+} // namespace
+
+std::string read_message_file(const std::filesystem::path &path) {
+    const std::string bytes = read_all(path);
+    require_utf8(bytes, path.string());
+    return clean_saved_text(bytes);
 }
 
 PromptOptions::PromptOptions(CommandLine &line) {
@@ -38,8 +47,13 @@ std::string PromptOptions::read() const {
     return text_ ? *text_ : read_all(*file_);
 }
 
-std::string PromptOptions::read_as_typed() const {
-    return file_ ? clean_saved_text(read()) : read();
+std::string PromptOptions::read_message() const {
+    if (file_ && !text_) {
+        return read_message_file(*file_);
+    }
+    std::string text = read();
+    require_utf8(text, "the text of -p");
+    return text;
 }
 
 } // namespace backplane

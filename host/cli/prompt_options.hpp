@@ -9,8 +9,8 @@
 
 namespace backplane {
 
-// The bytes of a file or a pipe.
-std::string read_all(const std::filesystem::path &path);
+// Returns the message in a file or a pipe, without what an editor adds. Throws unless it is UTF-8.
+std::string read_message_file(const std::filesystem::path &path);
 
 class PromptOptions {
 public:
@@ -20,11 +20,11 @@ public:
 
     bool is_given() const { return text_ || file_; }
 
-    // The text, or the file's bytes exactly. Throws unless just one of the two was given.
+    // Returns the text, or the file's bytes exactly. Throws unless just one of the two was given.
     std::string read() const;
 
-    // The same, without what an editor adds to a file.
-    std::string read_as_typed() const;
+    // Returns the text as the message of a chat, which must be UTF-8.
+    std::string read_message() const;
 
 private:
     std::optional<std::string> text_;

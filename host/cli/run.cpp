@@ -2,71 +2,52 @@
 #include <fmt/core.h>
 
 #include "commands.hpp"
+#include "console.hpp"
 #include "continuation.hpp"
 #include "engine_flags.hpp"
+#include "loaded_model.hpp"
 #include "log.hpp"
 #include "prompt_options.hpp"
-#include "sampling_flags.hpp"
-#include "scheduler.hpp"
-#include "utf8_stream.hpp"
+#include "standard_output.hpp"
+#include "stopwatch.hpp"
 
 namespace backplane {
-namespace {
-
-std::vector<int32_t> encode_prompt(const Tokenizer &tokenizer, const std::string &text) {
-    std::vector<int32_t> tokens = tokenizer.encode(text, {.parse_special = true});
-    if (tokens.empty()) {
-        if (!tokenizer.bos()) {
-            throw UsageError("the prompt is empty, and the model has no token to begin with");
-        }
-        tokens.push_back(*tokenizer.bos());
-    }
-    return tokens;
-}
-
-} // namespace
 
 void run_command(CommandLine &line) {
     EngineFlags flags(line);
     PromptOptions prompt_options(line);
-    SamplingFlags sampling(line);
     ContinuationFlags wanted(line);
     line.parse();
+    const bool streams = !flags.common.json;
 
     Stopwatch stopwatch;
-    const std::string prompt_text = prompt_options.read();
-    const Model model = flags.model.load();
-    const Tokenizer tokenizer(model.metadata);
-    GenerationRequest request{.prompt = encode_prompt(tokenizer, prompt_text),
-                              .max_tokens = wanted.max_tokens,
-                              .sampling = sampling.options(tokenizer),
-                              .candidates = wanted.logprobs};
-    flags.options.candidates = candidates_to_rank(request.sampling, wanted.logprobs);
-    RunningModel running = flags.start(model);
+    std::string text = prompt_options.read();
+    const OpenedModel opened(flags.model.load());
+    Request request = wanted.request_for(opened.model());
+    request.prompt = opened.raw_prompt(std::move(text));
+    request.reply.echoes_prompt = streams;
+    if (request.prompt.tokens.empty()) {
+        throw UsageError("the prompt is empty, and the model has no token to begin with");
+    }
+    flags.options.candidates = opened.candidates_for(request);
+    RunningModel running = flags.start(opened.model());
     const double load_seconds = stopwatch.lap();
 
-    const bool streams = !flags.common.json;
-    Continuation continuation(request.prompt, wanted.logprobs);
-    std::string text;
-    Utf8Stream stream;
-    request.on_token = [&](int32_t token, const Prediction &prediction) {
-        const bool ends = tokenizer.ends_generation(token);
-        const std::string piece = ends ? "" : tokenizer.piece(token);
-        const std::string shown = continuation.has_started() ? piece : prompt_text + piece;
-        continuation.add(token, prediction, ends);
-        text += piece;
-        return (!streams || show(stream.push(shown))) && !ends;
-    };
-    const Outcome outcome = Scheduler(running.engine()).generate(std::move(request));
+    Continuation answer{request.prompt.tokens, request.top_logprobs > 0};
+    const Finished finished =
+        LoadedModel(opened, running.engine()).generate(request, [&](const Token &token) {
+            answer.add(token);
+            return !streams || write_text(results(), token.text.answer);
+        });
+    answer.finish(finished);
 
     if (streams) {
-        show((continuation.has_started() ? stream.finish() : prompt_text) + "\n");
-        log_info(continuation.speeds(outcome));
+        write_text(results(), finished.text.answer + "\n");
+        log_info(answer.speeds());
     } else {
-        print_json(
-            continuation.document(text, outcome, running.engine().device_ids(), load_seconds));
+        print_json(answer.document(running.engine().device_ids(), load_seconds));
     }
-    if (outcome.reason == StopReason::context_full) {
+    if (finished.reason == FinishReason::context_full) {
         log_warning(fmt::format("stopped, since the context of {} tokens is full",
                                 running.engine().context()));
     }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "command_line.hpp"
-#include "sampler.hpp"
-#include "tokenizer.hpp"
+#include "model.hpp"
+#include "request.hpp"
 
 namespace backplane {
 
@@ -13,11 +13,11 @@ public:
     SamplingFlags(const SamplingFlags &) = delete;
     SamplingFlags &operator=(const SamplingFlags &) = delete;
 
-    // With a new seed each time, unless one was given.
-    SamplingOptions options(const Tokenizer &tokenizer) const;
+    // Returns a request that samples as the flags say, and otherwise as the model recommends.
+    Request request_for(const Model &model) const;
 
 private:
-    SamplingOptions options_;
+    std::vector<std::function<void(SamplingOptions &)>> overrides_; // one for each flag given
     int64_t seed_ = -1;
     bool ignore_eos_ = false;
 };

@@ -15,11 +15,11 @@ namespace backplane {
 namespace {
 
 // More would gain little, since a step of this many is bound by arithmetic on any device.
-constexpr uint32_t most_sequences_in_a_step = 64;
+constexpr uint32_t max_sequences_per_step = 64;
 
-constexpr uint32_t longest_queue = 4096;
+constexpr uint32_t max_queue = 4096;
 
-// Beside one for each place in the queue, so that refusals and /health need not wait.
+// Each place in the queue has a thread. These come on top, so that refusals and /health never wait.
 constexpr size_t spare_threads = 32;
 
 struct ServerFlags {
@@ -28,10 +28,11 @@ struct ServerFlags {
         line.option("--port", "N", port, "The port; 0 takes any that is free (default: 8080)");
         line.add({"--api-key", "KEY", "Ask clients for this key (repeatable)",
                   [this](const std::string &key) {
-                      if (key.empty()) {
-                          throw UsageError("a key cannot be empty");
+                      try {
+                          access.keys.push_back(server::checked_key(key));
+                      } catch (const std::invalid_argument &error) {
+                          throw UsageError(error.what());
                       }
-                      access.keys.push_back(key);
                   }});
         line.option("--api-key-file", "FILE", key_files, "A file with one key on each line");
         line.add({"--allow-origin", "ORIGIN",
@@ -40,11 +41,13 @@ struct ServerFlags {
                       access.origins.push_back(
                           lower_case(origin.substr(0, origin.find_last_not_of('/') + 1)));
                   }});
+        line.option("--allow-host", "NAME", access.hosts,
+                    "Without a key, answer to this Host too; * for all (repeatable)");
         line.add({"--max-queue", "N", "Answers that may run or wait at once (default: 256)",
                   [this](const std::string &text) {
                       queue = CommandLine::parse_value<uint32_t>(text);
-                      if (queue == 0 || queue > longest_queue) {
-                          throw UsageError(fmt::format("it must be 1 to {}", longest_queue));
+                      if (queue == 0 || queue > max_queue) {
+                          throw UsageError(fmt::format("it must be 1 to {}", max_queue));
                       }
                   }});
         line.option("-a,--alias", "NAME", alias, "The model's name (default: that of its file)");
@@ -62,18 +65,32 @@ struct ServerFlags {
     TemplateFlags chat;
 };
 
-server::Access complete_access(const ServerFlags &flags, const Settings &settings) {
+server::Access complete_access(const ServerFlags &flags, const Settings &settings,
+                               const std::string &address) {
     server::Access access = flags.access;
     for (const std::filesystem::path &file : flags.key_files) {
         std::ranges::move(server::read_key_file(file), std::back_inserter(access.keys));
     }
-    if (std::string key = settings.variable("BACKPLANE_API_KEY");
-        access.keys.empty() && !key.empty()) {
-        access.keys.push_back(std::move(key));
+    constexpr const char *key_variable = "BACKPLANE_API_KEY";
+    try {
+        if (settings.has_variable(key_variable)) {
+            std::string key = server::checked_key(settings.variable(key_variable));
+            if (access.keys.empty()) {
+                access.keys.push_back(std::move(key));
+            }
+        }
+    } catch (const std::invalid_argument &error) {
+        throw UsageError(
+            fmt::format("{}: {}; correct the variable, or unset it", key_variable, error.what()));
     }
-    const std::string &host = flags.host;
-    if (access.keys.empty() && !host.starts_with("127.") && host != "::1" && host != "localhost") {
-        log_warning(fmt::format("anyone who can reach {} may use the server; see --api-key", host));
+
+    // The Host is checked only where nothing but the address keeps others out.
+    const bool is_local = server::is_loopback_address(address);
+    access.hosts.push_back(is_local && access.keys.empty() ? flags.host : "*");
+    std::ranges::move(settings.words("server.allowed_hosts"), std::back_inserter(access.hosts));
+    if (!is_local && access.keys.empty()) {
+        log_warning(
+            fmt::format("anyone who can reach {} may use the server; see --api-key", flags.host));
     }
     return access;
 }
@@ -83,32 +100,35 @@ std::string name_of(const Model &model) {
     return (path.has_filename() ? path : path.parent_path()).filename().string();
 }
 
-// All but what the engine decides.
-server::ServedModel describe(const Model &model, const ServerFlags &flags,
-                             const SamplingFlags &sampling) {
-    const Tokenizer tokenizer(model.metadata);
-    server::ServedModel served{
-        .name = flags.alias.empty() ? name_of(model) : flags.alias,
-        .tokenizer = tokenizer,
-        .default_chat_options = flags.chat.options,
-        .default_sampling = [&sampling, tokenizer] { return sampling.options(tokenizer); },
-        .most_answer_tokens =
-            flags.max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(flags.max_tokens)};
-    for (int32_t id = 0; static_cast<size_t>(id) < tokenizer.size(); ++id) {
-        served.longest_token = std::max(served.longest_token, tokenizer.spelling(id).size());
-        if (tokenizer.ends_generation(id)) {
-            served.end_tokens.push_back(id);
-        }
-    }
-
+// A model without a template can still continue a text, but a template file that was named must
+// work.
+void check_template(const OpenedModel &opened, const TemplateFlags &flags) {
     try {
-        served.chat_template = flags.chat.load(model.metadata, tokenizer);
+        opened.chat_template();
     } catch (const std::runtime_error &error) {
-        if (flags.chat.names_file()) {
+        if (flags.names_file()) {
             throw;
         }
-        served.why_no_template = error.what();
         log_info(fmt::format("only /v1/completions is served: {}", error.what()));
+    }
+}
+
+server::ServedModel describe(LoadedModel &loaded, const Registry &registry,
+                             const ServerFlags &flags, const SamplingFlags &sampling) {
+    const Model &model = loaded.opened().model();
+    Json devices = device_listing(registry);
+    devices["in_use"] = loaded.engine().device_ids();
+    server::ServedModel served{.loaded = loaded,
+                               .name = flags.alias.empty() ? name_of(model) : flags.alias,
+                               .defaults = sampling.request_for(model),
+                               .default_chat_options = flags.chat.options,
+                               .devices =
+                                   devices.dump(-1, ' ', false, Json::error_handler_t::replace)};
+    served.defaults.max_tokens =
+        flags.max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(flags.max_tokens);
+    for (int32_t id = 0; static_cast<size_t>(id) < served.tokenizer().size(); ++id) {
+        served.max_token_bytes =
+            std::max(served.max_token_bytes, served.tokenizer().spelling(id).size());
     }
     return served;
 }
@@ -126,32 +146,28 @@ void serve_command(CommandLine &line) {
     line.parse();
 
     // What can fail quickly comes before the model is loaded.
-    server::Access access = complete_access(server_flags, flags.common.settings);
     server::HttpServer http(server_flags.host, server_flags.port);
-    const Model model = flags.model.load();
-    server::ServedModel served = describe(model, server_flags, sampling);
+    server::Access access = complete_access(server_flags, flags.common.settings, http.address());
+    const OpenedModel opened(flags.model.load(), server_flags.chat.read_file());
+    check_template(opened, server_flags.chat);
 
-    options.sequences = std::min({most_sequences_in_a_step, server_flags.queue,
+    options.sequences = std::min({max_sequences_per_step, server_flags.queue,
                                   options.batch != 0 ? options.batch : UINT32_MAX});
     options.shares_cache = true;
     options.candidates = BP_MAX_TOP_K;
-    RunningModel running = flags.start(model);
+    RunningModel running = flags.start(opened.model());
     {
-        Engine &engine = running.engine();
-        served.context = engine.context();
-        served.vocabulary_size = engine.vocabulary_size();
-        Json devices = device_listing(running.registry());
-        devices["in_use"] = engine.device_ids();
-        served.devices = devices.dump(-1, ' ', false, Json::error_handler_t::replace);
-
-        server::Api api(engine, std::move(served), std::move(access), server_flags.queue);
+        LoadedModel loaded(opened, running.engine(), server_flags.queue);
+        server::Api api(describe(loaded, running.registry(), server_flags, sampling),
+                        std::move(access));
+        loaded.queue().start_thread();
         server::catch_stop_signals();
         http.start([&api](const server::HttpRequest &request) { return api.answer(request); },
                    server_flags.queue + spare_threads);
         log_info("listening on " + http.url());
 
         server::wait_for_stop_signal();
-        api.stop();
+        loaded.queue().stop();
         http.stop();
     }
     running.finish();

@@ -26,14 +26,13 @@ TemplateFlags::TemplateFlags(CommandLine &line) {
               [this](const std::string &text) { options.variables["reasoning_effort"] = text; }});
 }
 
-ChatTemplate TemplateFlags::load(const Metadata &metadata, const Tokenizer &tokenizer) const {
+std::optional<std::string> TemplateFlags::read_file() const {
     if (file_.empty()) {
-        return {metadata, tokenizer};
+        return std::nullopt;
     }
     const InputFile file(file_);
-    // One byte beyond the limit is enough to be refused for it.
-    return {file.read_text(0, std::min<uint64_t>(file.size(), jinja::max_source_bytes + 1)),
-            tokenizer};
+    // One byte beyond the limit is enough for the template to be refused.
+    return file.read_text(0, std::min<uint64_t>(file.size(), jinja::max_source_bytes + 1));
 }
 
 } // namespace backplane

@@ -14,7 +14,8 @@ public:
     TemplateFlags(const TemplateFlags &) = delete;
     TemplateFlags &operator=(const TemplateFlags &) = delete;
 
-    ChatTemplate load(const Metadata &metadata, const Tokenizer &tokenizer) const;
+    // Returns the text of --chat-template-file, if that was given.
+    std::optional<std::string> read_file() const;
     bool names_file() const { return !file_.empty(); }
 
     ChatOptions options;

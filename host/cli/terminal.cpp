@@ -16,6 +16,7 @@ std::optional<std::string> MessageReader::read_line(bool continues) {
     if (!std::getline(std::cin, line)) {
         return std::nullopt;
     }
+    require_utf8(line, "standard input");
     return clean_saved_text(line);
 }
 

@@ -2,6 +2,7 @@
 
 #include "commands.hpp"
 #include "common_options.hpp"
+#include "console.hpp"
 #include "json_output.hpp"
 #include "model_options.hpp"
 #include "prompt_options.hpp"
@@ -32,7 +33,8 @@ void tokenize_command(CommandLine &line) {
         print_json({{"tokens", tokens}, {"pieces", std::move(pieces)}});
     } else {
         for (const int32_t token : tokens) {
-            fmt::print("{:>6} {:?}\n", token, tokenizer.spelling(token));
+            const std::string quoted = fmt::format("{:?}", tokenizer.spelling(token));
+            fmt::print("{:>6} {}\n", token, escape_controls(quoted));
         }
     }
 }

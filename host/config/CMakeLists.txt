@@ -1,6 +1,7 @@
 find_package(tomlplusplus REQUIRED)
 
 backplane_add_library(config
+    console.cpp
     console_${system}.cpp
     file_lock_${system}.cpp
     heap.cpp

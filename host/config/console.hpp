@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdio>
+#include <string>
+#include <string_view>
 
 namespace backplane {
 
@@ -10,6 +12,14 @@ namespace backplane {
 void prepare_program();
 
 bool is_terminal(std::FILE *stream);
+
+// Returns the text in a form that a terminal only displays. Line feeds and tabs stay, and carriage
+// returns go. Every other control character, and every byte that is not UTF-8, is spelled as \x1b.
+std::string escape_controls(std::string_view text);
+
+// Writes and flushes text that may come from a model. A terminal gets it with its controls escaped,
+// and a pipe or a file gets it unchanged. Returns false if it could not be written.
+bool write_text(std::FILE *stream, std::string_view text);
 
 // Returns a new stream to where `stdout` led, which from now on leads to standard error. Null, and
 // no change, if standard output is closed.

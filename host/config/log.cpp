@@ -5,6 +5,8 @@
 #include <mutex>
 #include <string>
 
+#include "console.hpp"
+
 namespace backplane {
 namespace {
 
@@ -27,8 +29,8 @@ void write_to_standard_error(LogLevel level, std::string_view message) {
     std::string line = level == LogLevel::error     ? "error: "
                        : level == LogLevel::warning ? "warning: "
                                                     : "";
-    // One write keeps our lines apart from those of helpers.
-    line.append(message).append("\n");
+    // A message may quote a model's file. One write keeps our lines apart from those of helpers.
+    line.append(escape_controls(message)).append("\n");
     std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

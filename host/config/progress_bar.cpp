@@ -10,8 +10,8 @@
 
 namespace backplane {
 
-ProgressBar::ProgressBar(std::string label)
-    : label_(std::move(label)), is_visible_(!has_log_sink() && is_terminal(stderr)) {}
+ProgressBar::ProgressBar(std::string_view label)
+    : label_(escape_controls(label)), is_visible_(!has_log_sink() && is_terminal(stderr)) {}
 
 ProgressBar::~ProgressBar() {
     if (shown_percent_ >= 0) {

@@ -8,7 +8,7 @@ namespace backplane {
 
 class ProgressBar {
 public:
-    explicit ProgressBar(std::string label);
+    explicit ProgressBar(std::string_view label);
     ~ProgressBar(); // erases the line
     ProgressBar(const ProgressBar &) = delete;
     ProgressBar &operator=(const ProgressBar &) = delete;

@@ -22,6 +22,9 @@ constexpr SettingDefinition definitions[] = {
     {"plugins.timeout", seconds, "20", "How long a plugin may take to find its devices"},
     {"plugins.verify", boolean, "true", "Have each device compute a known answer before its use"},
 
+    {"server.allowed_hosts", words, "",
+     "Host names that a keyless server on the loopback answers to, besides its own"},
+
     {"speculation.enabled", boolean, "true",
      "Draft tokens from repetitions in the text, where that pays"},
     {"speculation.exact", boolean, "true", "Draft only on devices where it cannot change a result"},

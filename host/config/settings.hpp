@@ -62,6 +62,9 @@ public:
     // A BACKPLANE_* variable that stands for no setting; empty if it is not set.
     std::string variable(const std::string &name) const;
 
+    // Returns whether such a variable is set, even to nothing.
+    bool has_variable(const std::string &name) const { return environment_.contains(name); }
+
     // For the host's own keys, which always have a value.
     bool boolean(const std::string &key) const;
     uint32_t count(const std::string &key) const;

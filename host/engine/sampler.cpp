@@ -30,6 +30,10 @@ uint32_t candidates_to_rank(const SamplingOptions &options, size_t asked) {
     return needed <= BP_MAX_TOP_K ? static_cast<uint32_t>(needed) : 1;
 }
 
+Sampler::Sampler(SamplingOptions options) : options_(std::move(options)), random_(options_.seed) {
+    std::ranges::sort(options_.banned);
+}
+
 bool Sampler::changes_logits() const {
     return options_.repeat_penalty != 1 || options_.presence_penalty != 0 ||
            options_.frequency_penalty != 0 || !options_.biases.empty();
@@ -52,7 +56,7 @@ size_t Sampler::candidates_needed() const {
 int32_t Sampler::choose(const Prediction &prediction, std::span<const int32_t> history) {
     std::vector<Candidate> candidates = prediction.all();
     std::erase_if(candidates, [&](const Candidate &candidate) {
-        return std::ranges::find(options_.banned, candidate.id) != options_.banned.end();
+        return std::ranges::binary_search(options_.banned, candidate.id);
     });
     if (candidates.empty()) {
         throw std::runtime_error("every token is banned");

@@ -17,7 +17,7 @@ struct SamplingOptions {
     float repeat_penalty = 1;
     uint32_t repeat_window = 64; // how many of the last tokens are penalized
     uint32_t seed = 0;
-    std::vector<int32_t> banned;
+    std::vector<int32_t> banned; // never sampled
 
     // Taken from the logit of each token that the sampler has chosen: once, and for each time.
     float presence_penalty = 0;
@@ -27,8 +27,7 @@ struct SamplingOptions {
 
 class Sampler {
 public:
-    explicit Sampler(SamplingOptions options)
-        : options_(std::move(options)), random_(options_.seed) {}
+    explicit Sampler(SamplingOptions options);
 
     // How many of the model's best tokens `choose` must see.
     size_t candidates_needed() const;

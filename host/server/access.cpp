@@ -5,23 +5,25 @@
 #include <fstream>
 #include <system_error>
 
+#include <arpa/inet.h>
 #include <fmt/core.h>
 
 #include "api_error.hpp"
+#include "saved_text.hpp"
 #include "words.hpp"
 
 namespace backplane::server {
 namespace {
 
-constexpr size_t largest_key_file = 1 << 20;
+constexpr size_t max_key_file_bytes = 1 << 20;
 
 std::string_view trimmed(std::string_view text) {
-    constexpr const char *space = " \t\r";
+    constexpr const char *space = " \t\r\n";
     text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
     return text.substr(0, text.find_last_not_of(space) + 1);
 }
 
-// Its time depends on the length of `given` alone. `key` is not empty.
+// The time that this takes depends on the length of `given` alone. `key` must not be empty.
 bool equals_in_constant_time(std::string_view given, std::string_view key) {
     volatile size_t difference = given.size() ^ key.size();
     for (size_t i = 0; i < given.size(); ++i) {
@@ -30,23 +32,60 @@ bool equals_in_constant_time(std::string_view given, std::string_view key) {
     return difference == 0;
 }
 
+// Returns the name or the address in a Host header, without its port, brackets and final dot.
+std::string host_name(const std::string &header) {
+    std::string name = lower_case(header);
+    const size_t colon = name.find_last_not_of("0123456789");
+    if (colon != std::string::npos && name[colon] == ':') {
+        name.erase(colon);
+    }
+    if (name.starts_with('[') && name.ends_with(']')) {
+        return name.substr(1, name.size() - 2);
+    }
+    return name.ends_with('.') ? name.substr(0, name.size() - 1) : name;
+}
+
+// A '#' begins a comment at the start of a line and after white space.
+std::string_view without_comment(std::string_view line) {
+    return line.starts_with('#') ? "" : line.substr(0, std::min(line.find(" #"), line.find("\t#")));
+}
+
 } // namespace
 
-void Access::check_key(const HttpRequest &request) const {
+std::string Access::check_key(const HttpRequest &request) const {
     constexpr std::string_view scheme = "bearer ";
     const std::string header = request.header("Authorization").value_or("");
     const bool has_key = lower_case(header).starts_with(scheme);
-    const std::string_view given = has_key ? trimmed(header.data() + scheme.size()) : "";
+    const std::string_view given =
+        has_key ? trimmed(std::string_view(header).substr(scheme.size())) : "";
 
-    bool is_allowed = keys.empty();
-    for (const std::string &key : keys) {
-        is_allowed |= equals_in_constant_time(given, key);
+    size_t number = 0; // of the key that matches, counted from 1
+    for (size_t i = 0; i < keys.size(); ++i) {
+        const std::string received = as_received_in_header(keys[i]);
+        for (const std::string_view form : {std::string_view(keys[i]), trimmed(received)}) {
+            number = !form.empty() && equals_in_constant_time(given, form) ? i + 1 : number;
+        }
     }
-    if (!is_allowed) {
+    if (number == 0 && !keys.empty()) {
         throw ApiError(401,
                        has_key ? "the API key is wrong"
                                : "an API key is needed; send it as 'Authorization: Bearer KEY'",
                        {}, "invalid_api_key");
+    }
+    return std::to_string(number);
+}
+
+// A web page can make its own name resolve to the loopback (DNS rebinding). The browser then lets
+// it read our answers, and sends no Origin with a GET, but the Host still has the page's name.
+void Access::check_host(const HttpRequest &request) const {
+    const std::string name = host_name(request.header("Host").value_or("localhost"));
+    const auto allows = [&](const std::string &allowed) {
+        return allowed == "*" || host_name(allowed) == name;
+    };
+    if (name != "localhost" && !is_loopback_address(name) && std::ranges::none_of(hosts, allows)) {
+        throw ApiError(403, fmt::format("the Host '{}' is not this server's; if a reverse proxy "
+                                        "sends it, admit it with --allow-host",
+                                        name));
     }
 }
 
@@ -62,30 +101,53 @@ void Access::check_origin(const std::string &origin) const {
     }
 }
 
+bool is_loopback_address(const std::string &address) {
+    constexpr uint8_t loopback_network = 127;
+    in6_addr bytes{};
+    if (::inet_pton(AF_INET, address.c_str(), &bytes) == 1) {
+        return bytes.s6_addr[0] == loopback_network;
+    }
+    return ::inet_pton(AF_INET6, address.c_str(), &bytes) == 1 &&
+           (IN6_IS_ADDR_LOOPBACK(&bytes) ||
+            (IN6_IS_ADDR_V4MAPPED(&bytes) && bytes.s6_addr[12] == loopback_network));
+}
+
+std::string checked_key(std::string_view key) {
+    key = trimmed(key);
+    if (key.empty()) {
+        throw std::invalid_argument("a key cannot be empty");
+    }
+    if (key.find_first_of("\r\n") != std::string_view::npos) {
+        throw std::invalid_argument("a key cannot hold a line break, since no client could send "
+                                    "it; give several keys with --api-key-file");
+    }
+    return std::string(key);
+}
+
 std::vector<std::string> read_key_file(const std::filesystem::path &path) {
     std::ifstream file(path, std::ios::binary);
-    std::string text(largest_key_file + 1, '\0');
+    std::string text(max_key_file_bytes + 1, '\0');
     file.read(text.data(), static_cast<std::streamsize>(text.size()));
     if (!file.is_open() || file.bad()) {
         throw std::system_error(errno, std::generic_category(), "cannot read " + path.string());
     }
     text.resize(static_cast<size_t>(file.gcount()));
-    if (text.size() > largest_key_file || text.find('\0') != std::string::npos) {
+    if (text.size() > max_key_file_bytes || text.find('\0') != std::string::npos) {
         throw std::runtime_error(fmt::format(
             "{} is not a list of API keys; save it as UTF-8 text of up to 1 MiB", path.string()));
     }
 
-    constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
     std::vector<std::string> keys;
-    for (const std::string &line :
-         split_list(text.substr(text.starts_with(byte_order_mark) ? 3 : 0), '\n')) {
-        if (const std::string_view key = trimmed(line); !key.empty()) {
+    for (const std::string &line : split_list(clean_saved_text(text), '\n')) {
+        if (const std::string_view key = trimmed(without_comment(line)); !key.empty()) {
             keys.emplace_back(key);
         }
     }
     if (keys.empty()) {
         throw std::runtime_error(
-            fmt::format("{} holds no API key; write one on each line", path.string()));
+            fmt::format("{} holds no API key; write one on each line, where a # "
+                        "at the start or after white space begins a comment",
+                        path.string()));
     }
     return keys;
 }

@@ -8,16 +8,30 @@
 
 namespace backplane::server {
 
+// Each check throws an ApiError for a request that it refuses.
 struct Access {
-    std::vector<std::string> keys;    // with none, none is asked for
+    std::vector<std::string> keys;    // with none, no key is asked for
     std::vector<std::string> origins; // of the web pages that may call; "*" for all
 
-    // Both throw an ApiError.
-    void check_key(const HttpRequest &request) const;
+    // The names that a request's Host may have besides those of the loopback; "*" for all.
+    std::vector<std::string> hosts;
+
+    // Returns a name for the request's key, which is the same for all requests with that key.
+    std::string check_key(const HttpRequest &request) const;
+
     void check_origin(const std::string &origin) const;
+    void check_host(const HttpRequest &request) const;
 };
 
-// One on each line. Throws if there is none, since the server would then be open to all.
+// Returns whether this is a numeric address of the loopback, such as 127.0.0.1 or ::1.
+bool is_loopback_address(const std::string &address);
+
+// Returns the key without the white space around it, which HTTP does not carry. Throws
+// std::invalid_argument for a key that is empty, or that no header can hold.
+std::string checked_key(std::string_view key);
+
+// Reads one key from each line, up to a comment. Throws if there is none, since the server would
+// then be open to all.
 std::vector<std::string> read_key_file(const std::filesystem::path &path);
 
 } // namespace backplane::server

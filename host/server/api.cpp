@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view one_model_path = "/v1/models/";
 
-// For the log and the metrics, as nginx has it. Nobody receives it.
+// This is nginx's status for a client that has left. It shows only in the log and the metrics.
 constexpr int client_has_left = 499;
 
 HttpResponse error_response(const ApiError &error) {
@@ -34,10 +34,9 @@ HttpResponse preflight_response(const HttpRequest &request) {
                         {"Access-Control-Max-Age", "600"}}};
 }
 
-void stream_events(Completion &completion, const std::string &model_name,
-                   const HttpStream &stream) {
+void stream_events(Completion &completion, const ServedModel &model, const HttpStream &stream) {
     try {
-        Reply reply(completion.request(), model_name);
+        Reply reply(completion.request(), model);
         while (const auto progress = completion.next(stream.has_left)) {
             if (!stream.write(reply.events(*progress)) || progress->is_done) {
                 return;
@@ -55,16 +54,14 @@ bool read_flag(Field &body, const char *key, bool fallback) {
 
 } // namespace
 
-Api::Api(Engine &engine, ServedModel model, Access access, size_t capacity)
-    : model_(std::move(model)), access_(std::move(access)), start_time_(std::time(nullptr)),
-      scheduler_(
-          engine, [this](int32_t token) { return model_.tokenizer.ends_generation(token); },
-          capacity) {}
+Api::Api(ServedModel model, Access access)
+    : model_(std::move(model)), access_(std::move(access)), start_time_(std::time(nullptr)) {}
 
 HttpResponse Api::answer(const HttpRequest &request) {
     HttpResponse response;
     std::optional<std::string> allowed_origin;
     try {
+        access_.check_host(request);
         if (const auto origin = request.header("Origin")) {
             access_.check_origin(*origin);
             allowed_origin = origin;
@@ -129,21 +126,21 @@ HttpResponse Api::completions(const HttpRequest &request) {
 }
 
 HttpResponse Api::complete(Dialect dialect, const HttpRequest &request) {
-    const auto completion =
-        std::make_shared<Completion>(read_completion_request(dialect, request.read_body(), model_),
-                                     model_.tokenizer, scheduler_);
+    CompletionRequest asked = read_completion_request(dialect, request.read_body(), model_);
+    asked.common.cache_scope = access_.check_key(request);
+    const auto completion = std::make_shared<Completion>(std::move(asked), model_.loaded);
     if (completion->request().stream) {
         return {.content_type = "text/event-stream",
                 .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}},
                 .stream = [this, completion](const HttpStream &stream) {
-                    stream_events(*completion, model_.name, stream);
+                    stream_events(*completion, model_, stream);
                 }};
     }
     const auto progress = completion->next(request.has_left);
     if (!progress) {
         throw ApiError(client_has_left, "the client has left");
     }
-    return {Reply(completion->request(), model_.name).whole(*progress)};
+    return {Reply(completion->request(), model_).whole(*progress)};
 }
 
 HttpResponse Api::models(const HttpRequest &request) {
@@ -151,7 +148,7 @@ HttpResponse Api::models(const HttpRequest &request) {
                         {"object", "model"},
                         {"created", start_time_},
                         {"owned_by", "backplane"},
-                        {"max_model_len", model_.context}};
+                        {"max_model_len", model_.context()}};
     if (request.path.starts_with(one_model_path)) {
         return {to_text(model)};
     }
@@ -168,14 +165,14 @@ HttpResponse Api::tokenize(const HttpRequest &request) {
     const bool with_pieces = read_flag(body, "with_pieces", false);
     body.refuse_other_members();
 
-    const std::vector<int32_t> ids = model_.tokenizer.encode(content.text(), options);
-    if (ids.size() > most_values) {
-        content.refuse(fmt::format("has more than {} tokens; give it in parts", most_values));
+    const std::vector<int32_t> ids = model_.tokenizer().encode(content.text(), options);
+    if (ids.size() > max_values) {
+        content.refuse(fmt::format("has more than {} tokens; give it in parts", max_values));
     }
     std::string list;
     for (const int32_t id : ids) {
         list += list.empty() ? "" : ",";
-        list += with_pieces ? to_text({{"id", id}, {"piece", model_.tokenizer.spelling(id)}})
+        list += with_pieces ? to_text({{"id", id}, {"piece", model_.tokenizer().spelling(id)}})
                             : std::to_string(id);
     }
     return {fmt::format(R"({{"tokens":[{}]}})", list)};
@@ -189,15 +186,15 @@ HttpResponse Api::detokenize(const HttpRequest &request) {
     body.refuse_other_members();
 
     std::string content;
-    for (const int32_t id : tokens.tokens(model_.vocabulary_size)) {
-        content += model_.tokenizer.spelling(id);
+    for (const int32_t id : tokens.tokens(model_.vocabulary_size())) {
+        content += model_.tokenizer().spelling(id);
     }
     return {to_text({{"content", content}})};
 }
 
 HttpResponse Api::health(const HttpRequest & /*request*/) {
-    if (const auto refusal = scheduler_.status().refusal) {
-        return error_response(*refusal);
+    if (const auto closed = model_.loaded.queue().status().closed) {
+        return error_response(ApiError::from(closed));
     }
     return {to_text({{"status", "ok"}})};
 }
@@ -207,7 +204,7 @@ HttpResponse Api::devices(const HttpRequest & /*request*/) {
 }
 
 HttpResponse Api::metrics(const HttpRequest & /*request*/) {
-    return {.body = metrics_.page(scheduler_.status()),
+    return {.body = metrics_.page(model_.loaded.queue().status()),
             .content_type = "text/plain; version=0.0.4; charset=utf-8"};
 }
 

@@ -9,14 +9,10 @@ namespace backplane::server {
 
 class Api {
 public:
-    // `capacity` is as for SchedulerThread.
-    Api(Engine &engine, ServedModel model, Access access, size_t capacity);
+    Api(ServedModel model, Access access);
 
-    // From any number of threads.
+    // Any number of threads may call it at once.
     HttpResponse answer(const HttpRequest &request);
-
-    // Ends the completions that are under way, and refuses new ones.
-    void stop() { scheduler_.stop(); }
 
 private:
     HttpResponse route(const HttpRequest &request);
@@ -36,7 +32,6 @@ private:
     const Access access_;
     const int64_t start_time_;
     Metrics metrics_;
-    SchedulerThread scheduler_;
 };
 
 } // namespace backplane::server

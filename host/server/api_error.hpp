@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "request_queue.hpp"
+
 namespace backplane::server {
 
 // A request that is answered with an error.
@@ -15,12 +17,19 @@ public:
         : std::runtime_error(message), status_(status), parameter_(std::move(parameter)),
           code_(std::move(code)) {}
 
-    // An exception of any other type is the server's fault.
+    // Gives each exception its status. One of an unknown type is the server's fault.
     static ApiError from(const std::exception_ptr &exception) {
         try {
             std::rethrow_exception(exception);
         } catch (const ApiError &error) {
             return error;
+        } catch (const QueueFull &error) {
+            return {429, error.what(), "", "queue_full"};
+        } catch (const QueueClosed &error) {
+            if (!error.device_failure) {
+                return {503, "the server is stopping", "", "stopping"};
+            }
+            return {503, std::string(error.what()) + "; restart the server", "", "device_failed"};
         } catch (const std::exception &error) {
             return {500, error.what()};
         }

@@ -1,5 +1,7 @@
 #include "completion.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
 namespace backplane::server {
@@ -7,76 +9,89 @@ namespace {
 
 constexpr std::chrono::milliseconds time_between_checks(100);
 
-// Sets the seeds of one request's choices far from those that people give to other requests.
-constexpr uint32_t seed_stride = 0x9e3779b9;
+size_t character_count(std::string_view text) {
+    return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xc0) != 0x80; });
+}
 
 } // namespace
 
+// Collects the events of all choices, until the client's thread takes them.
 struct Completion::Shared {
-    std::mutex mutex;
-    std::condition_variable changed;
-    std::vector<Choice> choices;
-    size_t ended = 0;
-    bool has_news = false;
-    Usage usage;
-    std::optional<ApiError> error;
-
-    void announce() {
-        has_news = true;
-        changed.notify_one();
+    Shared(const CompletionRequest &request, const Tokenizer &model_tokenizer)
+        : tokenizer(model_tokenizer), choices_per_prompt(request.choices_per_prompt),
+          has_logprobs(request.has_logprobs), streams(request.stream),
+          progress{.deltas = std::vector<Delta>(request.choice_count())} {
+        for (const ChatPrompt &prompt : request.prompts) {
+            offsets.insert(offsets.end(), choices_per_prompt, character_count(prompt.text));
+        }
     }
+
+    bool take(size_t choice, Event event) {
+        const std::lock_guard lock(mutex);
+        std::visit([&](auto &held) { add(choice, std::move(held)); }, event);
+        if (streams || progress.is_done || error) {
+            has_news = true;
+            changed.notify_one();
+        }
+        return true;
+    }
+
+    void add(size_t choice, Token token) {
+        Delta &delta = progress.deltas[choice];
+        delta.text += token.text;
+        if (has_logprobs) {
+            delta.logprobs.push_back({token.sampled, std::move(token.top), offsets[choice]});
+            offsets[choice] += character_count(tokenizer.piece(token.sampled.id));
+        }
+    }
+
+    void add(size_t choice, const Finished &finished) {
+        progress.deltas[choice].text += finished.text;
+        progress.deltas[choice].finish_reason = finished.reason;
+        progress.usage.generated_tokens += finished.usage.generated_tokens;
+        if (choice % choices_per_prompt == 0) { // A prompt counts once.
+            progress.usage.prompt_tokens += finished.usage.prompt_tokens;
+            progress.usage.cached_tokens += finished.usage.cached_tokens;
+        }
+        progress.is_done = ++finished_count == progress.deltas.size();
+        if (finished.error) {
+            error = ApiError::from(finished.error);
+        }
+    }
+
+    const Tokenizer &tokenizer;
+    const size_t choices_per_prompt;
+    const bool has_logprobs;
+    const bool streams;
+
+    std::mutex mutex; // guards what follows
+    std::condition_variable changed;
+    bool has_news = false;
+    Progress progress;
+    std::vector<size_t> offsets; // of each choice's next token
+    size_t finished_count = 0;
+    std::optional<ApiError> error;
 };
 
-Completion::Completion(CompletionRequest request, const Tokenizer &tokenizer,
-                       SchedulerThread &scheduler)
-    : request_(std::move(request)), scheduler_(scheduler), shared_(std::make_shared<Shared>()) {
-    if (request_.choice_count() > scheduler.capacity()) {
+Completion::Completion(CompletionRequest request, LoadedModel &model)
+    : request_(std::move(request)), queue_(model.queue()) {
+    if (request_.choice_count() > queue_.capacity()) {
         throw ApiError(400,
                        fmt::format("{} choices are more than the queue of {} holds; ask for fewer",
-                                   request_.choice_count(), scheduler.capacity()),
+                                   request_.choice_count(), queue_.capacity()),
                        "n");
     }
-    for (const Prompt &prompt : request_.prompts) {
-        shared_->usage.prompt_tokens += prompt.tokens.size();
+    shared_ = std::make_shared<Shared>(request_, model.opened().tokenizer());
+    std::vector<Request> requests;
+    for (const ChatPrompt &prompt : request_.prompts) {
+        requests.emplace_back(request_.common).prompt = prompt;
     }
-    std::vector<GenerationRequest> requests;
-    for (size_t choice = 0; choice < request_.choice_count(); ++choice) {
-        shared_->choices.emplace_back(request_, request_.prompt_of(choice), tokenizer);
-        requests.push_back(make_request(choice));
+    try {
+        tickets_ = model.submit(requests, request_.choices_per_prompt,
+                                std::bind_front(&Shared::take, shared_));
+    } catch (const std::invalid_argument &error) {
+        throw ApiError(400, error.what());
     }
-    tickets_ = scheduler.add(std::move(requests));
-}
-
-GenerationRequest Completion::make_request(size_t choice) const {
-    const auto repeat = static_cast<uint32_t>(choice % request_.choices_per_prompt);
-    GenerationRequest request{.prompt = request_.prompt_of(choice).tokens,
-                              .max_tokens = request_.max_tokens,
-                              .sampling = request_.sampling,
-                              .candidates = request_.logprobs.value_or(0)};
-    request.sampling.seed += repeat * seed_stride;
-
-    request.on_token = [shared = shared_, choice,
-                        streams = request_.stream](int32_t token, const Prediction &prediction) {
-        const std::lock_guard lock(shared->mutex);
-        ++shared->usage.completion_tokens;
-        if (streams) {
-            shared->announce();
-        }
-        return shared->choices[choice].push(token, prediction);
-    };
-    request.on_end = [shared = shared_, choice, repeat,
-                      streams = request_.stream](const Outcome &outcome) {
-        const std::lock_guard lock(shared->mutex);
-        shared->choices[choice].finish(outcome.reason);
-        shared->usage.cached_tokens += repeat == 0 ? outcome.cached_tokens : 0;
-        if (outcome.error) {
-            shared->error = ApiError::from(outcome.error);
-        }
-        if (++shared->ended == shared->choices.size() || streams || outcome.error) {
-            shared->announce();
-        }
-    };
-    return request;
 }
 
 std::optional<Progress> Completion::next(const std::function<bool()> &has_left) {
@@ -90,8 +105,9 @@ std::optional<Progress> Completion::next(const std::function<bool()> &has_left) 
             throw ApiError(*shared.error);
         }
         shared.has_news = false;
-        Progress progress{.usage = shared.usage, .is_done = shared.ended == shared.choices.size()};
-        std::ranges::transform(shared.choices, std::back_inserter(progress.deltas), &Choice::take);
+        Progress progress{std::vector<Delta>(request_.choice_count()), shared.progress.usage,
+                          shared.progress.is_done};
+        progress.deltas.swap(shared.progress.deltas);
         return progress;
     }
     return std::nullopt;

@@ -3,30 +3,39 @@
 
 #include <memory>
 
-#include "choice.hpp"
-#include "scheduler_thread.hpp"
+#include "api_error.hpp"
+#include "completion_request.hpp"
 
 namespace backplane::server {
 
-struct Usage {
-    size_t prompt_tokens = 0;
-    size_t cached_tokens = 0;
-    size_t completion_tokens = 0;
+struct TokenLogprobs {
+    ScoredToken sampled;
+    std::vector<ScoredToken> top;
+    size_t offset = 0; // in characters, from the start of the prompt
+};
+
+// What a choice has gained since the client last heard of it.
+struct Delta {
+    ReplyText text;
+    std::vector<TokenLogprobs> logprobs;
+    std::optional<FinishReason> finish_reason;
+
+    bool is_empty() const { return text.is_empty() && logprobs.empty() && !finish_reason; }
 };
 
 struct Progress {
-    std::vector<Delta> deltas; // by choice
-    Usage usage;
+    std::vector<Delta> deltas; // one for each choice
+    Usage usage;               // of the choices that have finished
     bool is_done = false;
 };
 
 class Completion {
 public:
-    // Throws an ApiError if the scheduler does not take it.
-    Completion(CompletionRequest request, const Tokenizer &tokenizer, SchedulerThread &scheduler);
+    // Throws if the model does not take the request.
+    Completion(CompletionRequest request, LoadedModel &model);
 
     // Cancels what has not ended.
-    ~Completion() { scheduler_.cancel(tickets_); }
+    ~Completion() { queue_.cancel(tickets_); }
 
     Completion(const Completion &) = delete;
     Completion &operator=(const Completion &) = delete;
@@ -40,12 +49,10 @@ public:
 private:
     struct Shared;
 
-    GenerationRequest make_request(size_t choice) const;
-
     CompletionRequest request_;
-    SchedulerThread &scheduler_;
-    std::shared_ptr<Shared> shared_; // with the handlers, which may outlive this
-    std::vector<SchedulerThread::Ticket> tickets_;
+    RequestQueue &queue_;
+    std::shared_ptr<Shared> shared_; // shared with the event handler, which may outlive this
+    std::vector<RequestQueue::Ticket> tickets_;
 };
 
 } // namespace backplane::server

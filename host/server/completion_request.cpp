@@ -6,19 +6,20 @@
 
 #include "api_error.hpp"
 #include "json.hpp"
+#include "sampling_values.hpp"
 
 namespace backplane::server {
 namespace {
 
-constexpr size_t most_choices = 128;
-constexpr size_t most_prompts = 2048;
-constexpr size_t most_messages = 1 << 14;
-constexpr size_t most_logprobs = 20;
-constexpr size_t most_stops = 64;
-constexpr size_t longest_stop = 1024;
+constexpr size_t max_choices = 128;
+constexpr size_t max_prompts = 2048;
+constexpr size_t max_messages = 1 << 14;
+constexpr size_t max_logprobs = 20;
+constexpr size_t max_stops = 64;
+constexpr size_t max_stop_bytes = 1024;
 constexpr size_t default_text_tokens = 16; // OpenAI's
 
-// They change nothing of the answer.
+// These cannot change an answer.
 constexpr const char *ignored_parameters[] = {
     "cache_prompt",
     "metadata",
@@ -32,7 +33,7 @@ constexpr const char *ignored_parameters[] = {
     "user",
 };
 
-// Unsupported parameters, with the values that ask for nothing.
+// Some parameters are not supported, but have values that ask for nothing. Those values are let in.
 void allow_neutral_values(Field &body) {
     static const Json neutral = Json::parse(R"({
         "best_of": [1], "function_call": ["none", "auto"], "modalities": [["text"]],
@@ -61,20 +62,18 @@ std::map<int32_t, float> read_biases(const Field &field, uint32_t vocabulary_siz
     return biases;
 }
 
-SamplingOptions read_sampling(Field &body, const ServedModel &model) {
-    SamplingOptions options = model.default_sampling();
-    const auto read = [&](const char *key, float &target, double least, double most) {
-        if (const auto field = body.find(key)) {
-            target = field->number(least, most);
+void read_sampling(Field &body, const ServedModel &model, Request &request) {
+    SamplingOptions &options = request.sampling;
+    for (const SamplingNumber &number : sampling_numbers) {
+        const auto synonym = number.member == &SamplingOptions::repeat_penalty
+                                 ? body.find("repetition_penalty")
+                                 : std::nullopt;
+        for (const std::optional<Field> &given : {synonym, body.find(number.name)}) {
+            if (given) {
+                options.*number.member = given->number(number.useful_min, number.useful_max);
+            }
         }
-    };
-    read("temperature", options.temperature, 0, 100);
-    read("top_p", options.top_p, 0, 1);
-    read("min_p", options.min_p, 0, 1);
-    read("presence_penalty", options.presence_penalty, -2, 2);
-    read("frequency_penalty", options.frequency_penalty, -2, 2);
-    read("repetition_penalty", options.repeat_penalty, 0.01, 100);
-    read("repeat_penalty", options.repeat_penalty, 0.01, 100);
+    }
 
     // For all three, -1 is how clients of other servers say "no limit" or "any".
     if (const auto field = body.find("top_k")) {
@@ -86,27 +85,25 @@ SamplingOptions read_sampling(Field &body, const ServedModel &model) {
     if (const auto field = body.find("seed"); field && field->integer(INT64_MIN, INT64_MAX) != -1) {
         const auto seed = field->json().get<uint64_t>();
         options.seed = static_cast<uint32_t>(seed ^ seed >> 32);
+        request.draws_seed = false;
     }
 
     if (const auto field = body.find("logit_bias")) {
-        options.biases = read_biases(*field, model.vocabulary_size);
+        options.biases = read_biases(*field, model.vocabulary_size());
     }
     if (const auto field = body.find("ignore_eos")) {
-        options.banned = field->boolean() ? model.end_tokens : std::vector<int32_t>();
+        request.ignores_end_tokens = field->boolean();
     }
-    return options;
 }
 
 std::vector<std::string> read_stops(const Field &field) {
     std::vector<std::string> stops;
     for (const Field &stop :
-         field.json().is_array() ? field.elements(most_stops) : std::vector{field}) {
-        if (stop.text().size() > longest_stop) {
-            stop.refuse(fmt::format("is longer than the limit of {} bytes", longest_stop));
+         field.json().is_array() ? field.elements(max_stops) : std::vector{field}) {
+        if (stop.text().size() > max_stop_bytes) {
+            stop.refuse(fmt::format("is longer than the limit of {} bytes", max_stop_bytes));
         }
-        if (!stop.text().empty()) {
-            stops.push_back(stop.text());
-        }
+        stops.push_back(stop.text());
     }
     return stops;
 }
@@ -129,48 +126,45 @@ size_t read_max_tokens(Field &body, Dialect dialect) {
                  "context_length_exceeded");
 }
 
-// Spares the tokenizer a text that cannot fit.
+// Refuses a text that cannot fit, before any time goes into tokenizing it.
 void check_bytes(const Field &field, size_t bytes, const ServedModel &model) {
-    if (bytes > model.context * model.longest_token) {
-        refuse_length(field, fmt::format("{} bytes", bytes), model.context);
+    if (bytes > model.context() * model.max_token_bytes) {
+        refuse_length(field, fmt::format("{} bytes", bytes), model.context());
     }
 }
 
-void check_tokens(const Field &field, const Prompt &prompt, const ServedModel &model) {
+void check_tokens(const Field &field, const ChatPrompt &prompt, const ServedModel &model) {
     if (prompt.tokens.empty()) {
         field.refuse("gives no tokens to begin with");
     }
-    if (prompt.tokens.size() > model.context) {
-        refuse_length(field, fmt::format("{} tokens", prompt.tokens.size()), model.context);
+    if (prompt.tokens.size() > model.context()) {
+        refuse_length(field, fmt::format("{} tokens", prompt.tokens.size()), model.context());
     }
 }
 
-Prompt read_prompt(const Field &field, const ServedModel &model) {
-    const Tokenizer &tokenizer = model.tokenizer;
+ChatPrompt read_prompt(const Field &field, const ServedModel &model) {
     if (field.json().is_array()) {
-        Prompt prompt{.tokens = field.tokens(model.vocabulary_size)};
+        ChatPrompt prompt{.tokens = field.tokens(model.vocabulary_size())};
         check_tokens(field, prompt, model);
         for (const int32_t token : prompt.tokens) {
-            prompt.text += tokenizer.piece(token);
+            prompt.text += model.tokenizer().piece(token);
         }
         return prompt;
     }
     check_bytes(field, field.text().size(), model);
-    Prompt prompt{field.text(), tokenizer.encode(field.text(), {.parse_special = true})};
-    if (const auto bos = tokenizer.bos(); bos && prompt.tokens.empty()) {
-        prompt.tokens = {*bos};
-    }
+    ChatPrompt prompt = model.loaded.opened().raw_prompt(field.text());
     check_tokens(field, prompt, model);
     return prompt;
 }
 
 void read_text_parameters(Field &body, const ServedModel &model, CompletionRequest &request) {
     if (const auto field = body.find("logprobs")) {
-        request.logprobs = field->integer(0, most_logprobs);
+        request.has_logprobs = true;
+        request.common.top_logprobs = field->integer(0, max_logprobs);
     }
     if (const auto field = body.find("echo")) {
-        request.echo = field->boolean();
-        if (request.echo && request.logprobs) {
+        request.common.reply.echoes_prompt = field->boolean();
+        if (field->boolean() && request.has_logprobs) {
             field->refuse("is not supported together with 'logprobs'", "unsupported_parameter");
         }
     }
@@ -179,7 +173,7 @@ void read_text_parameters(Field &body, const ServedModel &model, CompletionReque
 
     const Json &json = prompts.json();
     const bool is_list = json.is_array() && !json.empty() && !json.front().is_number();
-    for (const Field &prompt : is_list ? prompts.elements(most_prompts) : std::vector{prompts}) {
+    for (const Field &prompt : is_list ? prompts.elements(max_prompts) : std::vector{prompts}) {
         request.prompts.push_back(read_prompt(prompt, model));
     }
 }
@@ -192,7 +186,7 @@ std::string read_content(const Field &field) {
     }
     std::string text;
     const char *separator = "";
-    for (Field &part : field.elements(most_messages)) {
+    for (Field &part : field.elements(max_messages)) {
         if (const Field type = part.require("type"); type.text() != "text") {
             type.refuse(fmt::format("is '{:.40}', and only 'text' is supported", type.text()),
                         "unsupported_value");
@@ -252,15 +246,24 @@ ChatOptions read_chat_options(Field &body, ChatOptions options) {
     return options;
 }
 
-void read_chat_parameters(Field &body, const ServedModel &model, CompletionRequest &request) {
-    if (const auto field = body.find("logprobs"); field && field->boolean()) {
-        request.logprobs = 0;
+const ChatTemplate &template_of(const ServedModel &model) {
+    try {
+        return model.loaded.opened().chat_template();
+    } catch (const std::runtime_error &error) {
+        throw ApiError(400, fmt::format("only /v1/completions is served: {}", error.what()));
     }
-    if (const auto field = body.find("top_logprobs"); field && field->integer(0, most_logprobs)) {
-        if (!request.logprobs) {
+}
+
+void read_chat_parameters(Field &body, const ServedModel &model, CompletionRequest &request) {
+    request.common.reply.splits_reasoning = true;
+    if (const auto field = body.find("logprobs")) {
+        request.has_logprobs = field->boolean();
+    }
+    if (const auto field = body.find("top_logprobs"); field && field->integer(0, max_logprobs)) {
+        if (!request.has_logprobs) {
             field->refuse("needs 'logprobs' to be true");
         }
-        request.logprobs = field->json().get<size_t>();
+        request.common.top_logprobs = field->json().get<size_t>();
     }
     const ChatOptions options = read_chat_options(body, model.default_chat_options);
     const Field list = body.require("messages");
@@ -268,19 +271,15 @@ void read_chat_parameters(Field &body, const ServedModel &model, CompletionReque
 
     std::vector<ChatMessage> messages;
     size_t bytes = 0;
-    for (Field &message : list.elements(most_messages)) {
+    for (Field &message : list.elements(max_messages)) {
         bytes += messages.emplace_back(read_message(message)).content.size();
     }
     if (messages.empty()) {
         list.refuse("is empty");
     }
     check_bytes(list, bytes, model);
-    if (!model.chat_template) {
-        throw ApiError(400, "only /v1/completions is served: " + model.why_no_template);
-    }
     try {
-        auto [text, tokens] = model.chat_template->apply(messages, options);
-        request.prompts.push_back({std::move(text), std::move(tokens)});
+        request.prompts.push_back(template_of(model).apply(messages, options));
     } catch (const std::invalid_argument &error) {
         throw ApiError(400, error.what(), "messages");
     }
@@ -301,15 +300,15 @@ CompletionRequest read_completion_request(Dialect dialect, const std::string &bo
         field->text(); // any name will do
     }
 
-    CompletionRequest request{
-        .dialect = dialect,
-        .max_tokens = std::min(read_max_tokens(fields, dialect), model.most_answer_tokens),
-        .sampling = read_sampling(fields, model)};
+    CompletionRequest request{.dialect = dialect, .common = model.defaults};
+    request.common.max_tokens =
+        std::min(read_max_tokens(fields, dialect), model.defaults.max_tokens);
+    read_sampling(fields, model, request.common);
     if (const auto field = fields.find("n")) {
-        request.choices_per_prompt = field->integer(1, most_choices);
+        request.choices_per_prompt = field->integer(1, max_choices);
     }
     if (const auto field = fields.find("stop")) {
-        request.stop = read_stops(*field);
+        request.common.reply.stops = read_stops(*field);
     }
     if (const auto field = fields.find("stream")) {
         request.stream = field->boolean();

@@ -10,13 +10,14 @@
 #include <httplib.h>
 
 #include "reply.hpp"
+#include "utf8.hpp"
 
 namespace backplane::server {
 namespace {
 
 // Most clients send all of a body before they read the answer, which they would lose if the
 // connection were closed on them. So what we do not want is still read, up to this size.
-constexpr size_t most_drained_bytes = 8 * most_body_bytes;
+constexpr size_t max_drained_bytes = 8 * max_body_bytes;
 
 uint64_t declared_length(const httplib::Request &request) {
     const std::string text = request.get_header_value("Content-Length");
@@ -26,7 +27,7 @@ uint64_t declared_length(const httplib::Request &request) {
 }
 
 ApiError too_large() {
-    return {413, fmt::format("the body is larger than the limit of {} MiB", most_body_bytes >> 20)};
+    return {413, fmt::format("the body is larger than the limit of {} MiB", max_body_bytes >> 20)};
 }
 
 // Counts the bytes as they come, since they may be chunked or compressed.
@@ -41,11 +42,11 @@ public:
         }
         std::string text;
         const bool is_whole = consume([&](const char *data, size_t size) {
-            if (size_ <= most_body_bytes) {
+            if (size_ <= max_body_bytes) {
                 text.append(data, size);
             }
         });
-        if (std::max(size_, declared_length(request_)) > most_body_bytes) {
+        if (std::max(size_, declared_length(request_)) > max_body_bytes) {
             throw too_large();
         }
         if (!is_whole) {
@@ -62,14 +63,14 @@ private:
     bool consume(const std::function<void(const char *, size_t)> &take) {
         const httplib::ContentReader *reader = std::exchange(reader_, nullptr);
         const uint64_t length = declared_length(request_);
-        if (!reader || length > most_drained_bytes ||
+        if (!reader || length > max_drained_bytes ||
             (length == 0 && !request_.has_header("Transfer-Encoding"))) {
             return true;
         }
         const auto receive = [&](const char *data, size_t size) {
             size_ += size;
             take(data, size);
-            return size_ <= most_drained_bytes;
+            return size_ <= max_drained_bytes;
         };
         if (request_.is_multipart_form_data()) {
             return (*reader)([](const auto & /*part*/) { return true; }, receive);
@@ -116,8 +117,8 @@ void answer(const HttpServer::Handler &handler, const httplib::Request &request,
             const httplib::ContentReader *reader, httplib::Response &response) {
     Body body(request, reader);
     const auto header = [&](const char *name) {
-        return request.has_header(name) ? std::optional(request.get_header_value(name))
-                                        : std::nullopt;
+        const auto found = request.headers.find(name);
+        return found == request.headers.end() ? std::nullopt : std::optional(found->second);
     };
     HttpResponse result = handler({.method = request.method,
                                    .path = request.path,
@@ -141,8 +142,28 @@ void explain_error(const httplib::Request & /*request*/, httplib::Response &resp
 
 } // namespace
 
+std::string as_received_in_header(std::string_view value) {
+    std::string decoded;
+    while (!value.empty()) {
+        const bool is_wide = value.starts_with("%u");
+        const size_t length = is_wide ? 6 : 3;
+        const char *end = value.data() + std::min(length, value.size());
+        uint16_t code = 0;
+        const bool is_escape = value.front() == '%' && value.size() >= length &&
+                               std::from_chars(end - (is_wide ? 4 : 2), end, code, 16).ptr == end;
+        if (is_escape && is_wide) {
+            append_character(code, decoded);
+        } else {
+            decoded += is_escape ? static_cast<char>(code) : value.front();
+        }
+        value.remove_prefix(is_escape ? length : 1);
+    }
+    return decoded;
+}
+
 struct HttpServer::State {
     httplib::Server server;
+    socket_t listener = INVALID_SOCKET;
     std::string host;
     int port = 0;
     std::future<bool> listening;
@@ -153,7 +174,7 @@ HttpServer::HttpServer(const std::string &host, uint16_t port) : state_(std::mak
     server.set_tcp_nodelay(true);
 
     // The library's own choice, SO_REUSEPORT, would let two servers share a port unnoticed.
-    socket_t listener = INVALID_SOCKET;
+    socket_t &listener = state_->listener;
     server.set_socket_options([&listener](socket_t socket) {
         const int yes = 1;
         ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
@@ -183,6 +204,16 @@ std::string HttpServer::url() const {
     return fmt::format("http://{}:{}", is_ipv6 ? "[" + host + "]" : host, state_->port);
 }
 
+std::string HttpServer::address() const {
+    sockaddr_storage storage{};
+    auto *address = reinterpret_cast<sockaddr *>(&storage);
+    socklen_t size = sizeof storage;
+    char text[NI_MAXHOST] = "";
+    ::getsockname(state_->listener, address, &size);
+    ::getnameinfo(address, size, text, sizeof text, nullptr, 0, NI_NUMERICHOST);
+    return text;
+}
+
 void HttpServer::start(Handler handler, size_t threads) {
     using httplib::Request;
     using httplib::Response;
@@ -206,7 +237,7 @@ void HttpServer::start(Handler handler, size_t threads) {
         answer(handler, request, &reader, response);
     });
     server.set_expect_100_continue_handler([](const Request &request, Response &response) {
-        if (declared_length(request) <= most_body_bytes) {
+        if (declared_length(request) <= max_body_bytes) {
             return 100;
         }
         return response.status = 413;

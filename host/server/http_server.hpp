@@ -11,7 +11,7 @@
 
 namespace backplane::server {
 
-constexpr size_t most_body_bytes = 16 << 20;
+constexpr size_t max_body_bytes = 16 << 20;
 
 struct HttpRequest {
     std::string method;
@@ -24,6 +24,10 @@ struct HttpRequest {
     // Always false with older versions of cpp-httplib, which tell that only of a stream.
     std::function<bool()> has_left;
 };
+
+// Most versions of cpp-httplib decode %XX and %uXXXX in the value of a header. Returns what those
+// make of `value`.
+std::string as_received_in_header(std::string_view value);
 
 struct HttpStream {
     std::function<bool(std::string_view text)> write; // false if the client has left
@@ -50,6 +54,9 @@ public:
     HttpServer &operator=(const HttpServer &) = delete;
 
     std::string url() const;
+
+    // Returns the numeric address that the host name stood for.
+    std::string address() const;
 
     // Returns at once. Each connection has one of the threads for as long as it lasts.
     void start(Handler handler, size_t threads);

@@ -7,10 +7,10 @@
 namespace backplane::server {
 namespace {
 
-constexpr int most_depth = 32;
+constexpr int max_depth = 32;
 
 // What a message quotes of a request is cut to this.
-constexpr size_t longest_quote = 200;
+constexpr size_t max_quote_bytes = 200;
 
 // A parsed value takes many times the memory of its text, so the shape is measured first.
 void check_shape(const std::string &body) {
@@ -31,11 +31,11 @@ void check_shape(const std::string &body) {
         } else if (c == ',') {
             ++values;
         }
-        if (depth > most_depth) {
-            throw ApiError(400, fmt::format("the body is nested more than {} deep", most_depth));
+        if (depth > max_depth) {
+            throw ApiError(400, fmt::format("the body is nested more than {} deep", max_depth));
         }
-        if (values > most_values) {
-            throw ApiError(400, fmt::format("the body has more than {} values", most_values));
+        if (values > max_values) {
+            throw ApiError(400, fmt::format("the body has more than {} values", max_values));
         }
     }
 }
@@ -47,12 +47,11 @@ std::string describe(const Json &value) {
     return value.is_string() ? "a string" : to_text(value);
 }
 
-bool is_within(const Json &value, int64_t least, int64_t most) {
+bool is_within(const Json &value, int64_t min, int64_t max) {
     if (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX) {
         return false;
     }
-    return value.is_number_integer() && value.get<int64_t>() >= least &&
-           value.get<int64_t>() <= most;
+    return value.is_number_integer() && value.get<int64_t>() >= min && value.get<int64_t>() <= max;
 }
 
 } // namespace
@@ -64,7 +63,7 @@ Json parse_body(const std::string &body) {
     } catch (const Json::exception &error) {
         const std::string_view text = error.what(); // "[json.exception.KIND] CAUSE"
         throw ApiError(400, fmt::format("the body is not valid JSON: {}",
-                                        text.substr(text.find(' ') + 1, longest_quote)));
+                                        text.substr(text.find(' ') + 1, max_quote_bytes)));
     }
 }
 
@@ -82,15 +81,14 @@ const std::string &Field::text() const {
     return value_.get_ref<const std::string &>();
 }
 
-int64_t Field::integer(int64_t least, int64_t most) const {
-    expect(is_within(value_, least, most),
-           fmt::format("a whole number from {} to {}", least, most));
+int64_t Field::integer(int64_t min, int64_t max) const {
+    expect(is_within(value_, min, max), fmt::format("a whole number from {} to {}", min, max));
     return value_.get<int64_t>();
 }
 
-float Field::number(double least, double most) const {
-    expect(value_.is_number() && value_.get<double>() >= least && value_.get<double>() <= most,
-           fmt::format("a number from {} to {}", least, most));
+float Field::number(double min, double max) const {
+    expect(value_.is_number() && value_.get<double>() >= min && value_.get<double>() <= max,
+           fmt::format("a number from {} to {}", min, max));
     return value_.get<float>();
 }
 
@@ -108,10 +106,10 @@ std::vector<int32_t> Field::tokens(size_t vocabulary_size) const {
     return ids;
 }
 
-std::vector<Field> Field::elements(size_t most) const {
+std::vector<Field> Field::elements(size_t max) const {
     expect(value_.is_array(), "an array");
-    if (value_.size() > most) {
-        refuse(fmt::format("has {} elements, and the limit is {}", value_.size(), most));
+    if (value_.size() > max) {
+        refuse(fmt::format("has {} elements, and the limit is {}", value_.size(), max));
     }
     std::vector<Field> fields;
     for (const Json &element : value_) {
@@ -173,7 +171,7 @@ void Field::expect(bool holds, const std::string &expected) const {
 }
 
 Field Field::member(const std::string &key, const Json &value) const {
-    return Field(value, (path_.empty() ? "" : path_ + ".") + key.substr(0, longest_quote));
+    return Field(value, (path_.empty() ? "" : path_ + ".") + key.substr(0, max_quote_bytes));
 }
 
 } // namespace backplane::server

@@ -13,7 +13,7 @@ namespace backplane::server {
 // Not the ordered kind, which searches its keys one by one.
 using Json = nlohmann::json;
 
-constexpr size_t most_values = 1 << 21; // of a body
+constexpr size_t max_values = 1 << 21; // of a body
 
 // Throws an ApiError for text that is not JSON or is beyond the limits.
 Json parse_body(const std::string &body);
@@ -31,10 +31,10 @@ public:
 
     bool boolean() const;
     const std::string &text() const;
-    int64_t integer(int64_t least, int64_t most) const;
-    float number(double least, double most) const;
+    int64_t integer(int64_t min, int64_t max) const;
+    float number(double min, double max) const;
     std::vector<int32_t> tokens(size_t vocabulary_size) const;
-    std::vector<Field> elements(size_t most) const;
+    std::vector<Field> elements(size_t max) const;
     std::vector<std::pair<std::string, Field>> members() const;
 
     // A member that is null counts as absent.

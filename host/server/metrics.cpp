@@ -20,14 +20,14 @@ void Metrics::count_response(int status) {
     ++responses_[status];
 }
 
-std::string Metrics::page(const SchedulerThread::Status &status) const {
+std::string Metrics::page(const RequestQueue::Status &status) const {
     std::string text;
     const auto add = [&](std::string_view name, uint64_t value, std::string_view help) {
         text += heading(name, name.ends_with("_total") ? "counter" : "gauge", help);
         text += sample(name, value);
     };
     const Scheduler::Load &load = status.load;
-    add("healthy", status.refusal ? 0 : 1, "Whether requests are served.");
+    add("healthy", status.closed ? 0 : 1, "Whether requests are served.");
     add("requests_running", load.running, "Choices that are being computed.");
     add("requests_waiting", load.waiting, "Choices that wait for their turn.");
     add("held_tokens", load.held_tokens, "Tokens that running choices hold in the cache.");
@@ -38,7 +38,8 @@ std::string Metrics::page(const SchedulerThread::Status &status) const {
     add("drafted_tokens_total", load.drafted_tokens, "Tokens that prompt lookup drafted.");
     add("accepted_tokens_total", load.accepted_tokens, "Drafted tokens that saved a step.");
     add("steps_total", load.steps, "Passes through the model.");
-    add("preemptions_total", load.preemptions, "Times that a choice gave way for lack of pages.");
+    add("preemptions_total", load.preemptions,
+        "Times that a choice was preempted for lack of pages.");
 
     text += heading("first_token_seconds", "summary", "Time from arrival to the first token.");
     text += sample("first_token_seconds_sum", status.first_token_seconds);

@@ -1,7 +1,7 @@
 // The page that Prometheus reads.
 #pragma once
 
-#include "scheduler_thread.hpp"
+#include "request_queue.hpp"
 
 namespace backplane::server {
 
@@ -9,7 +9,7 @@ class Metrics {
 public:
     // Any thread may call either.
     void count_response(int status);
-    std::string page(const SchedulerThread::Status &status) const;
+    std::string page(const RequestQueue::Status &status) const;
 
 private:
     mutable std::mutex mutex_;

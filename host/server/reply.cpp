@@ -11,7 +11,7 @@ namespace backplane::server {
 namespace {
 
 // JSON has no infinity, and this is what OpenAI gives for a token that is next to impossible.
-constexpr float least_logprob = -9999;
+constexpr float min_logprob = -9999;
 
 std::string event(const std::string &data) {
     return fmt::format("data: {}\n\n", data);
@@ -22,49 +22,54 @@ Json text_or_null(const std::string &text) {
 }
 
 float logprob_of(const ScoredToken &token) {
-    return std::clamp(token.logprob, least_logprob, 0.0f);
+    return std::clamp(token.logprob, min_logprob, 0.0f);
 }
 
-Json chat_token(const ScoredToken &token) {
-    return {{"token", token.bytes},
+Json chat_token(const ScoredToken &token, const Tokenizer &tokenizer) {
+    const std::string bytes = tokenizer.spelling(token.id);
+    return {{"token", bytes},
             {"logprob", logprob_of(token)},
-            {"bytes", std::vector<uint8_t>(token.bytes.begin(), token.bytes.end())}};
+            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
 }
 
-Json chat_logprobs(const std::vector<TokenLogprobs> &entries) {
+Json chat_logprobs(const std::vector<TokenLogprobs> &entries, const Tokenizer &tokenizer) {
     Json content = Json::array();
     for (const TokenLogprobs &entry : entries) {
-        Json &best = content.emplace_back(chat_token(entry.chosen))["top_logprobs"] = Json::array();
-        std::ranges::transform(entry.best, std::back_inserter(best), chat_token);
+        Json &top = content.emplace_back(chat_token(entry.sampled, tokenizer))["top_logprobs"];
+        top = Json::array();
+        for (const ScoredToken &token : entry.top) {
+            top.push_back(chat_token(token, tokenizer));
+        }
     }
     return {{"content", std::move(content)}, {"refusal", nullptr}};
 }
 
 // Here a token is a key, so parts of characters must not all become U+FFFD.
-std::string text_token(const ScoredToken &token) {
-    if (Json::parse(to_text(token.bytes)) == token.bytes) {
-        return token.bytes;
+std::string text_token(const ScoredToken &token, const Tokenizer &tokenizer) {
+    std::string bytes = tokenizer.spelling(token.id);
+    if (Json::parse(to_text(bytes)) == bytes) {
+        return bytes;
     }
     std::string name = "bytes:";
-    for (const unsigned char byte : token.bytes) {
+    for (const unsigned char byte : bytes) {
         name += fmt::format("\\x{:02x}", byte);
     }
     return name;
 }
 
-Json text_logprobs(const std::vector<TokenLogprobs> &entries) {
+Json text_logprobs(const std::vector<TokenLogprobs> &entries, const Tokenizer &tokenizer) {
     Json lists;
     for (const char *key : {"tokens", "token_logprobs", "top_logprobs", "text_offset"}) {
         lists[key] = Json::array();
     }
     for (const TokenLogprobs &entry : entries) {
-        lists["tokens"].push_back(text_token(entry.chosen));
-        lists["token_logprobs"].push_back(logprob_of(entry.chosen));
+        lists["tokens"].push_back(text_token(entry.sampled, tokenizer));
+        lists["token_logprobs"].push_back(logprob_of(entry.sampled));
         lists["text_offset"].push_back(entry.offset);
         Json &best = lists["top_logprobs"].emplace_back(Json::object());
-        best.emplace(text_token(entry.chosen), logprob_of(entry.chosen));
-        for (const ScoredToken &token : entry.best) {
-            best.emplace(text_token(token), logprob_of(token));
+        best.emplace(text_token(entry.sampled, tokenizer), logprob_of(entry.sampled));
+        for (const ScoredToken &token : entry.top) {
+            best.emplace(text_token(token, tokenizer), logprob_of(token));
         }
     }
     return lists;
@@ -84,27 +89,35 @@ Json chat_message(const ReplyText &text, bool is_start) {
     return message;
 }
 
-Json choice_json(const CompletionRequest &request, size_t index, const Delta &delta,
-                 bool is_start) {
+Json finish_reason_json(std::optional<FinishReason> reason) {
+    if (!reason) {
+        return nullptr;
+    }
+    return reason == FinishReason::max_tokens || reason == FinishReason::context_full ? "length"
+                                                                                      : "stop";
+}
+
+Json choice_json(const CompletionRequest &request, const Tokenizer &tokenizer, size_t index,
+                 const Delta &delta, bool is_start) {
     const bool is_chat = request.dialect == Dialect::chat;
     Json choice = {{"index", index},
                    {"logprobs", nullptr},
-                   {"finish_reason", delta.finish_reason ? Json(delta.finish_reason) : Json()}};
+                   {"finish_reason", finish_reason_json(delta.finish_reason)}};
     if (is_chat) {
         choice[request.stream ? "delta" : "message"] = chat_message(delta.text, is_start);
     } else {
         choice["text"] = delta.text.answer;
     }
-    if (request.logprobs) {
-        choice["logprobs"] = (is_chat ? chat_logprobs : text_logprobs)(delta.logprobs);
+    if (request.has_logprobs) {
+        choice["logprobs"] = (is_chat ? chat_logprobs : text_logprobs)(delta.logprobs, tokenizer);
     }
     return choice;
 }
 
 Json usage_json(const Usage &usage) {
     return {{"prompt_tokens", usage.prompt_tokens},
-            {"completion_tokens", usage.completion_tokens},
-            {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+            {"completion_tokens", usage.generated_tokens},
+            {"total_tokens", usage.prompt_tokens + usage.generated_tokens},
             {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
 }
 
@@ -129,14 +142,14 @@ std::string error_event(const ApiError &error) {
     return event(error_body(error));
 }
 
-Reply::Reply(const CompletionRequest &request, std::string model_name)
-    : request_(request), model_name_(std::move(model_name)), id_(new_id(request.dialect)),
-      created_(std::time(nullptr)), has_begun_(request.choice_count()) {}
+Reply::Reply(const CompletionRequest &request, const ServedModel &model)
+    : request_(request), model_(model), id_(new_id(request.dialect)), created_(std::time(nullptr)),
+      has_begun_(request.choice_count()) {}
 
 std::string Reply::whole(const Progress &progress) const {
     Json choices = Json::array();
     for (const Delta &delta : progress.deltas) {
-        choices.push_back(choice_json(request_, choices.size(), delta, true));
+        choices.push_back(choice_json(request_, model_.tokenizer(), choices.size(), delta, true));
     }
     return document(std::move(choices), &progress.usage);
 }
@@ -145,7 +158,8 @@ std::string Reply::events(const Progress &progress) {
     std::string text;
     for (size_t index = 0; index < progress.deltas.size(); ++index) {
         if (const Delta &delta = progress.deltas[index]; !delta.is_empty()) {
-            const Json choice = choice_json(request_, index, delta, !has_begun_[index]);
+            const Json choice =
+                choice_json(request_, model_.tokenizer(), index, delta, !has_begun_[index]);
             text += event(document(Json::array({choice}), nullptr));
             has_begun_[index] = true;
         }
@@ -161,7 +175,7 @@ std::string Reply::document(Json choices, const Usage *usage) const {
     Json json = {{"id", id_},
                  {"object", request_.dialect == Dialect::chat ? chat_object : "text_completion"},
                  {"created", created_},
-                 {"model", model_name_},
+                 {"model", model_.name},
                  {"choices", std::move(choices)}};
     if (usage || request_.streams_usage) {
         json["usage"] = usage ? usage_json(*usage) : Json();

@@ -1,5 +1,5 @@
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
-pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
 
 backplane_add_library(text
     byte_level_bpe.cpp
@@ -20,7 +20,7 @@ backplane_add_library(text
     markers.cpp
     pair_merger.cpp
     pattern.cpp
-    reasoning_splitter.cpp
+    saved_text.cpp
     sentencepiece.cpp
     special_tokens.cpp
     string_index.cpp

@@ -1,22 +1,16 @@
+// Text as people save it in files, or type it.
 #pragma once
 
 #include <string>
 #include <string_view>
 
-#include "token_spelling.hpp"
-
 namespace backplane {
 
-// The same text, whichever editor saved it: no byte order mark, a newline for every kind of line
-// end, and none at the end.
-inline std::string clean_saved_text(std::string_view bytes) {
-    constexpr std::string_view byte_order_mark = "\uFEFF";
-    bytes.remove_prefix(bytes.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
-    std::string text = replace_all(replace_all(bytes, "\r\n", "\n"), "\r", "\n");
-    if (text.ends_with('\n')) {
-        text.pop_back();
-    }
-    return text;
-}
+// Returns the same text, whichever editor saved it: no byte order mark, a newline for every kind of
+// line end, and none at the end.
+std::string clean_saved_text(std::string_view bytes);
+
+// Throws std::runtime_error unless `bytes` is UTF-8 text. The message begins with `source`.
+void require_utf8(std::string_view bytes, std::string_view source);
 
 } // namespace backplane

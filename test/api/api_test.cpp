@@ -1,5 +1,6 @@
 #include <cstdlib>
 #include <future>
+#include <latch>
 #include <limits>
 #include <sstream>
 
@@ -41,6 +42,8 @@ struct Generated {
     std::string text{};
     std::string reasoning{};
     bp_outcome outcome{.struct_size = sizeof(bp_outcome)};
+    std::vector<float> logprobs{};
+    nlohmann::json top_logprobs{}; // as `run --logprobs` prints them
 };
 
 Generated generate(bp_model *model, const Ids &prompt, bp_request request, Generated result = {}) {
@@ -53,6 +56,12 @@ Generated generate(bp_model *model, const Ids &prompt, bp_request request, Gener
         so_far.tokens.push_back(chunk->token);
         so_far.text.append(chunk->text, chunk->text_size);
         so_far.reasoning.append(chunk->reasoning, chunk->reasoning_size);
+        so_far.logprobs.push_back(chunk->logprob);
+        nlohmann::json &top = so_far.top_logprobs.emplace_back();
+        for (uint32_t rank = 0; rank < chunk->top_count; ++rank) {
+            top.push_back(
+                {{"id", chunk->top_tokens[rank]}, {"logprob", chunk->top_logprobs[rank]}});
+        }
         return so_far.after_chunk();
     };
     call(bp_generate, model, &request, &result.outcome);
@@ -212,6 +221,73 @@ TEST_CASE_METHOD(Library, "a generation can be stopped, and the model goes on") 
     CHECK(generate(model.get(), prompt, {.max_tokens = 8}).tokens == expected);
 }
 
+TEST_CASE_METHOD(Library, "the library has stop strings and log-probabilities") {
+    const auto model = load();
+    const auto run =
+        ask_host("run", {"-p", "abc us", "-n", "24", "--temp", "0", "--logprobs", "3"});
+    const Ids ids = run.at("prompt_tokens").get<Ids>();
+    const Generated whole = generate(model.get(), ids, {.max_tokens = 24, .top_logprobs = 3});
+    CHECK(whole.top_logprobs == run.at("logprobs"));
+    CHECK(whole.logprobs.at(5) == run.at("logprobs")[5][0].at("logprob").get<float>());
+
+    const std::string stop = whole.text.substr(9, 4);
+    const char *const stops[] = {"never", stop.c_str(), nullptr};
+    const Generated stopped = generate(model.get(), ids, {.max_tokens = 24, .stop = stops});
+    CHECK(stopped.text == whole.text.substr(0, whole.text.find(stop)));
+    CHECK(stopped.outcome.stop == BP_STOP_STRING);
+}
+
+TEST_CASE_METHOD(Library, "the library keeps its own defaults, but samples no suppressed token") {
+    const Ids greedy = generate(load().get(), prompt, {.max_tokens = 16}).tokens;
+    Model model = chat_model();
+    model.metadata.set("general.sampling.temp", 5.0f);
+    write_gguf(model, path);
+    CHECK(generate(load().get(), prompt, {.max_tokens = 16}).tokens == greedy);
+
+    model.metadata.set("tokenizer.ggml.suppress_tokens", Ids{greedy[0]});
+    write_gguf(model, path);
+    const Ids others = generate(load().get(), prompt, {.max_tokens = 16}).tokens;
+    CHECK(others.size() == 16);
+    CHECK(std::ranges::count(others, greedy[0]) == 0);
+}
+
+TEST_CASE_METHOD(Library, "threads generate from one model at once, and bp_cancel stops them all") {
+    constexpr int32_t thread_count = 4;
+    const bool cancels = GENERATE(false, true);
+    const auto model = load();
+    std::vector<Ids> expected;
+    for (int32_t first = 0; first < thread_count; ++first) {
+        expected.push_back(generate(model.get(), {first, 9}, {.max_tokens = 50}).tokens);
+    }
+
+    // Each thread stays in its first callback until all have got that far, and the test lets go.
+    std::latch all_started(thread_count);
+    std::latch may_go_on(1);
+    std::vector<std::future<Generated>> results;
+    for (int32_t first = 0; first < thread_count; ++first) {
+        results.push_back(std::async(std::launch::async, [&, first] {
+            const auto pause = [&, is_first = true]() mutable {
+                if (std::exchange(is_first, false)) {
+                    all_started.count_down();
+                    may_go_on.wait();
+                }
+                return true;
+            };
+            return generate(model.get(), {first, 9}, {.max_tokens = 50}, {pause});
+        }));
+    }
+    all_started.wait();
+    if (cancels) {
+        bp_cancel(model.get());
+    }
+    may_go_on.count_down();
+    for (size_t index = 0; index < results.size(); ++index) {
+        const Generated result = results[index].get();
+        CHECK(result.tokens == (cancels ? Ids{expected[index][0]} : expected[index]));
+        CHECK(result.outcome.stop == (cancels ? BP_STOP_CANCELLED : BP_STOP_LENGTH));
+    }
+}
+
 TEST_CASE_METHOD(Library, "two models run at once from two threads") {
     const Ids prompts[] = {prompt, {4, 4, 20}};
     const auto work = [&](const Ids &own, bool shares_runtime) {
@@ -236,6 +312,8 @@ TEST_CASE_METHOD(Library, "wrong arguments get a status and a message") {
     CHECK_FALSE(result);
     CHECK_THROWS_WITH(make(bp_model_free, bp_model_load, runtime.get(), nullptr, nullptr),
                       "the path is NULL");
+    const bp_request tiny{.struct_size = 8};
+    CHECK_THROWS_WITH(call(bp_generate, model.get(), &tiny, nullptr), has_text("sizeof"));
     CHECK_THROWS_WITH(load({.devices = "cuda7"}), has_text("cuda7"));
     CHECK_THROWS_WITH(open({"threads=many"}), has_text("many"));
     CHECK_THROWS_WITH(generate(nullptr, prompt, {}), "the model is NULL");
@@ -268,7 +346,9 @@ TEST_CASE_METHOD(Library, "a newer caller is served unless it needs what is new"
 }
 
 TEST_CASE_METHOD(Library, "the C example continues a text") {
-    const RunResult result = run({build_path("examples/generate"), path, "abc"});
+    // The second is built against the header of version 1, whose structs are smaller.
+    const char *program = GENERATE("examples/generate", "test/bin/generate-version-1");
+    const RunResult result = run({build_path(program), path, "abc"});
     const auto expected = ask_host("run", {"-p", "abc", "-n", "32", "--temp", "0"});
     CHECK(result.status == 0);
     CHECK(result.out == expected.at("text").get<std::string>() + (is_windows ? "\r\n" : "\n"));

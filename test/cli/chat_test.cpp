@@ -79,6 +79,52 @@ TEST_CASE_METHOD(TinyChat, "input may have been saved on Windows") {
     CHECK(pipe("", {}).status == 0);
 }
 
+TEST_CASE_METHOD(TinyChat, "input that is not UTF-8 is refused with that cause") {
+    using namespace std::string_literals;
+    const std::string bytes = GENERATE("\xff\xfeH\0i\0"s, "H\0i\0"s, "\0H\0i"s, "caf\xe9"s,
+                                       "\x34\x04\x30\x04"s); // the last is "да" in UTF-16
+    CAPTURE(bytes);
+    const std::string file = template_file(bytes);
+    const auto check_refused = [&](const RunResult &result, const std::string &source) {
+        CHECK(result.status == 1);
+        CHECK(result.out == "");
+        CHECK_THAT(result.err, has_text(source + " is not UTF-8"));
+    };
+    for (const char *flag : {"-f", "-sysf"}) {
+        check_refused(pipe("a", {flag, file}), file);
+    }
+    check_refused(pipe("a", {"--chat-template-file", template_file(bytes + "\xe9")}), "template");
+    check_refused(pipe(bytes, {}), "standard input");
+    if (!is_windows && bytes == "caf\xe9") {
+        check_refused(pipe("", {"-p", bytes}), "-p");
+        check_refused(pipe("a", {"-sys", bytes}), "-sys");
+    }
+}
+
+TEST_CASE_METHOD(TinyChat, "an empty template file is refused") {
+    const std::string file = template_file(GENERATE(as<std::string>(), "", "\uFEFF \r\n"));
+    const RunResult result = pipe("a", {"--chat-template-file", file});
+    CHECK(result.status == 1);
+    CHECK_THAT(result.err, has_text("template is empty"));
+}
+
+TEST_CASE_METHOD(TinyChat, "a stop string ends an answer, also one that outgrew the context") {
+    const std::string input = "a\nb\nc\n";
+    const Words options = {"-n", "40", "-c", "128"};
+    const std::string whole = text_of(turns("a\n", options).at(0));
+    const std::string stop = whole.substr(9, 4);
+    const Json stopped = turns("a\n", joined(options, {"--stop", "never", "-r", stop})).at(0);
+    CHECK(text_of(stopped) == whole.substr(0, whole.find(stop)));
+    CHECK(stopped.at("stop") == "string");
+
+    // These hold back every letter, so some text is waiting when the third answer is resumed.
+    Words unfinished = options;
+    for (const char *start : {"a!", "b!", "c!", "s!", "u!", " !"}) {
+        unfinished = joined(unfinished, {"--stop", start});
+    }
+    CHECK(text_of(turns(input, unfinished).at(2)) == text_of(turns(input, options).at(2)));
+}
+
 TEST_CASE_METHOD(TinyChat, "reasoning stays out of the answer") {
     const Words options = {
         "-n",

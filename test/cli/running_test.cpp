@@ -100,6 +100,38 @@ TEST_CASE_METHOD(TinyFile, "the ending token stops the text, unless it is ignore
     CHECK(std::ranges::count(ignoring, ending) == 0);
 }
 
+TEST_CASE_METHOD(TinyFile, "a stop string ends the text, and the prompt is not searched") {
+    const std::string whole = run_json()["text"];
+    const std::string stop = whole.substr(3, 2);
+    const std::string before = whole.substr(0, whole.find(stop));
+    CHECK(run({"-r", "once upon", "--reverse-prompt", stop}).out == "once upon" + before + "\n");
+    const json result = run_json({"--stop", stop});
+    CHECK(result["text"] == before);
+    CHECK(result["stop"] == "string");
+}
+
+TEST_CASE_METHOD(TinyFile, "a model's recommended sampling is the default, under the flags") {
+    const auto tokens = [&](const Words &flags) {
+        const Words fixed = {"-p", "once", "-n", "24", "-s", "1", "--json"};
+        return output_of(host("run", joined(fixed, flags)))["tokens"];
+    };
+    const json usual = tokens({});
+    const json hot = tokens({"--temp", "3", "--top-k", "5"});
+    REQUIRE(hot != usual);
+    model.metadata.set("general.sampling.temp", 3.0f);
+    model.metadata.set("general.sampling.top_k", 5U);
+    CHECK(tokens({}) == hot);
+    CHECK(tokens({"--temp", "0.8", "--top-k", "40"}) == usual);
+}
+
+TEST_CASE_METHOD(TinyFile, "a suppressed token is never generated") {
+    const int32_t favourite = run_json()["tokens"][0];
+    model.metadata.set("tokenizer.ggml.suppress_tokens", std::vector{favourite});
+    const std::vector<int32_t> tokens = run_json()["tokens"];
+    CHECK(tokens.size() == 24);
+    CHECK(std::ranges::count(tokens, favourite) == 0);
+}
+
 TEST_CASE_METHOD(TinyFile, "a full context stops the text with a warning") {
     const size_t context = GENERATE(10, 11, 70);
     const RunResult result = run({"-c", std::to_string(context), "-n", "-1", "--json"});

@@ -171,13 +171,39 @@ class OneServer(Case):
             self.assertEqual(response.status, 403)
             self.assertIsNone(response.getheader("Access-Control-Allow-Origin"))
 
+    def test_a_foreign_host_is_refused_on_every_route(self) -> None:
+        for path in ("/health", "/devices", "/metrics", "/v1/models", "/nowhere"):
+            self.assert_error(self.server.call(path, Host="page.example"), 403, "--allow-host")
+        self.assert_error(self.server.call(CHAT, HELLO, Host="page.example:80"), 403)
+        for host in ("localhost.example", "127.0.0.1.example:80", "192.0.2.1", "[2001:db8::1]"):
+            self.assert_error(self.server.call("/health", Host=host), 403)
+        for host in ("LocalHost", "localhost.:1", "127.0.0.2:8080", "[::1]", "[::1]:8080"):
+            self.assertEqual(self.server.call("/health", Host=host)[0], 200, host)
+
+    def test_a_stop_string_may_spell_a_control_token(self) -> None:
+        for stop, expected in (
+            ("<|system|>", "ok"),
+            ("k<|system|>X", "o"),
+            ("<|system|>Y", "okXY"),
+            ("system", "okXY"),
+        ):
+            asked = {"stop": stop, "temperature": 0}
+            text = self.server.call(TEXT, asked | {"prompt": "$"})[1]["choices"][0]["text"]
+            opening = {"chat_template_kwargs": {"opening": "$"}}
+            chat = self.server.call(CHAT, HELLO | asked | opening)[1]["choices"][0]["message"]
+            self.assertEqual((text, chat["content"]), (expected, expected), stop)
+
     def test_a_second_server_cannot_take_the_port(self) -> None:
         self.assertIn("already in use", failure("--port", str(self.server.port)))
 
 
-def failure(*flags: str | Path) -> str:
+def failure(*flags: str | Path, **variables: str) -> str:
     result = subprocess.run(
-        serve_command(*flags), env=ENVIRONMENT, capture_output=True, text=True, timeout=60
+        serve_command(*flags),
+        env=ENVIRONMENT | variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
     )
     return result.stderr if result.returncode in (1, 2) else f"status {result.returncode}"
 
@@ -204,6 +230,73 @@ class OwnServer(Case):
         self.assertIn("holds no API key", failure("--api-key-file", file))
         self.assertIn("No such file", failure("--api-key-file", SCRATCH / "absent"))
         self.assertIn("cannot be empty", failure("--api-key", ""))
+
+    def test_comments_and_odd_characters_in_keys(self) -> None:
+        def status(server: Server, key: str) -> int:
+            return server.call("/v1/models", Authorization=f"Bearer {key}".encode())[0]
+
+        in_file = ["a#b", "two words,comma", "50%41%u00e9%", "zero%00tail", "clé=\"'\\"]
+        file = SCRATCH / "keys"
+        lines = ["# keys", "#", "#revoked", "  # indented", "bob  # Bob's", "eve\t#", *in_file]
+        file.write_text("\n".join(lines), encoding="utf-8")
+        with Server("-c", "64", "--api-key-file", file, "--api-key", "#x, y #z") as server:
+            for key in ("bob", "eve", "#x, y #z", *in_file):
+                self.assertEqual(status(server, key), 200, key)
+            for key in (*lines[:5], "revoked", "a", "two", "comma", "zero", "#x", "#x, y"):
+                self.assertEqual(status(server, key), 401, key)
+        with Server("-c", "64", environment={"BACKPLANE_API_KEY": "a,b #c\r"}) as server:
+            self.assertEqual((status(server, "a,b #c"), status(server, "a")), (200, 401))
+
+        file.write_text("# none yet\n")
+        self.assertIn("holds no API key", failure("--api-key-file", file))
+        self.assertIn("line break", failure("--api-key", "a\nb"))
+        for empty in ("", " "):
+            self.assertIn("cannot be empty", failure("--api-key", empty))
+            self.assertIn("KEY: a key cannot be empty", failure(BACKPLANE_API_KEY=empty))
+
+    def test_keys_share_no_cached_prefix(self) -> None:
+        def cached(key: str, path: str, body: dict) -> int:
+            answer = server.call(path, body | {"max_tokens": 1}, Authorization=f"Bearer {key}")
+            return answer[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        with Server("-c", "1024", "--api-key", "alice", "--api-key", "bob") as server:
+            secret = {"prompt": "739154"}
+            self.assertEqual([cached(key, TEXT, secret) for key in ("alice", "bob")], [0, 0])
+            self.assertEqual([cached(key, TEXT, secret) for key in ("alice", "bob")], [6, 6])
+            # Bob's own earlier prompt gives him the BOS token, and no more.
+            self.assertEqual([cached(key, CHAT, HELLO) for key in ("alice", "bob")], [1, 1])
+
+    def test_a_reverse_proxys_host(self) -> None:
+        def statuses(*flags: str) -> list[int]:
+            with Server("-c", "64", *flags) as server:
+                hosts = ("proxy.example:443", "other.example")
+                return [server.call("/health", Host=host)[0] for host in hosts]
+
+        self.assertEqual(statuses("--allow-host", "Proxy.example"), [200, 403])
+        self.assertEqual(statuses("--set", "server.allowed_hosts=a,proxy.example"), [200, 403])
+        self.assertEqual(statuses("--allow-host", "*"), [200, 200])
+        self.assertEqual(statuses("--api-key", "k"), [200, 200])
+
+    def test_a_models_sampling_lies_under_flags_and_requests(self) -> None:
+        def sides(server: Server, **more: object) -> set[str]:
+            body = {"prompt": "?", "max_tokens": 60, "seed": 1} | more
+            return set(server.call(TEXT, body)[1]["choices"][0]["text"].split())
+
+        model = SCRATCH / "recommending.gguf"
+        scripted_model.write(model, keys={"general.sampling.top_k": 1})
+        with Server("-c", "64", model=model) as server:
+            self.assertEqual(sides(server), {"heads"})
+            self.assertEqual(sides(server, top_k=2), {"heads", "tails"})
+        with Server("-c", "64", "--top-k", "2", model=model) as server:
+            self.assertEqual(sides(server), {"heads", "tails"})
+
+    def test_a_suppressed_token_is_never_sampled(self) -> None:
+        model = SCRATCH / "suppressing.gguf"
+        scripted_model.write(model, keys={"tokenizer.ggml.suppress_tokens": [token_id(" three")]})
+        with Server("-c", "64", model=model) as server:
+            for more in ({}, {"ignore_eos": False}, {"logit_bias": {token_id(" three"): 100}}):
+                body = {"prompt": "1", "max_tokens": 3, "temperature": 0} | more
+                self.assertEqual(server.call(TEXT, body)[1]["choices"][0]["text"], " one two four")
 
     def test_an_allowed_origin(self) -> None:
         page = "https://page.example"

@@ -27,6 +27,7 @@ TEMPLATE = (
 )
 WIDE_TEXT = "日語🙂"
 BROKEN_BYTES = b'\xff\xe2"\x00\xc3'
+ESCAPES = "\x1b]0;T\x07\u009b\r\x08\x7f".encode() + b"\x9d\t\n"
 
 
 def token_id(piece: str | bytes) -> int:
@@ -46,6 +47,9 @@ def make_table() -> list[list[float]]:
     chain(" two", " four", " one", logit=9.0)
     chain("#", *(bytes([byte]) for byte in WIDE_TEXT.encode()), "</s>")
     chain("%", *(bytes([byte]) for byte in BROKEN_BYTES), "</s>")
+    chain("$", "o", "k", "<|system|>", "X", "Y", "</s>")
+    chain("<think>", "&", logit=-10.0)
+    chain("&", *(bytes([byte]) for byte in ESCAPES), "</s>")
     for before in ("?", " heads", " tails", " edge"):
         for side, probability in ((" heads", 0.5), (" tails", 0.3), (" edge", 0.2)):
             chain(before, side, logit=10 + math.log(probability))
@@ -77,7 +81,7 @@ def packed_value(value: bool | int | float | str | list[str] | list[int]) -> byt
     return struct.pack("<I" + form, kind, value)
 
 
-def write(path: Path, template: str | None = TEMPLATE) -> None:
+def write(path: Path, template: str | None = TEMPLATE, keys: dict | None = None) -> None:
     words = [word.replace(" ", "▁") for word in CONTROL + WORDS + TAGS]
     metadata = {
         "general.architecture": "llama",
@@ -94,6 +98,7 @@ def write(path: Path, template: str | None = TEMPLATE) -> None:
             [2] + [3] * len(CONTROL) + [1] * len(WORDS) + [4] * len(TAGS) + [6] * 256
         ),
     } | ({"tokenizer.chat_template": template} if template else {})
+    metadata |= keys or {}
 
     count = len(TOKENS)
     padding = [0.0] * (WIDTH - count)

@@ -13,18 +13,17 @@ namespace {
 struct Serving : Tiny {
     CompletionRequest request(const Tokens &prompt, size_t max_tokens) const {
         return {.prompts = {{.tokens = prompt}},
-                .max_tokens = max_tokens,
-                .sampling = {.temperature = 0},
+                .common = {.max_tokens = max_tokens, .sampling = {.temperature = 0}},
                 .stream = true};
     }
 
     // Leaves once it has `patience` characters.
-    std::string ask(SchedulerThread &scheduler, const Tokens &prompt, size_t patience) const {
-        Completion completion(request(prompt, answer_length), tokenizer, scheduler);
+    std::string ask(LoadedModel &loaded, const Tokens &prompt, size_t patience) const {
+        Completion completion(request(prompt, answer_length), loaded);
         std::string text;
         while (const auto progress = completion.next([&] { return text.size() >= patience; })) {
             text += progress->deltas.at(0).text.answer;
-            scheduler.status();
+            loaded.queue().status();
             if (progress->is_done) {
                 break;
             }
@@ -33,7 +32,8 @@ struct Serving : Tiny {
     }
 
     static constexpr size_t answer_length = 40;
-    const Tokenizer tokenizer{model.metadata};
+    const OpenedModel opened{model};
+    const Tokenizer &tokenizer = opened.tokenizer();
 };
 
 } // namespace
@@ -41,7 +41,8 @@ struct Serving : Tiny {
 TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get their own text") {
     Engine engine(model, GENERATE(false, true) ? gpus() : cpu(),
                   {.sequences = 8, .threads = 1, .shares_cache = true, .cache_tokens = 384});
-    SchedulerThread scheduler(engine, {}, 16);
+    LoadedModel loaded(opened, engine, 16);
+    loaded.queue().start_thread();
 
     std::vector<std::string> expected;
     std::vector<std::future<std::string>> answers;
@@ -52,8 +53,8 @@ TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get the
             text += tokenizer.piece(token);
         }
         answers.push_back(std::async(std::launch::async, [&, prompt, client] {
-            ask(scheduler, prompt, client);
-            return ask(scheduler, prompt, SIZE_MAX);
+            ask(loaded, prompt, client);
+            return ask(loaded, prompt, SIZE_MAX);
         }));
     }
     for (size_t client = 0; client < answers.size(); ++client) {
@@ -63,19 +64,20 @@ TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get the
 
 TEST_CASE_METHOD(Serving, "a stop reaches every client, whenever it came") {
     Engine engine(model, cpu(), {.sequences = 2, .threads = 1, .shares_cache = true});
-    SchedulerThread scheduler(engine, {}, 8);
+    LoadedModel loaded(opened, engine, 8);
+    loaded.queue().start_thread();
     std::vector<std::future<void>> clients;
     for (int32_t client = 0; client < 8; ++client) {
         clients.push_back(std::async(std::launch::async, [&, client] {
             for (;;) {
-                ask(scheduler, {client}, SIZE_MAX);
+                ask(loaded, {client}, SIZE_MAX);
             }
         }));
     }
-    while (scheduler.status().first_tokens < 4) {
+    while (loaded.queue().status().first_tokens < 4) {
         std::this_thread::yield();
     }
-    scheduler.stop();
+    loaded.queue().stop();
     for (std::future<void> &client : clients) {
         CHECK_THROWS_WITH(client.get(), has_text("stopping"));
     }

@@ -9,8 +9,8 @@
  * that is older than the header answers BP_UNSUPPORTED if a field or a flag that it does not know
  * is set.
  *
- * Threads. Any thread may make any call, also at once, but a model generates one text at a time,
- * and nothing may be freed while it is in use.
+ * Threads. Any thread may make any call, also at once, but nothing may be freed while it is in use.
+ * Calls of bp_generate on one model share its steps.
  */
 #ifndef BACKPLANE_BACKPLANE_H
 #define BACKPLANE_BACKPLANE_H
@@ -22,7 +22,7 @@ extern "C" {
 #endif
 
 /* Rises with each release that adds to this header. */
-#define BP_API_VERSION 1
+#define BP_API_VERSION 2
 
 uint32_t bp_api_version(void); /* of the library that is loaded */
 const char *bp_release(void);  /* such as "1.2.0" */
@@ -94,6 +94,13 @@ typedef struct bp_model_options {
     uint32_t batch;            /* tokens of one step */
     uint32_t threads;
     uint32_t gpu_layers; /* by default, as many as fit */
+
+    /* Since version 2. */
+    uint32_t parallel; /* how many calls of bp_generate share a step, by default 8; others wait */
+
+    /* The tokens that all those calls can hold together. By default this is `context`, if that is
+     * set. Otherwise it is one context, and as much more as half of the spare memory allows. */
+    uint32_t cache_tokens;
 } bp_model_options;
 
 /* `path` is a model file or a Hugging Face folder, in UTF-8. `options` may be NULL. */
@@ -162,7 +169,7 @@ bp_status bp_apply_chat_template(const bp_model *model, const bp_chat *chat, bp_
 /* ---- Generation --------------------------------------------------------------------------- */
 
 /* Valid during the call that receives it. The texts end with a NUL and may be empty: bytes are held
- * back until a character is whole. */
+ * back until a character is whole, and while they may be the start of a stop string. */
 typedef struct bp_chunk {
     uint32_t struct_size;
     int32_t token; /* -1 in a last chunk that only brings what was held back */
@@ -170,9 +177,16 @@ typedef struct bp_chunk {
     size_t text_size;
     const char *reasoning;
     size_t reasoning_size;
+
+    /* Since version 2. Log-probabilities are the model's own, before penalties and temperature. */
+    float logprob;             /* of `token` */
+    uint32_t top_count;        /* the request's top_logprobs, up to the size of the vocabulary */
+    const int32_t *top_tokens; /* [top_count], the most likely first */
+    const float *top_logprobs; /* [top_count] */
 } bp_chunk;
 
-/* Runs on the thread of bp_generate. Returns false to stop, and is then not called again. */
+/* Runs on the thread of bp_generate. Returns false to stop, and is then not called again. A call of
+ * bp_generate on the same model from inside it fails. */
 typedef bool bp_chunk_fn(void *context, const bp_chunk *chunk);
 
 enum {
@@ -202,6 +216,11 @@ typedef struct bp_request {
     float frequency_penalty;
     float repeat_penalty;
     uint32_t repeat_window; /* how many of the last tokens that applies to; by default 64 */
+
+    /* Since version 2. The text ends just before the first of these strings, whose list ends with
+     * NULL. The name of a control token stands for that token. */
+    const char *const *stop;
+    size_t top_logprobs; /* how many of the most likely tokens each chunk lists */
 } bp_request;
 
 enum {
@@ -209,6 +228,7 @@ enum {
     BP_STOP_LENGTH = 1,    /* at max_tokens */
     BP_STOP_CONTEXT = 2,   /* the context is full */
     BP_STOP_CANCELLED = 3, /* by on_chunk or bp_cancel */
+    BP_STOP_STRING = 4,    /* at one of the request's stop strings */
 };
 
 /* The caller sets `struct_size`, and the library what it knows of the rest. */
@@ -223,8 +243,8 @@ typedef struct bp_outcome {
 bp_status bp_generate(bp_model *model, const bp_request *request, bp_outcome *outcome,
                       bp_error *error);
 
-/* Stops the model's bp_generate after the step in progress, also within a prompt. It does nothing
- * if there is none. Safe in a signal handler. */
+/* Stops each of the model's calls of bp_generate after the step in progress, also within a prompt.
+ * Calls that begin later are not affected. Safe in a signal handler. */
 void bp_cancel(bp_model *model);
 
 #ifdef __cplusplus

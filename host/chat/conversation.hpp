@@ -16,6 +16,7 @@ public:
     // `computed` is the prompt and the answer, as the model saw and wrote them.
     void add_answer(ChatMessage message, std::vector<int32_t> computed);
 
+    // Returns the prompt that asks for the next answer.
     ChatPrompt prompt() const;
 
     // Drops the oldest turns until the prompt has at most this many tokens, or only the system's

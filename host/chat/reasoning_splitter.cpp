@@ -34,7 +34,7 @@ bool is_part_of_a_tag(std::string_view spelling) {
     });
 }
 
-// Where `tag` is in `text`, or else where it may be if more text follows.
+// Returns where `tag` is in `text`, or else where it may be if more text follows.
 size_t possible_start(std::string_view text, std::string_view tag) {
     size_t start = text.find(tag);
     if (start == std::string_view::npos) {
@@ -148,7 +148,7 @@ std::string ReasoningSplitter::take_reasoning() {
     return text;
 }
 
-// The first bytes of those held, less the white space that follows a tag.
+// Removes and returns the first bytes of those held, less the white space that follows a tag.
 std::string ReasoningSplitter::take(size_t length) {
     std::string text = held_.substr(0, length);
     held_.erase(0, length);

@@ -13,6 +13,13 @@ namespace backplane {
 struct ReplyText {
     std::string reasoning;
     std::string answer;
+
+    bool is_empty() const { return reasoning.empty() && answer.empty(); }
+
+    void operator+=(const ReplyText &more) {
+        reasoning += more.reasoning;
+        answer += more.answer;
+    }
 };
 
 // Knows tags such as <think> and Gemma's thought channel, which count only at the start of a reply,

@@ -1,0 +1,6 @@
+backplane_add_library(chat
+    conversation.cpp
+    reasoning_splitter.cpp
+    reply_decoder.cpp
+    stop_strings.cpp)
+target_link_libraries(backplane_chat PUBLIC backplane_text)

@@ -1,0 +1,6 @@
+backplane_add_library(service
+    loaded_model.cpp
+    opened_model.cpp
+    request_queue.cpp
+    sampling_values.cpp)
+target_link_libraries(backplane_service PUBLIC backplane_chat backplane_engine Threads::Threads)

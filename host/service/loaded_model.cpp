@@ -1,0 +1,199 @@
+#include "loaded_model.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <deque>
+
+namespace backplane {
+namespace {
+
+// This keeps the seeds of one request's answers far from those that people give to other requests.
+constexpr uint32_t seed_stride = 0x9e3779b9;
+
+// A step that did not return all the logits has sampled among the tokens that it ranked.
+float logit_of(int32_t token, const Prediction &prediction) {
+    if (!prediction.logits().empty()) {
+        return prediction.logits()[token];
+    }
+    const std::vector<Candidate> ranked = prediction.all();
+    return std::ranges::find(ranked, token, &Candidate::id)->logit;
+}
+
+// Turns what the scheduler reports of one answer into events.
+class Answer {
+public:
+    Answer(const Request &request, const Tokenizer &tokenizer, RequestQueue &queue,
+           std::function<bool(Event)> on_event)
+        : tokenizer_(tokenizer), queue_(queue), on_event_(std::move(on_event)),
+          decoder_(tokenizer, request.prompt.text, request.reply),
+          top_logprobs_(request.top_logprobs),
+          usage_{.prompt_tokens = request.prompt.tokens.size() + request.resumed.size()} {
+        for (const int32_t token : request.resumed) {
+            decoder_.push(token);
+        }
+    }
+
+    // Returns whether the answer goes on.
+    bool add(int32_t id, const Prediction &prediction) {
+        count_token();
+        has_ended_ = tokenizer_.ends_generation(id);
+        if (has_ended_) {
+            return false;
+        }
+        Token token{.sampled = {id, prediction.log_probability(logit_of(id, prediction))},
+                    .text = decoder_.push(id)};
+        for (const Candidate &candidate : prediction.candidates(top_logprobs_)) {
+            token.top.push_back({candidate.id, prediction.log_probability(candidate.logit)});
+        }
+        return on_event_(std::move(token)) && !decoder_.has_stopped();
+    }
+
+    void finish(const Outcome &outcome) {
+        usage_.cached_tokens = outcome.cached_tokens;
+        usage_.drafted_tokens = outcome.drafted_tokens;
+        usage_.accepted_tokens = outcome.accepted_tokens;
+        ReplyText text = decoder_.finish(); // which may complete a stop string
+        on_event_(Finished{reason_for(outcome), std::move(text), usage_, outcome.error});
+    }
+
+private:
+    using Clock = std::chrono::steady_clock;
+
+    void count_token() {
+        const double seconds = std::chrono::duration<double>(Clock::now() - arrival_).count();
+        if (usage_.generated_tokens++ == 0) {
+            usage_.prompt_seconds = seconds;
+            queue_.count_first_token(seconds);
+        }
+        usage_.generation_seconds = seconds - usage_.prompt_seconds;
+    }
+
+    FinishReason reason_for(const Outcome &outcome) const {
+        if (decoder_.has_stopped()) {
+            return FinishReason::stop_string;
+        }
+        if (outcome.reason == StopReason::asked) {
+            return has_ended_ ? FinishReason::end_token : FinishReason::cancelled;
+        }
+        return outcome.reason == StopReason::length ? FinishReason::max_tokens
+                                                    : FinishReason::context_full;
+    }
+
+    const Tokenizer &tokenizer_;
+    RequestQueue &queue_;
+    std::function<bool(Event)> on_event_;
+    ReplyDecoder decoder_;
+    size_t top_logprobs_;
+    Usage usage_;
+    Clock::time_point arrival_ = Clock::now();
+    bool has_ended_ = false;
+};
+
+// Carries an answer's events from the thread that runs a step to the one that waits for them.
+class EventBuffer {
+public:
+    void push(Event event) {
+        const std::lock_guard lock(mutex_);
+        events_.push_back(std::move(event));
+    }
+
+    // Returns false if there is no event.
+    bool pop(Event &event) {
+        const std::lock_guard lock(mutex_);
+        if (events_.empty()) {
+            return false;
+        }
+        event = std::move(events_.front());
+        events_.pop_front();
+        return true;
+    }
+
+private:
+    std::mutex mutex_;
+    std::deque<Event> events_;
+};
+
+// A request that was running when a device failed gets that failure itself.
+[[noreturn]] void throw_cause(const std::exception_ptr &error) {
+    try {
+        std::rethrow_exception(error);
+    } catch (const QueueClosed &closed) {
+        std::rethrow_exception(closed.device_failure ? closed.device_failure : error);
+    }
+}
+
+} // namespace
+
+LoadedModel::LoadedModel(const OpenedModel &opened, Engine &engine, size_t capacity)
+    : opened_(opened), engine_(engine),
+      queue_(
+          engine, [&opened](int32_t token) { return opened.tokenizer().ends_generation(token); },
+          capacity) {}
+
+std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> requests,
+                                                      size_t answers_each,
+                                                      const EventHandler &on_event) {
+    std::vector<GenerationRequest> queued;
+    for (const Request &request : requests) {
+        std::vector<int32_t> prompt = request.prompt.tokens;
+        prompt.insert(prompt.end(), request.resumed.begin(), request.resumed.end());
+        SamplingOptions sampling = opened_.sampling_for(request);
+
+        for (size_t repeat = 0; repeat < answers_each; ++repeat, sampling.seed += seed_stride) {
+            const auto answer = std::make_shared<Answer>(request, opened_.tokenizer(), queue_,
+                                                         std::bind_front(on_event, queued.size()));
+            queued.push_back({.prompt = prompt,
+                              .max_tokens = request.max_tokens,
+                              .sampling = sampling,
+                              .candidates = request.top_logprobs,
+                              .cache_scope = request.cache_scope,
+                              .on_token = std::bind_front(&Answer::add, answer),
+                              .on_end = std::bind_front(&Answer::finish, answer)});
+        }
+    }
+    return queue_.add(std::move(queued));
+}
+
+Finished LoadedModel::generate(const Request &request,
+                               const std::function<bool(const Token &)> &on_token,
+                               const std::function<bool()> &is_cancelled) {
+    const auto events = std::make_shared<EventBuffer>();
+    const auto tickets = submit({&request, 1}, 1, [events](size_t, Event event) {
+        events->push(std::move(event));
+        return true;
+    });
+
+    // Other threads' steps may have generated more tokens by the time that this one cancels. Those
+    // are dropped, and so is the text that was held back after them.
+    bool has_cancelled = false;
+    bool drops_text = false;
+    std::exception_ptr handler_error;
+    const auto must_cancel = [&] {
+        return !has_cancelled && (drops_text || (is_cancelled && is_cancelled()));
+    };
+    for (Event event;;) {
+        if (must_cancel()) {
+            has_cancelled = true;
+            queue_.cancel(tickets);
+        }
+        bool has_event = false;
+        queue_.work_until([&] { return (has_event = events->pop(event)) || must_cancel(); });
+        if (!has_event) {
+            continue;
+        }
+        if (Finished *finished = std::get_if<Finished>(&event)) {
+            if (handler_error || finished->error) {
+                throw_cause(handler_error ? handler_error : finished->error);
+            }
+            return drops_text ? Finished{.usage = finished->usage} : std::move(*finished);
+        }
+        try {
+            drops_text = has_cancelled || !on_token(std::get<Token>(event));
+        } catch (...) {
+            handler_error = std::current_exception();
+            drops_text = true;
+        }
+    }
+}
+
+} // namespace backplane

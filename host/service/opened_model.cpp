@@ -1,0 +1,50 @@
+#include "opened_model.hpp"
+
+#include <algorithm>
+#include <random>
+
+namespace backplane {
+namespace {
+
+std::vector<int32_t> find_end_tokens(const Tokenizer &tokenizer) {
+    std::vector<int32_t> tokens;
+    for (int32_t id = 0; static_cast<size_t>(id) < tokenizer.size(); ++id) {
+        if (tokenizer.ends_generation(id)) {
+            tokens.push_back(id);
+        }
+    }
+    return tokens;
+}
+
+} // namespace
+
+OpenedModel::OpenedModel(Model model, std::optional<std::string> template_source)
+    : model_(std::move(model)), tokenizer_(model_.metadata),
+      end_tokens_(std::async(std::launch::deferred, find_end_tokens, tokenizer_)) {
+    chat_template_ = std::async(std::launch::deferred, [this, source = std::move(template_source)] {
+        return source ? ChatTemplate(*source, tokenizer_)
+                      : ChatTemplate(model_.metadata, tokenizer_);
+    });
+}
+
+ChatPrompt OpenedModel::raw_prompt(std::string text) const {
+    std::vector<int32_t> tokens = tokenizer_.encode(text, {.parse_special = true});
+    if (const auto bos = tokenizer_.bos(); bos && tokens.empty()) {
+        tokens = {*bos};
+    }
+    return {std::move(text), std::move(tokens)};
+}
+
+SamplingOptions OpenedModel::sampling_for(const Request &request) const {
+    SamplingOptions options = request.sampling;
+    if (request.draws_seed) {
+        options.seed = std::random_device()();
+    }
+    std::ranges::copy(tokenizer_.suppressed(), std::back_inserter(options.banned));
+    if (request.ignores_end_tokens) {
+        std::ranges::copy(end_tokens_.get(), std::back_inserter(options.banned));
+    }
+    return options;
+}
+
+} // namespace backplane

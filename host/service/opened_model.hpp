@@ -1,0 +1,48 @@
+// A model with its tokenizer and chat template, before its weights go to any device.
+#pragma once
+
+#include <future>
+
+#include "model.hpp"
+#include "request.hpp"
+
+namespace backplane {
+
+// Prompts can be made and refused with this alone, so a mistake shows before the slow part of
+// loading. Any thread may use it.
+class OpenedModel {
+public:
+    // `template_source` takes the place of the model's own chat template.
+    explicit OpenedModel(Model model, std::optional<std::string> template_source = {});
+
+    OpenedModel(const OpenedModel &) = delete;
+    OpenedModel &operator=(const OpenedModel &) = delete;
+
+    const Model &model() const { return model_; }
+    const Tokenizer &tokenizer() const { return tokenizer_; }
+
+    // Throws std::runtime_error if the model has no template that can be used.
+    const ChatTemplate &chat_template() const { return chat_template_.get(); }
+
+    // Makes a prompt of raw text, in which the names of control tokens stand for those tokens. An
+    // empty text gives the BOS token, or no tokens if the model has none.
+    ChatPrompt raw_prompt(std::string text) const;
+
+    // Returns the request's sampling options, with its seed and every token that it may not sample.
+    SamplingOptions sampling_for(const Request &request) const;
+
+    // Returns EngineOptions::candidates for an engine whose requests all sample like this one.
+    uint32_t candidates_for(const Request &request) const {
+        return candidates_to_rank(sampling_for(request), request.top_logprobs);
+    }
+
+private:
+    Model model_;
+    Tokenizer tokenizer_;
+
+    // Both are computed at their first use, since a plain `run` needs neither.
+    std::shared_future<ChatTemplate> chat_template_;
+    std::shared_future<std::vector<int32_t>> end_tokens_;
+};
+
+} // namespace backplane

@@ -1,0 +1,65 @@
+// What a front end asks of a model, and the events that it gets back.
+#pragma once
+
+#include <exception>
+#include <variant>
+
+#include "chat_template.hpp"
+#include "reply_decoder.hpp"
+#include "sampler.hpp"
+
+namespace backplane {
+
+struct Request {
+    // The whole text, with all earlier turns. What the cache still holds is not computed again.
+    ChatPrompt prompt;
+
+    // The tokens of an answer that an earlier request left unfinished. This one goes on after them,
+    // and gives only the text that the earlier one's Token events have not given.
+    std::vector<int32_t> resumed;
+
+    size_t max_tokens = SIZE_MAX;
+    SamplingOptions sampling;
+    bool draws_seed = false;         // takes a random seed in place of `sampling.seed`
+    bool ignores_end_tokens = false; // never samples a token that ends the text
+    ReplyOptions reply;
+    size_t top_logprobs = 0; // how many of the most likely tokens each Token event lists
+    std::string cache_scope; // requests share cached prefixes only within one scope
+};
+
+// The log-probability is the model's own, before biases, penalties and temperature.
+struct ScoredToken {
+    int32_t id = 0;
+    float logprob = 0;
+};
+
+// The model has generated a token. One that ends the text gets no event.
+struct Token {
+    ScoredToken sampled;
+    std::vector<ScoredToken> top; // the most likely first
+    ReplyText text;               // what this token completes, which may be nothing
+};
+
+enum class FinishReason { end_token, stop_string, max_tokens, context_full, cancelled };
+
+struct Usage {
+    size_t prompt_tokens = 0;
+    size_t cached_tokens = 0;    // of the prompt, which did not have to be computed
+    size_t generated_tokens = 0; // including one that ended the text
+    size_t drafted_tokens = 0;
+    size_t accepted_tokens = 0;    // of the drafted ones, each of which saved a step
+    double prompt_seconds = 0;     // from the request's arrival to its first token
+    double generation_seconds = 0; // from the first token to the last
+};
+
+// The last event of every answer.
+struct Finished {
+    FinishReason reason = FinishReason::cancelled;
+    ReplyText text; // what was held back until now
+    Usage usage;
+    std::exception_ptr error; // if it is set, the answer failed and `reason` means nothing
+};
+
+using Event = std::variant<Token, Finished>;
+
+} // namespace backplane

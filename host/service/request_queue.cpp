@@ -1,0 +1,178 @@
+#include "request_queue.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "log.hpp"
+
+namespace backplane {
+
+RequestQueue::RequestQueue(Engine &engine, std::function<bool(int32_t)> ends_turn, size_t capacity)
+    : engine_(engine), capacity_(capacity), scheduler_(engine, std::move(ends_turn)) {}
+
+std::vector<RequestQueue::Ticket> RequestQueue::add(std::vector<GenerationRequest> requests) {
+    for (const GenerationRequest &request : requests) {
+        engine_.check_prompt(request.prompt);
+    }
+    const std::lock_guard lock(mutex_);
+    if (status_.closed) {
+        std::rethrow_exception(status_.closed);
+    }
+    if (requests.size() > capacity_ - places_taken_) {
+        throw QueueFull(fmt::format("the queue of {} is full; try again later", capacity_));
+    }
+
+    // A failed allocation must not leave an entry that never reaches the scheduler.
+    std::vector<Ticket> tickets;
+    std::map<Ticket, Entry> added;
+    for (GenerationRequest &request : requests) {
+        const Ticket ticket = tickets.emplace_back(next_ticket_++);
+        added[ticket].on_end = std::exchange(
+            request.on_end, [this, ticket](const Outcome &outcome) { end(ticket, outcome); });
+    }
+    arrivals_.reserve(arrivals_.size() + requests.size());
+    for (size_t i = 0; i < requests.size(); ++i) {
+        arrivals_.emplace_back(tickets[i], std::move(requests[i]));
+    }
+    entries_.merge(added);
+    places_taken_ += requests.size();
+    changed_.notify_all();
+    return tickets;
+}
+
+void RequestQueue::cancel(std::span<const Ticket> tickets) {
+    const std::lock_guard lock(mutex_);
+    for (const Ticket ticket : tickets) {
+        const auto entry = entries_.find(ticket);
+        if (entry != entries_.end() && !std::exchange(entry->second.is_cancelled, true)) {
+            --places_taken_;
+            cancellations_.push_back(ticket);
+        }
+    }
+}
+
+void RequestQueue::work_until(const std::function<bool()> &is_done) {
+    std::unique_lock lock(mutex_);
+    while (!is_done()) {
+        if (is_stepping_ || entries_.empty()) {
+            changed_.wait(lock);
+            continue;
+        }
+        is_stepping_ = true;
+        if (status_.closed) {
+            fail_all(lock);
+        } else {
+            step(lock);
+        }
+        is_stepping_ = false;
+        changed_.notify_all();
+    }
+}
+
+void RequestQueue::start_thread() {
+    thread_ = std::thread([this] {
+        work_until([this] { return status_.closed && entries_.empty(); });
+        try {
+            std::rethrow_exception(status().closed);
+        } catch (const QueueClosed &closed) {
+            if (closed.device_failure) {
+                log_error(closed.what());
+            }
+        }
+    });
+}
+
+void RequestQueue::stop() {
+    {
+        const std::lock_guard lock(mutex_);
+        if (!status_.closed) {
+            status_.closed = std::make_exception_ptr(QueueClosed("the model is stopping", nullptr));
+        }
+        changed_.notify_all();
+    }
+    if (thread_.joinable()) {
+        thread_.join();
+    }
+    work_until([this] { return entries_.empty() && !is_stepping_; });
+}
+
+void RequestQueue::count_first_token(double seconds) {
+    const std::lock_guard lock(mutex_);
+    ++status_.first_tokens;
+    status_.first_token_seconds += seconds;
+}
+
+RequestQueue::Status RequestQueue::status() const {
+    const std::lock_guard lock(mutex_);
+    Status status = status_;
+    // The scheduler learns of arrivals and cancellations only between steps.
+    status.load.running = std::min(status.load.running, places_taken_);
+    status.load.waiting = places_taken_ - status.load.running;
+    return status;
+}
+
+// The lock is released whenever a handler may be called.
+void RequestQueue::step(std::unique_lock<std::mutex> &lock) {
+    std::exception_ptr closed;
+    try {
+        for (auto &[ticket, request] : std::exchange(arrivals_, {})) {
+            entries_.at(ticket).scheduled = scheduler_.add(std::move(request));
+        }
+        std::vector<Scheduler::Ticket> cancelled;
+        for (const Ticket ticket : std::exchange(cancellations_, {})) {
+            if (const auto entry = entries_.find(ticket); entry != entries_.end()) {
+                cancelled.push_back(entry->second.scheduled);
+            }
+        }
+        lock.unlock();
+        for (const Scheduler::Ticket ticket : cancelled) {
+            scheduler_.cancel(ticket);
+        }
+        scheduler_.step();
+
+        // Nobody would come back for a step that was submitted ahead of the last answer's end.
+        if (const Scheduler::Load load = scheduler_.load(); load.running + load.waiting == 0) {
+            while (!scheduler_.is_idle()) {
+                scheduler_.step();
+            }
+        }
+    } catch (const std::exception &error) {
+        closed = std::make_exception_ptr(QueueClosed(error.what(), std::current_exception()));
+    } catch (...) {
+        closed = std::make_exception_ptr(
+            QueueClosed("a plugin threw an exception", std::current_exception()));
+    }
+    if (!lock) {
+        lock.lock();
+    }
+    if (closed) {
+        status_.closed = closed;
+    } else {
+        status_.load = scheduler_.load();
+    }
+}
+
+void RequestQueue::fail_all(std::unique_lock<std::mutex> &lock) {
+    const std::map<Ticket, Entry> unfinished = std::exchange(entries_, {});
+    const Outcome outcome{.error = status_.closed};
+    arrivals_.clear();
+    places_taken_ = 0;
+    lock.unlock();
+    for (const auto &[ticket, entry] : unfinished) {
+        entry.on_end(outcome);
+    }
+    lock.lock();
+}
+
+// The request's place is free, and its tokens are counted, before its client hears of the end.
+void RequestQueue::end(Ticket ticket, const Outcome &outcome) {
+    std::unique_lock lock(mutex_);
+    const auto node = entries_.extract(ticket);
+    places_taken_ -= node.mapped().is_cancelled ? 0 : 1;
+    status_.load = scheduler_.load();
+    lock.unlock();
+    node.mapped().on_end(outcome);
+}
+
+} // namespace backplane

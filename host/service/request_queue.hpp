@@ -1,0 +1,100 @@
+// Lets any number of threads share one scheduler.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <thread>
+
+#include "scheduler.hpp"
+
+namespace backplane {
+
+// There is no place for a request now, but there may be later.
+struct QueueFull : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// The queue serves no request any more, because it was stopped or a device has failed.
+struct QueueClosed : std::runtime_error {
+    QueueClosed(const std::string &message, std::exception_ptr failure)
+        : std::runtime_error(message), device_failure(std::move(failure)) {}
+
+    std::exception_ptr device_failure; // null if the queue was stopped
+};
+
+// Steps are run by the threads that are inside `work_until`, one at a time, and the handlers of a
+// request are called by whichever runs the step. A caller that waits for its answer anyway lends
+// its own thread, so no token has to cross from one thread to another. A server calls
+// `start_thread`.
+class RequestQueue {
+public:
+    using Ticket = uint64_t;
+
+    struct Status {
+        Scheduler::Load load;
+        uint64_t first_tokens = 0;
+        double first_token_seconds = 0; // the sum, over those, of the time since their arrival
+        std::exception_ptr closed;      // a QueueClosed, once requests are refused
+    };
+
+    // At most `capacity` requests run or wait at once.
+    RequestQueue(Engine &engine, std::function<bool(int32_t)> ends_turn, size_t capacity);
+    ~RequestQueue() { stop(); }
+
+    RequestQueue(const RequestQueue &) = delete;
+    RequestQueue &operator=(const RequestQueue &) = delete;
+
+    // Takes all of the requests, or throws QueueFull, QueueClosed, or std::invalid_argument for a
+    // prompt. Each request must have `on_end`, which is called exactly once.
+    std::vector<Ticket> add(std::vector<GenerationRequest> requests);
+
+    // Frees the places of these requests at once, and ends them before the next step.
+    void cancel(std::span<const Ticket> tickets);
+
+    // Runs steps, or waits while another thread does, until `is_done` returns true. That is asked
+    // after each step, and may not use the queue.
+    void work_until(const std::function<bool()> &is_done);
+
+    // Starts a thread that runs steps until the queue closes.
+    void start_thread();
+
+    // Closes the queue. After the step in progress, every request ends with QueueClosed.
+    void stop();
+
+    void count_first_token(double seconds);
+
+    size_t capacity() const { return capacity_; }
+    Status status() const;
+
+private:
+    // A request that has not ended.
+    struct Entry {
+        std::function<void(const Outcome &)> on_end;
+        Scheduler::Ticket scheduled = 0; // valid once the scheduler has the request
+        bool is_cancelled = false;
+    };
+
+    void step(std::unique_lock<std::mutex> &lock);
+    void fail_all(std::unique_lock<std::mutex> &lock);
+    void end(Ticket ticket, const Outcome &outcome);
+
+    const Engine &engine_;
+    const size_t capacity_;
+    Scheduler scheduler_; // used only by the thread that has set `is_stepping_`
+
+    mutable std::mutex mutex_; // guards what follows
+    std::condition_variable changed_;
+    bool is_stepping_ = false;
+    std::map<Ticket, Entry> entries_;
+    size_t places_taken_ = 0; // by the entries that are not cancelled
+    Ticket next_ticket_ = 0;
+    std::vector<std::pair<Ticket, GenerationRequest>> arrivals_; // since the last step began
+    std::vector<Ticket> cancellations_;                          // likewise
+    Status status_;
+
+    std::thread thread_;
+};
+
+} // namespace backplane

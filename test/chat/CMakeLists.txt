@@ -1,0 +1,3 @@
+backplane_add_test(chat
+    SOURCES stop_strings_test.cpp
+    LIBRARIES backplane_chat)

@@ -21,15 +21,14 @@ Capacity Chain::capacity() const {
 }
 
 // The outputs are asked for first, so that the last rank never waits for us while we wait for it.
-void Chain::submit(const bp_step &step) {
-    const ModelGraph &model = first_.slice().model;
+void Chain::submit(uint32_t subgraph, const bp_step &step) {
+    const Graph &graph = first_.slice().model.graph;
     std::vector<Receipt> receipts;
-    for (size_t port = 0; const ValueId output : {model.logits, model.candidates}) {
-        const size_t count =
-            size_t{step.output_rows[port]} * model.graph.values[output.index].width;
-        receipts.emplace_back(first_.world().size() - 1, std::span(step.outputs[port++], count));
+    for (size_t index = 0; const Port &port : graph.subgraphs[subgraph].outputs) {
+        const size_t count = size_t{step.output_rows[index]} * graph.values[port.value].width;
+        receipts.emplace_back(first_.world().size() - 1, std::span(step.outputs[index++], count));
     }
-    first_.run(pack_step(step, model.page_groups.size(), std::exchange(copies_, {})));
+    first_.run(pack_step(first_.slice().model, {subgraph, step, std::exchange(copies_, {})}));
     in_flight_.push_back(std::move(receipts));
 }
 

@@ -18,7 +18,7 @@ public:
     Capacity capacity() const override;
 
     // Returns once the first stage has computed its part.
-    void submit(const bp_step &step) override;
+    void submit(uint32_t subgraph, const bp_step &step) override;
     void wait() override;
 
     void copy_page(uint32_t group, uint32_t from, uint32_t to) override {

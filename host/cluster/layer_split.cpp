@@ -40,7 +40,8 @@ std::vector<double> shares_by_memory(const ModelGraph &model,
     for (size_t i = 0; i < model.graph.nodes.size(); ++i) {
         const bp_node &node = model.graph.nodes[i];
         const bool is_of_head = model.node_layers[i] == model.layer_count;
-        if (node.op == BP_OP_EMBED || (is_of_head && node.op == BP_OP_MATMUL)) {
+        if (model.graph.subgraph_of(node.output) == 0 &&
+            (node.op == BP_OP_EMBED || (is_of_head && node.op == BP_OP_MATMUL))) {
             (is_of_head ? shares.back() : shares.front()) -=
                 static_cast<double>(bp_weight_bytes(&model.graph.weights[node.weights[0]]));
         }

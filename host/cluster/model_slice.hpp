@@ -6,7 +6,8 @@
 namespace backplane::cluster {
 
 struct ModelSlice {
-    ModelGraph model; // with the whole model's tables, and its layers counted from 0
+    ModelGraph
+        model; // with the whole model's tables and named ports, and its layers counted from 0
 
     // The values that come from earlier layers, and that later ones need. They include those that
     // only pass through. What leaves the last slice is the model's outputs.

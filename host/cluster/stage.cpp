@@ -1,6 +1,7 @@
 #include "stage.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -112,9 +113,10 @@ void Stage::load(const std::vector<Device> &devices, EngineOptions options) {
 
 std::vector<WeightSource> Stage::weight_sources() const {
     std::vector<WeightSource> sources;
+    std::set<uint32_t> seen;
     for (const bp_node &node : slice_.model.graph.nodes) {
         for (const uint32_t weight : node.weights) {
-            if (weight != BP_NONE) {
+            if (weight != BP_NONE && seen.insert(weight).second) {
                 sources.push_back(slice_.model.sources[weight]);
             }
         }
@@ -130,18 +132,18 @@ std::span<float> Stage::buffer(uint32_t value, uint32_t rows) {
 
 void Stage::run(std::span<const uint32_t> words) {
     const Graph &graph = slice_.model.graph;
-    auto [step, copies] = unpack_step(words, slice_.model.page_groups.size());
-    for (const uint32_t value : slice_.arriving) {
+    auto [subgraph, step, copies] = unpack_step(slice_.model, words);
+    for (const uint32_t value : graph.values_in(subgraph, slice_.arriving)) {
         Receipt(world_.rank() - 1, buffer(value, bp_row_count(&graph.values[value], &step))).wait();
     }
 
     std::vector<const float *> inputs;
     std::vector<float *> outputs;
     std::vector<uint32_t> output_rows;
-    for (const uint32_t value : graph.inputs) {
+    for (const uint32_t value : graph.values_in(subgraph, graph.inputs)) {
         inputs.push_back(buffers_[value].data());
     }
-    for (const uint32_t value : graph.outputs) {
+    for (const uint32_t value : graph.values_in(subgraph, graph.outputs)) {
         const uint32_t rows = is_last() ? step.output_rows[outputs.size()]
                                         : bp_row_count(&graph.values[value], &step);
         outputs.push_back(buffer(value, rows).data());
@@ -154,14 +156,14 @@ void Stage::run(std::span<const uint32_t> words) {
     for (const auto &[group, from, to] : copies) {
         pipeline_->copy_page(group, from, to);
     }
-    pipeline_->submit(step);
+    pipeline_->submit(subgraph, step);
     pipeline_->wait();
 
     const int next = (world_.rank() + 1) % world_.size();
     if (!is_last()) {
         world_.send(next, words);
     }
-    for (const uint32_t value : slice_.leaving) {
+    for (const uint32_t value : graph.values_in(subgraph, slice_.leaving)) {
         world_.send(next, buffers_[value]);
     }
 }

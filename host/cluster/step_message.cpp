@@ -5,16 +5,16 @@
 namespace backplane::cluster {
 namespace {
 
-size_t page_entry_count(const bp_step &step, size_t page_table_count) {
-    return page_table_count * step.sequence_count * step.page_stride;
+size_t page_entry_count(const ModelGraph &model, const bp_step &step) {
+    return model.page_groups.size() * step.sequence_count * step.page_stride;
 }
 
 } // namespace
 
-std::vector<uint32_t> pack_step(const bp_step &step, size_t page_table_count,
-                                std::span<const PageCopy> copies) {
-    std::vector<uint32_t> words = {step.token_count, step.sequence_count, step.selected_count,
-                                   step.page_stride};
+std::vector<uint32_t> pack_step(const ModelGraph &model, const StepMessage &message) {
+    const auto &[subgraph, step, copies] = message;
+    std::vector<uint32_t> words = {subgraph, step.token_count, step.sequence_count,
+                                   step.selected_count, step.page_stride};
     const auto put = [&](const auto *array, size_t count) {
         words.insert(words.end(), array, array + count);
     };
@@ -22,18 +22,19 @@ std::vector<uint32_t> pack_step(const bp_step &step, size_t page_table_count,
     put(step.positions, step.token_count);
     put(step.sequences, step.token_count);
     put(step.selected, step.selected_count);
-    put(step.page_tables, page_entry_count(step, page_table_count));
-    put(step.output_rows, model_output_count);
+    put(step.page_tables, page_entry_count(model, step));
+    put(step.output_rows, model.graph.subgraphs[subgraph].outputs.size());
     for (const PageCopy &copy : copies) {
         words.insert(words.end(), {copy.group, copy.from, copy.to});
     }
     return words;
 }
 
-UnpackedStep unpack_step(std::span<const uint32_t> words, size_t page_table_count) {
+StepMessage unpack_step(const ModelGraph &model, std::span<const uint32_t> words) {
     const auto take = [&](size_t count) {
         return std::exchange(words, words.subspan(count)).data();
     };
+    const uint32_t subgraph = *take(1);
     bp_step step{.struct_size = sizeof(bp_step),
                  .token_count = *take(1),
                  .sequence_count = *take(1),
@@ -43,14 +44,14 @@ UnpackedStep unpack_step(std::span<const uint32_t> words, size_t page_table_coun
     step.positions = take(step.token_count);
     step.sequences = take(step.token_count);
     step.selected = take(step.selected_count);
-    step.page_tables = take(page_entry_count(step, page_table_count));
-    step.output_rows = take(model_output_count);
+    step.page_tables = take(page_entry_count(model, step));
+    step.output_rows = take(model.graph.subgraphs[subgraph].outputs.size());
 
     std::vector<PageCopy> copies;
     while (!words.empty()) {
         copies.push_back({*take(1), *take(1), *take(1)});
     }
-    return {step, std::move(copies)};
+    return {subgraph, step, std::move(copies)};
 }
 
 } // namespace backplane::cluster

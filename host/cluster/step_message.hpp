@@ -8,19 +8,15 @@
 
 namespace backplane::cluster {
 
-// The step's counts and arrays, the rows that are wanted of each of the model's outputs, and the
-// pages to copy before it runs.
-std::vector<uint32_t> pack_step(const bp_step &step, size_t page_table_count,
-                                std::span<const PageCopy> copies);
-
-struct UnpackedStep {
-    bp_step step; // points into the words, and has no inputs or outputs
-    std::vector<PageCopy> copies;
+struct StepMessage {
+    uint32_t subgraph;
+    bp_step step; // has the rows that are wanted of each output port, but no matrices
+    std::vector<PageCopy> copies; // to make before the step runs
 };
 
-UnpackedStep unpack_step(std::span<const uint32_t> words, size_t page_table_count);
+std::vector<uint32_t> pack_step(const ModelGraph &model, const StepMessage &message);
 
-// The logits, and their top k.
-constexpr size_t model_output_count = 2;
+// The step's arrays point into `words`.
+StepMessage unpack_step(const ModelGraph &model, std::span<const uint32_t> words);
 
 } // namespace backplane::cluster

@@ -5,16 +5,17 @@
 
 #include <fmt/format.h>
 
+#include "drafter.hpp"
 #include "loading.hpp"
-#include "prompt_lookup.hpp"
 
 namespace backplane {
 namespace {
 
-// The longest step that drafting may make. A device's property `invariant_tokens` promises that a
-// step of so many tokens of one sequence gives the same bits as one token after the other.
-uint32_t drafting_step(Speculation speculation, const std::vector<Device> &devices) {
-    unsigned long tokens = speculation == Speculation::off ? 1 : 1 + most_drafted_tokens;
+// Returns the length of the longest step with a draft. A device's property `invariant_tokens`
+// promises that a step of so many tokens of one sequence gives the same bits as one token after the
+// other.
+uint32_t max_verified_tokens(Speculation speculation, const std::vector<Device> &devices) {
+    unsigned long tokens = speculation == Speculation::off ? 1 : 1 + max_draft_tokens;
     for (const Device &device : devices) {
         if (speculation == Speculation::exact) {
             const std::string promise = property_of(device, "invariant_tokens");
@@ -30,20 +31,21 @@ Engine::Engine(const Model &model, const std::vector<Device> &devices, const Eng
     : Engine(build_model_graph(model, options.candidates, options.context),
              [&](const ModelGraph &graph) {
                  EngineOptions widened = options;
-                 widened.predictions =
-                     std::max(options.predictions, drafting_step(options.speculation, devices));
+                 widened.predictions = std::max(options.predictions,
+                                                max_verified_tokens(options.speculation, devices));
                  return place_and_load(graph, devices, widened);
              }) {
-    if (!sequences_.has_state()) { // which could not take a wrong draft back
-        most_drafted_ =
-            std::min(drafting_step(options.speculation, devices), capacity_.limits.max_selected) -
-            1;
+    if (!sequences_.has_state()) { // a state could not take a wrong draft back
+        max_draft_length_ = std::min(max_verified_tokens(options.speculation, devices),
+                                     capacity_.limits.max_selected) -
+                            1;
     }
 }
 
 Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
     : vocabulary_size_(model.vocabulary_size()),
-      top_k_width_(model.graph.values[model.candidates.index].width),
+      top_k_width_(model.graph.values[model.graph.output(top_k_port)].width),
+      short_context_(model.short_context), subgraphs_(model.graph.subgraphs),
       executor_(make_executor(model)), capacity_(executor_->capacity()),
       sequences_(model.page_groups, capacity_.page_counts, batch()) {
     results_.resize(std::max(2U, capacity_.stages));
@@ -70,20 +72,30 @@ void Engine::check_prompt(std::span<const int32_t> tokens) const {
     }
 }
 
-void Engine::submit(std::span<const Feed> feeds, Logits logits) {
-    check(feeds);
+void Engine::submit(std::span<const Feed> feeds, Logits logits, uint32_t subgraph) {
+    check(feeds, subgraph);
     bp_step step = append(feeds);
-
     Results &results = results_[submitted_ % results_.size()];
+    results.subgraph = subgraph;
     results.rows = step.selected_count;
-    const uint32_t output_rows[] = {logits == Logits::all ? results.rows : 0, results.rows};
-    results.logits.resize(size_t{output_rows[0]} * vocabulary_size());
-    results.top_k.resize(size_t{output_rows[1]} * top_k_width_);
-    float *const outputs[] = {results.logits.data(), results.top_k.data()};
-    step.output_rows = output_rows;
-    step.outputs = outputs;
 
-    executor_->submit(step);
+    const Subgraph &ports = subgraphs_[subgraph];
+    arrays_.output_rows.assign(ports.outputs.size(), 0);
+    arrays_.outputs.assign(ports.outputs.size(), nullptr);
+    const auto ask_for = [&](const char *port, uint32_t rows, size_t width,
+                             std::vector<float> &matrix) {
+        matrix.resize(rows * width);
+        const size_t index = ports.output_index(port);
+        arrays_.output_rows[index] = rows;
+        arrays_.outputs[index] = matrix.data();
+    };
+    ask_for(logits_port, logits == Logits::all ? results.rows : 0, vocabulary_size(),
+            results.logits);
+    ask_for(top_k_port, results.rows, top_k_width_, results.top_k);
+    step.output_rows = arrays_.output_rows.data();
+    step.outputs = arrays_.outputs.data();
+
+    executor_->submit(subgraph, step);
     ++submitted_;
 }
 
@@ -130,10 +142,11 @@ Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, L
 }
 
 // Plugins trust a step, so nothing out of range may reach them.
-void Engine::check(std::span<const Feed> feeds) const {
+void Engine::check(std::span<const Feed> feeds, uint32_t subgraph) const {
     const auto vocabulary = static_cast<int32_t>(vocabulary_size());
-    const auto choices = static_cast<int32_t>(
-        can_run_ahead() ? results_[(submitted_ - 1) % results_.size()].rows : 0);
+    const Results &previous = results_[(submitted_ - 1) % results_.size()];
+    const auto choices =
+        static_cast<int32_t>(can_run_ahead() && previous.subgraph == subgraph ? previous.rows : 0);
     size_t tokens = 0;
     size_t predictions = 0;
     std::vector<Growth> growths;
@@ -154,8 +167,9 @@ void Engine::check(std::span<const Feed> feeds) const {
         tokens += feed.tokens.size();
         predictions += feed.predictions;
     }
-    if (tokens == 0 || tokens > batch() || feeds.size() > most_feeds() ||
-        submitted_ - waited_ == results_.size() || predictions > capacity_.limits.max_selected) {
+    if (subgraph >= subgraph_count() || tokens == 0 || tokens > batch() ||
+        feeds.size() > max_sequences() || submitted_ - waited_ == results_.size() ||
+        predictions > capacity_.limits.max_selected) {
         throw std::logic_error("the step exceeds the engine's limits");
     }
     if (!sequences_.has_room(growths)) {
@@ -211,7 +225,7 @@ bp_step Engine::append(std::span<const Feed> feeds) {
             .page_tables = arrays.page_tables.data()};
 }
 
-// As [group][feed][page]. Returns the stride.
+// Writes the tables as [group][feed][page], and returns their stride.
 uint32_t Engine::write_page_tables(std::span<const Feed> feeds) {
     uint32_t stride = 0;
     for (const Feed &feed : feeds) {

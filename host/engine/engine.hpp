@@ -30,18 +30,26 @@ public:
 
     uint32_t context() const { return capacity_.context; }
     uint32_t batch() const { return capacity_.limits.max_tokens; }
-    uint32_t most_feeds() const { return capacity_.limits.max_sequences; }
+    uint32_t max_sequences() const { return capacity_.limits.max_sequences; }
     uint32_t stage_count() const { return capacity_.stages; }
     uint32_t ranked_count() const { return top_k_width_ / 2; }
     uint32_t vocabulary_size() const { return vocabulary_size_; }
 
-    // How many drafted tokens a step may have after its first, each with a prediction.
-    uint32_t most_drafted() const { return most_drafted_; }
+    // Returns how many drafted tokens a step may have after its first, each with a prediction.
+    uint32_t max_draft_length() const { return max_draft_length_; }
 
-    // The ids of the devices that run any node.
+    // The length of a whole text decides which subgraph computes it, as ModelGraph describes. A
+    // sequence must take all its steps in one subgraph.
+    uint32_t subgraph_count() const { return static_cast<uint32_t>(subgraphs_.size()); }
+    uint32_t subgraph_for(size_t length) const { return length <= short_context_ ? 1 : 0; }
+    uint32_t max_length(uint32_t subgraph) const {
+        return subgraph == 0 ? context() : short_context_;
+    }
+
+    // Returns the ids of the devices that run any node.
     std::vector<std::string> device_ids() const { return executor_->device_ids(); }
 
-    // One line with the devices, their layers and the context.
+    // Returns one line with the devices, their layers and the context.
     std::string summary() const;
 
     // Tells `profile` of all later steps. None may be in flight.
@@ -51,7 +59,7 @@ public:
     // Any thread may call it.
     void check_prompt(std::span<const int32_t> tokens) const;
 
-    // They grow by `submit` alone.
+    // Sequences grow by `submit` alone.
     Sequences &sequences() { return sequences_; }
     uint32_t length(uint32_t sequence) const { return sequences_.length(sequence); }
     uint32_t truncate(uint32_t sequence, uint32_t length) {
@@ -60,53 +68,59 @@ public:
 
     // Queues one step of at most batch() tokens, for different sequences. Two may be in flight,
     // or one for each stage. A step that breaks a limit throws, and changes nothing.
-    void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only);
+    void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only,
+                uint32_t subgraph = 0);
 
-    // The predictions of the oldest step, in the order of its feeds. They are valid until the
-    // second submit after that step's. Throws if one is not a number.
+    // Returns the predictions of the oldest step, in the order of its feeds. They are valid until
+    // the second submit after that step's. Throws if one is not a number.
     std::vector<Prediction> wait();
 
-    // The same, for a caller that would lose only the sequence whose prediction is not a number.
+    // Leaves that check to the caller, who may want to end only the sequence that fails it.
     std::vector<Prediction> wait_unchecked();
 
-    // Whether it pays to submit BP_PREVIOUS_CHOICE(row) before waiting for the step that chooses.
-    // Only then is such a token allowed.
+    // Returns whether it pays to submit BP_PREVIOUS_CHOICE(row) before waiting for the step that
+    // chooses. Only then is such a token allowed, and only in the subgraph of that step.
     bool can_run_ahead() const { return capacity_.can_run_ahead; }
 
-    // Appends any number of tokens, a batch at a time, and predicts the next. No other step may be
-    // in flight.
+    // Appends any number of tokens in subgraph 0, a batch at a time, and predicts the next. No
+    // other step may be in flight.
     Prediction prefill(uint32_t sequence, std::span<const int32_t> tokens,
                        Logits logits = Logits::best_only);
 
 private:
-    // The arrays behind a bp_step, kept so that their memory is used again.
+    // These back a bp_step, and are kept so that their memory is used again.
     struct StepArrays {
         std::vector<int32_t> tokens;
         std::vector<uint32_t> positions;
         std::vector<uint32_t> sequences;
         std::vector<uint32_t> selected;
         std::vector<uint32_t> page_tables;
+        std::vector<uint32_t> output_rows;
+        std::vector<float *> outputs;
     };
 
     struct Results {
+        uint32_t subgraph = 0;
         uint32_t rows = 0;
         std::vector<float> logits; // empty unless asked for
         std::vector<float> top_k;
     };
 
-    void check(std::span<const Feed> feeds) const;
+    void check(std::span<const Feed> feeds, uint32_t subgraph) const;
     void require_context(uint32_t sequence, size_t token_count) const;
     bp_step append(std::span<const Feed> feeds);
     uint32_t write_page_tables(std::span<const Feed> feeds);
 
     uint32_t vocabulary_size_;
     uint32_t top_k_width_;
+    uint32_t short_context_;
+    std::vector<Subgraph> subgraphs_;
     std::vector<Results> results_; // before the executor, which may write to them until it ends
     std::unique_ptr<Executor> executor_;
     Capacity capacity_;
     Sequences sequences_;
     StepArrays arrays_;
-    uint32_t most_drafted_ = 0;
+    uint32_t max_draft_length_ = 0;
     uint64_t submitted_ = 0;
     uint64_t waited_ = 0;
 };

@@ -1,4 +1,5 @@
-// What computes an engine's steps: the devices of this process, or a chain of processes.
+// An executor computes an engine's steps, on the devices of this process or in a chain of
+// processes.
 #pragma once
 
 #include <string>
@@ -15,11 +16,8 @@ struct Capacity {
     GraphLimits limits;
     std::vector<uint32_t> page_counts; // by page group
 
-    // How many steps can be worked on at the same time.
-    uint32_t stages = 1;
-
-    // Whether a token may be BP_PREVIOUS_CHOICE, and that pays.
-    bool can_run_ahead = false;
+    uint32_t stages = 1;        // how many steps can be worked on at the same time
+    bool can_run_ahead = false; // whether a token may be BP_PREVIOUS_CHOICE, and that pays
 };
 
 class Executor {
@@ -32,16 +30,17 @@ public:
     virtual Capacity capacity() const = 0;
 
     // Steps end in their order. Two may be in flight, or one for each stage if that is more.
-    virtual void submit(const bp_step &step) = 0;
+    // A step has the ports of its subgraph.
+    virtual void submit(uint32_t subgraph, const bp_step &step) = 0;
     virtual void wait() = 0;
 
-    // In every cache of a page group, after the steps submitted so far.
+    // Copies the page in every cache of the group, after the steps submitted so far.
     virtual void copy_page(uint32_t group, uint32_t from, uint32_t to) = 0;
 
-    // The ids of the devices that run any node.
+    // Returns the ids of the devices that run any node.
     virtual std::vector<std::string> device_ids() const = 0;
 
-    // One line with the devices and their layers.
+    // Returns one line with the devices and their layers.
     virtual std::string summary() const = 0;
 
     // Tells `profile` of all later steps. None may be in flight.

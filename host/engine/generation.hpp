@@ -20,7 +20,8 @@ struct Outcome {
 };
 
 struct GenerationRequest {
-    // The whole text, with all earlier turns. What the cache still holds is not computed again.
+    // The prompt is the whole text, with all earlier turns. What the cache still holds is not
+    // computed again.
     std::vector<int32_t> prompt;
     size_t max_tokens = SIZE_MAX;
     SamplingOptions sampling;
@@ -33,7 +34,7 @@ struct GenerationRequest {
     // Receives each token, with the prediction that it was chosen from. Returns false to stop.
     std::function<bool(int32_t token, const Prediction &prediction)> on_token;
 
-    // Optional. The last call. It may not throw.
+    // This optional handler is the last to be called. It may not throw.
     std::function<void(const Outcome &outcome)> on_end;
 };
 

@@ -277,13 +277,23 @@ void ModelBuilder::refuse_unused_scales() const {
     }
 }
 
+void ModelBuilder::replace_in_short_texts(uint32_t max_length, WeightId weight,
+                                          WeightId replacement) {
+    result_.short_context = max_length;
+    short_replacement_ = {weight, replacement};
+}
+
 ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
     refuse_unused_scales();
-    result_.logits = logits;
-    result_.candidates = top_k(logits, std::min(candidate_count, width(logits)));
+    output(logits, logits_port);
+    output(top_k(logits, std::min(candidate_count, width(logits))), top_k_port);
     result_.node_layers.resize(graph().nodes.size(), layer_);
+    if (result_.short_context != 0) {
+        copy_first_subgraph(short_replacement_.first, short_replacement_.second);
+        std::ranges::copy(std::vector(result_.node_layers),
+                          std::back_inserter(result_.node_layers));
+    }
     result_.graph = GraphBuilder::finish();
-    result_.graph.outputs = {result_.logits.index, result_.candidates.index};
     for (const bp_node &node : result_.graph.nodes) {
         if (node.op == BP_OP_EMBED && (node.flags & BP_EMBED_BY_POSITION)) {
             result_.can_exceed_context = false;

@@ -77,6 +77,9 @@ public:
     // With the output matrix, or with the embeddings where they are tied. `soft_cap` may be 0.
     ValueId logits(ValueId x, float soft_cap = 0);
 
+    // Texts of up to `max_length` tokens are computed with `replacement` in the place of `weight`.
+    void replace_in_short_texts(uint32_t max_length, WeightId weight, WeightId replacement);
+
     ModelGraph finish(ValueId logits, uint32_t candidate_count);
 
 private:
@@ -98,6 +101,7 @@ private:
     uint32_t context_;
     uint32_t layer_ = 0;
     std::map<const Tensor *, WeightId> weights_;
+    std::pair<WeightId, WeightId> short_replacement_;
     ModelGraph result_;
 };
 

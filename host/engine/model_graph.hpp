@@ -1,4 +1,4 @@
-// A model's forward pass as one graph, before it is placed on devices.
+// A model's forward pass as a graph, before it is placed on devices.
 #pragma once
 
 #include "graph.hpp"
@@ -15,6 +15,10 @@ struct PageGroup {
     bool operator==(const PageGroup &) const = default;
 };
 
+// The output ports of a language model. Both have a row for each selected token.
+constexpr const char *logits_port = "logits";
+constexpr const char *top_k_port = "top_k";
+
 struct ModelGraph {
     Graph graph;                        // without limits or page counts
     std::vector<WeightSource> sources;  // parallel to graph.weights
@@ -26,17 +30,18 @@ struct ModelGraph {
     uint32_t layer_count = 0;
     bool has_head = true; // as all have but the slices of a model that end before it
 
-    ValueId logits;     // of the selected tokens
-    ValueId candidates; // their top k
+    // Subgraph 0 serves texts of any length, unless this is above 0. Then texts of up to so many
+    // tokens take subgraph 1, and what the one has cached is of no use to the other.
+    uint32_t short_context = 0;
 
     uint32_t trained_context = 0;
     bool can_exceed_context = true; // false where positions index a table
 
     uint32_t movable_layers() const { return layer_count + (has_head ? 1 : 0); }
-    uint32_t vocabulary_size() const { return graph.values[logits.index].width; }
+    uint32_t vocabulary_size() const { return graph.values[graph.output(logits_port)].width; }
 };
 
-// `context` is the one that was asked for, or 0. Long RoPE turns faster in a short one.
+// `context` is the one that was asked for, or 0 for the model's own.
 ModelGraph build_model_graph(const Model &model, uint32_t candidate_count, uint32_t context = 0);
 
 } // namespace backplane

@@ -31,10 +31,12 @@ std::vector<Part> partition(const Graph &graph, std::span<const uint32_t> node_d
     // The part that makes each value; none for the graph's inputs.
     std::vector<size_t> writers(graph.values.size(), BP_NONE);
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
-        if (parts.empty() || parts.back().device != node_devices[i]) {
-            parts.push_back({.device = node_devices[i]});
-        }
         const bp_node &node = graph.nodes[i];
+        const uint32_t subgraph = graph.subgraph_of(node.output);
+        if (parts.empty() || parts.back().device != node_devices[i] ||
+            parts.back().subgraph != subgraph) {
+            parts.push_back({.device = node_devices[i], .subgraph = subgraph});
+        }
         for (const uint32_t input : node.inputs) {
             if (input != BP_NONE && writers[input] != parts.size() - 1) {
                 add_once(parts.back().inputs, input);

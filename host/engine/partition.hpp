@@ -1,4 +1,4 @@
-// Cuts a graph where it passes from one device to another.
+// Cuts a graph where it passes from one device or subgraph to another.
 #pragma once
 
 #include <span>
@@ -10,6 +10,7 @@ namespace backplane {
 // A run of consecutive nodes on one device, with the values that enter and leave it.
 struct Part {
     uint32_t device = 0;
+    uint32_t subgraph = 0;
     std::vector<bp_node> nodes;
     std::vector<uint32_t> inputs;
     std::vector<uint32_t> outputs;

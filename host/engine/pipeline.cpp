@@ -27,18 +27,27 @@ auto handles_of(const std::vector<std::optional<Object>> &objects) {
 Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
                    std::vector<Device> devices, uint32_t threads)
     : placement_(std::move(placement)), devices_(std::move(devices)), residences_(devices_.size()) {
-    resident_.emplace(load_route(placement_.parts, sources, threads));
-    if (!placement_.streaming_parts.empty()) {
-        streaming_.emplace(load_route(placement_.streaming_parts, sources, threads));
-    }
+    resident_ = load_routes(placement_.parts, sources, threads);
+    streaming_ = load_routes(placement_.streaming_parts, sources, threads);
     files_.finish_loading();
 }
 
-Route Pipeline::load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
+std::deque<Route> Pipeline::load_routes(std::span<Part> parts,
+                                        std::span<const WeightSource> sources, uint32_t threads) {
+    std::deque<Route> routes;
+    while (!parts.empty()) {
+        const auto count =
+            static_cast<size_t>(std::ranges::count(parts, parts[0].subgraph, &Part::subgraph));
+        routes.push_back(load_route(parts.first(count), sources, threads));
+        parts = parts.subspan(count);
+    }
+    return routes;
+}
+
+Route Pipeline::load_route(std::span<Part> parts, std::span<const WeightSource> sources,
                            uint32_t threads) {
     std::vector<Program> programs;
     const auto cpu = static_cast<uint32_t>(devices_.size() - 1);
-    bool warned = false;
     for (Part &part : parts) {
         try {
             programs.push_back(load(part, sources, devices_[part.device], threads));
@@ -47,7 +56,7 @@ Route Pipeline::load_route(std::vector<Part> &parts, std::span<const WeightSourc
                 !placement_.cpu_takes_refused_parts) {
                 throw;
             }
-            if (!std::exchange(warned, true)) {
+            if (!std::exchange(has_warned_, true)) {
                 log_warning(fmt::format("{}; {} takes that part", error.what(), devices_[cpu].id));
             }
             part.device = cpu;
@@ -99,23 +108,27 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
     }
 }
 
-// Only a part that left its device at the last moment can part a cache from its other readers.
+// A part that its device refused takes its caches to the CPU. Later parts that need them are then
+// refused here, and so follow it.
 void Pipeline::require_unplaced(uint32_t cache, const Device &device) const {
     for (const Residence &other : residences_) {
         if (other.session && other.caches[cache]) {
-            throw std::runtime_error(fmt::format(
-                "{} and {} would both need the same cache; run on the CPU alone with --device none",
-                other.session->device().id, device.id));
+            throw DeviceError(
+                BP_UNSUPPORTED, device,
+                fmt::format("needs a cache that {} holds; run on the CPU alone with --device none",
+                            other.session->device().id));
         }
     }
 }
 
 Capacity Pipeline::capacity() const {
     const std::vector<Part> &parts = placement_.parts;
+    const bool is_on_one_device = std::ranges::all_of(
+        parts, [&](const Part &part) { return part.device == parts[0].device; });
     return {.context = placement_.context,
             .limits = placement_.graph.limits,
             .page_counts = placement_.page_counts,
-            .can_run_ahead = parts.size() == 1 && !devices_[parts[0].device].is_cpu()};
+            .can_run_ahead = is_on_one_device && !devices_[parts[0].device].is_cpu()};
 }
 
 bool Pipeline::runs_a_part(uint32_t device) const {
@@ -173,16 +186,17 @@ void Pipeline::copy_page(uint32_t group, uint32_t from, uint32_t to) {
 }
 
 void Pipeline::start_profile(Profile &profile) {
-    resident_->start_profile(profile);
-    if (streaming_) {
-        streaming_->start_profile(profile);
+    for (std::deque<Route> *routes : {&resident_, &streaming_}) {
+        for (Route &route : *routes) {
+            route.start_profile(profile);
+        }
     }
 }
 
-void Pipeline::submit(const bp_step &step) {
+void Pipeline::submit(uint32_t subgraph, const bp_step &step) {
     files_.check();
-    const bool streams = streaming_ && step.token_count >= placement_.stream_from;
-    Route &route = streams ? *streaming_ : *resident_;
+    const bool streams = !streaming_.empty() && step.token_count >= placement_.stream_from;
+    Route &route = (streams ? streaming_ : resident_).at(subgraph);
     route.submit(step);
     in_flight_.push(&route);
     has_streamed_ |= streams;

@@ -1,6 +1,7 @@
 // A placed model, loaded on its devices.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <queue>
 
@@ -19,8 +20,8 @@ public:
 
     Capacity capacity() const override;
 
-    // As in Route, by the one that suits the step's size.
-    void submit(const bp_step &step) override;
+    // Takes the route that suits the step's size.
+    void submit(uint32_t subgraph, const bp_step &step) override;
     void wait() override;
 
     void copy_page(uint32_t group, uint32_t from, uint32_t to) override;
@@ -39,18 +40,21 @@ private:
     Program load(const Part &part, std::span<const WeightSource> sources, const Device &device,
                  uint32_t threads);
     void require_unplaced(uint32_t cache, const Device &device) const;
-    Route load_route(std::vector<Part> &parts, std::span<const WeightSource> sources,
+    std::deque<Route> load_routes(std::span<Part> parts, std::span<const WeightSource> sources,
+                                  uint32_t threads);
+    Route load_route(std::span<Part> parts, std::span<const WeightSource> sources,
                      uint32_t threads);
     bool runs_a_part(uint32_t device) const;
 
     Placement placement_;
     std::vector<Device> devices_;
     std::vector<Residence> residences_; // by device
-    std::optional<Route> resident_;
-    std::optional<Route> streaming_;
+    std::deque<Route> resident_;        // by subgraph
+    std::deque<Route> streaming_;       // by subgraph, or empty
     FileWatch files_;
     std::queue<Route *> in_flight_;
     bool has_streamed_ = false;
+    bool has_warned_ = false;
 };
 
 } // namespace backplane

@@ -11,7 +11,7 @@ struct Candidate {
     int32_t id;
     float logit;
 
-    // The order of BP_OP_TOP_K: the higher logit, and among equals the lower id.
+    // BP_OP_TOP_K has this order too: the higher logit first, and among equals the lower id.
     static bool is_better(const Candidate &a, const Candidate &b) {
         return a.logit != b.logit ? a.logit > b.logit : a.id < b.id;
     }
@@ -23,19 +23,20 @@ public:
     Prediction(std::span<const float> top_k, std::span<const float> logits)
         : top_k_(top_k), logits_(logits) {}
 
-    // Throws if it is not a number.
+    // Throws if the prediction is not a number.
     void check() const;
 
     int32_t best() const { return static_cast<int32_t>(top_k_[0]); }
     float log_probability(float logit) const { return logit - top_k_.back(); }
 
-    // Empty unless the step asked for them.
+    // The logits are empty unless the step asked for them.
     std::span<const float> logits() const { return logits_; }
 
-    // Best first. To get more than the engine was made to rank, the step must have all the logits.
+    // Returns the best first. More than the engine was made to rank need a step with all the
+    // logits.
     std::vector<Candidate> candidates(size_t count) const;
 
-    // Every token, in the order of the ids; without the logits, only the ranked ones.
+    // Returns every token in the order of the ids or, without the logits, only the ranked ones.
     std::vector<Candidate> all() const;
 
 private:

@@ -5,18 +5,22 @@
 namespace backplane {
 namespace {
 
-// Every new prompt is compared with all of them.
-constexpr size_t most_entries = 256;
+// Every new prompt is compared with all entries.
+constexpr size_t max_entries = 256;
 
 } // namespace
 
-size_t common_length(std::span<const int32_t> a, std::span<const int32_t> b) {
-    return static_cast<size_t>(std::ranges::mismatch(a, b).in1 - a.begin());
+size_t common_length(const PrefixKey &a, const PrefixKey &b) {
+    if (a.scope != b.scope || a.subgraph != b.subgraph) {
+        return 0;
+    }
+    return static_cast<size_t>(std::ranges::mismatch(a.tokens, b.tokens).in1 - a.tokens.begin());
 }
 
-void PrefixMatch::consider(const Sequences &sequences, uint32_t candidate,
-                           std::span<const int32_t> tokens) {
-    const size_t shared = common_length(prompt, tokens.first(sequences.length(candidate)));
+// The prompt's last token is computed in any case, because its prediction is needed.
+void PrefixMatch::consider(const Sequences &sequences, uint32_t candidate, const PrefixKey &key) {
+    const size_t shared = std::min<size_t>(
+        {common_length(prompt, key), sequences.length(candidate), prompt.tokens.size() - 1});
     common = std::max(common, shared);
     if (shared > length && sequences.can_rewind(candidate, shared)) {
         sequence = candidate;
@@ -30,13 +34,12 @@ PrefixCache::~PrefixCache() {
     }
 }
 
-void PrefixCache::save(uint32_t sequence, const std::string &scope,
-                       std::span<const int32_t> tokens) {
-    const auto held = tokens.first(sequences_.length(sequence));
-    if (held.empty()) {
+void PrefixCache::save(uint32_t sequence, PrefixKey key) {
+    key.tokens.resize(sequences_.length(sequence));
+    if (key.tokens.empty()) {
         return;
     }
-    Entry saved{sequence, scope, {held.begin(), held.end()}};
+    Entry saved{sequence, std::move(key)};
     for (auto next = entries_.begin(); next != entries_.end();) {
         const auto entry = next++;
         if (covers(*entry, saved)) {
@@ -49,17 +52,15 @@ void PrefixCache::save(uint32_t sequence, const std::string &scope,
     }
     saved.sequence = sequences_.copy(sequence);
     entries_.push_back(std::move(saved));
-    if (entries_.size() > most_entries) {
+    if (entries_.size() > max_entries) {
         drop(entries_.begin());
     }
 }
 
-PrefixMatch PrefixCache::find(const std::string &scope, std::span<const int32_t> prompt) {
+PrefixMatch PrefixCache::find(const PrefixKey &prompt) {
     PrefixMatch match{.prompt = prompt};
     for (const Entry &entry : entries_) {
-        if (entry.scope == scope) {
-            match.consider(sequences_, entry.sequence, entry.tokens);
-        }
+        match.consider(sequences_, entry.sequence, entry.key);
     }
     if (match.length != 0) {
         entries_.splice(entries_.end(), entries_,
@@ -68,23 +69,23 @@ PrefixMatch PrefixCache::find(const std::string &scope, std::span<const int32_t>
     return match;
 }
 
-bool PrefixCache::shrink() {
+bool PrefixCache::evict_page() {
     if (entries_.empty()) {
         return false;
     }
-    auto &[sequence, scope, tokens] = entries_.front();
-    const size_t last_page_start = (tokens.size() - 1) / BP_PAGE_TOKENS * BP_PAGE_TOKENS;
-    tokens.resize(sequences_.truncate(sequence, last_page_start));
-    if (tokens.empty()) {
+    auto &[sequence, key] = entries_.front();
+    const size_t last_page_start = (key.tokens.size() - 1) / BP_PAGE_TOKENS * BP_PAGE_TOKENS;
+    key.tokens.resize(sequences_.truncate(sequence, last_page_start));
+    if (key.tokens.empty()) {
         entries_.pop_front();
     }
     return true;
 }
 
 bool PrefixCache::covers(const Entry &longer, const Entry &shorter) const {
-    return longer.scope == shorter.scope &&
-           sequences_.can_rewind(longer.sequence, shorter.tokens.size()) &&
-           common_length(longer.tokens, shorter.tokens) == shorter.tokens.size();
+    const size_t length = shorter.key.tokens.size();
+    return sequences_.can_rewind(longer.sequence, length) &&
+           common_length(longer.key, shorter.key) == length;
 }
 
 void PrefixCache::drop(std::list<Entry>::iterator entry) {

@@ -1,4 +1,4 @@
-// Sequences that nobody is continuing, kept for prompts that begin as they do.
+// Keeps sequences that nobody is continuing, for later prompts that begin as they do.
 #pragma once
 
 #include <list>
@@ -8,17 +8,24 @@
 
 namespace backplane {
 
-size_t common_length(std::span<const int32_t> a, std::span<const int32_t> b);
+// Everything that decides what a sequence's pages hold, and who may use them.
+struct PrefixKey {
+    std::string scope;
+    uint32_t subgraph = 0;
+    std::vector<int32_t> tokens; // may go on beyond those that the sequence holds
+};
 
-// The best start for a prompt, among the sequences that were tried.
+// Returns the number of first tokens that have the same pages under both keys.
+size_t common_length(const PrefixKey &a, const PrefixKey &b);
+
+// The best start for a prompt, among the sequences that were considered.
 struct PrefixMatch {
-    // `tokens` begins with those that the sequence holds.
-    void consider(const Sequences &sequences, uint32_t candidate, std::span<const int32_t> tokens);
+    void consider(const Sequences &sequences, uint32_t candidate, const PrefixKey &key);
 
-    std::span<const int32_t> prompt;
+    const PrefixKey &prompt;
     uint32_t sequence = 0;
-    size_t length = 0; // from which `sequence` can go on
-    size_t common = 0; // the most that any has in common with the prompt, usable or not
+    size_t length = 0; // from which `sequence` can go on; never the whole prompt
+    size_t common = 0; // the longest shared prefix, even if no sequence can rewind to it
 };
 
 class PrefixCache {
@@ -29,27 +36,25 @@ public:
     PrefixCache(const PrefixCache &) = delete;
     PrefixCache &operator=(const PrefixCache &) = delete;
 
-    // Keeps a copy of the sequence as it is now. `tokens` begins with those that it holds.
-    void save(uint32_t sequence, const std::string &scope, std::span<const int32_t> tokens);
+    // Keeps a copy of the sequence as it is now.
+    void save(uint32_t sequence, PrefixKey key);
 
-    // Looks only at the sequences that were saved under `scope`.
-    PrefixMatch find(const std::string &scope, std::span<const int32_t> prompt);
+    PrefixMatch find(const PrefixKey &prompt);
 
-    // Cuts a page off what was used longest ago. False if nothing is left.
-    bool shrink();
+    // Evicts the last page of the least recently used entry. Returns false if there is none.
+    bool evict_page();
 
 private:
     struct Entry {
         uint32_t sequence;
-        std::string scope;
-        std::vector<int32_t> tokens;
+        PrefixKey key; // with just the tokens that the sequence holds
     };
 
     bool covers(const Entry &longer, const Entry &shorter) const;
     void drop(std::list<Entry>::iterator entry);
 
     Sequences &sequences_;
-    std::list<Entry> entries_; // the last to be used comes last
+    std::list<Entry> entries_; // the least recently used first
 };
 
 } // namespace backplane

@@ -1,24 +1,25 @@
 #include "prompt_lookup.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace backplane {
 namespace {
 
 // The first steps also warm the device up, so the quickest of this many counts.
-constexpr uint64_t warming_steps = 3;
+constexpr uint64_t warmup_steps = 3;
 
 // A smaller gain is within the noise of the clock.
-constexpr double least_gain = 1.1;
+constexpr double min_gain = 1.1;
 
-// The weights of the newest sample. A text changes its habits within a few sentences, a cost is
-// learnt from few steps, and one that is no longer measured is in doubt after some hundred steps.
+// These weigh the newest sample in moving averages. A text changes within a few sentences, a cost
+// is learnt from few steps, and a cost that is no longer measured decays over some hundred steps.
 constexpr double outcome_weight = 1.0 / 16;
 constexpr double time_weight = 1.0 / 4;
-constexpr double doubt_weight = 1.0 / 512;
+constexpr double decay_weight = 1.0 / 512;
 
-// Low, so that every length which might pay is tried.
-double hoped_cost(uint32_t drafted) {
+// A cost is assumed to be low until it is measured, so that every length that might pay is tried.
+double optimistic_cost(uint32_t drafted) {
     return 1 + 0.1 * drafted;
 }
 
@@ -51,50 +52,50 @@ Repetition find_repetition(std::span<const int32_t> text) {
 // A draft that reaches the end of the text goes round again.
 std::vector<int32_t> draft_after(std::span<const int32_t> text, const Repetition &repetition,
                                  uint32_t count) {
-    const std::span<const int32_t> sequel = text.subspan(repetition.next);
+    const std::span<const int32_t> continuation = text.subspan(repetition.next);
     std::vector<int32_t> tokens = {text.back()};
     for (uint32_t i = 0; i < count; ++i) {
-        tokens.push_back(sequel[i % sequel.size()]);
+        tokens.push_back(continuation[i % continuation.size()]);
     }
     return tokens;
 }
 
-DraftAccounts::DraftAccounts() {
+DraftStatistics::DraftStatistics() {
     for (uint32_t length = 0; length < chances_.size(); ++length) {
-        chances_[length] = length / (length + 4.0); // until the text tells better
+        chances_[length] = length / (length + 4.0); // a prior, which the text soon replaces
     }
     for (uint32_t drafted = 0; drafted < costs_.size(); ++drafted) {
-        costs_[drafted] = hoped_cost(drafted);
+        costs_[drafted] = optimistic_cost(drafted);
     }
 }
 
-void DraftAccounts::add_outcome(uint32_t repetition_length, bool was_right) {
+void DraftStatistics::add_outcome(uint32_t repetition_length, bool was_right) {
     move_towards(chances_.at(repetition_length), was_right ? 1 : 0, outcome_weight);
 }
 
-void DraftAccounts::add_step(uint32_t drafted, double seconds) {
+void DraftStatistics::add_step(uint32_t drafted, double seconds) {
     if (drafted != 0) {
         add_time(costs_.at(drafted), std::max(1.0, seconds / plain_seconds_));
-    } else if (++plain_steps_ <= warming_steps || plain_seconds_ == 0) {
+    } else if (++plain_steps_ <= warmup_steps || plain_seconds_ == 0) {
         plain_seconds_ = plain_seconds_ == 0 ? seconds : std::min(plain_seconds_, seconds);
     } else {
         add_time(plain_seconds_, seconds);
     }
     for (uint32_t length = 1; length < costs_.size(); ++length) {
-        move_towards(costs_[length], hoped_cost(length), doubt_weight);
+        move_towards(costs_[length], optimistic_cost(length), decay_weight);
     }
 }
 
-uint32_t DraftAccounts::best_length(uint32_t repetition_length, uint32_t at_most) const {
-    if (repetition_length == 0 || plain_steps_ < warming_steps || plain_seconds_ == 0) {
+uint32_t DraftStatistics::best_length(uint32_t repetition_length, uint32_t max_length) const {
+    if (repetition_length == 0 || plain_steps_ < warmup_steps || plain_seconds_ == 0) {
         return 0;
     }
     uint32_t best = 0;
-    double best_gain = least_gain;
+    double best_gain = min_gain;
     double chance = 1; // that all tokens so far are right
     double tokens = 1; // that the step is expected to give
     double cost = 1;   // a longer draft is never cheaper
-    for (uint32_t length = 1; length <= std::min(at_most, most_drafted_tokens); ++length) {
+    for (uint32_t length = 1; length <= std::min(max_length, max_draft_tokens); ++length) {
         chance *= chances_[std::min(repetition_length + length - 1, Repetition::longest)];
         tokens += chance;
         cost = std::max(cost, costs_[length]);
@@ -104,6 +105,28 @@ uint32_t DraftAccounts::best_length(uint32_t repetition_length, uint32_t at_most
         }
     }
     return best;
+}
+
+// Each token since the last call tells whether the repetition before it was right. After a pause,
+// the tokens that were missed are skipped, since each would cost a search of the whole text.
+uint32_t PromptLookup::draft_length(uint64_t request, std::span<const int32_t> text,
+                                    uint32_t max_length) {
+    if (std::exchange(request_, request) != request || text.size() - seen_ > 1 + max_draft_tokens) {
+        seen_ = text.size() - 1;
+        repetition_ = {};
+    }
+    while (seen_ < text.size()) {
+        if (repetition_.length != 0) {
+            statistics_.add_outcome(repetition_.length, text[seen_] == text[repetition_.next]);
+        }
+        repetition_ = find_repetition(text.first(++seen_));
+    }
+    return statistics_.best_length(repetition_.length, max_length);
+}
+
+std::vector<int32_t> PromptLookup::draft(std::span<const int32_t> text, uint32_t length) {
+    const std::vector<int32_t> tokens = draft_after(text, repetition_, length);
+    return {tokens.begin() + 1, tokens.end()};
 }
 
 } // namespace backplane

@@ -8,7 +8,8 @@
 namespace backplane {
 
 Route::Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs)
-    : graph_(graph), parts_(parts), programs_(std::move(programs)) {
+    : graph_(graph), parts_(parts), inputs_(graph.values_in(parts[0].subgraph, graph.inputs)),
+      outputs_(graph.values_in(parts[0].subgraph, graph.outputs)), programs_(std::move(programs)) {
     std::vector<uint32_t> reads_left(graph_.values.size());
     for (const Part &part : parts_) {
         for (const uint32_t input : part.inputs) {
@@ -54,8 +55,8 @@ void Route::submit(const bp_step &step) {
         wait_for_part(index);
 
         // The model's outputs that a later part also reads went to a buffer.
-        for (size_t port = 0; port < graph_.outputs.size(); ++port) {
-            const uint32_t value = graph_.outputs[port];
+        for (size_t port = 0; port < outputs_.size(); ++port) {
+            const uint32_t value = outputs_[port];
             if (value_buffers_[value] != BP_NONE &&
                 std::ranges::count(parts_[index].outputs, value) != 0) {
                 std::copy_n(buffers_[value_buffers_[value]].data(),
@@ -84,7 +85,7 @@ void Route::submit_part(size_t index, const bp_step &step) {
     std::vector<const float *> inputs;
     inputs.reserve(part.inputs.size());
     for (const uint32_t value : part.inputs) {
-        const auto port = std::ranges::find(graph_.inputs, value) - graph_.inputs.begin();
+        const auto port = std::ranges::find(inputs_, value) - inputs_.begin();
         inputs.push_back(value_buffers_[value] == BP_NONE ? step.inputs[port]
                                                           : buffers_[value_buffers_[value]].data());
     }
@@ -93,7 +94,7 @@ void Route::submit_part(size_t index, const bp_step &step) {
     std::vector<uint32_t> output_rows;
     for (const uint32_t value : part.outputs) {
         if (value_buffers_[value] == BP_NONE) {
-            const auto port = std::ranges::find(graph_.outputs, value) - graph_.outputs.begin();
+            const auto port = std::ranges::find(outputs_, value) - outputs_.begin();
             outputs.push_back(step.outputs[port]);
             output_rows.push_back(step.output_rows[port]);
         } else {

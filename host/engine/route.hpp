@@ -1,4 +1,4 @@
-// One way through a graph: its parts, compiled, and the buffers between them.
+// One way through a subgraph: its parts, compiled, and the buffers between them.
 #pragma once
 
 #include "partition.hpp"
@@ -13,7 +13,7 @@ public:
     // `programs` runs parallel to `parts`.
     Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs);
 
-    // `step` has the whole graph's inputs and outputs. Only the last part runs on after the
+    // `step` has the whole subgraph's inputs and outputs. Only the last part runs on after the
     // call, so a token can name the previous choice only where there is just one.
     void submit(const bp_step &step);
     void wait();
@@ -27,6 +27,8 @@ private:
 
     const Graph &graph_;
     std::span<const Part> parts_;
+    std::vector<uint32_t> inputs_; // the values of the subgraph's ports, as are the outputs
+    std::vector<uint32_t> outputs_;
 
     // Values that cross between parts share these, when they are not needed at the same time.
     std::vector<std::vector<float>> buffers_;

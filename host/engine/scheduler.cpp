@@ -6,14 +6,15 @@
 namespace backplane {
 namespace {
 
-// Computing fewer tokens than this twice costs less than a step more.
-constexpr size_t worthwhile_tokens = 32;
+// Computing fewer tokens than this twice costs less than one more step.
+constexpr size_t min_shared_tokens = 32;
 
 } // namespace
 
-Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn, Clock clock)
+Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn, Clock clock,
+                     std::unique_ptr<Drafter> drafter)
     : engine_(engine), sequences_(engine.sequences()), ends_turn_(std::move(ends_turn)),
-      clock_(std::move(clock)), prefixes_(sequences_) {}
+      clock_(std::move(clock)), drafter_(std::move(drafter)), prefixes_(sequences_) {}
 
 Scheduler::~Scheduler() {
     for (const Job &job : running_) {
@@ -23,14 +24,15 @@ Scheduler::~Scheduler() {
 
 Scheduler::Ticket Scheduler::add(GenerationRequest request) {
     engine_.check_prompt(request.prompt);
-    // The last token needs no place in the context.
-    const size_t room = engine_.context() + 1 - request.prompt.size();
+    const size_t length = request.prompt.size();
+    const size_t room = engine_.context() + 1 - length; // the last token needs no place there
     Job job{
         .ticket = next_ticket_,
         .sampler = Sampler(request.sampling),
-        .last_length = request.prompt.size() + std::min(request.max_tokens, room),
+        .text = {.scope = request.cache_scope, .tokens = std::exchange(request.prompt, {})},
+        .prompt_length = length,
+        .max_length = length + std::min(request.max_tokens, room),
         .outcome = {request.max_tokens <= room ? StopReason::length : StopReason::context_full}};
-    job.tokens = std::exchange(request.prompt, {});
     job.request = std::move(request);
     waiting_.push_back(std::move(job));
     return next_ticket_++;
@@ -59,19 +61,17 @@ Scheduler::Load Scheduler::load() const {
 }
 
 void Scheduler::step() {
-    if (!may_draft() || !running_.front().repetition || unfed_count(running_.front()) > 1) {
-        plain_step(true);
-        return;
+    const auto start = may_draft() ? std::optional(clock_()) : std::nullopt;
+    const uint64_t drafted_before = totals_.drafted_tokens;
+    while (can_queue_step() && run(schedule())) {
     }
-    const auto start = clock_();
-    const uint32_t length = draft_length(running_.front());
-    const uint32_t drafted = in_flight_.empty() ? length : 0;
-    if (drafted != 0) {
-        drafting_step(running_.front(), drafted);
-    } else {
-        plain_step(length == 0); // a draft can only follow a token that is known
+    if (!in_flight_.empty()) {
+        deliver();
     }
-    accounts_.add_step(drafted, std::chrono::duration<double>(clock_() - start).count());
+    if (start) {
+        drafter_->record_step(static_cast<uint32_t>(totals_.drafted_tokens - drafted_before),
+                              std::chrono::duration<double>(clock_() - *start).count());
+    }
 }
 
 Outcome Scheduler::generate(GenerationRequest request, const std::function<bool()> &is_cancelled) {
@@ -98,16 +98,17 @@ Outcome Scheduler::generate(GenerationRequest request, const std::function<bool(
 // ---- Starting requests ----
 
 void Scheduler::admit() {
-    size_t unfed = 0;
+    size_t pending = 0;
     for (const Job &job : running_) {
-        unfed += std::max<size_t>(unfed_count(job), 1);
+        pending += std::max<size_t>(pending_count(job), 1);
     }
-    while (!waiting_.empty() && running_.size() < engine_.most_feeds() && unfed < engine_.batch()) {
+    while (!waiting_.empty() && running_.size() < engine_.max_sequences() &&
+           pending < engine_.batch()) {
         Job &job = waiting_.front();
-        if (job.tokens.size() == job.last_length) {
+        if (job.length() == job.max_length) {
             end(job);
         } else if (start(job)) {
-            unfed += unfed_count(job);
+            pending += pending_count(job);
             running_.splice(running_.end(), waiting_, waiting_.begin());
         } else {
             break;
@@ -116,24 +117,20 @@ void Scheduler::admit() {
 }
 
 bool Scheduler::start(Job &job) {
-    // The last token is computed in any case, for its prediction.
-    PrefixMatch match =
-        prefixes_.find(job.request.cache_scope, std::span(job.tokens).first(job.tokens.size() - 1));
+    job.text.subgraph = engine_.subgraph_for(job.length());
+    PrefixMatch match = prefixes_.find(job.text);
     for (const Job &other : running_) {
-        if (other.request.cache_scope == job.request.cache_scope) {
-            match.consider(sequences_, other.sequence, other.tokens);
-        }
+        match.consider(sequences_, other.sequence, other.text);
     }
-    if (should_follow_another(job, match)) {
+    if (should_follow_another(match)) {
         return false;
     }
-    job.sequence = match.length == 0 ? sequences_.new_number() : sequences_.copy(match.sequence);
+    job.sequence = match.length == 0 ? sequences_.unused_number() : sequences_.copy(match.sequence);
     sequences_.truncate(job.sequence, match.length);
 
-    // With a page of each answer, so that the newcomer does not have to step back at once.
+    // Every answer must have room for one more page, or the new job would be preempted at once.
     const auto near_growth = [&](const Job &growing) {
-        const size_t end =
-            std::min(growing.tokens.size() + BP_PAGE_TOKENS, growing.last_length - 1);
+        const size_t end = std::min(growing.length() + BP_PAGE_TOKENS, growing.max_length - 1);
         return Growth{growing.sequence, end - sequences_.length(growing.sequence)};
     };
     std::vector growths = {near_growth(job)};
@@ -143,24 +140,24 @@ bool Scheduler::start(Job &job) {
         return false;
     }
 
-    job.save_at = lengths_to_save(match);
+    job.checkpoints = choose_checkpoints(match);
     if (!std::exchange(job.has_started, true)) {
         job.outcome.cached_tokens = match.length;
         totals_.cached_tokens += match.length;
-        totals_.prompt_tokens += job.tokens.size();
+        totals_.prompt_tokens += job.length();
     }
     return true;
 }
 
-// Whether a running job is about to compute much more of this prompt.
-bool Scheduler::should_follow_another(const Job &job, const PrefixMatch &match) {
+// Returns whether a running job is about to compute much more of this prompt.
+bool Scheduler::should_follow_another(const PrefixMatch &match) {
     for (Job &other : running_) {
-        const size_t common = common_length(match.prompt, other.tokens);
-        const size_t held = sequences_.length(other.sequence);
-        if (other.request.cache_scope == job.request.cache_scope && common > held &&
-            common >= match.length + worthwhile_tokens) {
-            if (saves_within_prompts()) {
-                other.save_at.insert(common);
+        const size_t common =
+            std::min(common_length(match.prompt, other.text), match.prompt.tokens.size() - 1);
+        if (common > sequences_.length(other.sequence) &&
+            common >= match.length + min_shared_tokens) {
+            if (needs_checkpoints()) {
+                other.checkpoints.insert(common);
             }
             return true;
         }
@@ -168,20 +165,20 @@ bool Scheduler::should_follow_another(const Job &job, const PrefixMatch &match) 
     return false;
 }
 
-// A template may write an earlier turn otherwise than it was prompted or answered, so the next
-// prompt of a conversation is only sure to share the whole turns. The first is the system's.
-std::set<size_t> Scheduler::lengths_to_save(const PrefixMatch &match) const {
-    if (!saves_within_prompts()) {
+// A template may rewrite an earlier turn, so the next prompt of a conversation is only sure to
+// share the whole turns. The first turn is the system's, which other conversations share too.
+std::set<size_t> Scheduler::choose_checkpoints(const PrefixMatch &match) const {
+    if (!needs_checkpoints()) {
         return {};
     }
-    const std::span prompt = match.prompt;
+    const auto prompt = std::span(match.prompt.tokens).first(match.prompt.tokens.size() - 1);
     const auto through_last_turn =
         prompt.rend() - std::ranges::find_if(prompt.rbegin(), prompt.rend(), ends_turn_);
     const auto through_first_turn = std::ranges::find_if(prompt, ends_turn_) - prompt.begin() + 1;
 
     std::set lengths = {prompt.size(), static_cast<size_t>(through_last_turn)};
     for (const size_t shared : {static_cast<size_t>(through_first_turn), match.common}) {
-        if (shared >= match.length + worthwhile_tokens && shared < prompt.size()) {
+        if (shared >= match.length + min_shared_tokens && shared < prompt.size()) {
             lengths.insert(shared);
         }
     }
@@ -190,132 +187,172 @@ std::set<size_t> Scheduler::lengths_to_save(const PrefixMatch &match) const {
 
 bool Scheduler::make_room(std::span<const Growth> growths) {
     while (!sequences_.has_room(growths)) {
-        if (!prefixes_.shrink()) {
+        if (!prefixes_.evict_page()) {
             return false;
         }
     }
     return true;
 }
 
-// ---- Steps ----
+// ---- Schedule, run, deliver ----
 
-void Scheduler::plain_step(bool may_run_ahead) {
-    while (in_flight_.size() < engine_.stage_count() && submit()) {
+// Each stage can have a step in flight. A single stage may run one more step ahead, which assumes
+// that each answer takes its best token. A recurrent state could not take a wrong one back, and a
+// draft can only follow a token that is known.
+bool Scheduler::can_queue_step() {
+    if (in_flight_.size() != 1 || engine_.stage_count() != 1) {
+        return in_flight_.size() < engine_.stage_count();
     }
-    if (in_flight_.empty()) {
-        return;
-    }
-    if (may_run_ahead && engine_.stage_count() == 1 && can_run_ahead()) {
-        submit();
-    }
-    collect();
+    return std::ranges::all_of(in_flight_.front(), [&](const Row &row) {
+        return !row.job ||
+               (engine_.can_run_ahead() && !row.drafted && row.job->sampler.is_greedy() &&
+                (row.job->request.sampling.banned.empty() || !sequences_.has_state()) &&
+                draft_length(*row.job) == 0);
+    });
 }
 
-// Parallel to the running jobs. Each gets a token, and the rest of the batch goes to the oldest.
-// With several stages the answers take turns in as many groups, so that every stage has work.
-std::vector<Growth> Scheduler::plan_step() const {
+// Returns how many tokens each running job adds in the next step, and finds the pages for them. A
+// step runs one subgraph, so the subgraphs that have work take turns.
+std::vector<Growth> Scheduler::schedule() {
+    admit();
     std::vector<Growth> growths;
-    size_t answers_left = (running_.size() + engine_.stage_count() - 1) / engine_.stage_count();
-    size_t spare = engine_.batch() - running_.size();
-    for (const Job &job : running_) {
-        size_t count = 0;
-        if (const size_t unfed = unfed_count(job); unfed == 0) {
-            count = engine_.can_run_ahead() && job.tokens.size() + 1 < job.last_length
-                        ? 1
-                        : 0; // a guess
-        } else if (unfed == 1) {
-            count = std::min<size_t>(answers_left, 1);
-            answers_left -= count;
-        } else {
-            const size_t held = sequences_.length(job.sequence);
-            const auto save = job.save_at.upper_bound(held);
-            count = std::min(save == job.save_at.end() ? unfed : *save - held, 1 + spare);
-            spare -= count - 1;
+    for (uint32_t turn = 0; turn < engine_.subgraph_count(); ++turn) {
+        subgraph_ = (subgraph_ + 1) % engine_.subgraph_count();
+        growths = share_batch();
+        if (std::ranges::any_of(growths, [](const Growth &growth) { return growth.tokens != 0; })) {
+            break;
         }
-        growths.push_back({job.sequence, count});
+    }
+    while (!make_room(growths) && running_.size() > 1) {
+        requeue(running_.back());
+        growths.pop_back();
+        ++totals_.preemptions;
     }
     return growths;
 }
 
-// Returns whether there was anything to compute.
-bool Scheduler::submit() {
-    admit();
-    std::vector<Growth> growths = plan_step();
-    while (!make_room(growths) && running_.size() > 1) {
-        suspend(running_.back());
-        waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
-        growths.pop_back();
-        ++totals_.preemptions;
+// Each job of the subgraph gets a token, and the rest of the batch goes to the oldest prompts. With
+// several stages the answers take turns in as many groups, so that every stage has work. Where
+// there are jobs of several subgraphs, those are the groups.
+std::vector<Growth> Scheduler::share_batch() {
+    const auto takes_part = [&](const Job &job) { return job.text.subgraph == subgraph_; };
+    const size_t groups = std::ranges::all_of(running_, takes_part) ? engine_.stage_count() : 1;
+    size_t answers_left = (running_.size() + groups - 1) / groups;
+    size_t spare = engine_.batch() - running_.size();
+    std::vector<Growth> growths;
+    for (const Job &job : running_) {
+        size_t &count = growths.emplace_back(Growth{job.sequence, 0}).tokens;
+        if (!takes_part(job)) {
+            continue;
+        }
+        if (const size_t pending = pending_count(job); pending == 0) {
+            count = engine_.can_run_ahead() && room_ahead(job) != 0 ? 1 : 0;
+        } else if (pending > 1) {
+            const size_t held = sequences_.length(job.sequence);
+            const auto next = job.checkpoints.upper_bound(held);
+            count = std::min(next == job.checkpoints.end() ? pending : *next - held, 1 + spare);
+            spare -= count - 1;
+        } else if (answers_left != 0) {
+            count = 1 + draft_length(job);
+            --answers_left;
+        }
     }
+    return growths;
+}
 
+// Queues the step. Returns false if it has nothing to compute.
+bool Scheduler::run(std::span<const Growth> growths) {
+    std::vector<int32_t> tokens;
+    tokens.reserve(engine_.batch()); // so that the feeds can point into it
     std::vector<Feed> feeds;
-    std::vector<int32_t> guesses;
-    guesses.reserve(running_.size()); // feeds point into it
-    Rows rows;
+    std::vector<Row> rows;
     Logits logits = Logits::best_only;
     for (auto growth = growths.begin(); Job & job : running_) {
         const size_t count = growth++->tokens;
         if (count == 0) {
             continue;
         }
-        const size_t unfed = unfed_count(job);
-        const std::span<const int32_t> tokens =
-            unfed != 0 ? std::span(job.tokens).last(unfed).first(count)
-                       : std::span(&guesses.emplace_back(BP_PREVIOUS_CHOICE(awaited_row(job))), 1);
-        feeds.push_back({job.sequence, tokens, count >= unfed ? 1U : 0U});
-        totals_.computed_tokens += count;
-        if (count >= unfed) {
-            rows.push_back(&job);
-            if (needs_all_logits(job)) {
+        const size_t first_row = rows.size();
+        const size_t pending = pending_count(job);
+        const auto known = std::span(job.text.tokens).last(pending).first(std::min(count, pending));
+        tokens.insert(tokens.end(), known.begin(), known.end());
+        if (pending == 0) {
+            const std::vector<Row> &awaited = in_flight_.back();
+            tokens.push_back(
+                BP_PREVIOUS_CHOICE(std::ranges::find(awaited, &job, &Row::job) - awaited.begin()));
+        } else if (count > pending) {
+            const auto length = static_cast<uint32_t>(count - pending);
+            for (const int32_t token : drafter_->draft(job.text.tokens, length)) {
+                tokens.push_back(token);
+                rows.push_back({&job, token});
+            }
+            totals_.drafted_tokens += length;
+            job.outcome.drafted_tokens += length;
+        }
+        if (count >= pending) {
+            rows.push_back({&job});
+            if (std::max(job.sampler.candidates_needed(), job.request.candidates) >
+                engine_.ranked_count()) {
                 logits = Logits::all;
             }
         }
+        feeds.push_back({job.sequence, std::span(tokens).last(count),
+                         static_cast<uint32_t>(rows.size() - first_row)});
     }
     if (feeds.empty()) {
         return false;
     }
-    engine_.submit(feeds, logits);
+    engine_.submit(feeds, logits, subgraph_);
     in_flight_.push_back(std::move(rows));
+    totals_.computed_tokens += tokens.size();
     ++totals_.steps;
 
     for (Job &job : running_) {
-        if (job.save_at.erase(sequences_.length(job.sequence)) != 0) {
-            prefixes_.save(job.sequence, job.request.cache_scope, job.tokens);
+        if (job.checkpoints.erase(sequences_.length(job.sequence)) != 0) {
+            prefixes_.save(job.sequence, job.text);
         }
     }
     return true;
 }
 
-void Scheduler::collect() {
-    const Rows rows = std::move(in_flight_.front());
-    in_flight_.pop_front();
+// The step stays in flight meanwhile, so that a rejected draft can forget its later rows.
+void Scheduler::deliver() {
     const std::vector<Prediction> predictions = engine_.wait_unchecked();
-    for (size_t row = 0; row < rows.size(); ++row) {
-        if (rows[row]) {
-            deliver(*rows[row], predictions[row]);
+    for (size_t index = 0; index < predictions.size(); ++index) {
+        if (const Row row = in_flight_.front()[index]; row.job) {
+            deliver_row(*row.job, row.drafted, predictions[index]);
         }
     }
+    in_flight_.pop_front();
 }
 
-// `drafted` is what the sequence holds in the place of the token. Returns whether the job goes on
-// with that one.
-bool Scheduler::deliver(Job &job, const Prediction &prediction, std::optional<int32_t> drafted) {
+// The sampler sees the same predictions in the same order as it would without drafts.
+void Scheduler::deliver_row(Job &job, std::optional<int32_t> drafted,
+                            const Prediction &prediction) {
     try {
         prediction.check();
-        const int32_t token = job.sampler.choose(prediction, job.tokens);
-        // A step that runs ahead has taken the best for granted.
+        const int32_t token = job.sampler.choose(prediction, job.text.tokens);
+        // Without a draft, a step that runs ahead may have assumed the best token.
         if (token != drafted.value_or(prediction.best())) {
             forget_rows(job);
-            sequences_.truncate(job.sequence, job.tokens.size());
+            sequences_.truncate(job.sequence, job.length());
         }
-        append(job, token);
+        job.text.tokens.push_back(token);
+        ++totals_.generated_tokens;
         if (!job.request.on_token(token, prediction)) {
             job.outcome.reason = StopReason::asked;
-        } else if (job.tokens.size() < job.last_length) {
-            return token == drafted;
+        } else if (job.length() < job.max_length) {
+            if (token == drafted) {
+                ++totals_.accepted_tokens;
+                ++job.outcome.accepted_tokens;
+            }
+            if (engine_.subgraph_for(job.length()) != job.text.subgraph) {
+                requeue(job); // to compute its whole text again, as a long one
+            }
+            return;
         }
         if (drafted) { // the cache keeps what it would have without drafts
-            sequences_.truncate(job.sequence, job.tokens.size() - 1);
+            sequences_.truncate(job.sequence, job.length() - 1);
         }
     } catch (...) {
         job.outcome.error = std::current_exception();
@@ -323,71 +360,54 @@ bool Scheduler::deliver(Job &job, const Prediction &prediction, std::optional<in
     }
     suspend(job);
     end(job);
-    return false;
 }
 
 // ---- Drafts ----
 
-// Beside other answers, a step's spare room is better spent on tokens that are sure to count.
+// Only an answer that has the engine to itself gets drafts. Beside other requests, a step's spare
+// room is better spent on tokens that are sure to count.
 bool Scheduler::may_draft() const {
-    return engine_.most_drafted() != 0 && running_.size() == 1 && waiting_.empty();
+    return engine_.max_draft_length() != 0 && running_.size() == 1 && waiting_.empty() &&
+           running_.front().length() > running_.front().prompt_length &&
+           pending_count(running_.front()) <= 1;
 }
 
-// Nothing that the prefix cache holds is given up for a draft.
-uint32_t Scheduler::draft_length(const Job &job) const {
-    const size_t position = job.tokens.size() - 1;
-    auto most = static_cast<uint32_t>(
-        std::min<size_t>(engine_.most_drafted(), job.last_length - job.tokens.size() - 1));
-    while (most != 0 && !(sequences_.windows_stay(position, position + most) &&
-                          sequences_.has_room(std::array{Growth{job.sequence, 1 + most}}))) {
-        --most;
+// A draft evicts nothing from the prefix cache, and moves no window beyond recall.
+uint32_t Scheduler::draft_length(const Job &job) {
+    if (!may_draft()) {
+        return 0;
     }
-    return accounts_.best_length(job.repetition.value_or(Repetition()).length, most);
-}
-
-// The sampler sees the same predictions in the same order as without a draft, whatever its options.
-void Scheduler::drafting_step(Job &job, uint32_t length) {
-    const std::vector<int32_t> tokens =
-        draft_after(job.tokens, job.repetition.value_or(Repetition()), length);
-    const Feed feed{job.sequence, tokens, 1 + length};
-    engine_.submit({&feed, 1}, needs_all_logits(job) ? Logits::all : Logits::best_only);
-    const std::vector<Prediction> predictions = engine_.wait_unchecked();
-    ++totals_.steps;
-    totals_.computed_tokens += tokens.size();
-    totals_.drafted_tokens += length;
-    job.outcome.drafted_tokens += length;
-
-    for (uint32_t row = 0; row < length; ++row) {
-        if (!deliver(job, predictions[row], tokens[row + 1])) {
-            return;
-        }
-        ++totals_.accepted_tokens;
-        ++job.outcome.accepted_tokens;
+    const size_t position = job.length() - 1;
+    auto limit =
+        static_cast<uint32_t>(std::min<size_t>(engine_.max_draft_length(), room_ahead(job)));
+    while (limit != 0 && !(sequences_.windows_stay(position, position + limit) &&
+                           sequences_.has_room(std::array{Growth{job.sequence, 1 + limit}}))) {
+        --limit;
     }
-    deliver(job, predictions.back());
-}
-
-void Scheduler::append(Job &job, int32_t token) {
-    if (job.repetition && job.repetition->length != 0) {
-        accounts_.add_outcome(job.repetition->length, token == job.tokens[job.repetition->next]);
-    }
-    job.tokens.push_back(token);
-    ++totals_.generated_tokens;
-    job.repetition = may_draft() ? std::optional(find_repetition(job.tokens)) : std::nullopt;
+    return drafter_->draft_length(job.ticket, job.text.tokens, limit);
 }
 
 // ---- Stopping requests ----
 
+// Makes a running job the next to start.
+void Scheduler::requeue(Job &job) {
+    suspend(job);
+    waiting_.splice(waiting_.begin(), running_,
+                    std::ranges::find(running_, job.ticket, &Job::ticket));
+}
+
 // Leaves the job's pages to the prefix cache, where they are free for anyone who needs them.
 void Scheduler::suspend(Job &job) {
     forget_rows(job);
-    prefixes_.save(job.sequence, job.request.cache_scope, job.tokens);
+    prefixes_.save(job.sequence, job.text);
     sequences_.truncate(job.sequence, 0);
 }
 
 void Scheduler::forget_rows(const Job &job) {
-    for (Rows &rows : in_flight_) {
-        std::ranges::replace(rows, &job, nullptr);
+    for (std::vector<Row> &rows : in_flight_) {
+        for (Row &row : rows) {
+            row.job = row.job == &job ? nullptr : row.job;
+        }
     }
 }
 
@@ -402,31 +422,19 @@ void Scheduler::end(Job &job) {
 
 // ---- Questions ----
 
-// Tokens that are known and not yet in the sequence. With none, the job awaits a prediction.
-size_t Scheduler::unfed_count(const Job &job) const {
-    return job.tokens.size() - sequences_.length(job.sequence);
+// Returns how many of the job's tokens its sequence lacks. With none, it awaits a prediction.
+size_t Scheduler::pending_count(const Job &job) const {
+    return job.length() - sequences_.length(job.sequence);
 }
 
-bool Scheduler::needs_all_logits(const Job &job) const {
-    return std::max(job.sampler.candidates_needed(), job.request.candidates) >
-           engine_.ranked_count();
+// Returns how many tokens a step may add beyond those that are known. The last token of an answer
+// needs no step, and a short text may not outgrow its subgraph.
+size_t Scheduler::room_ahead(const Job &job) const {
+    return std::min<size_t>(job.max_length - 1, engine_.max_length(job.text.subgraph)) -
+           job.length();
 }
 
-size_t Scheduler::awaited_row(const Job &job) const {
-    const Rows &rows = in_flight_.back();
-    return static_cast<size_t>(std::ranges::find(rows, &job) - rows.begin());
-}
-
-// Whether the next step can be queued before the one in flight has chosen its tokens. A recurrent
-// state cannot take a wrong guess back.
-bool Scheduler::can_run_ahead() const {
-    return std::ranges::all_of(in_flight_.back(), [&](const Job *job) {
-        return !job || (engine_.can_run_ahead() && job->sampler.is_greedy() &&
-                        (job->request.sampling.banned.empty() || !sequences_.has_state()));
-    });
-}
-
-bool Scheduler::saves_within_prompts() const {
+bool Scheduler::needs_checkpoints() const {
     return ends_turn_ && (sequences_.has_state() || sequences_.has_window());
 }
 

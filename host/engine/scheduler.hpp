@@ -1,4 +1,4 @@
-// Continues many texts at once: decides what goes into each step, and chooses their tokens.
+// Continues many texts at once. Every step is scheduled, run and delivered.
 #pragma once
 
 #include <chrono>
@@ -15,9 +15,9 @@
 namespace backplane {
 
 // Requests start in the order of their arrival, from the longest prefix that the cache holds. A
-// step has the next token of each answer, and as much of the prompts as then fits. When pages run
-// out, the youngest request steps back, and later computes again what it has lost. An answer that
-// has the engine to itself may get several tokens from a step, by drafts that the step verifies.
+// step has the next token of each answer with its draft, which is often empty, and as much of the
+// prompts as then fits. When pages run out, the youngest request is preempted, and later computes
+// again what it has lost.
 //
 // One thread at a time may use it. Handlers may call nothing but `load`.
 class Scheduler {
@@ -30,7 +30,7 @@ public:
         size_t waiting = 0;
         size_t held_tokens = 0; // by the running requests, each counted as if it shared none
 
-        // Since the start:
+        // These are totals since the start.
         uint64_t prompt_tokens = 0;
         uint64_t cached_tokens = 0;
         uint64_t generated_tokens = 0;
@@ -42,11 +42,12 @@ public:
     };
 
     // The engine's sequences must be empty, and are so again when the scheduler is gone. A model
-    // with a window or a recurrent state can go on only from where it was saved. That is at the end
+    // with a window or a recurrent state can go on only from a checkpoint. One is saved at the end
     // of each answer; and, given `ends_turn`, at the end of each prompt, after the prompt's first
-    // and last turn, and where it parts from another. `clock` tells whether drafts pay.
+    // and last turn, and where it parts from another. `clock` times steps for the drafter.
     explicit Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn = {},
-                       Clock clock = std::chrono::steady_clock::now);
+                       Clock clock = std::chrono::steady_clock::now,
+                       std::unique_ptr<Drafter> drafter = std::make_unique<PromptLookup>());
     ~Scheduler();
 
     Scheduler(const Scheduler &) = delete;
@@ -55,7 +56,7 @@ public:
     // Throws as Engine::check_prompt does.
     Ticket add(GenerationRequest request);
 
-    // Ends the request now, for the reason `asked`. One that has ended is left alone.
+    // Ends the request now, for the reason `asked`. A request that has ended is left alone.
     void cancel(Ticket ticket);
 
     bool is_idle() const { return running_.empty() && waiting_.empty() && in_flight_.empty(); }
@@ -74,58 +75,60 @@ private:
         Ticket ticket;
         GenerationRequest request;
         Sampler sampler;
-        std::vector<int32_t> tokens; // the prompt, and then those that were chosen
-        size_t last_length;          // that `tokens` may reach
+        PrefixKey text; // its tokens are the prompt, and then those that were chosen
+        size_t prompt_length;
+        size_t max_length;
         Outcome outcome;
         bool has_started = false;
 
-        // While it runs:
+        // These hold only while the job runs.
         uint32_t sequence = 0;
-        std::set<size_t> save_at; // lengths of the sequence
+        std::set<size_t> checkpoints; // the lengths at which the sequence is to be saved
 
-        // Of `tokens`, if the last one was chosen while drafting was possible.
-        std::optional<Repetition> repetition;
+        size_t length() const { return text.tokens.size(); }
     };
 
-    // For each prediction of a step, the job that awaits it, or null if it no longer does.
-    using Rows = std::vector<Job *>;
+    // One prediction of a step in flight.
+    struct Row {
+        Job *job;                       // null once the job no longer awaits it
+        std::optional<int32_t> drafted; // the token that the step has in the predicted place
+    };
 
     void admit();
     bool start(Job &job);
-    bool should_follow_another(const Job &job, const PrefixMatch &match);
-    std::set<size_t> lengths_to_save(const PrefixMatch &match) const;
+    bool should_follow_another(const PrefixMatch &match);
+    std::set<size_t> choose_checkpoints(const PrefixMatch &match) const;
     bool make_room(std::span<const Growth> growths);
 
-    void plain_step(bool may_run_ahead);
-    std::vector<Growth> plan_step() const;
-    bool submit();
-    void collect();
-    bool deliver(Job &job, const Prediction &prediction, std::optional<int32_t> drafted = {});
+    bool can_queue_step();
+    std::vector<Growth> schedule();
+    std::vector<Growth> share_batch();
+    bool run(std::span<const Growth> growths);
+    void deliver();
+    void deliver_row(Job &job, std::optional<int32_t> drafted, const Prediction &prediction);
 
     bool may_draft() const;
-    uint32_t draft_length(const Job &job) const;
-    void drafting_step(Job &job, uint32_t length);
-    void append(Job &job, int32_t token);
+    uint32_t draft_length(const Job &job);
 
+    void requeue(Job &job);
     void suspend(Job &job);
     void forget_rows(const Job &job);
     void end(Job &job);
 
-    size_t unfed_count(const Job &job) const;
-    bool needs_all_logits(const Job &job) const;
-    size_t awaited_row(const Job &job) const;
-    bool can_run_ahead() const;
-    bool saves_within_prompts() const;
+    size_t pending_count(const Job &job) const;
+    size_t room_ahead(const Job &job) const;
+    bool needs_checkpoints() const;
 
     Engine &engine_;
     Sequences &sequences_;
     std::function<bool(int32_t)> ends_turn_;
     Clock clock_;
+    std::unique_ptr<Drafter> drafter_;
     PrefixCache prefixes_;
-    DraftAccounts accounts_;
     std::list<Job> running_; // the oldest first
     std::list<Job> waiting_;
-    std::deque<Rows> in_flight_;
+    std::deque<std::vector<Row>> in_flight_; // the oldest step first
+    uint32_t subgraph_ = 0;                  // of the step that was scheduled last
     Ticket next_ticket_ = 0;
     Load totals_;
 };

@@ -22,7 +22,7 @@ Sequences::Sequences(std::span<const PageGroup> groups, std::span<const uint32_t
     }
 }
 
-uint32_t Sequences::new_number() {
+uint32_t Sequences::unused_number() {
     while (sequences_.contains(next_number_)) {
         ++next_number_;
     }
@@ -83,7 +83,7 @@ uint32_t Sequences::truncate(uint32_t sequence, size_t length) {
 }
 
 uint32_t Sequences::copy(uint32_t sequence) {
-    const uint32_t number = new_number();
+    const uint32_t number = unused_number();
     if (length(sequence) != 0) {
         const Sequence &made = sequences_[number] = sequences_.at(sequence);
         for (size_t group = 0; group < groups_.size(); ++group) {
@@ -106,12 +106,12 @@ bool Sequences::has_room(std::span<const Growth> growths) const {
     for (size_t index = 0; index < groups_.size(); ++index) {
         const Group &group = groups_[index];
         // A window slides on after each step.
-        const size_t most_tokens = group.window == 0 ? SIZE_MAX : size_t{group.window} + batch_;
+        const size_t max_tokens = group.window == 0 ? SIZE_MAX : size_t{group.window} + batch_;
         size_t needed = 0;
         for (const auto &[sequence, tokens] : growths) {
             const uint32_t held = length(sequence);
             needed +=
-                group.table_size(held + std::min(tokens, most_tokens)) - group.table_size(held);
+                group.table_size(held + std::min(tokens, max_tokens)) - group.table_size(held);
             needed += tokens != 0 && must_copy_last_page(sequence, index) ? 1 : 0;
         }
         if (needed > group.pool.free_count()) {

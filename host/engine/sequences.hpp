@@ -1,4 +1,4 @@
-// Which cache pages each sequence holds. It never sees a tensor.
+// Tracks which cache pages each sequence holds. It never sees a tensor.
 #pragma once
 
 #include <cstdint>
@@ -22,21 +22,21 @@ struct PageCopy {
     uint32_t to;
 };
 
-// Any number names a sequence, which is empty until it grows. It has a table for each group of
-// caches: with a page for every 64 positions, of which a window keeps only the last; or with the
-// one page of a recurrent state. Sequences share pages, until one of them is to write there.
+// Any number names a sequence, which is empty until it grows. It has a page table for each group of
+// caches. That table has a page for every 64 positions, of which a window keeps only the last ones,
+// or else the one page of a recurrent state. Shared pages are copied on write.
 class Sequences {
 public:
     // `page_counts` runs parallel to `groups`. No step has more than `batch` tokens.
     Sequences(std::span<const PageGroup> groups, std::span<const uint32_t> page_counts,
               uint32_t batch);
 
-    // Of a sequence that is empty, and has not been given out lately.
-    uint32_t new_number();
+    // Returns the number of an empty sequence that was not used recently.
+    uint32_t unused_number();
 
     uint32_t length(uint32_t sequence) const;
 
-    // Of a sequence that is not empty. Entries that a window has left behind are stale.
+    // The sequence must not be empty. Entries that a window has left behind are stale.
     std::span<const uint32_t> pages(uint32_t sequence, size_t group) const {
         return sequences_.at(sequence).tables[group].pages;
     }
@@ -48,12 +48,12 @@ public:
     bool has_state() const;
     bool has_window() const;
 
-    // Whether every window begins in the same page for both positions. A step from the one to the
-    // other then gives up no page that its first token saw, and any of its tokens can be taken
+    // Returns whether every window begins in the same page for both positions. A step from the one
+    // to the other then frees no page that its first token saw, so any of its tokens can be taken
     // back.
     bool windows_stay(size_t first_position, size_t last_position) const;
 
-    // Whether the sequence has all that it takes to go on from that length.
+    // Returns whether the sequence has all that it needs to go on from that length.
     bool can_rewind(uint32_t sequence, size_t length) const;
 
     // Returns the length that is left: at most the one asked for, and 0 if it cannot rewind.
@@ -62,13 +62,13 @@ public:
     // Returns the number of a new sequence that shares all the pages.
     uint32_t copy(uint32_t sequence);
 
-    // Whether the free pages are enough for all of these.
+    // Returns whether the free pages are enough for all of these.
     bool has_room(std::span<const Growth> growths) const;
 
     // There must be room. Adds to `copies` what has to be done before the new tokens are written.
     void grow(const Growth &growth, std::vector<PageCopy> &copies);
 
-    // Gives up the pages behind each window, once the step that last reads them is queued.
+    // Frees the pages behind each window, once the step that last reads them is queued.
     void slide_windows(uint32_t sequence);
 
 private:

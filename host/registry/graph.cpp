@@ -49,6 +49,28 @@ void check_choice(uint32_t op, uint32_t count, uint32_t width) {
 
 } // namespace
 
+size_t Subgraph::output_index(std::string_view name) const {
+    const auto port = std::ranges::find(outputs, name, &Port::name);
+    if (port == outputs.end()) {
+        throw std::out_of_range(fmt::format("the graph has no output named '{}'", name));
+    }
+    return static_cast<size_t>(port - outputs.begin());
+}
+
+uint32_t Graph::subgraph_of(uint32_t value) const {
+    const auto next = std::ranges::upper_bound(subgraphs, value, {}, &Subgraph::first_value);
+    return static_cast<uint32_t>(next - subgraphs.begin() - 1);
+}
+
+std::vector<uint32_t> Graph::values_in(uint32_t subgraph, std::vector<uint32_t> mixed) const {
+    std::erase_if(mixed, [&](uint32_t value) { return subgraph_of(value) != subgraph; });
+    return mixed;
+}
+
+uint32_t Graph::output(std::string_view name) const {
+    return subgraphs[0].outputs[subgraphs[0].output_index(name)].value;
+}
+
 bp_graph Graph::view() const {
     return {.struct_size = sizeof(bp_graph),
             .max_tokens = limits.max_tokens,
@@ -70,9 +92,10 @@ std::string_view operation_name(uint32_t op) {
 
 // ---- Tables ------------------------------------------------------------------------------------
 
-ValueId GraphBuilder::input(uint32_t width, uint32_t rows) {
+ValueId GraphBuilder::input(uint32_t width, uint32_t rows, std::string name) {
     require(width > 0, "input", "its width is 0");
     graph_.inputs.push_back(push(graph_.values, {rows, width}));
+    graph_.subgraphs.back().inputs.push_back({std::move(name), graph_.inputs.back()});
     return {graph_.inputs.back()};
 }
 
@@ -98,12 +121,43 @@ CacheId GraphBuilder::cache(const bp_cache_info &info) {
     return {push(graph_.caches, info)};
 }
 
-uint32_t GraphBuilder::output(ValueId x) {
-    require(x.index < graph_.values.size() && std::ranges::count(graph_.inputs, x.index) == 0,
+uint32_t GraphBuilder::output(ValueId x, std::string name) {
+    require(x.index >= graph_.subgraphs.back().first_value && x.index < graph_.values.size() &&
+                std::ranges::count(graph_.inputs, x.index) == 0,
             "output", "value {} is the result of no node", x.index);
     require(std::ranges::count(graph_.outputs, x.index) == 0, "output", "value {} is one already",
             x.index);
-    return push(graph_.outputs, x.index);
+    graph_.outputs.push_back(x.index);
+    return push(graph_.subgraphs.back().outputs, {std::move(name), x.index});
+}
+
+void GraphBuilder::begin_subgraph() {
+    graph_.subgraphs.push_back({.first_value = static_cast<uint32_t>(graph_.values.size())});
+}
+
+void GraphBuilder::copy_first_subgraph(WeightId replaced, WeightId replacement) {
+    begin_subgraph();
+    const Graph source = graph_;
+    const uint32_t offset = source.subgraphs.back().first_value;
+    graph_.values.insert(graph_.values.end(), source.values.begin(),
+                         source.values.begin() + source.subgraphs[1].first_value);
+    for (bp_node node : source.nodes) {
+        if (source.subgraph_of(node.output) == 0) {
+            for (uint32_t &value : node.inputs) {
+                value += value == BP_NONE ? 0 : offset;
+            }
+            node.output += offset;
+            std::ranges::replace(node.weights, replaced.index, replacement.index);
+            graph_.nodes.push_back(node);
+        }
+    }
+    for (const auto &[name, value] : source.subgraphs[0].inputs) {
+        graph_.inputs.push_back(value + offset);
+        graph_.subgraphs.back().inputs.push_back({name, value + offset});
+    }
+    for (const auto &[name, value] : source.subgraphs[0].outputs) {
+        output({value + offset}, name);
+    }
 }
 
 // ---- Operations --------------------------------------------------------------------------------
@@ -379,6 +433,10 @@ void GraphBuilder::check_norm(uint32_t op, ValueId x, WeightId gain) const {
 
 ValueId GraphBuilder::append(uint32_t op, bp_value result, std::initializer_list<ValueId> inputs,
                              std::initializer_list<WeightId> weights) {
+    for (const ValueId x : inputs) {
+        require(x.index >= graph_.subgraphs.back().first_value, operation_name(op),
+                "value {} belongs to another subgraph", x.index);
+    }
     bp_node node{.op = op, .output = push(graph_.values, result), .cache = BP_NONE};
     std::ranges::fill(node.inputs, BP_NONE);
     std::ranges::fill(node.weights, BP_NONE);

@@ -19,6 +19,24 @@ struct GraphLimits {
     uint32_t page_table_count = 1;
 };
 
+// An input or output of a subgraph.
+struct Port {
+    std::string name;
+    uint32_t value;
+};
+
+// A computation that a step can run. It owns the values from `first_value` up to the next
+// subgraph's, and the nodes that write them. A step has a matrix for each port, in this order.
+struct Subgraph {
+    uint32_t first_value = 0;
+    std::vector<Port> inputs;
+    std::vector<Port> outputs;
+
+    // Returns the place of that port among the outputs. Throws std::out_of_range if there is none.
+    size_t output_index(std::string_view name) const;
+};
+
+// One or more subgraphs, which share their weights and caches.
 struct Graph {
     GraphLimits limits;
     std::vector<bp_node> nodes;
@@ -26,8 +44,17 @@ struct Graph {
     std::vector<bp_weight_info> weights;
     std::vector<std::string> weight_names; // parallel to `weights`
     std::vector<bp_cache_info> caches;
-    std::vector<uint32_t> inputs;
+    std::vector<uint32_t> inputs; // of all subgraphs, as are the outputs
     std::vector<uint32_t> outputs;
+    std::vector<Subgraph> subgraphs = std::vector<Subgraph>(1);
+
+    uint32_t subgraph_of(uint32_t value) const;
+
+    // Returns those of `mixed` that are values of the subgraph.
+    std::vector<uint32_t> values_in(uint32_t subgraph, std::vector<uint32_t> mixed) const;
+
+    // Returns the value of an output port of the first subgraph.
+    uint32_t output(std::string_view name) const;
 
     // Valid until the graph changes.
     bp_graph view() const;
@@ -81,12 +108,19 @@ class GraphBuilder {
 public:
     explicit GraphBuilder(const GraphLimits &limits = {}) : graph_{.limits = limits} {}
 
-    ValueId input(uint32_t width, uint32_t rows = BP_ROWS_TOKENS);
+    ValueId input(uint32_t width, uint32_t rows = BP_ROWS_TOKENS, std::string name = {});
     WeightId weight(std::string name, const bp_weight_info &info);
     CacheId cache(const bp_cache_info &info);
 
-    // Returns the value's place among the outputs.
-    uint32_t output(ValueId x);
+    // Returns the value's place among the outputs of its subgraph.
+    uint32_t output(ValueId x, std::string name = {});
+
+    // Later nodes and ports belong to a new subgraph. They may use every weight and cache, but no
+    // earlier value.
+    void begin_subgraph();
+
+    // Adds a subgraph that repeats the first one, with `replacement` in the place of `replaced`.
+    void copy_first_subgraph(WeightId replaced, WeightId replacement);
 
     ValueId embed(WeightId table);
     ValueId embed_positions(WeightId table);

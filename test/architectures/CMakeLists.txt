@@ -7,9 +7,10 @@ set_target_properties(generate-model check-architectures PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
 
 backplane_add_test(architectures
-    SOURCES architectures_test.cpp published_files_test.cpp
+    SOURCES architectures_test.cpp long_rope_test.cpp published_files_test.cpp
     LIBRARIES backplane_engine backplane_seeded_model backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline mock-gpu)
 target_include_directories(test-architectures PRIVATE ../engine)
 target_compile_definitions(test-architectures PRIVATE
+    BACKPLANE_LONG_ROPE="${CMAKE_CURRENT_SOURCE_DIR}/long_rope.json"
     BACKPLANE_RECORDED="${CMAKE_CURRENT_SOURCE_DIR}/recorded.json")

@@ -3,7 +3,7 @@
 
 compare: has transformers save each model and llama.cpp convert it, and runs `host` on both.
 export:  keeps those files in a folder with transformers' answers, for check-architectures.
-record:  writes recorded.json, for the tests that run without transformers.
+record:  writes recorded.json and long_rope.json, for the tests that run without transformers.
 
 Needs the packages torch, transformers and sentencepiece.
 """
@@ -34,6 +34,11 @@ PROMPT = "".join(chr(ord("a") + (i * i * 7 + i // 3) % 26) for i in range(400))
 RECORDED_POSITIONS = [0, 40, 199, 398, 399]
 RECORDED_TOKENS = 12
 EXPORTED_POSITIONS = [0, 40, 199, 396, 397, 398, 399]
+
+# The case phi3_long changes its RoPE after 128 tokens. Answers stay below that, end at it, cross it
+# at their fifth and first token, and begin above it.
+LONG_ROPE_PROMPT_LENGTHS = [40, 121, 124, 128, 129, 200]
+LONG_ROPE_ANSWER_LENGTH = 8
 
 # Twice the tolerances of backplane/graph.h, since four layers add theirs in squares.
 FLOAT_TOLERANCE = 1e-2
@@ -222,7 +227,32 @@ def export(options: argparse.Namespace) -> int:
     return 0
 
 
+def record_long_rope(build: Path) -> None:
+    """Greedy answers by transformers' own generation, which computes its cache again midway."""
+    with tempfile.TemporaryDirectory() as directory:
+        _, model = generate(build, "phi3_long", Path(directory))
+    answers = []
+    for length in LONG_ROPE_PROMPT_LENGTHS:
+        result = model.generate(
+            torch.tensor([list(PROMPT[:length].encode())]),
+            max_new_tokens=LONG_ROPE_ANSWER_LENGTH,
+            do_sample=False,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        rows = torch.cat(result.logits).log_softmax(-1)[:, :RECORDED_TOKENS]
+        numbers = (", ".join(f"{x:.4f}" for x in row) for row in rows)
+        answers.append(
+            f' {{"prompt": "{PROMPT[:length]}",\n'
+            f'  "tokens": {result.sequences[0, length:].tolist()},\n'
+            '  "log_probabilities": [\n' + ",\n".join(f"   [{row}]" for row in numbers) + "]}"
+        )
+    (HERE / "long_rope.json").write_text("[\n" + ",\n".join(answers) + "\n]\n")
+
+
 def record(options: argparse.Namespace) -> int:
+    record_long_rope(options.build)
     lines = []
     for name in (name for name in CASES["cases"] if name not in CASES["not_recorded"]):
         with tempfile.TemporaryDirectory() as directory:

@@ -112,6 +112,19 @@ class Answers(unittest.TestCase):
                 ):
                     self.assertAlmostEqual(ours["logprob"], theirs["logprob"], 3)
 
+    def test_long_rope_gives_transformers_answers_on_both_sides_of_its_boundary(self):
+        recorded = Path(__file__).parent.parent / "architectures/long_rope.json"
+        for answer in json.loads(recorded.read_text())[::2]:
+            ask = ["run", "-m", seeded("phi3_long"), "-p", answer["prompt"], "-n", "8", *CPU]
+            ask += ["--temp", "0", "--ignore-eos", "--logprobs", "288", "--json"]
+            for command in ([HOST, *ask], job(ask, ask, ask)):
+                with self.subTest(length=len(answer["prompt"]), program=command[0]):
+                    result = output_of(command)
+                    self.assertEqual(result["tokens"], answer["tokens"])
+                    ours = {entry["id"]: entry["logprob"] for entry in result["logprobs"][-1]}
+                    for token, theirs in enumerate(answer["log_probabilities"][-1]):
+                        self.assertAlmostEqual(ours[token], theirs, delta=0.01)
+
     def test_ranks_share_out_the_gpus_and_take_their_shares_of_layers(self):
         result = run(job(*[greedy(seeded("gemma3"), *MOCK_GPUS, "-ts", "2,5")] * 2))
         self.assertEqual(json.loads(result.stdout)["devices"], ["mock0@0", "mock1@1"])

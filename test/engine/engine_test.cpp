@@ -2,6 +2,7 @@
 // one sequence alone on the CPU, which test/plugins compares with llama.cpp.
 #include <algorithm>
 
+#include "pipeline.hpp"
 #include "tiny_engine.hpp"
 
 using namespace backplane;
@@ -108,6 +109,56 @@ TEST_CASE_METHOD(Tiny, "large batches stream through a GPU that holds no layer")
     const Tokens prompt = random_tokens(prompt_size);
     CHECK(greedy_tokens(engine, prompt, 20) == greedy_tokens(alone, prompt, 20));
     CHECK(engine.device_ids() == devices);
+}
+
+TEST_CASE_METHOD(TestDevices,
+                 "subgraphs have their own named ports, and load a shared weight once") {
+    GraphBuilder g;
+    const WeightId matrix = g.weight("matrix", {BP_TYPE_F32, 2, 2, 1});
+    const ValueId once = g.matmul(g.input(2, BP_ROWS_TOKENS, "x"), matrix);
+    g.output(once, "once");
+    g.begin_subgraph();
+    CHECK_THROWS_WITH(g.scale(once, 2), has_text("belongs to another subgraph"));
+    const ValueId inner = g.matmul(g.input(2, BP_ROWS_TOKENS, "x"), matrix);
+    g.output(g.matmul(inner, matrix), "twice");
+    g.output(g.scale(inner, -1), "negated");
+
+    const float elements[] = {1, 2, 3, 4};
+    size_t bytes_read = 0;
+    const WeightSource source{"matrix", [&](uint64_t offset, std::span<std::byte> to) {
+                                  std::ranges::copy(
+                                      std::as_bytes(std::span(elements)).subspan(offset, to.size()),
+                                      to.begin());
+                                  bytes_read += to.size();
+                              }};
+    Placement placement{.graph = g.graph()};
+    placement.parts = partition(placement.graph, std::vector<uint32_t>(g.graph().nodes.size()));
+    Pipeline pipeline(std::move(placement), {&source, 1}, cpu(), 1);
+
+    const auto result = [&](uint32_t subgraph, const char *port) {
+        const size_t index = g.graph().subgraphs[subgraph].output_index(port);
+        const float x[] = {10, 1};
+        const float *const inputs[] = {x};
+        const int32_t token = 0;
+        std::vector<float> y(2);
+        float *outputs[2] = {};
+        uint32_t output_rows[2] = {};
+        outputs[index] = y.data();
+        output_rows[index] = 1;
+        pipeline.submit(subgraph, {.struct_size = sizeof(bp_step),
+                                   .token_count = 1,
+                                   .tokens = &token,
+                                   .inputs = inputs,
+                                   .output_rows = output_rows,
+                                   .outputs = outputs});
+        pipeline.wait();
+        return y;
+    };
+    CHECK(result(1, "twice") == std::vector<float>{80, 172});
+    CHECK(result(0, "once") == std::vector<float>{12, 34});
+    CHECK(result(1, "negated") == std::vector<float>{-12, -34});
+    CHECK_THROWS_WITH(result(0, "twice"), has_text("no output named 'twice'"));
+    CHECK(bytes_read == sizeof elements);
 }
 
 TEST_CASE_METHOD(Tiny, "only a model that is whole on one GPU runs ahead") {

@@ -117,8 +117,8 @@ public:
         capacity.stages = 3;
         return capacity;
     }
-    void submit(const bp_step &step) override {
-        pipeline_.submit(step);
+    void submit(uint32_t subgraph, const bp_step &step) override {
+        pipeline_.submit(subgraph, step);
         pipeline_.wait();
         ++in_flight_;
     }
@@ -359,9 +359,13 @@ TEST_CASE("a request takes the same steps whether or not another scope has its t
     const int head_start = GENERATE(0, 2, 100); // the other request waits, runs or has ended
     CAPTURE(memory, head_start);
     Scheduling fixture(seeded_case(memory));
-    Engine engine(
-        fixture.model, fixture.cpu(),
-        {.context = 512, .batch = 48, .sequences = 4, .threads = 1, .shares_cache = true});
+    Engine engine(fixture.model, fixture.cpu(),
+                  {.context = 512,
+                   .batch = 48,
+                   .sequences = 4,
+                   .threads = 1,
+                   .shares_cache = true,
+                   .cache_tokens = 8192});
     const Tokens secret = fixture.words(150);
 
     const auto steps_beside = [&](const Tokens &other_prompt) {

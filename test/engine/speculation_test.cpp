@@ -100,7 +100,7 @@ TEST_CASE("a draft follows the longest repetition, and of those the latest") {
 }
 
 TEST_CASE("drafts are as long as pays, by how often they are right and what they cost") {
-    DraftAccounts accounts;
+    DraftStatistics accounts;
     const auto run = [&](int steps, bool is_right, const auto &seconds) {
         int drafts = 0;
         for (int step = 0; step < steps; ++step) {

@@ -16,7 +16,7 @@ namespace {
 Graph llama_graph() {
     ModelGraph model = build_model_graph(test::tiny_model(), 1);
     model.graph.limits = {.max_tokens = 7, .max_selected = 2};
-    model.graph.outputs = {model.candidates.index};
+    model.graph.outputs = {model.graph.output(top_k_port)};
     return model.graph;
 }
 

@@ -50,18 +50,26 @@ void stretch_by_yarn(const ModelBuilder &g, std::vector<double> &frequencies, do
     }
 }
 
-// Llama 3 and Gemma 4 store a divisor for each pair. Long RoPE (Ding et al., 2024) stores two sets,
-// and the context picks one for all positions, so that no cached key has to be turned again.
-std::string_view divisors_name(const ModelBuilder &g, std::string_view scaling) {
-    if (scaling != "longrope" && !g.has("rope_factors_long.weight")) {
-        return g.has("rope_freqs.weight") ? "rope_freqs.weight" : "";
+// The model's tensor `divisors`, if one is named, slows each pair down.
+WeightId add_table(ModelBuilder &g, std::vector<double> frequencies,
+                   std::string_view divisors = {}) {
+    if (!divisors.empty()) {
+        std::ranges::transform(frequencies, g.floats(divisors, frequencies.size()),
+                               frequencies.begin(), std::divides<>());
     }
-    return g.context() > original_context(g) ? "rope_factors_long.weight"
-                                             : "rope_factors_short.weight";
+    return g.add_vector("RoPE frequencies", {frequencies.begin(), frequencies.end()});
 }
 
-WeightId add_table(ModelBuilder &g, const std::vector<double> &frequencies) {
-    return g.add_vector("RoPE frequencies", {frequencies.begin(), frequencies.end()});
+// Long RoPE (Ding et al., 2024) has two sets of divisors. A text takes the short ones at all its
+// positions while it fits the original context, and the long ones at all of them once it does not.
+WeightId add_long_rope_tables(ModelBuilder &g, const std::vector<double> &frequencies) {
+    const WeightId short_table = add_table(g, frequencies, "rope_factors_short.weight");
+    if (g.context() <= original_context(g)) {
+        return short_table;
+    }
+    const WeightId long_table = add_table(g, frequencies, "rope_factors_long.weight");
+    g.replace_in_short_texts(original_context(g), long_table, short_table);
+    return long_table;
 }
 
 } // namespace
@@ -86,11 +94,12 @@ Rope model_rope(ModelBuilder &g, uint32_t pairing) {
             "its RoPE scaling is '{}', and the known ones are linear, yarn and longrope", scaling));
     }
 
-    if (const std::string_view name = divisors_name(g, scaling); !name.empty()) {
-        std::ranges::transform(frequencies, g.floats(name, frequencies.size()), frequencies.begin(),
-                               std::divides<>());
-    }
-    return {add_table(g, frequencies), {head_size, pairing, static_cast<float>(scale)}};
+    // Llama 3 and Gemma 4 store one set of divisors.
+    const WeightId table =
+        scaling == "longrope" || g.has("rope_factors_long.weight")
+            ? add_long_rope_tables(g, frequencies)
+            : add_table(g, frequencies, g.has("rope_freqs.weight") ? "rope_freqs.weight" : "");
+    return {table, {head_size, pairing, static_cast<float>(scale)}};
 }
 
 Rope local_rope(ModelBuilder &g, uint32_t pairing) {

@@ -85,6 +85,29 @@ TEST_CASE_METHOD(InUse, "a step fails once the file of its mapped weights has ch
     CHECK_THROWS_WITH(logits(engine), names_the_file());
 }
 
+TEST_CASE_METHOD(InUse, "a quantized model that is larger than memory depends on its file") {
+    write("tied q8_0");
+    const Model model = load_model(path);
+
+    // This gives every weight the hint that placement gives when memory is short.
+    std::vector<Device> devices = cpu();
+    static const bp_plugin *real = nullptr;
+    real = devices[0].plugin;
+    bp_plugin table = *real;
+    table.create_weight = [](bp_session *session, const bp_weight_info *info,
+                             const bp_weight_source *source, bp_weight **weight, bp_error *error) {
+        bp_weight_info hinted = *info;
+        hinted.hints = BP_WEIGHT_KEEP_IN_PLACE;
+        return real->create_weight(session, &hinted, source, weight, error);
+    };
+    devices[0].plugin = &table;
+
+    Engine engine(model, devices, {.context = 64, .threads = 2});
+    logits(engine);
+    cut(file);
+    CHECK_THROWS_WITH(logits(engine), names_the_file());
+}
+
 TEST_CASE_METHOD(InUse, "a step that is under way when the file changes gives no result") {
     write("gguf");
     const Model model = load_model(path);

@@ -55,17 +55,26 @@ std::string Engine::summary() const {
     return fmt::format("{}; context {}", executor_->summary(), context());
 }
 
-void Engine::check_prompt(std::span<const int32_t> tokens) const {
-    if (tokens.empty()) {
+void Engine::check_prompt(const Prompt &prompt) const {
+    size_t length = 0;
+    for (const Span &span : prompt.spans) {
+        length += span.tokens.size();
+        check_tokens(span.tokens, 0);
+    }
+    if (length == 0) {
         throw std::invalid_argument("the prompt is empty");
     }
-    if (tokens.size() > context()) {
+    if (length > context()) {
         throw std::invalid_argument(fmt::format(
-            "the prompt has {} tokens, but the context holds {}; shorten it or raise -c",
-            tokens.size(), context()));
+            "the prompt has {} tokens, but the context holds {}; shorten it or raise -c", length,
+            context()));
     }
-    for (const int32_t token : tokens) {
-        if (static_cast<uint32_t>(token) >= vocabulary_size()) {
+}
+
+// Besides the vocabulary, a token may name one of `choices` rows of the previous step.
+void Engine::check_tokens(std::span<const int32_t> tokens, uint32_t choices) const {
+    for (const int64_t token : tokens) {
+        if (token >= vocabulary_size() || -token > choices) {
             throw std::invalid_argument(fmt::format("token {} has no embedding: the model has {}",
                                                     token, vocabulary_size()));
         }
@@ -143,20 +152,13 @@ Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, L
 
 // Plugins trust a step, so nothing out of range may reach them.
 void Engine::check(std::span<const Feed> feeds, uint32_t subgraph) const {
-    const auto vocabulary = static_cast<int32_t>(vocabulary_size());
     const Results &previous = results_[(submitted_ - 1) % results_.size()];
-    const auto choices =
-        static_cast<int32_t>(can_run_ahead() && previous.subgraph == subgraph ? previous.rows : 0);
     size_t tokens = 0;
     size_t predictions = 0;
     std::vector<Growth> growths;
     for (const Feed &feed : feeds) {
-        for (const int32_t token : feed.tokens) {
-            if (token >= vocabulary || token < -choices) {
-                throw std::out_of_range(
-                    fmt::format("token {} has no embedding: the model has {}", token, vocabulary));
-            }
-        }
+        check_tokens(feed.tokens,
+                     can_run_ahead() && previous.subgraph == subgraph ? previous.rows : 0);
         if (feed.tokens.empty() || feed.predictions > feed.tokens.size() ||
             std::ranges::count(feeds, feed.sequence, &Feed::sequence) > 1) {
             throw std::logic_error(

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "executor.hpp"
+#include "generation.hpp"
 #include "placement.hpp"
 #include "prediction.hpp"
 #include "sequences.hpp"
@@ -55,9 +56,9 @@ public:
     // Tells `profile` of all later steps. None may be in flight.
     void start_profile(Profile &profile) { executor_->start_profile(profile); }
 
-    // Throws std::invalid_argument, in words for the user, unless a sequence can hold these tokens.
+    // Throws std::invalid_argument, in words for the user, unless a sequence can hold the prompt.
     // Any thread may call it.
-    void check_prompt(std::span<const int32_t> tokens) const;
+    void check_prompt(const Prompt &prompt) const;
 
     // Sequences grow by `submit` alone.
     Sequences &sequences() { return sequences_; }
@@ -107,6 +108,7 @@ private:
     };
 
     void check(std::span<const Feed> feeds, uint32_t subgraph) const;
+    void check_tokens(std::span<const int32_t> tokens, uint32_t choices) const;
     void require_context(uint32_t sequence, size_t token_count) const;
     bp_step append(std::span<const Feed> feeds);
     uint32_t write_page_tables(std::span<const Feed> feeds);

@@ -1,4 +1,4 @@
-// A text to continue, and what became of it. The Scheduler does the work.
+// A text for the Scheduler to continue, and what became of it.
 #pragma once
 
 #include <exception>
@@ -19,10 +19,25 @@ struct Outcome {
     size_t accepted_tokens = 0; // of those, each of which saved a step
 };
 
+// A run of positions in a prompt.
+struct Span {
+    std::vector<int32_t> tokens;
+
+    // Where the tokens only stand in for other content, this hash identifies that content. Spans
+    // with different digests share no cached position. Text has none.
+    std::string digest;
+};
+
+struct Prompt {
+    Prompt(std::vector<int32_t> tokens = {}) { spans.push_back({std::move(tokens)}); }
+
+    std::vector<Span> spans;
+};
+
 struct GenerationRequest {
     // The prompt is the whole text, with all earlier turns. What the cache still holds is not
     // computed again.
-    std::vector<int32_t> prompt;
+    Prompt prompt;
     size_t max_tokens = SIZE_MAX;
     SamplingOptions sampling;
     size_t candidates = 0; // the most that `on_token` asks a prediction for

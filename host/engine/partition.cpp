@@ -5,11 +5,6 @@
 namespace backplane {
 namespace {
 
-template <class Element>
-bp_array array_of(const std::vector<Element> &elements) {
-    return {elements.data(), static_cast<uint32_t>(elements.size()), sizeof(Element)};
-}
-
 void add_once(std::vector<uint32_t> &values, uint32_t value) {
     if (std::ranges::find(values, value) == values.end()) {
         values.push_back(value);
@@ -17,14 +12,6 @@ void add_once(std::vector<uint32_t> &values, uint32_t value) {
 }
 
 } // namespace
-
-bp_graph Part::view(const Graph &whole) const {
-    bp_graph graph = whole.view();
-    graph.nodes = array_of(nodes);
-    graph.inputs = array_of(inputs);
-    graph.outputs = array_of(outputs);
-    return graph;
-}
 
 std::vector<Part> partition(const Graph &graph, std::span<const uint32_t> node_devices) {
     std::vector<Part> parts;

@@ -15,8 +15,8 @@ struct Part {
     std::vector<uint32_t> inputs;
     std::vector<uint32_t> outputs;
 
-    // With the tables of the graph that it was cut from.
-    bp_graph view(const Graph &whole) const;
+    // `whole` is the graph that the part was cut from.
+    bp_graph view(const Graph &whole) const { return whole.view(nodes, inputs, outputs); }
 };
 
 std::vector<Part> partition(const Graph &graph, std::span<const uint32_t> node_devices);

@@ -10,11 +10,23 @@ constexpr size_t max_entries = 256;
 
 } // namespace
 
+void PrefixKey::append(const Span &span) {
+    if (!span.digest.empty()) {
+        digests[tokens.size()] = span.digest;
+        digests[tokens.size() + span.tokens.size()] = {};
+    }
+    tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
+}
+
 size_t common_length(const PrefixKey &a, const PrefixKey &b) {
     if (a.scope != b.scope || a.subgraph != b.subgraph) {
         return 0;
     }
-    return static_cast<size_t>(std::ranges::mismatch(a.tokens, b.tokens).in1 - a.tokens.begin());
+    const auto same_tokens = std::ranges::mismatch(a.tokens, b.tokens).in1 - a.tokens.begin();
+    const auto [in_a, in_b] = std::ranges::mismatch(a.digests, b.digests);
+    return std::min({static_cast<size_t>(same_tokens),
+                     in_a == a.digests.end() ? SIZE_MAX : in_a->first,
+                     in_b == b.digests.end() ? SIZE_MAX : in_b->first});
 }
 
 // The prompt's last token is computed in any case, because its prediction is needed.

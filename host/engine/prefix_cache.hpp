@@ -4,15 +4,21 @@
 #include <list>
 #include <string>
 
+#include "generation.hpp"
 #include "sequences.hpp"
 
 namespace backplane {
 
 // Everything that decides what a sequence's pages hold, and who may use them.
 struct PrefixKey {
+    void append(const Span &span);
+
     std::string scope;
     uint32_t subgraph = 0;
     std::vector<int32_t> tokens; // may go on beyond those that the sequence holds
+
+    // Each digest holds from its position up to the next one's. Text has an empty one.
+    std::map<size_t, std::string> digests;
 };
 
 // Returns the number of first tokens that have the same pages under both keys.

@@ -53,7 +53,7 @@ Repetition find_repetition(std::span<const int32_t> text) {
 std::vector<int32_t> draft_after(std::span<const int32_t> text, const Repetition &repetition,
                                  uint32_t count) {
     const std::span<const int32_t> continuation = text.subspan(repetition.next);
-    std::vector<int32_t> tokens = {text.back()};
+    std::vector<int32_t> tokens;
     for (uint32_t i = 0; i < count; ++i) {
         tokens.push_back(continuation[i % continuation.size()]);
     }
@@ -122,11 +122,6 @@ uint32_t PromptLookup::draft_length(uint64_t request, std::span<const int32_t> t
         repetition_ = find_repetition(text.first(++seen_));
     }
     return statistics_.best_length(repetition_.length, max_length);
-}
-
-std::vector<int32_t> PromptLookup::draft(std::span<const int32_t> text, uint32_t length) {
-    const std::vector<int32_t> tokens = draft_after(text, repetition_, length);
-    return {tokens.begin() + 1, tokens.end()};
 }
 
 } // namespace backplane

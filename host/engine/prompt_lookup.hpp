@@ -19,7 +19,7 @@ struct Repetition {
 // Returns the longest repetition, and the latest of those that are equally long.
 Repetition find_repetition(std::span<const int32_t> text);
 
-// Returns the text's last token, followed by `count` drafted ones.
+// Returns the `count` tokens that followed the repetition.
 std::vector<int32_t> draft_after(std::span<const int32_t> text, const Repetition &repetition,
                                  uint32_t count);
 
@@ -46,7 +46,9 @@ class PromptLookup final : public Drafter {
 public:
     uint32_t draft_length(uint64_t request, std::span<const int32_t> text,
                           uint32_t max_length) override;
-    std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t length) override;
+    std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t length) override {
+        return draft_after(text, repetition_, length);
+    }
     void record_step(uint32_t length, double seconds) override {
         statistics_.add_step(length, seconds);
     }

@@ -14,7 +14,8 @@ constexpr size_t min_shared_tokens = 32;
 Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn, Clock clock,
                      std::unique_ptr<Drafter> drafter)
     : engine_(engine), sequences_(engine.sequences()), ends_turn_(std::move(ends_turn)),
-      clock_(std::move(clock)), drafter_(std::move(drafter)), prefixes_(sequences_) {}
+      clock_(std::move(clock)), drafter_(std::move(drafter)), prefixes_(sequences_),
+      needs_checkpoints_(ends_turn_ && (sequences_.has_state() || sequences_.has_window())) {}
 
 Scheduler::~Scheduler() {
     for (const Job &job : running_) {
@@ -24,12 +25,16 @@ Scheduler::~Scheduler() {
 
 Scheduler::Ticket Scheduler::add(GenerationRequest request) {
     engine_.check_prompt(request.prompt);
-    const size_t length = request.prompt.size();
+    PrefixKey text{.scope = request.cache_scope};
+    for (const Span &span : std::exchange(request.prompt.spans, {})) {
+        text.append(span);
+    }
+    const size_t length = text.tokens.size();
     const size_t room = engine_.context() + 1 - length; // the last token needs no place there
     Job job{
         .ticket = next_ticket_,
         .sampler = Sampler(request.sampling),
-        .text = {.scope = request.cache_scope, .tokens = std::exchange(request.prompt, {})},
+        .text = std::move(text),
         .prompt_length = length,
         .max_length = length + std::min(request.max_tokens, room),
         .outcome = {request.max_tokens <= room ? StopReason::length : StopReason::context_full}};
@@ -72,27 +77,6 @@ void Scheduler::step() {
         drafter_->record_step(static_cast<uint32_t>(totals_.drafted_tokens - drafted_before),
                               std::chrono::duration<double>(clock_() - *start).count());
     }
-}
-
-Outcome Scheduler::generate(GenerationRequest request, const std::function<bool()> &is_cancelled) {
-    Outcome result;
-    request.on_end = [&result, own = std::move(request.on_end)](const Outcome &outcome) {
-        result = outcome;
-        if (own) {
-            own(outcome);
-        }
-    };
-    const Ticket ticket = add(std::move(request));
-    while (!is_idle()) {
-        if (is_cancelled && is_cancelled()) {
-            cancel(ticket);
-        }
-        step();
-    }
-    if (result.error) {
-        std::rethrow_exception(result.error);
-    }
-    return result;
 }
 
 // ---- Starting requests ----
@@ -156,7 +140,7 @@ bool Scheduler::should_follow_another(const PrefixMatch &match) {
             std::min(common_length(match.prompt, other.text), match.prompt.tokens.size() - 1);
         if (common > sequences_.length(other.sequence) &&
             common >= match.length + min_shared_tokens) {
-            if (needs_checkpoints()) {
+            if (needs_checkpoints_) {
                 other.checkpoints.insert(common);
             }
             return true;
@@ -168,7 +152,7 @@ bool Scheduler::should_follow_another(const PrefixMatch &match) {
 // A template may rewrite an earlier turn, so the next prompt of a conversation is only sure to
 // share the whole turns. The first turn is the system's, which other conversations share too.
 std::set<size_t> Scheduler::choose_checkpoints(const PrefixMatch &match) const {
-    if (!needs_checkpoints()) {
+    if (!needs_checkpoints_) {
         return {};
     }
     const auto prompt = std::span(match.prompt.tokens).first(match.prompt.tokens.size() - 1);
@@ -372,7 +356,8 @@ bool Scheduler::may_draft() const {
            pending_count(running_.front()) <= 1;
 }
 
-// A draft evicts nothing from the prefix cache, and moves no window beyond recall.
+// A draft evicts nothing from the prefix cache, and frees no page of a window that it may need
+// again.
 uint32_t Scheduler::draft_length(const Job &job) {
     if (!may_draft()) {
         return 0;
@@ -420,7 +405,7 @@ void Scheduler::end(Job &job) {
     waiting_.remove_if(is_it);
 }
 
-// ---- Questions ----
+// ---- Lengths ----
 
 // Returns how many of the job's tokens its sequence lacks. With none, it awaits a prediction.
 size_t Scheduler::pending_count(const Job &job) const {
@@ -432,10 +417,6 @@ size_t Scheduler::pending_count(const Job &job) const {
 size_t Scheduler::room_ahead(const Job &job) const {
     return std::min<size_t>(job.max_length - 1, engine_.max_length(job.text.subgraph)) -
            job.length();
-}
-
-bool Scheduler::needs_checkpoints() const {
-    return ends_turn_ && (sequences_.has_state() || sequences_.has_window());
 }
 
 } // namespace backplane

@@ -66,10 +66,6 @@ public:
     // called after that.
     void step();
 
-    // Adds a request and steps until all have ended. Throws the request's error, if it has one.
-    // `is_cancelled` is asked before each step, and ends the request as its handler could.
-    Outcome generate(GenerationRequest request, const std::function<bool()> &is_cancelled = {});
-
 private:
     struct Job {
         Ticket ticket;
@@ -117,7 +113,6 @@ private:
 
     size_t pending_count(const Job &job) const;
     size_t room_ahead(const Job &job) const;
-    bool needs_checkpoints() const;
 
     Engine &engine_;
     Sequences &sequences_;
@@ -125,6 +120,7 @@ private:
     Clock clock_;
     std::unique_ptr<Drafter> drafter_;
     PrefixCache prefixes_;
+    bool needs_checkpoints_;
     std::list<Job> running_; // the oldest first
     std::list<Job> waiting_;
     std::deque<std::vector<Row>> in_flight_; // the oldest step first

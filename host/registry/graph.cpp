@@ -71,19 +71,20 @@ uint32_t Graph::output(std::string_view name) const {
     return subgraphs[0].outputs[subgraphs[0].output_index(name)].value;
 }
 
-bp_graph Graph::view() const {
+bp_graph Graph::view(const std::vector<bp_node> &own_nodes, const std::vector<uint32_t> &own_inputs,
+                     const std::vector<uint32_t> &own_outputs) const {
     return {.struct_size = sizeof(bp_graph),
             .max_tokens = limits.max_tokens,
             .max_selected = limits.max_selected,
             .max_sequences = limits.max_sequences,
             .max_pages = limits.max_pages,
             .page_table_count = limits.page_table_count,
-            .nodes = array_of(nodes),
+            .nodes = array_of(own_nodes),
             .values = array_of(values),
             .weights = array_of(weights),
             .caches = array_of(caches),
-            .inputs = array_of(inputs),
-            .outputs = array_of(outputs)};
+            .inputs = array_of(own_inputs),
+            .outputs = array_of(own_outputs)};
 }
 
 std::string_view operation_name(uint32_t op) {

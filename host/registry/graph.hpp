@@ -56,8 +56,10 @@ struct Graph {
     // Returns the value of an output port of the first subgraph.
     uint32_t output(std::string_view name) const;
 
-    // Valid until the graph changes.
-    bp_graph view() const;
+    // A view is valid until the graph changes. The second has only the tables of this graph.
+    bp_graph view() const { return view(nodes, inputs, outputs); }
+    bp_graph view(const std::vector<bp_node> &own_nodes, const std::vector<uint32_t> &own_inputs,
+                  const std::vector<uint32_t> &own_outputs) const;
 };
 
 // "matmul", "rms_norm", ...

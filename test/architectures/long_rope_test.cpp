@@ -4,9 +4,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "scheduler.hpp"
 #include "seeded_model.hpp"
 #include "test_devices.hpp"
+#include "test_scheduler.hpp"
 #include "testing.hpp"
 
 using namespace backplane;
@@ -57,7 +57,7 @@ struct LongRope : TestDevices {
 
     void check_one_by_one(Engine &engine) const {
         for (const RecordedAnswer &answer : answers) {
-            Scheduler(engine).generate(request_for(answer));
+            TestScheduler(engine).generate(request_for(answer));
         }
     }
 
@@ -119,19 +119,17 @@ TEST_CASE_METHOD(LongRope, "short and long requests give them side by side") {
                    .threads = 1,
                    .shares_cache = true,
                    .cache_tokens = cache_tokens});
-    Scheduler scheduler(engine);
+    TestScheduler scheduler(engine);
     for (const size_t index : {5, 0, 2, 4, 3, 1}) {
         scheduler.add(request_for(answers[index]));
     }
-    while (!scheduler.is_idle()) {
-        scheduler.step();
-    }
+    scheduler.drain();
     CHECK(scheduler.load().generated_tokens == 6 * 8);
 }
 
 TEST_CASE_METHOD(LongRope, "short and long texts share prefixes only among themselves") {
     Engine engine(model, cpu(), {.threads = 1, .shares_cache = true});
-    Scheduler scheduler(engine);
+    TestScheduler scheduler(engine);
     const auto cached = [&](size_t index) {
         return scheduler.generate(request_for(answers[index])).cached_tokens;
     };
@@ -143,8 +141,8 @@ TEST_CASE_METHOD(LongRope, "short and long texts share prefixes only among thems
 
 TEST_CASE_METHOD(LongRope, "a draft ends where a text becomes long") {
     Engine engine(model, cpu(), {.threads = 1, .speculation = Speculation::exact});
-    Scheduler scheduler(engine, {}, std::chrono::steady_clock::now,
-                        std::make_unique<RecordedDrafter>(answers[2]));
+    TestScheduler scheduler(engine, {}, std::chrono::steady_clock::now,
+                            std::make_unique<RecordedDrafter>(answers[2]));
 
     // Tokens 126 to 128 are drafted, 129 comes with them, 130 from the second prefill, and 131 is
     // drafted again.

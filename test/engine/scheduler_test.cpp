@@ -94,12 +94,6 @@ struct Scheduling : Tiny {
         const Tokens text = client.text();
         check_as_alone(client.logits, std::span(text).first(text.size() - 1));
     }
-
-    static void drain(Scheduler &scheduler) {
-        while (!scheduler.is_idle()) {
-            scheduler.step();
-        }
-    }
 };
 
 // Each kind of page group: whole contexts, windows, and recurrent states.
@@ -226,10 +220,10 @@ TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what 
         reason = StopReason::context_full;
     }
     Client guessed = plain;
-    Scheduler(alone).generate(plain.request(max_tokens));
+    TestScheduler(alone).generate(plain.request(max_tokens));
 
     Engine engine(model, gpus(), {.candidates = 2, .threads = 1});
-    Scheduler scheduler(engine);
+    TestScheduler scheduler(engine);
     GenerationRequest request = guessed.request(max_tokens);
     size_t steps_ahead = 0;
     request.on_token = [&, own = request.on_token](int32_t token, const Prediction &prediction) {
@@ -251,7 +245,7 @@ TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what 
 
 TEST_CASE_METHOD(Scheduling, "answers go on in the steps that a long prompt takes") {
     Engine engine(model, cpu(), {.batch = 16, .sequences = 2, .threads = 1, .shares_cache = true});
-    Scheduler scheduler(engine);
+    TestScheduler scheduler(engine);
     Client early(words(4));
     Client late(words(150));
     scheduler.add(early.request(100));
@@ -267,7 +261,7 @@ TEST_CASE_METHOD(Scheduling, "answers go on in the steps that a long prompt take
 
 TEST_CASE_METHOD(Scheduling, "a prompt that is cancelled half way is not computed again") {
     Engine engine(model, cpu(), {.batch = 16, .threads = 1});
-    Scheduler scheduler(engine);
+    TestScheduler scheduler(engine);
     Client client(words(150));
     const auto is_cancelled = [&] { return scheduler.load().computed_tokens >= 64; };
     CHECK(scheduler.generate(client.request(1), is_cancelled).reason == StopReason::asked);
@@ -278,7 +272,7 @@ TEST_CASE_METHOD(Scheduling, "a prompt that is cancelled half way is not compute
 
 TEST_CASE_METHOD(Scheduling, "an error in one request ends it alone") {
     Engine engine(model, cpu(), {.sequences = 3, .threads = 1, .shares_cache = true});
-    Scheduler scheduler(engine);
+    TestScheduler scheduler(engine);
     Client good(words(9));
     Client bad(words(9));
     Client silent(words(9));
@@ -302,7 +296,7 @@ TEST_CASE("a conversation computes only what is new in it") {
     Scheduling fixture(seeded_case(memory));
     Engine engine(fixture.model, fixture.cpu(),
                   {.context = 512, .threads = 1, .shares_cache = true});
-    Scheduler scheduler(engine, ends_turn);
+    TestScheduler scheduler(engine, ends_turn);
     const auto computed = [&](Client &client) {
         const uint64_t before = scheduler.load().computed_tokens;
         const size_t cached = scheduler.generate(client.request(80)).cached_tokens;
@@ -341,13 +335,13 @@ TEST_CASE("requests that arrive together compute their common beginning once") {
     Scheduling fixture(seeded_case(memory));
     Engine engine(fixture.model, fixture.cpu(),
                   {.context = 512, .sequences = 4, .threads = 1, .shares_cache = true});
-    Scheduler scheduler(engine, ends_turn);
+    TestScheduler scheduler(engine, ends_turn);
     const Tokens common = fixture.words(200);
     std::deque<Client> clients;
     for (const int32_t own : {4, 5, 6, 7}) {
         scheduler.add(clients.emplace_back(Client::joined(common, Tokens(10, own))).request(5));
     }
-    Scheduling::drain(scheduler);
+    scheduler.drain();
     CHECK(scheduler.load().computed_tokens == 200 + 4 * (10 + 4));
     for (const Client &client : clients) {
         fixture.check(client);
@@ -369,7 +363,7 @@ TEST_CASE("a request takes the same steps whether or not another scope has its t
     const Tokens secret = fixture.words(150);
 
     const auto steps_beside = [&](const Tokens &other_prompt) {
-        Scheduler scheduler(engine, ends_turn);
+        TestScheduler scheduler(engine, ends_turn);
         Client other(other_prompt);
         Client client(secret);
         other.scope = "other";
@@ -390,6 +384,29 @@ TEST_CASE("a request takes the same steps whether or not another scope has its t
     CHECK(steps_beside(secret) == steps_beside(fixture.words(150)));
 }
 
+TEST_CASE_METHOD(Scheduling, "prompts share a span only if it has the same digest and place") {
+    Engine engine(model, cpu(), {.sequences = 8, .threads = 1, .shares_cache = true});
+    TestScheduler scheduler(engine);
+    const Tokens text = words(60);
+    const auto cached = [&](ptrdiff_t first, ptrdiff_t end, const std::string &digest) {
+        Client client(text);
+        GenerationRequest request = client.request(1);
+        request.prompt.spans = {{{text.begin(), text.begin() + first}},
+                                {{text.begin() + first, text.begin() + end}, digest},
+                                {{text.begin() + end, text.end()}}};
+        const size_t count = scheduler.generate(request).cached_tokens;
+        check(client);
+        return count;
+    };
+    CHECK(cached(20, 40, "cat") == 0);
+    CHECK(cached(20, 40, "dog") == 20);
+    CHECK(cached(20, 40, "cat") == 59);
+    CHECK(cached(10, 40, "cat") == 10);
+    CHECK(cached(20, 50, "dog") == 40);
+    CHECK(cached(30, 40, "") == 20);
+    CHECK(cached(5, 55, "") == 59); // it does not matter where text is cut into spans
+}
+
 TEST_CASE("when pages run out, requests wait or are computed again, and none fails") {
     const std::string memory = GENERATE(from_range(kinds_of_memory));
     const std::string executor = GENERATE("cpu", "runs ahead", "chain");
@@ -407,7 +424,7 @@ TEST_CASE("when pages run out, requests wait or are computed again, and none fai
     Engine &engine = executor == "chain" ? chain.engine : single;
     std::deque<Client> clients;
     {
-        Scheduler scheduler(engine, ends_turn);
+        TestScheduler scheduler(engine, ends_turn);
         std::set<Scheduler::Ticket> cancelled;
         while (clients.size() < 24) {
             Tokens start = clients.empty() ? Tokens() : clients[random() % clients.size()].text();
@@ -423,7 +440,7 @@ TEST_CASE("when pages run out, requests wait or are computed again, and none fai
                 scheduler.cancel(*cancelled.insert(random() % clients.size()).first);
             }
         }
-        Scheduling::drain(scheduler);
+        scheduler.drain();
         CHECK(scheduler.load().preemptions > 0);
 
         for (size_t ticket = 0; ticket < clients.size(); ++ticket) {
@@ -450,12 +467,12 @@ TEST_CASE_METHOD(Scheduling,
     CHECK(std::exchange(chain.stages->depths, {}) == Pages{3, 3, 3, 3, 3, 2, 1});
     chain.engine.truncate(0, 0);
 
-    Scheduler scheduler(chain.engine);
+    TestScheduler scheduler(chain.engine);
     std::deque<Client> clients;
     while (clients.size() < 6) {
         scheduler.add(clients.emplace_back(words(5)).request(50));
     }
-    drain(scheduler);
+    scheduler.drain();
     CHECK(std::ranges::count(chain.stages->depths, 3U) >= 3 * 45);
     for (const Client &client : clients) {
         CHECK(client.tokens.size() == 50);

@@ -60,7 +60,7 @@ struct Drafting {
 
     double token_cost = 0;
     Engine engine;
-    Scheduler scheduler{engine, {}, [this] { return now(); }};
+    TestScheduler scheduler{engine, {}, [this] { return now(); }};
 };
 
 // Mostly token 5, with others between, so that drafts fail at any of their places.
@@ -89,7 +89,12 @@ void check_same(const Answer &answer, const Answer &expected) {
 TEST_CASE("a draft follows the longest repetition, and of those the latest") {
     const auto draft = [](const Tokens &text) {
         const Repetition repetition = find_repetition(text);
-        return repetition.length == 0 ? Tokens() : draft_after(text, repetition, 4);
+        if (repetition.length == 0) {
+            return Tokens();
+        }
+        Tokens step = draft_after(text, repetition, 4);
+        step.insert(step.begin(), text.back());
+        return step;
     };
     CHECK(draft({1}).empty());
     CHECK(draft({1, 2, 3}).empty());
@@ -184,6 +189,38 @@ TEST_CASE_METHOD(Tiny, "greedy text stays as it was, also on a device that runs 
     CHECK(drafting.scheduler.load().steps <= 201 - answer.outcome.accepted_tokens);
 }
 
+TEST_CASE_METHOD(Tiny, "any drafter's tokens count up to the first that is wrong") {
+    // Drafts three tokens of the known text, of which the last is wrong.
+    struct Flawed final : Drafter {
+        explicit Flawed(Tokens whole) : known(std::move(whole)) {}
+        uint32_t draft_length(uint64_t, std::span<const int32_t>, uint32_t max_length) override {
+            return max_length >= 3 ? 3 : 0;
+        }
+        std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t) override {
+            const size_t next = text.size();
+            return {known[next], known[next + 1], known[next + 2] == 0 ? 1 : 0};
+        }
+        void record_step(uint32_t, double) override {}
+        Tokens known;
+    };
+    const Tokens prompt = random_tokens(20);
+    const Tokens expected = greedy_tokens(alone, prompt, 32);
+    Tokens whole = prompt;
+    whole.insert(whole.end(), expected.begin(), expected.end());
+
+    Engine engine(model, cpu(), Drafting::with({}, Speculation::exact));
+    TestScheduler scheduler(engine, {}, std::chrono::steady_clock::now,
+                            std::make_unique<Flawed>(whole));
+    Answer answer;
+    GenerationRequest request = Drafting::request(answer, prompt, SIZE_MAX, {.temperature = 0});
+    request.max_tokens = expected.size();
+    scheduler.generate(request);
+    CHECK(answer.tokens == expected);
+    CHECK(answer.outcome.drafted_tokens == 30);
+    CHECK(answer.outcome.accepted_tokens == 20);
+    CHECK(scheduler.load().steps == 1 + 10 + 1);
+}
+
 TEST_CASE("an answer that ends within a draft leaves the cache as it would without") {
     const Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2")));
     const EngineOptions options{.context = 192, .shares_cache = true};
@@ -239,9 +276,7 @@ TEST_CASE_METHOD(Tiny, "nothing is drafted where it could change a result, or sl
         Answer lengthy;
         drafting.scheduler.add(Drafting::request(brief, counting(5), 40, monotonous));
         drafting.scheduler.add(Drafting::request(lengthy, counting(6), 80, monotonous));
-        while (!drafting.scheduler.is_idle()) {
-            drafting.scheduler.step();
-        }
+        drafting.scheduler.drain();
         CHECK(brief.outcome.drafted_tokens == 0);
         CHECK(lengthy.outcome.accepted_tokens > 0);
         CHECK(lengthy.tokens == Tokens(80, 5));

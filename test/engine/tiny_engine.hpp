@@ -1,8 +1,8 @@
 // The tiny model, with an engine that runs one sequence at a time to compare others with.
 #pragma once
 
-#include "scheduler.hpp"
 #include "test_devices.hpp"
+#include "test_scheduler.hpp"
 #include "testing.hpp"
 #include "tiny_model.hpp"
 

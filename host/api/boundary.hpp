@@ -18,7 +18,7 @@ namespace backplane::api {
 bp_status report(bp_error *error, const std::function<void()> &work) noexcept;
 
 bp_status guarded(bp_error *error, const auto &work) noexcept {
-    return report(error, std::cref(work)); // which cannot allocate, and so cannot throw
+    return report(error, std::cref(work)); // A reference needs no allocation, so it cannot throw.
 }
 
 void require(bool is_given, std::string_view name);

@@ -28,7 +28,7 @@ Request read_request(const bp_request &given, const Tokenizer &tokenizer) {
                      .frequency_penalty = given.frequency_penalty},
         .reply = {.splits_reasoning = (given.flags & BP_GENERATE_SPLIT_REASONING) != 0,
                   .stops = read_strings(given.stop)},
-        .top_logprobs = given.top_logprobs};
+        .logprobs = given.top_logprobs};
     check_sampling(request.sampling);
     if (request.reply.splits_reasoning) { // The prompt may have opened the reasoning.
         for (const int32_t token : request.prompt.tokens) {

@@ -96,7 +96,7 @@ public:
         Request request = request_;
         request.prompt = fitting_prompt(conversation, 0, dropped_turns);
 
-        Continuation reply{request.prompt.tokens, request.top_logprobs > 0};
+        Continuation reply{request.prompt.tokens, request.logprobs.has_value()};
         ReplyView view;
         const auto on_token = [&](const Token &token) {
             reply.add(token);

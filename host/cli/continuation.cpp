@@ -51,7 +51,7 @@ ContinuationFlags::ContinuationFlags(CommandLine &line) : sampling_(line) {
 Request ContinuationFlags::request_for(const Model &model) const {
     Request request = sampling_.request_for(model);
     request.max_tokens = max_tokens_;
-    request.top_logprobs = logprobs_;
+    request.logprobs = logprobs_ == 0 ? std::nullopt : std::optional<size_t>(logprobs_);
     request.reply.stops = stops_;
     return request;
 }

@@ -33,7 +33,7 @@ void run_command(CommandLine &line) {
     RunningModel running = flags.start(opened.model());
     const double load_seconds = stopwatch.lap();
 
-    Continuation answer{request.prompt.tokens, request.top_logprobs > 0};
+    Continuation answer{request.prompt.tokens, request.logprobs.has_value()};
     const Finished finished =
         LoadedModel(opened, running.engine()).generate(request, [&](const Token &token) {
             answer.add(token);

@@ -145,7 +145,7 @@ void serve_command(CommandLine &line) {
                 "Tokens that all answers can hold together (default: what memory allows)");
     line.parse();
 
-    // What can fail quickly comes before the model is loaded.
+    // Whatever can fail quickly comes before the model is loaded.
     server::HttpServer http(server_flags.host, server_flags.port);
     server::Access access = complete_access(server_flags, flags.common.settings, http.address());
     const OpenedModel opened(flags.model.load(), server_flags.chat.read_file());

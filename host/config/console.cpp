@@ -10,9 +10,9 @@ namespace {
 // Returns the length of the UTF-8 character that `text` begins with, or 0 if it begins with none.
 size_t character_length(std::string_view text) {
     using Utf8 = std::codecvt<char32_t, char, std::mbstate_t>;
+    static const Utf8 &utf8 = std::use_facet<Utf8>(std::locale::classic());
     std::mbstate_t state{};
-    return static_cast<size_t>(std::use_facet<Utf8>(std::locale::classic())
-                                   .length(state, text.data(), text.data() + text.size(), 1));
+    return static_cast<size_t>(utf8.length(state, text.data(), text.data() + text.size(), 1));
 }
 
 // C0 controls and DEL take one byte, and C1 controls two.

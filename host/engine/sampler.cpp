@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t all_tokens = SIZE_MAX;
 
-// Running sums of the probabilities at a temperature, up to a common factor.
+// Returns the running sums of the probabilities at a temperature, up to a common factor.
 std::vector<double> cumulative_weights(const std::vector<Candidate> &sorted, double temperature) {
     std::vector<double> sums(sorted.size());
     std::transform_inclusive_scan(
@@ -24,7 +24,7 @@ std::vector<double> cumulative_weights(const std::vector<Candidate> &sorted, dou
 
 } // namespace
 
-// With more than a device can rank, they come from the logits.
+// If more candidates are needed than a device can rank, the host takes them from the logits.
 uint32_t candidates_to_rank(const SamplingOptions &options, size_t asked) {
     const size_t needed = std::max(Sampler(options).candidates_needed(), asked);
     return needed <= BP_MAX_TOP_K ? static_cast<uint32_t>(needed) : 1;
@@ -71,7 +71,7 @@ int32_t Sampler::choose(const Prediction &prediction, std::span<const int32_t> h
     return token;
 }
 
-// It needs all the logits, so the candidates are in the order of their ids.
+// This runs only on all the logits, so the candidates are in the order of their ids.
 void Sampler::change_logits(std::vector<Candidate> &candidates,
                             std::span<const int32_t> history) const {
     const auto with_id = [&](int32_t id) {
@@ -111,7 +111,8 @@ void Sampler::cut_tail(std::vector<Candidate> &sorted) const {
     std::erase_if(sorted, [&](const Candidate &candidate) { return candidate.logit < lowest; });
 }
 
-// Not std::discrete_distribution, whose results for a seed differ between standard libraries.
+// This avoids std::discrete_distribution, whose results for a seed differ between standard
+// libraries.
 int32_t Sampler::draw(const std::vector<Candidate> &sorted) {
     const std::vector<double> sums = cumulative_weights(sorted, options_.temperature);
     const double point = std::ldexp(static_cast<double>(random_()), -32) * sums.back();

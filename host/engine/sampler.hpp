@@ -29,10 +29,10 @@ class Sampler {
 public:
     explicit Sampler(SamplingOptions options);
 
-    // How many of the model's best tokens `choose` must see.
+    // Returns how many of the model's best tokens `choose` must see.
     size_t candidates_needed() const;
 
-    // Whether the choice will be the model's best token, unless that is banned.
+    // Returns whether the sampled token will be the model's best token, unless that is banned.
     bool is_greedy() const { return options_.temperature <= 0 && !changes_logits(); }
 
     // `history` is the sequence so far, with its prompt.
@@ -50,7 +50,8 @@ private:
     std::map<int32_t, uint32_t> times_chosen_;
 };
 
-// For EngineOptions::candidates, where all requests sample alike and ask a prediction for `asked`.
+// Returns EngineOptions::candidates for requests that all sample with these options, and that ask
+// for the `asked` most likely tokens.
 uint32_t candidates_to_rank(const SamplingOptions &options, size_t asked = 0);
 
 } // namespace backplane

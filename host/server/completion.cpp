@@ -19,7 +19,7 @@ size_t character_count(std::string_view text) {
 struct Completion::Shared {
     Shared(const CompletionRequest &request, const Tokenizer &model_tokenizer)
         : tokenizer(model_tokenizer), choices_per_prompt(request.choices_per_prompt),
-          has_logprobs(request.has_logprobs), streams(request.stream),
+          has_logprobs(request.common.logprobs.has_value()), streams(request.stream),
           progress{.deltas = std::vector<Delta>(request.choice_count())} {
         for (const ChatPrompt &prompt : request.prompts) {
             offsets.insert(offsets.end(), choices_per_prompt, character_count(prompt.text));

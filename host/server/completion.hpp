@@ -1,4 +1,4 @@
-// A request under way, as the thread that answers its client sees it.
+// Collects the events of a request's choices, for the thread that answers its client.
 #pragma once
 
 #include <memory>

@@ -159,12 +159,11 @@ ChatPrompt read_prompt(const Field &field, const ServedModel &model) {
 
 void read_text_parameters(Field &body, const ServedModel &model, CompletionRequest &request) {
     if (const auto field = body.find("logprobs")) {
-        request.has_logprobs = true;
-        request.common.top_logprobs = field->integer(0, max_logprobs);
+        request.common.logprobs = field->integer(0, max_logprobs);
     }
     if (const auto field = body.find("echo")) {
         request.common.reply.echoes_prompt = field->boolean();
-        if (field->boolean() && request.has_logprobs) {
+        if (field->boolean() && request.common.logprobs) {
             field->refuse("is not supported together with 'logprobs'", "unsupported_parameter");
         }
     }
@@ -256,14 +255,14 @@ const ChatTemplate &template_of(const ServedModel &model) {
 
 void read_chat_parameters(Field &body, const ServedModel &model, CompletionRequest &request) {
     request.common.reply.splits_reasoning = true;
-    if (const auto field = body.find("logprobs")) {
-        request.has_logprobs = field->boolean();
+    if (const auto field = body.find("logprobs"); field && field->boolean()) {
+        request.common.logprobs = 0;
     }
     if (const auto field = body.find("top_logprobs"); field && field->integer(0, max_logprobs)) {
-        if (!request.has_logprobs) {
+        if (!request.common.logprobs) {
             field->refuse("needs 'logprobs' to be true");
         }
-        request.common.top_logprobs = field->json().get<size_t>();
+        request.common.logprobs = field->json().get<size_t>();
     }
     const ChatOptions options = read_chat_options(body, model.default_chat_options);
     const Field list = body.require("messages");

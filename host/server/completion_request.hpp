@@ -27,7 +27,6 @@ struct CompletionRequest {
     size_t choices_per_prompt = 1;
     Request common; // what is asked for each of the prompts
 
-    bool has_logprobs = false;
     bool stream = false;
     bool streams_usage = false;
 

@@ -129,7 +129,7 @@ void answer(const HttpServer::Handler &handler, const httplib::Request &request,
     send(std::move(result), response);
 }
 
-// For the requests that the library refuses by itself.
+// Gives a body to the errors with which the library refuses a request by itself.
 void explain_error(const httplib::Request & /*request*/, httplib::Response &response) {
     if (response.body.empty()) {
         const ApiError error = response.status == 413

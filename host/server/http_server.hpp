@@ -21,7 +21,7 @@ struct HttpRequest {
     // Throws an ApiError for a body that is too large or breaks off.
     std::function<std::string()> read_body;
 
-    // Always false with older versions of cpp-httplib, which tell that only of a stream.
+    // This is always false with older versions of cpp-httplib, which tell that only of a stream.
     std::function<bool()> has_left;
 };
 

@@ -10,15 +10,15 @@
 
 namespace backplane::server {
 
-// Not the ordered kind, which searches its keys one by one.
+// This is not the ordered kind, which would search its keys one by one.
 using Json = nlohmann::json;
 
-constexpr size_t max_values = 1 << 21; // of a body
+constexpr size_t max_values = 1 << 21; // in one body
 
 // Throws an ApiError for text that is not JSON or is beyond the limits.
 Json parse_body(const std::string &body);
 
-// On one line. Bytes that are not UTF-8 become U+FFFD.
+// Returns the document on one line. Bytes that are not UTF-8 become U+FFFD.
 std::string to_text(const Json &document);
 
 // A value of a request, with its path. Reading it as what it is not throws an ApiError.

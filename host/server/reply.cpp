@@ -44,7 +44,8 @@ Json chat_logprobs(const std::vector<TokenLogprobs> &entries, const Tokenizer &t
     return {{"content", std::move(content)}, {"refusal", nullptr}};
 }
 
-// Here a token is a key, so parts of characters must not all become U+FFFD.
+// In this format a token is the key of an object, so parts of characters must not all become
+// U+FFFD.
 std::string text_token(const ScoredToken &token, const Tokenizer &tokenizer) {
     std::string bytes = tokenizer.spelling(token.id);
     if (Json::parse(to_text(bytes)) == bytes) {
@@ -108,7 +109,7 @@ Json choice_json(const CompletionRequest &request, const Tokenizer &tokenizer, s
     } else {
         choice["text"] = delta.text.answer;
     }
-    if (request.has_logprobs) {
+    if (request.common.logprobs) {
         choice["logprobs"] = (is_chat ? chat_logprobs : text_logprobs)(delta.logprobs, tokenizer);
     }
     return choice;

@@ -25,8 +25,7 @@ public:
     Answer(const Request &request, const Tokenizer &tokenizer, RequestQueue &queue,
            std::function<bool(Event)> on_event)
         : tokenizer_(tokenizer), queue_(queue), on_event_(std::move(on_event)),
-          decoder_(tokenizer, request.prompt.text, request.reply),
-          top_logprobs_(request.top_logprobs),
+          decoder_(tokenizer, request.prompt.text, request.reply), logprobs_(request.logprobs),
           usage_{.prompt_tokens = request.prompt.tokens.size() + request.resumed.size()} {
         for (const int32_t token : request.resumed) {
             decoder_.push(token);
@@ -40,10 +39,12 @@ public:
         if (has_ended_) {
             return false;
         }
-        Token token{.sampled = {id, prediction.log_probability(logit_of(id, prediction))},
-                    .text = decoder_.push(id)};
-        for (const Candidate &candidate : prediction.candidates(top_logprobs_)) {
-            token.top.push_back({candidate.id, prediction.log_probability(candidate.logit)});
+        Token token{.sampled = {id}, .text = decoder_.push(id)};
+        if (logprobs_) {
+            token.sampled.logprob = prediction.log_probability(logit_of(id, prediction));
+            for (const Candidate &candidate : prediction.candidates(*logprobs_)) {
+                token.top.push_back({candidate.id, prediction.log_probability(candidate.logit)});
+            }
         }
         return on_event_(std::move(token)) && !decoder_.has_stopped();
     }
@@ -83,7 +84,7 @@ private:
     RequestQueue &queue_;
     std::function<bool(Event)> on_event_;
     ReplyDecoder decoder_;
-    size_t top_logprobs_;
+    std::optional<size_t> logprobs_;
     Usage usage_;
     Clock::time_point arrival_ = Clock::now();
     bool has_ended_ = false;
@@ -145,7 +146,7 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
             queued.push_back({.prompt = prompt,
                               .max_tokens = request.max_tokens,
                               .sampling = sampling,
-                              .candidates = request.top_logprobs,
+                              .candidates = request.logprobs.value_or(0),
                               .cache_scope = request.cache_scope,
                               .on_token = std::bind_front(&Answer::add, answer),
                               .on_end = std::bind_front(&Answer::finish, answer)});

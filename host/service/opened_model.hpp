@@ -33,7 +33,7 @@ public:
 
     // Returns EngineOptions::candidates for an engine whose requests all sample like this one.
     uint32_t candidates_for(const Request &request) const {
-        return candidates_to_rank(sampling_for(request), request.top_logprobs);
+        return candidates_to_rank(sampling_for(request), request.logprobs.value_or(0));
     }
 
 private:

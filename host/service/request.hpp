@@ -23,8 +23,11 @@ struct Request {
     bool draws_seed = false;         // takes a random seed in place of `sampling.seed`
     bool ignores_end_tokens = false; // never samples a token that ends the text
     ReplyOptions reply;
-    size_t top_logprobs = 0; // how many of the most likely tokens each Token event lists
     std::string cache_scope; // requests share cached prefixes only within one scope
+
+    // If this is set, each Token event has its log-probability, and this many of the most likely
+    // tokens.
+    std::optional<size_t> logprobs;
 };
 
 // The log-probability is the model's own, before biases, penalties and temperature.

@@ -31,6 +31,7 @@ backplane_add_library(loader
     legacy/part.cpp
     memory_lock_${system}.cpp
     metadata.cpp
+    load_model.cpp
     model.cpp
     part_files.cpp
     pre_tokenizers.cpp

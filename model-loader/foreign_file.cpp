@@ -6,7 +6,8 @@
 #include <string_view>
 
 #include "file_error.hpp"
-#include "safetensors.hpp"
+#include "header_reader.hpp"
+#include "json_file.hpp"
 
 namespace backplane {
 namespace {
@@ -54,6 +55,14 @@ bool is_web_page(std::string_view start) {
 }
 
 } // namespace
+
+bool looks_like_safetensors(const InputFile &file) {
+    if (file.size() <= sizeof(uint64_t)) {
+        return false;
+    }
+    HeaderReader header(file);
+    return header.number<uint64_t>() <= max_json_bytes && header.bytes(1) == "{";
+}
 
 void refuse_foreign_file(const InputFile &file) {
     if (file.size() == 0) {

@@ -6,6 +6,9 @@
 
 namespace backplane {
 
+// The format has no magic, so this is a guess.
+bool looks_like_safetensors(const InputFile &file);
+
 // Throws, with the cause and the fix, if the file is empty, a web page, a Git LFS pointer, an
 // archive or the like.
 void refuse_foreign_file(const InputFile &file);

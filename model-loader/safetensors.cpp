@@ -196,14 +196,6 @@ std::set<std::string> shard_names(const fs::path &folder) {
 
 } // namespace
 
-bool looks_like_safetensors(const InputFile &file) {
-    if (file.size() <= sizeof(uint64_t)) {
-        return false;
-    }
-    HeaderReader header(file);
-    return header.number<uint64_t>() <= max_json_bytes && header.bytes(1) == "{";
-}
-
 Model read_safetensors(const fs::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight) {
     const std::set<std::string> shards = shard_names(folder);

@@ -8,9 +8,6 @@
 
 namespace backplane {
 
-// The format has no magic, so this is a guess.
-bool looks_like_safetensors(const InputFile &file);
-
 // Reads model.safetensors, or the shards that model.safetensors.index.json lists. Tensors keep
 // their own names, in the order of shard and name. Those that `is_weight` rejects are left out,
 // whatever their type. NAME_blocks and NAME_scales become the one MXFP4 tensor NAME.

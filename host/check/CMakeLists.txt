@@ -19,7 +19,7 @@ backplane_add_library(check
     trial.cpp
     worker.cpp
     worker_${system}.cpp)
-target_link_libraries(backplane_check PUBLIC backplane_registry)
+target_link_libraries(backplane_check PUBLIC backplane_devices)
 
 if(WIN32)
     add_executable(backplane_check_helper helper_windows.cpp)

@@ -35,10 +35,8 @@ target_link_libraries(backplane_commands
     PUBLIC
         backplane_check
         backplane_command_line
-        backplane_engine
-        backplane_loader
-        backplane_registry
         backplane_service
+        backplane_write
         nlohmann_json::nlohmann_json)
 
 add_library(backplane_main OBJECT cluster_launcher.cpp main.cpp)

@@ -1,7 +1,7 @@
 # Without MPI, so that the tests need none.
 backplane_add_library(stages
     fingerprint.cpp layer_split.cpp machine_share.cpp model_slice.cpp step_message.cpp)
-target_link_libraries(backplane_stages PUBLIC backplane_engine)
+target_link_libraries(backplane_stages PUBLIC backplane_decode)
 
 set(BACKPLANE_MPI AUTO CACHE STRING "Build the cluster helper: ON, OFF, or AUTO for where MPI is")
 set(MPI_CXX_SKIP_MPICXX ON)

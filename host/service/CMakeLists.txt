@@ -3,4 +3,4 @@ backplane_add_library(service
     opened_model.cpp
     request_queue.cpp
     sampling_values.cpp)
-target_link_libraries(backplane_service PUBLIC backplane_chat backplane_engine Threads::Threads)
+target_link_libraries(backplane_service PUBLIC backplane_chat backplane_decode Threads::Threads)

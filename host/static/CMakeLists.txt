@@ -5,7 +5,7 @@ if(NOT CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
 endif()
 
 add_library(backplane_linked_plugins OBJECT "${CMAKE_CURRENT_BINARY_DIR}/linked_plugins.cpp")
-target_link_libraries(backplane_linked_plugins PUBLIC backplane_registry)
+target_link_libraries(backplane_linked_plugins PUBLIC backplane_devices)
 
 foreach(plugin cpu-amx cpu-avx2 cpu-avx512 cpu-avxvnni cpu-baseline cpu-dotprod cuda vulkan)
     if(NOT TARGET ${plugin})

@@ -19,7 +19,7 @@ SOURCE = Path(__file__).resolve().parent.parent.parent
 
 def questions() -> dict[str, str]:
     """From an answer that mostly repeats its prompt to one that has nothing to repeat."""
-    code = (SOURCE / "host/engine/page_pool.hpp").read_text()
+    code = (SOURCE / "host/runtime/page_pool.hpp").read_text()
     return {
         "Edit code": f"{code}\nWrite this class again, with `take` renamed to `acquire`.",
         "Summarize": f"{(SOURCE / 'LICENSE').read_text()}\nSummarize this licence.",

@@ -5,7 +5,7 @@ backplane_add_test(cluster
 
 # MPI's libraries neither free all that they take nor synchronize as the sanitizers can see.
 if(TARGET backplane_cluster AND NOT BACKPLANE_SANITIZE)
-    add_executable(later-release "${PROJECT_SOURCE_DIR}/host/config/release.cpp")
+    add_executable(later-release "${PROJECT_SOURCE_DIR}/host/system/release.cpp")
     target_compile_definitions(later-release PRIVATE BACKPLANE_VERSION="99.0.0")
     target_link_libraries(later-release PRIVATE backplane_rank_main backplane_serve_command)
     set_target_properties(later-release PROPERTIES

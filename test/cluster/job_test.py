@@ -113,7 +113,7 @@ class Answers(unittest.TestCase):
                     self.assertAlmostEqual(ours["logprob"], theirs["logprob"], 3)
 
     def test_long_rope_gives_transformers_answers_on_both_sides_of_its_boundary(self):
-        recorded = Path(__file__).parent.parent / "architectures/long_rope.json"
+        recorded = Path(__file__).parent.parent / "models/long_rope.json"
         for answer in json.loads(recorded.read_text())[::2]:
             ask = ["run", "-m", seeded("phi3_long"), "-p", answer["prompt"], "-n", "8", *CPU]
             ask += ["--temp", "0", "--ignore-eos", "--logprobs", "288", "--json"]

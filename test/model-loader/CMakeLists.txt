@@ -18,8 +18,7 @@ if(NOT WIN32)
         RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
     backplane_add_test(changed-files
         SOURCES changed_files_test.cpp
-        LIBRARIES backplane_engine backplane_seeded_model backplane_tiny_model
+        LIBRARIES backplane_decode backplane_seeded_model backplane_tiny_model
         DEPENDS bus-error cpu-baseline mock-gpu)
-    target_include_directories(test-changed-files PRIVATE ../engine)
     backplane_add_script("changed-files: under a server" "${Python3_EXECUTABLE}" served_file_test.py)
 endif()

@@ -30,7 +30,7 @@ add_test(NAME "plugin-api: the ABI's headers are those that were frozen for its 
 backplane_add_test(plugin-api
     SOURCES decode_test.cpp frozen_test.cpp fusion_test.cpp
     POSIX exports_test.cpp
-    LIBRARIES backplane_engine backplane_tiny_model nlohmann_json::nlohmann_json
+    LIBRARIES backplane_decode backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline example header-check host ${frozen_plugins})
 set_source_files_properties(decode_test.cpp PROPERTIES
     COMPILE_DEFINITIONS "DECODED_BLOCKS=\"${CMAKE_CURRENT_SOURCE_DIR}/decoded_blocks.txt\"")

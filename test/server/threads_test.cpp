@@ -1,7 +1,7 @@
 // Many threads around one scheduler, which the preset tsan watches for races.
 #include <future>
 
-#include "../engine/tiny_engine.hpp"
+#include "../decode/tiny_engine.hpp"
 #include "completion.hpp"
 
 using namespace backplane;

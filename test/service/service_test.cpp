@@ -1,6 +1,6 @@
 #include <latch>
 
-#include "../engine/tiny_engine.hpp"
+#include "../decode/tiny_engine.hpp"
 #include "loaded_model.hpp"
 #include "sampling_values.hpp"
 

@@ -5,7 +5,7 @@ set_source_files_properties(test_files.cpp PROPERTIES COMPILE_DEFINITIONS
     "BACKPLANE_BUILD_DIRECTORY=\"${PROJECT_BINARY_DIR}\";BACKPLANE_TEST_DATA=\"${BACKPLANE_TEST_DATA}\"")
 
 if(WIN32)
-    target_link_libraries(backplane_test_support PRIVATE backplane_registry) # for shell_word
+    target_link_libraries(backplane_test_support PRIVATE Backplane::plugin_api backplane_system)
 
     add_library(backplane_catch_main STATIC catch_main.cpp)
     add_library(Catch2::Catch2WithMain ALIAS backplane_catch_main)
@@ -14,7 +14,7 @@ if(WIN32)
 endif()
 
 backplane_add_library(tiny_model tiny_model.cpp)
-target_link_libraries(backplane_tiny_model PUBLIC backplane_loader)
+target_link_libraries(backplane_tiny_model PUBLIC backplane_loader backplane_write)
 
 # The example plugin, with its entry point under another name.
 add_library(linked-example OBJECT "${PROJECT_SOURCE_DIR}/plugin-api/example/example.c")
@@ -24,10 +24,10 @@ target_compile_definitions(linked-example PRIVATE BP_PLUGIN_ENTRY_NAME=example_r
 backplane_add_library(seeded_model
     random_blocks.cpp seeded_gguf.cpp seeded_model.cpp seeded_tensors.cpp)
 target_link_libraries(backplane_seeded_model
-    PUBLIC backplane_loader backplane_test_support
+    PUBLIC backplane_loader backplane_write backplane_test_support
     PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(backplane_seeded_model PRIVATE
-    BACKPLANE_ARCHITECTURE_CASES="${PROJECT_SOURCE_DIR}/test/architectures/cases.json")
+    BACKPLANE_ARCHITECTURE_CASES="${PROJECT_SOURCE_DIR}/test/models/cases.json")
 
 backplane_add_plugin(no-entry $<TARGET_OBJECTS:linked-example>)
 backplane_add_plugin(mock-plugin mock_plugin.cpp)

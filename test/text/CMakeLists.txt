@@ -1,6 +1,6 @@
 backplane_add_test(text
     SOURCES tokenizer_json_test.cpp tokenizer_test.cpp
-    LIBRARIES backplane_text nlohmann_json::nlohmann_json
+    LIBRARIES backplane_text backplane_write nlohmann_json::nlohmann_json
     DEPENDS host)
 
 # The distribution's Python has its python3-jinja2, even where another comes first on the PATH.

@@ -24,7 +24,7 @@ backplane_add_test(cuda
     SOURCES running_test.cpp runtime_test.cpp
     POSIX kernels_test.cpp loader_test.cpp "${PROJECT_SOURCE_DIR}/plugins/cuda/diagnosis.cpp"
     WINDOWS loader_windows_test.cpp
-    LIBRARIES backplane_registry backplane_tiny_model nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
+    LIBRARIES backplane_devices backplane_tiny_model nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS}
     DEPENDS host cpu-baseline cuda cuda-12 cuda-13 cuda-local mock-cuda)
 target_include_directories(test-cuda PRIVATE "${PROJECT_SOURCE_DIR}/plugins")
 

@@ -6,7 +6,7 @@ set_target_properties(mock-vulkan PROPERTIES
 
 backplane_add_test(vulkan
     SOURCES discovery_test.cpp lavapipe_test.cpp
-    LIBRARIES backplane_check backplane_engine backplane_tiny_model nlohmann_json::nlohmann_json
+    LIBRARIES backplane_check backplane_decode backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS host cpu-baseline vulkan mock-vulkan)
 if(TARGET cuda)
     add_dependencies(test-vulkan cuda mock-cuda)

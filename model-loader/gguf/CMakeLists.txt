@@ -1,0 +1,6 @@
+backplane_add_library(gguf
+    families.cpp
+    gguf.cpp
+    split_gguf.cpp
+    tensor_layouts.cpp)
+target_link_libraries(backplane_gguf PUBLIC backplane_loader_common)

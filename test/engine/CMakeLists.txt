@@ -1,6 +1,0 @@
-backplane_add_test(engine
-    SOURCES engine_test.cpp placement_test.cpp profile_table_test.cpp sampler_test.cpp
-        scheduler_test.cpp speculation_test.cpp
-    LIBRARIES backplane_engine backplane_seeded_model backplane_tiny_model
-        nlohmann_json::nlohmann_json
-    DEPENDS cpu-avx2 cpu-avx512 cpu-baseline mock-gpu)

@@ -1,6 +1,0 @@
-backplane_add_test(registry
-    SOURCES graph_test.cpp probing_test.cpp registry_test.cpp
-    POSIX probing_posix_test.cpp unused_cards_test.cpp
-    WINDOWS probing_windows_test.cpp
-    LIBRARIES backplane_registry backplane_tiny_model linked-example nlohmann_json::nlohmann_json
-    DEPENDS host cpu-baseline mock-plugin mock-twin no-entry)

@@ -131,19 +131,20 @@ std::vector<Prediction> Engine::wait_unchecked() {
     return predictions;
 }
 
-Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, Logits logits) {
+Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, Logits logits,
+                           uint32_t subgraph) {
     require_context(sequence, tokens.size());
 
     // As many batches are kept in flight as may be.
     for (; tokens.size() > batch(); tokens = tokens.subspan(batch())) {
         const Feed feed{sequence, tokens.first(batch()), 0};
-        submit({&feed, 1}, logits);
+        submit({&feed, 1}, logits, subgraph);
         if (submitted_ - waited_ == results_.size()) {
             wait();
         }
     }
     const Feed last{sequence, tokens};
-    submit({&last, 1}, logits);
+    submit({&last, 1}, logits, subgraph);
     while (submitted_ - waited_ > 1) {
         wait();
     }

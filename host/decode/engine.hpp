@@ -83,10 +83,10 @@ public:
     // chooses. Only then is such a token allowed, and only in the subgraph of that step.
     bool can_run_ahead() const { return capacity_.can_run_ahead; }
 
-    // Appends any number of tokens in subgraph 0, a batch at a time, and predicts the next. No
+    // Appends any number of tokens, a batch at a time, and predicts the next. No
     // other step may be in flight.
     Prediction prefill(uint32_t sequence, std::span<const int32_t> tokens,
-                       Logits logits = Logits::best_only);
+                       Logits logits = Logits::best_only, uint32_t subgraph = 0);
 
 private:
     // These back a bp_step, and are kept so that their memory is used again.

@@ -408,7 +408,10 @@ TEST_CASE_METHOD(Scheduling, "prompts share a span only if it has the same diges
 }
 
 TEST_CASE("when pages run out, requests wait or are computed again, and none fails") {
-    const std::string memory = GENERATE(from_range(kinds_of_memory));
+    // A text of phi3_long starts again in another subgraph at 129 tokens. It takes more pages and
+    // longer answers for two such texts to start together and then run out.
+    const std::string memory = GENERATE(from_range(kinds_of_memory), "phi3_long");
+    const uint32_t extra_tokens = memory == "phi3_long" ? 128 : 0;
     const std::string executor = GENERATE("cpu", "runs ahead", "chain");
     CAPTURE(memory, executor);
     Scheduling fixture(seeded_case(memory));
@@ -418,7 +421,7 @@ TEST_CASE("when pages run out, requests wait or are computed again, and none fai
                                 .sequences = 6,
                                 .threads = 1,
                                 .shares_cache = true,
-                                .cache_tokens = 448};
+                                .cache_tokens = 448 + extra_tokens};
     Engine single(fixture.model, executor == "cpu" ? fixture.cpu() : fixture.gpus(), options);
     ChainedEngine chain(fixture, options);
     Engine &engine = executor == "chain" ? chain.engine : single;
@@ -432,7 +435,7 @@ TEST_CASE("when pages run out, requests wait or are computed again, and none fai
             Client &client =
                 clients.emplace_back(Client::joined(start, fixture.turn(1 + random() % 40)));
             client.banned = fixture.random_tokens(random() % 2);
-            scheduler.add(client.request(100 + random() % 100));
+            scheduler.add(client.request(100 + extra_tokens + random() % 100));
             for (size_t steps = random() % 30; steps > 0; --steps) {
                 scheduler.step();
             }

@@ -34,7 +34,8 @@ struct Tiny : TestDevices {
     // other way.
     void check_as_alone(std::span<const float> logits, std::span<const int32_t> tokens) {
         alone.truncate(0, 0);
-        const Prediction expected = alone.prefill(0, tokens, Logits::all);
+        const Prediction expected =
+            alone.prefill(0, tokens, Logits::all, alone.subgraph_for(tokens.size()));
         REQUIRE(logits.size() == expected.logits().size());
         for (size_t id = 0; id < logits.size(); ++id) {
             REQUIRE_THAT(logits[id], WithinAbs(expected.logits()[id], BP_TOLERANCE_ATTENTION));

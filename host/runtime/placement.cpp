@@ -341,7 +341,9 @@ private:
             ++placement.layer_counts[layer.device];
         }
         for (size_t i = 0; i < node_devices.size(); ++i) {
-            placement.cpu_expert_layers += placement.graph.nodes[i].op == BP_OP_EXPERT_SUM &&
+            const bp_node &node = placement.graph.nodes[i];
+            placement.cpu_expert_layers += node.op == BP_OP_EXPERT_SUM &&
+                                           placement.graph.subgraph_of(node.output) == 0 &&
                                            node_devices[i] != layers[model_.node_layers[i]].device;
         }
         placement.parts = partition(placement.graph, node_devices);

@@ -86,7 +86,7 @@ bp_status bp_apply_chat_template(const bp_model *model, const bp_chat *chat, bp_
         bp_tokens *&result = cleared(tokens);
         const bp_chat given = read_struct(&required(chat, "the chat"), "bp_chat");
         const ChatTemplate &chat_template = required(model, "the model").opened.chat_template();
-        ChatPrompt prompt = chat_template.apply(read_messages(given.messages), read_options(given));
+        TextPrompt prompt = chat_template.apply(read_messages(given.messages), read_options(given));
         result = new OwnedTokens(std::move(prompt.tokens), std::move(prompt.text));
     });
 }

@@ -50,8 +50,8 @@ void Conversation::add_answer(ChatMessage message, std::vector<int32_t> computed
     computed_ = std::move(computed);
 }
 
-ChatPrompt Conversation::prompt() const {
-    ChatPrompt result = template_.apply(messages_, options_);
+TextPrompt Conversation::prompt() const {
+    TextPrompt result = template_.apply(messages_, options_);
     result.tokens = with_computed_start(result.tokens, computed_, tokenizer_);
     return result;
 }

@@ -17,7 +17,7 @@ public:
     void add_answer(ChatMessage message, std::vector<int32_t> computed);
 
     // Returns the prompt that asks for the next answer.
-    ChatPrompt prompt() const;
+    TextPrompt prompt() const;
 
     // Drops the oldest turns until the prompt has at most this many tokens, or only the system's
     // message and the last question are left. Returns how many went.

@@ -27,7 +27,7 @@ struct ReplyText {
 // all answer, byte for byte.
 class ReasoningSplitter {
 public:
-    // `prompt` is ChatPrompt::text, in which the template may have opened the reasoning already.
+    // `prompt` is TextPrompt::text, in which the template may have opened the reasoning already.
     ReasoningSplitter(Tokenizer tokenizer, std::string_view prompt);
 
     // Returns the new text, in whole characters. What may be the start of a tag is held back.

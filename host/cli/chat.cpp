@@ -130,8 +130,8 @@ public:
 
 private:
     // What follows a dropped turn must be computed again, so half of the context is freed at once.
-    ChatPrompt fitting_prompt(Conversation &conversation, size_t written, size_t &dropped) const {
-        ChatPrompt prompt = conversation.prompt();
+    TextPrompt fitting_prompt(Conversation &conversation, size_t written, size_t &dropped) const {
+        TextPrompt prompt = conversation.prompt();
         if (prompt.tokens.size() + written <= context_) {
             return prompt;
         }

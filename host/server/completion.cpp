@@ -21,7 +21,7 @@ struct Completion::Shared {
         : tokenizer(model_tokenizer), choices_per_prompt(request.choices_per_prompt),
           has_logprobs(request.common.logprobs.has_value()), streams(request.stream),
           progress{.deltas = std::vector<Delta>(request.choice_count())} {
-        for (const ChatPrompt &prompt : request.prompts) {
+        for (const TextPrompt &prompt : request.prompts) {
             offsets.insert(offsets.end(), choices_per_prompt, character_count(prompt.text));
         }
     }
@@ -83,7 +83,7 @@ Completion::Completion(CompletionRequest request, LoadedModel &model)
     }
     shared_ = std::make_shared<Shared>(request_, model.opened().tokenizer());
     std::vector<Request> requests;
-    for (const ChatPrompt &prompt : request_.prompts) {
+    for (const TextPrompt &prompt : request_.prompts) {
         requests.emplace_back(request_.common).prompt = prompt;
     }
     try {

@@ -133,7 +133,7 @@ void check_bytes(const Field &field, size_t bytes, const ServedModel &model) {
     }
 }
 
-void check_tokens(const Field &field, const ChatPrompt &prompt, const ServedModel &model) {
+void check_tokens(const Field &field, const TextPrompt &prompt, const ServedModel &model) {
     if (prompt.tokens.empty()) {
         field.refuse("gives no tokens to begin with");
     }
@@ -142,9 +142,9 @@ void check_tokens(const Field &field, const ChatPrompt &prompt, const ServedMode
     }
 }
 
-ChatPrompt read_prompt(const Field &field, const ServedModel &model) {
+TextPrompt read_prompt(const Field &field, const ServedModel &model) {
     if (field.json().is_array()) {
-        ChatPrompt prompt{.tokens = field.tokens(model.vocabulary_size())};
+        TextPrompt prompt{.tokens = field.tokens(model.vocabulary_size())};
         check_tokens(field, prompt, model);
         for (const int32_t token : prompt.tokens) {
             prompt.text += model.tokenizer().piece(token);
@@ -152,7 +152,7 @@ ChatPrompt read_prompt(const Field &field, const ServedModel &model) {
         return prompt;
     }
     check_bytes(field, field.text().size(), model);
-    ChatPrompt prompt = model.loaded.opened().raw_prompt(field.text());
+    TextPrompt prompt = model.loaded.opened().raw_prompt(field.text());
     check_tokens(field, prompt, model);
     return prompt;
 }

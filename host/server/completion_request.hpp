@@ -23,7 +23,7 @@ enum class Dialect { chat, text };
 
 struct CompletionRequest {
     Dialect dialect = Dialect::text;
-    std::vector<ChatPrompt> prompts;
+    std::vector<TextPrompt> prompts;
     size_t choices_per_prompt = 1;
     Request common; // what is asked for each of the prompts
 

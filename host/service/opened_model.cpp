@@ -27,7 +27,7 @@ OpenedModel::OpenedModel(Model model, std::optional<std::string> template_source
     });
 }
 
-ChatPrompt OpenedModel::raw_prompt(std::string text) const {
+TextPrompt OpenedModel::raw_prompt(std::string text) const {
     std::vector<int32_t> tokens = tokenizer_.encode(text, {.parse_special = true});
     if (const auto bos = tokenizer_.bos(); bos && tokens.empty()) {
         tokens = {*bos};

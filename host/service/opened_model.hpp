@@ -26,7 +26,7 @@ public:
 
     // Makes a prompt of raw text, in which the names of control tokens stand for those tokens. An
     // empty text gives the BOS token, or no tokens if the model has none.
-    ChatPrompt raw_prompt(std::string text) const;
+    TextPrompt raw_prompt(std::string text) const;
 
     // Returns the request's sampling options, with its seed and every token that it may not sample.
     SamplingOptions sampling_for(const Request &request) const;

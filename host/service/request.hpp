@@ -12,7 +12,7 @@ namespace backplane {
 
 struct Request {
     // The whole text, with all earlier turns. What the cache still holds is not computed again.
-    ChatPrompt prompt;
+    TextPrompt prompt;
 
     // The tokens of an answer that an earlier request left unfinished. This one goes on after them,
     // and gives only the text that the earlier one's Token events have not given.

@@ -3,7 +3,6 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
 
 backplane_add_library(text
     byte_level_bpe.cpp
-    chat_template.cpp
     jinja/arguments.cpp
     jinja/budget.cpp
     jinja/expression_parser.cpp

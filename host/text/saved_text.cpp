@@ -21,8 +21,10 @@ std::string clean_saved_text(std::string_view bytes) {
 }
 
 void require_utf8(std::string_view bytes, std::string_view source) {
-    bool is_valid = true;
-    for_each_run(bytes, [](std::string_view) {}, [&](std::string_view) { is_valid = false; });
+    size_t end = 0; // of the valid text at the start
+    while (end < bytes.size() && first_character(bytes.substr(end)).code_point > 0) {
+        end += first_character(bytes.substr(end)).length;
+    }
 
     // UTF-16 without a byte order mark can be valid UTF-8. But it has a zero in each ASCII
     // character, and a byte of up to 6 in each letter of the alphabets from Greek to Arabic.
@@ -30,9 +32,11 @@ void require_utf8(std::string_view bytes, std::string_view source) {
     const bool is_utf16 = bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff") ||
                           bytes.find('\0') != std::string_view::npos ||
                           (low_bytes > 1 && 2 * low_bytes >= std::ssize(bytes));
-    if (!is_valid || is_utf16) {
-        throw std::runtime_error(fmt::format("{} is not UTF-8 text{}; convert it to UTF-8", source,
-                                             is_utf16 ? ", and may be UTF-16" : ""));
+    if (is_utf16 || end < bytes.size()) {
+        const std::string cause =
+            is_utf16 ? "and may be UTF-16" : fmt::format("at byte {}", end + 1);
+        throw std::runtime_error(
+            fmt::format("{} is not UTF-8 text, {}; convert it to UTF-8", source, cause));
     }
 }
 

@@ -1,3 +1,3 @@
 backplane_add_test(chat
-    SOURCES stop_strings_test.cpp
+    SOURCES chat_template_test.cpp markers_test.cpp stop_strings_test.cpp
     LIBRARIES backplane_chat)

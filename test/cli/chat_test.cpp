@@ -93,7 +93,7 @@ TEST_CASE_METHOD(TinyChat, "input that is not UTF-8 is refused with that cause")
     for (const char *flag : {"-f", "-sysf"}) {
         check_refused(pipe("a", {flag, file}), file);
     }
-    check_refused(pipe("a", {"--chat-template-file", template_file(bytes + "\xe9")}), "template");
+    check_refused(pipe("a", {"--chat-template-file", file}), "template");
     check_refused(pipe(bytes, {}), "standard input");
     if (!is_windows && bytes == "caf\xe9") {
         check_refused(pipe("", {"-p", bytes}), "-p");

@@ -31,24 +31,25 @@ struct ChatOptions {
     std::map<std::string, Variable> variables; // such as enable_thinking and reasoning_effort
 };
 
-struct ChatPrompt {
-    std::string text; // as the template wrote it
+// A prompt as its author or a template wrote it, and as the model reads it.
+struct TextPrompt {
+    std::string text;
     std::vector<int32_t> tokens;
 };
 
 // Copies are cheap, and any thread may use any of them.
 class ChatTemplate {
 public:
-    // The model's own template. Throws if it has none, or one that is empty, is not UTF-8 or cannot
-    // be parsed.
+    // Takes the model's own template. Throws if it has none, or one that is empty, is not UTF-8 or
+    // cannot be parsed.
     ChatTemplate(const Metadata &metadata, Tokenizer tokenizer);
-    // Another, such as a file's.
+    // Takes another template, such as a file's.
     ChatTemplate(std::string_view source, Tokenizer tokenizer);
 
     // The tokens open with one BOS if the template writes it or the tokenizer wants it. No byte of
     // a message becomes part of a marker. Throws std::invalid_argument if the template
     // refuses this conversation or fails on it.
-    ChatPrompt apply(const std::vector<ChatMessage> &messages,
+    TextPrompt apply(const std::vector<ChatMessage> &messages,
                      const ChatOptions &options = {}) const;
 
 private:

@@ -194,7 +194,7 @@ TEST_CASE("no text of a message becomes a marker, whatever its type") {
                 CAPTURE(marker, kind, type);
                 const Tokenizer tokenizer(vocabulary_with({marker}, type, kind));
                 const auto count_in = [&](const std::string &source) {
-                    const ChatPrompt prompt = ChatTemplate(source, tokenizer)
+                    const TextPrompt prompt = ChatTemplate(source, tokenizer)
                                                   .apply(messages, {.variables = {{"v", marker}}});
                     std::string spelled;
                     for (const int32_t token : prompt.tokens) {

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "jinja/template.hpp"
+#include "saved_text.hpp"
 #include "utf8.hpp"
 
 namespace backplane {
@@ -22,19 +23,13 @@ std::string own_template(const Metadata &metadata) {
 }
 
 void check_is_text(std::string_view source) {
-    constexpr int32_t byte_order_mark = 0xfeff;
-    bool is_blank = true;
-    for (size_t offset = 0; offset < source.size();) {
-        const Character character = first_character(source.substr(offset));
-        if (!character.is_valid() || character.code_point == 0) { // UTF-16 is full of zeros
-            throw std::runtime_error(fmt::format(
-                "the chat template is not UTF-8 text, at byte {}; save it as UTF-8", offset + 1));
-        }
-        is_blank = is_blank && (jinja::is_space(character.code_point) ||
-                                character.code_point == byte_order_mark);
-        offset += character.length;
+    require_utf8(source, "the chat template");
+    const std::string text = clean_saved_text(source);
+    std::string_view rest = text;
+    while (!rest.empty() && jinja::is_space(first_character(rest).code_point)) {
+        rest.remove_prefix(first_character(rest).length);
     }
-    if (is_blank) {
+    if (rest.empty()) {
         throw std::runtime_error(
             "the chat template is empty; give another with --chat-template-file");
     }
@@ -144,7 +139,7 @@ ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
     markers_ = tokenizer_.markers_in(source);
 }
 
-ChatPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages,
+TextPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages,
                                const ChatOptions &options) const {
     try {
         const Text text = template_->render(variables_for(messages, options, tokenizer_));

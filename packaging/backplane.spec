@@ -17,7 +17,6 @@ BuildRequires:  cmake >= 3.25
 BuildRequires:  gcc-c++
 BuildRequires:  glslc
 BuildRequires:  ninja-build
-BuildRequires:  cmake(CLI11)
 BuildRequires:  cmake(fmt)
 BuildRequires:  cmake(nlohmann_json)
 BuildRequires:  cmake(tomlplusplus)

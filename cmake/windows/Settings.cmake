@@ -28,7 +28,6 @@ function(offer_headers package target header)
     file(TOUCH "${CMAKE_FIND_PACKAGE_REDIRECTS_DIR}/${package}Config.cmake")
 endfunction()
 
-offer_headers(CLI11 CLI11::CLI11 CLI/CLI.hpp)
 offer_headers(fmt fmt::fmt fmt/core.h FMT_HEADER_ONLY)
 offer_headers(nlohmann_json nlohmann_json::nlohmann_json nlohmann/json.hpp)
 offer_headers(tomlplusplus tomlplusplus::tomlplusplus toml++/toml.h)

@@ -58,12 +58,12 @@ build_library pcre2 -DPCRE2_SUPPORT_JIT=ON -DPCRE2_BUILD_PCRE2GREP=OFF -DPCRE2_B
 build_library utf8proc
 
 # /usr/include itself would bring glibc's headers with it.
-for name in CLI catch2 fmt nlohmann toml++ vk_video volk.c volk.h vulkan; do
+for name in catch2 fmt nlohmann toml++ vk_video volk.c volk.h vulkan; do
     ln -s "/usr/include/$name" "$stage/include/"
 done
 ln -s /usr/lib/cmake/Catch2 "$stage/lib/cmake/"
 
-for package in libcli11-dev libfmt-dev libtomlplusplus-dev libvulkan-volk-dev nlohmann-json3-dev \
+for package in libfmt-dev libtomlplusplus-dev libvulkan-volk-dev nlohmann-json3-dev \
     gcc-mingw-w64-base mingw-w64-common; do
     cp "/usr/share/doc/$package/copyright" "$stage/licences/$package.txt"
 done

@@ -1,7 +1,5 @@
-find_package(CLI11 REQUIRED)
-
 backplane_add_library(command_line command_line.cpp)
-target_link_libraries(backplane_command_line PRIVATE backplane_config CLI11::CLI11)
+target_link_libraries(backplane_command_line PRIVATE backplane_config)
 
 # Most of the program. A helper is the same program with one more part, where others have a launcher.
 backplane_add_library(commands

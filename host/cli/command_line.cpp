@@ -1,10 +1,8 @@
-// The only file that includes CLI11, which is slow to compile.
 #include "command_line.hpp"
 
 #include <algorithm>
 #include <map>
 
-#include <CLI/CLI.hpp>
 #include <fmt/format.h>
 
 #include "words.hpp"
@@ -23,88 +21,67 @@ bool has_optional_value(const Option &option) {
     return option.value_name.starts_with("[=");
 }
 
-// CLI11 takes no long option with one dash, so it knows -ngl as --ngl.
-std::string cli11_spelling(const std::string &name) {
-    const bool is_long_with_one_dash = name.size() > 2 && name[0] == '-' && name[1] != '-';
-    return is_long_with_one_dash ? "-" + name : name;
-}
+const Option help_option{"-h,--help"};
 
-void declare(CLI::App &app, const Option &option) {
-    const bool is_optional = option.names.starts_with('[');
-    std::vector<std::string> names = split_list(
-        is_optional ? option.names.substr(1, option.names.size() - 2) : option.names, ',');
-    std::ranges::transform(names, names.begin(), cli11_spelling);
-    const std::string joined = fmt::to_string(fmt::join(names, ","));
-
-    CLI::Option *declared = option.value_name.empty()
-                                ? app.add_flag(joined)->disable_flag_override()
-                                : app.add_option(joined)->type_name(option.value_name);
-    if (is_positional(option)) {
-        declared->required(!is_optional);
-    } else {
-        declared->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+const Option &find_option(const std::string &name, const std::vector<Option> &options) {
+    std::vector<std::string> known = split_list(help_option.names, ',');
+    if (std::ranges::count(known, name) != 0) {
+        return help_option;
     }
-    declared->each([&option](const std::string &value) {
-        try {
-            option.handler(value);
-        } catch (const UsageError &error) {
-            throw UsageError(
-                fmt::format("{}: {}", split_list(option.names, ',').front(), error.what()));
-        }
-    });
-}
-
-// Respells the options for CLI11 and leaves their values alone, so that `-p -hf` is a prompt. CLI11
-// would read a mistyped -tmp as `-t mp`, so unknown options are caught here.
-std::vector<std::string> respell(const std::vector<std::string> &arguments,
-                                 const std::vector<Option> &options) {
-    std::vector<std::string> known = {"-h", "--help"};
-    std::map<std::string, bool> takes_value;
-    std::map<std::string, bool> may_omit_value;
     for (const Option &option : options) {
-        for (const std::string &name : split_list(option.names, ',')) {
-            known.push_back(name);
-            takes_value[name] = !option.value_name.empty();
-            may_omit_value[name] = has_optional_value(option);
+        for (const std::string &candidate : split_list(option.names, ',')) {
+            if (candidate == name) {
+                return option;
+            }
+            known.push_back(candidate);
         }
     }
+    const std::string nearest = nearest_word(name, known);
+    throw UsageError(fmt::format("there is no option {}; {}", name,
+                                 nearest.empty() ? "--help lists the options"
+                                                 : "did you mean " + nearest + "?"));
+}
 
-    std::vector<std::string> respelled;
+// Holds the values of each option that was given. The words that belong to none are under null.
+using GivenValues = std::map<const Option *, std::vector<std::string>>;
+
+// The word after an option is its value whatever it looks like, so `-p -hf` is a prompt.
+GivenValues sort_arguments(const std::vector<std::string> &arguments,
+                           const std::vector<Option> &options) {
+    GivenValues given;
+    const auto add_positional = [&](const std::string &word) {
+        const auto next = std::ranges::find_if(options, [&](const Option &option) {
+            return is_positional(option) && !given.contains(&option);
+        });
+        given[next == options.end() ? nullptr : &*next].push_back(word);
+    };
     for (auto word = arguments.begin(); word != arguments.end(); ++word) {
         if (*word == "--") {
-            respelled.insert(respelled.end(), word, arguments.end());
+            std::for_each(word + 1, arguments.end(), add_positional);
             break;
         }
         if (word->size() < 2 || !word->starts_with('-')) {
-            respelled.push_back(*word);
+            add_positional(*word);
             continue;
         }
         const std::string name = word->substr(0, word->find('='));
-        if (std::ranges::count(known, name) == 0) {
-            const std::string nearest = nearest_word(name, known);
-            throw UsageError(fmt::format("there is no option {}; {}", name,
-                                         nearest.empty() ? "--help lists the options"
-                                                         : "did you mean " + nearest + "?"));
-        }
-        respelled.push_back(cli11_spelling(name));
+        const Option &option = find_option(name, options);
+        std::string &value = given[&option].emplace_back();
         if (name != *word) {
-            if (!takes_value[name]) {
+            if (option.value_name.empty()) {
                 throw UsageError(fmt::format("{} takes no value; leave out the '='", name));
             }
-            respelled.push_back(word->substr(name.size() + 1));
-        } else if (may_omit_value[name]) {
-            respelled.emplace_back();
-        } else if (takes_value[name]) {
+            value = word->substr(name.size() + 1);
+        } else if (!option.value_name.empty() && !has_optional_value(option)) {
             if (++word == arguments.end()) {
                 throw UsageError(fmt::format("{} needs a value after it", name));
             }
-            respelled.push_back(*word);
+            value = *word;
         }
     }
-    return respelled;
+    return given;
 }
 
-// CLI11's own would show the options as it knows them, not as people type them.
 std::string help_text(const std::string &name, const std::string &summary,
                       const std::vector<Option> &options) {
     std::string usage = name;
@@ -125,23 +102,27 @@ std::string help_text(const std::string &name, const std::string &summary,
 } // namespace
 
 void CommandLine::parse() const {
-    CLI::App app;
-    app.allow_windows_style_options(false); // /model is a path on every system
+    GivenValues given = sort_arguments(arguments_, options_);
     for (const Option &option : options_) {
-        declare(app, option);
+        try {
+            std::ranges::for_each(given[&option], std::cref(option.handler));
+        } catch (const UsageError &error) {
+            throw UsageError(
+                fmt::format("{}: {}", split_list(option.names, ',').front(), error.what()));
+        }
     }
-    std::vector<std::string> words = respell(arguments_, options_);
-    std::ranges::reverse(words); // CLI11 takes them from the back
-    try {
-        app.parse(words);
-    } catch (const CLI::CallForHelp &) {
+    if (given.contains(&help_option)) {
         throw HelpRequest{help_text(name_, summary_, options_)};
-    } catch (const CLI::ExtrasError &) {
+    }
+    for (const Option &option : options_) {
+        if (is_positional(option) && !option.names.starts_with('[') && given[&option].empty()) {
+            throw UsageError(fmt::format("{} is required; see {} --help", option.names, name_));
+        }
+    }
+    if (given.contains(nullptr)) {
         throw UsageError(fmt::format("'{}' belongs to no option; put quotes around text that has "
                                      "spaces, or see {} --help",
-                                     app.remaining().front(), name_));
-    } catch (const CLI::ParseError &error) {
-        throw UsageError(fmt::format("{}; see {} --help", error.what(), name_));
+                                     given[nullptr].front(), name_));
     }
     for (const auto &action : actions_) {
         action();

@@ -22,7 +22,7 @@ public:
     using std::runtime_error::runtime_error;
 };
 
-// Thrown by parse, for --help.
+// parse throws this for --help.
 struct HelpRequest {
     std::string text;
 };
@@ -58,7 +58,7 @@ public:
         add({names, value_name, help, [&target](const std::string &text) { store(text, target); }});
     }
 
-    // Must be given, unless its name is in brackets: "[KEY]".
+    // The argument must be given, unless its name is in brackets: "[KEY]".
     template <typename Target>
     void positional(const char *name, Target &target, const char *help) {
         option(name, name, target, help);
@@ -67,9 +67,10 @@ public:
     // Runs at the end of parse, for a group of options that must see all its values together.
     void when_parsed(std::function<void()> action) { actions_.push_back(std::move(action)); }
 
+    // Calls the handlers in the order in which the options were declared.
     void parse() const;
 
-    // For handlers: reads a value as `option` would.
+    // Lets a handler read a value as `option` would.
     template <typename Target>
     static Target parse_value(const std::string &text) {
         Target target{};

@@ -72,3 +72,21 @@ TEST_CASE("wrong usage names the option and the fault") {
         CHECK_THROWS_WITH(Parsed(mistake.first), has_text(mistake.second));
     }
 }
+
+TEST_CASE("positional arguments are filled in order, and may begin with a dash after --") {
+    using Words = std::vector<std::string>;
+    const auto parse = [](Words arguments) {
+        Words values = {"unset", "unset"};
+        CommandLine line("host try", "Try things", std::move(arguments));
+        line.positional("KEY", values[0], "A key");
+        line.positional("[VALUE]", values[1], "Its value");
+        line.parse();
+        return values;
+    };
+    CHECK(parse({"a"}) == Words{"a", "unset"});
+    CHECK(parse({"", "-"}) == Words{"", "-"});
+    CHECK(parse({"a", "--", "--help"}) == Words{"a", "--help"});
+    CHECK_THROWS_WITH(parse({}), "KEY is required; see host try --help");
+    CHECK_THROWS_WITH(parse({"a", "--", "b", "c"}), has_text("'c' belongs to no option"));
+    CHECK_THROWS_AS(parse({"-h"}), HelpRequest);
+}

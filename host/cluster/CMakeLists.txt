@@ -18,7 +18,7 @@ if(NOT MPI_FOUND)
 endif()
 message(STATUS "Cluster helper: built with MPI ${MPI_CXX_VERSION}")
 
-backplane_add_library(ranks affinity.cpp chain.cpp stage.cpp watchdog.cpp world.cpp)
+backplane_add_library(ranks affinity.cpp chain.cpp rank.cpp stage.cpp watchdog.cpp world.cpp)
 target_link_libraries(backplane_ranks
     PUBLIC backplane_stages nlohmann_json::nlohmann_json
     PRIVATE MPI::MPI_CXX Threads::Threads)

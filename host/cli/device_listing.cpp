@@ -1,6 +1,6 @@
 #include "device_listing.hpp"
 
-#include "unused_cards.hpp"
+#include "plugin_names.hpp"
 
 namespace backplane {
 namespace {

@@ -7,10 +7,9 @@
 #include "common_options.hpp"
 #include "device_listing.hpp"
 #include "heap.hpp"
-#include "hidden_cards.hpp"
 #include "log.hpp"
+#include "plugin_names.hpp"
 #include "standard_output.hpp"
-#include "unused_cards.hpp"
 
 namespace backplane {
 namespace {

@@ -4,7 +4,7 @@ backplane_add_library(devices
     device_memory.cpp
     device_sketch.cpp
     discovery.cpp
-    hidden_cards.cpp
+    plugin_names.cpp
     known_answer.cpp
     library_file_${system}.cpp
     linked_plugins.cpp
@@ -18,7 +18,6 @@ backplane_add_library(devices
     registry.cpp
     session.cpp
     shared_library_${system}.cpp
-    unused_cards.cpp
     verdict.cpp)
 target_link_libraries(backplane_devices
     PUBLIC backplane_config backplane_graph

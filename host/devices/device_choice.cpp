@@ -6,11 +6,10 @@
 
 #include <fmt/format.h>
 
-#include "hidden_cards.hpp"
 #include "log.hpp"
+#include "plugin_names.hpp"
 #include "ranking.hpp"
 #include "registry.hpp"
-#include "unused_cards.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -275,8 +274,8 @@ void Choice::throw_no_such_device(const std::string &word) const {
 
 uint32_t wanted_kinds(std::string_view device_text) {
     const std::string text = lower_case(device_text);
-    const bool names_one_cpu = text.find(',') == std::string::npos &&
-                               (means_cpu(family_of(text)) || text.starts_with("cpu-"));
+    const bool names_one_cpu =
+        text.find(',') == std::string::npos && (means_cpu(family_of(text)) || is_cpu_variant(text));
     return names_one_cpu ? uint32_t{BP_KIND_CPU} : all_device_kinds;
 }
 

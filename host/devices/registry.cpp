@@ -10,9 +10,9 @@
 #include <fmt/core.h>
 
 #include "discovery.hpp"
-#include "hidden_cards.hpp"
 #include "installation.hpp"
 #include "log.hpp"
+#include "plugin_names.hpp"
 #include "ranking.hpp"
 #include "words.hpp"
 

@@ -1,4 +1,4 @@
-#include "unused_cards.hpp"
+#include "plugin_names.hpp"
 
 #include <unistd.h>
 

@@ -11,6 +11,7 @@
 #include "child_process.hpp"
 #include "device_sketch.hpp"
 #include "known_answer.hpp"
+#include "plugin_names.hpp"
 #include "probe_protocol.hpp"
 #include "registration.hpp"
 #include "shared_library.hpp"
@@ -49,8 +50,7 @@ HostServices services_of(const Parent &parent, uint32_t wanted_kinds) {
 // Most machines lack the instructions of some variant. That it declines without harm can be
 // remembered; the host still asks it why.
 bool is_declining_variant(const PluginSource &source, const Registration &registration) {
-    return source.name().starts_with("cpu-") &&
-           registration.verdict().status == PluginStatus::declined;
+    return is_cpu_variant(source.name()) && registration.verdict().status == PluginStatus::declined;
 }
 
 void try_plugin(const Parent &parent, const PluginSource &source, uint32_t wanted_kinds,

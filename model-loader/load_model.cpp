@@ -5,7 +5,6 @@
 #include "gguf.hpp"
 #include "huggingface/folder.hpp"
 #include "legacy/old_model.hpp"
-#include "split_gguf.hpp"
 
 namespace backplane {
 namespace {

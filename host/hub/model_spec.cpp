@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdio>
-#include <set>
 #include <stdexcept>
 
 #include <fmt/format.h>
 
+#include "file_error.hpp"
+#include "gguf.hpp"
 #include "huggingface/folder.hpp"
-#include "json_file.hpp"
+#include "huggingface/safetensors.hpp"
 #include "words.hpp"
 
 namespace backplane::hub {
@@ -18,8 +19,6 @@ namespace {
 using Names = std::vector<std::string>;
 
 constexpr std::string_view gguf_ending = ".gguf";
-constexpr const char *single_weights = "model.safetensors";
-constexpr const char *shard_index = "model.safetensors.index.json";
 
 // Where a repository has both, a quantized file is the smaller download and the faster model, so
 // these go before the folder. Any other GGUF model comes last.
@@ -49,8 +48,8 @@ struct GgufModel {
 
     Names files() const {
         Names names;
-        for (unsigned part = 1; part <= parts; ++part) {
-            names.push_back(fmt::format("{}-{:05}-of-{:05}.gguf", stem, part, parts));
+        for (unsigned part = 0; part < parts; ++part) {
+            names.push_back(stem + gguf_part_ending(part, parts));
         }
         return parts == 0 ? Names{path} : names;
     }
@@ -67,13 +66,13 @@ struct GgufModel {
 };
 
 GgufModel parse_gguf_name(const std::string &path) {
-    const size_t ending = std::string_view("-00001-of-00002.gguf").size();
+    const size_t ending = gguf_part_ending(0, 1).size();
     if (path.size() > ending) {
         GgufModel split{path, path.substr(0, path.size() - ending)};
         unsigned part = 0;
         if (std::sscanf(&path[split.stem.size()], "-%5u-of-%5u", &part, &split.parts) == 2 &&
-            path == fmt::format("{}-{:05}-of-{:05}.gguf", split.stem, part, split.parts) &&
-            part >= 1 && part <= split.parts) {
+            part >= 1 && part <= split.parts &&
+            path.ends_with(gguf_part_ending(part - 1, split.parts))) {
             return split;
         }
     }
@@ -174,18 +173,18 @@ Candidate gguf_candidate(const GgufModel &model, int rank) {
 
 bool has_folder(const Listing &listing) {
     return listing.contains("config.json") &&
-           (listing.contains(single_weights) || listing.contains(shard_index));
+           (listing.contains(single_weights_file) || listing.contains(shard_index_file));
 }
 
 Candidate folder_candidate(const Listing &listing) {
     Candidate folder{.rank = folder_rank};
     for (const std::string_view name : huggingface::folder_side_files()) {
-        if (listing.contains(std::string(name)) || name == "tokenizer.json") {
+        if (listing.contains(std::string(name)) || name == huggingface::tokenizer_file) {
             folder.files.emplace_back(name);
         }
     }
-    if (!listing.contains(single_weights)) {
-        folder.files.emplace_back(shard_index);
+    if (!listing.contains(single_weights_file)) {
+        folder.files.emplace_back(shard_index_file);
     }
     return folder;
 }
@@ -290,14 +289,10 @@ std::string explain_no_choice(const ModelSpec &spec, const Listing &listing) {
 }
 
 Names weight_files(const Listing &listing, const std::filesystem::path &snapshot) {
-    if (listing.contains(single_weights)) {
-        return {single_weights};
+    if (listing.contains(single_weights_file)) {
+        return {single_weights_file};
     }
-    std::set<std::string> shards;
-    for (const JsonNode &shard : JsonNode::read(snapshot / shard_index)["weight_map"].members()) {
-        shards.insert(shard.text());
-    }
-    return {shards.begin(), shards.end()};
+    return shards_in_index(snapshot / shard_index_file);
 }
 
 } // namespace backplane::hub

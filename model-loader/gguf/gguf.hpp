@@ -21,4 +21,11 @@ constexpr uint64_t round_up(uint64_t size, uint64_t alignment) {
 // Reads one file, of version 1 to 3.
 Model read_gguf(const std::shared_ptr<const InputFile> &file);
 
+// A split model is in the files PREFIX-00001-of-00003.gguf and so on. This returns what follows
+// the prefix. `index` counts from 0.
+std::string gguf_part_ending(uint32_t index, uint32_t count);
+
+// Given any one part, returns the whole model. One that is not split is returned as it is.
+Model with_other_parts(Model named, const LoadOptions &options);
+
 } // namespace backplane

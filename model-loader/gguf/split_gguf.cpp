@@ -1,9 +1,8 @@
-#include "split_gguf.hpp"
+#include "gguf.hpp"
 
 #include <limits>
 #include <set>
 
-#include "gguf.hpp"
 #include "part_files.hpp"
 
 namespace backplane {
@@ -15,10 +14,6 @@ constexpr std::string_view index_key = "split.no"; // counts from 0, and the nam
 constexpr std::string_view count_key = "split.count";
 constexpr std::string_view tensor_count_key = "split.tensors.count";
 
-std::string name_ending(uint32_t index, uint32_t count) {
-    return fmt::format("-{:05}-of-{:05}.gguf", uint64_t{index} + 1, count);
-}
-
 std::vector<fs::path> part_paths(const Model &named, uint32_t count) {
     const uint32_t own_index = named.metadata.find<uint32_t>(index_key).value_or(0);
     if (count > std::numeric_limits<uint16_t>::max() || own_index >= count) {
@@ -27,7 +22,7 @@ std::vector<fs::path> part_paths(const Model &named, uint32_t count) {
                         uint64_t{own_index} + 1, count);
     }
     const std::string path = named.path.string();
-    const std::string ending = name_ending(own_index, count);
+    const std::string ending = gguf_part_ending(own_index, count);
     if (!path.ends_with(ending)) {
         throw FileError(named.path,
                         "this is part {} of {}, and the others are found by its name; make the "
@@ -36,7 +31,8 @@ std::vector<fs::path> part_paths(const Model &named, uint32_t count) {
     }
     std::vector<fs::path> paths;
     for (uint32_t index = 0; index < count; ++index) {
-        paths.emplace_back(path.substr(0, path.size() - ending.size()) + name_ending(index, count));
+        paths.emplace_back(path.substr(0, path.size() - ending.size()) +
+                           gguf_part_ending(index, count));
     }
     return paths;
 }
@@ -68,6 +64,10 @@ bool has_other_width(const Tensor &tensor, const Metadata &metadata) {
 }
 
 } // namespace
+
+std::string gguf_part_ending(uint32_t index, uint32_t count) {
+    return fmt::format("-{:05}-of-{:05}.gguf", uint64_t{index} + 1, count);
+}
 
 Model with_other_parts(Model named, const LoadOptions &options) {
     const uint32_t count = named.metadata.find<uint32_t>(count_key).value_or(1);

@@ -129,7 +129,7 @@ void check_folder_config(const fs::path &config_json) {
 
 std::span<const std::string_view> folder_side_files() {
     static constexpr std::string_view names[] = {
-        "config.json",           "generation_config.json",  "tokenizer.json",
+        "config.json",           "generation_config.json",  tokenizer_file,
         "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
         "chat_template.json",
     };

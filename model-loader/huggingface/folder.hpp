@@ -11,6 +11,9 @@ Model read_folder(const std::filesystem::path &folder, const LoadOptions &option
 // download can be refused before the weights are fetched.
 void check_folder_config(const std::filesystem::path &config_json);
 
+// Of the side files, this one and config.json must be there.
+constexpr const char *tokenizer_file = "tokenizer.json";
+
 // Names every file that read_folder reads if it is there, besides the weights and their index.
 std::span<const std::string_view> folder_side_files();
 

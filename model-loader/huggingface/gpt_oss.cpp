@@ -16,13 +16,7 @@ Rearrange matrices(uint64_t turn) {
 }
 
 Rearrange biases(uint64_t turn) {
-    return [=](const Tensor &joined) {
-        if (joined.shape[0] % 2 != 0) {
-            throw std::invalid_argument("tensor " + joined.name + " has rows of an odd length");
-        }
-        return picked_columns(widened_to_f32(joined), joined.shape[0] / 2,
-                              [=](uint64_t column) { return 2 * column + turn; });
-    };
+    return [=](Tensor joined) { return alternate_columns(std::move(joined), turn); };
 }
 
 } // namespace

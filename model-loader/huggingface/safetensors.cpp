@@ -175,15 +175,21 @@ void read_shard(const std::shared_ptr<const InputFile> &file,
     }
 }
 
-std::set<std::string> shard_names(const fs::path &folder) {
-    if (fs::exists(folder / "model.safetensors")) {
-        return {"model.safetensors"};
+std::vector<std::string> shard_names(const fs::path &folder) {
+    if (fs::exists(folder / single_weights_file)) {
+        return {single_weights_file};
     }
-    const fs::path index = folder / "model.safetensors.index.json";
+    const fs::path index = folder / shard_index_file;
     if (!fs::exists(index)) {
         throw FileError(folder, "the folder has neither model.safetensors nor an index of shards; "
                                 "download the weights as safetensors (PyTorch files are not read)");
     }
+    return shards_in_index(index);
+}
+
+} // namespace
+
+std::vector<std::string> shards_in_index(const fs::path &index) {
     std::set<std::string> names;
     for (const JsonNode &shard : JsonNode::read(index)["weight_map"].members()) {
         if (fs::path(shard.text()).has_parent_path()) {
@@ -191,14 +197,12 @@ std::set<std::string> shard_names(const fs::path &folder) {
         }
         names.insert(shard.text());
     }
-    return names;
+    return {names.begin(), names.end()};
 }
-
-} // namespace
 
 Model read_safetensors(const fs::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight) {
-    const std::set<std::string> shards = shard_names(folder);
+    const std::vector<std::string> shards = shard_names(folder);
     std::vector<Stored> weights;
     for (const std::string &shard : shards) {
         if (!fs::exists(folder / shard)) {

@@ -8,7 +8,14 @@
 
 namespace backplane {
 
-// Reads model.safetensors, or the shards that model.safetensors.index.json lists. Tensors keep
+// A folder has its weights in this one file, or else in the shards that the index lists.
+constexpr const char *single_weights_file = "model.safetensors";
+constexpr const char *shard_index_file = "model.safetensors.index.json";
+
+// Returns the names of the files that an index lists, sorted and each once.
+std::vector<std::string> shards_in_index(const std::filesystem::path &index);
+
+// Reads a folder's weights. Tensors keep
 // their own names, in the order of shard and name. Those that `is_weight` rejects are left out,
 // whatever their type. NAME_blocks and NAME_scales become the one MXFP4 tensor NAME.
 Model read_safetensors(const std::filesystem::path &folder, const LoadOptions &options,

@@ -1,6 +1,7 @@
 #include "tokenizer_files.hpp"
 
 #include "file.hpp"
+#include "folder.hpp"
 #include "pre_tokenizers.hpp"
 #include "special_tokens.hpp"
 #include "tokenizer_json.hpp"
@@ -77,7 +78,7 @@ void add_chat_templates(const fs::path &folder, const JsonNode &settings, Metada
 
 void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_t token_count,
                          Metadata &metadata) {
-    if (!fs::exists(folder / "tokenizer.json")) {
+    if (!fs::exists(folder / tokenizer_file)) {
         throw FileError(folder, "the folder has no tokenizer.json; download it, or have "
                                 "transformers write it with the tokenizer's save_pretrained()");
     }
@@ -88,8 +89,8 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
     if (!added_tokens) { // Beside that list, transformers takes the older file to be out of date.
         special.read(JsonNode::read_if_present(folder / "special_tokens_map.json"));
     }
-    Pipeline pipeline = read_tokenizer_json(folder / "tokenizer.json", token_count, added_tokens,
-                                            special, metadata);
+    Pipeline pipeline =
+        read_tokenizer_json(folder / tokenizer_file, token_count, added_tokens, special, metadata);
     if (const JsonNode space = settings["add_prefix_space"]) {
         pipeline.set_adds_space(space.flag());
     }

@@ -3,7 +3,6 @@
 #include <stdexcept>
 
 #include "cases.hpp"
-#include "contract_cases.hpp"
 #include "words.hpp"
 
 namespace backplane::check {

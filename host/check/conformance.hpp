@@ -45,4 +45,7 @@ std::vector<DeviceCase> device_cases(const ConformanceOptions &options);
 void run_conformance(const Device &device, const ConformanceOptions &options,
                      const std::function<void(const CaseResult &)> &report);
 
+// Returns the cases for the rules of backplane/plugin.h on sizes, lifetimes and errors.
+std::vector<DeviceCase> contract_cases();
+
 } // namespace backplane::check

@@ -1,4 +1,4 @@
-#include "contract_cases.hpp"
+#include "conformance.hpp"
 
 #include <algorithm>
 #include <bit>

@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "library_file.hpp"
-#include "plugin_file.hpp"
+#include "plugin_defects.hpp"
 #include "worker.hpp"
 
 namespace backplane::check {

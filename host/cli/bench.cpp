@@ -10,7 +10,7 @@
 #include "commands.hpp"
 #include "engine_flags.hpp"
 #include "json_output.hpp"
-#include "standard_output.hpp"
+#include "process.hpp"
 #include "stopwatch.hpp"
 #include "words.hpp"
 

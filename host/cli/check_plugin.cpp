@@ -9,8 +9,8 @@
 #include "common_options.hpp"
 #include "json_output.hpp"
 #include "plugin_check.hpp"
+#include "process.hpp"
 #include "shared_library.hpp"
-#include "standard_output.hpp"
 
 namespace backplane {
 namespace {

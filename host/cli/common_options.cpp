@@ -1,8 +1,8 @@
 #include "common_options.hpp"
 
 #include "log.hpp"
+#include "process.hpp"
 #include "pull.hpp"
-#include "standard_output.hpp"
 
 namespace backplane {
 

@@ -12,7 +12,7 @@
 #include "json_output.hpp"
 #include "log.hpp"
 #include "setting_places.hpp"
-#include "setting_values.hpp"
+#include "setting_table.hpp"
 #include "settings_file.hpp"
 #include "words.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "standard_output.hpp"
+#include "process.hpp"
 
 namespace backplane {
 

@@ -6,10 +6,9 @@
 #include "commands.hpp"
 #include "common_options.hpp"
 #include "device_listing.hpp"
-#include "heap.hpp"
 #include "log.hpp"
 #include "plugin_names.hpp"
-#include "standard_output.hpp"
+#include "process.hpp"
 
 namespace backplane {
 namespace {

@@ -8,8 +8,8 @@
 #include "engine_flags.hpp"
 #include "json_output.hpp"
 #include "log.hpp"
+#include "process.hpp"
 #include "prompt_options.hpp"
-#include "standard_output.hpp"
 #include "tokenizer.hpp"
 
 namespace backplane {

@@ -11,7 +11,7 @@
 #include "console.hpp"
 #include "conventions.hpp"
 #include "log.hpp"
-#include "standard_output.hpp"
+#include "process.hpp"
 #include "words.hpp"
 
 namespace backplane {

@@ -7,8 +7,8 @@
 #include "engine_flags.hpp"
 #include "loaded_model.hpp"
 #include "log.hpp"
+#include "process.hpp"
 #include "prompt_options.hpp"
-#include "standard_output.hpp"
 #include "stopwatch.hpp"
 
 namespace backplane {

@@ -7,7 +7,7 @@
 #include <histedit.h>
 #include <unistd.h>
 
-#include "standard_output.hpp"
+#include "process.hpp"
 
 namespace backplane {
 namespace {

@@ -4,7 +4,7 @@
 #include <csignal>
 
 #include "backplane/win32.hpp"
-#include "standard_output.hpp"
+#include "process.hpp"
 
 namespace backplane {
 namespace {

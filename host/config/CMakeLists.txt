@@ -4,7 +4,6 @@ backplane_add_library(config
     setting_places.cpp
     setting_places_${system}.cpp
     setting_table.cpp
-    setting_values.cpp
     settings.cpp
     settings_file.cpp)
 target_link_libraries(backplane_config PUBLIC backplane_system PRIVATE tomlplusplus::tomlplusplus)

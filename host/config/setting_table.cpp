@@ -1,5 +1,12 @@
 #include "setting_table.hpp"
 
+#include <charconv>
+
+#include <fmt/format.h>
+
+#include "conventions.hpp"
+#include "words.hpp"
+
 namespace backplane {
 namespace {
 
@@ -34,6 +41,50 @@ constexpr SettingDefinition definitions[] = {
     {"threads", count, "0", "CPU threads; 0 follows the affinity mask and the cgroup quota"},
 };
 
+namespace fs = std::filesystem;
+
+constexpr double most_seconds = 86400;
+
+template <typename Number>
+std::optional<Number> parse_number(std::string_view text) {
+    Number number{};
+    const char *end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, number);
+    return error == std::errc() && stop == end ? std::optional(number) : std::nullopt;
+}
+
+std::optional<std::string> normal_boolean(std::string_view text) {
+    const std::string word = lower_case(text);
+    if (word == "true" || word == "1" || word == "yes" || word == "on") {
+        return "true";
+    }
+    if (word == "false" || word == "0" || word == "no" || word == "off") {
+        return "false";
+    }
+    return std::nullopt;
+}
+
+std::string normal_path(std::string_view text, const PathBases &bases) {
+    if (text.starts_with("~/") && !bases.home.empty()) {
+        return (bases.home / text.substr(2)).string();
+    }
+    return text.empty() ? "" : (bases.folder / text).string();
+}
+
+std::string normal_list(SettingType type, std::string_view text, const PathBases &bases) {
+    const char separator = list_separator(type);
+    std::vector<std::string> entries = split_list(text, separator);
+    for (std::string &entry : entries) {
+        if (type == SettingType::paths) {
+            entry = normal_path(entry, bases);
+        } else {
+            entry.erase(entry.find_last_not_of(' ') + 1).erase(0, entry.find_first_not_of(' '));
+        }
+    }
+    std::erase(entries, "");
+    return fmt::to_string(fmt::join(entries, std::string_view(&separator, 1)));
+}
+
 } // namespace
 
 SettingTable setting_table() {
@@ -47,6 +98,68 @@ const SettingDefinition *find_definition(std::string_view key, SettingTable tabl
         }
     }
     return nullptr;
+}
+
+std::optional<std::string> normal_text(SettingType type, std::string_view text,
+                                       const PathBases &bases) {
+    const auto provided = [&](bool is_valid) {
+        return is_valid ? std::optional(std::string(text)) : std::nullopt;
+    };
+    switch (type) {
+    case SettingType::boolean:
+        return normal_boolean(text);
+    case SettingType::count:
+        return provided(parse_count(text).has_value());
+    case SettingType::seconds:
+        return provided(parse_seconds(text).has_value());
+    case SettingType::path:
+        return normal_path(text, bases);
+    case SettingType::words:
+    case SettingType::paths:
+        return normal_list(type, text, bases);
+    case SettingType::text:
+        break;
+    }
+    return std::string(text);
+}
+
+std::string expected_text(SettingType type) {
+    switch (type) {
+    case SettingType::boolean:
+        return "true or false";
+    case SettingType::count:
+        return "a whole number, 0 or more";
+    case SettingType::seconds:
+        return "a number of seconds, above 0 and up to 86400";
+    case SettingType::path:
+        return "one path";
+    case SettingType::words:
+        return "a list of names, none with a comma";
+    case SettingType::paths:
+        return fmt::format("a list of paths, none with a {}", path_list_separator_name);
+    case SettingType::text:
+        break;
+    }
+    return "one text";
+}
+
+char list_separator(SettingType type) {
+    return type == SettingType::paths   ? path_list_separator
+           : type == SettingType::words ? ','
+                                        : '\0';
+}
+
+SettingType plugin_list_type(std::string_view key) {
+    return key.ends_with("path") ? SettingType::paths : SettingType::words;
+}
+
+std::optional<uint32_t> parse_count(std::string_view text) {
+    return parse_number<uint32_t>(text);
+}
+
+std::optional<double> parse_seconds(std::string_view text) {
+    const std::optional<double> seconds = parse_number<double>(text);
+    return seconds > 0 && seconds <= most_seconds ? seconds : std::nullopt;
 }
 
 } // namespace backplane

@@ -10,7 +10,7 @@
 #include "installation.hpp"
 #include "log.hpp"
 #include "setting_places.hpp"
-#include "setting_values.hpp"
+#include "setting_table.hpp"
 #include "settings_file.hpp"
 #include "words.hpp"
 

@@ -16,7 +16,7 @@
 #include <toml++/toml.h>
 
 #include "setting_places.hpp"
-#include "setting_values.hpp"
+#include "setting_table.hpp"
 #include "words.hpp"
 
 namespace backplane {

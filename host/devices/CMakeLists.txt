@@ -3,17 +3,14 @@ backplane_add_library(devices
     device_choice.cpp
     device_memory.cpp
     device_sketch.cpp
-    discovery.cpp
+    plugin_source.cpp
     plugin_names.cpp
     known_answer.cpp
     library_file_${system}.cpp
     linked_plugins.cpp
     loaded_plugin.cpp
-    plugin_file.cpp
-    plugin_table.cpp
+    plugin_defects.cpp
     probe.cpp
-    probe_memory.cpp
-    ranking.cpp
     registration.cpp
     registry.cpp
     session.cpp

@@ -68,4 +68,7 @@ std::string property_of(const Device &device, std::string_view key);
 
 bool is_same_hardware(const bp_device &a, const bp_device &b);
 
+// Fills in `same_as` and `is_default` anew, by preference and then by rank.
+void rank_devices(std::vector<Device> &devices);
+
 } // namespace backplane

@@ -6,9 +6,9 @@
 
 #include <fmt/format.h>
 
+#include "device.hpp"
 #include "log.hpp"
 #include "plugin_names.hpp"
-#include "ranking.hpp"
 #include "registry.hpp"
 #include "words.hpp"
 

@@ -12,7 +12,7 @@
 #include "device_sketch.hpp"
 #include "known_answer.hpp"
 #include "log.hpp"
-#include "plugin_file.hpp"
+#include "plugin_defects.hpp"
 #include "probe.hpp"
 #include "probe_protocol.hpp"
 #include "registration.hpp"

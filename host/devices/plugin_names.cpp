@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 #include <fmt/format.h>
 
-#include "kernel_cards.hpp"
 #include "plugin_names.hpp"
+#include "system_state.hpp"
 #include "words.hpp"
 
 namespace backplane {

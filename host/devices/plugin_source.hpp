@@ -1,4 +1,4 @@
-// Where a plugin's code is: in a file, or in the program itself.
+// Finds the plugins, whose code is in files or in the program itself.
 #pragma once
 
 #include <filesystem>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backplane/plugin.h"
+#include "settings.hpp"
 
 namespace backplane {
 
@@ -23,5 +24,16 @@ struct PluginSource {
 
 // The backends that a static build holds. Any other build has none.
 std::vector<PluginSource> linked_plugins();
+
+// `given` (from --plugin-dir), else plugins.path, else the built-in directories; then
+// plugins.extra_path. The working directory is there only if one of those says so.
+std::vector<std::filesystem::path> plugin_directories(const Settings &settings,
+                                                      std::vector<std::filesystem::path> given);
+
+// `given`, then every *.so (or *.dll) of each directory in the order of their names. A file that
+// can be reached by several paths is there once.
+std::vector<std::filesystem::path>
+plugin_files(const std::vector<std::filesystem::path> &given,
+             const std::vector<std::filesystem::path> &directories);
 
 } // namespace backplane

@@ -3,8 +3,7 @@
 #include <span>
 #include <utility>
 
-#include "plugin_file.hpp"
-#include "plugin_table.hpp"
+#include "plugin_defects.hpp"
 #include "shared_library.hpp"
 
 namespace backplane {

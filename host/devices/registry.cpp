@@ -9,11 +9,11 @@
 
 #include <fmt/core.h>
 
-#include "discovery.hpp"
+#include "device.hpp"
 #include "installation.hpp"
 #include "log.hpp"
 #include "plugin_names.hpp"
-#include "ranking.hpp"
+#include "plugin_source.hpp"
 #include "words.hpp"
 
 namespace backplane {

@@ -1,3 +1,2 @@
 backplane_add_library(graph graph.cpp partition.cpp)
 target_link_libraries(backplane_graph PUBLIC Backplane::plugin_api)
-set_target_properties(backplane_graph PROPERTIES UNITY_BUILD OFF)

@@ -5,14 +5,12 @@ backplane_add_library(system
     console_${system}.cpp
     file_lock_${system}.cpp
     file_trust_${system}.cpp
-    heap.cpp
     installation.cpp
     installation_${system}.cpp
-    kernel_cards_${system}.cpp
     log.cpp
     progress_bar.cpp
     release.cpp
-    standard_output.cpp
+    process.cpp
     system_state_${system}.cpp
     words.cpp)
 target_link_libraries(backplane_system PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -52,4 +52,12 @@ std::string search_path_stamps() {
     return file_stamp(system) + file_stamp(system / "DriverStore" / "FileRepository");
 }
 
+std::vector<KernelCard> kernel_cards(const std::filesystem::path & /*root*/) {
+    return {};
+}
+
+std::error_code access_error(const std::filesystem::path & /*node*/) {
+    return std::make_error_code(std::errc::no_such_device);
+}
+
 } // namespace backplane

@@ -7,7 +7,6 @@ backplane_add_library(loader_common
     memory_lock_${system}.cpp
     metadata.cpp
     model.cpp
-    part_files.cpp
     pre_tokenizers.cpp
     stored_tensor.cpp
     tensor_views.cpp

@@ -1,7 +1,10 @@
-// Recognizes what people commonly hold in the place of a model file.
+// Recognizes what people commonly hold in the place of a model file, or of one of its parts.
 #pragma once
 
+#include <memory>
+
 #include "file.hpp"
+#include "file_error.hpp"
 #include "model.hpp"
 
 namespace backplane {
@@ -19,5 +22,12 @@ void refuse_foreign_file(const InputFile &file);
 // These throw for what only accompanies a model, such as a LoRA adapter.
 void refuse_foreign_folder(const std::filesystem::path &folder);
 void refuse_foreign_gguf(const Model &model);
+
+// Opens model.files[index], and names it if it is missing.
+std::shared_ptr<const InputFile> open_part(const Model &model, size_t index,
+                                           const LoadOptions &options);
+
+FileError foreign_part(const Model &model, const std::filesystem::path &part,
+                       std::string_view cause);
 
 } // namespace backplane

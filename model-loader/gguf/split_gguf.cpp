@@ -3,7 +3,7 @@
 #include <limits>
 #include <set>
 
-#include "part_files.hpp"
+#include "foreign_file.hpp"
 
 namespace backplane {
 namespace {

@@ -2,11 +2,9 @@ backplane_add_library(huggingface
     decoder.cpp
     folder.cpp
     gemma.cpp
-    generation_config.cpp
     gpt2.cpp
     gpt_oss.cpp
     llama.cpp
-    phi3.cpp
     qwen.cpp
     qwen35.cpp
     rope_settings.cpp

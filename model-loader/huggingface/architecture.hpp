@@ -58,4 +58,15 @@ Architecture translate_qwen35(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen35_moe(const JsonNode &config, const Keys &keys);
 Architecture translate_smollm3(const JsonNode &config, const Keys &keys);
 
+enum class TensorUse {
+    language,
+    other_tower, // for images or sound
+    none,        // a buffer, or a block that only drafts further tokens
+};
+
+TensorUse use_of(std::string_view name, const Architecture &architecture);
+
+// Of tensors that are all the language model's.
+void translate_tensors(Model &model, const Architecture &architecture);
+
 } // namespace backplane::huggingface

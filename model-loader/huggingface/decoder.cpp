@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "rope_settings.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane::huggingface {

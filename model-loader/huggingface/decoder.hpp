@@ -73,4 +73,12 @@ uint32_t count_or(const JsonNode &node, uint32_t fallback);
 // Checks the length of one side of a tensor against what config.json says of it.
 void require_heads(const Tensor &tensor, uint64_t length, uint64_t heads, uint64_t head_size);
 
+// Sets the rope.* keys, of the layers without a window where the two kinds differ. Returns the
+// tensors in which GGUF keeps a divisor for each pair's frequency.
+std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uint32_t head_size,
+                                   const DecoderDefaults &defaults);
+
+// For Gemma's layers with a window.
+void translate_local_rope(const JsonNode &config, const Keys &keys);
+
 } // namespace backplane::huggingface

@@ -4,9 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "generation_config.hpp"
+#include "architecture.hpp"
 #include "safetensors.hpp"
-#include "tensor_names.hpp"
 #include "tokenizer_files.hpp"
 
 namespace backplane::huggingface {

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "decoder.hpp"
-#include "rope_settings.hpp"
 
 namespace backplane::huggingface {
 namespace {

@@ -1,4 +1,4 @@
-#include "rope_settings.hpp"
+#include "decoder.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "tensor_names.hpp"
+#include "architecture.hpp"
 
 #include <algorithm>
 #include <map>

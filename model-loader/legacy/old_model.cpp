@@ -6,10 +6,9 @@
 
 #include <fmt/format.h>
 
+#include "foreign_file.hpp"
 #include "gguf.hpp"
-#include "old_vocabulary.hpp"
 #include "part.hpp"
-#include "part_files.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane::legacy {

@@ -1,4 +1,4 @@
-#include "old_vocabulary.hpp"
+#include "part.hpp"
 
 #include <algorithm>
 #include <array>

@@ -7,6 +7,7 @@
 
 #include "file.hpp"
 #include "file_error.hpp"
+#include "metadata.hpp"
 #include "model.hpp"
 #include "old_blocks.hpp"
 
@@ -35,5 +36,8 @@ Part read_part(const std::shared_ptr<const InputFile> &file);
 
 // Other programs wrote other models under the same magic, so the two cannot be told apart.
 FileError not_llama(const std::filesystem::path &path, const std::string &cause);
+
+// Sets GGUF's tokenizer.* keys.
+void translate_vocabulary(const Header &header, Metadata &metadata);
 
 } // namespace backplane::legacy

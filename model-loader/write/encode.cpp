@@ -7,7 +7,6 @@
 #include <stdexcept>
 
 #include "backplane/decode.h"
-#include "k_quants.hpp"
 
 namespace backplane {
 namespace {

@@ -1,7 +1,7 @@
 // A block has groups, and each group a grid of evenly spaced levels. The search has two rounds:
 // the best grid of each group alone, which sets the block's scales; then the best of the nearby
 // grids that whole multiples of those scales can express.
-#include "k_quants.hpp"
+#include "encode.hpp"
 
 #include <algorithm>
 #include <array>

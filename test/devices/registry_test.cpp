@@ -3,8 +3,8 @@
 #include <future>
 
 #include "conventions.hpp"
-#include "discovery.hpp"
 #include "mock_plugins.hpp"
+#include "plugin_source.hpp"
 #include "testing.hpp"
 #include "words.hpp"
 

@@ -1,4 +1,4 @@
-#include "feed_forward.hpp"
+#include "architectures.hpp"
 
 #include <fmt/core.h>
 

@@ -3,8 +3,6 @@
 #include <cmath>
 
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

@@ -1,8 +1,6 @@
 // gpt-oss (OpenAI, 2025): attention with sinks, a sliding window in every other layer, YaRN, and
 // experts with biases and a clamped SwiGLU.
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

@@ -2,8 +2,6 @@
 // grouped-query attention, and a SwiGLU feed-forward network. Mistral (Jiang et al., 2023) adds a
 // sliding window, and Mixtral (Jiang et al., 2024) experts.
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

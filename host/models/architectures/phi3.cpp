@@ -1,7 +1,6 @@
 // Phi-3 (Abdin et al., 2024), and Phi-4 after it: LLaMA with joined matrices, and with long RoPE or
 // a sliding window.
 #include "architectures.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

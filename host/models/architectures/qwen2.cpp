@@ -1,8 +1,6 @@
 // Qwen 2 and 2.5 (Yang et al., 2024): LLaMA with biases on the queries, keys and values. Its files
 // keep the rows of those in the order that pairs the halves of a head.
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

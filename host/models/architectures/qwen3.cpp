@@ -1,8 +1,6 @@
 // Qwen 3 (Yang et al., 2025), dense and with experts: each head of the queries and keys is
 // normalized before it is rotated.
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

@@ -1,8 +1,6 @@
 // Qwen 3.5, dense and with experts: three recurrent layers of the gated delta rule (Yang, Kautz and
 // Hatamizadeh, 2024) to each layer of attention, whose output is gated (Qiu et al., 2025).
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 namespace {

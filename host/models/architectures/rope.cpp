@@ -1,4 +1,4 @@
-#include "rope.hpp"
+#include "architectures.hpp"
 
 #include <algorithm>
 #include <cmath>

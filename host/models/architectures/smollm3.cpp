@@ -1,7 +1,5 @@
 // SmolLM3 (Bakouch et al., 2025): LLaMA in which every fourth layer is told no positions.
 #include "architectures.hpp"
-#include "feed_forward.hpp"
-#include "rope.hpp"
 
 namespace backplane {
 

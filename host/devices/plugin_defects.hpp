@@ -1,14 +1,21 @@
-// The structs that a plugin hands over, read without trusting them.
+// Finds what is wrong with a plugin's file before any of its code runs, and with the structs that
+// it hands over before any of them is trusted.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 #include <optional>
 
 #include "backplane/plugin.h"
 #include "verdict.hpp"
 
 namespace backplane {
+
+// Why the file must not be handed to the dynamic loader, if there is a reason.
+std::optional<Verdict> objection_to(const std::filesystem::path &file);
+
+Verdict verdict_without_entry();
 
 // An older plugin's struct is shorter than ours, and a newer one's longer.
 template <typename Struct>

@@ -1,4 +1,4 @@
-#include "discovery.hpp"
+#include "plugin_source.hpp"
 
 #include <algorithm>
 

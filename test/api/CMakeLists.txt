@@ -4,6 +4,9 @@ target_include_directories(generate-version-1 BEFORE PRIVATE frozen/1 ../plugin-
 target_link_libraries(generate-version-1 PRIVATE Backplane::backplane)
 set_target_properties(generate-version-1 PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
+add_test(NAME "api: the frozen files are as they were released"
+    COMMAND "${CMAKE_COMMAND}" "-Dfolder=${CMAKE_CURRENT_SOURCE_DIR}"
+        -P "${PROJECT_SOURCE_DIR}/test/plugin-api/check_frozen.cmake")
 
 backplane_add_test(api
     SOURCES api_test.cpp

@@ -355,6 +355,12 @@ TEST_CASE_METHOD(Library, "the C example continues a text") {
     CHECK_THAT(result.err, has_text("5 of 5 layers")); // from its log function
 }
 
+TEST_CASE("today's library has the name that released programs ask for") {
+    SKIP_ON_WINDOWS("a DLL has no SONAME");
+    CHECK_THAT(run_program({"readelf", "-d", build_path("test/bin/generate-version-1")}).out,
+               has_text("[libbackplane.so.0]"));
+}
+
 TEST_CASE_METHOD(Library, "the Python example answers a question, and the library prints nothing") {
     SKIP_ON_WINDOWS("it needs the Python of the building machine");
     SKIP_UNLESS(!IS_SANITIZED, "Python cannot load a library that is built with sanitizers");

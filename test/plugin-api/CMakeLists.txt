@@ -23,7 +23,8 @@ foreach(version IN LISTS versions)
 endforeach()
 list(TRANSFORM versions PREPEND frozen- OUTPUT_VARIABLE frozen_plugins)
 add_test(NAME "plugin-api: the frozen files are as they were released"
-    COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/check_frozen.cmake")
+    COMMAND "${CMAKE_COMMAND}" "-Dfolder=${CMAKE_CURRENT_SOURCE_DIR}"
+        -P "${CMAKE_CURRENT_SOURCE_DIR}/check_frozen.cmake")
 add_test(NAME "plugin-api: the ABI's headers are those that were frozen for its version"
     COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/check_version.cmake")
 

@@ -1,4 +1,4 @@
-// Attention, and the paged cache behind it.
+// Checks attention, and the paged cache behind it.
 #include <algorithm>
 #include <cmath>
 
@@ -62,10 +62,10 @@ void check_many_sequences(Trial &trial) {
     add_layer(trial, {});
     trial.compile();
     std::vector<Sequence> sequences(Trial::default_limits.max_sequences);
-    for (const uint32_t most_tokens : {4, 4, 1, 1}) {
+    for (const uint32_t max_tokens : {4, 4, 1, 1}) {
         std::vector<Chunk> chunks;
         for (const uint32_t i : trial.random().permutation(sequences.size())) {
-            chunks.push_back({&sequences[i], 1 + trial.random().below(most_tokens)});
+            chunks.push_back({&sequences[i], 1 + trial.random().below(max_tokens)});
         }
         trial.run(trial.step(chunks));
     }

@@ -1,4 +1,4 @@
-// The cases of the conformance run, in a file for each group.
+// Declares the cases of the conformance run, in a file for each group.
 #pragma once
 
 #include <functional>

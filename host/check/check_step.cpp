@@ -5,7 +5,7 @@
 namespace backplane::check {
 namespace {
 
-// Volatile, or the compiler drops stores to memory that is about to be freed.
+// Without volatile, the compiler drops stores to memory that is about to be freed.
 template <typename Element>
 void wipe(std::vector<Element> &elements) {
     for (volatile Element &element : elements) {

@@ -1,4 +1,4 @@
-// A step that owns its arrays, so that a case can change any of them.
+// Defines a step that owns its arrays, so that a case can change any of them.
 #pragma once
 
 #include <vector>
@@ -20,8 +20,8 @@ struct Step {
     std::vector<uint32_t> output_rows; // more rows than an output has stands for all of them
 };
 
-// A copy of a step in the ABI's form. It is wiped when it goes, which shows up a plugin that still
-// reads what it had only borrowed.
+// Holds a copy of a step in the ABI's form. The destructor wipes it, which shows up a plugin that
+// still reads what it had only borrowed.
 class LentStep {
 public:
     explicit LentStep(Step step, std::vector<float *> outputs = {});

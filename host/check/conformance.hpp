@@ -29,7 +29,7 @@ struct ConformanceOptions {
     bool selects(std::string_view case_name) const;
 };
 
-// What a device is put through: the ABI's rules, then the operations.
+// A device is put through these cases: first the ABI's rules, and then the operations.
 struct DeviceCase {
     std::string name;
 

@@ -23,23 +23,23 @@ void require(bool holds, fmt::format_string<Arguments...> problem, Arguments &&.
     }
 }
 
-KnownProduct any_product(const Device &device) {
-    std::vector<KnownProduct> products = KnownProduct::supported_by(device);
-    if (products.empty()) {
+KnownMatmul any_matmul(const Device &device) {
+    std::vector<KnownMatmul> matmuls = KnownMatmul::supported_by(device);
+    if (matmuls.empty()) {
         throw Unsupported("it declines the matmuls that this case is made of");
     }
-    return std::move(products.front());
+    return std::move(matmuls.front());
 }
 
-// A program, and all that it needs.
+// Holds a program, and all that it needs.
 struct Running {
     Running(const Device &device, uint32_t threads)
-        : product(any_product(device)), session(device, threads), weight(product.load(session)),
-          program(product.compile(session, weight)) {}
+        : matmul(any_matmul(device)), session(device, threads), weight(matmul.load(session)),
+          program(matmul.compile(session, weight)) {}
 
-    void check() { product.ask(program, 3); }
+    void check() { matmul.ask(program, 3); }
 
-    KnownProduct product;
+    KnownMatmul matmul;
     Session session;
     Weight weight;
     Program program;
@@ -86,8 +86,8 @@ void unknown_extension(const Device &device, uint32_t) {
 }
 
 void unknown_nodes(const Device &device, uint32_t) {
-    const std::vector<KnownProduct> products = KnownProduct::supported_by(device);
-    const Graph known = (products.empty() ? KnownProduct(BP_TYPE_F32) : products.front()).graph();
+    const std::vector<KnownMatmul> matmuls = KnownMatmul::supported_by(device);
+    const Graph known = (matmuls.empty() ? KnownMatmul(BP_TYPE_F32) : matmuls.front()).graph();
     const auto require_refusal = [&](const char *novelty, const auto &change) {
         Graph graph = known;
         change(graph);
@@ -115,25 +115,25 @@ std::vector<Longer<Element>> lengthen(const std::vector<Element> &elements, bp_a
 }
 
 void longer_structs(const Device &device, uint32_t threads) {
-    const KnownProduct product = any_product(device);
-    Longer graph(product.graph().view());
+    const KnownMatmul matmul = any_matmul(device);
+    Longer graph(matmul.graph().view());
     graph.known.struct_size = sizeof graph;
-    const auto nodes = lengthen(product.graph().nodes, graph.known.nodes);
-    const auto values = lengthen(product.graph().values, graph.known.values);
-    const auto infos = lengthen(product.graph().weights, graph.known.weights);
+    const auto nodes = lengthen(matmul.graph().nodes, graph.known.nodes);
+    const auto values = lengthen(matmul.graph().values, graph.known.values);
+    const auto infos = lengthen(matmul.graph().weights, graph.known.weights);
     require(device.supports(graph.known, nodes[0].known), "it declines a node for its size");
 
-    const KnownProduct::Question question(product, 3);
+    const KnownMatmul::Question question(matmul, 3);
     Longer step(question.step);
     step.known.struct_size = sizeof step;
 
     const Session session(device, threads);
-    const Weight weight = product.load(session);
+    const Weight weight = matmul.load(session);
     bp_weight *const weights[] = {weight.handle()};
     Program program(session, graph.known, weights, {});
     program.submit(step.known);
     program.wait();
-    product.judge(question);
+    matmul.judge(question);
 }
 
 // ---- Lifetimes ---------------------------------------------------------------------------------
@@ -148,24 +148,24 @@ void two_sessions(const Device &device, uint32_t threads) {
 }
 
 void unused_objects(const Device &device, uint32_t threads) {
-    const KnownProduct product = any_product(device);
+    const KnownMatmul matmul = any_matmul(device);
     {
         const Session empty(device, threads);
     }
     const Session session(device, threads);
-    product.load(session);
-    const Weight weight = product.load(session);
-    product.compile(session, weight);
-    Program program = product.compile(session, weight);
-    product.ask(program, 3);
+    matmul.load(session);
+    const Weight weight = matmul.load(session);
+    matmul.compile(session, weight);
+    Program program = matmul.compile(session, weight);
+    matmul.ask(program, 3);
 }
 
 void steps_in_flight(const Device &device, uint32_t threads) {
     Running running(device, threads);
-    const KnownProduct::Question first(running.product, KnownProduct::most_tokens);
-    const KnownProduct::Question second(running.product, 1);
+    const KnownMatmul::Question first(running.matmul, KnownMatmul::max_tokens);
+    const KnownMatmul::Question second(running.matmul, 1);
     {
-        Program abandoned = running.product.compile(running.session, running.weight);
+        Program abandoned = running.matmul.compile(running.session, running.weight);
         abandoned.submit(first.step);
         abandoned.submit(second.step);
     }
@@ -184,15 +184,15 @@ void changing_threads(const Device &device, uint32_t threads) {
 
 // A plugin may read as late as it likes, so any of these calls may be the one that fails.
 void unreadable_weight(const Device &device, uint32_t threads) {
-    const KnownProduct product = any_product(device);
+    const KnownMatmul matmul = any_matmul(device);
     const auto read = [](uint64_t, std::span<std::byte>) {
         throw std::runtime_error("the disk is gone");
     };
     try {
-        const KnownProduct::Question question(product, 3);
+        const KnownMatmul::Question question(matmul, 3);
         const Session session(device, threads);
-        const Weight weight(session, product.graph().weights[0], {"a lost weight", read});
-        Program program = product.compile(session, weight);
+        const Weight weight(session, matmul.graph().weights[0], {"a lost weight", read});
+        Program program = matmul.compile(session, weight);
         program.submit(question.step);
         program.wait();
     } catch (const DeviceError &error) {

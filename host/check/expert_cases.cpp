@@ -1,5 +1,6 @@
-// Routing, and the products with experts. Scores are inputs wherever they leave an expert out: from
-// a product, near ties could fall either way, and the results would have nothing in common.
+// Checks routing, and the matmuls with experts. Scores are inputs wherever they leave an expert
+// out: from a matmul, near ties could fall either way, and the results would have nothing in
+// common.
 #include <algorithm>
 #include <cmath>
 
@@ -71,7 +72,7 @@ void add_products(Cases &cases, const std::string &name, const Mixture &m) {
     }
 }
 
-// As a model's last layer has it: on the selected rows, of which there may be none.
+// As in a model's last layer, the experts get the selected rows, of which there may be none.
 void check_chain(Trial &trial, const Mixture &m) {
     GraphBuilder &g = trial.builder();
     const ValueId routing = g.route_experts(g.select_rows(g.input(m.experts)), {m.chosen});
@@ -97,7 +98,7 @@ void check_chain(Trial &trial, const Mixture &m) {
     trial.run(step);
 }
 
-// A router's product beside another of the same input. Every expert is chosen.
+// Runs a router's matmul beside another of the same input. Every expert is chosen.
 void check_router(Trial &trial, const Mixture &m, bool normalizes) {
     GraphBuilder &g = trial.builder();
     const ValueId x = g.input(m.columns);

@@ -1,5 +1,5 @@
-// The helper `check`, which runs a worker of check-plugin. It reads the same settings as its
-// parent.
+// This is the helper `check`, which runs a worker of check-plugin. It reads the same settings as
+// its parent.
 //
 //     check FILE FILTER CASE THREADS SKIPPED [KEY=VALUE]...
 #include <cstdio>

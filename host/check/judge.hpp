@@ -17,7 +17,7 @@ public:
     using std::runtime_error::runtime_error;
 };
 
-// How far a value may lie from the exact one. For a single node that is the tolerance in
+// Returns how far a value may lie from the exact one. For a single node that is the tolerance in
 // backplane/graph.h. The errors of different nodes are independent, so those of all the nodes that
 // lead to a value add up in squares.
 double tolerance(const Graph &graph, uint32_t value);

@@ -66,7 +66,7 @@ void check_extreme_quants(Trial &trial, bp_type type) {
     });
 }
 
-// Large enough to be split among threads, tiles and workgroups in every direction.
+// The matrix is large enough to be split among threads, tiles and workgroups in every direction.
 void check_large(Trial &trial, bp_type type, Shape shape, uint32_t max_tokens) {
     compile_matmul(trial, type, shape, {},
                    {.max_tokens = max_tokens, .max_selected = 1, .max_pages = 8});

@@ -1,4 +1,4 @@
-// The chains of nodes that plugins fuse, and small whole models made of them.
+// Checks the chains of nodes that plugins fuse, and small whole models made of them.
 #include <cmath>
 
 #include "cases.hpp"
@@ -20,11 +20,11 @@ struct Design {
     uint32_t pairing = BP_ROPE_ADJACENT;
     bool has_biases = false;
     bool has_head_norms = false;
-    bool ends_with_norm = false;      // before the last product of post_norms
+    bool ends_with_norm = false;      // before the last matmul of post_norms
     bool shows_intermediates = false; // as outputs, which a fused kernel must then still deliver
 };
 
-// Random layers of one design.
+// Builds random layers of one design.
 class Layers {
 public:
     Layers(Trial &trial, const Design &design) : trial_(trial), g_(trial.builder()), d_(design) {}
@@ -71,8 +71,8 @@ public:
     ValueId post_norms(ValueId x) {
         const ValueId h = g_.input(d_.width);
         x = g_.add(x, shown(rms_norm(linear(h, d_.width, d_.type), d_.width)));
-        const ValueId product = linear(rms_norm(x, d_.width), d_.width, d_.fine_type);
-        x = g_.scale(shown(g_.add(rms_norm(product, d_.head_size), x)), -0.7F);
+        const ValueId projected = linear(rms_norm(x, d_.width), d_.width, d_.fine_type);
+        x = g_.scale(shown(g_.add(rms_norm(projected, d_.head_size), x)), -0.7F);
         const ValueId part = g_.slice(h, 3, d_.head_size);
         const ValueId y = d_.ends_with_norm ? rms_norm(x, d_.width) : x;
         return g_.add(part, linear(y, d_.head_size, d_.type));

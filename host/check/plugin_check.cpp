@@ -41,7 +41,7 @@ CaseResult check_exports(const fs::path &file) {
                         exports->size(), exports->front())};
 }
 
-// The side that hears what a worker does.
+// Hears what a worker does, and reports it.
 class Supervisor {
 public:
     Supervisor(const Worker &worker, std::function<void(const PluginResult &)> report)

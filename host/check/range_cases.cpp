@@ -76,7 +76,7 @@ void check_expert_network(Trial &trial, bp_type type, Gains gains) {
         trial, g.expert_sum(hidden, routing, square_matrix(trial, type, gains.down, experts)));
 }
 
-// The size comes from a norm's gain or bias, or from the bias of a product.
+// The size comes from a norm's gain or bias, or from the bias of a matmul.
 void check_large_vectors(Trial &trial, bp_type type, bool centres) {
     const auto large = [&](float size) {
         return trial.vector(trial.random().normal(range_width, 0, size));
@@ -92,7 +92,7 @@ void check_large_vectors(Trial &trial, bp_type type, bool centres) {
     finish_range_case(trial, g.matmul(hidden, square_matrix(trial, type)));
 }
 
-// Each product follows the last with no norm between, and an element-wise operation makes the first
+// Each matmul follows the last with no norm between, and an element-wise operation makes the first
 // input.
 void check_growing_chain(Trial &trial, bp_type type, uint32_t columns) {
     GraphBuilder &g = trial.builder();
@@ -104,7 +104,7 @@ void check_growing_chain(Trial &trial, bp_type type, uint32_t columns) {
     finish_range_case(trial, x);
 }
 
-// The table is read as it is stored for the product.
+// The table is read as it is stored for the matmul.
 void check_scaled_table(Trial &trial, bp_type type, float gain) {
     GraphBuilder &g = trial.builder();
     const WeightId table = square_matrix(trial, type, gain);

@@ -1,4 +1,4 @@
-// The operations that keep a state for each sequence.
+// Checks the operations that keep a state for each sequence.
 #include <algorithm>
 #include <cmath>
 
@@ -25,7 +25,7 @@ ValueId convolve(Trial &trial, ValueId x, uint32_t taps, uint32_t function) {
     return trial.builder().causal_convolution(x, weights, trial.state(taps - 1, width), function);
 }
 
-// From heads that remember hundreds of tokens to those that forget at once.
+// The heads range from those that remember hundreds of tokens to those that forget at once.
 ValueId delta_rule(Trial &trial, ValueId x, const DeltaShape &shape) {
     std::vector<float> rates(shape.heads);
     for (uint32_t head = 0; head < shape.heads; ++head) {

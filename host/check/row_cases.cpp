@@ -1,4 +1,4 @@
-// The operations that work on one row at a time, each alone.
+// Checks the operations that work on one row at a time, each alone.
 #include <algorithm>
 #include <cmath>
 
@@ -48,7 +48,7 @@ void add_elementwise(Cases &cases, const std::string &name,
             trial.run_every_size();
         });
     }
-    // Large enough for exp to overflow.
+    // These inputs are large enough for exp to overflow.
     cases.add(name + " large inputs", [=](Trial &trial) {
         GraphBuilder &g = trial.builder();
         g.output(build(g, 172));

@@ -1,4 +1,4 @@
-// What a step may ask of any program: some rows, no rows, and a place in a queue.
+// Checks what a step may ask of any program: some rows, no rows, and a place in a queue.
 #include "cases.hpp"
 
 namespace backplane::check {

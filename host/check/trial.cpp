@@ -22,8 +22,8 @@ uint32_t page_in_table(uint32_t page, uint32_t table) {
     return (page + table) % page_count;
 }
 
-// The first position that a token can see through a page table; past all, if nothing uses the
-// table.
+// Returns the first position that a token can see through a page table. If nothing uses the table,
+// that lies past all positions.
 uint32_t first_visible(const Graph &graph, uint32_t table, uint32_t position) {
     uint32_t first = UINT32_MAX;
     for (const bp_node &node : graph.nodes) {
@@ -48,7 +48,7 @@ uint32_t row_count(const bp_value &value, const Step &step) {
     return value.rows == BP_ROWS_SELECTED ? step.selected.size() : step.tokens.size();
 }
 
-// The best index in each row of the last top-k node: the device's own, wherever it delivered one.
+// Returns the best index in each row of the last top-k node, and the device's own if it gave one.
 std::vector<int32_t> choices_of(const Graph &graph, const std::vector<Matrix> &exact,
                                 const Step &step, const std::vector<std::vector<float>> &outputs) {
     const auto node =

@@ -1,5 +1,6 @@
-// What one case works with: a session on the device and the reference, which get the same weights,
-// graphs and steps. A case builds a graph, compiles it and runs steps; any difference throws.
+// Defines what one case works with: a session on the device and the reference, which get the same
+// weights, graphs and steps. A case builds a graph, compiles it and runs steps; any difference
+// throws.
 #pragma once
 
 #include <deque>
@@ -30,7 +31,7 @@ struct MatrixOptions {
     Mapping mapping = Mapping::aligned;
     uint32_t hints = 0;
     uint32_t depth = 1;
-    float gain = 1; // how much larger a product is than its input
+    float gain = 1; // how much larger a matmul is than its input
 };
 
 struct Sequence {
@@ -39,7 +40,7 @@ struct Sequence {
     uint32_t state_page = BP_NONE;
 };
 
-// The next tokens of a sequence.
+// Holds the next tokens of a sequence.
 struct Chunk {
     Sequence *sequence;
     uint32_t token_count;
@@ -86,7 +87,8 @@ public:
     // Runs steps in which some sequences prefill while others decode.
     void run_mixed_batches();
 
-    // A sequence that shares the full pages of `parent`, and has copies of its last and its state.
+    // Returns a sequence that shares the full pages of `parent`, and has copies of its last and its
+    // state.
     Sequence fork(const Sequence &parent);
 
     // The next sequences to need pages get these.

@@ -1,4 +1,4 @@
-// The side of check-plugin that runs the plugin's code, and tells a supervisor how it goes.
+// This is the side of check-plugin that runs the plugin's code, and tells a supervisor how it goes.
 #pragma once
 
 #include <filesystem>
@@ -14,7 +14,7 @@ inline constexpr const char *loading_case = "lifetime registration";
 inline constexpr const char *reloading_case = "lifetime registration after shutdown";
 inline constexpr const char *leaving_case = "lifetime shutdown and exit";
 
-// From the worker to its supervisor.
+// The worker sends these to its supervisor.
 inline constexpr const char *begins = "begins";   // with a name, a device id and a subject
 inline constexpr const char *ends = "ends";       // with an outcome, a reason and an error share
 inline constexpr const char *refuses = "refuses"; // with the plugin's verdict

@@ -51,13 +51,13 @@ void score_chunk(Engine &engine, std::span<const int32_t> chunk, Score &score) {
 void perplexity_command(CommandLine &line) {
     EngineFlags flags(line);
     PromptOptions text_options(line);
-    uint32_t most_chunks = UINT32_MAX;
-    line.option("--chunks", "N", most_chunks,
+    uint32_t max_chunks = UINT32_MAX;
+    line.option("--chunks", "N", max_chunks,
                 "Stop after this many chunks of -c (default 512) tokens");
     line.parse();
 
     const uint32_t context = flags.options.context != 0 ? flags.options.context : 512;
-    if (context < 3 || most_chunks == 0) {
+    if (context < 3 || max_chunks == 0) {
         throw UsageError("there is nothing to score: -c must be 3 or more, and --chunks above 0");
     }
     std::string text = text_options.read();
@@ -77,7 +77,7 @@ void perplexity_command(CommandLine &line) {
     flags.options.context = context;
     flags.options.predictions = predictions_per_step;
     RunningModel running = flags.start(model);
-    const size_t chunk_count = std::min<size_t>(tokens.size() / context, most_chunks);
+    const size_t chunk_count = std::min<size_t>(tokens.size() / context, max_chunks);
     Score score;
     for (size_t index = 0; index < chunk_count; ++index) {
         const auto chunk = std::span(tokens).subspan(index * context, context);

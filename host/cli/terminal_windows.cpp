@@ -55,8 +55,8 @@ private:
 
     // Ctrl-C breaks the read before its handler has run, which it does on a thread of its own.
     std::nullopt_t after_broken_read(const InterruptWatch &watch) const {
-        constexpr int most_pauses = 100;
-        for (int pause = 0; pause < most_pauses && !watch.was_interrupted(); ++pause) {
+        constexpr int max_pauses = 100;
+        for (int pause = 0; pause < max_pauses && !watch.was_interrupted(); ++pause) {
             Sleep(10);
         }
         if (watch.was_interrupted()) {

@@ -1,4 +1,4 @@
-// Where settings come from: the files, and the variables of the environment.
+// Says where settings come from: the files, and the variables of the environment.
 #pragma once
 
 #include <cstdio>
@@ -13,11 +13,11 @@ namespace backplane {
 
 inline constexpr const char *site_variable = "BACKPLANE_SITE_CONFIG";
 
-// The variables that concern settings. A program that runs with more rights than its user, as a
-// setuid one does, has none.
+// Returns the variables that concern settings. A program that runs with more rights than its user,
+// as a setuid one does, has none.
 Settings::Environment process_environment();
 
-// plugins.extra_path is BACKPLANE_PLUGINS_EXTRA_PATH.
+// Returns a key's variable, such as BACKPLANE_PLUGINS_EXTRA_PATH for plugins.extra_path.
 std::string variable_name(std::string_view key);
 
 // Each is empty if the environment does not say.
@@ -34,14 +34,15 @@ struct SettingsFile {
     Setting::Layer layer;
 };
 
-// In the order in which they are read.
+// Returns the files in the order in which they are read.
 std::vector<SettingsFile> settings_files(const Settings::Environment &environment,
                                          const std::filesystem::path &system_directory);
 
-// To read its bytes. Null, with errno set, if that fails.
+// Opens the file to read its bytes. Returns null, with errno set, if that fails.
 std::FILE *open_settings_file(const std::filesystem::path &path);
 
-// Whether another ordinary user has put it there. Settings name plugins, and so can run code.
+// Returns whether another ordinary user has put the file there. Settings name plugins, and so can
+// run code.
 bool is_planted(const std::filesystem::path &system_file);
 
 } // namespace backplane

@@ -43,7 +43,7 @@ constexpr SettingDefinition definitions[] = {
 
 namespace fs = std::filesystem;
 
-constexpr double most_seconds = 86400;
+constexpr double max_seconds = 86400;
 
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
@@ -159,7 +159,7 @@ std::optional<uint32_t> parse_count(std::string_view text) {
 
 std::optional<double> parse_seconds(std::string_view text) {
     const std::optional<double> seconds = parse_number<double>(text);
-    return seconds > 0 && seconds <= most_seconds ? seconds : std::nullopt;
+    return seconds > 0 && seconds <= max_seconds ? seconds : std::nullopt;
 }
 
 } // namespace backplane

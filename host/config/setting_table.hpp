@@ -1,4 +1,4 @@
-// The host's own settings, and how a value of each type is written.
+// Defines the host's own settings, and how a value of each type is written.
 #pragma once
 
 #include <cstdint>
@@ -32,27 +32,28 @@ using SettingTable = std::span<const SettingDefinition>;
 
 SettingTable setting_table();
 
-// By its key or its former key. Null if there is none.
+// Finds a setting by its key or its former key. Returns null if there is none.
 const SettingDefinition *find_definition(std::string_view key,
                                          SettingTable table = setting_table());
 
-// What a path that is not absolute starts from. Either may be empty, and then changes nothing.
+// A relative path starts from one of these. Either may be empty, and then changes nothing.
 struct PathBases {
     std::filesystem::path home; // for ~/
     std::filesystem::path folder;
 };
 
-// The one spelling of a value: "true" for "Yes", "a,b" for "a, b". None if it has another type.
+// Returns the one spelling of a value: "true" for "Yes", "a,b" for "a, b". Returns nothing for a
+// value of another type.
 std::optional<std::string> normal_text(SettingType type, std::string_view text,
                                        const PathBases &bases);
 
 // Completes "give ...".
 std::string expected_text(SettingType type);
 
-// What stands between the entries of a list, or 0 for a type that is none.
+// Returns what stands between the entries of a list, or 0 for a type that is none.
 char list_separator(SettingType type);
 
-// The type that a plugin's key is taken to have, where it is given a list.
+// Returns the type that a plugin's key is taken to have, where it is given a list.
 SettingType plugin_list_type(std::string_view key);
 
 std::optional<uint32_t> parse_count(std::string_view text);

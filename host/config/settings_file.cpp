@@ -25,11 +25,11 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t npos = std::string::npos;
-constexpr size_t most_bytes = size_t{1} << 20;
+constexpr size_t max_bytes = size_t{1} << 20;
 constexpr std::string_view utf8_mark = "\xEF\xBB\xBF";
 
 // toml++ limits the nesting of values, but not of keys, and frees its tables by recursion.
-constexpr ptrdiff_t most_dots_in_a_line = 1000;
+constexpr ptrdiff_t max_dots_in_a_line = 1000;
 
 // What PowerShell writes, and Notepad calls Unicode.
 std::string from_utf16(std::string_view bytes, const fs::path &path) {
@@ -49,10 +49,10 @@ std::string from_utf16(std::string_view bytes, const fs::path &path) {
 
 toml::table parse(std::string_view text, const fs::path &path) {
     for (const std::string &line : split_list(text, '\n')) {
-        if (std::ranges::count(line, '.') > most_dots_in_a_line) {
+        if (std::ranges::count(line, '.') > max_dots_in_a_line) {
             throw std::runtime_error(
                 fmt::format("{} has a line with more than the limit of {} dots", path.string(),
-                            most_dots_in_a_line));
+                            max_dots_in_a_line));
         }
     }
     try {
@@ -275,16 +275,16 @@ std::string read_settings_text(const fs::path &path) {
     const std::unique_ptr<FILE, decltype(close)> file(open_settings_file(path));
     std::string bytes;
     for (int byte = 0;
-         file && bytes.size() <= most_bytes && (byte = std::getc(file.get())) != EOF;) {
+         file && bytes.size() <= max_bytes && (byte = std::getc(file.get())) != EOF;) {
         bytes += static_cast<char>(byte);
     }
     if (!file || std::ferror(file.get())) {
         throw std::system_error(errno == ENOTDIR ? ENOENT : errno, std::generic_category(),
                                 "cannot read " + path.string());
     }
-    if (bytes.size() > most_bytes) {
+    if (bytes.size() > max_bytes) {
         throw std::runtime_error(fmt::format("{} exceeds the limit of {} MiB for settings",
-                                             path.string(), most_bytes >> 20));
+                                             path.string(), max_bytes >> 20));
     }
     const bool is_utf16 = bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF");
     return is_utf16 ? from_utf16(bytes, path) : bytes;

@@ -39,11 +39,11 @@ void join_routes(const Order &order) {
 }
 
 // Returns whether there was any.
-bool mark_as_default(const Order &order, uint32_t kinds, size_t at_most) {
+bool mark_as_default(const Order &order, uint32_t kinds, size_t max_count) {
     size_t marked = 0;
     for (Device *device : order) {
         if ((device->info.kind & kinds) && device->same_as.empty() && !device->is_hidden &&
-            marked < at_most) {
+            marked < max_count) {
             device->is_default = true;
             ++marked;
         }

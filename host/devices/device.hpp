@@ -1,4 +1,4 @@
-// A device that a plugin offers, with the name and the place that the registry gave it.
+// Describes a device that a plugin offers, with the name and the place that the registry gave it.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@
 
 namespace backplane {
 
-// What the live models of one registry have taken of a device; see device_memory.hpp.
+// Records what the live models of one registry have taken of a device; see device_memory.hpp.
 struct MemoryLedger {
     std::atomic<uint64_t> claimed = 0;
     std::atomic<uint64_t> free_when_idle = 0; // as last measured without claims; 0 if it never was
@@ -57,13 +57,13 @@ struct Device {
 
 constexpr uint32_t all_device_kinds = UINT32_MAX;
 
-// "cpu", "gpu", "integrated", ...
+// Returns a word such as "cpu", "gpu" or "integrated".
 std::string_view kind_name(uint32_t kind);
 
-// The plugin's own properties, after those fields of the device that people look for among them.
+// Returns the device's driver version and PCI address, and then the plugin's own properties.
 std::vector<bp_property> properties_of(const Device &device);
 
-// Empty if it has none of that key.
+// Returns an empty string if the device has no such property.
 std::string property_of(const Device &device, std::string_view key);
 
 bool is_same_hardware(const bp_device &a, const bp_device &b);

@@ -1,4 +1,4 @@
-// From the text of --device to a list of devices.
+// Turns the text of --device into a list of devices.
 #include <algorithm>
 #include <functional>
 #include <iterator>
@@ -216,8 +216,8 @@ void Choice::warn_of_unused_cards() const {
     }
 }
 
-// The verdicts of the plugins that gave no device, but for CPU variants, which are named after the
-// CPU's family; then the cards that failed, are hidden or have no device.
+// Lists the verdicts of the plugins that gave no device, except for the CPU's variants, and then
+// the cards that failed, are hidden or have no device.
 std::string Choice::reasons_for_no_gpu() const {
     const std::string cpu_family = lower_case(best_cpu().info.family);
     std::string reasons;

@@ -1,5 +1,4 @@
-// How much of a device's memory a new model may take, and the record of what live models have
-// taken.
+// Tells how much of a device's memory a new model may take, and records what live models took.
 #pragma once
 
 #include "device.hpp"

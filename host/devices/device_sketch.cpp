@@ -8,7 +8,7 @@
 
 namespace backplane {
 
-// The kind, the rank, the bytes of the UUID, and then five texts in quotes.
+// A sketch has the kind, the rank, the bytes of the UUID, and then five texts in quotes.
 std::vector<std::string> sketches_of(const std::vector<Device> &devices) {
     std::vector<std::string> sketches;
     for (const Device &device : devices) {

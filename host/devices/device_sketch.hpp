@@ -1,5 +1,5 @@
-// As much of a device as decides its place among the others, in a line of text. A probe's child
-// reports it, so that the host can tell what a plugin is good for before it starts its driver.
+// A sketch is a line of text with what decides a device's rank. A probe's child reports it, so that
+// the host can tell what a plugin is good for before it starts its driver.
 #pragma once
 
 #include <deque>

@@ -26,14 +26,14 @@ bool is_quantized(bp_type type) {
     return bp_traits(type).block_length > 1;
 }
 
-Graph product_graph(bp_type type) {
-    GraphBuilder builder({.max_tokens = KnownProduct::most_tokens});
+Graph matmul_graph(bp_type type) {
+    GraphBuilder builder({.max_tokens = KnownMatmul::max_tokens});
     const WeightId matrix = builder.weight("the known answer's matrix", {type, columns, rows, 1});
     builder.output(builder.matmul(builder.input(columns), matrix));
     return builder.finish();
 }
 
-// Random, but for the exponents, which keep the weights near 1.
+// The bytes are random, except for the exponents, which keep the weights near 1.
 std::vector<std::byte> random_blocks(const bp_weight_info &info, std::minstd_rand &random) {
     const uint32_t exponent = is_quantized(info.type) ? 0x20 : 0x3c;
     std::vector<std::byte> bytes(bp_weight_bytes(&info));
@@ -46,8 +46,8 @@ std::vector<std::byte> random_blocks(const bp_weight_info &info, std::minstd_ran
 
 } // namespace
 
-KnownProduct::KnownProduct(bp_type type)
-    : graph_(product_graph(type)), inputs_(size_t{most_tokens} * columns) {
+KnownMatmul::KnownMatmul(bp_type type)
+    : graph_(matmul_graph(type)), inputs_(size_t{max_tokens} * columns) {
     std::minstd_rand random;
     blocks_ = random_blocks(graph_.weights[0], random);
 
@@ -57,36 +57,36 @@ KnownProduct::KnownProduct(bp_type type)
     }
 }
 
-std::vector<KnownProduct> KnownProduct::supported_by(const Device &device) {
-    std::vector<KnownProduct> products;
+std::vector<KnownMatmul> KnownMatmul::supported_by(const Device &device) {
+    std::vector<KnownMatmul> matmuls;
     for (const std::span<const bp_type> types :
          std::initializer_list<std::span<const bp_type>>{float_types, quantized_types}) {
         const auto type = std::ranges::find_if(types, [&](bp_type candidate) {
-            const Graph graph = product_graph(candidate);
+            const Graph graph = matmul_graph(candidate);
             return device.supports(graph.view(), graph.nodes[0]);
         });
         if (type != types.end()) {
-            products.emplace_back(*type);
+            matmuls.emplace_back(*type);
         }
     }
-    return products;
+    return matmuls;
 }
 
-WeightSource KnownProduct::source() const {
+WeightSource KnownMatmul::source() const {
     const auto read = [this](uint64_t offset, std::span<std::byte> destination) {
         std::copy_n(blocks_.data() + offset, destination.size(), destination.data());
     };
     return {graph_.weight_names[0], read, blocks_.data()};
 }
 
-Program KnownProduct::compile(const Session &session, const Weight &weight) const {
+Program KnownMatmul::compile(const Session &session, const Weight &weight) const {
     bp_weight *const weights[] = {weight.handle()};
     return {session, graph_.view(), weights, {}};
 }
 
-KnownProduct::Question::Question(const KnownProduct &product, uint32_t token_count)
+KnownMatmul::Question::Question(const KnownMatmul &matmul, uint32_t token_count)
     : zeros(token_count), positions(token_count), answer(size_t{token_count} * rows, NAN),
-      input(product.inputs_.data()), output(answer.data()),
+      input(matmul.inputs_.data()), output(answer.data()),
       step{.struct_size = sizeof(bp_step),
            .token_count = token_count,
            .sequence_count = 1,
@@ -102,7 +102,7 @@ KnownProduct::Question::Question(const KnownProduct &product, uint32_t token_cou
     std::iota(positions.begin(), positions.end(), 0);
 }
 
-void KnownProduct::judge(const Question &question) const {
+void KnownMatmul::judge(const Question &question) const {
     const double tolerance =
         is_quantized(type()) ? BP_TOLERANCE_QUANTIZED_MATMUL : BP_TOLERANCE_FLOAT_MATMUL;
     std::vector<float> matrix(size_t{rows} * columns);
@@ -127,7 +127,7 @@ void KnownProduct::judge(const Question &question) const {
     }
 }
 
-void KnownProduct::ask(Program &program, uint32_t token_count) const {
+void KnownMatmul::ask(Program &program, uint32_t token_count) const {
     const Question question(*this, token_count);
     program.submit(question.step);
     program.wait();
@@ -136,13 +136,13 @@ void KnownProduct::ask(Program &program, uint32_t token_count) const {
 
 std::optional<std::string> known_answer_failure(const Device &device) {
     try {
-        const std::vector<KnownProduct> products = KnownProduct::supported_by(device);
+        const std::vector<KnownMatmul> matmuls = KnownMatmul::supported_by(device);
         const Session session(device, 1);
-        for (const KnownProduct &product : products) {
-            const Weight weight = product.load(session);
-            Program program = product.compile(session, weight);
-            product.ask(program, 1);
-            product.ask(program, KnownProduct::most_tokens);
+        for (const KnownMatmul &matmul : matmuls) {
+            const Weight weight = matmul.load(session);
+            Program program = matmul.compile(session, weight);
+            matmul.ask(program, 1);
+            matmul.ask(program, KnownMatmul::max_tokens);
         }
         return std::nullopt;
     } catch (const DeviceError &error) {

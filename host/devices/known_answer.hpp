@@ -1,4 +1,4 @@
-// A small product whose answer is known: some drivers run the kernels and return nonsense.
+// Runs a small matmul whose answer is known, since some drivers run kernels and return nonsense.
 #pragma once
 
 #include <cstddef>
@@ -11,24 +11,25 @@
 
 namespace backplane {
 
-// One matmul, with its data. It must outlive what is loaded from it.
-class KnownProduct {
+// Holds one matmul with its data. It must outlive what is loaded from it.
+class KnownMatmul {
 public:
-    static constexpr uint32_t most_tokens = 40; // enough for the kernels of prompts
+    static constexpr uint32_t max_tokens = 40; // enough for the kernels of prompts
 
-    explicit KnownProduct(bp_type type);
+    explicit KnownMatmul(bp_type type);
 
-    // Of the first float type, and of the first quantized one, that the device supports.
-    static std::vector<KnownProduct> supported_by(const Device &device);
+    // Returns one for the first float type, and one for the first quantized type, that are
+    // supported.
+    static std::vector<KnownMatmul> supported_by(const Device &device);
 
     const Graph &graph() const { return graph_; }
     WeightSource source() const;
     Weight load(const Session &session) const { return {session, graph_.weights[0], source()}; }
     Program compile(const Session &session, const Weight &weight) const;
 
-    // A step and the room for its result. It must outlive the step.
+    // Holds a step and the room for its result. It must outlive the step.
     struct Question {
-        Question(const KnownProduct &product, uint32_t token_count);
+        Question(const KnownMatmul &matmul, uint32_t token_count);
         Question(const Question &) = delete;
         Question &operator=(const Question &) = delete;
 
@@ -51,10 +52,10 @@ private:
 
     Graph graph_;
     std::vector<std::byte> blocks_;
-    std::vector<float> inputs_; // [most_tokens][columns]
+    std::vector<float> inputs_; // [max_tokens][columns]
 };
 
-// What went wrong, if anything. A device that can compute no such product has nothing to fail.
+// Returns what went wrong, if anything. A device that supports no such matmul cannot fail.
 std::optional<std::string> known_answer_failure(const Device &device);
 
 } // namespace backplane

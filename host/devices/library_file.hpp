@@ -1,6 +1,5 @@
-// A shared object or a DLL, judged by its bytes. The dynamic loader calls one of another
-// architecture missing, dies on one that is cut off, and runs the constructors of one that is no
-// plugin.
+// Judges a shared object or a DLL by its bytes. The dynamic loader calls one of another
+// architecture missing, dies on one that is cut off, and runs the constructors of any library.
 #pragma once
 
 #include <filesystem>
@@ -15,11 +14,12 @@ namespace backplane {
 struct LibraryFile {
     std::optional<Verdict> defect; // why this process cannot load it
 
-    // The symbols that it defines for others, but for those that linkers add. Unknown for a file
-    // that was stripped of its section table.
+    // These are the symbols that it defines for others, without those that linkers add. They are
+    // unknown for a file that was stripped of its section table.
     std::optional<std::vector<std::string>> exports;
 
-    // The libraries that it needs. Only for Windows, whose loader does not say which is missing.
+    // These are the libraries that it needs. Only Windows, whose loader does not say which one is
+    // missing, fills them in.
     std::vector<std::string> imports;
 };
 

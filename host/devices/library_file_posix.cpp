@@ -10,7 +10,7 @@
 
 #include "table_reader.hpp"
 
-// The linker's name for the header of the file that holds this code.
+// This is the linker's name for the header of the file that holds this code.
 extern "C" __attribute__((visibility("hidden"))) const ElfW(Ehdr) __ehdr_start;
 
 namespace backplane {

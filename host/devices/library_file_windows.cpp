@@ -19,7 +19,7 @@ std::string machine_name(WORD machine) {
     }
 }
 
-// A PE file. Its tables point to where things will lie in memory, as offsets from its base.
+// A PE file's tables point to where things will lie in memory, as offsets from its base.
 class Image {
 public:
     explicit Image(const std::filesystem::path &path) : file_(path) {
@@ -78,7 +78,7 @@ private:
         throw Verdict{PluginStatus::invalid, "it is not a PE file, and so no DLL", if_no_plugin};
     }
 
-    // 0 if it has no such table.
+    // Returns 0 if the file has no such table.
     DWORD directory(DWORD index) const {
         const IMAGE_OPTIONAL_HEADER64 &header = headers_.OptionalHeader;
         return index < header.NumberOfRvaAndSizes ? header.DataDirectory[index].VirtualAddress : 0;

@@ -1,4 +1,4 @@
-// Alone in its file, so that a static build's own definition takes its place at link time.
+// This is alone in its file, so that a static build's definition takes its place at link time.
 #include "plugin_source.hpp"
 
 namespace backplane {

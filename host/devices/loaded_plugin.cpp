@@ -21,7 +21,7 @@
 namespace backplane {
 namespace {
 
-// Nothing, if the time runs out. The work then goes on by itself, so it must own all that it uses.
+// Returns nothing if the time runs out. The work then goes on, so it must own all that it uses.
 template <typename Work>
 auto within(double seconds, Work work) -> std::optional<decltype(work())> {
     const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));

@@ -1,4 +1,4 @@
-// One plugin of a registry: examined, probed, asked for its devices under a time limit, and judged.
+// Examines one plugin, probes it, asks for its devices under a time limit, and judges it.
 #pragma once
 
 #include <filesystem>
@@ -26,39 +26,39 @@ public:
     LoadedPlugin(PluginSource source, Settings settings, uint32_t wanted_kinds);
     ~LoadedPlugin();
 
-    // In this order. The first may run beside those of other plugins.
+    // Call these in this order. `probe` may run beside the probes of other plugins.
     void probe();
     void load();
 
-    // Whether it is probed and did no harm, but is not loaded yet.
+    // Returns whether the plugin passed its probe and is not loaded yet.
     bool is_waiting() const { return is_waiting_; }
 
-    // Whether its probe has quietly found nothing, or only the processor.
+    // Returns whether its probe has quietly found nothing, or only the processor.
     bool needs_no_card() const;
 
-    // While it waits, those that its probe found, which can only be ranked. Else as `devices`.
+    // Returns the devices or, while the plugin waits, those of its probe, which can only be ranked.
     const std::vector<Device> &expected_devices() const;
 
-    // In place of `load`.
+    // Call this in place of `load`.
     void leave_unloaded();
 
-    // For a plugin that is linked in, only its name.
+    // The path of a plugin that is linked in is only its name.
     const std::filesystem::path &path() const { return source_.path; }
-    // From the file's name, if the plugin never got to say.
+    // The name comes from the file's if the plugin never gave its own.
     const std::string &name() const { return name_; }
 
     const Verdict &verdict() const { return verdict_; }
     void set_verdict(Verdict verdict) { verdict_ = std::move(verdict); }
     bool is_active() const { return !is_waiting_ && verdict_.status == PluginStatus::active; }
 
-    // Without ids: the registry gives those.
+    // These devices have no ids, since the registry gives those.
     const std::vector<Device> &devices() const { return devices_; }
     bool offers(const Device &device) const;
     void withdraw(const Device &device);
     void withdraw_all(Verdict verdict);
 
-    // Those that it gave while it registered, which are not shown until it is known that no other
-    // build of it works. Later ones are shown at once.
+    // Returns the warnings that it gave while it registered. They are held back until it is known
+    // that no other build of it works. Later ones are shown at once.
     std::vector<std::string> take_warnings();
 
     // Has the device compute the known answer, once, and says what is wrong with it, if anything.
@@ -81,7 +81,7 @@ private:
     std::unique_ptr<SketchedDevices> sketched_;
     bool is_waiting_ = false;
 
-    // Shared with a thread that hangs in the plugin, and may yet come back.
+    // A thread that hangs in the plugin, and may yet come back, shares this.
     std::shared_ptr<Log> log_;
     std::shared_ptr<Registration> registration_;
 

@@ -40,7 +40,7 @@ std::optional<std::string> what_else_it_is(const fs::path &path) {
     }
 }
 
-// Far above what any version will need, and far below what random bytes give.
+// These lie far above what any version will need, and far below what random bytes give.
 constexpr uint32_t largest_struct = 16384;
 constexpr uint32_t longest_list = 4096;
 

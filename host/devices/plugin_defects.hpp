@@ -12,7 +12,7 @@
 
 namespace backplane {
 
-// Why the file must not be handed to the dynamic loader, if there is a reason.
+// Returns why the file must not be handed to the dynamic loader, if there is a reason.
 std::optional<Verdict> objection_to(const std::filesystem::path &file);
 
 Verdict verdict_without_entry();
@@ -25,7 +25,8 @@ Struct at_our_size(const Struct &theirs) {
     return ours;
 }
 
-// Why the host cannot use what an entry point returned, if there is a reason. Calls nothing of it.
+// Returns why the host cannot use an entry point's table, if there is a reason. It calls none of
+// the table's functions.
 std::optional<Verdict> defect_of(const bp_plugin *offered);
 
 } // namespace backplane

@@ -25,7 +25,7 @@ std::string pci_address(const Device &device) {
     return lower_case(device.info.pci_address ? device.info.pci_address : "");
 }
 
-// The number that CUDA gives a card, as long as the machine's cards are equally fast.
+// Returns the number that CUDA gives a card, as long as the machine's cards are equally fast.
 size_t place_on_the_bus(const Device &card, std::span<const Device> all) {
     return std::ranges::count_if(all, [&](const Device &other) {
         return other.same_as.empty() && is_nvidia(other) &&

@@ -1,5 +1,5 @@
-// All that the host knows of plugins by their names: which are builds for the CPU, which cards the
-// user has hidden, and what to advise about a card that no device stands for.
+// Holds all that the host knows of plugins by their names: which are builds for the CPU, which
+// cards the user has hidden, and what to advise about a card that no device stands for.
 #pragma once
 
 #include <span>

@@ -90,7 +90,8 @@ ProbeCache::ProbeCache(const Settings &settings, const std::vector<std::string> 
     }
 }
 
-// A digest of how things stand, then the findings, one a line. Empty if the boot cannot be told.
+// Returns a digest of the system's state and then the findings, one a line. The record is empty if
+// the boot cannot be identified.
 std::string ProbeCache::record_of(const ProbeFindings &findings) const {
     const std::string boot = boot_id();
     std::string state = boot + environment_text() + search_path_stamps();

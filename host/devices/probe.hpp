@@ -14,10 +14,11 @@
 namespace backplane {
 
 struct ProbeFindings {
-    // Of the plugin's devices. Unknown if it gave a warning, which only its own call can show.
+    // These describe the plugin's devices. They are unknown if it gave a warning, which only a call
+    // in this process can show.
     std::optional<std::vector<std::string>> sketches;
 
-    // What the outcome rests on, besides the boot, the environment and the installed drivers.
+    // The outcome depends on these, and on the boot, the environment and the installed drivers.
     std::vector<std::string> setting_keys;
     std::vector<std::string> libraries; // the plugin, its driver, and all that they load
 };
@@ -26,11 +27,11 @@ struct ProbeFindings {
 // a run, and the CPU's plugins need no child.
 class ProbeCache {
 public:
-    // For the probe with these arguments. A cache that cannot be used remembers nothing.
+    // Serves the probe with these arguments. A cache that cannot be used remembers nothing.
     ProbeCache(const Settings &settings, const std::vector<std::string> &arguments);
 
-    // The good outcome that is on record, if nothing has changed since. The record is taken out, so
-    // that a plugin which kills this process all the same is probed the next time.
+    // Returns the good outcome that is on record, if nothing has changed since. The record is taken
+    // out, so that a plugin which kills this process all the same is probed the next time.
     std::optional<ProbeFindings> take();
 
     void note(const ProbeFindings &findings);
@@ -56,7 +57,7 @@ public:
 
     const std::optional<Verdict> &harm() const { return harm_; }
 
-    // Of the devices that it offered there, if that is known.
+    // Returns the sketches of the devices that the plugin offered in the child, if they are known.
     const std::optional<std::vector<std::string>> &sketches() const { return sketches_; }
 
     // The same work has gone well in this process, so the outcome may be remembered.

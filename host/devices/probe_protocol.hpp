@@ -1,4 +1,4 @@
-// What the registry and the helper `probe` say to each other. The helper is started as
+// Defines what the registry and the helper `probe` say to each other. The helper is started as
 //
 //     probe FILE WANTED_KINDS [DEVICE]
 //
@@ -7,7 +7,7 @@
 
 namespace backplane::probe_protocol {
 
-// From the helper.
+// The helper sends these.
 inline constexpr const char *stage = "stage";     // with words that complete "it crashed ..."
 inline constexpr const char *setting = "setting"; // with a key; the answer is `value`
 inline constexpr const char *threw = "threw";     // with words that complete "it ..."
@@ -15,7 +15,7 @@ inline constexpr const char *devices = "devices"; // with their sketches; not af
 inline constexpr const char *library = "library"; // with a file; only if worth remembering
 inline constexpr const char *done = "done";
 
-// To the helper.
+// The helper receives this.
 inline constexpr const char *value = "value"; // with the setting's text, if it has one
 
 } // namespace backplane::probe_protocol

@@ -1,4 +1,5 @@
-// One call of a plugin's entry point, in this process and with no protection, and what came of it.
+// Makes one call of a plugin's entry point, in this process and with no protection, and what came
+// of it.
 #pragma once
 
 #include <functional>
@@ -14,7 +15,7 @@
 
 namespace backplane {
 
-// What stands behind bp_host. The plugin may call from any thread.
+// These functions implement bp_host. The plugin may call them from any thread.
 struct HostServices {
     uint32_t wanted_kinds = all_device_kinds;
     std::function<std::optional<std::string>(const std::string &key)> setting;
@@ -33,7 +34,7 @@ public:
     const std::string &name() const { return name_; }
     const Verdict &verdict() const { return verdict_; }
 
-    // Those of the wanted kinds, without ids.
+    // Returns the devices of the wanted kinds, without ids.
     const std::vector<Device> &devices() const { return devices_; }
 
 private:

@@ -27,7 +27,7 @@ int32_t best_rank(const LoadedPlugin *plugin) {
     return best;
 }
 
-// What decides between builds of one plugin, in this order.
+// These decide between builds of one plugin, in this order.
 struct Merit {
     bool is_given = false; // with --plugin
     size_t device_count = 0;

@@ -1,4 +1,4 @@
-// Every plugin that was found, with its verdict, and every device, ranked.
+// Holds every plugin that was found, with its verdict, and every device, ranked.
 //
 //     const Registry registry(settings, {.wanted_kinds = wanted_kinds(device_text)});
 //     const std::vector<Device> devices = choose_devices(registry, device_text);
@@ -38,12 +38,12 @@ public:
 
     const Settings &settings() const { return settings_; }
 
-    // Where it looked.
+    // Returns the directories that were searched.
     const std::vector<std::filesystem::path> &directories() const { return directories_; }
 
     const std::vector<std::unique_ptr<LoadedPlugin>> &plugins() const { return plugins_; }
 
-    // The CPU's variants, then each other family, in the order of their ids.
+    // Returns the CPU's variants, then each other family, in the order of their ids.
     const std::vector<Device> &devices() const { return devices_; }
 
     // Has the device compute the known answer, once, and says what is wrong with it, if anything.
@@ -71,12 +71,12 @@ private:
 // The text of --device is a list, separated by commas and in any letter case, of ids, plugin names,
 // `gpu` and `none`. Empty text asks for the default.
 
-// The kinds of device that the text can name, so that asking for a CPU opens no GPU driver.
+// Returns the kinds of device that the text can name, so that asking for a CPU opens no GPU driver.
 uint32_t wanted_kinds(std::string_view device_text);
 
-// The devices to use, in order, each of which has given the known answer. The last, and no other,
-// is a CPU device, which takes what the others cannot. Throws if a device that is named cannot be
-// had.
+// Returns the devices to use, in order, each of which has given the known answer. The last, and no
+// other, is a CPU device, which takes what the others cannot. Throws if a device that is named
+// cannot be had.
 std::vector<Device> choose_devices(const Registry &registry, std::string_view device_text);
 
 } // namespace backplane

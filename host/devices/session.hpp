@@ -1,4 +1,4 @@
-// The objects of the plugin ABI, as C++ owns them. All can be moved, and none copied.
+// These classes own the objects of the plugin ABI. All can be moved, and none copied.
 //
 // The ABI fixes the order of destruction: programs, then weights and caches, then their session.
 // Members that are declared as session, weights, caches, programs get that right.
@@ -31,7 +31,7 @@ private:
     std::string device_id_;
 };
 
-// What a session would take for these graphs; nothing if the plugin does not say.
+// Returns what a session would take for these graphs, or nothing if the plugin does not say.
 std::optional<bp_memory_estimate> estimate_memory(const Device &device,
                                                   std::span<const bp_graph> graphs);
 
@@ -65,7 +65,7 @@ public:
     bp_weight *handle() const { return state_->handle.get(); }
 
 private:
-    // On the heap, since the plugin holds the address of the source.
+    // This is on the heap, since the plugin holds the address of the source.
     struct State {
         WeightSource source;
         PluginObject<bp_weight> handle;
@@ -102,7 +102,7 @@ public:
     // Has later steps timed, and says whether the plugin can do that.
     bool start_profile();
 
-    // Of the step that was last waited for; none unless it was timed.
+    // Returns the spans of the step that was last waited for, or none if it was not timed.
     std::vector<bp_span> spans() const;
 
 private:

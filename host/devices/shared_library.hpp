@@ -1,4 +1,4 @@
-// The operating system's dynamic loader.
+// Wraps the operating system's dynamic loader.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +8,7 @@
 
 namespace backplane {
 
-// The loader's own refusal, as opposed to what a library's constructor may throw.
+// Reports the loader's own refusal, as opposed to what a library's constructor may throw.
 class LoaderError : public std::runtime_error {
 public:
     using std::runtime_error::runtime_error;
@@ -20,7 +20,7 @@ public:
     // Keeps the library's symbols to itself. Throws LoaderError.
     explicit SharedLibrary(const std::filesystem::path &path);
 
-    // Null if there is none.
+    // Returns null if there is no such symbol.
     void *symbol(const char *name) const;
 
     void unload();
@@ -29,13 +29,13 @@ private:
     void *handle_;
 };
 
-// The files of all the libraries in this process.
+// Returns the files of all the libraries in this process.
 std::vector<std::string> loaded_libraries();
 
-// Whether an address lies in any of this process's memory.
+// Returns whether an address lies in any of this process's memory.
 bool is_mapped(const void *address);
 
-// The running program, with symbolic links resolved.
+// Returns the running program, with symbolic links resolved.
 std::filesystem::path executable_path();
 
 } // namespace backplane

@@ -1,4 +1,4 @@
-// What the readers of ELF and PE files share.
+// Declares what the readers of ELF and PE files share.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What became of a plugin, in words for the user.
+// Says what became of a plugin, in words for the user.
 #pragma once
 
 #include <string>
@@ -18,7 +18,7 @@ enum class PluginStatus {
     timeout,
 };
 
-// "active", "no-devices", ...
+// Returns a word such as "active" or "no-devices".
 std::string_view status_name(PluginStatus status);
 
 struct Verdict {
@@ -28,7 +28,7 @@ struct Verdict {
 
     std::string text() const { return hint.empty() ? reason : reason + "; " + hint; }
 
-    // Whether something is broken, and not merely absent or unwanted.
+    // Returns whether something is broken, and not merely absent or unwanted.
     bool is_fault() const { return status >= PluginStatus::invalid; }
 };
 
@@ -36,7 +36,7 @@ struct Verdict {
 Verdict crash_verdict(std::string_view name, std::string reason);
 Verdict timeout_verdict(std::string_view name, std::string_view stage, double seconds);
 
-// The exception that is being handled, as in "it threw an exception (no memory)".
+// Describes the exception that is being handled, as in "it threw an exception (no memory)".
 std::string current_exception_text();
 
 } // namespace backplane

@@ -12,7 +12,7 @@ namespace backplane {
 namespace {
 
 // Layers that see everything, layers with the model's one window, and recurrent layers.
-constexpr uint32_t most_page_groups = 3;
+constexpr uint32_t max_page_groups = 3;
 
 bp_weight_info weight_info(const Tensor &tensor) {
     constexpr uint64_t longest_side = 1 << 24; // the most that top-k can index
@@ -49,7 +49,7 @@ uint32_t checked_head_count(uint32_t count) {
 } // namespace
 
 ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
-    : GraphBuilder({.page_table_count = most_page_groups}), model_(model),
+    : GraphBuilder({.page_table_count = max_page_groups}), model_(model),
       architecture_(model.metadata.get<std::string>("general.architecture")),
       keys_(architecture_keys(model)) {
     if (!parameter("attention.causal", true)) {
@@ -197,7 +197,7 @@ ValueId ModelBuilder::logits(ValueId x, float soft_cap) {
 
 // ---- Attention and caches ----------------------------------------------------------------------
 
-// Of a key that may hold an array, with an element for each layer.
+// Returns the current layer's element of a key, if the key holds an array.
 template <class T>
 std::optional<T> ModelBuilder::layer_element(std::string_view key) const {
     const Value *value = keys_.find_value(prefixed(key));

@@ -27,7 +27,7 @@ public:
         return keys_.get<T>(prefixed(key));
     }
 
-    // Only for keys whose absence means the same in every family, such as "no cap".
+    // Use this only for keys whose absence means the same in every family, such as "no cap".
     template <class T>
     T parameter(std::string_view key, T fallback) const {
         return keys_.find<T>(prefixed(key)).value_or(fallback);
@@ -57,12 +57,12 @@ public:
     ValueId layer_norm(ValueId x, std::string_view name);
     ValueId rms_norm(ValueId x, WeightId gain);
 
-    // Some outputs of a linear layer that the file stores joined with others: one range of them,
-    // or every other run from run number `first` on.
+    // These compute some outputs of a linear layer that the file stores joined with others: one
+    // range of them, or every other run from run number `first` on.
     ValueId linear_part(ValueId x, std::string_view name, uint32_t first, uint32_t count);
     ValueId linear_alternate(ValueId x, std::string_view name, uint32_t run, uint32_t first);
 
-    // Of the current layer. Scores are scaled by 1 / sqrt(head_size) unless the file says
+    // Describes the current layer. Scores are scaled by 1 / sqrt(head_size) unless the file says
     // otherwise.
     AttentionShape attention_shape() const;
 
@@ -70,11 +70,11 @@ public:
     CacheId state_cache(uint32_t head_count, uint32_t head_size);
     ValueId self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape);
 
-    // For use once a layer has mixed its tokens. In the last layer no token affects another from
+    // Call this once a layer has mixed its tokens. In the last layer no token affects another from
     // there on, so this drops the rows that were not selected.
     ValueId needed_rows(ValueId x);
 
-    // With the output matrix, or with the embeddings where they are tied. `soft_cap` may be 0.
+    // Multiplies by the output matrix, or by the embeddings if they are tied. `soft_cap` may be 0.
     ValueId logits(ValueId x, float soft_cap = 0);
 
     // Texts of up to `max_length` tokens are computed with `replacement` in the place of `weight`.

@@ -12,10 +12,10 @@
 namespace backplane {
 namespace {
 
-constexpr uint32_t most_tokens = 512;
+constexpr uint32_t max_timed_tokens = 512;
 
 // A slow device gets fewer repeats and fewer tokens.
-constexpr int most_repeats = 10;
+constexpr int max_repeats = 10;
 constexpr double enough_seconds = 0.1;
 
 // 272 MiB are beyond the caches of nearly every device.
@@ -28,8 +28,9 @@ uint32_t matrix_side(const Device &device) {
     return side;
 }
 
-Graph product_graph(uint32_t side) {
-    GraphBuilder builder({.max_tokens = most_tokens, .max_pages = most_tokens / BP_PAGE_TOKENS});
+Graph matmul_graph(uint32_t side) {
+    GraphBuilder builder(
+        {.max_tokens = max_timed_tokens, .max_pages = max_timed_tokens / BP_PAGE_TOKENS});
     const WeightId matrix = builder.weight("a test matrix", {BP_TYPE_Q8_0, side, side, 1});
     builder.output(builder.matmul(builder.input(side), matrix));
     return builder.finish();
@@ -40,8 +41,8 @@ void fill_matrix(uint64_t /*offset*/, std::span<std::byte> bytes) {
     std::ranges::fill(bytes, std::byte{0x15});
 }
 
-// The best of some steps, without their transfers.
-double product_seconds(Program &program, uint32_t side, uint32_t token_count) {
+// Returns the shortest time of several steps, without their transfers.
+double matmul_seconds(Program &program, uint32_t side, uint32_t token_count) {
     const std::vector<int32_t> tokens(token_count);
     const std::vector<uint32_t> zeros(token_count);
     std::vector<uint32_t> positions(token_count);
@@ -63,8 +64,7 @@ double product_seconds(Program &program, uint32_t side, uint32_t token_count) {
                        .outputs = outputs};
 
     std::vector<double> times;
-    while (times.size() < most_repeats &&
-           std::reduce(times.begin(), times.end()) < enough_seconds) {
+    while (times.size() < max_repeats && std::reduce(times.begin(), times.end()) < enough_seconds) {
         program.submit(step);
         program.wait();
         double &seconds = times.emplace_back();
@@ -77,7 +77,7 @@ double product_seconds(Program &program, uint32_t side, uint32_t token_count) {
 
 std::optional<DeviceLimits> time_products(const Device &device, uint32_t threads) {
     const uint32_t side = matrix_side(device);
-    const Graph graph = product_graph(side);
+    const Graph graph = matmul_graph(side);
     if (!device.supports(graph.view(), graph.nodes[0])) {
         return std::nullopt;
     }
@@ -90,10 +90,11 @@ std::optional<DeviceLimits> time_products(const Device &device, uint32_t threads
     }
 
     const auto bytes = static_cast<double>(bp_weight_bytes(graph.weights.data()));
-    DeviceLimits limits{.bytes_per_second = bytes / product_seconds(program, side, 1)};
+    DeviceLimits limits{.bytes_per_second = bytes / matmul_seconds(program, side, 1)};
     double seconds = 0;
-    for (uint32_t tokens = 32; tokens <= most_tokens && seconds < enough_seconds; tokens *= 4) {
-        seconds = product_seconds(program, side, tokens);
+    for (uint32_t tokens = 32; tokens <= max_timed_tokens && seconds < enough_seconds;
+         tokens *= 4) {
+        seconds = matmul_seconds(program, side, tokens);
         limits.operations_per_second =
             std::max(limits.operations_per_second, 2.0 * side * side * tokens / seconds);
     }

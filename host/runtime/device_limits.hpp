@@ -1,5 +1,5 @@
-// The most that a device does in a second, as its plugin shows it on one large Q8_0 product: with
-// one token that is bound by memory, and with many by arithmetic.
+// Measures the most that a device does in a second, as its plugin shows it on one large Q8_0
+// matmul: with one token that is bound by memory, and with many by arithmetic.
 #pragma once
 
 #include <optional>
@@ -13,7 +13,7 @@ struct DeviceLimits {
     double operations_per_second = 0;
 };
 
-// Takes about a second, and up to 1 GiB. Nothing if the plugin cannot run or time the product.
+// Takes about a second, and up to 1 GiB. Returns nothing if the plugin cannot time the matmul.
 std::optional<DeviceLimits> measure_limits(const Device &device, uint32_t threads);
 
 } // namespace backplane

@@ -10,7 +10,7 @@ namespace backplane {
 
 class Settings;
 
-// Where a scheduler may draft tokens by prompt lookup.
+// Says where a scheduler may draft tokens by prompt lookup.
 enum class Speculation {
     off,
     exact, // on devices whose results do not depend on the length of a step
@@ -32,19 +32,19 @@ struct EngineOptions {
 
     bp_type cache_type = BP_TYPE_F16; // of keys and values; or BP_TYPE_Q8_0
 
-    // How many of the last layers leave the CPU, with the output head as one. By default, all that
-    // fit.
+    // So many of the last layers leave the CPU, with the output head as one. By default all that
+    // fit do.
     std::optional<uint32_t> gpu_layers;
 
-    // How many of the first layers keep their experts on the CPU. By default, as few as memory
-    // allows.
+    // So many of the first layers keep their experts on the CPU. By default as few as possible do.
     std::optional<uint32_t> cpu_expert_layers;
 
-    // Each device's share of those layers. By default, its share of the free memory.
+    // Each device takes this share of those layers, or by default its share of the free memory.
     std::vector<double> split;
 
-    // From this many tokens in a step, a GPU that can do so also takes the products of the layers
-    // left to the CPU, and streams their weights. 0 for where that should start to pay.
+    // From this many tokens in a step, a GPU that can do so also takes the matmuls of the layers
+    // left to the CPU, and streams their weights. With 0, it does so where that should start to
+    // pay.
     uint32_t stream_from = 0;
 
     Speculation speculation = Speculation::off;

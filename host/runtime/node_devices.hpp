@@ -1,4 +1,4 @@
-// From the devices that layers were given to the device of each node.
+// Gives each node a device, from the devices that the layers were given.
 #pragma once
 
 #include <span>
@@ -13,7 +13,7 @@ struct LayerDevices {
     uint32_t experts;
 };
 
-// By node: whether it is a product of experts, or lies between two of them.
+// Returns for each node whether it is a matmul of experts, or lies between two of them.
 std::vector<bool> find_expert_nodes(const Graph &graph);
 
 // The last device is the CPU, and takes what the others decline. A layer's experts stay together,

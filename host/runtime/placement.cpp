@@ -19,7 +19,7 @@ namespace {
 constexpr uint32_t comfortable_context = 8192;
 
 // Beyond this a position is no longer exact in f32.
-constexpr uint32_t most_cached_tokens = 1 << 24;
+constexpr uint32_t max_cached_tokens = 1 << 24;
 
 // A shared cache has room for one window or recurrent state beside this many tokens, which take
 // about as much memory; and at least for a conversation with the states that are saved of it.
@@ -87,7 +87,7 @@ public:
                                  });
         }
         if (!options_.gpu_layers) {
-            choice.gpu_layers = most_layers(choice, gpus_fit);
+            choice.gpu_layers = max_layers(choice, gpus_fit);
         }
         choice = within_cache_limits(choice);
 
@@ -102,7 +102,7 @@ public:
                 // Only the CPU can leave weights in their file, so it relieves an integrated GPU.
                 choice.streams = false;
                 if (!options_.gpu_layers) {
-                    choice.gpu_layers = most_layers(choice, cpu_fits);
+                    choice.gpu_layers = max_layers(choice, cpu_fits);
                 }
             }
             shrink_context(choice, least_context, cpu_fits);
@@ -135,9 +135,9 @@ private:
     };
 
     uint32_t wanted_context() const {
-        if (options_.cache_tokens > most_cached_tokens) {
+        if (options_.cache_tokens > max_cached_tokens) {
             throw std::runtime_error(fmt::format("a cache of {} tokens is above the limit of {}",
-                                                 options_.cache_tokens, most_cached_tokens));
+                                                 options_.cache_tokens, max_cached_tokens));
         }
         if (options_.cache_tokens != 0 && options_.cache_tokens < options_.context) {
             throw std::runtime_error(
@@ -147,7 +147,7 @@ private:
         const uint32_t limit =
             options_.cache_tokens != 0
                 ? options_.cache_tokens
-                : most_cached_tokens / (options_.shares_cache ? 1 : options_.sequences);
+                : max_cached_tokens / (options_.shares_cache ? 1 : options_.sequences);
         if (options_.context > limit) {
             throw std::runtime_error(
                 fmt::format("a context of {} tokens is above the limit of {}; use a smaller -c",
@@ -184,7 +184,7 @@ private:
 
     // Returns how many of the choice's layers can stay on the GPUs.
     template <class Test>
-    static uint32_t most_layers(Choice choice, Test fits) {
+    static uint32_t max_layers(Choice choice, Test fits) {
         return greatest_passing(0, choice.gpu_layers, [&](uint32_t layers) {
             choice.gpu_layers = layers;
             return fits(choice);
@@ -252,7 +252,7 @@ private:
             return 0;
         }
         const uint64_t pages = pages_for(choice.context);
-        const uint64_t limit = pages_for(std::min(max_tokens, most_cached_tokens));
+        const uint64_t limit = pages_for(std::min(max_tokens, max_cached_tokens));
         const uint64_t wanted =
             std::max(pages, std::min(pages * options_.sequences, limit)) - pages;
         const std::vector<uint64_t> without = needed_bytes(arrange(choice), cpu_ + 1);

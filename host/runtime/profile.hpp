@@ -1,4 +1,5 @@
-// Where the time of a run went: the spans that devices report, on one clock, and their sums.
+// Records where the time of a run went: the spans that devices report, on one clock, and their
+// sums.
 #pragma once
 
 #include <chrono>
@@ -54,7 +55,7 @@ public:
     void note_step(const bp_step &step);
     void note_submit(const Part &part);
 
-    // Once that part has finished its oldest step. Without spans, all its time counts as one.
+    // Call this once the part has finished its oldest step. Without spans, its time is one phase.
     void note_wait(const Part &part, std::vector<bp_span> spans);
 
     // Steps in which a sequence has several tokens, and the others.

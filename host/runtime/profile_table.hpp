@@ -1,4 +1,4 @@
-// A profile as text for people.
+// Writes a profile as text for people.
 #pragma once
 
 #include "device_limits.hpp"
@@ -12,11 +12,11 @@ struct ProfiledDevice {
     std::optional<DeviceLimits> limits;
 };
 
-// Each phase and each device against its limits, and what moving the CPU's work could gain.
+// Shows each phase and device against its limits, and what moving the CPU's work could gain.
 std::string stage_table(std::string_view title, const StageProfile &stage,
                         std::span<const ProfiledDevice> devices);
 
-// The stages that had any step, and the limits.
+// Shows the stages that had any step, and the limits.
 std::string profile_table(const Profile &profile, std::span<const ProfiledDevice> devices);
 
 } // namespace backplane

@@ -36,15 +36,15 @@ std::string Ending::text() const {
 }
 
 void ChildProcess::hear_output(std::string_view piece) {
-    constexpr size_t most_last_words = 200;
+    constexpr size_t max_last_words = 200;
     if (echo_) {
         std::fwrite(piece.data(), 1, piece.size(), echo_);
     }
     output_tail_.append(piece);
-    output_tail_.erase(0, output_tail_.size() - std::min(output_tail_.size(), most_last_words));
+    output_tail_.erase(0, output_tail_.size() - std::min(output_tail_.size(), max_last_words));
 }
 
-// Without what could steer a terminal.
+// Leaves out the characters that could steer a terminal.
 void ChildProcess::note_last_words() {
     std::string &text = ending_.last_words = output_tail_;
     text.erase(text.find_last_not_of(" \t\r\n") + 1);

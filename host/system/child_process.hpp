@@ -1,5 +1,5 @@
-// A process that does what might kill or hang ours, and tells us how it goes over a channel of its
-// own. No signal handler is needed, and it is gone, with all that it started, once we are.
+// Runs a process that does what might kill or hang ours, and tells us how it goes over a channel of
+// its own. No signal handler is needed, and it is gone, with all that it started, once we are.
 #pragma once
 
 #include <chrono>
@@ -14,20 +14,20 @@
 
 namespace backplane {
 
-// A word that says what it is, then any fields. None may hold a NUL.
+// A message is a word that says what it is, and then any fields. None may hold a NUL.
 using Message = std::vector<std::string>;
 
-// As it travels: each field, ended by a NUL.
+// A packet is the form in which a message travels, with a NUL after each field.
 std::string packet_of(const Message &message);
 Message message_in(std::string_view packet);
 
-// One argument, as it must be written in a command.
+// Returns one argument, as it must be written in a command.
 std::string shell_word(const std::string &word);
 
 using Deadline = std::chrono::steady_clock::time_point;
 Deadline deadline_in(double seconds);
 
-// The child's side. Making it ties the process's life to its parent's.
+// The child talks to its parent through this. Making it ties the child's life to the parent's.
 class Parent {
 public:
     Parent();
@@ -61,7 +61,7 @@ public:
     ChildProcess(const ChildProcess &) = delete;
     ChildProcess &operator=(const ChildProcess &) = delete;
 
-    // Empty once the child has ended, or the time is up.
+    // Returns an empty message once the child has ended, or the time is up.
     Message receive(Deadline deadline);
     void send(const Message &message) const;
 

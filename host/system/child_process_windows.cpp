@@ -39,7 +39,7 @@ std::string framed(const Message &message) {
     return std::string(reinterpret_cast<const char *>(&size), sizeof size) + packet;
 }
 
-// Empty for an exit status that tells of no crash.
+// Returns an empty string for an exit status that tells of no crash.
 std::string crash_text(DWORD status) {
     constexpr std::pair<DWORD, const char *> known[] = {
         {STATUS_ACCESS_VIOLATION, "an access violation"},
@@ -59,7 +59,7 @@ std::string crash_text(DWORD status) {
     return is_small ? "" : name;
 }
 
-// Our end of a pipe, with a read always under way. Only a named pipe can be waited on like that.
+// Our end of a pipe always has a read under way. Only a named pipe can be waited on like that.
 class Pipe {
 public:
     Pipe() : event_(CreateEventW(nullptr, TRUE, FALSE, nullptr)) {
@@ -86,7 +86,7 @@ public:
     Pipe(const Pipe &) = delete;
     Pipe &operator=(const Pipe &) = delete;
 
-    // Set while there is something to take. Null once the other end is closed.
+    // The event is set while there is something to take, and null once the other end is closed.
     HANDLE event() const { return is_open_ ? event_.get() : nullptr; }
 
     // Does not wait.
@@ -236,7 +236,7 @@ Message Parent::receive() const {
 // ---- The parent's side -------------------------------------------------------------------------
 
 struct ChildProcess::Process {
-    // Empty until a whole one has come.
+    // Returns an empty message until a whole one has come.
     Message next_message() {
         PacketSize size = 0;
         std::memcpy(&size, received.data(), std::min(sizeof size, received.size()));

@@ -1,4 +1,4 @@
-// How the operating system names files, and writes lists of them.
+// Says how the operating system names files, and writes lists of them.
 #pragma once
 
 namespace backplane {

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int most_links = 40; // as in Linux
+constexpr int max_links = 40; // as in Linux
 
 struct OwnFile {
     OwnFile() { stat(path.c_str(), &status); }
@@ -84,7 +84,7 @@ bool has_borrowed_rights() {
 
 std::optional<std::string> exposure_to_other_users(const fs::path &path) {
     const bool is_privileged = geteuid() == 0 || has_borrowed_rights();
-    return is_privileged ? exposure_along(path, most_links) : std::nullopt;
+    return is_privileged ? exposure_along(path, max_links) : std::nullopt;
 }
 
 } // namespace backplane

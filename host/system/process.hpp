@@ -13,8 +13,8 @@ std::FILE *results();
 // results. Call it before any plugin loads or thread starts. Later calls do nothing.
 void reserve_standard_output();
 
-// For a command that ends within milliseconds, before it starts threads. Setting up a heap for each
-// would cost it more than their waiting for one.
+// A command that ends within milliseconds calls this before it starts threads. Setting up a heap
+// for each thread would cost it more than their waiting for one.
 void share_one_heap();
 
 } // namespace backplane

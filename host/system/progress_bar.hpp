@@ -1,4 +1,4 @@
-// A line on standard error that shows how far a long job is. Off a terminal it shows nothing.
+// Draws a line on standard error that shows how far a long job is. Off a terminal it shows nothing.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 
 namespace backplane {
 
-// "0.1.0"
+// Returns a version such as "0.1.0".
 const char *release();
 
 } // namespace backplane

@@ -1,4 +1,4 @@
-// What the operating system tells of this machine, its graphics cards and its drivers.
+// Reports what the operating system tells of this machine, its graphics cards and its drivers.
 #pragma once
 
 #include <cstdint>
@@ -20,22 +20,22 @@ struct KernelCard {
 // /sys and /dev are under `root`. Wakes no card that sleeps.
 std::vector<KernelCard> kernel_cards(const std::filesystem::path &root);
 
-// Why this user could not open a device node.
+// Returns why this user could not open a device node.
 std::error_code access_error(const std::filesystem::path &node);
 
 // The texts below change when something changes that the outcome of a probe may depend on.
 std::string machine_name_on_network();
 
-// Empty if the boot cannot be told.
+// Returns an empty string if the boot cannot be identified.
 std::string boot_id();
 
-// By the time of the last change, which unlike that of the last write is not set back by a copy.
+// Uses the time of the last change of status, which a copy cannot set back.
 std::string file_stamp(const std::filesystem::path &path);
 
 // Any variable may steer a driver, but for those that a shell changes as it goes.
 std::string environment_text();
 
-// Of the places where a driver or a card that is newly installed shows.
+// Stamps the places where a newly installed driver or card would show.
 std::string search_path_stamps();
 
 } // namespace backplane

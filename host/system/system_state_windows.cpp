@@ -13,7 +13,7 @@ std::string machine_name_on_network() {
     return win32::to_utf8(name);
 }
 
-// The time of the boot. Setting the clock moves it, which only costs a probe.
+// Returns the time of the boot. Setting the clock moves it, which only costs a probe.
 std::string boot_id() {
     SYSTEM_TIMEOFDAY_INFORMATION times{};
     return NtQuerySystemInformation(SystemTimeOfDayInformation, &times, sizeof times, nullptr) == 0

@@ -5,7 +5,7 @@
 namespace backplane {
 namespace {
 
-// The fewest insertions, deletions, replacements and swaps of neighbours that turn a into b.
+// Counts the fewest insertions, deletions, replacements and swaps of neighbours that turn a into b.
 size_t edit_distance(std::string_view a, std::string_view b) {
     std::vector distance(a.size() + 1, std::vector<size_t>(b.size() + 1));
     for (size_t i = 0; i <= a.size(); ++i) {

@@ -1,4 +1,4 @@
-// Reading the words that people type: keys, flags and lists.
+// Reads the words that people type: keys, flags and lists.
 #pragma once
 
 #include <span>
@@ -13,7 +13,7 @@ std::vector<std::string> split_list(std::string_view text, char separator);
 
 std::string lower_case(std::string_view text);
 
-// The candidate that `word` is most likely a mistyping of, or "" if none is close.
+// Returns the candidate that `word` is most likely a mistyping of, or "" if none is close.
 std::string nearest_word(std::string_view word, std::span<const std::string> candidates);
 
 } // namespace backplane

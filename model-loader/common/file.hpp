@@ -1,4 +1,4 @@
-// Reading, mapping and writing files. With memory_lock, all the loader's operating-system calls.
+// Reads, maps and writes files. This and memory_lock make all the loader's system calls.
 #pragma once
 
 #include <cstddef>
@@ -55,9 +55,9 @@ private:
     std::unique_ptr<Watch> watch_;
 };
 
-// A file that appears under its name only once it is whole. Until then it has no name at all, so
-// that a process that is killed leaves nothing; or a temporary one, if the file system needs it.
-// Windows removes that one as the process ends.
+// This file appears under its name only once it is whole. Until then it has no name, so that a
+// process that is killed leaves nothing. If the file system needs a name it has a temporary one,
+// which Windows removes as the process ends.
 class OutputFile {
 public:
     explicit OutputFile(std::filesystem::path path);

@@ -19,7 +19,7 @@ public:
                              fmt::format(message, std::forward<Arguments>(arguments)...)) {}
 };
 
-// Text from a file, made fit for a terminal: cut short, and with no control characters.
+// Makes text from a file fit for a terminal: it is cut short, and has no control characters.
 inline std::string printable(std::string_view text) {
     constexpr size_t longest = 160;
     std::string result;

@@ -9,10 +9,10 @@
 namespace backplane {
 namespace {
 
-constexpr size_t most_bytes_at_once = 1 << 30; // the calls count in 32 bits
+constexpr size_t max_bytes_at_once = 1 << 30; // the calls count in 32 bits
 constexpr uint64_t read_ahead_bytes = 32 << 20;
 
-// One read or write, at a place of its own. Without overlapped calls, threads would take turns.
+// Reads or writes at a position of its own. Without overlapped calls, threads would take turns.
 class Transfer {
 public:
     Transfer(int descriptor, uint64_t offset)
@@ -22,10 +22,10 @@ public:
         request_.hEvent = event_.get();
     }
 
-    // With ReadFile or WriteFile. Returns how many bytes it has moved; 0 is a failure.
+    // Calls ReadFile or WriteFile. Returns how many bytes it has moved, or 0 for a failure.
     template <class Byte>
     size_t run(auto call, std::span<Byte> bytes) {
-        const auto wanted = static_cast<DWORD>(std::min(bytes.size(), most_bytes_at_once));
+        const auto wanted = static_cast<DWORD>(std::min(bytes.size(), max_bytes_at_once));
         DWORD count = 0;
         if (call(file_, bytes.data(), wanted, nullptr, &request_) ||
             GetLastError() == ERROR_IO_PENDING) {

@@ -16,7 +16,7 @@ bool looks_like_safetensors(const InputFile &file);
 // archive or the like.
 void refuse_foreign_file(const InputFile &file);
 
-// For a file in none of our formats, where weaker signs than those can be trusted.
+// Refuses a file in none of our formats, for which weaker signs than those can be trusted.
 [[noreturn]] void refuse_unknown_file(const InputFile &file);
 
 // These throw for what only accompanies a model, such as a LoRA adapter.

@@ -1,4 +1,4 @@
-// JSON from a model's files, read so that every complaint names the file and the field.
+// Reads a model's JSON files so that every complaint names the file and the field.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ namespace backplane {
 
 constexpr uint64_t max_json_bytes = uint64_t{128} << 20;
 
-// A place in a document. What is missing or null is absent, and so is all below it.
+// Stands for a place in a document. What is missing or null is absent, and so is all below it.
 class JsonNode {
 public:
     // Hands over the members of one large container as they are parsed, and keeps them out of the
@@ -77,7 +77,7 @@ public:
 private:
     class Builder;
 
-    // Above any width, count of layers, context length or vocabulary.
+    // This lies above any width, count of layers, context length or vocabulary.
     static constexpr uint64_t max_size = 1 << 24;
 
     JsonNode child(const nlohmann::json *value, std::string key) const;

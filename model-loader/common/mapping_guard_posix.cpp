@@ -9,7 +9,7 @@
 
 namespace backplane {
 
-// An entry of a list that the handler walks without a lock. Entries are reused and never freed.
+// The handler walks a list of these without a lock. They are reused and never freed.
 struct GuardedMapping {
     std::atomic<const std::byte *> begin = nullptr; // set last and cleared first
     std::atomic<uint64_t> size = 0;

@@ -21,7 +21,7 @@ struct Region {
     unsigned flags; // of mlock2
 };
 
-// Those that can be written and belong to no file.
+// Returns the regions that can be written and belong to no file.
 std::vector<Region> allocated_regions() {
     std::vector<Region> regions;
     std::ifstream maps("/proc/self/maps");

@@ -14,17 +14,17 @@ using Bytes = std::span<const std::byte>;
 
 constexpr size_t bytes_at_once = 64 << 20;
 
-// For page tables and code, which must fit in the working set beside what is locked.
+// Page tables and code need this room in the working set, beside what is locked.
 constexpr size_t spare_bytes = 64 << 20;
 
-// All zeros past the end of the address space.
+// Returns all zeros past the end of the address space.
 MEMORY_BASIC_INFORMATION region_at(const void *address) {
     MEMORY_BASIC_INFORMATION region{};
     VirtualQuery(address, &region, sizeof region);
     return region;
 }
 
-// Whether it can be written and belongs to no file.
+// Returns whether the region can be written and belongs to no file.
 bool is_allocated(const MEMORY_BASIC_INFORMATION &region) {
     return region.State == MEM_COMMIT && region.Type == MEM_PRIVATE &&
            region.Protect == PAGE_READWRITE;

@@ -1,4 +1,4 @@
-// A model's keys and values, with the types and in the order that a GGUF file gives them.
+// Holds a model's keys and values, with the types and in the order that a GGUF file gives them.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@
 
 namespace backplane {
 
-// GGUF's numbering.
+// The numbers are GGUF's.
 enum class ValueType : uint32_t {
     u8,
     i8,
@@ -33,13 +33,13 @@ enum class ValueType : uint32_t {
     f64,
 };
 
-// The bytes of one element; 0 for the types whose size varies.
+// Returns the bytes of one element, or 0 for the types whose size varies.
 size_t element_bytes(ValueType type);
 
-// One element, widened without loss.
+// Holds one element, widened without loss.
 using Element = std::variant<uint64_t, int64_t, double, bool, std::string_view>;
 
-// An array, or a single value, which is stored as an array of one.
+// Holds an array, or a single value, which is stored as an array of one.
 struct Value {
     ValueType type = ValueType::u8; // of the elements, so never `array`
     bool is_array = false;

@@ -1,4 +1,4 @@
-// One description of a model, whatever file it came from.
+// Holds one description of a model, whatever file it came from.
 //
 // It speaks GGUF's language: every reader gives metadata GGUF's keys, and tensors GGUF's names,
 // shapes and row order.
@@ -26,10 +26,11 @@ struct Tensor {
     // Copies whole rows, and keeps nothing resident. Safe to call from several threads.
     std::function<void(uint64_t offset, std::span<std::byte> destination)> read;
 
-    // Null unless the file is mapped and holds the tensor in exactly this form.
+    // This is null unless the file is mapped and holds the tensor in exactly this form.
     const std::byte *mapping = nullptr;
 
-    // The file's own name for a type that no longer exists, and that `read` widens to `type`.
+    // This is the file's own name for a type that no longer exists, and that `read` widens to
+    // `type`.
     std::string_view retired_type;
 
     uint64_t element_count() const;
@@ -47,10 +48,10 @@ struct Model {
     std::vector<std::filesystem::path> files; // the parts, unless `path` is a folder
     std::vector<std::string> notices;         // what its user should be told, a clause each
 
-    // "ggjt v1", "gguf v3 in 2 parts"
+    // Returns a description such as "ggjt v1" or "gguf v3 in 2 parts".
     std::string container() const;
 
-    // One line for the log: the name, the container and the notices.
+    // Returns one line for the log: the name, the container and the notices.
     std::string summary() const;
 
     const Tensor *find_tensor(std::string_view name) const;
@@ -60,7 +61,8 @@ struct LoadOptions {
     bool map = true;
 };
 
-// Opens a file or a Hugging Face folder and checks it, without reading any weight.
+// Opens a file or a Hugging Face folder and checks it, without reading any weight. It is
+// defined above the readers, in load_model.cpp.
 Model load_model(const std::filesystem::path &path, const LoadOptions &options = {});
 
 } // namespace backplane

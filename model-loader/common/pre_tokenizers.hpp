@@ -1,4 +1,4 @@
-// The ways in which byte-level BPE vocabularies cut text into words before they merge.
+// Defines the ways in which byte-level BPE vocabularies cut text into words before they merge.
 //
 // A GGUF file names one in tokenizer.ggml.pre, and a tokenizer.json spells out its steps. This one
 // table serves to run the former, and to find the name of the latter.
@@ -22,7 +22,7 @@ struct PreTokenizer {
     std::vector<TextStep> steps() const;
 };
 
-// What tokenizer.json calls ByteLevel with use_regex, and Digits with individual_digits.
+// These are what tokenizer.json calls ByteLevel with use_regex, and Digits with individual_digits.
 constexpr std::string_view gpt2_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 constexpr std::string_view digit_pattern = R"(\p{N})";
@@ -32,10 +32,10 @@ std::span<const PreTokenizer> known_pre_tokenizers();
 // Throws for an unknown name.
 const PreTokenizer &pre_tokenizer_named(std::string_view name);
 
-// The one that cuts as these steps do, whether or not it composes; else the one named "default".
+// Returns the one that cuts as these steps do, whether or not it composes, or else "default".
 const PreTokenizer &pre_tokenizer_like(std::span<const TextStep> steps);
 
-// Whether only our own keys say how the model's byte-level vocabulary cuts text.
+// Returns whether only our own keys say how the model's byte-level vocabulary cuts text.
 bool has_nameless_pre_tokenizer(const Metadata &metadata);
 
 } // namespace backplane

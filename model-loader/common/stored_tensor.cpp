@@ -21,7 +21,7 @@ std::string name_of_foreign_type(bp_type type) {
 }
 
 bool has_sane_size(const std::vector<uint64_t> &shape) {
-    // Far beyond any model, and small enough that sums of sizes and offsets cannot overflow.
+    // This is beyond any model, and small enough that sums of sizes and offsets cannot overflow.
     constexpr uint64_t max_elements = uint64_t{1} << 40;
     uint64_t elements = 1;
     for (const uint64_t extent : shape) {

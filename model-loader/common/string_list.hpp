@@ -1,4 +1,5 @@
-// Many short strings in two allocations. A vocabulary and its merges hold up to half a million.
+// Holds many short strings in two allocations. A vocabulary and its merges hold up to half a
+// million.
 #pragma once
 
 #include <cstddef>

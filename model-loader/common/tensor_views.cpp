@@ -29,7 +29,7 @@ uint64_t row_bytes(const Tensor &tensor) {
     return bp_row_bytes(tensor.type, tensor.shape[0]);
 }
 
-// With the source's name, type and shape, and no data yet.
+// Returns a tensor with the source's name, type and shape, and no data yet.
 Tensor like(const Tensor &source) {
     return {.name = source.name, .type = source.type, .shape = source.shape};
 }
@@ -71,10 +71,10 @@ void read_columns(const Tensor &source, uint64_t first, uint64_t count, std::byt
 
 // Rows that lie close together are read at once, with those between them.
 void gather_rows(const Tensor &source, std::span<const uint64_t> rows, std::byte *out) {
-    constexpr uint64_t most_read_per_wanted = 4;
+    constexpr uint64_t max_read_per_wanted = 4;
     const uint64_t bytes = row_bytes(source);
     const auto [lowest, highest] = std::ranges::minmax(rows);
-    if (highest - lowest >= most_read_per_wanted * rows.size()) {
+    if (highest - lowest >= max_read_per_wanted * rows.size()) {
         const size_t half = rows.size() / 2;
         gather_rows(source, rows.first(half), out);
         gather_rows(source, rows.subspan(half), out + half * bytes);

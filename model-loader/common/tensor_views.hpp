@@ -13,27 +13,28 @@ using ReadUnits = std::function<void(uint64_t first, uint64_t count, std::byte *
 // Has `view` read through `read_units`, in whole units: rows, or single values.
 Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units);
 
-// A vector that lives in memory.
+// Returns a vector that lives in memory.
 Tensor make_vector(std::string name, std::vector<float> values);
 
 Tensor widened_to_f32(Tensor source);
 
-// In f32, with `function` applied to each value.
+// Widens to f32, and applies `function` to each value.
 Tensor with_values(Tensor source, float (*function)(float));
 
 // Matrices of one shape and type, as one tensor of three dimensions.
 Tensor stacked(std::vector<Tensor> matrices);
 
-// Each matrix of a tensor of a float type, straight from a file. A vector stays as it is.
+// Transposes each matrix of a float tensor that comes straight from a file. A vector stays as it
+// is.
 Tensor transposed(Tensor source);
 
 // Gives the place in the source of a row or column of the view.
 using Pick = std::function<uint64_t(uint64_t index)>;
 
-// Of a float type.
+// The source must have a float type.
 Tensor picked_columns(Tensor source, uint64_t count, Pick pick);
 
-// In f32, every other column, beginning with column `first`, which is 0 or 1.
+// Widens to f32, and takes every other column, beginning with column `first`, which is 0 or 1.
 Tensor alternate_columns(Tensor source, uint64_t first);
 
 // From here on, what is said of rows holds for those of each matrix, and for the elements of a
@@ -42,10 +43,10 @@ uint64_t row_count(const Tensor &tensor);
 
 Tensor picked_rows(Tensor source, uint64_t count, Pick pick);
 
-// Keeps the source's mapping. Not for stacks.
+// Keeps the source's mapping. The source must not be a stack.
 Tensor row_range(Tensor source, uint64_t first, uint64_t count);
 
-// Every other run of `run` rows, beginning with run `first`, which is 0 or 1.
+// Takes every other run of `run` rows, beginning with run `first`, which is 0 or 1.
 Tensor alternate_rows(Tensor source, uint64_t run, uint64_t first);
 
 } // namespace backplane

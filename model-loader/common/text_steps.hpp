@@ -1,5 +1,5 @@
-// What happens to text before it is merged into tokens: normalizers and pre-tokenizers, as one
-// list.
+// Defines what happens to text before it is merged into tokens: normalizers and pre-tokenizers, as
+// one list.
 //
 // Each step turns a piece of text into any number of pieces, and hands them to the next.
 #pragma once
@@ -48,7 +48,7 @@ constexpr std::string_view ignore_merges_key = "tokenizer.backplane.ignore_merge
 constexpr std::string_view strip_left_key = "tokenizer.backplane.lstrip_token_ids";
 constexpr std::string_view strip_right_key = "tokenizer.backplane.rstrip_token_ids";
 
-// As three strings a step: its kind, its pattern and its text.
+// Stores three strings for each step: its kind, its pattern and its text.
 void store_text_steps(const std::vector<TextStep> &steps, Metadata &metadata);
 std::optional<std::vector<TextStep>> find_text_steps(const Metadata &metadata);
 

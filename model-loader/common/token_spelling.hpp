@@ -1,4 +1,4 @@
-// How a GGUF vocabulary classes and spells its tokens.
+// Says how a GGUF vocabulary classes and spells its tokens.
 #pragma once
 
 #include <charconv>
@@ -9,7 +9,7 @@
 
 namespace backplane {
 
-// The elements of the array tokenizer.ggml.token_type.
+// These are the elements of the array tokenizer.ggml.token_type.
 enum class TokenType : uint8_t {
     normal = 1,
     unknown = 2,
@@ -19,7 +19,7 @@ enum class TokenType : uint8_t {
     byte = 6,
 };
 
-// SentencePiece's spelling of a space.
+// SentencePiece spells a space so.
 constexpr std::string_view space_mark = "\u2581";
 
 // "<0x0A>" gives '\n'.

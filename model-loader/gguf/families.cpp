@@ -50,7 +50,7 @@ std::optional<uint32_t> id_of_token(const Model &model, std::string_view text) {
     return std::nullopt;
 }
 
-// Of a matrix, or 0 if the model has none of that name.
+// Returns 0 if the model has no matrix of that name.
 uint64_t rows_of_matrix(const Model &model, std::string_view name) {
     const Tensor *matrix = model.find_tensor(name);
     return matrix && matrix->shape.size() == 2 ? matrix->shape[1] : 0;

@@ -1,4 +1,4 @@
-// The GGUF container: a header of keys and tensor records, then the tensors' data, aligned.
+// Reads the GGUF container: a header of keys and tensor records, then the tensors' data, aligned.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@ namespace backplane {
 
 constexpr std::string_view gguf_magic = "GGUF";
 
-// Of the start of the data, and of each tensor in it.
+// Returns the alignment of the start of the data, and of each tensor in it.
 uint64_t gguf_alignment(const Metadata &metadata, const std::filesystem::path &path);
 
 constexpr uint64_t round_up(uint64_t size, uint64_t alignment) {

@@ -42,7 +42,7 @@ void replace_layer_tensors(Model &model, const Replace &replace) {
     }
 }
 
-// ".weight" or ".bias" if `name` is `stem` with that suffix, and otherwise nothing.
+// Returns ".weight" or ".bias" if `name` is `stem` with that suffix, and otherwise nothing.
 std::string_view suffix_after(std::string_view stem, std::string_view name) {
     const std::string_view rest = name.starts_with(stem) ? name.substr(stem.size()) : "";
     return rest == ".weight" || rest == ".bias" ? rest : "";

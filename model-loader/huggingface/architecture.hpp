@@ -1,4 +1,4 @@
-// What it takes to put one of transformers' architectures into GGUF's terms.
+// Declares what it takes to put one of transformers' architectures into GGUF's terms.
 #pragma once
 
 #include <functional>
@@ -66,7 +66,7 @@ enum class TensorUse {
 
 TensorUse use_of(std::string_view name, const Architecture &architecture);
 
-// Of tensors that are all the language model's.
+// Gives the tensors GGUF's names and layouts. All of them must be the language model's.
 void translate_tensors(Model &model, const Architecture &architecture);
 
 } // namespace backplane::huggingface

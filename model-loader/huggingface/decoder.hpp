@@ -1,12 +1,12 @@
-// What LLaMA's descendants in transformers have in common.
+// Declares what LLaMA's descendants in transformers have in common.
 #pragma once
 
 #include "architecture.hpp"
 
 namespace backplane::huggingface {
 
-// Those of an architecture's class of configuration. A size of 0 has to be given, or follows from
-// the others.
+// These are the defaults of an architecture's configuration class. A size of 0 has to be given, or
+// follows from the others.
 struct DecoderDefaults {
     uint32_t context = 0;
     uint32_t heads = 0;
@@ -55,19 +55,19 @@ private:
     DecoderDefaults defaults_;
 };
 
-// For experts under "mlp.experts", whether they are stored one by one or all together.
+// Adds the rules for experts under "mlp.experts", stored one by one or all together.
 std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules);
 
-// For norms that multiply by 1 + w, where GGUF stores the sum: all that have no other rule.
+// Some norms multiply by 1 + w, where GGUF stores the sum. This shifts all that have no other rule.
 Architecture with_shifted_norms(Architecture architecture);
 
 // Returns the entries of layer_types, one for each layer, or none if config.json has no such list.
 std::vector<JsonNode> layer_types(const JsonNode &config);
 
-// Whether an entry of layer_types is "full_attention". Refuses all but that and `other_type`.
+// Returns whether an entry of layer_types is "full_attention". It must be that or `other_type`.
 bool attends_fully(const JsonNode &type, std::string_view other_type);
 
-// Like JsonNode::size_or, but may be 0.
+// Works like JsonNode::size_or, but allows 0.
 uint32_t count_or(const JsonNode &node, uint32_t fallback);
 
 // Checks the length of one side of a tensor against what config.json says of it.
@@ -78,7 +78,7 @@ void require_heads(const Tensor &tensor, uint64_t length, uint64_t heads, uint64
 std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uint32_t head_size,
                                    const DecoderDefaults &defaults);
 
-// For Gemma's layers with a window.
+// Sets the RoPE of Gemma's layers with a window.
 void translate_local_rope(const JsonNode &config, const Keys &keys);
 
 } // namespace backplane::huggingface

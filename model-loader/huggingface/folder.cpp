@@ -106,9 +106,9 @@ void tie_embeddings(Model &model, bool are_tied) {
 }
 
 uint32_t count_tokens(const Model &model, const JsonNode &declared) {
-    constexpr uint64_t most_tokens = 1 << 24;
+    constexpr uint64_t max_tokens = 1 << 24;
     const Tensor *embeddings = model.find_tensor("token_embd.weight");
-    if (!embeddings || embeddings->shape.size() != 2 || embeddings->shape[1] > most_tokens) {
+    if (!embeddings || embeddings->shape.size() != 2 || embeddings->shape[1] > max_tokens) {
         throw FileError(model.path, "the token embeddings are missing or damaged; download the "
                                     "model again");
     }

@@ -1,4 +1,4 @@
-// A Hugging Face folder as it is downloaded, described as if it had been converted to GGUF.
+// Reads a Hugging Face folder as it is downloaded, described as if it had been converted to GGUF.
 #pragma once
 
 #include "model.hpp"
@@ -21,7 +21,7 @@ std::span<const std::string_view> folder_side_files();
 using IsWanted = std::function<bool(std::string_view name)>;
 using ReadWeights = std::function<Model(const IsWanted &is_wanted)>;
 
-// For weights that come from elsewhere than the folder's safetensors files.
+// Takes the weights from elsewhere than the folder's safetensors files.
 Model read_folder(const std::filesystem::path &folder, const ReadWeights &read_weights);
 
 } // namespace backplane::huggingface

@@ -1,4 +1,4 @@
-// Gemma 2, 3 and 4.
+// Translates Gemma 2, 3 and 4.
 #include <algorithm>
 #include <cmath>
 

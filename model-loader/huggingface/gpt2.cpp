@@ -1,11 +1,11 @@
-// GPT2LMHeadModel. The defaults are those of transformers' GPT2Config.
+// Translates GPT2LMHeadModel. The defaults are those of transformers' GPT2Config.
 #include "architecture.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane::huggingface {
 
 Architecture translate_gpt2(const JsonNode &config, const Keys &keys) {
-    // Three spellings of GELU's approximation by tanh.
+    // These are three spellings of GELU's approximation by tanh.
     const JsonNode activation = config["activation_function"];
     if (const std::string name = activation.text_or("gelu_new");
         name != "gelu_new" && name != "gelu_fast" && name != "gelu_pytorch_tanh") {

@@ -1,4 +1,4 @@
-// gpt-oss, with experts in MXFP4 as published or in a float type.
+// Translates gpt-oss, with experts in MXFP4 as published or in a float type.
 #include "decoder.hpp"
 #include "tensor_views.hpp"
 

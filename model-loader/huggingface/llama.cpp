@@ -1,4 +1,4 @@
-// The models whose GGUF files pair neighbouring elements in RoPE: Llama, Mistral, Mixtral, SmolLM3.
+// Translates Llama and its closest relatives: Mistral, Mixtral, SmolLM3, Phi-3 and Phi-4.
 #include <algorithm>
 
 #include "decoder.hpp"

@@ -1,4 +1,4 @@
-// Qwen 2, 2.5 and 3.
+// Translates Qwen 2, 2.5 and 3.
 #include <algorithm>
 
 #include "decoder.hpp"

@@ -1,4 +1,4 @@
-// Qwen 3.5, dense and with experts.
+// Translates Qwen 3.5, dense and with experts.
 #include <algorithm>
 #include <cmath>
 
@@ -14,7 +14,7 @@ struct ValueHeads {
     uint64_t count;
     uint64_t key_heads;
 
-    // For heads of `size` that follow `skipped` other elements.
+    // The heads have `size` elements each, and follow `skipped` other elements.
     Pick tiling(uint64_t size, uint64_t skipped) const {
         return [*this, size, skipped](uint64_t index) {
             if (index < skipped) {
@@ -43,7 +43,7 @@ struct ValueHeads {
     }
 };
 
-// From [taps, 1, channels], which says that each channel sees only itself.
+// The source has the shape [taps, 1, channels], which says that each channel sees only itself.
 Tensor as_matrix(Tensor taps) {
     taps.shape = {taps.shape[0], taps.element_count() / taps.shape[0]};
     return widened_to_f32(std::move(taps));

@@ -35,7 +35,7 @@ double base_of(const JsonNode &config, const JsonNode &rope, double usual) {
     return base;
 }
 
-// The context before the stretch, and how many times as long it is afterwards.
+// Holds the context before the stretch, and how many times as long it is afterwards.
 struct Stretch {
     Stretch(const JsonNode &config, const JsonNode &rope, const DecoderDefaults &defaults) {
         constexpr std::string_view key = "original_max_position_embeddings";

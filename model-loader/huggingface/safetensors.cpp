@@ -54,13 +54,13 @@ std::vector<uint64_t> shape_of(const JsonNode &record) {
     return shape;
 }
 
-// A tensor's record in the header of its shard.
+// Holds a tensor's record in the header of its shard.
 struct Stored {
     JsonNode record;
     std::shared_ptr<const InputFile> file;
     uint64_t data_start;
 
-    // Where in the file its bytes begin, of which there must be `size`.
+    // Returns where in the file the tensor's bytes begin, of which there must be `size`.
     uint64_t start(uint64_t size) const {
         const auto [begin, end] = extent_of(record);
         if (end - begin != size) {

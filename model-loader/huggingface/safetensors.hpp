@@ -1,4 +1,4 @@
-// The safetensors container: the length of a JSON header, the header, then the tensors' data.
+// Reads the safetensors container: the length of a JSON header, the header, then the tensors' data.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
-// The tokens that a folder names by their role, such as pad_token. A chat template has each as a
-// variable.
+// Holds the tokens that a folder names by their role, such as pad_token. A chat template has each
+// as a variable.
 #pragma once
 
 #include <map>
@@ -20,7 +20,7 @@ public:
     // Takes the roles that an object names and that nothing has named before.
     void read_defaults(const JsonNode &roles);
 
-    // Every token that has a role.
+    // Returns every token that has a role.
     std::vector<std::string_view> texts() const;
 
     // Sets GGUF's keys for their ids, and a key of our own for what those cannot say. `metadata`

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Both in full, and as nearly as GGUF's own keys can say it.
+// Stores the steps both in full, and as nearly as GGUF's own keys can say it.
 void add_steps(const Pipeline &pipeline, Metadata &metadata) {
     store_text_steps(pipeline.steps, metadata);
     if (!pipeline.is_byte_level) {
@@ -35,7 +35,7 @@ void add_text_ends(const JsonNode &settings, const Pipeline &pipeline, Metadata 
     }
 }
 
-// Without the mark that some editors put first, which would become part of every prompt.
+// Drops the byte order mark of some editors, which would become part of every prompt.
 std::string read_template(const fs::path &path) {
     const InputFile file(path);
     if (file.size() > max_json_bytes) {

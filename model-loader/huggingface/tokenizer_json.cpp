@@ -142,7 +142,7 @@ void put_added_tokens(const AddedTokens &tokens, bool is_sentencepiece, TokenTab
     }
 }
 
-// "left right", which newer files give as a pair.
+// Returns "left right", which newer files give as a pair.
 std::string merge_text(const JsonNode &merge) {
     if (merge.is_string()) {
         return merge.text();

@@ -1,4 +1,4 @@
-// The vocabulary in a tokenizer.json.
+// Reads the vocabulary in a tokenizer.json.
 #pragma once
 
 #include "metadata.hpp"

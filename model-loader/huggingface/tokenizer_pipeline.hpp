@@ -16,7 +16,7 @@ struct Pipeline {
     std::optional<uint32_t> leading_token; // around every text
     std::optional<uint32_t> trailing_token;
 
-    // Before the text.
+    // Returns whether a space is put before the text.
     bool adds_space() const;
     void set_adds_space(bool wanted);
 };

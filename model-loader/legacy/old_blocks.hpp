@@ -1,4 +1,4 @@
-// The block layouts of the files before GGUF, and their conversion to today's.
+// Describes the block layouts of the files before GGUF, and their conversion to today's.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +10,10 @@
 
 namespace backplane::legacy {
 
-// In the order in which they appeared.
+// These are in the order in which they appeared.
 enum class Container : uint8_t { ggml, ggmf, ggjt_1, ggjt_2, ggjt_3 };
 
-// How blocks of one obsolete kind are stored.
+// Describes how blocks of one obsolete kind are stored.
 struct OldLayout {
     bp_type type; // that they become
     uint32_t block_length;
@@ -24,7 +24,7 @@ struct OldLayout {
     uint64_t bytes_of(uint64_t weights) const { return weights / block_length * block_bytes; }
 };
 
-// Null if the container stores this type as GGUF does.
+// Returns null if the container stores this type as GGUF does.
 const OldLayout *find_old_layout(Container container, uint32_t type);
 
 // For their first days, Q4_0 and Q4_1 rows held each field of all their blocks in one run, and no

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr uint64_t max_part_count = 64; // LLaMA 65B has 8
 
-// What each part of a model holds of a tensor.
+// Says what each part of a model holds of a tensor.
 enum class Share : uint8_t { whole, some_rows, some_columns };
 
 struct Role {
@@ -26,7 +26,7 @@ struct Role {
     Share share;
 };
 
-// By the file's name for the tensor.
+// The keys are the file's names for the tensors.
 std::map<std::string, Role> roles_of(uint32_t layer_count) {
     std::map<std::string, Role> roles;
     const auto add = [&](const std::string &old_name, const std::string &name, Share share) {

@@ -1,4 +1,4 @@
-// A LLaMA from before GGUF, in one file or several, described as if it had been converted.
+// Reads a LLaMA from before GGUF, in one file or several, described as if it had been converted.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 namespace backplane::legacy {
 
-// Whether a file that starts with these bytes, up to four, is ggml, ggmf or ggjt.
+// Returns whether a file that starts with these bytes, up to four, is ggml, ggmf or ggjt.
 bool has_magic(std::string_view start);
 
 // `file` may be any of the parts NAME, NAME.1, NAME.2 and so on.

@@ -63,7 +63,7 @@ Header read_sizes(HeaderReader &reader) {
     return header;
 }
 
-// By the two fields that open one: the count of dimensions, and the length of the name.
+// Judges by the two fields that open a record: the count of dimensions, and the name's length.
 bool record_starts_at(const InputFile &file, uint64_t offset) {
     std::array<uint32_t, 2> fields{};
     if (offset + sizeof fields > file.size()) {
@@ -192,7 +192,7 @@ Part read_part(const std::shared_ptr<const InputFile> &file) {
     Part part{.header = read_sizes(reader)};
     read_vocabulary(reader, *file, part.header);
 
-    // Nine in each layer, the embeddings, the last norm and the output.
+    // There are nine in each layer, and then the embeddings, the last norm and the output.
     const size_t expected = size_t{9} * part.header.layer_count + 3;
     for (TensorReader tensors(file, part.header.container, reader.position());
          tensors.has_more();) {

@@ -1,4 +1,4 @@
-// One ggml, ggmf or ggjt file: LLaMA's sizes, a vocabulary, then tensors until the file ends.
+// Reads one ggml, ggmf or ggjt file: LLaMA's sizes, a vocabulary, then tensors until the file ends.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@
 
 namespace backplane::legacy {
 
-// Of the whole model, also where the file is only one part of it.
+// Describes the whole model, even if the file is only one part of it.
 struct Header {
     Container container = Container::ggml;
     uint32_t token_count = 0;

@@ -15,7 +15,7 @@ constexpr float largest_f16 = 65504;
 
 using Block = std::span<const float, 32>;
 
-// With its sign; the first of equals.
+// Returns the value with its sign. Among equals it takes the first.
 float largest_in_magnitude(Block values) {
     return *std::ranges::max_element(values, {}, [](float value) { return std::abs(value); });
 }

@@ -1,4 +1,4 @@
-// From f32 to the types that we write: the inverse of backplane/decode.h.
+// Converts from f32 to the types that we write: the inverse of backplane/decode.h.
 #pragma once
 
 #include <cstddef>

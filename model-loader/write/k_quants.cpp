@@ -33,8 +33,8 @@ struct Best {
     }
 };
 
-// The values x of one group, with levels q from Lowest to Highest. Errors are squared, and weighted
-// by w: large weights of a model matter more than small ones.
+// Holds the values x of one group, with levels q from Lowest to Highest. Errors are squared, and
+// weighted by w: large weights of a model matter more than small ones.
 template <int Length, int Lowest, int Highest>
 class Group {
 public:
@@ -139,13 +139,13 @@ private:
     double sum_wx_ = 0;
 };
 
-// Rounded away from zero, so that a scale too small for f16's full precision still reaches.
+// Rounds away from zero, so that a scale too small for f16's full precision still reaches.
 bp_f16 scale_for(float wanted) {
     const bp_f16 nearest = bp_f32_to_f16(wanted);
     return std::abs(bp_f16_to_f32(nearest)) < std::abs(wanted) ? nearest + 1 : nearest;
 }
 
-// The multiple of `scale` that is nearest to `wanted`, and its neighbours.
+// Returns the multiple of `scale` that is nearest to `wanted`, and its neighbours.
 std::array<int, 3> multiples_near(float wanted, float scale, int lowest, int highest) {
     const auto nearest = static_cast<int>(scale == 0 ? 0 : std::lround(wanted / scale));
     return {std::clamp(nearest, lowest, highest), std::clamp(nearest - 1, lowest, highest),
@@ -157,7 +157,7 @@ auto groups_of(std::span<const float, 256> values, std::index_sequence<Index...>
     return std::array{GroupType(&values[Index * Length])...};
 }
 
-// The inverse of bp_k_group.
+// This is the inverse of bp_k_group.
 void pack_group(int group, int factor, int minimum, uint8_t *groups) {
     if (group < 4) {
         groups[group] |= factor;

@@ -44,7 +44,7 @@ std::vector<Tensor> plan_tensors(const Model &model, const QuantizeOptions &opti
     return planned;
 }
 
-// Whole rows of one tensor, counted in weights.
+// A run is whole rows of one tensor, counted in weights.
 struct Run {
     size_t tensor;
     uint64_t first;
@@ -65,7 +65,7 @@ std::vector<Run> plan_runs(const std::vector<Tensor> &tensors) {
     return runs;
 }
 
-// One thread's buffers.
+// Holds one thread's buffers.
 class RunConverter {
 public:
     std::span<const std::byte> convert(const Model &model, const Run &run, bp_type type) {

@@ -9,11 +9,11 @@
 namespace backplane {
 
 struct QuantizeOptions {
-    // That of one of the recipes (see recipes.hpp), or none to copy every tensor as it is.
+    // This is the type of a recipe (see recipes.hpp), or none to copy every tensor as it is.
     std::optional<bp_type> type = BP_TYPE_Q8_0;
     bool pure = false; // gives no matrix a finer type
     unsigned threads = 1;
-    // Called with counts of weights, by one thread at a time. It may throw, to stop the work.
+    // One thread at a time calls this, with counts of weights. It may throw, to stop the work.
     std::function<void(uint64_t done, uint64_t total)> progress;
 };
 

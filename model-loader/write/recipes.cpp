@@ -38,7 +38,7 @@ bool stays_f32(const Tensor &tensor) {
                                [&](const char *part) { return contains(tensor.name, part); });
 }
 
-// The first and the last eighth of the layers, and every third of those between.
+// These are the first and the last eighth of the layers, and every third of those between.
 bool is_sensitive_layer(std::string_view name, uint64_t layer_count) {
     constexpr std::string_view prefix = "blk.";
     uint64_t layer = 0;
@@ -51,7 +51,8 @@ bool is_sensitive_layer(std::string_view name, uint64_t layer_count) {
     return layer < eighth || layer >= 7 * layer_count / 8 || (layer - eighth) % 3 == 2;
 }
 
-// For rows that are not whole blocks of `type`: one at least as fine, with shorter blocks.
+// Returns a type at least as fine with shorter blocks, for rows that are not whole blocks of
+// `type`.
 bp_type substitute_for(bp_type type) {
     switch (type) {
     case BP_TYPE_Q4_K:

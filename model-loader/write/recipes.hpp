@@ -1,4 +1,4 @@
-// The kinds of file that we write, and the type that each gives a tensor.
+// Defines the kinds of file that we write, and the type that each gives a tensor.
 #pragma once
 
 #include <span>

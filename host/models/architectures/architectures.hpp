@@ -1,4 +1,13 @@
 // An architecture writes a model's forward pass, and returns the logits of the selected tokens.
+//
+// A value has a row for each token, and comments give its shape as [T, elements of a row]:
+//
+//     T  tokens in the step                 H  query heads      F  width of the feed-forward
+//     network S  selected tokens, which get logits  G  key/value heads  E  experts D  width of the
+//     embedding             d  size of a head   K  experts that a token uses V  tokens in the
+//     vocabulary
+//
+// In the last layer, the values from needed_rows() on have S rows in place of T.
 #pragma once
 
 #include "model_builder.hpp"
@@ -7,7 +16,7 @@ namespace backplane {
 
 using Architecture = ValueId (*)(ModelBuilder &g);
 
-// By GGUF's name for it. Throws for one that is unknown.
+// Finds an architecture by GGUF's name for it, and throws for one that is unknown.
 Architecture find_architecture(std::string_view name);
 
 ValueId gemma2(ModelBuilder &g);
@@ -33,33 +42,33 @@ struct Rope {
     }
 };
 
-// From the model's rope.* numbers and divisors: plain, linear, YaRN, Llama 3's or long RoPE.
+// Builds plain, linear, YaRN, Llama 3's or long RoPE from the model's rope.* keys and divisors.
 Rope model_rope(ModelBuilder &g, uint32_t pairing);
 
-// For Gemma's layers with a window, which have a base of their own and are never stretched.
+// Gemma's layers with a window have a base of their own, and are never scaled.
 Rope local_rope(ModelBuilder &g, uint32_t pairing);
 
 // ---- The gated feed-forward network of the current layer, in feed_forward.cpp -----------------
 
-// down(activation(gate(x)) * up(x)). `suffix` ends the three names: "_shexp" for a shared expert.
+// Returns down(activation(gate(x)) * up(x)). A shared expert's names end in the `suffix` "_shexp".
 ValueId gated_network(ModelBuilder &g, ValueId x, uint32_t activation,
                       std::string_view suffix = {});
 
 bool has_experts(const ModelBuilder &g);
 
-// From a score for each expert, the ones that each token uses and their shares.
+// Turns a score for each expert into the experts that each token uses, with their shares.
 ValueId choose_experts(ModelBuilder &g, ValueId scores, WeightId factors = {});
 
-// `part` is "gate" or "up": that product of each chosen expert.
+// Multiplies by the matrix `part`, which is "gate" or "up", of each chosen expert.
 ValueId expert_linear(ModelBuilder &g, ValueId x, ValueId routing, std::string_view part);
 
-// The "down" products of the chosen experts, added up by their shares.
+// Multiplies by the "down" matrix of each chosen expert, and sums the results by their shares.
 ValueId mix_experts(ModelBuilder &g, ValueId x, ValueId routing);
 
-// gated_network() for each chosen expert, mixed.
+// Applies gated_network() for each chosen expert, and sums the results by their shares.
 ValueId gated_experts(ModelBuilder &g, ValueId x, ValueId routing, uint32_t activation);
 
-// With SiLU, and with experts if the layer has a router.
+// Applies the gated network with SiLU, through the experts if the layer has a router.
 ValueId swiglu(ModelBuilder &g, ValueId x);
 
 } // namespace backplane

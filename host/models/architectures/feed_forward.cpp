@@ -7,7 +7,7 @@
 namespace backplane {
 namespace {
 
-// One stack of matrices, from any of the three ways in which files have stored it.
+// Returns one stack of matrices, from any of the three ways in which files have stored it.
 Tensor expert_matrices(const ModelBuilder &g, std::string_view part) {
     if (part != "down" && g.has(".ffn_gate_up_exps.weight")) {
         const Tensor &joined = g.stored(".ffn_gate_up_exps.weight");
@@ -29,8 +29,8 @@ WeightId expert_biases(ModelBuilder &g, std::string_view part) {
 } // namespace
 
 ValueId gated_network(ModelBuilder &g, ValueId x, uint32_t activation, std::string_view suffix) {
-    const ValueId gate = g.linear(x, fmt::format(".ffn_gate{}", suffix));
-    const ValueId up = g.linear(x, fmt::format(".ffn_up{}", suffix));
+    const ValueId gate = g.linear(x, fmt::format(".ffn_gate{}", suffix)); // [T, F]
+    const ValueId up = g.linear(x, fmt::format(".ffn_up{}", suffix));     // [T, F]
     return g.linear(g.gated_activation(gate, up, activation), fmt::format(".ffn_down{}", suffix));
 }
 
@@ -46,18 +46,18 @@ ValueId choose_experts(ModelBuilder &g, ValueId scores, WeightId factors) {
 
 ValueId expert_linear(ModelBuilder &g, ValueId x, ValueId routing, std::string_view part) {
     const WeightId matrices = g.add_weight(expert_matrices(g, part));
-    return g.expert_matmul(x, routing, matrices, expert_biases(g, part));
+    return g.expert_matmul(x, routing, matrices, expert_biases(g, part)); // [T, K*F]
 }
 
 ValueId mix_experts(ModelBuilder &g, ValueId x, ValueId routing) {
     const WeightId matrices = g.add_weight(expert_matrices(g, "down"));
-    return g.expert_sum(x, routing, matrices, expert_biases(g, "down"));
+    return g.expert_sum(x, routing, matrices, expert_biases(g, "down")); // [T, D]
 }
 
 ValueId gated_experts(ModelBuilder &g, ValueId x, ValueId routing, uint32_t activation) {
-    const ValueId gate = expert_linear(g, x, routing, "gate");
-    const ValueId up = expert_linear(g, x, routing, "up");
-    return mix_experts(g, g.gated_activation(gate, up, activation), routing);
+    const ValueId gate = expert_linear(g, x, routing, "gate");                // [T, K*F]
+    const ValueId up = expert_linear(g, x, routing, "up");                    // [T, K*F]
+    return mix_experts(g, g.gated_activation(gate, up, activation), routing); // [T, D]
 }
 
 ValueId swiglu(ModelBuilder &g, ValueId x) {

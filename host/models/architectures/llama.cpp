@@ -8,23 +8,23 @@ namespace backplane {
 ValueId llama(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_ADJACENT);
 
-    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    ValueId x = g.embed(g.tensor("token_embd.weight")); // [T, D]
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
 
-        ValueId h = g.rms_norm(x, ".attn_norm");
-        const ValueId q = rope(g, g.linear(h, ".attn_q"));
-        const ValueId k = rope(g, g.linear(h, ".attn_k"));
-        const ValueId v = g.linear(h, ".attn_v");
-        h = g.needed_rows(g.self_attention(q, k, v, g.attention_shape()));
+        ValueId h = g.rms_norm(x, ".attn_norm");                           // [T, D]
+        const ValueId q = rope(g, g.linear(h, ".attn_q"));                 // [T, H*d]
+        const ValueId k = rope(g, g.linear(h, ".attn_k"));                 // [T, G*d]
+        const ValueId v = g.linear(h, ".attn_v");                          // [T, G*d]
+        h = g.needed_rows(g.self_attention(q, k, v, g.attention_shape())); // [T, H*d]
         x = g.needed_rows(x);
-        x = g.add(x, g.linear(h, ".attn_output"));
+        x = g.add(x, g.linear(h, ".attn_output")); // [T, D]
 
-        x = g.add(x, swiglu(g, g.rms_norm(x, ".ffn_norm")));
+        x = g.add(x, swiglu(g, g.rms_norm(x, ".ffn_norm"))); // [T, D]
     }
 
     g.begin_output();
-    return g.logits(g.rms_norm(x, "output_norm"));
+    return g.logits(g.rms_norm(x, "output_norm")); // [S, V]
 }
 
 } // namespace backplane

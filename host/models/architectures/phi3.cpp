@@ -8,29 +8,29 @@ ValueId phi3(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_HALVES);
     const auto hidden = g.parameter<uint32_t>("feed_forward_length");
 
-    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    ValueId x = g.embed(g.tensor("token_embd.weight")); // [T, D]
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
         const AttentionShape shape = g.attention_shape();
         const uint32_t queries = shape.heads * shape.head_size;
         const uint32_t keys = shape.kv_heads * shape.head_size;
 
-        ValueId h = g.rms_norm(x, ".attn_norm");
-        const ValueId q = rope(g, g.linear_part(h, ".attn_qkv", 0, queries));
-        const ValueId k = rope(g, g.linear_part(h, ".attn_qkv", queries, keys));
-        const ValueId v = g.linear_part(h, ".attn_qkv", queries + keys, keys);
-        h = g.needed_rows(g.self_attention(q, k, v, shape));
+        ValueId h = g.rms_norm(x, ".attn_norm");                                 // [T, D]
+        const ValueId q = rope(g, g.linear_part(h, ".attn_qkv", 0, queries));    // [T, H*d]
+        const ValueId k = rope(g, g.linear_part(h, ".attn_qkv", queries, keys)); // [T, G*d]
+        const ValueId v = g.linear_part(h, ".attn_qkv", queries + keys, keys);   // [T, G*d]
+        h = g.needed_rows(g.self_attention(q, k, v, shape));                     // [T, H*d]
         x = g.needed_rows(x);
-        x = g.add(x, g.linear(h, ".attn_output"));
+        x = g.add(x, g.linear(h, ".attn_output")); // [T, D]
 
-        h = g.rms_norm(x, ".ffn_norm");
-        const ValueId gate = g.linear_part(h, ".ffn_up", 0, hidden);
-        const ValueId up = g.linear_part(h, ".ffn_up", hidden, hidden);
+        h = g.rms_norm(x, ".ffn_norm");                                 // [T, D]
+        const ValueId gate = g.linear_part(h, ".ffn_up", 0, hidden);    // [T, F]
+        const ValueId up = g.linear_part(h, ".ffn_up", hidden, hidden); // [T, F]
         x = g.add(x, g.linear(g.gated_activation(gate, up, BP_ACTIVATION_SILU), ".ffn_down"));
     }
 
     g.begin_output();
-    return g.logits(g.rms_norm(x, "output_norm"));
+    return g.logits(g.rms_norm(x, "output_norm")); // [S, V]
 }
 
 } // namespace backplane

@@ -9,19 +9,21 @@ constexpr uint32_t silu = BP_ACTIVATION_SILU;
 
 ValueId gated_attention(ModelBuilder &g, ValueId x, const Rope &rope) {
     const AttentionShape shape = g.attention_shape();
-    ValueId q = g.linear_alternate(x, ".attn_q", shape.head_size, 0); // each head, then its gate
-    const ValueId gate = g.linear_alternate(x, ".attn_q", shape.head_size, 1);
+    // The matrix holds each query head, and then its gate.
+    ValueId q = g.linear_alternate(x, ".attn_q", shape.head_size, 0);          // [T, H*d]
+    const ValueId gate = g.linear_alternate(x, ".attn_q", shape.head_size, 1); // [T, H*d]
     q = rope(g, g.rms_norm(q, ".attn_q_norm"));
-    const ValueId k = rope(g, g.rms_norm(g.linear(x, ".attn_k"), ".attn_k_norm"));
-    const ValueId v = g.linear(x, ".attn_v");
+    const ValueId k = rope(g, g.rms_norm(g.linear(x, ".attn_k"), ".attn_k_norm")); // [T, G*d]
+    const ValueId v = g.linear(x, ".attn_v");                                      // [T, G*d]
     return g.gated_activation(gate, g.self_attention(q, k, v, shape), BP_ACTIVATION_SIGMOID);
 }
 
+// The queries and keys have Hk heads of size dk here, and the values Hv heads of size dv.
 ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
-    ValueId qkv = g.linear(x, ".attn_qkv");
-    const ValueId gate = g.linear(x, ".attn_gate");
-    const ValueId steps = g.linear(x, ".ssm_alpha");
-    const ValueId strengths = g.linear(x, ".ssm_beta");
+    ValueId qkv = g.linear(x, ".attn_qkv");             // [T, 2*Hk*dk + Hv*dv]
+    const ValueId gate = g.linear(x, ".attn_gate");     // [T, Hv*dv]
+    const ValueId steps = g.linear(x, ".ssm_alpha");    // [T, Hv]
+    const ValueId strengths = g.linear(x, ".ssm_beta"); // [T, Hv]
 
     const auto taps = g.parameter<uint32_t>("ssm.conv_kernel");
     const CacheId recent = g.state_cache(taps - 1, g.width(qkv));
@@ -31,7 +33,7 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
     const auto key_size = g.parameter<uint32_t>("ssm.state_size");
     const CacheId memory = g.state_cache(heads, key_size * (g.width(gate) / heads));
     const auto is_tiled = g.parameter<bool>("ssm.v_head_reordered");
-    const ValueId recalled =
+    const ValueId recalled = // [T, Hv*dv]
         g.gated_delta_rule(qkv, steps, strengths, memory,
                            {.key_heads = g.parameter<uint32_t>("ssm.group_count"),
                             .key_size = key_size,
@@ -44,9 +46,9 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
 
 // Beside the chosen experts is one that all tokens use, each as much as its own gate says.
 ValueId experts(ModelBuilder &g, ValueId x) {
-    const ValueId scores = g.linear(x, ".ffn_gate_inp");
+    const ValueId scores = g.linear(x, ".ffn_gate_inp"); // [T, E]
     const ValueId gate = g.activation(g.linear(x, ".ffn_gate_inp_shexp"), BP_ACTIVATION_SIGMOID);
-    const ValueId shared = g.scale_rows(gated_network(g, x, silu, "_shexp"), gate);
+    const ValueId shared = g.scale_rows(gated_network(g, x, silu, "_shexp"), gate); // [T, D]
     return g.add(shared, gated_experts(g, x, choose_experts(g, scores), silu));
 }
 
@@ -55,22 +57,22 @@ ValueId experts(ModelBuilder &g, ValueId x) {
 ValueId qwen35(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_HALVES);
 
-    ValueId x = g.embed(g.tensor("token_embd.weight"));
+    ValueId x = g.embed(g.tensor("token_embd.weight")); // [T, D]
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
         const bool is_recurrent = g.has(".ssm_a");
 
-        ValueId h = g.rms_norm(x, ".attn_norm");
+        ValueId h = g.rms_norm(x, ".attn_norm"); // [T, D]
         h = g.needed_rows(is_recurrent ? gated_delta_net(g, h) : gated_attention(g, h, rope));
         x = g.needed_rows(x);
-        x = g.add(x, g.linear(h, is_recurrent ? ".ssm_out" : ".attn_output"));
+        x = g.add(x, g.linear(h, is_recurrent ? ".ssm_out" : ".attn_output")); // [T, D]
 
-        h = g.rms_norm(x, ".post_attention_norm");
-        x = g.add(x, has_experts(g) ? experts(g, h) : gated_network(g, h, silu));
+        h = g.rms_norm(x, ".post_attention_norm");                                // [T, D]
+        x = g.add(x, has_experts(g) ? experts(g, h) : gated_network(g, h, silu)); // [T, D]
     }
 
     g.begin_output();
-    return g.logits(g.rms_norm(x, "output_norm"));
+    return g.logits(g.rms_norm(x, "output_norm")); // [S, V]
 }
 
 } // namespace backplane

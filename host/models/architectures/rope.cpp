@@ -9,7 +9,7 @@
 namespace backplane {
 namespace {
 
-// In radians per position, for each pair of the first `rotated` elements of a head.
+// Returns the radians per position for each pair of the first `rotated` elements of a head.
 std::vector<double> plain_frequencies(double base, uint32_t rotated, uint32_t head_size) {
     if (rotated < 2 || rotated > head_size || !(base > 0)) {
         throw std::invalid_argument(fmt::format("RoPE cannot turn {} of {} elements with base {}",

@@ -21,7 +21,7 @@ public:
     ModelBuilder(const Model &model, uint32_t context);
 
     // `key` is without the architecture's prefix: "block_count" for "llama.block_count". The value
-    // is the file's, or else the default of its family in model-loader/families.cpp.
+    // is the file's, or else the default of its family in model-loader/gguf/families.cpp.
     template <class T>
     T parameter(std::string_view key) const {
         return keys_.get<T>(prefixed(key));

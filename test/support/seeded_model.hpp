@@ -14,7 +14,7 @@ void write_seeded_folder(std::string_view config, const std::filesystem::path &f
 // Only its config.json and its tokenizer.
 void write_folder_without_weights(std::string_view config, const std::filesystem::path &folder);
 
-// The config.json of a small model in test/architectures/cases.json.
+// The config.json of a small model in test/models/cases.json.
 std::string case_config(const std::string &name);
 
 // That model, with a context of 1,024 tokens. Windows are of 40.

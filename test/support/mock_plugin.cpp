@@ -212,6 +212,7 @@ void make_devices() {
 void spoil(bp_plugin &table) {
     if (mock.fault == "next-major") {
         ++table.abi_major;
+        table.abi_minor = 0;
     } else if (mock.fault == "long-table" || mock.fault == "overstates-table") {
         table.abi_minor += mock.fault == "long-table" ? 1 : 0;
         table.struct_size = sizeof mock.table;

@@ -6,7 +6,8 @@ install(PROGRAMS "$<TARGET_FILE:host>" TYPE BIN RENAME backplane${CMAKE_EXECUTAB
     COMPONENT runtime)
 
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/docs/" TYPE DOC COMPONENT runtime)
-install(FILES "${PROJECT_SOURCE_DIR}/LICENSE" TYPE DOC COMPONENT runtime)
+install(FILES "${PROJECT_SOURCE_DIR}/CHANGELOG.md" "${PROJECT_SOURCE_DIR}/LICENSE"
+    TYPE DOC COMPONENT runtime)
 
 # ---- For CMake and pkg-config ----
 

@@ -16,3 +16,6 @@ add_executable(write-tiny-model write_tiny_model.cpp)
 target_link_libraries(write-tiny-model PRIVATE backplane_tiny_model)
 set_target_properties(write-tiny-model PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")
+
+add_test(NAME "packaging: the manual's links"
+    COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/manual_test.py")

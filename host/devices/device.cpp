@@ -13,10 +13,6 @@ bool has_uuid(const bp_device &device) {
     return std::ranges::any_of(device.uuid, [](uint8_t byte) { return byte != 0; });
 }
 
-std::string pci_address(const bp_device &device) {
-    return lower_case(device.pci_address ? device.pci_address : "");
-}
-
 bool have_one_driver(const bp_device &a, const bp_device &b) {
     const auto driver = [](const bp_device &device) {
         return std::pair<std::string_view, std::string_view>(
@@ -87,6 +83,10 @@ std::string property_of(const Device &device, std::string_view key) {
     const std::vector<bp_property> properties = properties_of(device);
     const auto found = std::ranges::find(properties, key, &bp_property::key);
     return found == properties.end() ? "" : found->value;
+}
+
+std::string pci_address(const bp_device &device) {
+    return lower_case(device.pci_address ? device.pci_address : "");
 }
 
 bool is_same_hardware(const bp_device &a, const bp_device &b) {

@@ -66,6 +66,9 @@ std::vector<bp_property> properties_of(const Device &device);
 // Returns an empty string if the device has no such property.
 std::string property_of(const Device &device, std::string_view key);
 
+// Returns the address in lower case, or an empty string if the driver does not tell it.
+std::string pci_address(const bp_device &device);
+
 bool is_same_hardware(const bp_device &a, const bp_device &b);
 
 // Fills in `same_as` and `is_default` anew, by preference and then by rank.

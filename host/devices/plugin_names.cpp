@@ -21,15 +21,12 @@ bool is_nvidia(const Device &device) {
     return vendor.empty() ? is_cuda(device) : vendor == "0x10de";
 }
 
-std::string pci_address(const Device &device) {
-    return lower_case(device.info.pci_address ? device.info.pci_address : "");
-}
-
 // Returns the number that CUDA gives a card, as long as the machine's cards are equally fast.
 size_t place_on_the_bus(const Device &card, std::span<const Device> all) {
     return std::ranges::count_if(all, [&](const Device &other) {
         return other.same_as.empty() && is_nvidia(other) &&
-               std::pair(pci_address(other), other.id) < std::pair(pci_address(card), card.id);
+               std::pair(pci_address(other.info), other.id) <
+                   std::pair(pci_address(card.info), card.id);
     });
 }
 
@@ -75,7 +72,7 @@ const Maker *maker_of(const KernelCard &card) {
 bool is_reached(const KernelCard &card, const std::vector<Device> &devices) {
     return std::ranges::any_of(devices, [&](const Device &device) {
         if (device.info.pci_address) {
-            return lower_case(device.info.pci_address) == card.address;
+            return pci_address(device.info) == card.address;
         }
         const std::string vendor = property_of(device, "vendor_id");
         return device.is_gpu() && (vendor.empty() || card.vendor_id == 0 ||

@@ -1,18 +1,14 @@
 backplane_add_library(models
     architectures/architectures.cpp
     architectures/feed_forward.cpp
-    architectures/gemma2.cpp
-    architectures/gemma3.cpp
+    architectures/gemma.cpp
     architectures/gemma4.cpp
     architectures/gpt2.cpp
     architectures/gpt_oss.cpp
     architectures/llama.cpp
     architectures/phi3.cpp
-    architectures/qwen2.cpp
-    architectures/qwen3.cpp
     architectures/qwen35.cpp
     architectures/rope.cpp
-    architectures/smollm3.cpp
     model_builder.cpp
     model_graph.cpp)
 target_link_libraries(backplane_models PUBLIC backplane_devices backplane_loader)

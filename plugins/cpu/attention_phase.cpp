@@ -8,7 +8,6 @@
 #include <span>
 
 #include "phase.hpp"
-#include "rope.hpp"
 
 namespace backplane::cpu {
 namespace {

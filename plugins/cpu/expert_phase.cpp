@@ -14,7 +14,7 @@ constexpr uint32_t kBatchVisits = 128;
 
 // A task takes several strips through each batch while its activations are near, but leaves enough
 // tasks for the workers to even out their loads.
-constexpr uint32_t kMostTaskStrips = 8;
+constexpr uint32_t kMaxTaskStrips = 8;
 constexpr uint32_t kTasksPerWorker = 4;
 
 struct Visit {
@@ -37,19 +37,19 @@ public:
           choices_(bp_graph_value(&assembly.graph, node.inputs[1])->width / 2),
           quantizes_(bp_traits(info_.type).block_length > 1) {
         experts_.load_strips();
-        const uint32_t most_visits =
+        const uint32_t max_visits =
             choices_ *
             bp_max_row_count(bp_graph_value(&assembly.graph, node.output), &assembly.graph);
-        visits_.reserve(most_visits);
-        batches_.reserve(info_.depth + most_visits / kBatchVisits);
+        visits_.reserve(max_visits);
+        batches_.reserve(info_.depth + max_visits / kBatchVisits);
         starts_.resize(info_.depth + 1);
 
         Carver shared;
-        carve_input(shared, most_visits);
+        carve_input(shared, max_visits);
         session_.phase_scratch.reserve(shared.used());
         if (session_.kernels.tiles) {
             session_.phase_scratch.reserve(
-                TileInput::bytes(info_.columns, most_visits, !quantizes_));
+                TileInput::bytes(info_.columns, max_visits, !quantizes_));
         }
         Carver own;
         carve_workspace(own);
@@ -115,7 +115,7 @@ private:
         std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
 
         // The cost of either way is linear in the visits to an expert, so their mean decides.
-        on_tiles_ = session_.kernels.tiles && starts_.back() >= kLeastTileTokens * chosen;
+        on_tiles_ = session_.kernels.tiles && starts_.back() >= kMinTileTokens * chosen;
         const uint32_t batch_visits = on_tiles_ ? kTileBlockTokens : kBatchVisits;
 
         batches_.clear();
@@ -227,7 +227,7 @@ private:
 
         const uint32_t strips = experts_.strip_count();
         const uint32_t task_strips =
-            std::clamp(strips / (kTasksPerWorker * session_.pool.size()), 1U, kMostTaskStrips);
+            std::clamp(strips / (kTasksPerWorker * session_.pool.size()), 1U, kMaxTaskStrips);
         const uint32_t runs = on_tiles_ ? tile_run_count(strips, 1, session_.pool.size())
                                         : divide_up(strips, task_strips);
         worker.share(runs, [&](uint32_t task) {

@@ -9,12 +9,12 @@ namespace {
 
 // A block's activations should stay in the L2 cache while the strips pass, and its sums in the L1.
 // Fewer than the least would unpack the weights too often.
-constexpr uint32_t kMostBlockTokens = 128;
-constexpr uint32_t kLeastBlockTokens = 64;
+constexpr uint32_t kMaxBlockTokens = 128;
+constexpr uint32_t kMinBlockTokens = 64;
 constexpr uint32_t kBlockActivations = 1 << 19;
 
 // Up to here each worker prepares the input for itself, which costs less than meeting again.
-constexpr uint32_t kMostPrivateTokens = 4;
+constexpr uint32_t kMaxPrivateTokens = 4;
 
 // The strips of a run take turns to finish this many tokens, so that the pages and lines of the
 // output are visited once and in order.
@@ -51,12 +51,12 @@ public:
             strip_count_ += products_.back().main.matrix->strip_count();
         }
 
-        const uint32_t most_tokens = assembly.graph.max_tokens + assembly.graph.max_selected;
+        const uint32_t max_tokens = assembly.graph.max_tokens + assembly.graph.max_selected;
         Carver shared;
-        carve_input(shared, most_tokens);
+        carve_input(shared, max_tokens);
         session_.phase_scratch.reserve(shared.used());
         if (session_.kernels.tiles) {
-            session_.phase_scratch.reserve(TileInput::bytes(columns_, most_tokens, keeps_floats_));
+            session_.phase_scratch.reserve(TileInput::bytes(columns_, max_tokens, keeps_floats_));
         }
         Carver own;
         carve_workspace(own);
@@ -83,7 +83,7 @@ public:
         }
         Carver own(session_.worker_scratch[worker.index()]);
         const Workspace workspace = carve_workspace(own);
-        if (session_.kernels.tiles && in.rows >= kLeastTileTokens) {
+        if (session_.kernels.tiles && in.rows >= kMinTileTokens) {
             run_on_tiles(frame, workspace, worker);
             return;
         }
@@ -91,8 +91,7 @@ public:
 
         // Equal blocks, in whole register tiles.
         const uint32_t block_tokens = equal_block_tokens(
-            in.rows, std::clamp(kBlockActivations / columns_, kLeastBlockTokens, kMostBlockTokens),
-            8);
+            in.rows, std::clamp(kBlockActivations / columns_, kMinBlockTokens, kMaxBlockTokens), 8);
         worker.share(divide_up(in.rows, block_tokens) * strip_count_, [&](uint32_t task) {
             const uint32_t first_token = task / strip_count_ * block_tokens;
             Activations block = all;
@@ -132,14 +131,14 @@ private:
     }
 
     Workspace carve_workspace(Carver &carver) const {
-        const size_t sums = session_.kernels.tiles ? kTileTaskSums : kMostBlockTokens;
+        const size_t sums = session_.kernels.tiles ? kTileTaskSums : kMaxBlockTokens;
         return {carver.take<StripSums>(sums), carver.take<StripSums>(sums),
                 carver.take<std::byte>(strip_scratch_bytes_), carver.take<float>(columns_),
-                carve_input(carver, kMostPrivateTokens)};
+                carve_input(carver, kMaxPrivateTokens)};
     }
 
     Activations prepare_input(const Matrix &in, const Workspace &workspace, Worker &worker) const {
-        const bool alone = in.rows <= kMostPrivateTokens;
+        const bool alone = in.rows <= kMaxPrivateTokens;
         Carver shared(session_.phase_scratch);
         const Input input = alone ? workspace.input : carve_input(shared, in.rows);
 

@@ -1,4 +1,4 @@
-// How much of the machine this process may use, as the operating system tells it.
+// What the processor can do, and how much of the machine this process may use.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace backplane::cpu {
@@ -31,5 +32,15 @@ std::vector<uint32_t> allowed_cpus();
 // `root` is where proc/ and sys/ are found, on Linux.
 Machine describe_machine(const std::vector<uint32_t> &cpus,
                          const std::filesystem::path &root = "/");
+
+// An instruction set extension, as the processor reports it.
+struct Feature {
+    std::string_view name; // as a variant's list of features spells it
+    bool present;
+    bool enabled; // the operating system saves the registers that it needs
+};
+
+std::vector<Feature> processor_features();
+std::string processor_name();
 
 } // namespace backplane::cpu

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "backplane/arithmetic.hpp"
+#include "backplane/adapter.hpp"
 
 namespace backplane::cpu {
 

@@ -79,6 +79,20 @@ struct Assembly {
     }
 };
 
+// Applies rotary position embedding. A step's sines and cosines are computed once, for all layers.
+class Rope {
+public:
+    Rope(Assembly &assembly, const bp_node &node);
+
+    // Rotates one head of a token, and then multiplies it by `factor`.
+    void apply(uint32_t token, float factor, const float *in, float *out) const;
+
+private:
+    const Kernels &kernels_;
+    const AnglePhase *angles_;
+    bp_parameters parameters_;
+};
+
 void add_phase(Assembly &assembly, const plugin::FusedLinear &fused);
 void add_phase(Assembly &assembly, const plugin::FusedAttention &fused);
 void add_phase(Assembly &assembly, const bp_node &node);

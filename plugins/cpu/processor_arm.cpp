@@ -1,4 +1,4 @@
-#include "processor.hpp"
+#include "machine.hpp"
 
 #include <sys/auxv.h>
 

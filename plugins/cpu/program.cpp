@@ -74,7 +74,7 @@ void Program::plan_reads() {
 void Program::run_phases(size_t begin, size_t end, const Frame &frame, Worker &worker) {
     // A longer step is bound by arithmetic, shares its tasks otherwise, and needs its cache.
     ReadAhead &reads = reads_[worker.index()];
-    if (frame.step.token_count < kLeastTileTokens) {
+    if (frame.step.token_count < kMinTileTokens) {
         worker.begin_short_step(reads);
     }
     for (size_t phase = begin; phase < end; ++phase) {

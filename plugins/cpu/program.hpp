@@ -1,7 +1,7 @@
 // A graph as a list of phases, and the memory that their values live in.
 #pragma once
 
-#include "backplane/profiling.hpp"
+#include "backplane/extensions.hpp"
 #include "backplane/scratch.hpp"
 #include "phase.hpp"
 

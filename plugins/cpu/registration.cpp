@@ -2,7 +2,6 @@
 
 #include "backplane/extensions.hpp"
 #include "machine.hpp"
-#include "processor.hpp"
 #include "program.hpp"
 #include "system.hpp"
 

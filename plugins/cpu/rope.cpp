@@ -1,4 +1,4 @@
-#include "rope.hpp"
+#include "phase.hpp"
 
 #include <cmath>
 

@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "phase.hpp"
-#include "rope.hpp"
 
 namespace backplane::cpu {
 namespace {

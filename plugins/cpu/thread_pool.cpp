@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "prefetch.hpp"
+#include "kernels.hpp"
 #include "system.hpp"
 
 namespace backplane::cpu {
@@ -17,7 +17,7 @@ constexpr int kPausesPerRound = 256;
 
 // Looking at the others' counters takes longer than they need for so few short tasks, whose
 // weights they have fetched already.
-constexpr uint32_t kMostUnhelpedTasks = 2;
+constexpr uint32_t kMaxUnhelpedTasks = 2;
 
 void pause_briefly() {
 #ifdef __aarch64__
@@ -64,7 +64,7 @@ uint32_t Worker::first_task(uint32_t count) {
 
 uint32_t Worker::next_task(uint32_t count) {
     const uint32_t size = pool_->size();
-    const uint32_t shares = read_ahead_ && count <= kMostUnhelpedTasks * size ? 1 : size;
+    const uint32_t shares = read_ahead_ && count <= kMaxUnhelpedTasks * size ? 1 : size;
     for (; shares_emptied_ < shares; ++shares_emptied_) {
         const uint32_t owner = (index_ + shares_emptied_) % size;
         const uint32_t begin = share_start(owner, count, size);

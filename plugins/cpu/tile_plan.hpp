@@ -10,7 +10,7 @@ namespace backplane::cpu {
 
 // Expanding a strip to BF16 costs about what ten tokens do in vectors, and a tile is never cheaper
 // than when it is full.
-constexpr uint32_t kLeastTileTokens = kTileTokens;
+constexpr uint32_t kMinTileTokens = kTileTokens;
 
 // Weights are expanded once for each block, and activations come from the L3 cache once for each
 // run. At these sizes a task's sums, and its activations for two panels, take 768 KiB: they stay in
@@ -20,17 +20,17 @@ constexpr uint32_t kRunStrips = 8;
 constexpr uint32_t kTileTaskSums = kRunStrips * kTileBlockTokens;
 
 // The length of the fewest equal blocks of about `most` tokens, in whole passes.
-inline uint32_t equal_block_tokens(uint32_t tokens, uint32_t most, uint32_t pass_tokens) {
-    return round_up(divide_up(tokens, divide_up(tokens, most)), pass_tokens);
+inline uint32_t equal_block_tokens(uint32_t tokens, uint32_t max_tokens, uint32_t pass_tokens) {
+    return round_up(divide_up(tokens, divide_up(tokens, max_tokens)), pass_tokens);
 }
 
 // Cores differ severalfold in their speed on tiles when they are shared, so where a worker would
 // have too few tasks to even that out, blocks are half as long.
 inline uint32_t tile_block_tokens(uint32_t tokens, uint32_t strips, uint32_t workers) {
-    constexpr uint32_t kLeastWorkerTasks = 4;
+    constexpr uint32_t kMinWorkerTasks = 4;
     const uint32_t tasks = divide_up(tokens, kTileBlockTokens) * divide_up(strips, kRunStrips);
-    const uint32_t most = kTileBlockTokens / (tasks < kLeastWorkerTasks * workers ? 2 : 1);
-    return equal_block_tokens(tokens, most, 2 * kTileTokens);
+    const uint32_t max_tokens = kTileBlockTokens / (tasks < kMinWorkerTasks * workers ? 2 : 1);
+    return equal_block_tokens(tokens, max_tokens, 2 * kTileTokens);
 }
 
 // Equal runs of at most kRunStrips. They are long tasks, so with `blocks` of tokens there are as

@@ -11,8 +11,8 @@ namespace backplane::cpu {
 namespace {
 
 // The slices depend on the width alone, so that the results do not depend on the threads.
-constexpr uint32_t kMostSlices = 16;
-constexpr uint32_t kLeastSliceWidth = 3072; // in less, filling the list is most of the work
+constexpr uint32_t kMaxSlices = 16;
+constexpr uint32_t kMinSliceWidth = 3072; // in less, filling the list is most of the work
 
 class TopKPhase : public Phase {
 public:
@@ -20,7 +20,7 @@ public:
         : kernels_(assembly.session.kernels), input_(node.inputs[0]), output_(node.output),
           count_(node.parameters.top_k.count),
           width_(bp_graph_value(&assembly.graph, input_)->width),
-          slice_count_(std::clamp(width_ / kLeastSliceWidth, 1U, kMostSlices)) {}
+          slice_count_(std::clamp(width_ / kMinSliceWidth, 1U, kMaxSlices)) {}
 
     void prepare(const Frame &frame) override {
         lists_.resize(size_t{frame.values[input_].rows} * slice_count_);
@@ -45,7 +45,7 @@ private:
 
     // Among equals the earlier candidate wins, and that is the one with the lower index.
     void merge(const List *lists, float *out) const {
-        float candidates[kMostSlices * BP_MAX_TOP_K];
+        float candidates[kMaxSlices * BP_MAX_TOP_K];
         for (size_t slice = 0; slice < slice_count_; ++slice) {
             std::copy_n(&lists[slice][count_], count_, candidates + slice * count_);
         }

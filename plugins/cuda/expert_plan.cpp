@@ -1,6 +1,6 @@
 #include "expert_plan.hpp"
 
-#include "backplane/arithmetic.hpp"
+#include "backplane/adapter.hpp"
 #include "backplane/scratch.hpp"
 #include "plan.hpp"
 

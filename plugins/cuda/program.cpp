@@ -76,7 +76,7 @@ bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint3
             const Plan plan(*graph, static_cast<const Card *>(device->context)->multiprocessors());
             scratch = std::max(scratch, plan.scratch_bytes);
         }
-        estimate->host = 2 * (Session::kUploadBytes + plugin::most_port_bytes(all));
+        estimate->host = 2 * (Session::kUploadBytes + plugin::max_port_bytes(all));
         estimate->device = kDriverBytes + Session::kUploadBytes + scratch +
                            plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
     });

@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "backplane/parallel.hpp"
+#include "backplane/staging.hpp"
 #include "card.hpp"
 
 namespace backplane::cuda {

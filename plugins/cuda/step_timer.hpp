@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "backplane/profiling.hpp"
+#include "backplane/extensions.hpp"
 #include "session.hpp"
 
 namespace backplane::cuda {

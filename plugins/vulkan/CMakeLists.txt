@@ -69,7 +69,7 @@ add_library(backplane_vulkan_common STATIC
     api.cpp attention_dispatches.cpp flight.cpp gpu.cpp handover.cpp hardware.cpp
     linear_dispatches.cpp pipelines.cpp plan.cpp product_blocks.cpp program.cpp
     recurrent_dispatches.cpp registration.cpp row_dispatches.cpp session.cpp settings.cpp
-    step_data.cpp waves.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+    step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 backplane_add_system_sources(backplane_vulkan_common system)
 target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)
 target_compile_definitions(backplane_vulkan_common PUBLIC ${definitions})

@@ -7,7 +7,6 @@
 #include <volk.h>
 
 #include "backplane/adapter.hpp"
-#include "backplane/arithmetic.hpp"
 
 namespace backplane::vulkan {
 

@@ -1,4 +1,4 @@
-#include "backplane/registrations.hpp"
+#include "backplane/adapter.hpp"
 #include "registration.hpp"
 
 namespace {

@@ -4,8 +4,6 @@
 #include <random>
 #include <sstream>
 
-#include "shaders.hpp"
-
 namespace backplane::vulkan {
 namespace {
 

@@ -3,6 +3,7 @@
 
 #include <future>
 #include <map>
+#include <span>
 
 #include "gpu.hpp"
 
@@ -46,5 +47,9 @@ private:
     std::mutex mutex_;
     std::map<ShaderVariant, Future> pipelines_;
 };
+
+// Returns SPIR-V by the name of its file in shaders/, or of its variant. The build generates the
+// definition.
+std::span<const uint32_t> shader_code(std::string_view name);
 
 } // namespace backplane::vulkan

@@ -86,7 +86,7 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
         }
         estimate->device = kDriverBytes + scratch + streamed +
                            plugin::stored_bytes(all, resident_bytes, Cache::bytes);
-        estimate->host = 2 * (Session::kUploadBytes + plugin::most_port_bytes(all));
+        estimate->host = 2 * (Session::kUploadBytes + plugin::max_port_bytes(all));
     });
 }
 

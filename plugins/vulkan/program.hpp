@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "backplane/profiling.hpp"
+#include "backplane/extensions.hpp"
 #include "dispatches.hpp"
 
 namespace backplane::vulkan {

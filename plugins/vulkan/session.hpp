@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "backplane/parallel.hpp"
+#include "backplane/staging.hpp"
 #include "flight.hpp"
 
 namespace backplane::vulkan {

@@ -48,7 +48,7 @@ template <int Tokens, class Element>
 }
 
 // With more, they repay turning a part of the strip into f32, as [column][row].
-constexpr uint32_t kMostDotTokens = 16;
+constexpr uint32_t kMaxDotTokens = 16;
 
 // 16 KiB, half of the smallest L1 cache.
 constexpr uint32_t kColumnsAtOnce = 128;
@@ -74,7 +74,7 @@ void turn(const Element *strip, uint32_t columns, uint32_t begin, uint32_t end, 
 template <class Element>
 void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
     const auto *weights = reinterpret_cast<const Element *>(strip);
-    if (in.tokens <= kMostDotTokens) {
+    if (in.tokens <= kMaxDotTokens) {
         for (uint32_t row = 0; row < kStripRows; row += kDotRows) {
             for_passes<kDotTokens>(in.tokens, [&](size_t token, auto count) {
                 add_dots<count>(weights + size_t{row} * in.columns, in.floats + token * in.columns,
@@ -108,7 +108,7 @@ MatrixKernels float_matrix(bp_type type) {
     case BP_TYPE_F16:
         return {multiply<Half>};
     case BP_TYPE_BF16:
-        return {multiply<Brain>};
+        return {multiply<Bf16>};
     default:
         return {};
     }

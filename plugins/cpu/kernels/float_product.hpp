@@ -55,9 +55,9 @@ template <int Rows, int Vectors, class Element>
 template <class Element>
 void add_product(const FloatProduct<Element> &product) {
     // Six rows of two vectors hide the latency of two multipliers, and fit in 16 registers.
-    constexpr uint32_t kMostRows = 6;
-    for (uint32_t row = 0; row < product.rows; row += kMostRows) {
-        with_constant<kMostRows>(std::min(kMostRows, product.rows - row), [&](auto rows) {
+    constexpr uint32_t kMaxRows = 6;
+    for (uint32_t row = 0; row < product.rows; row += kMaxRows) {
+        with_constant<kMaxRows>(std::min(kMaxRows, product.rows - row), [&](auto rows) {
             uint32_t column = 0;
             unrolled<3>([&](auto halvings) {
                 constexpr int kRows = decltype(rows)::value;

@@ -14,7 +14,7 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 
 class HalvedProducts {
 public:
-    static constexpr int kMostTokens = 4;
+    static constexpr int kMaxTokens = 4;
 
     template <class Reader>
     BP_INLINE void set_weights(const Reader &reader, uint32_t group, uint32_t row) {

@@ -191,7 +191,7 @@ template <class Reader>
 // A chunk of weights, unpacked once for many tokens.
 template <class Reader>
 struct Panel {
-    static constexpr int kMostTokens = Dot<Reader::kBits>::kPrefillTokens;
+    static constexpr int kMaxTokens = Dot<Reader::kBits>::kPrefillTokens;
 
     BP_INLINE void set_weights(const Reader &reader, uint32_t group, uint32_t row) {
         expand(reader, row, groups[group]);
@@ -216,7 +216,7 @@ void add_chunk_by_panel(const typename Reader::Block *blocks, uint32_t group_cou
     }
 
     // Meanwhile the next chunk comes in from memory, a part in each pass.
-    constexpr int kPassTokens = AnyPanel::kMostTokens;
+    constexpr int kPassTokens = AnyPanel::kMaxTokens;
     const size_t chunk_bytes = group_count / Reader::kBlockGroups * sizeof *blocks;
     const size_t pass_bytes = chunk_bytes * kPassTokens / token_count;
     size_t requested = 0;

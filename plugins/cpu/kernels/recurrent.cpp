@@ -18,10 +18,10 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 namespace {
 
 // Less of the state than this could not show in an f32 result, and would soon be denormal and slow.
-constexpr float kLeastFade = 1e-20f;
+constexpr float kMinFade = 1e-20f;
 
 float faded(float fade, float decay) {
-    return fade * decay < kLeastFade ? 0 : fade * decay;
+    return fade * decay < kMinFade ? 0 : fade * decay;
 }
 
 float dot(const float *a, const float *b, uint32_t size) {

@@ -8,8 +8,8 @@
 #include <cstring>
 #include <utility>
 
-#include "../prefetch.hpp"
 #include "backplane/decode.h"
+#include "kernels.hpp"
 
 // For what must be inlined so that its arrays of vectors become registers.
 #define BP_INLINE __attribute__((always_inline))
@@ -18,7 +18,7 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 
 // The 16-bit floats, as types that `load` can tell apart.
 enum class Half : uint16_t {};
-enum class Brain : uint16_t {};
+enum class Bf16 : uint16_t {};
 
 // What each value of a nibble stands for.
 using Levels = std::array<int8_t, 16>;
@@ -31,10 +31,10 @@ BP_INLINE inline void unrolled(Body body) {
     }(std::make_integer_sequence<int, Count>{});
 }
 
-// Calls body(count) with a constant, for a count from 1 to Most.
-template <int Most, class Body>
+// Calls body(count) with a constant, for a count from 1 to Max.
+template <int Max, class Body>
 BP_INLINE inline void with_constant(uint32_t count, Body body) {
-    unrolled<Most>([&](auto index) BP_INLINE {
+    unrolled<Max>([&](auto index) BP_INLINE {
         if (count == index + 1) {
             body(std::integral_constant<int, index + 1>{});
         }
@@ -42,11 +42,11 @@ BP_INLINE inline void with_constant(uint32_t count, Body body) {
 }
 
 // Calls body(first, count) for each few tokens, with a constant for the count.
-template <int Most, class Body>
+template <int Max, class Body>
 BP_INLINE inline void for_passes(uint32_t token_count, Body body) {
-    for (uint32_t token = 0; token < token_count; token += Most) {
-        with_constant<Most>(std::min<uint32_t>(token_count - token, Most),
-                            [&](auto count) BP_INLINE { body(token, count); });
+    for (uint32_t token = 0; token < token_count; token += Max) {
+        with_constant<Max>(std::min<uint32_t>(token_count - token, Max),
+                           [&](auto count) BP_INLINE { body(token, count); });
     }
 }
 

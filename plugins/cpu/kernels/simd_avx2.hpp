@@ -24,7 +24,7 @@ inline Floats load(const Half *from) {
     return _mm256_cvtph_ps(load_16_bytes(from));
 }
 
-inline Floats load(const Brain *from) {
+inline Floats load(const Bf16 *from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(from)), 16));
 }
 

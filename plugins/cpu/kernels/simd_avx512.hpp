@@ -28,7 +28,7 @@ inline Floats load(const Half *from) {
     return _mm512_cvtph_ps(load_32_bytes(from));
 }
 
-inline Floats load(const Brain *from) {
+inline Floats load(const Bf16 *from) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(from)), 16));
 }
 

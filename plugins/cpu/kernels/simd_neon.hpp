@@ -36,7 +36,7 @@ inline uint8x8_t load_4_bytes(const void *from) {
     return vcreate_u8(four);
 }
 
-inline Floats load(const Brain *from) {
+inline Floats load(const Bf16 *from) {
     return vreinterpretq_f32_u32(vshll_n_u16(load_4_shorts(from), 16));
 }
 

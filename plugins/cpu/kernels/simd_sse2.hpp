@@ -24,7 +24,7 @@ inline void store(float *to, Floats x) {
     _mm_storeu_ps(to, x);
 }
 
-inline Floats load(const Brain *from) {
+inline Floats load(const Bf16 *from) {
     return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadu_si64(from)));
 }
 

@@ -8,7 +8,7 @@
 // weights allows. With those, each factor also meets the remainder of the other.
 #include <algorithm>
 
-#include "brain_panel.hpp"
+#include "bf16_panel.hpp"
 
 #include BP_CPU_TILES_HEADER
 
@@ -34,7 +34,7 @@ struct Lookahead {
 };
 
 template <int TokenTiles>
-void add_pass(Tiles &tiles, const BrainGroup *panel, uint32_t group_count, const TileGroup *tokens,
+void add_pass(Tiles &tiles, const Bf16Group *panel, uint32_t group_count, const TileGroup *tokens,
               size_t group_stride, Lookahead lookahead, StripSums *sums) {
     const auto corner = [&](int tile) {
         return sums[tile / 2 * kTileTokens].rows + tile % 2 * kLanes;
@@ -75,7 +75,7 @@ void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
     const size_t sums_stride = whole_tiles(in.tokens);
 
     Tiles tiles;
-    BrainGroup panel[kPanelGroups];
+    Bf16Group panel[kPanelGroups];
     for (uint32_t column = 0; column < in.columns; column += kPanelColumns) {
         const uint32_t columns = std::min(kPanelColumns, in.columns - column);
         const uint32_t group_count = (columns + kGroupColumns - 1) / kGroupColumns;
@@ -115,7 +115,7 @@ void round_row(const float *row, uint32_t columns, TileGroup *groups, TileGroup 
         const size_t index = column / kGroupColumns * group_stride;
         const Floats low = load_padded(row, column, columns);
         const Floats high = load_padded(row, column + kGroupPairs, columns);
-        store_words(groups[index].pairs, brain_pairs(low, high));
+        store_words(groups[index].pairs, bf16_pairs(low, high));
         if (remainders) {
             store_words(remainders[index].pairs, remainder_pairs(low, high));
         }

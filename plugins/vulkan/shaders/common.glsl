@@ -107,3 +107,28 @@ float rotated(Rotation rotation, Floats angles, uint token, Floats values, uint 
     const float partner = values.at[head + (second ? index - gap : index + gap)];
     return turns ? rotation.scale * (own * turn.x + (second ? partner : -partner) * turn.y) : own;
 }
+
+// These two read a routing, in which each token has `count` choices, numbered on through the tokens.
+uint expert_of(Floats routing, uint count, uint choice) {
+    return uint(routing.at[choice + choice / count * count]);
+}
+
+float share_of(Floats routing, uint count, uint choice) {
+    return routing.at[choice + choice / count * count + count];
+}
+
+// sort_choices.comp writes blocks of these two words, and then the choices.
+const uint kBlockExpert = 0, kBlockLength = 1, kBlockHeader = 2;
+
+// The tokens of one sequence in a step, as StepData lists them.
+struct Sequence {
+    uint first;
+    uint count;
+    bool is_new; // so its state counts as zero
+    uint page;
+};
+
+Sequence sequence_of(Words sequences, Words page_table, uint index) {
+    return Sequence(sequences.at[4 * index], sequences.at[4 * index + 1], sequences.at[4 * index + 2] == 0,
+                    page_table.at[sequences.at[4 * index + 3]]);
+}

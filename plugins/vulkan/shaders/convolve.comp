@@ -4,7 +4,6 @@
 // An invocation slides along a few tokens of one channel. Only the one with the first tokens of a
 // sequence needs the old state, so it can also write the new one.
 #include "common.glsl"
-#include "state.glsl"
 
 const uint kSlideTokens = 8; // no fewer than the rows of any state
 layout(constant_id = 0) const uint kTaps = 4;

@@ -11,7 +11,6 @@
 //
 // so all products with S are with the one that the chunk began with.
 #include "common.glsl"
-#include "state.glsl"
 
 layout(constant_id = 0) const uint kKeySize = 128;
 layout(local_size_x = kRowThreads) in;

@@ -6,7 +6,6 @@
 //     choice    one choice of an expert by a token
 //     sum       one token, whose choices are added up as if they were one long row
 //     sorted    choices of the same expert, from sort_choices.comp
-#include "routing.glsl"
 
 const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3;
 const uint kClamped = 0xfffffffeu; // an activation that only a gated product has

@@ -4,7 +4,6 @@
 //
 // Their order differs from run to run, but no result depends on a choice's neighbours.
 #include "common.glsl"
-#include "routing.glsl"
 
 layout(constant_id = 0) const uint kExperts = 1;
 layout(local_size_x_id = 1) in;

@@ -1,7 +1,6 @@
 #version 460
 // Adds up the products of each token's choices by their shares, or the splits of one product.
 #include "common.glsl"
-#include "routing.glsl"
 
 layout(local_size_x = kRowThreads) in;
 

@@ -1,5 +1,5 @@
-// For plugins written in C++: a few threads for a moment, to read or repack weights. One alone
-// copies out of the file cache at a fraction of what a GPU's bus takes. No part of the ABI.
+// For plugins written in C++: stages weights for a device on a few threads, since one alone copies
+// out of the file cache at a fraction of what a GPU's bus takes. No part of the ABI.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "backplane/arithmetic.hpp"
-#include "backplane/plugin.h"
+#include "backplane/adapter.hpp"
 
 namespace backplane::plugin {
 
@@ -17,12 +16,13 @@ public:
     explicit Readers(const bp_session_options &options)
         : count_(std::clamp(options.thread_count != 0 ? options.thread_count
                                                       : std::thread::hardware_concurrency(),
-                            1U, kMost)) {}
+                            1U, kMaxThreads)) {}
 
     // Calls body(first, count) for shares of the items, and passes on what it throws.
     template <class Body>
     void share(size_t item_count, size_t item_bytes, Body body) const {
-        const size_t threads = std::clamp<size_t>(item_count * item_bytes / kLeastBytes, 1, count_);
+        const size_t threads =
+            std::clamp<size_t>(item_count * item_bytes / kMinShareBytes, 1, count_);
         const size_t each = divide_up(item_count, threads);
         std::vector<std::future<void>> shares;
         for (size_t first = 0; first < item_count; first += each) {
@@ -35,8 +35,8 @@ public:
     }
 
 private:
-    static constexpr uint32_t kMost = 8;
-    static constexpr size_t kLeastBytes = 1 << 20;
+    static constexpr uint32_t kMaxThreads = 8;
+    static constexpr size_t kMinShareBytes = 1 << 20;
 
     size_t count_;
 };

@@ -1,4 +1,5 @@
-// For plugins written in C++: all of profile.h but the clock. No part of the ABI.
+// For plugins written in C++: the tables of the optional extensions, and all that a profile needs
+// but the clock. No part of the ABI.
 #pragma once
 
 #include <array>
@@ -7,8 +8,10 @@
 
 #include "backplane/adapter.hpp"
 #include "backplane/fusion.hpp"
+#include "backplane/memory.h"
 #include "backplane/names.h"
 #include "backplane/profile.h"
+#include "backplane/streaming.h"
 
 namespace backplane::plugin {
 
@@ -31,7 +34,7 @@ public:
         }
     }
 
-    // Without its times.
+    // Returns the span of a step, without its times.
     bp_span span(const bp_step &step) const {
         const uint64_t rows = bp_row_count(&shape_, &step);
         bp_span span{.name = name_.c_str(),
@@ -49,14 +52,14 @@ private:
         const Projection &first = fused.projections.front();
         const uint64_t columns = bp_graph_weight(&graph, first.matmul.weights[0])->columns;
         uint64_t rows = 0;
-        const auto add_product = [&](const bp_node &matmul) {
+        const auto add_matmul = [&](const bp_node &matmul) {
             add_weights(graph, matmul);
             rows += bp_graph_weight(&graph, matmul.weights[0])->rows;
         };
         for (const Projection &projection : fused.projections) {
-            add_product(projection.matmul);
+            add_matmul(projection.matmul);
             if (projection.gate) {
-                add_product(*projection.gate);
+                add_matmul(*projection.gate);
             }
         }
         if (fused.norm) {
@@ -67,7 +70,7 @@ private:
             keep_chosen(graph, first.matmul);
         }
 
-        // The shape tells a layer's products apart.
+        // The shape tells a layer's matmuls apart.
         name_ = std::string(fused.norm ? "norm + " : "") + (first.gate ? "gated " : "") +
                 bp_operation_name(first.matmul.op) + " " + std::to_string(rows) + "x" +
                 std::to_string(columns) + (first.residual != BP_NONE ? " + add" : "");
@@ -97,10 +100,10 @@ private:
         }
     }
 
-    // From the bytes of all experts and the operations of one, to those of the ones a row chooses.
-    void keep_chosen(const bp_graph &graph, const bp_node &product) {
-        const uint64_t chosen = bp_graph_value(&graph, product.inputs[1])->width / 2;
-        chosen_bytes_ = weight_bytes_ / bp_graph_weight(&graph, product.weights[0])->depth * chosen;
+    // Turns the bytes of all experts, and the operations of one, into those of a row's choices.
+    void keep_chosen(const bp_graph &graph, const bp_node &matmul) {
+        const uint64_t chosen = bp_graph_value(&graph, matmul.inputs[1])->width / 2;
+        chosen_bytes_ = weight_bytes_ / bp_graph_weight(&graph, matmul.weights[0])->depth * chosen;
         row_operations_ *= chosen;
     }
 
@@ -177,6 +180,31 @@ const void *find_profile_extension(const char *name) {
                 return reinterpret_cast<const Program *>(program)->spans();
             }};
     return name == std::string_view(BP_EXTENSION_PROFILE) ? &kExtension : nullptr;
+}
+
+// Fills in the status of a device's memory, or throws.
+using MemoryQuery = void(const bp_device &device, bp_memory_status &status);
+
+// A bp_plugin.extension for a plugin that has profiles and can tell its free memory.
+template <class Program, MemoryQuery *query>
+const void *find_profile_or_memory_extension(const char *name) {
+    static constexpr bp_memory_query kMemory{
+        sizeof(bp_memory_query),
+        [](const bp_device *device, bp_memory_status *status, bp_error *error) {
+            return guarded(error, [&] { query(*device, *status); });
+        }};
+    return name == std::string_view(BP_EXTENSION_MEMORY) ? &kMemory
+                                                         : find_profile_extension<Program>(name);
+}
+
+// The same for a plugin whose devices can also stream weights.
+template <class Program, MemoryQuery *query>
+const void *find_gpu_extension(const char *name) {
+    static constexpr bp_streaming kStreaming{sizeof(bp_streaming),
+                                             [](const bp_device *) { return true; }};
+    return name == std::string_view(BP_EXTENSION_STREAMING)
+               ? &kStreaming
+               : find_profile_or_memory_extension<Program, query>(name);
 }
 
 } // namespace backplane::plugin

@@ -1,7 +1,9 @@
-// For plugins written in C++: makes the C function table from four classes, and turns exceptions
-// into a status and a message. No part of the ABI.
+// What every plugin written in C++ needs: its C function table made from four classes, exceptions
+// turned into a status and a message, and the lifetime of its registrations. No part of the ABI.
 #pragma once
 
+#include <list>
+#include <mutex>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -10,6 +12,16 @@
 #include "backplane/helpers.h"
 
 namespace backplane::plugin {
+
+template <class Number>
+constexpr Number divide_up(Number value, Number unit) {
+    return (value + unit - 1) / unit;
+}
+
+template <class Number>
+constexpr Number round_up(Number value, Number unit) {
+    return divide_up(value, unit) * unit;
+}
 
 // Throw this to choose the status; any other exception is BP_FAILED.
 class Failure : public std::runtime_error {
@@ -135,6 +147,43 @@ private:
     static bp_status wait(bp_program *program, bp_error *error) {
         return guarded(error, [&] { as<Program>(program).wait(); });
     }
+};
+
+// Keeps what the entry point hands out, for a plugin that holds a driver.
+//
+// A process may register a plugin several times, and `shutdown` does not say whose turn it is, so
+// all registrations last until the final one. They are on the heap because a static destructor
+// could run after the driver has shut itself down.
+//
+// The class needs Registration(const bp_host &, void (*shutdown)()), and plugin().
+template <class Registration>
+class Registrations {
+public:
+    static const bp_plugin *add(const bp_host &host) {
+        std::list<Registration> added;
+        const bp_plugin *plugin = added.emplace_back(host, shutdown).plugin();
+
+        const std::lock_guard lock(mutex_);
+        if (!all_) {
+            all_ = new std::list<Registration>;
+        }
+        all_->splice(all_->end(), added);
+        ++in_use_;
+        return plugin;
+    }
+
+private:
+    static void shutdown() {
+        const std::lock_guard lock(mutex_);
+        if (--in_use_ == 0) {
+            delete all_;
+            all_ = nullptr;
+        }
+    }
+
+    static inline std::mutex mutex_;
+    static inline std::list<Registration> *all_ = nullptr;
+    static inline size_t in_use_ = 0;
 };
 
 } // namespace backplane::plugin

@@ -10,15 +10,15 @@
 
 namespace backplane::plugin {
 
-// Room for the most rows that a value can have, as f32.
+// Returns the bytes of a value as f32, when it has as many rows as it can.
 inline uint64_t float_bytes(const bp_graph &graph, uint32_t index) {
     const bp_value *value = bp_graph_value(&graph, index);
     return sizeof(float) * value->width * bp_max_row_count(value, &graph);
 }
 
-// The most that any one of these graphs takes in and gives out in a step.
-inline uint64_t most_port_bytes(std::span<const bp_graph *const> graphs) {
-    uint64_t most = 0;
+// Returns the most bytes that any one of these graphs takes in and gives out in a step.
+inline uint64_t max_port_bytes(std::span<const bp_graph *const> graphs) {
+    uint64_t largest = 0;
     for (const bp_graph *graph : graphs) {
         uint64_t bytes = 0;
         for (const bp_array &array : {graph->inputs, graph->outputs}) {
@@ -26,9 +26,9 @@ inline uint64_t most_port_bytes(std::span<const bp_graph *const> graphs) {
                 bytes += float_bytes(*graph, value);
             }
         }
-        most = std::max(most, bytes);
+        largest = std::max(largest, bytes);
     }
-    return most;
+    return largest;
 }
 
 struct ScratchLayout {

@@ -6,13 +6,13 @@
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 // One group of a strip: a tile for each half of its rows.
-struct alignas(kCacheLine) BrainGroup {
+struct alignas(kCacheLine) Bf16Group {
     uint32_t pairs[kStripRows / kLanes][kGroupPairs][kLanes];
 };
 
 // Rounds to BF16, and joins the two in each word. Ties go down in one and up in the other, so they
 // have no bias.
-inline Ints brain_pairs(Floats low, Floats high) {
+inline Ints bf16_pairs(Floats low, Floats high) {
     const Ints lows = _mm512_add_epi32(_mm512_castps_si512(low), splat_word(0x7fff));
     const Ints highs = _mm512_add_epi32(_mm512_castps_si512(high), splat_word(0x8000));
     const Ints upper_halves = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
@@ -21,9 +21,9 @@ inline Ints brain_pairs(Floats low, Floats high) {
 
 // Likewise, of what that rounding leaves out.
 inline Ints remainder_pairs(Floats low, Floats high) {
-    const Ints pairs = brain_pairs(low, high);
-    return brain_pairs(low - _mm512_castsi512_ps(shift_left(pairs, 16)),
-                       high - _mm512_castsi512_ps(pairs & splat_word(0xffff0000)));
+    const Ints pairs = bf16_pairs(low, high);
+    return bf16_pairs(low - _mm512_castsi512_ps(shift_left(pairs, 16)),
+                      high - _mm512_castsi512_ps(pairs & splat_word(0xffff0000)));
 }
 
 // A quant becomes a float in one instruction, as a byte of the mantissa of a power of two. The
@@ -43,7 +43,7 @@ struct BiasedQuant {
 };
 
 template <class Reader>
-BP_INLINE inline void expand_tile(const Reader &reader, uint32_t row, BrainGroup &out) {
+BP_INLINE inline void expand_tile(const Reader &reader, uint32_t row, Bf16Group &out) {
     using Quant = BiasedQuant<Reader::kBits>;
     constexpr float kZero = Quant::kBias + centre_of(Reader::kBits) + Reader::kZero;
     Floats scales[Reader::kParts];
@@ -63,9 +63,8 @@ BP_INLINE inline void expand_tile(const Reader &reader, uint32_t row, BrainGroup
         const Ints low = reader.template quants<step>(row);
         const Ints high = reader.template quants<step + kGroupSteps / 2>(row);
         unrolled<4>([&](auto byte) BP_INLINE {
-            store_words(
-                out.pairs[row / kLanes][4 * step + byte],
-                brain_pairs(weights(low, byte, 0), weights(high, byte, Reader::kParts - 1)));
+            store_words(out.pairs[row / kLanes][4 * step + byte],
+                        bf16_pairs(weights(low, byte, 0), weights(high, byte, Reader::kParts - 1)));
         });
     });
 }
@@ -79,7 +78,7 @@ struct StripPart {
 };
 
 // Expands one part, and asks memory for as many columns of the next.
-using Expander = void (*)(const StripPart &part, const StripPart &next, BrainGroup *panel);
+using Expander = void (*)(const StripPart &part, const StripPart &next, Bf16Group *panel);
 
 template <size_t GroupBytes>
 BP_INLINE inline void prefetch_group(const void *groups, size_t group) {
@@ -89,7 +88,7 @@ BP_INLINE inline void prefetch_group(const void *groups, size_t group) {
 }
 
 template <class Reader>
-void expand_quantized(const StripPart &part, const StripPart &next, BrainGroup *panel) {
+void expand_quantized(const StripPart &part, const StripPart &next, Bf16Group *panel) {
     const auto blocks_of = [](const StripPart &of) {
         return reinterpret_cast<const typename Reader::Block *>(of.strip) +
                of.first / kGroupColumns / Reader::kBlockGroups;
@@ -106,7 +105,7 @@ void expand_quantized(const StripPart &part, const StripPart &next, BrainGroup *
 
 // Zeros fill the last group.
 template <class Element, bool Remainder = false>
-void expand_floats(const StripPart &part, const StripPart &next, BrainGroup *panel) {
+void expand_floats(const StripPart &part, const StripPart &next, Bf16Group *panel) {
     for (uint32_t first_row = 0; first_row < kStripRows; first_row += kLanes) {
         for (uint32_t group = 0; group * kGroupColumns < part.count; ++group) {
             const uint32_t column = part.first + group * kGroupColumns;
@@ -119,7 +118,7 @@ void expand_floats(const StripPart &part, const StripPart &next, BrainGroup *pan
                 const Floats low = load_padded(row, column, part.width);
                 const Floats high = load_padded(row, column + kGroupPairs, part.width);
                 square[i] = _mm512_castsi512_ps(Remainder ? remainder_pairs(low, high)
-                                                          : brain_pairs(low, high));
+                                                          : bf16_pairs(low, high));
             });
             transpose(square);
             std::memcpy(panel[group].pairs[first_row / kLanes], square, sizeof square);
@@ -140,7 +139,7 @@ inline Terms terms_of(bp_type type) {
     case BP_TYPE_F16:
         return {expand_floats<Half>, expand_floats<Half, true>};
     case BP_TYPE_BF16:
-        return {expand_floats<Brain>};
+        return {expand_floats<Bf16>};
     default:
         return with_reader(type, []<class Reader>() { return Terms{expand_quantized<Reader>}; });
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <stdexcept>
 
 #include <fmt/core.h>
 
@@ -28,9 +29,25 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
                                                            : BP_TOLERANCE_ATTENTION;
     case BP_OP_GATED_DELTA_RULE:
         return BP_TOLERANCE_DELTA_RULE;
-    default:
+    case BP_OP_EMBED:
+    case BP_OP_SELECT_ROWS:
+    case BP_OP_SLICE:
+    case BP_OP_ADD:
+    case BP_OP_MULTIPLY:
+    case BP_OP_SCALE:
+    case BP_OP_SOFT_CAP:
+    case BP_OP_RMS_NORM:
+    case BP_OP_LAYER_NORM:
+    case BP_OP_ACTIVATION:
+    case BP_OP_GATED_ACTIVATION:
+    case BP_OP_TOP_K:
+    case BP_OP_SCALE_ROWS:
+    case BP_OP_CLAMPED_GATED_ACTIVATION:
+    case BP_OP_ROUTE_EXPERTS:
+    case BP_OP_CAUSAL_CONVOLUTION:
         return BP_TOLERANCE_ELEMENTWISE;
     }
+    throw std::invalid_argument(fmt::format("operation {} has no tolerance", node.op));
 }
 
 } // namespace

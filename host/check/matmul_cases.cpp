@@ -17,14 +17,14 @@ struct Shape {
 
 // The last has rows that are long enough to be judged one by one, and serves the other cases.
 std::vector<Shape> awkward_shapes(bp_type type) {
-    switch (bp_traits(type).block_length) {
-    case 1:
+    if (!is_quantized(type)) {
         return {{7, 3}, {515, 1}, {64, 172}, {256, 64}, {172, 37}};
-    case 32:
-        return {{32, 3}, {544, 1}, {64, 172}, {256, 64}, {160, 37}};
-    default:
-        return {{256, 3}, {1280, 1}, {256, 172}, {512, 64}, {768, 37}};
     }
+    const uint32_t block = bp_traits(type).block_length;
+    if (block == 32) {
+        return {{32, 3}, {544, 1}, {64, 172}, {256, 64}, {160, 37}};
+    }
+    return {{block, 3}, {5 * block, 1}, {block, 172}, {2 * block, 64}, {3 * block, 37}};
 }
 
 void compile_matmul(Trial &trial, bp_type type, Shape shape, MatrixOptions options = {},

@@ -12,100 +12,79 @@
 namespace backplane::check {
 namespace {
 
-// Gives a block of random bits a scale that makes its weights about as large as `size`, and an
-// offset that centres them. Each divisor is the root mean square of the block's whole numbers.
-void set_scales(bp_type type, bp_any_block &block, float size, Random &random) {
-    const auto scale = [&](float divisor) {
-        return bp_f32_to_f16(size / divisor * random.between(0.5F, 1.5F));
-    };
-    const auto signed_scale = [&](float divisor) -> bp_f16 {
-        return scale(divisor * random.sign());
-    };
-    const auto near = [&](bp_f16 unit, float count) {
-        return bp_f32_to_f16(bp_f16_to_f32(unit) * count * random.between(0.9F, 1.1F));
-    };
-    const auto plain = [&] { return size * std::numbers::sqrt3_v<float> * random.between(-1, 1); };
+using formats::Family;
+using formats::Scaling;
 
-    switch (type) {
-    case BP_TYPE_F32:
-        block.f32 = plain();
-        break;
-    case BP_TYPE_F16:
-        block.half = bp_f32_to_f16(plain());
-        break;
-    case BP_TYPE_BF16:
-        block.half = bp_f32_to_bits(plain()) >> 16;
-        break;
-    case BP_TYPE_Q4_0:
-        block.q4_0.scale = signed_scale(4.6F);
-        break;
-    case BP_TYPE_Q4_1:
-        block.q4_1.scale = scale(4.6F);
-        block.q4_1.offset = near(block.q4_1.scale, -7.5F);
-        break;
-    case BP_TYPE_Q5_0:
-        block.q5_0.scale = signed_scale(9.2F);
-        break;
-    case BP_TYPE_Q5_1:
-        block.q5_1.scale = scale(9.2F);
-        block.q5_1.offset = near(block.q5_1.scale, -15.5F);
-        break;
-    case BP_TYPE_Q8_0:
-        block.q8_0.scale = signed_scale(74);
-        break;
-    case BP_TYPE_IQ4_NL:
-        block.iq4_nl.scale = signed_scale(68);
-        break;
-    case BP_TYPE_MXFP4:
-        block.mxfp4.exponent =
-            128 + std::lround(std::log2(size / 5.9F * random.between(0.5F, 1.5F)));
-        break;
-    case BP_TYPE_Q2_K:
-        block.q2_k.scale = scale(13.8F);
-        block.q2_k.minimum_scale = near(block.q2_k.scale, 1.5F);
-        break;
-    case BP_TYPE_Q3_K:
-        block.q3_k.scale = signed_scale(43);
-        break;
-    case BP_TYPE_Q4_K:
-        block.q4_k.scale = scale(260);
-        block.q4_k.minimum_scale = near(block.q4_k.scale, 7.5F);
-        break;
-    case BP_TYPE_Q5_K:
-        block.q5_k.scale = scale(530);
-        block.q5_k.minimum_scale = near(block.q5_k.scale, 15.5F);
-        break;
-    case BP_TYPE_Q6_K:
-        block.q6_k.scale = signed_scale(1370);
-        break;
-    case BP_TYPE_IQ4_XS:
-        block.iq4_xs.scale = signed_scale(1250);
-        break;
+// Sets what scales a block of quants. With a `centring` of 1, an offset cancels the mean quant.
+template <bp_type Type>
+void set_scales(formats::Block<Type> &block, float scale, float centring) {
+    constexpr formats::Format format = formats::format_of(Type);
+    if constexpr (format.scaling == Scaling::kPower) {
+        block.exponent = 128 + std::lround(std::log2(scale));
+    } else {
+        block.scale = bp_f32_to_f16(scale);
+        const float mean =
+            bp_f16_to_f32(block.scale) * (((1 << format.bits) - 1) / 2.0F) * centring;
+        if constexpr (format.scaling == Scaling::kAffine) {
+            block.offset = bp_f32_to_f16(-mean);
+        } else if constexpr (format.has_offset()) {
+            block.minimum_scale = bp_f32_to_f16(mean);
+        }
     }
 }
 
-void set_extreme_quants(bp_type type, bp_any_block &block, Random &random) {
+// Returns the root mean square of the weights in blocks of random bits whose scale is 1.
+template <bp_type Type>
+float unscaled_size() {
+    std::vector<float> weights(1 << 16);
+    std::vector<formats::Block<Type>> blocks(weights.size() / formats::format_of(Type).length);
+    Random("unscaled").fill(std::as_writable_bytes(std::span(blocks)));
+    for (auto &block : blocks) {
+        set_scales<Type>(block, 1, 1);
+    }
+    bp_decode(Type, blocks.data(), weights.size(), weights.data());
+    const double squares = std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.0);
+    return static_cast<float>(std::sqrt(squares / static_cast<double>(weights.size())));
+}
+
+// Makes the weights of a block of random bits about as large as `size`, with a mean near 0.
+template <bp_type Type>
+void set_size(formats::Block<Type> &block, float size, Random &random) {
+    constexpr formats::Format format = formats::format_of(Type);
+    if constexpr (format.family == Family::kFloat) {
+        const float weight = size * std::numbers::sqrt3_v<float> * random.between(-1, 1);
+        if constexpr (Type == BP_TYPE_F16) {
+            block = bp_f32_to_f16(weight);
+        } else if constexpr (Type == BP_TYPE_BF16) {
+            block = bp_f32_to_bits(weight) >> 16;
+        } else {
+            static_assert(Type == BP_TYPE_F32);
+            block = weight;
+        }
+    } else {
+        static const float divisor = unscaled_size<Type>();
+        const float sign = format.half_scales() == 1 ? random.sign() : 1;
+        const float scale = sign * size / divisor * random.between(0.5F, 1.5F);
+        set_scales<Type>(block, scale, format.has_offset() ? random.between(0.9F, 1.1F) : 0);
+    }
+}
+
+template <bp_type Type>
+void set_extreme_quants(formats::Block<Type> &block, Random &random) {
+    constexpr formats::Format format = formats::format_of(Type);
     const bool highest = random.below(2);
     std::memset(&block, highest ? 0xff : 0, sizeof block);
-    switch (type) {
-    case BP_TYPE_Q8_0:
-        std::ranges::fill(block.q8_0.quants, highest ? INT8_MAX : INT8_MIN);
-        break;
-    case BP_TYPE_MXFP4:
-        std::ranges::fill(block.mxfp4.nibbles, highest ? 0x77 : 0xff);
-        break;
-    case BP_TYPE_Q2_K:
-        std::ranges::fill(block.q2_k.groups, 0xff);
-        break;
-    case BP_TYPE_Q4_K:
-        std::ranges::fill(block.q4_k.groups, 0xff);
-        break;
-    case BP_TYPE_Q5_K:
-        std::ranges::fill(block.q5_k.groups, 0xff);
-        break;
-    case BP_TYPE_Q6_K:
-        std::ranges::fill(block.q6_k.factors, random.below(2) ? INT8_MAX : INT8_MIN);
-        break;
+    if constexpr (format.family == Family::kLevels) {
+        const auto [low, high] = std::ranges::minmax_element(format.levels);
+        const auto quant = static_cast<int>((highest ? high : low) - format.levels.begin());
+        std::memset(block.nibbles, 0x11 * quant, sizeof block.nibbles);
+    } else if constexpr (format.family == Family::kLinear && format.bits == 8) {
+        std::ranges::fill(block.quants, highest ? INT8_MAX : INT8_MIN);
+    }
+    if constexpr (format.has_factors() && format.has_offset()) {
+        std::ranges::fill(block.groups, 0xff);
+    } else if constexpr (Type == BP_TYPE_Q6_K) { // whose factors are signed bytes
+        std::ranges::fill(block.factors, random.below(2) ? INT8_MAX : INT8_MIN);
     }
 }
 
@@ -135,28 +114,28 @@ std::vector<uint32_t> Random::permutation(uint32_t count) {
 }
 
 std::vector<std::byte> Random::matrix(const bp_weight_info &info, Quants quants, float gain) {
-    const size_t block_bytes = bp_traits(info.type).block_bytes;
     const float size = gain / std::sqrt(static_cast<float>(info.columns));
 
     std::vector<std::byte> bytes(bp_weight_bytes(&info));
-    fill(bytes.data(), bytes.size());
-    for (size_t at = 0; at < bytes.size(); at += block_bytes) {
-        bp_any_block block;
-        if (quants == Quants::extreme) {
-            set_extreme_quants(info.type, block, *this);
-        } else {
-            std::memcpy(&block, &bytes[at], block_bytes);
+    fill(bytes);
+    formats::with_type(info.type, [&]<bp_type Type>() {
+        formats::Block<Type> block;
+        for (size_t at = 0; at < bytes.size(); at += sizeof block) {
+            std::memcpy(&block, &bytes[at], sizeof block);
+            if (quants == Quants::extreme) {
+                set_extreme_quants<Type>(block, *this);
+            }
+            set_size<Type>(block, size, *this);
+            std::memcpy(&bytes[at], &block, sizeof block);
         }
-        set_scales(info.type, block, size, *this);
-        std::memcpy(&bytes[at], &block, block_bytes);
-    }
+    });
     return bytes;
 }
 
-void Random::fill(std::byte *bytes, size_t count) {
-    for (size_t at = 0; at < count; at += sizeof(uint64_t)) {
+void Random::fill(std::span<std::byte> bytes) {
+    for (size_t at = 0; at < bytes.size(); at += sizeof(uint64_t)) {
         const uint64_t bits = engine_();
-        std::memcpy(bytes + at, &bits, std::min(sizeof bits, count - at));
+        std::memcpy(&bytes[at], &bits, std::min(sizeof bits, bytes.size() - at));
     }
 }
 

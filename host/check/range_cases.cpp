@@ -20,13 +20,13 @@ struct Gains {
 
 // Most types keep their weights or scales as f16, and so cannot have tiny ones.
 bool has_wide_range(bp_type type) {
-    return type == BP_TYPE_F32 || type == BP_TYPE_BF16 || type == BP_TYPE_MXFP4;
+    return type != BP_TYPE_F16 && formats::format_of(type).half_scales() == 0;
 }
 
 // The weights themselves pass 65,504 wherever their type can hold that.
 Gains large_gains(bp_type type) {
     const bool stores_weights_as_f16 =
-        type == BP_TYPE_F16 || type == BP_TYPE_Q4_1 || type == BP_TYPE_Q5_1;
+        type == BP_TYPE_F16 || formats::format_of(type).scaling == formats::Scaling::kAffine;
     const float up = stores_weights_as_f16 ? 0x1p17F : 0x1p20F;
     return {up, has_wide_range(type) ? 1 / up : 1};
 }

@@ -224,9 +224,8 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step) {
                                       state_of);
         case BP_OP_GATED_DELTA_RULE:
             return gated_delta_rule(x(0), {x(1), x(2), w(0), w(1)}, node, state_of);
-        default:
-            throw std::invalid_argument(fmt::format("operation {} has no reference", node.op));
         }
+        throw std::invalid_argument(fmt::format("operation {} has no reference", node.op));
     };
     for (const bp_node &node : graph.nodes) {
         values[node.output] = compute(node);

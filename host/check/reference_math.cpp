@@ -50,9 +50,8 @@ double activate(uint32_t function, double x) {
                (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case BP_ACTIVATION_SIGMOID:
         return sigmoid(x);
-    default:
-        throw std::invalid_argument(fmt::format("activation {} has no reference", function));
     }
+    throw std::invalid_argument(fmt::format("activation {} has no reference", function));
 }
 
 std::vector<uint32_t> best_indices(Row x, size_t k) {

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "backplane/decode.h"
+#include "backplane/formats.hpp"
 
 namespace backplane {
 namespace {
@@ -75,13 +76,14 @@ uint16_t encode_bf16(std::span<const float, 1> value) {
     return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-template <size_t Length, class Encoder>
+template <bp_type Type, class Encoder>
 bool encode_each(std::span<const float> values, float limit, std::byte *out, Encoder encoder) {
     if (!std::ranges::all_of(values, [=](float value) { return std::abs(value) <= limit; })) {
         return false;
     }
-    for (; !values.empty(); values = values.subspan(Length)) {
-        const auto block = encoder(values.first<Length>());
+    constexpr size_t length = formats::format_of(Type).length;
+    for (; !values.empty(); values = values.subspan(length)) {
+        const formats::Block<Type> block = encoder(values.first<length>());
         std::memcpy(out, &block, sizeof block);
         out += sizeof block;
     }
@@ -93,32 +95,35 @@ bool encode_each(std::span<const float> values, float limit, std::byte *out, Enc
 bool encode(bp_type type, std::span<const float> values, std::byte *out) {
     switch (type) {
     case BP_TYPE_F32:
-        return encode_each<1>(values, std::numeric_limits<float>::max(), out,
-                              [](auto value) { return value[0]; });
+        return encode_each<BP_TYPE_F32>(values, std::numeric_limits<float>::max(), out,
+                                        [](auto value) { return value[0]; });
     case BP_TYPE_F16:
-        return encode_each<1>(values, largest_f16, out,
-                              [](auto value) { return bp_f32_to_f16(value[0]); });
+        return encode_each<BP_TYPE_F16>(values, largest_f16, out,
+                                        [](auto value) { return bp_f32_to_f16(value[0]); });
     case BP_TYPE_Q8_0:
-        return encode_each<32>(values, 127 * largest_f16, out, encode_q8_0);
+        return encode_each<BP_TYPE_Q8_0>(values, 127 * largest_f16, out, encode_q8_0);
     case BP_TYPE_BF16:
-        return encode_each<1>(values, bp_bf16_to_f32(0x7f7f), out, encode_bf16);
+        return encode_each<BP_TYPE_BF16>(values, bp_bf16_to_f32(0x7f7f), out, encode_bf16);
     case BP_TYPE_Q4_0:
-        return encode_each<32>(values, 8 * largest_f16, out, encode_symmetric<bp_block_q4_0, 16>);
+        return encode_each<BP_TYPE_Q4_0>(values, 8 * largest_f16, out,
+                                         encode_symmetric<bp_block_q4_0, 16>);
     case BP_TYPE_Q5_0:
-        return encode_each<32>(values, 16 * largest_f16, out, encode_symmetric<bp_block_q5_0, 32>);
+        return encode_each<BP_TYPE_Q5_0>(values, 16 * largest_f16, out,
+                                         encode_symmetric<bp_block_q5_0, 32>);
     case BP_TYPE_Q4_1:
-        return encode_each<32>(values, largest_f16, out, encode_with_offset<bp_block_q4_1, 16>);
+        return encode_each<BP_TYPE_Q4_1>(values, largest_f16, out,
+                                         encode_with_offset<bp_block_q4_1, 16>);
     case BP_TYPE_Q5_1:
-        return encode_each<32>(values, largest_f16, out, encode_with_offset<bp_block_q5_1, 32>);
+        return encode_each<BP_TYPE_Q5_1>(values, largest_f16, out,
+                                         encode_with_offset<bp_block_q5_1, 32>);
     case BP_TYPE_Q4_K:
-        return encode_each<256>(values, 16 * largest_f16, out, encode_q4_k);
+        return encode_each<BP_TYPE_Q4_K>(values, 16 * largest_f16, out, encode_q4_k);
     case BP_TYPE_Q5_K:
-        return encode_each<256>(values, 16 * largest_f16, out, encode_q5_k);
+        return encode_each<BP_TYPE_Q5_K>(values, 16 * largest_f16, out, encode_q5_k);
     case BP_TYPE_Q6_K:
-        return encode_each<256>(values, 16 * largest_f16, out, encode_q6_k);
-    default:
-        throw std::invalid_argument("weights cannot be encoded as this type");
+        return encode_each<BP_TYPE_Q6_K>(values, 16 * largest_f16, out, encode_q6_k);
     }
+    throw std::invalid_argument("weights cannot be encoded as this type");
 }
 
 } // namespace backplane

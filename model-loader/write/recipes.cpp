@@ -61,9 +61,8 @@ bp_type substitute_for(bp_type type) {
         return BP_TYPE_Q5_1;
     case BP_TYPE_Q6_K:
         return BP_TYPE_Q8_0;
-    default:
-        return BP_TYPE_F16;
     }
+    return BP_TYPE_F16; // which fits any row, and is finer than any quant
 }
 
 } // namespace

@@ -68,7 +68,7 @@ function(add_cpu_kernels name)
         UNITY_BUILD OFF)
 endfunction()
 
-# Products on tiles, beside the kernels of AVX-512. The header has the class `Tiles`.
+# Matmuls on tiles, beside the kernels of AVX-512. The header has the class `Tiles`.
 function(add_cpu_tile_kernels name header)
     get_target_property(features backplane_cpu_avx512_kernels CPU_FEATURES)
     add_cpu_kernels(${name} LANES 16 FEATURES ${features} SOURCES tile_matmul.cpp)

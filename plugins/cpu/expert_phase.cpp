@@ -1,4 +1,4 @@
-// The products with experts. A visit is one token's use of one expert. Visits are sorted by expert,
+// The matmuls with experts. A visit is one token's use of one expert. Visits are sorted by expert,
 // so that each matrix is read once for all the tokens that chose it.
 #include <algorithm>
 #include <numeric>
@@ -35,7 +35,7 @@ public:
         : session_(assembly.session), node_(node), experts_(*assembly.weights[node.weights[0]]),
           biases_(assembly.vector(node.weights[1])), info_(experts_.info()),
           choices_(bp_graph_value(&assembly.graph, node.inputs[1])->width / 2),
-          quantizes_(bp_traits(info_.type).block_length > 1) {
+          quantizes_(formats::is_quantized(info_.type)) {
         experts_.load_strips();
         const uint32_t max_visits =
             choices_ *

@@ -46,7 +46,7 @@ struct ActivationChunk {
     ActivationGroup groups[kChunkGroups];
 };
 
-// The input of a product, in the forms that its weights need.
+// The input of a matmul, in the forms that its weights need.
 struct Activations {
     uint32_t columns;
     uint32_t tokens;

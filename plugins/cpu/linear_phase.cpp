@@ -1,4 +1,4 @@
-// A norm, the rounding of its result, and every product with that. A task is one strip, or on tiles
+// A norm, the rounding of its result, and every matmul with that. A task is one strip, or on tiles
 // a run of them, for one block of tokens, from the bias to the activation and the residual.
 #include <algorithm>
 
@@ -25,7 +25,7 @@ struct Factor {
     const float *bias = nullptr;
 };
 
-struct Product {
+struct Matmul {
     Factor main;
     Factor gate;
     uint32_t activation;
@@ -42,13 +42,13 @@ public:
             norm_ = assembly.norm(*fused.norm);
         }
         for (const plugin::Projection &projection : fused.projections) {
-            products_.push_back(
+            matmuls_.push_back(
                 {.main = add_factor(assembly, projection.matmul),
                  .gate = projection.gate ? add_factor(assembly, *projection.gate) : Factor{},
                  .activation = projection.activation.value_or(BP_NONE),
                  .residual = projection.residual,
                  .output = projection.output});
-            strip_count_ += products_.back().main.matrix->strip_count();
+            strip_count_ += matmuls_.back().main.matrix->strip_count();
         }
 
         const uint32_t max_tokens = assembly.graph.max_tokens + assembly.graph.max_selected;
@@ -68,10 +68,10 @@ public:
         const uint32_t end = share_start(worker + 1, strip_count_, workers);
         for (uint32_t task = share_start(worker, strip_count_, workers); task < end; ++task) {
             uint32_t strip = task;
-            const Product &product = find_product(strip);
-            reads.add(product.main.matrix->resident_strip(strip));
-            if (product.gate.matrix) {
-                reads.add(product.gate.matrix->resident_strip(strip));
+            const Matmul &matmul = find_matmul(strip);
+            reads.add(matmul.main.matrix->resident_strip(strip));
+            if (matmul.gate.matrix) {
+                reads.add(matmul.gate.matrix->resident_strip(strip));
             }
         }
     }
@@ -119,7 +119,7 @@ private:
     Factor add_factor(Assembly &assembly, const bp_node &matmul) {
         Weight &matrix = *assembly.weights[matmul.weights[0]];
         matrix.load_strips();
-        (bp_traits(matrix.info().type).block_length == 1 ? keeps_floats_ : quantizes_) = true;
+        (formats::is_quantized(matrix.info().type) ? quantizes_ : keeps_floats_) = true;
         strip_scratch_bytes_ = std::max(strip_scratch_bytes_, matrix.scratch_bytes());
         return {&matrix, assembly.vector(matmul.weights[1])};
     }
@@ -167,13 +167,13 @@ private:
                 .chunk_stride = in.rows};
     }
 
-    // Strips are numbered through all the products. This leaves the number within the one found.
-    const Product &find_product(uint32_t &strip) const {
-        const Product *product = products_.data();
-        for (; strip >= product->main.matrix->strip_count(); ++product) {
-            strip -= product->main.matrix->strip_count();
+    // Strips are numbered through all the matmuls. This leaves the number within the one found.
+    const Matmul &find_matmul(uint32_t &strip) const {
+        const Matmul *matmul = matmuls_.data();
+        for (; strip >= matmul->main.matrix->strip_count(); ++matmul) {
+            strip -= matmul->main.matrix->strip_count();
         }
-        return *product;
+        return *matmul;
     }
 
     static void start_sums(const Factor &factor, size_t strip, uint32_t tokens, StripSums *sums) {
@@ -185,19 +185,19 @@ private:
     }
 
     // From the workspace's sums and gates, starting at `first_sum`.
-    void finish(const Frame &frame, const Product &product, uint32_t strip, TokenRange tokens,
+    void finish(const Frame &frame, const Matmul &matmul, uint32_t strip, TokenRange tokens,
                 const Workspace &workspace, size_t first_sum) const {
         const uint32_t first_row = strip * kStripRows;
         const auto corner = [&](uint32_t value) {
             return frame.values[value].row(tokens.first) + first_row;
         };
-        const uint32_t width = frame.values[product.output].width;
+        const uint32_t width = frame.values[matmul.output].width;
         session_.kernels.finish_strip(
             {.sums = workspace.sums + first_sum,
-             .gates = product.gate.matrix ? workspace.gates + first_sum : nullptr,
-             .activation = product.activation,
-             .residual = product.residual != BP_NONE ? corner(product.residual) : nullptr,
-             .out = corner(product.output),
+             .gates = matmul.gate.matrix ? workspace.gates + first_sum : nullptr,
+             .activation = matmul.activation,
+             .residual = matmul.residual != BP_NONE ? corner(matmul.residual) : nullptr,
+             .out = corner(matmul.output),
              .stride = width,
              .rows = std::min(kStripRows, width - first_row),
              .tokens = tokens.count});
@@ -205,16 +205,16 @@ private:
 
     void run_strip(const Frame &frame, uint32_t strip, uint32_t first_token,
                    const Activations &block, const Workspace &workspace) const {
-        const Product &product = find_product(strip);
+        const Matmul &matmul = find_matmul(strip);
         const auto multiply = [&](const Factor &factor, StripSums *sums) {
             start_sums(factor, strip, block.tokens, sums);
             factor.matrix->multiply(strip, block, sums, workspace.strip);
         };
-        multiply(product.main, workspace.sums);
-        if (product.gate.matrix) {
-            multiply(product.gate, workspace.gates);
+        multiply(matmul.main, workspace.sums);
+        if (matmul.gate.matrix) {
+            multiply(matmul.gate, workspace.gates);
         }
-        finish(frame, product, strip, {first_token, block.tokens}, workspace, 0);
+        finish(frame, matmul, strip, {first_token, block.tokens}, workspace, 0);
     }
 
     void run_on_tiles(const Frame &frame, const Workspace &workspace, Worker &worker) const {
@@ -238,17 +238,16 @@ private:
                 input.block(first_token, std::min(block_tokens, in.rows - first_token));
             for (StripRange left = nth_run(task / blocks, runs, strip_count_); left.count != 0;) {
                 StripRange run = left;
-                const Product &product = find_product(run.first);
-                run.count = std::min(run.count, product.main.matrix->strip_count() - run.first);
-                run_strips(frame, product, run, first_token, block, workspace);
+                const Matmul &matmul = find_matmul(run.first);
+                run.count = std::min(run.count, matmul.main.matrix->strip_count() - run.first);
+                run_strips(frame, matmul, run, first_token, block, workspace);
                 left = {left.first + run.count, left.count - run.count};
             }
         });
     }
 
-    void run_strips(const Frame &frame, const Product &product, StripRange run,
-                    uint32_t first_token, const TileActivations &block,
-                    const Workspace &workspace) const {
+    void run_strips(const Frame &frame, const Matmul &matmul, StripRange run, uint32_t first_token,
+                    const TileActivations &block, const Workspace &workspace) const {
         const size_t stride = whole_tiles(block.tokens);
         const auto multiply = [&](const Factor &factor, StripSums *sums) {
             for (uint32_t i = 0; i < run.count; ++i) {
@@ -256,15 +255,15 @@ private:
             }
             factor.matrix->multiply(run, block, sums, workspace.strip);
         };
-        multiply(product.main, workspace.sums);
-        if (product.gate.matrix) {
-            multiply(product.gate, workspace.gates);
+        multiply(matmul.main, workspace.sums);
+        if (matmul.gate.matrix) {
+            multiply(matmul.gate, workspace.gates);
         }
         for (uint32_t token = 0; token < block.tokens; token += kFinishTokens) {
             const TokenRange tokens{first_token + token,
                                     std::min(kFinishTokens, block.tokens - token)};
             for (uint32_t i = 0; i < run.count; ++i) {
-                finish(frame, product, run.first + i, tokens, workspace, i * stride + token);
+                finish(frame, matmul, run.first + i, tokens, workspace, i * stride + token);
             }
         }
     }
@@ -273,7 +272,7 @@ private:
     uint32_t input_;
     uint32_t columns_;
     std::optional<Norm> norm_;
-    std::vector<Product> products_;
+    std::vector<Matmul> matmuls_;
     uint32_t strip_count_ = 0;
     size_t strip_scratch_bytes_ = 0;
     bool quantizes_ = false;

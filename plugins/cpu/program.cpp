@@ -7,10 +7,20 @@
 
 namespace backplane::cpu {
 
+// The plugin declines every operation that is not named here.
+// clang-format off
+constexpr uint32_t kOperations[] = {
+    BP_OP_EMBED, BP_OP_SELECT_ROWS, BP_OP_SLICE, BP_OP_ADD, BP_OP_MULTIPLY, BP_OP_SCALE,
+    BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
+    BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
+    BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE};
+// clang-format on
+
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node,
-                            [](bp_type type) { return strip_format(type) != nullptr; },
-                            {.quantized_caches = true});
+    return plugin::is_known(
+        *graph, *node,
+        {.operations = kOperations, .knows_type = formats::is_known, .quantized_caches = true});
 }
 
 bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
@@ -19,7 +29,7 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
         const std::span all(graphs, graph_count);
         estimate->device = plugin::stored_bytes(all, Weight::resident_bytes, Cache::bytes);
 
-        // The inputs of a product, normalized or rounded, take no more than the values themselves.
+        // The inputs of a matmul, normalized or rounded, take no more than the values themselves.
         uint64_t values = 0;
         for (const bp_graph *graph : all) {
             values = std::max(values, plugin::lay_out_scratch(*graph, plugin::fuse(*graph)).bytes);

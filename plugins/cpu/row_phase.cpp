@@ -3,6 +3,7 @@
 #include <cmath>
 #include <functional>
 
+#include "backplane/survey.hpp"
 #include "phase.hpp"
 
 namespace backplane::cpu {
@@ -87,12 +88,20 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
                                                                float *out) {
             route(*kernels, node, frame.values[x0], row, factors, out);
         };
-    default:
+    case BP_OP_ADD:
+    case BP_OP_MULTIPLY:
+    case BP_OP_SCALE:
+    case BP_OP_SOFT_CAP:
+    case BP_OP_ACTIVATION:
+    case BP_OP_GATED_ACTIVATION:
+    case BP_OP_SCALE_ROWS:
+    case BP_OP_CLAMPED_GATED_ACTIVATION:
         return [=](const Frame &frame, uint32_t row, float *out) {
             kernels->elementwise(node, frame.values[x0].row(row),
                                  x1 == BP_NONE ? nullptr : frame.values[x1].row(row), out, width);
         };
     }
+    plugin::refuse_operation(node);
 }
 
 std::unique_ptr<Phase> make_phase(Assembly &assembly, const bp_node &node) {
@@ -105,9 +114,8 @@ std::unique_ptr<Phase> make_phase(Assembly &assembly, const bp_node &node) {
         return make_recurrent_phase(assembly, node);
     case BP_OP_TOP_K:
         return make_top_k_phase(assembly, node);
-    default:
-        return std::make_unique<RowPhase>(node.output, row_function(assembly, node));
     }
+    return std::make_unique<RowPhase>(node.output, row_function(assembly, node));
 }
 
 } // namespace

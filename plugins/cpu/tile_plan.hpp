@@ -1,4 +1,4 @@
-// How a product is cut into tasks for tiles. A task is a run of strips for a block of tokens.
+// How a matmul is cut into tasks for tiles. A task is a run of strips for a block of tokens.
 #pragma once
 
 #include <algorithm>
@@ -52,7 +52,7 @@ inline StripRange nth_run(uint32_t index, uint32_t run_count, uint32_t strips) {
     return {start(index), start(index + 1) - start(index)};
 }
 
-// The rounded input of a product, in the session's scratch for the phase.
+// The rounded input of a matmul, in the session's scratch for the phase.
 class TileInput {
 public:
     static size_t bytes(uint32_t columns, uint32_t tokens, bool for_floats) {

@@ -12,7 +12,7 @@ namespace {
 // Few enough calls to be cheap, and still in the L2 cache when it is repacked.
 constexpr size_t kReadBytes = 256 << 10;
 
-const StripFormat &format_of(bp_type type) {
+const StripFormat &known_strip_format(bp_type type) {
     if (const StripFormat *format = strip_format(type)) {
         return *format;
     }
@@ -20,7 +20,7 @@ const StripFormat &format_of(bp_type type) {
 }
 
 size_t strip_bytes_of(const bp_weight_info &info) {
-    const StripFormat &format = format_of(info.type);
+    const StripFormat &format = known_strip_format(info.type);
     return size_t{info.columns} / format.block_columns * format.block_bytes;
 }
 
@@ -47,7 +47,7 @@ void share_reads(Session &session, uint32_t count, Read read) {
 } // namespace
 
 Weight::Weight(Session &session, const bp_weight_info &info, const bp_weight_source &source)
-    : session_(session), info_(info), source_(source), format_(format_of(info.type)),
+    : session_(session), info_(info), source_(source), format_(known_strip_format(info.type)),
       kernels_(session.kernels.matrix(info.type)),
       row_bytes_(bp_row_bytes(info.type, info.columns)), strip_bytes_(strip_bytes_of(info)) {}
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backplane/formats.hpp"
 #include "backplane/graph.h"
 
 namespace backplane::cuda {
@@ -42,39 +43,12 @@ struct SlabSize {
 
 constexpr SlabSize slab_size(bp_type type) {
     constexpr uint32_t kPlane = 4 * kWarpSize; // a word for each lane
-    switch (type) {
-    case BP_TYPE_Q4_0:
-    case BP_TYPE_IQ4_NL:
-    case BP_TYPE_MXFP4:
-        return {9 * kPlane, 0};
-    case BP_TYPE_Q4_1:
-        return {10 * kPlane, 0};
-    case BP_TYPE_Q5_0:
-        return {11 * kPlane, 0};
-    case BP_TYPE_Q5_1:
-        return {12 * kPlane, 0};
-    case BP_TYPE_Q8_0:
-        return {17 * kPlane, 0};
-    case BP_TYPE_Q2_K:
-        return {5 * kPlane, 64};
-    case BP_TYPE_Q3_K:
-        return {7 * kPlane, 32};
-    case BP_TYPE_IQ4_XS:
-        return {9 * kPlane, 32};
-    case BP_TYPE_Q4_K:
-        return {9 * kPlane, 64};
-    case BP_TYPE_Q5_K:
-        return {11 * kPlane, 64};
-    case BP_TYPE_Q6_K:
-        return {13 * kPlane, 32};
-    case BP_TYPE_F16:
-    case BP_TYPE_BF16:
-        return {32 * kPlane, 0};
-    case BP_TYPE_F32:
-        return {64 * kPlane, 0};
-    default:
-        return {0, 0};
-    }
+    const formats::Format format = formats::format_of(type);
+    const uint32_t scale_words = format.family == formats::Family::kFloat      ? 0
+                                 : format.scaling == formats::Scaling::kAffine ? 2
+                                                                               : 1;
+    return {(2 * format.bits + scale_words) * kPlane,
+            format.has_factors() ? 2 * kTileRows * format.half_scales() : 0};
 }
 
 struct RepackArguments {

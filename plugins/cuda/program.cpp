@@ -42,6 +42,17 @@ std::vector<uint32_t> sequence_starts(const bp_step &step) {
     return starts;
 }
 
+// The plugin declines every operation that is not named here.
+// clang-format off
+constexpr uint32_t kOperations[] = {
+    BP_OP_EMBED, BP_OP_SELECT_ROWS, BP_OP_SLICE, BP_OP_ADD, BP_OP_MULTIPLY, BP_OP_SCALE,
+    BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
+    BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
+    BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE};
+// clang-format on
+
+// Returns whether a node keeps to the limits that some operations have.
 bool fits_kernels(const bp_graph &graph, const bp_node &node) {
     switch (node.op) {
     case BP_OP_ATTENTION:
@@ -51,16 +62,17 @@ bool fits_kernels(const bp_graph &graph, const bp_node &node) {
         return bp_graph_weight(&graph, node.weights[0])->depth <= kMostExperts;
     case BP_OP_GATED_DELTA_RULE:
         return node.parameters.delta.key_size <= kLargestKey;
-    default:
-        return true;
     }
+    return true;
 }
 
 } // namespace
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node, [](bp_type type) { return slab_size(type).own != 0; },
-                            {.quantized_caches = true}) &&
+    return plugin::is_known(*graph, *node,
+                            {.operations = kOperations,
+                             .knows_type = formats::is_known,
+                             .quantized_caches = true}) &&
            fits_kernels(*graph, *node);
 }
 

@@ -1,4 +1,5 @@
 // The nodes that were not fused.
+#include "backplane/survey.hpp"
 #include "launches.hpp"
 
 namespace backplane::cuda {
@@ -69,9 +70,20 @@ Launch launch_of(Assembly &assembly, const bp_node &node) {
         return [=, normalize = make_normalizer(assembly, node)](const Frame &frame) {
             normalize(frame, frame.floats(node.inputs[0]), frame.value(node.output));
         };
-    default:
+    case BP_OP_SELECT_ROWS:
+    case BP_OP_SLICE:
+    case BP_OP_ADD:
+    case BP_OP_MULTIPLY:
+    case BP_OP_SCALE:
+    case BP_OP_SOFT_CAP:
+    case BP_OP_ACTIVATION:
+    case BP_OP_GATED_ACTIVATION:
+    case BP_OP_SCALE_ROWS:
+    case BP_OP_CLAMPED_GATED_ACTIVATION:
+    case BP_OP_ROPE:
         return elementwise(assembly, node);
     }
+    plugin::refuse_operation(node);
 }
 
 } // namespace

@@ -6,7 +6,27 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 find_package(Threads REQUIRED)
 
-set(glslc_command "${GLSLC}" --target-env=vulkan1.2 -O)
+# The shaders take the weight types from backplane/blocks.h, through a generated formats.glsl.
+get_target_property(api_directories Backplane::plugin_api INTERFACE_INCLUDE_DIRECTORIES)
+list(GET api_directories 0 api_directory)
+string(REGEX REPLACE "^\\$<BUILD_INTERFACE:(.*)>$" "\\1" api_directory "${api_directory}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${api_directory}/backplane/blocks.h")
+file(READ "${api_directory}/backplane/blocks.h" blocks)
+string(REGEX MATCHALL "BP_TYPE_[A-Z0-9_]+ = [0-9]+" type_constants "${blocks}")
+string(REGEX MATCHALL "#define BP_[A-Z0-9_]+_LEVELS [^\n]*" level_tables "${blocks}")
+string(REGEX MATCHALL "\n    X\\([^)]*\\)" format_rows "${blocks}")
+list(TRANSFORM type_constants REPLACE ".* = " "" OUTPUT_VARIABLE type_ids)
+list(TRANSFORM format_rows REPLACE "^\n +X\\(" "FORMAT_IF(type, ")
+list(JOIN type_constants ", " type_constants)
+list(JOIN level_tables "\n" level_tables)
+list(JOIN format_rows " " format_rows)
+file(CONFIGURE OUTPUT formats.glsl @ONLY CONTENT [[
+const uint @type_constants@;
+@level_tables@
+#define FORMAT_OF(type) (@format_rows@ 0u)
+]])
+
+set(glslc_command "${GLSLC}" --target-env=vulkan1.2 -I "${CMAKE_CURRENT_BINARY_DIR}")
 set(shader_outputs "")
 set(shader_cases "")
 
@@ -14,7 +34,7 @@ set(shader_cases "")
 macro(add_shader name file)
     set(output "${CMAKE_CURRENT_BINARY_DIR}/${name}.inc")
     add_custom_command(OUTPUT "${output}"
-        COMMAND ${glslc_command} ${ARGN} -Werror -mfmt=c -MD -MF "${output}.d" -o "${output}"
+        COMMAND ${glslc_command} ${ARGN} -O -Werror -mfmt=c -MD -MF "${output}.d" -o "${output}"
             "${CMAKE_CURRENT_SOURCE_DIR}/shaders/${file}"
         DEPENDS shaders/${file} "${GLSLC}"
         DEPFILE "${output}.d"
@@ -25,11 +45,11 @@ macro(add_shader name file)
         "            ;\n        return kCode;\n    }\n")
 endmacro()
 
-# Drivers compile a product in under half the time if it knows only one weight type. The general
+# Drivers compile a matmul in under half the time if it knows only one weight type. The general
 # build is for a gate of another type.
-macro(add_product_shader name file)
+macro(add_matmul_shader name file)
     add_shader(${name} ${file} ${ARGN})
-    foreach(type 0 1 2 3 6 7 8 10 11 12 13 14 20 23 30 39) # those of strips.glsl
+    foreach(type IN LISTS type_ids)
         add_shader(${name}_${type} ${file} -DONLY_TYPE=${type} ${ARGN})
     endforeach()
 endmacro()
@@ -38,12 +58,12 @@ foreach(name attend attend_single convolve delta_rule elementwise embed merge_sp
         sort_choices store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
-add_product_shader(columns columns.comp)
-add_product_shader(columns_dot columns.comp -DINTEGER_DOT)
+add_matmul_shader(columns columns.comp)
+add_matmul_shader(columns_dot columns.comp -DINTEGER_DOT)
 
 # Cooperative matrices need a newer compiler and newer headers than some distributions have.
 execute_process(
-    COMMAND "${GLSLC}" --target-env=vulkan1.2 -o "${CMAKE_CURRENT_BINARY_DIR}/probe.spv"
+    COMMAND ${glslc_command} -o "${CMAKE_CURRENT_BINARY_DIR}/probe.spv"
         "${CMAKE_CURRENT_SOURCE_DIR}/shaders/tiles.comp"
     RESULT_VARIABLE probe_status OUTPUT_QUIET ERROR_QUIET)
 file(STRINGS "${VULKAN_INCLUDE_DIR}/vulkan/vulkan_core.h" headers_know
@@ -52,7 +72,7 @@ set(definitions BP_PLUGIN_VERSION="${PROJECT_VERSION}")
 if(probe_status EQUAL 0 AND headers_know)
     message(STATUS "Vulkan plugin: built with integer dot products and cooperative matrices")
     add_shader(attend_tiles attend_tiles.comp)
-    add_product_shader(tiles tiles.comp)
+    add_matmul_shader(tiles tiles.comp)
     list(APPEND definitions BP_VULKAN_MATRICES)
 else()
     message(STATUS "Vulkan plugin: built with integer dot products; "

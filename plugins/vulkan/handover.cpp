@@ -23,7 +23,7 @@ uint32_t most_tokens(const bp_graph &graph, const plugin::FusedLinear &linear) {
 // Both functions give the most tokens for which a phase can do its part, or 0.
 uint32_t tokens_received(const bp_graph &graph, const plugin::FusedLinear &linear) {
     const auto is_quantized = [&](const bp_node &product) {
-        return bp_traits(first_weight(graph, product).type).block_length > 1;
+        return formats::is_quantized(first_weight(graph, product).type);
     };
     const bool reads_bytes =
         std::ranges::all_of(linear.projections, [&](const plugin::Projection &projection) {

@@ -28,8 +28,8 @@ constexpr uint64_t kResidentThreads = 128 << 10;
 
 // The widest workgroup leaves an invocation registers only for plain nibbles and one token.
 uint32_t most_column_threads(bp_type type, uint32_t tokens) {
-    const bp_type_traits traits = bp_traits(type);
-    const bool is_light = traits.block_length > 1 && traits.block_bytes <= sizeof(bp_block_q4_0);
+    const formats::Format format = formats::format_of(type);
+    const bool is_light = format.bits <= 4 && !format.has_factors() && !format.has_offset();
     return is_light && tokens == 1 ? 1024 : 512;
 }
 
@@ -84,7 +84,7 @@ ColumnShape Blocks::shape_columns(const ProductSize &product, bool hands_over,
 
     // All workgroups should run at once, and each four rows of an invocation have columns to do.
     // A gated product of quants and one token is fastest with the power of two nearest to half.
-    const bool is_float = bp_traits(product.type).block_length == 1;
+    const bool is_float = !formats::is_quantized(product.type);
     const uint32_t quarters = product.is_gated && size == 1 && !is_float ? 3 : 4;
     const uint64_t share = kResidentThreads * rows / all_rows * quarters / 4;
     const uint32_t parts = is_float ? kFloatParts : 1;

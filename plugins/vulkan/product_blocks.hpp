@@ -1,4 +1,4 @@
-// How the results of a product are dealt to workgroups. shaders/product.glsl describes the kinds.
+// How the results of a product are dealt to workgroups. shaders/matmul.glsl describes the kinds.
 #pragma once
 
 #include "backplane/graph.h"

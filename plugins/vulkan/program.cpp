@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "backplane/strip_packing.hpp"
+#include "backplane/formats.hpp"
 #include "product_blocks.hpp"
 
 namespace backplane::vulkan {
@@ -11,10 +11,20 @@ namespace {
 // The longest side of a grid that every device allows.
 constexpr uint32_t kMostWorkgroups = 65535;
 
+// The plugin declines every operation that is not named here.
+// clang-format off
+constexpr uint32_t kOperations[] = {
+    BP_OP_EMBED, BP_OP_SELECT_ROWS, BP_OP_SLICE, BP_OP_ADD, BP_OP_MULTIPLY, BP_OP_SCALE,
+    BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
+    BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
+    BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE};
+// clang-format on
+
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(*graph, *node,
-                            [](bp_type type) { return strips::strip_format(type) != nullptr; },
-                            {.quantized_caches = true});
+    return plugin::is_known(
+        *graph, *node,
+        {.operations = kOperations, .knows_type = formats::is_known, .quantized_caches = true});
 }
 
 // Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.
@@ -37,6 +47,7 @@ bool fits_delta_rule(const Hardware &hardware, uint32_t key_size) {
                hardware.properties.limits.maxComputeSharedMemorySize;
 }
 
+// Returns whether a node keeps to the limits of the device, and to those that some operations have.
 bool fits(const Hardware &hardware, const bp_graph &graph, const bp_node &node) {
     const uint32_t rows = std::max(graph.max_tokens, graph.max_selected);
     if (rows > kMostWorkgroups ||
@@ -56,9 +67,8 @@ bool fits(const Hardware &hardware, const bp_graph &graph, const bp_node &node) 
     }
     case BP_OP_GATED_DELTA_RULE:
         return fits_delta_rule(hardware, node.parameters.delta.key_size);
-    default:
-        return true;
     }
+    return true;
 }
 
 } // namespace

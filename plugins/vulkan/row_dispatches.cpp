@@ -150,9 +150,11 @@ Recorder make_recorder(const Assembly &assembly, const bp_node &node) {
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
         return Preparer::make_norm(assembly, node);
-    default:
-        return elementwise(assembly, node);
     }
+    if (!is_elementwise(node)) {
+        plugin::refuse_operation(node);
+    }
+    return elementwise(assembly, node);
 }
 
 } // namespace backplane::vulkan

@@ -110,7 +110,7 @@ struct Rotation {
     float scale = 1;
 };
 
-// Whether elementwise.comp computes it.
+// Returns whether elementwise.comp computes the node.
 inline bool is_elementwise(const bp_node &node) {
     switch (node.op) {
     case BP_OP_SELECT_ROWS:
@@ -125,9 +125,8 @@ inline bool is_elementwise(const bp_node &node) {
     case BP_OP_CLAMPED_GATED_ACTIVATION:
     case BP_OP_ROPE:
         return true;
-    default:
-        return false;
     }
+    return false;
 }
 
 struct ElementwiseArguments {

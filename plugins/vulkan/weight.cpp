@@ -24,7 +24,7 @@ size_t strip_bytes(const bp_weight_info &info) {
 // calls for a scale.
 float scale_for(bp_type type, float bound) {
     const float scale = std::ldexp(1.0F, std::ilogb(std::max(bound, 0x1p-100F)) - 14);
-    const bool is_half = type == BP_TYPE_F16 || strips::strip_format(type)->half_scales != 0;
+    const bool is_half = type == BP_TYPE_F16 || formats::format_of(type).half_scales() != 0;
     return is_half ? std::max(scale, 1.0F) : scale;
 }
 

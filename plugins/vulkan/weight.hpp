@@ -1,6 +1,7 @@
 // A weight is uploaded when a program first shows how it is used, in the form that this use needs.
 #pragma once
 
+#include "backplane/formats.hpp"
 #include "backplane/streaming.h"
 #include "session.hpp"
 
@@ -15,7 +16,7 @@ public:
     Weight &operator=(const Weight &) = delete;
 
     const bp_weight_info &info() const { return info_; }
-    bool is_float() const { return bp_traits(info_.type).block_length == 1; }
+    bool is_float() const { return !formats::is_quantized(info_.type); }
 
     std::vector<float> read_vector() const;
     VkDeviceAddress vector();

@@ -1,12 +1,62 @@
-// decode.h against the Python package gguf, whose results record_decoded_blocks.py wrote down.
+// Checks decode.h and the table of formats against the Python package gguf, whose results
+// record_decoded_blocks.py wrote down.
+#include <cmath>
 #include <iterator>
 #include <set>
 #include <sstream>
 #include <vector>
 
 #include "backplane/decode.h"
+#include "backplane/formats.hpp"
 #include "test_files.hpp"
 #include "testing.hpp"
+
+namespace {
+
+using namespace backplane::formats;
+
+// Computes weight i of a block from the table's facts and the kit's readers, as the kernels do.
+template <bp_type Type>
+float weight_by_table(const Block<Type> &block, int i) {
+    constexpr Format format = format_of(Type);
+    const int quant =
+        (four_quants<Type>(block, i / 4 * 4) >> i % 4 * 8 & 0xff) ^ (format.bits == 8 ? 0x80 : 0);
+    const float x =
+        format.family == Family::kLevels ? format.levels.at(quant) : quant - format.zero;
+    const int group = i / format.group;
+    if constexpr (format.scaling == Scaling::kPower) {
+        return std::ldexp(x, block.exponent - 128);
+    } else if constexpr (format.scaling == Scaling::kHalf) {
+        return bp_f16_to_f32(block.scale) * x;
+    } else if constexpr (format.scaling == Scaling::kAffine) {
+        return bp_f16_to_f32(block.scale) * x + bp_f16_to_f32(block.offset);
+    } else if constexpr (format.scaling == Scaling::kSuper) {
+        return bp_f16_to_f32(block.scale) * factor_of<Type>(block, group) * x;
+    } else {
+        uint8_t factor = block.groups[group] & 15;
+        uint8_t minimum = block.groups[group] >> 4;
+        if constexpr (format.scaling == Scaling::kSuperAffine) {
+            bp_k_group(block.groups, group, &factor, &minimum);
+        }
+        return bp_f16_to_f32(block.scale) * factor * x -
+               bp_f16_to_f32(block.minimum_scale) * minimum;
+    }
+}
+
+template <bp_type Type>
+std::vector<float> weights_by_table(const std::vector<uint8_t> &bytes) {
+    std::vector<float> weights;
+    Block<Type> block;
+    for (size_t at = 0; at < bytes.size(); at += sizeof block) {
+        std::memcpy(&block, &bytes[at], sizeof block);
+        for (uint32_t i = 0; i < format_of(Type).length; ++i) {
+            weights.push_back(weight_by_table<Type>(block, i));
+        }
+    }
+    return weights;
+}
+
+} // namespace
 
 TEST_CASE("every weight type decodes as the gguf package decodes it") {
     std::set<bp_type> recorded;
@@ -31,11 +81,17 @@ TEST_CASE("every weight type decodes as the gguf package decodes it") {
         std::vector<float> weights(expected.size());
         CHECK(bp_decode(type, blocks.data(), weights.size(), weights.data()));
         CHECK(weights == expected);
+        with_type(type, [&]<bp_type Type>() {
+            if constexpr (is_quantized(Type)) {
+                CHECK(weights_by_table<Type>(blocks) == expected);
+            }
+        });
         recorded.insert(type);
     }
 
     for (bp_type type = 0; type < 256; ++type) {
         INFO("type " << type);
         CHECK(recorded.contains(type) == (bp_traits(type).name != nullptr));
+        CHECK(recorded.contains(type) == backplane::formats::is_known(type));
     }
 }

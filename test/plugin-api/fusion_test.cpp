@@ -1,6 +1,7 @@
 // The helpers that turn a graph into phases, and place their values in scratch memory.
 #include <random>
 
+#include "backplane/formats.hpp"
 #include "backplane/scratch.hpp"
 #include "model_graph.hpp"
 #include "partition.hpp"
@@ -210,4 +211,19 @@ TEST_CASE("a chain of any length needs the room of two values") {
     g.output(x);
     const bp_graph graph = g.graph().view();
     CHECK(lay_out_scratch(graph, fuse(graph)).bytes == 2 * 4096);
+}
+
+TEST_CASE("a plugin knows only the operations and the types that it names") {
+    GraphBuilder builder;
+    const ValueId x = builder.input(32);
+    builder.add(x, builder.matmul(x, builder.weight("w", {BP_TYPE_Q4_0, 32, 32, 1})));
+    const bp_graph graph = builder.graph().view();
+    const bp_node &matmul = *bp_graph_node(&graph, 0);
+    const bp_node &add = *bp_graph_node(&graph, 1);
+
+    constexpr uint32_t operations[] = {BP_OP_MATMUL};
+    CHECK(is_known(graph, matmul, {operations, formats::is_known}));
+    CHECK_FALSE(is_known(graph, add, {operations, formats::is_known}));
+    CHECK_FALSE(
+        is_known(graph, matmul, {operations, [](bp_type type) { return type == BP_TYPE_F32; }}));
 }

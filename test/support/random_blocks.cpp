@@ -8,48 +8,50 @@
 #include <tuple>
 
 #include "backplane/decode.h"
+#include "backplane/formats.hpp"
 #include "encode.hpp"
 #include "seeded_random.hpp"
 
 namespace backplane::test {
 namespace {
 
-// Where a block has its f16 factors: weight = scale * (...) + shift * (...).
+// Where a block has its exponent or its f16 factors: weight = scale * (...) + shift * (...).
 struct FactorPlaces {
     size_t scale = 0;
     std::optional<size_t> shift;
 };
 
 FactorPlaces factor_places(bp_type type) {
-    switch (type) {
-    case BP_TYPE_Q4_1:
-    case BP_TYPE_Q5_1:
-    case BP_TYPE_Q4_K:
-    case BP_TYPE_Q5_K:
-        return {0, sizeof(bp_f16)};
-    case BP_TYPE_Q2_K:
-        return {offsetof(bp_block_q2_k, scale), offsetof(bp_block_q2_k, minimum_scale)};
-    case BP_TYPE_Q3_K:
-        return {.scale = offsetof(bp_block_q3_k, scale)};
-    case BP_TYPE_Q6_K:
-        return {.scale = offsetof(bp_block_q6_k, scale)};
-    default:
+    return formats::with_type(type, []<bp_type Type>() -> FactorPlaces {
+        using Block = formats::Block<Type>;
+        constexpr formats::Format format = formats::format_of(Type);
+        if constexpr (format.scaling == formats::Scaling::kPower) {
+            return {.scale = offsetof(Block, exponent)};
+        } else if constexpr (format.scaling == formats::Scaling::kAffine) {
+            return {offsetof(Block, scale), offsetof(Block, offset)};
+        } else if constexpr (format.has_offset()) {
+            return {offsetof(Block, scale), offsetof(Block, minimum_scale)};
+        } else if constexpr (format.half_scales() != 0) {
+            return {.scale = offsetof(Block, scale)};
+        }
         return {};
-    }
+    });
 }
 
 class Blocks {
 public:
     Blocks(bp_type type, size_t count, uint64_t seed)
-        : type_(type), traits_(bp_traits(type)), count_(count), random_(seed, traits_.name),
+        : type_(type), traits_(bp_traits(type)), format_(formats::format_of(type)),
+          places_(factor_places(type)), count_(count), random_(seed, traits_.name),
           bytes_(count * traits_.block_bytes) {}
 
     std::vector<std::byte> make(double deviation) && {
-        if (traits_.block_length == 1) {
+        if (!formats::is_quantized(type_)) {
             make_floats(deviation);
         } else {
             make_quants();
-            type_ == BP_TYPE_MXFP4 ? choose_exponents(deviation) : choose_factors(deviation);
+            format_.scaling == formats::Scaling::kPower ? choose_exponents(deviation)
+                                                        : choose_factors(deviation);
         }
         return std::move(bytes_);
     }
@@ -68,23 +70,24 @@ private:
             const uint64_t bits = random_.next();
             std::memcpy(&bytes_[at], &bits, std::min(sizeof bits, bytes_.size() - at));
         }
-        if (type_ == BP_TYPE_Q8_0) { // no quantizer writes -128, and kernels may count on that
+        if (format_.bits == 8) { // no quantizer writes -128, and kernels may count on that
             std::ranges::replace(bytes_, std::byte{0x80}, std::byte{0});
         }
     }
 
     void choose_exponents(double deviation) {
-        constexpr double level_size = 5.85; // the root mean square of the sixteen
+        const formats::Levels &levels = format_.levels;
+        const double level_size =
+            std::sqrt(std::inner_product(levels.begin(), levels.end(), levels.begin(), 0.0) / 16);
         const double exponent = 128 + std::log2(deviation / level_size);
         for (size_t block = 0; block < count_; ++block) {
-            bytes_[block * traits_.block_bytes] =
+            bytes_[block * traits_.block_bytes + places_.scale] =
                 static_cast<std::byte>(std::lround(exponent + random_.uniform() / 2));
         }
     }
 
     void choose_factors(double deviation) {
-        const double shift =
-            factor_places(type_).shift ? -mean(sample(1, 0)) / mean(sample(0, 1)) : 0;
+        const double shift = places_.shift ? -mean(sample(1, 0)) / mean(sample(0, 1)) : 0;
         std::vector<float> squares = sample(1, shift);
         std::ranges::transform(squares, squares, squares.begin(), std::multiplies<>());
         const double usual = deviation / std::sqrt(mean(squares));
@@ -101,10 +104,9 @@ private:
             const bp_f16 half = bp_f32_to_f16(static_cast<float>(value));
             std::memcpy(&bytes_[block * traits_.block_bytes + place], &half, sizeof half);
         };
-        const FactorPlaces places = factor_places(type_);
-        set(places.scale, scale);
-        if (places.shift) {
-            set(*places.shift, shift);
+        set(places_.scale, scale);
+        if (places_.shift) {
+            set(*places_.shift, shift);
         }
     }
 
@@ -126,6 +128,8 @@ private:
 
     bp_type type_;
     bp_type_traits traits_;
+    formats::Format format_;
+    FactorPlaces places_;
     size_t count_;
     SeededRandom random_;
     std::vector<std::byte> bytes_;

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <thread>
 
+#include "backplane/formats.hpp"
 #include "huggingface/folder.hpp"
 #include "quantizer.hpp"
 #include "random_blocks.hpp"
@@ -125,8 +126,8 @@ bp_type weight_type_named(std::string_view name) {
             return recipe.type;
         }
     }
-    for (bp_type type = 0; type <= BP_TYPE_MXFP4; ++type) {
-        if (bp_traits(type).name && is_named(bp_traits(type).name)) {
+    for (const bp_type type : formats::kTypes) {
+        if (is_named(bp_traits(type).name)) {
             return type;
         }
     }

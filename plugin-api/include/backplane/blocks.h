@@ -73,6 +73,7 @@ typedef struct bp_block_q8_0 { /* weight = scale * quant */
 /* What the quants of IQ4_NL and IQ4_XS stand for, and those of MXFP4: twice the 4-bit floats. */
 #define BP_IQ4_LEVELS {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}
 #define BP_MXFP4_LEVELS {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}
+#define BP_NO_LEVELS {0}
 
 typedef struct bp_block_iq4_nl { /* weight = scale * level of quant */
     bp_f16 scale;
@@ -138,6 +139,44 @@ typedef struct bp_block_iq4_xs {
     uint8_t nibbles[8][16];
 } bp_block_iq4_xs;
 
+/* The table of weight formats. The host, the kernels and the shaders all take their facts from it.
+ * A row is X(TYPE, name, block, length, bytes, family, bits, zero, scaling, group, levels):
+ *
+ *   length, bytes  are the weights and the bytes of a block.
+ *   family         is what `bits` bits of a weight stand for, before they are scaled:
+ *     Float          the weight itself
+ *     Linear         the integer quant - zero; 8 bits hold that difference, with a sign
+ *     Levels         an entry of BP_<levels>_LEVELS
+ *   scaling        is how that number x becomes the weight, and names the members of the block:
+ *     None           x
+ *     Half           scale * x
+ *     Affine         scale * x + offset
+ *     Power          2^(exponent - 128) * x
+ *     Super          scale * factor * x, with a signed factor of up to 8 bits for each group
+ *     SuperAffine    scale * factor * x - minimum_scale * minimum; bp_k_group reads `groups`
+ *     SuperNibbles   the same, but each byte of `groups` is a factor and, above it, a minimum
+ *   group          is the number of consecutive weights that are scaled alike.
+ */
+/* clang-format off */
+#define BP_FORMATS(X)                                                                              \
+    X(F32,    f32,    float,             1,   4, Float,  32,   0, None,          1, NO)            \
+    X(F16,    f16,    bp_f16,            1,   2, Float,  16,   0, None,          1, NO)            \
+    X(BF16,   bf16,   uint16_t,          1,   2, Float,  16,   0, None,          1, NO)            \
+    X(Q4_0,   q4_0,   bp_block_q4_0,    32,  18, Linear,  4,   8, Half,         32, NO)            \
+    X(Q4_1,   q4_1,   bp_block_q4_1,    32,  20, Linear,  4,   0, Affine,       32, NO)            \
+    X(Q5_0,   q5_0,   bp_block_q5_0,    32,  22, Linear,  5,  16, Half,         32, NO)            \
+    X(Q5_1,   q5_1,   bp_block_q5_1,    32,  24, Linear,  5,   0, Affine,       32, NO)            \
+    X(Q8_0,   q8_0,   bp_block_q8_0,    32,  34, Linear,  8, 128, Half,         32, NO)            \
+    X(IQ4_NL, iq4_nl, bp_block_iq4_nl,  32,  18, Levels,  4,   0, Half,         32, IQ4)           \
+    X(MXFP4,  mxfp4,  bp_block_mxfp4,   32,  17, Levels,  4,   0, Power,        32, MXFP4)         \
+    X(Q2_K,   q2_K,   bp_block_q2_k,   256,  84, Linear,  2,   0, SuperNibbles, 16, NO)            \
+    X(Q3_K,   q3_K,   bp_block_q3_k,   256, 110, Linear,  3,   4, Super,        16, NO)            \
+    X(Q4_K,   q4_K,   bp_block_q4_k,   256, 144, Linear,  4,   0, SuperAffine,  32, NO)            \
+    X(Q5_K,   q5_K,   bp_block_q5_k,   256, 176, Linear,  5,   0, SuperAffine,  32, NO)            \
+    X(Q6_K,   q6_K,   bp_block_q6_k,   256, 210, Linear,  6,  32, Super,        16, NO)            \
+    X(IQ4_XS, iq4_xs, bp_block_iq4_xs, 256, 136, Levels,  4,   0, Super,        32, IQ4)
+/* clang-format on */
+
 typedef struct bp_type_traits {
     const char *name;      /* "q4_0"; NULL for a type that this header does not know */
     uint32_t block_length; /* weights in a block */
@@ -149,22 +188,9 @@ static inline bp_type_traits bp_traits(bp_type type) {
         bp_type type;
         bp_type_traits traits;
     } known[] = {
-        {BP_TYPE_F32, {"f32", 1, 4}},
-        {BP_TYPE_F16, {"f16", 1, 2}},
-        {BP_TYPE_BF16, {"bf16", 1, 2}},
-        {BP_TYPE_Q4_0, {"q4_0", 32, sizeof(bp_block_q4_0)}},
-        {BP_TYPE_Q4_1, {"q4_1", 32, sizeof(bp_block_q4_1)}},
-        {BP_TYPE_Q5_0, {"q5_0", 32, sizeof(bp_block_q5_0)}},
-        {BP_TYPE_Q5_1, {"q5_1", 32, sizeof(bp_block_q5_1)}},
-        {BP_TYPE_Q8_0, {"q8_0", 32, sizeof(bp_block_q8_0)}},
-        {BP_TYPE_IQ4_NL, {"iq4_nl", 32, sizeof(bp_block_iq4_nl)}},
-        {BP_TYPE_MXFP4, {"mxfp4", 32, sizeof(bp_block_mxfp4)}},
-        {BP_TYPE_Q2_K, {"q2_K", 256, sizeof(bp_block_q2_k)}},
-        {BP_TYPE_Q3_K, {"q3_K", 256, sizeof(bp_block_q3_k)}},
-        {BP_TYPE_Q4_K, {"q4_K", 256, sizeof(bp_block_q4_k)}},
-        {BP_TYPE_Q5_K, {"q5_K", 256, sizeof(bp_block_q5_k)}},
-        {BP_TYPE_Q6_K, {"q6_K", 256, sizeof(bp_block_q6_k)}},
-        {BP_TYPE_IQ4_XS, {"iq4_xs", 256, sizeof(bp_block_iq4_xs)}},
+#define BP_ROW(TYPE, name, block, length, bytes, ...) {BP_TYPE_##TYPE, {#name, length, bytes}},
+        BP_FORMATS(BP_ROW)
+#undef BP_ROW
     };
     const bp_type_traits unknown = {NULL, 1, 0};
     for (size_t i = 0; i < sizeof known / sizeof known[0]; ++i) {

@@ -130,21 +130,16 @@ static inline void bp_decode_k(bp_f16 scale, bp_f16 minimum_scale, const uint8_t
 }
 
 typedef union bp_any_block {
-    float f32;
-    uint16_t half;
-    bp_block_q4_0 q4_0;
-    bp_block_q4_1 q4_1;
-    bp_block_q5_0 q5_0;
-    bp_block_q5_1 q5_1;
-    bp_block_q8_0 q8_0;
-    bp_block_iq4_nl iq4_nl;
-    bp_block_mxfp4 mxfp4;
+#define BP_ROW(TYPE, name, block, ...) block name;
+    BP_FORMATS(BP_ROW)
+#undef BP_ROW
+    uint16_t half; /* either f16 or bf16 */
+    /* The K types are also spelled as their structs are. */
     bp_block_q2_k q2_k;
     bp_block_q3_k q3_k;
     bp_block_q4_k q4_k;
     bp_block_q5_k q5_k;
     bp_block_q6_k q6_k;
-    bp_block_iq4_xs iq4_xs;
 } bp_any_block;
 
 static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *out) {
@@ -215,8 +210,6 @@ static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *o
             bp_decode_levels(bp_f16_to_f32(b->iq4_xs.scale) * factor, iq4_levels,
                              b->iq4_xs.nibbles[group], out);
         }
-        break;
-    default:
         break;
     }
 }

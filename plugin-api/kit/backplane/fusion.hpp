@@ -39,7 +39,7 @@ struct Projection {
     std::optional<Clamp> clamp; // joins it to the gate instead of an activation
 };
 
-// All the products of one input, which may first be normalized as a whole row. With
+// All the matmuls of one input, which may first be normalized as a whole row. With
 // FusionOptions::experts it can instead be one projection by experts, without a norm.
 struct FusedLinear {
     uint32_t input = BP_NONE;
@@ -68,7 +68,7 @@ struct Phase {
 };
 
 struct FusionOptions {
-    bool experts = false;    // their products become FusedLinear, not bare nodes
+    bool experts = false;    // their matmuls become FusedLinear, not bare nodes
     bool clamps = false;     // a Projection may have a clamp
     bool norm_tails = false; // a Phase may have a tail
 };

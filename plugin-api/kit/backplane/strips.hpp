@@ -9,9 +9,14 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backplane/blocks.h"
+#include "backplane/formats.hpp"
 
 namespace backplane::strips {
+
+using formats::Family;
+using formats::Format;
+using formats::format_of;
+using formats::Scaling;
 
 constexpr uint32_t kStripRows = 32;
 
@@ -37,53 +42,55 @@ struct Quants {
     Plane planes[Bits];
 };
 
-// A strip of a quantized matrix is a run of one of these. A strip of a float matrix is a run of
-// columns, each of kStripRows elements.
+// What scales the rows of one block, which has `Factors` groups in each row.
+template <Scaling Kind, int Factors>
+struct Scales;
 
-template <int Bits>
-struct SymmetricBlock { // Q4_0, Q5_0, Q8_0, IQ4_NL
+template <>
+struct Scales<Scaling::kHalf, 1> {
     bp_f16 scales[kStripRows];
-    Quants<Bits> groups[1];
 };
 
-template <int Bits>
-struct AffineBlock { // Q4_1, Q5_1
+template <>
+struct Scales<Scaling::kAffine, 1> {
     bp_f16 scales[kStripRows];
     bp_f16 offsets[kStripRows];
-    Quants<Bits> groups[1];
 };
 
-// MXFP4. Each exponent is that field of an f32, so scales below 2^-126 become 0.
-struct ExponentBlock {
+// Each exponent is that field of an f32, so scales below 2^-126 become 0.
+template <>
+struct Scales<Scaling::kPower, 1> {
     uint8_t exponents[kStripRows];
-    Quants<4> groups[1];
 };
 
-// Q4_K and Q5_K. Factors and minimums take a byte each instead of 6 bits: 3% more to read, and far
-// less to unpack.
-template <int Bits>
-struct AffineSuperBlock {
+template <int Factors>
+struct Scales<Scaling::kSuper, Factors> {
+    bp_f16 scales[kStripRows];
+    int8_t factors[Factors][kStripRows];
+};
+
+// Factors and minimums take a byte each instead of 6 bits: 3% more to read, and far less to unpack.
+template <>
+struct Scales<Scaling::kSuperAffine, 8> {
     bp_f16 scales[kStripRows];
     bp_f16 minimum_scales[kStripRows];
     int8_t factors[8][kStripRows];
     int8_t minimums[8][kStripRows];
-    Quants<Bits> groups[8];
 };
 
-// Q2_K. Each half of a group has a byte, with the factor in its low half and the minimum above.
-struct PairSuperBlock {
+template <>
+struct Scales<Scaling::kSuperNibbles, 16> {
     bp_f16 scales[kStripRows];
     bp_f16 minimum_scales[kStripRows];
     uint8_t factors_and_minimums[16][kStripRows];
-    Quants<2> groups[8];
 };
 
-// Q3_K and Q6_K, which have a factor for each half of a group, and IQ4_XS, which has one for all.
-template <int Bits, int Parts>
-struct SymmetricSuperBlock {
-    bp_f16 scales[kStripRows];
-    int8_t factors[8 * Parts][kStripRows];
-    Quants<Bits> groups[8];
+// A strip of a quantized matrix is a run of these. A strip of a float matrix is a run of columns,
+// each of kStripRows elements.
+template <bp_type Type>
+struct StripBlock
+    : Scales<format_of(Type).scaling, format_of(Type).length / format_of(Type).group> {
+    Quants<format_of(Type).bits> groups[format_of(Type).length / kGroupColumns];
 };
 
 } // namespace backplane::strips

@@ -2,6 +2,7 @@
 // the ABI.
 #pragma once
 
+#include <algorithm>
 #include <set>
 #include <span>
 #include <vector>
@@ -19,19 +20,19 @@ inline std::vector<uint32_t> ports(const bp_array &array) {
     return values;
 }
 
-// What a plugin can do beyond what is_known takes for granted.
+// What a plugin has kernels for.
 struct Abilities {
-    bool quantized_caches = false; // attention caches of BP_TYPE_Q8_0
+    std::span<const uint32_t> operations;
+    bool (*knows_type)(bp_type type); // of a matrix
+    bool quantized_caches = false;    // attention caches of BP_TYPE_Q8_0, beside those of F16
 };
 
-// Whether a node keeps to the operations, flags and enumerators of ABI 1.0, with F16 attention
-// caches, F32 states, and weights of the types that `knows_type` accepts.
-template <class KnowsType>
-bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type,
-              Abilities abilities = {}) {
+// Returns whether a node keeps to a plugin's abilities, and to the flags and enumerators of
+// ABI 1.0.
+inline bool is_known(const bp_graph &graph, const bp_node &node, const Abilities &abilities) {
     const uint32_t known_flags = (node.op == BP_OP_EMBED ? BP_EMBED_BY_POSITION : 0) |
                                  (node.op == BP_OP_ROUTE_EXPERTS ? BP_SHARES_AMONG_ALL : 0);
-    if (node.op < BP_OP_EMBED || node.op > BP_OP_GATED_DELTA_RULE ||
+    if (std::ranges::count(abilities.operations, node.op) == 0 ||
         (node.flags & ~known_flags) != 0) {
         return false;
     }
@@ -45,7 +46,7 @@ bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type,
     case BP_OP_MATMUL:
     case BP_OP_EXPERT_MATMUL:
     case BP_OP_EXPERT_SUM:
-        return knows_type(bp_graph_weight(&graph, node.weights[0])->type);
+        return abilities.knows_type(bp_graph_weight(&graph, node.weights[0])->type);
     case BP_OP_ACTIVATION:
     case BP_OP_GATED_ACTIVATION:
         return function <= BP_ACTIVATION_SIGMOID;
@@ -60,12 +61,16 @@ bool is_known(const bp_graph &graph, const bp_node &node, KnowsType knows_type,
     case BP_OP_GATED_DELTA_RULE:
         return has_cache(BP_CACHE_STATE, BP_TYPE_F32) &&
                node.parameters.delta.order <= BP_HEADS_TILED;
-    default:
-        return true;
     }
+    return true; // the plugin has named the operation, and it has no type or enumerator to check
 }
 
-// For compile. `supports` is the plugin's own, and gets no device.
+// Ends a plugin's switch over operations, which a node that it supports never leaves.
+[[noreturn]] inline void refuse_operation(const bp_node &node) {
+    throw Failure(BP_UNSUPPORTED, "operation " + std::to_string(node.op) + " has no kernel");
+}
+
+// Throws unless the plugin's own `supports`, which gets no device, accepts every node.
 inline void require_support(const bp_graph &graph, decltype(bp_plugin::supports) supports) {
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         if (!supports(nullptr, &graph, bp_graph_node(&graph, i))) {

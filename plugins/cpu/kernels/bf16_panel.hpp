@@ -130,19 +130,19 @@ void expand_floats(const StripPart &part, const StripPart &next, Bf16Group *pane
 struct Terms {
     Expander rounded;
     Expander remainder; // may be null
+    bool are_floats;    // then they also meet the remainders of the activations
 };
 
 inline Terms terms_of(bp_type type) {
-    switch (type) {
-    case BP_TYPE_F32:
-        return {expand_floats<float>, expand_floats<float, true>};
-    case BP_TYPE_F16:
-        return {expand_floats<Half>, expand_floats<Half, true>};
-    case BP_TYPE_BF16:
-        return {expand_floats<Bf16>};
-    default:
-        return with_reader(type, []<class Reader>() { return Terms{expand_quantized<Reader>}; });
-    }
+    return formats::with_type(type, []<bp_type Type>() -> Terms {
+        if constexpr (formats::is_quantized(Type)) {
+            return {expand_quantized<StripReader<Type>>};
+        } else if constexpr (Type == BP_TYPE_BF16) {
+            return {expand_floats<Bf16>, nullptr, true};
+        } else {
+            return {expand_floats<ElementOf<Type>>, expand_floats<ElementOf<Type>, true>, true};
+        }
+    });
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

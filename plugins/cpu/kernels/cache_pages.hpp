@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "../kernels.hpp"
-#include "float_product.hpp"
+#include "float_gemm.hpp"
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 
@@ -47,16 +47,16 @@ public:
     }
 
     void add_scores(const float *queries, uint32_t count, float *scores, float *widened) const {
-        add_product(FloatProduct<Half>{queries, size, keys, scores, count, size, kPage,
-                                       bytes_between(keys, values)},
-                    widened);
+        add_gemm(Gemm<Half>{queries, size, keys, scores, count, size, kPage,
+                            bytes_between(keys, values)},
+                 widened);
     }
 
     void add_values(const float *weights, uint32_t count, uint32_t slots, float *weighted,
                     const HalfPage &next, float *widened) const {
-        add_product(FloatProduct<Half>{weights, kPage, values, weighted, count, slots, padded_size,
-                                       bytes_between(values, next.keys)},
-                    widened);
+        add_gemm(Gemm<Half>{weights, kPage, values, weighted, count, slots, padded_size,
+                            bytes_between(values, next.keys)},
+                 widened);
     }
 };
 
@@ -89,8 +89,7 @@ public:
                           load(row + i * kLanes) * scales[i]);
                 });
             }
-            add_product(FloatProduct<float>{queries + first, size, widened, scores, count, depth,
-                                            kPage, 0});
+            add_gemm(Gemm<float>{queries + first, size, widened, scores, count, depth, kPage, 0});
         }
     }
 
@@ -116,8 +115,8 @@ public:
                     }
                 }
             }
-            add_product(FloatProduct<float>{weights + first_slot, kPage, widened, weighted, count,
-                                            depth, padded_size, 0});
+            add_gemm(Gemm<float>{weights + first_slot, kPage, widened, weighted, count, depth,
+                                 padded_size, 0});
         }
     }
 

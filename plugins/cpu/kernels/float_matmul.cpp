@@ -1,8 +1,8 @@
-// Products of F32, F16 and BF16 weights with activations that stay in f32.
+// Matmuls of F32, F16 and BF16 weights with activations that stay in f32.
 //
 // A strip of floats is its rows as the file has them. There is nothing to unpack, so repacking
 // would only delay the first token, and keep processes from sharing the file's pages.
-#include "float_product.hpp"
+#include "float_gemm.hpp"
 #include "variant.hpp"
 
 namespace backplane::cpu::BP_CPU_VARIANT {
@@ -88,30 +88,27 @@ void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
     for (uint32_t column = 0; column < in.columns; column += kColumnsAtOnce) {
         const uint32_t depth = std::min(kColumnsAtOnce, in.columns - column);
         turn(weights, in.columns, column, column + depth, turned);
-        add_product(FloatProduct<float>{.left = in.floats + column,
-                                        .left_stride = in.columns,
-                                        .right = turned,
-                                        .out = reinterpret_cast<float *>(sums),
-                                        .rows = in.tokens,
-                                        .depth = depth,
-                                        .width = kStripRows,
-                                        .prefetch_distance = 0});
+        add_gemm(Gemm<float>{.left = in.floats + column,
+                             .left_stride = in.columns,
+                             .right = turned,
+                             .out = reinterpret_cast<float *>(sums),
+                             .rows = in.tokens,
+                             .depth = depth,
+                             .width = kStripRows,
+                             .prefetch_distance = 0});
     }
 }
 
 } // namespace
 
-MatrixKernels float_matrix(bp_type type) {
-    switch (type) {
-    case BP_TYPE_F32:
-        return {multiply<float>};
-    case BP_TYPE_F16:
-        return {multiply<Half>};
-    case BP_TYPE_BF16:
-        return {multiply<Bf16>};
-    default:
-        return {};
-    }
+MatrixKernels matrix(bp_type type) {
+    return formats::with_type(type, []<bp_type Type>() -> MatrixKernels {
+        if constexpr (formats::is_quantized(Type)) {
+            return quantized_matrix(Type);
+        } else {
+            return {multiply<ElementOf<Type>>};
+        }
+    });
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

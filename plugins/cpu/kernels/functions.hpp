@@ -57,9 +57,8 @@ BP_INLINE inline Floats activate(uint32_t function, Floats x) {
         return x * sigmoid(splat(1.59576912f) * multiply_add(splat(0.044715f) * x, x * x, x));
     case BP_ACTIVATION_SIGMOID:
         return sigmoid(x);
-    default:
-        return x;
     }
+    return x; // for BP_NONE
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

@@ -1,4 +1,4 @@
-// Products of quantized strips and 8-bit activations.
+// Matmuls of quantized strips and 8-bit activations.
 //
 // One token and a few tokens unpack the weights in registers as they stream from memory. Prefill
 // unpacks each chunk once, into a panel that all its tokens then use.
@@ -272,7 +272,7 @@ constexpr ptrdiff_t kLoneDistanceOnAmd = 1536;
 
 template <class Reader>
 void multiply_on_amd(const std::byte *strip, const Activations &in, StripSums *sums) {
-    if constexpr (std::is_same_v<Reader, SymmetricReader<8>>) {
+    if constexpr (Reader::kFormat.bits == 8 && Reader::kBlockGroups == 1) {
         if (in.tokens == 1) {
             add_streams<Reader>(reinterpret_cast<const typename Reader::Block *>(strip), in, sums);
             return;
@@ -321,7 +321,12 @@ void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t c
 }
 
 MatrixKernels quantized_matrix(bp_type type) {
-    return with_reader(type, []<class Reader>() { return kernels_for<Reader>(); });
+    return formats::with_type(type, []<bp_type Type>() -> MatrixKernels {
+        if constexpr (formats::is_quantized(Type)) {
+            return kernels_for<StripReader<Type>>();
+        }
+        return {};
+    });
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

@@ -4,11 +4,9 @@
 //     weight = scale * (quant - kZero) + offset
 //
 // with one scale and offset for each of the kParts parts of a group. Quants of 5 and 6 bits count
-// as centred: the product subtracts 16 or 32 from them in integers (see Dot). A reader's kBits is
+// as centred: the matmul subtracts 16 or 32 from them in integers (see Dot). A reader's kBits is
 // the width that it unpacks to, so that types can share the kernels of a panel.
 #pragma once
-
-#include <type_traits>
 
 #include "kernels.hpp"
 #include "simd.hpp"
@@ -59,161 +57,94 @@ BP_INLINE inline Ints unpack(const Quants<Bits> &quants, uint32_t row) {
     }
 }
 
-// One group of a run of blocks.
-template <class PackedBlock, int Bits>
-struct PackedReader {
-    using Block = PackedBlock;
-    static constexpr int kBits = Bits;
-    static constexpr uint32_t kBlockGroups = std::extent_v<decltype(Block::groups)>;
-    static constexpr int kParts = 1;
-    static constexpr int kZero = 0;
-    static constexpr bool kHasOffset = false;
+// Quants of 3 bits unpack to 6. Levels become the quants of Q5_0 if they fit, or those of Q8_0.
+consteval int unpacked_bits(const Format &format) {
+    if (format.family == Family::kLevels) {
+        return std::ranges::min(format.levels) >= -16 && std::ranges::max(format.levels) < 16 ? 5
+                                                                                              : 8;
+    }
+    return format.bits == 3 ? 6 : format.bits;
+}
 
-    PackedReader(const Block *blocks, uint32_t index)
+// Reads one group of a run of blocks.
+template <bp_type Type>
+struct StripReader {
+    using Block = StripBlock<Type>;
+    static constexpr Format kFormat = format_of(Type);
+    static constexpr uint32_t kBlockGroups = kFormat.length / kGroupColumns;
+    static constexpr int kBits = unpacked_bits(kFormat);
+    static constexpr int kParts = kFormat.parts();
+    static constexpr bool kHasOffset = kFormat.has_offset();
+
+    // This is the unpacked quant that stands for 0, and kZero is what Dot leaves of it.
+    static constexpr int kMiddle = kFormat.family == Family::kLevels
+                                       ? 1 << (kBits - 1)
+                                       : kFormat.zero << (kBits - kFormat.bits);
+    static constexpr int kZero =
+        kHasOffset ? 0 : kMiddle - (Dot<kBits>::kSignedQuants ? 128 : centre_of(kBits));
+    static_assert(kFormat.bits != 3 || kFormat.scaling == Scaling::kSuper);
+    static_assert(kParts == 1 ? kBits != 6 : kBits != 5 && kZero == 0,
+                  "the kernels cannot centre these quants in groups of this length");
+    static_assert(!kHasOffset || (kFormat.family == Family::kLinear && kBits < 8));
+
+    static constexpr Levels kQuants = [] {
+        Levels quants = kFormat.levels;
+        for (int8_t &quant : quants) {
+            quant = static_cast<int8_t>(quant + centre_of(kBits) + kZero);
+        }
+        return quants;
+    }();
+
+    StripReader(const Block *blocks, uint32_t index)
         : block(blocks[index / kBlockGroups]), group(index % kBlockGroups) {}
 
     template <int Step>
     BP_INLINE Ints quants(uint32_t row) const {
-        return unpack<Step>(block.groups[group], row);
+        const Ints stored = unpack<Step>(block.groups[group], row);
+        if constexpr (kFormat.family == Family::kLevels) {
+            return look_up<kQuants>(stored);
+        } else {
+            static_assert(kFormat.family == Family::kLinear);
+            return stored;
+        }
     }
-
-    const Block &block;
-    size_t group;
-};
-
-template <int Bits>
-struct SymmetricReader : PackedReader<SymmetricBlock<Bits>, Bits> {
-    using SymmetricReader::PackedReader::PackedReader;
-    static constexpr int kZero = Dot<Bits>::kSignedQuants ? 0 : (1 << (Bits - 1)) - centre_of(Bits);
-
-    Floats scale(int /*part*/, uint32_t row) const { return load_halves(this->block.scales + row); }
-};
-
-template <int Bits>
-struct AffineReader : PackedReader<AffineBlock<Bits>, Bits> {
-    using AffineReader::PackedReader::PackedReader;
-    static constexpr bool kHasOffset = true;
-
-    Floats scale(int /*part*/, uint32_t row) const { return load_halves(this->block.scales + row); }
-
-    Floats offset(int /*part*/, uint32_t row) const {
-        const Floats lowest = load_halves(this->block.offsets + row);
-        return Bits == 4 ? lowest : multiply_add(scale(0, row), splat(centre_of(Bits)), lowest);
-    }
-};
-
-template <int Bits>
-struct AffineSuperReader : PackedReader<AffineSuperBlock<Bits>, Bits> {
-    using AffineSuperReader::PackedReader::PackedReader;
-    static constexpr bool kHasOffset = true;
-
-    Floats scale(int /*part*/, uint32_t row) const {
-        return load_halves(this->block.scales + row) * load(this->block.factors[this->group] + row);
-    }
-
-    Floats offset(int /*part*/, uint32_t row) const {
-        const Floats lowest = -(load_halves(this->block.minimum_scales + row) *
-                                load(this->block.minimums[this->group] + row));
-        return Bits == 4 ? lowest : multiply_add(scale(0, row), splat(centre_of(Bits)), lowest);
-    }
-};
-
-struct PairSuperReader : PackedReader<PairSuperBlock, 2> {
-    using PackedReader::PackedReader;
-    static constexpr int kParts = 2;
-    static constexpr bool kHasOffset = true;
 
     Floats scale(int part, uint32_t row) const {
-        return load_halves(block.scales + row) * to_floats(both(part, row) & splat_word(15));
+        if constexpr (kFormat.scaling == Scaling::kPower) {
+            return reinterpret_cast<Floats>(shift_left(load_bytes(block.exponents + row), 23));
+        } else if constexpr (kFormat.scaling == Scaling::kSuperNibbles) {
+            return load_halves(block.scales + row) * to_floats(both(part, row) & splat_word(15));
+        } else if constexpr (kFormat.has_factors()) {
+            const Floats whole = load_halves(block.scales + row);
+            return (kFormat.bits == 3 ? whole * splat(0.125f) : whole) *
+                   load(block.factors[kParts * group + part] + row);
+        } else {
+            static_assert(kFormat.scaling == Scaling::kHalf || kFormat.scaling == Scaling::kAffine);
+            return load_halves(block.scales + row);
+        }
     }
 
     Floats offset(int part, uint32_t row) const {
-        return -(load_halves(block.minimum_scales + row) *
-                 to_floats(shift_right(both(part, row), 4)));
+        Floats lowest;
+        if constexpr (kFormat.scaling == Scaling::kAffine) {
+            lowest = load_halves(block.offsets + row);
+        } else if constexpr (kFormat.scaling == Scaling::kSuperAffine) {
+            lowest = -(load_halves(block.minimum_scales + row) * load(block.minimums[group] + row));
+        } else {
+            lowest = -(load_halves(block.minimum_scales + row) *
+                       to_floats(shift_right(both(part, row), 4)));
+        }
+        constexpr int kCentre = centre_of(kBits);
+        return kCentre == 0 ? lowest : multiply_add(scale(part, row), splat(kCentre), lowest);
     }
 
     Ints both(int part, uint32_t row) const {
         return load_bytes(block.factors_and_minimums[2 * group + part] + row);
     }
+
+    const Block &block;
+    size_t group;
 };
-
-template <int Bits, int Parts>
-struct SymmetricSuperReader : PackedReader<SymmetricSuperBlock<Bits, Parts>, Bits == 3 ? 6 : Bits> {
-    using SymmetricSuperReader::PackedReader::PackedReader;
-    static constexpr int kParts = Parts;
-
-    Floats scale(int part, uint32_t row) const {
-        const Floats whole = load_halves(this->block.scales + row);
-        return (Bits == 3 ? whole * splat(0.125f) : whole) *
-               load(this->block.factors[Parts * this->group + part] + row);
-    }
-};
-
-struct ExponentReader : PackedReader<ExponentBlock, 4> {
-    using PackedReader::PackedReader;
-
-    Floats scale(int /*part*/, uint32_t row) const {
-        return reinterpret_cast<Floats>(shift_left(load_bytes(block.exponents + row), 23));
-    }
-};
-
-// For nibbles that stand for the levels of a table, which become the quants of Q5_0 or Q8_0.
-template <class NibbleReader, Levels Table, int Bits>
-struct LevelReader : NibbleReader {
-    using NibbleReader::NibbleReader;
-    static constexpr int kBits = Bits;
-    static constexpr int kZero = SymmetricReader<Bits>::kZero;
-
-    static constexpr Levels kQuants = [] {
-        Levels quants = Table;
-        for (int8_t &quant : quants) {
-            quant = static_cast<int8_t>(quant + centre_of(Bits) + kZero);
-        }
-        return quants;
-    }();
-
-    template <int Step>
-    BP_INLINE Ints quants(uint32_t row) const {
-        return look_up<kQuants>(NibbleReader::template quants<Step>(row));
-    }
-};
-
-// pick<Reader>() for the reader of a quantized type, and an empty result for any other type.
-template <class Pick>
-auto with_reader(bp_type type, Pick pick) {
-    constexpr Levels kIq4Levels = BP_IQ4_LEVELS;
-    constexpr Levels kMxfp4Levels = BP_MXFP4_LEVELS;
-    switch (type) {
-    case BP_TYPE_Q4_0:
-        return pick.template operator()<SymmetricReader<4>>();
-    case BP_TYPE_Q4_1:
-        return pick.template operator()<AffineReader<4>>();
-    case BP_TYPE_Q5_0:
-        return pick.template operator()<SymmetricReader<5>>();
-    case BP_TYPE_Q5_1:
-        return pick.template operator()<AffineReader<5>>();
-    case BP_TYPE_Q8_0:
-        return pick.template operator()<SymmetricReader<8>>();
-    case BP_TYPE_IQ4_NL:
-        return pick.template operator()<LevelReader<SymmetricReader<4>, kIq4Levels, 8>>();
-    case BP_TYPE_MXFP4:
-        return pick.template operator()<LevelReader<ExponentReader, kMxfp4Levels, 5>>();
-    case BP_TYPE_Q2_K:
-        return pick.template operator()<PairSuperReader>();
-    case BP_TYPE_Q3_K:
-        return pick.template operator()<SymmetricSuperReader<3, 2>>();
-    case BP_TYPE_Q4_K:
-        return pick.template operator()<AffineSuperReader<4>>();
-    case BP_TYPE_Q5_K:
-        return pick.template operator()<AffineSuperReader<5>>();
-    case BP_TYPE_Q6_K:
-        return pick.template operator()<SymmetricSuperReader<6, 2>>();
-    case BP_TYPE_IQ4_XS:
-        return pick.template operator()<LevelReader<SymmetricSuperReader<4, 1>, kIq4Levels, 8>>();
-    default:
-        return decltype(pick.template operator()<PairSuperReader>()) {};
-    }
-}
 
 // A group unpacked once, for many tokens: a byte for each quant, and floats for the rest.
 struct alignas(kCacheLine) PanelGroup {

@@ -118,7 +118,7 @@ void elementwise(const bp_node &node, const float *x0, const float *x1, float *o
         }
         case BP_OP_GATED_ACTIVATION:
             return lanes.write(out, activate(parameters.activation.function, x) * lanes.read(x1));
-        default:
+        case BP_OP_ACTIVATION:
             return lanes.write(out, activate(parameters.activation.function, x));
         }
     });

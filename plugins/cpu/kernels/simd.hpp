@@ -20,8 +20,13 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 enum class Half : uint16_t {};
 enum class Bf16 : uint16_t {};
 
-// What each value of a nibble stands for.
-using Levels = std::array<int8_t, 16>;
+// The element that `load` takes for weights of a float type.
+template <bp_type Type>
+    requires(Type == BP_TYPE_F32 || Type == BP_TYPE_F16 || Type == BP_TYPE_BF16)
+using ElementOf = std::conditional_t<Type == BP_TYPE_F32, float,
+                                     std::conditional_t<Type == BP_TYPE_F16, Half, Bf16>>;
+
+using formats::Levels;
 
 // Calls body(0), ..., body(Count - 1), each with a constant.
 template <int Count, class Body>

@@ -1,4 +1,4 @@
-// Products of strips and many tokens, on tiles.
+// Matmuls of strips and many tokens, on tiles.
 //
 // Tiles could multiply quants as they are, but each group's scales would then take the sums out of
 // them and back. So a part of a strip is expanded to a panel of BF16, which stays in the L1 cache
@@ -67,7 +67,6 @@ void add_pass(Tiles &tiles, const Bf16Group *panel, uint32_t group_count, const 
 
 void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
     const Terms terms = terms_of(run.type);
-    const bool has_floats = bp_traits(run.type).block_length == 1;
     const auto part_at = [&](size_t strip, uint32_t column) {
         return StripPart{run.strips + strip * run.strip_bytes, in.columns, column,
                          std::min(kPanelColumns, in.columns - column)};
@@ -98,7 +97,7 @@ void multiply(const StripRun &run, const TileActivations &in, StripSums *sums) {
 
             terms.rounded(part_at(strip, column), next, panel);
             add_panel(in.groups, lookahead);
-            if (has_floats) {
+            if (terms.are_floats) {
                 add_panel(in.remainders, lookahead);
             }
             if (terms.remainder) {

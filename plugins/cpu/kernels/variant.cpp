@@ -1,13 +1,6 @@
 #include "variant.hpp"
 
 namespace backplane::cpu::BP_CPU_VARIANT {
-namespace {
-
-MatrixKernels matrix(bp_type type) {
-    return bp_traits(type).block_length == 1 ? float_matrix(type) : quantized_matrix(type);
-}
-
-} // namespace
 
 // constinit, since code that ran when the plugin is opened could already use the new instructions.
 constinit const Kernels kKernels{

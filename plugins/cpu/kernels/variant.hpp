@@ -7,7 +7,7 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 
 extern const Kernels kKernels;
 
-MatrixKernels float_matrix(bp_type type);
+MatrixKernels matrix(bp_type type);
 MatrixKernels quantized_matrix(bp_type type);
 void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t chunk_stride);
 void finish_strip(const Epilogue &epilogue);

@@ -1,6 +1,8 @@
 // A slab of each weight type: how its quants are scaled, and its weights as an operand.
 #pragma once
 
+#include <type_traits>
+
 #include "quants.cuh"
 
 namespace backplane::cuda {
@@ -11,63 +13,50 @@ struct Scaling {
     float offset;
 };
 
-// One word: the scales of both rows.
-template <bp_type Type, int Bits>
-struct SymmetricSlab : QuantizedSlab<Type, Bits, 1 << (Bits - 1)> {
-    BP_DEVICE Scaling scaling(int row, int /*pair*/) const {
-        return {this->half_of(this->own.words[this->kScaleWord], row), 0};
-    }
-};
+// The words after a lane's quants hold, for each kind of scaling:
+//
+//   kHalf          one word with the scales of both rows
+//   kPower         the same as BF16, since they are powers of two beyond the range of f16
+//   kAffine        a word for each row, with its scale and its offset
+//   kSuper         one word with a factor for each 16 columns of the upper row, then of the lower,
+//                  made unsigned. The shared word has the scales of both rows
+//   kSuperAffine   one word with the factor and minimum of the upper row, then of the lower. A
+//                  shared word for each row has the scales of those two
+//   kSuperNibbles  the same, but each 16 columns have a byte, with the factor in its low half
+template <bp_type Type>
+struct QuantizedSlab : SlabQuants<Type> {
+    using Quants = SlabQuants<Type>;
+    static constexpr formats::Scaling kScaling = formats::format_of(Type).scaling;
 
-// One word: the scales of both rows as BF16, since they are powers of two beyond the range of f16.
-struct PowerSlab : QuantizedSlab<BP_TYPE_MXFP4, 4, 0> {
-    BP_DEVICE Scaling scaling(int row, int /*pair*/) const {
-        const uint32_t word = own.words[kScaleWord];
-        return {__uint_as_float(row == 0 ? word << 16 : word & 0xffff0000), 0};
-    }
-};
-
-// A word for each row: its scale and its offset.
-template <bp_type Type, int Bits>
-struct AffineSlab : QuantizedSlab<Type, Bits, 0> {
-    BP_DEVICE Scaling scaling(int row, int /*pair*/) const {
-        const uint32_t word = this->own.words[this->kScaleWord + row];
-        return {this->half_of(word, 0), this->half_of(word, 1)};
-    }
-};
-
-// One word: factor and minimum of the upper row, then of the lower. A shared word for each row has
-// the scales of those two.
-template <bp_type Type, int Bits>
-struct AffineSuperSlab : QuantizedSlab<Type, Bits, 0> {
-    BP_DEVICE Scaling scaling(int row, int /*pair*/) const {
-        const uint32_t scales = row == 0 ? this->shared.x : this->shared.y;
-        const half2 factors = byte_pair(this->own.words[this->kScaleWord], row, 0);
-        return {this->half_of(scales, 0) * __low2float(factors),
-                -this->half_of(scales, 1) * __high2float(factors)};
-    }
-};
-
-// Likewise, but each 16 columns have a byte, with the factor in its low half.
-struct NarrowAffineSuperSlab : QuantizedSlab<BP_TYPE_Q2_K, 2, 0> {
     BP_DEVICE Scaling scaling(int row, int pair) const {
-        const uint32_t scales = row == 0 ? shared.x : shared.y;
-        const auto nibble = [&](int shift) {
-            const half2 both = byte_pair(own.words[kScaleWord] >> shift & 0x0f0f0f0f, row, 0);
-            return half_of(as_word(both), pair / 8);
-        };
-        return {half_of(scales, 0) * nibble(0), -half_of(scales, 1) * nibble(4)};
-    }
-};
-
-// One word: a factor for each 16 columns of the upper row, then of the lower, made unsigned. The
-// shared word has the scales of both rows.
-template <bp_type Type, int Bits>
-struct SymmetricSuperSlab : QuantizedSlab<Type, Bits, 1 << (Bits - 1)> {
-    BP_DEVICE Scaling scaling(int row, int pair) const {
-        const half2 factors = byte_pair(this->own.words[this->kScaleWord], row, 128);
-        const int group = Type == BP_TYPE_IQ4_XS ? 0 : pair / 8; // it has one for all 32
-        return {this->half_of(this->shared.x, row) * this->half_of(as_word(factors), group), 0};
+        constexpr bool kIsAffine = kScaling == formats::Scaling::kAffine;
+        const uint32_t word = this->own.words[Quants::kScaleWord + (kIsAffine ? row : 0)];
+        if constexpr (kScaling == formats::Scaling::kHalf) {
+            return {Quants::half_of(word, row), 0};
+        } else if constexpr (kScaling == formats::Scaling::kPower) {
+            return {__uint_as_float(row == 0 ? word << 16 : word & 0xffff0000), 0};
+        } else if constexpr (kIsAffine) {
+            return {Quants::half_of(word, 0), Quants::half_of(word, 1)};
+        } else if constexpr (kScaling == formats::Scaling::kSuper) {
+            const half2 factors = byte_pair(word, row, 128);
+            const int part = Quants::kScaledPairs == kLanePairs ? 0 : pair / 8;
+            return {Quants::half_of(this->shared.x, row) * Quants::half_of(as_word(factors), part),
+                    0};
+        } else if constexpr (kScaling == formats::Scaling::kSuperAffine) {
+            const uint32_t scales = row == 0 ? this->shared.x : this->shared.y;
+            const half2 factors = byte_pair(word, row, 0);
+            return {Quants::half_of(scales, 0) * __low2float(factors),
+                    -Quants::half_of(scales, 1) * __high2float(factors)};
+        } else {
+            static_assert(kScaling == formats::Scaling::kSuperNibbles);
+            const uint32_t scales = row == 0 ? this->shared.x : this->shared.y;
+            const auto nibble = [&](int shift) {
+                const half2 both = byte_pair(word >> shift & 0x0f0f0f0f, row, 0);
+                return Quants::half_of(as_word(both), pair / 8);
+            };
+            return {Quants::half_of(scales, 0) * nibble(0),
+                    -Quants::half_of(scales, 1) * nibble(4)};
+        }
     }
 };
 
@@ -103,6 +92,7 @@ struct FloatSlab {
         } else if constexpr (Type == BP_TYPE_BF16) {
             return {__uint_as_float(word(index) << 16), __uint_as_float(word(index) & 0xffff0000)};
         } else {
+            static_assert(Type == BP_TYPE_F16);
             return __half22float2(as_half2(word(index)));
         }
     }
@@ -155,43 +145,21 @@ BP_DEVICE uint4 unscaled_fragment(const Slab &slab, int step) {
     }
 }
 
-// Calls body with a slab of that type.
+template <bp_type Type, bool FloatsSkipL1>
+using SlabOf = std::conditional_t<formats::is_quantized(Type), QuantizedSlab<Type>,
+                                  FloatSlab<Type, FloatsSkipL1>>;
+
+// Calls body with a slab of that type. The plugin declines types that are not in the table.
 template <bool FloatsSkipL1 = false, class Body>
 BP_DEVICE void with_slab_type(bp_type type, Body body) {
     switch (type) {
-    case BP_TYPE_Q4_0:
-        return body(SymmetricSlab<BP_TYPE_Q4_0, 4>{});
-    case BP_TYPE_Q4_1:
-        return body(AffineSlab<BP_TYPE_Q4_1, 4>{});
-    case BP_TYPE_Q5_0:
-        return body(SymmetricSlab<BP_TYPE_Q5_0, 5>{});
-    case BP_TYPE_Q5_1:
-        return body(AffineSlab<BP_TYPE_Q5_1, 5>{});
-    case BP_TYPE_Q8_0:
-        return body(SymmetricSlab<BP_TYPE_Q8_0, 8>{});
-    case BP_TYPE_IQ4_NL:
-        return body(SymmetricSlab<BP_TYPE_IQ4_NL, 4>{});
-    case BP_TYPE_MXFP4:
-        return body(PowerSlab{});
-    case BP_TYPE_Q2_K:
-        return body(NarrowAffineSuperSlab{});
-    case BP_TYPE_Q3_K:
-        return body(SymmetricSuperSlab<BP_TYPE_Q3_K, 3>{});
-    case BP_TYPE_IQ4_XS:
-        return body(SymmetricSuperSlab<BP_TYPE_IQ4_XS, 4>{});
-    case BP_TYPE_Q4_K:
-        return body(AffineSuperSlab<BP_TYPE_Q4_K, 4>{});
-    case BP_TYPE_Q5_K:
-        return body(AffineSuperSlab<BP_TYPE_Q5_K, 5>{});
-    case BP_TYPE_Q6_K:
-        return body(SymmetricSuperSlab<BP_TYPE_Q6_K, 6>{});
-    case BP_TYPE_F16:
-        return body(FloatSlab<BP_TYPE_F16, FloatsSkipL1>{});
-    case BP_TYPE_BF16:
-        return body(FloatSlab<BP_TYPE_BF16, FloatsSkipL1>{});
-    default:
-        return body(FloatSlab<BP_TYPE_F32, FloatsSkipL1>{});
+#define BP_ROW(TYPE, ...)                                                                          \
+    case BP_TYPE_##TYPE:                                                                           \
+        return body(SlabOf<BP_TYPE_##TYPE, FloatsSkipL1>{});
+        BP_FORMATS(BP_ROW)
+#undef BP_ROW
     }
+    __builtin_unreachable();
 }
 
 } // namespace backplane::cuda

@@ -38,17 +38,11 @@ struct LaneWords {
     }
 };
 
-// Whether a quant is an index into a table of 16 levels.
-constexpr bool has_levels(bp_type type) {
-    return type == BP_TYPE_IQ4_NL || type == BP_TYPE_IQ4_XS || type == BP_TYPE_MXFP4;
-}
-
-// Four levels from `first` on, each a byte and made unsigned.
+// Returns four levels from `first` on, each a byte and made unsigned.
 constexpr uint32_t level_word(bp_type type, int first) {
-    constexpr int8_t kTables[2][16] = {BP_IQ4_LEVELS, BP_MXFP4_LEVELS};
     uint32_t word = 0;
     for (int i = 0; i < 4; ++i) {
-        word |= static_cast<uint32_t>(kTables[type == BP_TYPE_MXFP4][first + i] + 128) << 8 * i;
+        word |= static_cast<uint32_t>(formats::format_of(type).levels[first + i] + 128) << 8 * i;
     }
     return word;
 }
@@ -60,19 +54,22 @@ constexpr uint32_t level_word(bp_type type, int first) {
 // a field of n bits, and a pair is at bit `pair * n` of their halves. The low fields of both rows
 // come before the top ones. Quants of 8 bits are made unsigned, and indices of levels are nibbles
 // in the order of their columns.
-template <bp_type Type, int Bits, int Zero>
-struct QuantizedSlab {
+template <bp_type Type>
+struct SlabQuants {
     static constexpr bool kIsQuantized = true;
     static constexpr bp_type kType = Type;
-    static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
-    static constexpr int kTopBits = Bits - kLowBits;
+    static constexpr int kBits = formats::format_of(Type).bits;
+    static constexpr int kZero = formats::format_of(Type).zero;
+    static constexpr bool kHasLevels = formats::format_of(Type).family == formats::Family::kLevels;
+    static_assert(kHasLevels || formats::format_of(Type).family == formats::Family::kLinear);
+    static constexpr int kLowBits = kBits == 8 ? 8 : kBits >= 4 ? 4 : 2;
+    static constexpr int kTopBits = kBits - kLowBits;
     static constexpr SlabSize kSize = slab_size(Type);
     static constexpr int kWords = kSize.own / (4 * kWarpSize);
-    static constexpr int kScaleWord = 2 * Bits;
+    static constexpr int kScaleWord = 2 * kBits;
 
-    // How many of a lane's pairs in a row share a scale.
-    static constexpr int kScaledPairs =
-        Type == BP_TYPE_Q2_K || Type == BP_TYPE_Q3_K || Type == BP_TYPE_Q6_K ? 8 : kLanePairs;
+    // This many of a lane's pairs in a row share a scale.
+    static constexpr int kScaledPairs = kLanePairs / formats::format_of(Type).parts();
 
     LaneWords<kWords> own;
     uint2 shared; // the scales of a super-block; for each quad, the same in two slabs
@@ -96,9 +93,9 @@ struct QuantizedSlab {
         constexpr uint32_t kLowMask = 0x00010001 * ((1 << kLowBits) - 1);
         const uint32_t word = own.words[kLowBits * row + pair * kLowBits / 16];
         const int at = pair * kLowBits % 16;
-        if constexpr (has_levels(Type)) {
+        if constexpr (kHasLevels) {
             return biased_bytes(look_up(word, at / 8), pair % 2);
-        } else if constexpr (Bits == 8) {
+        } else if constexpr (kBits == 8) {
             return __byte_perm(word, 0x64, at == 0 ? 0x4240 : 0x4341);
         } else if constexpr (kTopBits == 0) {
             const int place = place_of(pair);
@@ -113,10 +110,10 @@ struct QuantizedSlab {
     }
 
     static BP_DEVICE half2 excess(int pair) {
-        return __float2half2_rn((1024 >> place_of(pair)) + (has_levels(Type) ? 128 : Zero));
+        return __float2half2_rn((1024 >> place_of(pair)) + (kHasLevels ? 128 : kZero));
     }
 
-    // quant - Zero, or the quant's level, exactly.
+    // quant - kZero, or the quant's level, exactly.
     BP_DEVICE half2 integers(int row, int pair) const {
         return __hsub2(as_half2(biased(row, pair)), excess(pair));
     }
@@ -132,7 +129,7 @@ private:
     // Within a byte a pair is taken where it lies, which saves a shift. A lower exponent makes up
     // for that.
     static constexpr int place_of(int pair) {
-        return kTopBits == 0 && !has_levels(Type) ? pair * kLowBits % 8 : 0;
+        return kTopBits == 0 && !kHasLevels ? pair * kLowBits % 8 : 0;
     }
 
     // The levels of the nibbles in one half of a word. A permutation picks among eight bytes, so

@@ -29,11 +29,12 @@ BP_DEVICE float element(const RowArguments &args, uint32_t row, uint32_t column)
     case BP_OP_CLAMPED_GATED_ACTIVATION:
         return clamped_gated(args.x0[index], args.x1[index], parameters.clamped.limit,
                              parameters.clamped.slope);
-    default: {
+    case BP_OP_ROPE: {
         const uint32_t in_head = column % parameters.rope.head_size;
         return rotated(args.rotation, row, args.x0 + index - in_head, in_head);
     }
     }
+    return NAN; // launch_of sends no other operation here
 }
 
 // The pairs of a row that one thread works on. In the order of the large operand, four neighbouring

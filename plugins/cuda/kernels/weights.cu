@@ -1,16 +1,51 @@
 // Into the packed layout, at load; and out of it, for embeddings.
 #include "formats.cuh"
-#include "source_group.cuh"
 
 namespace backplane::cuda {
 namespace {
 
-// Both write one row of one lane. The tiles start out as zeros, which is what padding needs.
+// Returns what a lane keeps to scale one group of 32 weights: 16 bits, or 32 for kAffine.
+template <bp_type Type>
+BP_DEVICE uint32_t own_scales(const formats::Block<Type> &block, int group) {
+    constexpr formats::Scaling kScaling = formats::format_of(Type).scaling;
+    if constexpr (kScaling == formats::Scaling::kHalf) {
+        return block.scale;
+    } else if constexpr (kScaling == formats::Scaling::kAffine) {
+        return block.scale | uint32_t{block.offset} << 16;
+    } else if constexpr (kScaling == formats::Scaling::kPower) {
+        return __float_as_uint(ldexpf(1, block.exponent - 128)) >> 16;
+    } else if constexpr (kScaling == formats::Scaling::kSuper) {
+        constexpr int kParts = formats::format_of(Type).parts();
+        const int second = kParts == 2 ? formats::factor_of<Type>(block, 2 * group + 1) : 0;
+        return (formats::factor_of<Type>(block, kParts * group) + 128) | (second + 128) << 8;
+    } else if constexpr (kScaling == formats::Scaling::kSuperAffine) {
+        uint8_t factor;
+        uint8_t minimum;
+        bp_k_group(block.groups, group, &factor, &minimum);
+        return factor | minimum << 8;
+    } else {
+        static_assert(kScaling == formats::Scaling::kSuperNibbles);
+        return block.groups[2 * group] | block.groups[2 * group + 1] << 8;
+    }
+}
+
+// The next two write one row of one lane. The tiles start out as zeros, which is what padding
+// needs.
 
 template <class Slab>
 BP_DEVICE void pack_quantized(const RepackArguments &args, const std::byte *source_row,
                               uint32_t row, uint32_t column, std::byte *tile) {
-    const SourceGroup source(Slab::kType, source_row, column);
+    constexpr uint32_t kLength = formats::format_of(Slab::kType).length;
+    const auto &block =
+        reinterpret_cast<const formats::Block<Slab::kType> *>(source_row)[column / kLength];
+    const int group = column % kLength / 32;
+    uint32_t fours[8];
+    BP_UNROLL
+    for (int i = 0; i < 8; ++i) {
+        fours[i] = formats::four_quants<Slab::kType>(block, 32 * group + 4 * i) ^
+                   (Slab::kBits == 8 ? 0x80808080 : 0);
+    }
+    const auto quant = [&](int i) { return fours[i / 4] >> i % 4 * 8 & 0xff; };
     const uint32_t slab = column / kSlabColumns;
     const uint32_t lower = row % kTileRows / 8;
     const auto word = [&](int index) {
@@ -18,15 +53,14 @@ BP_DEVICE void pack_quantized(const RepackArguments &args, const std::byte *sour
         return tile + slab * Slab::kSize.own + LaneWords<Slab::kWords>::offset(index, lane);
     };
 
-    // Words in which each quant has `count` of its bits, from `first` on.
+    // This writes the words in which each quant has `count` of its bits, from `first` on.
     const auto pack_bits = [&](int first_word, int first, int count) {
         const int pairs = 16 / count;
         for (int index = 0; index < count; ++index) {
             uint32_t bits = 0;
             for (int i = 0; i < 2 * pairs; ++i) {
-                const uint32_t field =
-                    source.quant(2 * pairs * index + i) >> first & ((1 << count) - 1);
-                bits |= field << (has_levels(Slab::kType) ? i * count : i / 2 * count + i % 2 * 16);
+                const uint32_t field = quant(2 * pairs * index + i) >> first & ((1 << count) - 1);
+                bits |= field << (Slab::kHasLevels ? i * count : i / 2 * count + i % 2 * 16);
             }
             *reinterpret_cast<uint32_t *>(word(first_word + lower * count + index)) = bits;
         }
@@ -36,17 +70,22 @@ BP_DEVICE void pack_quantized(const RepackArguments &args, const std::byte *sour
         pack_bits(2 * Slab::kLowBits, Slab::kLowBits, Slab::kTopBits);
     }
 
-    if constexpr (Slab::kWords - Slab::kScaleWord == 2) {
-        *reinterpret_cast<uint32_t *>(word(Slab::kScaleWord + lower)) = source.own_scales();
+    const uint32_t scales = own_scales<Slab::kType>(block, group);
+    if constexpr (Slab::kScaling == formats::Scaling::kAffine) {
+        *reinterpret_cast<uint32_t *>(word(Slab::kScaleWord + lower)) = scales;
     } else {
-        reinterpret_cast<uint16_t *>(word(Slab::kScaleWord))[lower] = source.own_scales();
+        reinterpret_cast<uint16_t *>(word(Slab::kScaleWord))[lower] = scales;
     }
-    if (Slab::kSize.shared != 0 && column % 256 == 0) {
+    if constexpr (Slab::kSize.shared != 0) {
         std::byte *shared = tile + Slab::shared_offset(slab, args.columns / kSlabColumns, row % 8);
-        if constexpr (Slab::kSize.shared == 64) {
-            reinterpret_cast<uint32_t *>(shared)[lower] = source.shared_scales();
+        if (group != 0) {
+            return;
+        }
+        if constexpr (formats::format_of(Slab::kType).has_offset()) {
+            reinterpret_cast<uint32_t *>(shared)[lower] =
+                block.scale | uint32_t{block.minimum_scale} << 16;
         } else {
-            reinterpret_cast<uint16_t *>(shared)[lower] = source.shared_scales();
+            reinterpret_cast<uint16_t *>(shared)[lower] = block.scale;
         }
     }
 }
@@ -69,7 +108,7 @@ BP_DEVICE void pack_floats(const RepackArguments &args, const std::byte *source_
 // Whether a type's scales are f16. They are then only ever made smaller: the weights of such a type
 // are whole multiples of the least f16, and so never too small for it.
 template <class Slab>
-constexpr bool kHasHalfScales = Slab::kIsQuantized && Slab::kType != BP_TYPE_MXFP4;
+constexpr bool kHasHalfScales = formats::format_of(Slab::kType).half_scales() != 0;
 
 // Multiplies the two numbers of 16 bits, or the one of 32, by a power of two.
 template <class Slab>
@@ -79,7 +118,9 @@ BP_DEVICE uint32_t scaled_word(uint32_t word, float factor) {
         return to_halves(pair.x * factor, pair.y * factor);
     } else if constexpr (Slab::kType == BP_TYPE_F32) {
         return __float_as_uint(__uint_as_float(word) * factor);
-    } else {
+    } else { // F16 comes here too, but its factor is 1 and it is left alone
+        static_assert(Slab::kIsQuantized || Slab::kType == BP_TYPE_BF16 ||
+                      Slab::kType == BP_TYPE_F16);
         const auto scaled = [&](uint32_t bits) {
             const float x = __uint_as_float(bits) * factor;
             // The scale of a block of zeros can be anything, and must stay finite as f16.

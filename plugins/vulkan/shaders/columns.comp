@@ -1,9 +1,9 @@
 #version 460
-// Products for a few tokens at a time: all of decode, and prefill where there are no matrix units.
+// Matmuls for a few tokens at a time: all of decode, and prefill where there are no matrix units.
 //
 // A workgroup has 4 * kLanes rows. Each invocation takes four of them and a share of the groups of
 // columns, unpacks each group once for all tokens, and sums nothing with its neighbours until the
-// end. In a gated product half of the invocations work on the gate.
+// end. In a gated matmul half of the invocations work on the gate.
 #ifdef INTEGER_DOT
 #extension GL_EXT_spirv_intrinsics : require
 #endif
@@ -11,7 +11,7 @@
 #include "common.glsl"
 #include "byte_groups.glsl"
 #include "strips.glsl"
-#include "product.glsl"
+#include "matmul.glsl"
 
 const uint kTokens = kBlockSize;
 layout(constant_id = 7) const uint kLanes = 4;
@@ -54,13 +54,13 @@ vec4 sums[kTokens];
 float squares[kTokens];
 uint operand_groups[kTokens]; // where each token's groups start in the operand
 
-void add_quantized_group(uint type, Group weights, Words4 operand, uint group, uint row, float share) {
+void add_quantized_group(uint format, Group weights, Words4 operand, uint group, uint row, float share) {
     // Quants of fewer than 8 bits are signed bytes as they are. The others become so by losing the
     // 128 that stands for a weight of 0, which leaves them no offset.
-    const bool is_centered = kSignedDot && zero_of(type) == 128;
+    const bool is_centered = kSignedDot && zero_of(format) == 128;
     uvec4 quants[8];
     [[unroll]] for (uint step = 0; step < 8; ++step) {
-        quants[step] = step_quants(type, weights, step) ^ (is_centered ? 0x80808080u : 0u);
+        quants[step] = step_quants(format, weights, step) ^ (is_centered ? 0x80808080u : 0u);
     }
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
         Words4 own = Words4(advanced(Words(operand), (operand_groups[token] + group) * kGroupWords));
@@ -71,15 +71,15 @@ void add_quantized_group(uint type, Group weights, Words4 operand, uint group, u
         [[unroll]] for (uint part = 0; part < 2; ++part) {
             const uvec4 activations = own.at[part];
             [[unroll]] for (uint step = 0; step < 4; ++step) {
-                halves[is_halved(type) ? part : 0] += dots(quants[4 * part + step], activations[step]);
+                halves[is_halved(format) ? part : 0] += dots(quants[4 * part + step], activations[step]);
             }
         }
-        const float first_sum = scale_and_sums.y + (is_halved(type) ? 0 : scale_and_sums.z);
-        sums[token] += scale_of(type, weights, 0, row) * (scale_and_sums.x * vec4(halves[0])) +
-                       (is_centered ? vec4(0) : offset_of(type, weights, 0, row) * first_sum);
-        if (is_halved(type)) {
-            sums[token] += scale_of(type, weights, 1, row) * (scale_and_sums.x * vec4(halves[1])) +
-                           offset_of(type, weights, 1, row) * scale_and_sums.z;
+        const float first_sum = scale_and_sums.y + (is_halved(format) ? 0 : scale_and_sums.z);
+        sums[token] += scale_of(format, weights, 0, row) * (scale_and_sums.x * vec4(halves[0])) +
+                       (is_centered ? vec4(0) : offset_of(format, weights, 0, row) * first_sum);
+        if (is_halved(format)) {
+            sums[token] += scale_of(format, weights, 1, row) * (scale_and_sums.x * vec4(halves[1])) +
+                           (is_centered ? vec4(0) : offset_of(format, weights, 1, row) * scale_and_sums.z);
         }
     }
 }
@@ -93,7 +93,7 @@ uint index_of(uint group, uint row) {
 }
 
 // Floats are dealt out in parts of a group, whose loads can then all be in flight.
-void multiply_floats(uint type, Words strips, Words4 operand, uint row, uint member) {
+void multiply_floats(uint format, Words strips, Words4 operand, uint row, uint member) {
     const uint kParts = 4;
     const uint kColumns = kGroupColumns / kParts;
     for (uint part = member; part < kRuns * args.group_count * kParts; part += kTeamSize) {
@@ -101,7 +101,7 @@ void multiply_floats(uint type, Words strips, Words4 operand, uint row, uint mem
         const uint first_column = index_of(group, row) * kGroupColumns + part % kParts * kColumns;
         vec4 weights[kColumns];
         [[unroll]] for (uint i = 0; i < kColumns; ++i) {
-            weights[i] = float_weight(type, strips, first_column + i, row % kStripRows);
+            weights[i] = float_weight(format, strips, first_column + i, row % kStripRows);
         }
         const float share = run_share(run_of(group));
         [[unroll]] for (uint token = 0; token < kTokens; ++token) {
@@ -115,24 +115,24 @@ void multiply_floats(uint type, Words strips, Words4 operand, uint row, uint mem
 }
 
 // Each group is asked for before the one that precedes it is multiplied.
-void multiply_quants(uint type, Words strips, Words4 operand, uint row, uint member) {
+void multiply_quants(uint format, Words strips, Words4 operand, uint row, uint member) {
     const uint end = kRuns * args.group_count;
-    Group next = load_group(type, strips, index_of(min(member, end - 1), row), row % kStripRows);
+    Group next = load_group(format, strips, index_of(min(member, end - 1), row), row % kStripRows);
     for (uint group = member; group < end; group += kTeamSize) {
         const float share = run_share(run_of(group));
         const Group weights = next;
         if (group + kTeamSize < end) {
-            next = load_group(type, strips, index_of(group + kTeamSize, row), row % kStripRows);
+            next = load_group(format, strips, index_of(group + kTeamSize, row), row % kStripRows);
         }
-        add_quantized_group(type, weights, operand, group, row % kStripRows, share);
+        add_quantized_group(format, weights, operand, group, row % kStripRows, share);
     }
 }
 
-void multiply(uint type, Words strips, Words4 operand, uint row, uint member) {
-    if (is_float(type)) {
-        multiply_floats(type, strips, operand, row, member);
+void multiply(uint format, Words strips, Words4 operand, uint row, uint member) {
+    if (is_float(format)) {
+        multiply_floats(format, strips, operand, row, member);
     } else {
-        multiply_quants(type, strips, operand, row, member);
+        multiply_quants(format, strips, operand, row, member);
     }
 }
 
@@ -143,7 +143,7 @@ void main() {
     if (kBlocks == kSortedBlocks && block_length() == 0) {
         return;
     }
-    if (has_levels(kMainType) || has_levels(kGateType)) {
+    if (shares_levels(kMainFormat) || shares_levels(kGateFormat)) {
         share_levels();
     }
     const uint thread = gl_LocalInvocationID.x;
@@ -168,10 +168,10 @@ void main() {
 
     Words strips = Words(is_gate ? uvec2(args.gate_strips) : uvec2(args.strips));
     Words4 operand = Words4(is_gate ? uvec2(args.gate_operand) : uvec2(args.operand));
-    if (kGateType != kMainType && is_gate) {
-        multiply(kGateType, strips, operand, first_row + thread % kLanes * 4, member);
+    if (kGateFormat != kMainFormat && is_gate) {
+        multiply(kGateFormat, strips, operand, first_row + thread % kLanes * 4, member);
     } else {
-        multiply(kMainType, strips, operand, first_row + thread % kLanes * 4, member);
+        multiply(kMainFormat, strips, operand, first_row + thread % kLanes * 4, member);
     }
 
     [[unroll]] for (uint first = 0; first < kTokens; first += kPassTokens) {

@@ -67,17 +67,20 @@ float soft_cap(float x, float limit) {
                         : limit * (2 * sigmoid(2 * u) - 1);
 }
 
+// With a function of BP_NONE, x stays as it is.
 float activate(uint function, float x) {
     switch (function) {
     case kActivationSilu:
-        return x * sigmoid(x);
+        x *= sigmoid(x);
+        break;
     case kActivationGeluTanh: // (1 + tanh u) / 2 = sigmoid(2u)
-        return x * sigmoid(1.59576912 * (x + 0.044715 * x * x * x));
+        x *= sigmoid(1.59576912 * (x + 0.044715 * x * x * x));
+        break;
     case kActivationSigmoid:
-        return sigmoid(x);
-    default:
-        return x;
+        x = sigmoid(x);
+        break;
     }
+    return x;
 }
 
 float clamped_gated(float gate, float up, float limit, float slope) {

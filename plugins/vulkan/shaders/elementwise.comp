@@ -5,7 +5,7 @@
 
 // The numbers of backplane/graph.h.
 const uint kSelectRows = 2, kSlice = 3, kAdd = 4, kMultiply = 5, kScale = 6, kSoftCap = 7;
-const uint kActivation = 11, kGatedActivation = 12, kScaleRows = 16, kClampedGatedActivation = 17;
+const uint kActivation = 11, kGatedActivation = 12, kRope = 13, kScaleRows = 16, kClampedGatedActivation = 17;
 
 layout(local_size_x = kRowThreads) in;
 
@@ -49,10 +49,11 @@ float element(uint row, uint column) {
     case kClampedGatedActivation:
         return clamped_gated(args.x0.at[index], args.x1.at[index], uintBitsToFloat(args.parameter),
                              uintBitsToFloat(args.second_parameter));
-    default:
+    case kRope:
         const uint in_head = column % args.parameter;
         return rotated(args.rotation, args.angles, row, args.x0, index - in_head, in_head);
     }
+    return uintBitsToFloat(0x7fc00000u); // NaN; make_recorder sends no other operation here
 }
 
 const uint kHandedResults = kRowThreads;

@@ -4,6 +4,7 @@
 #include "strips.glsl"
 
 layout(constant_id = 0) const uint kType = 0;
+const uint kFormat = FORMAT_OF(kType);
 layout(local_size_x = kRowThreads) in;
 
 layout(push_constant) uniform Arguments {
@@ -18,7 +19,7 @@ layout(push_constant) uniform Arguments {
 
 // Grid: a group an invocation; tokens.
 void main() {
-    if (has_levels(kType)) {
+    if (shares_levels(kFormat)) {
         share_levels();
     }
     const uint token = gl_WorkGroupID.y;
@@ -32,11 +33,11 @@ void main() {
     const uint index = table_row / kStripRows * group_count + gl_GlobalInvocationID.x;
     const uint row = table_row % kStripRows;
     Group group;
-    if (!is_float(kType)) {
-        group = load_group(kType, args.strips, index, row);
+    if (!is_float(kFormat)) {
+        group = load_group(kFormat, args.strips, index, row);
     }
     [[unroll]] for (uint step = 0; step < 8; ++step) {
-        const vec4 weights = step_weights(kType, args.strips, group, index, step, row);
+        const vec4 weights = step_weights(kFormat, args.strips, group, index, step, row);
         [[unroll]] for (uint i = 0; i < 4; ++i) {
             const uint column = gl_GlobalInvocationID.x * kGroupColumns + 4 * step + i;
             if (column < args.columns) {

@@ -1,14 +1,14 @@
 #version 460
-// Products for many tokens, on matrix units.
+// Matmuls for many tokens, on matrix units.
 //
 // A workgroup multiplies 128 rows by 128 tokens, two groups of 32 columns at a time. Each invocation
 // expands one group of one row into shared memory, and copies a part of the tokens there. In a gated
-// product the later 64 rows are the gate's. Both factors are divided by powers of two that bring them
+// matmul the later 64 rows are the gate's. Both factors are divided by powers of two that bring them
 // into the range of f16, and the sums are multiplied by those.
 #include "matrices.glsl"
 #include "common.glsl"
 #include "strips.glsl"
-#include "product.glsl"
+#include "matmul.glsl"
 
 // Shared memory is the bottleneck, so a subgroup takes as many as 64 rows by 64 tokens. Four of them
 // multiply the first group, and four the second.
@@ -47,24 +47,24 @@ uvec2 exponents;
 
 // The four weights of a step, in the order 0, 2, 1, 3. A quant becomes f16 as the low bits of a
 // power of two, which is then taken off again.
-uvec2 step_halves(uint type, Group group, uint index, uint step) {
-    if (is_float(type)) {
-        const vec4 weights = step_weights(type, Words(strips), group, index, step, row) * (type == kF16 ? 1 : inverse_scale);
+uvec2 step_halves(uint format, Group group, uint index, uint step) {
+    if (is_float(format)) {
+        const vec4 weights = step_weights(format, Words(strips), group, index, step, row) * (type_of(format) == BP_TYPE_F16 ? 1 : inverse_scale);
         return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
     }
     // Plain nibbles are taken where they lie, the upper ones with the lower exponent.
-    const bool has_nibbles = bits_of(type) == 4 && is_linear(type);
+    const bool has_nibbles = bits_of(format) == 4 && family_of(format) == kLinear;
     const bool is_upper = has_nibbles && step >= 4;
-    const uint word = has_nibbles ? group.planes[step % 4] : step_quants(type, group, step);
+    const uint word = has_nibbles ? group.planes[step % 4] : step_quants(format, group, step);
     const uint mask = is_upper ? 0x00f000f0u : has_nibbles ? 0x000f000fu : 0x00ff00ffu;
     const uvec2 biased = uvec2(word, word >> 8) & mask | exponents[is_upper ? 1 : 0];
 
-    const f16vec2 scale = f16vec2(scale_of(type, group, step / 4, row) * inverse_scale);
-    const f16vec2 offset = f16vec2(offset_of(type, group, step / 4, row) * inverse_scale);
+    const f16vec2 scale = f16vec2(scale_of(format, group, step / 4, row) * inverse_scale);
+    const f16vec2 offset = f16vec2(offset_of(format, group, step / 4, row) * inverse_scale);
     uvec2 halves;
     [[unroll]] for (uint i = 0; i < 2; ++i) {
-        precise const f16vec2 quants = unpackFloat2x16(biased[i]) - float16_t((is_upper ? 64 : 1024) + zero_of(type));
-        halves[i] = packFloat2x16(is_affine(type) ? fma(quants, scale, offset) : quants * scale);
+        precise const f16vec2 quants = unpackFloat2x16(biased[i]) - float16_t((is_upper ? 64 : 1024) + zero_of(format));
+        halves[i] = packFloat2x16(is_affine(format) ? fma(quants, scale, offset) : quants * scale);
     }
     return halves;
 }
@@ -73,20 +73,20 @@ uvec2 step_halves(uint type, Group group, uint index, uint step) {
 void fetch(uint group) {
     const uint thread = gl_LocalInvocationID.x;
     next_index = first_group + min(group + thread / kSide, args.group_count - 1);
-    if (is_other_type && !is_float(kGateType)) {
-        next_group = load_group(kGateType, Words(strips), next_index, row);
-    } else if (!is_other_type && !is_float(kMainType)) {
-        next_group = load_group(kMainType, Words(strips), next_index, row);
+    if (is_other_type && !is_float(kGateFormat)) {
+        next_group = load_group(kGateFormat, Words(strips), next_index, row);
+    } else if (!is_other_type && !is_float(kMainFormat)) {
+        next_group = load_group(kMainFormat, Words(strips), next_index, row);
     }
     [[unroll]] for (uint i = 0; i < 4; ++i) {
         next_octets[i] = args.operand.at[token_starts[i] + min(4 * group + thread % 8, 4 * args.group_count - 1)];
     }
 }
 
-void expand(uint type, uint to) {
+void expand(uint format, uint to) {
     [[unroll]] for (uint octet = 0; octet < 4; ++octet) {
-        staged[to + octet] = uvec4(step_halves(type, next_group, next_index, 2 * octet),
-                                   step_halves(type, next_group, next_index, 2 * octet + 1));
+        staged[to + octet] = uvec4(step_halves(format, next_group, next_index, 2 * octet),
+                                   step_halves(format, next_group, next_index, 2 * octet + 1));
     }
 }
 
@@ -97,9 +97,9 @@ void stage_fetched() {
     }
     const uint to = thread % kSide * kPitch + thread / kSide * 4;
     if (is_other_type) {
-        expand(kGateType, to);
+        expand(kGateFormat, to);
     } else {
-        expand(kMainType, to);
+        expand(kMainFormat, to);
     }
 }
 
@@ -192,13 +192,13 @@ void main() {
     if (kBlocks == kSortedBlocks && token_count == 0) {
         return;
     }
-    if (has_levels(kMainType) || has_levels(kGateType)) {
+    if (shares_levels(kMainFormat) || shares_levels(kGateFormat)) {
         share_levels();
     }
     const uint thread = gl_LocalInvocationID.x;
     const bool is_gate = thread % kSide >= kRows;
     const uint matrix_row = min(gl_WorkGroupID.y * kRows + thread % kRows, args.rows - 1);
-    is_other_type = kGateType != kMainType && is_gate;
+    is_other_type = kGateFormat != kMainFormat && is_gate;
     strips = is_gate ? uvec2(args.gate_strips) : uvec2(args.strips);
     inverse_scale = 1 / (is_gate ? args.gate_scale : args.scale);
     row = matrix_row % kStripRows;

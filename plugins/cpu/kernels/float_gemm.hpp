@@ -1,4 +1,4 @@
-// out += left * right, in f32. It serves float weights and both products of attention.
+// out += left * right, in f32. It serves float weights and both matmuls of attention.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 template <class Element>
-struct FloatProduct {
+struct Gemm {
     const float *left; // [rows][depth]
     size_t left_stride;
     const Element *right; // [depth][width]
@@ -22,14 +22,14 @@ struct FloatProduct {
 };
 
 template <int Rows, int Vectors, class Element>
-[[gnu::noinline]] void add_product_tile(const FloatProduct<Element> &product, size_t first_row,
-                                        size_t first_column) {
-    const size_t width = product.width;
-    const size_t left_stride = product.left_stride;
-    const ptrdiff_t distance = product.prefetch_distance;
-    const float *left = product.left + first_row * left_stride;
-    const Element *right = product.right + first_column;
-    float *out = product.out + first_row * width + first_column;
+[[gnu::noinline]] void add_gemm_tile(const Gemm<Element> &gemm, size_t first_row,
+                                     size_t first_column) {
+    const size_t width = gemm.width;
+    const size_t left_stride = gemm.left_stride;
+    const ptrdiff_t distance = gemm.prefetch_distance;
+    const float *left = gemm.left + first_row * left_stride;
+    const Element *right = gemm.right + first_column;
+    float *out = gemm.out + first_row * width + first_column;
 
     Floats sums[Rows][Vectors];
     const auto for_sums = [&](auto body) BP_INLINE {
@@ -37,7 +37,7 @@ template <int Rows, int Vectors, class Element>
     };
     for_sums([&](int row, int vector)
                  BP_INLINE { sums[row][vector] = load(out + row * width + vector * kLanes); });
-    for (const float *end = left + product.depth; left != end; ++left, right += width) {
+    for (const float *end = left + gemm.depth; left != end; ++left, right += width) {
         constexpr size_t kBytes = sizeof(Element) * Vectors * kLanes;
         unrolled<(kBytes + kCacheLine - 1) / kCacheLine>(
             [&](auto line) BP_INLINE { prefetch(right, distance + line * kCacheLine); });
@@ -53,19 +53,18 @@ template <int Rows, int Vectors, class Element>
 }
 
 template <class Element>
-void add_product(const FloatProduct<Element> &product) {
+void add_gemm(const Gemm<Element> &gemm) {
     // Six rows of two vectors hide the latency of two multipliers, and fit in 16 registers.
     constexpr uint32_t kMaxRows = 6;
-    for (uint32_t row = 0; row < product.rows; row += kMaxRows) {
-        with_constant<kMaxRows>(std::min(kMaxRows, product.rows - row), [&](auto rows) {
+    for (uint32_t row = 0; row < gemm.rows; row += kMaxRows) {
+        with_constant<kMaxRows>(std::min(kMaxRows, gemm.rows - row), [&](auto rows) {
             uint32_t column = 0;
             unrolled<3>([&](auto halvings) {
                 constexpr int kRows = decltype(rows)::value;
                 constexpr int kVectors = 4 >> halvings;
                 if constexpr ((kRows + 1) * kVectors < kRegisters) {
-                    for (; column + kVectors * kLanes <= product.width;
-                         column += kVectors * kLanes) {
-                        add_product_tile<kRows, kVectors>(product, row, column);
+                    for (; column + kVectors * kLanes <= gemm.width; column += kVectors * kLanes) {
+                        add_gemm_tile<kRows, kVectors>(gemm, row, column);
                     }
                 }
             });
@@ -78,17 +77,17 @@ constexpr uint32_t kWideningRows = 12;
 
 // The same, with room in `scratch` for `right` as f32.
 template <class Element>
-void add_product(const FloatProduct<Element> &product, float *scratch) {
-    if (sizeof(Element) == sizeof(float) || product.rows <= kWideningRows) {
-        add_product(product);
+void add_gemm(const Gemm<Element> &gemm, float *scratch) {
+    if (sizeof(Element) == sizeof(float) || gemm.rows <= kWideningRows) {
+        add_gemm(gemm);
         return;
     }
-    for (size_t i = 0; i < size_t{product.depth} * product.width; i += kLanes) {
-        prefetch(product.right + i, product.prefetch_distance);
-        store(scratch + i, load(product.right + i));
+    for (size_t i = 0; i < size_t{gemm.depth} * gemm.width; i += kLanes) {
+        prefetch(gemm.right + i, gemm.prefetch_distance);
+        store(scratch + i, load(gemm.right + i));
     }
-    add_product(FloatProduct<float>{product.left, product.left_stride, scratch, product.out,
-                                    product.rows, product.depth, product.width, 0});
+    add_gemm(Gemm<float>{gemm.left, gemm.left_stride, scratch, gemm.out, gemm.rows, gemm.depth,
+                         gemm.width, 0});
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

@@ -1,4 +1,4 @@
-// What the two product shaders share. The arguments are LinearArguments of shader_arguments.hpp.
+// What the two matmul shaders share. The arguments are LinearArguments of shader_arguments.hpp.
 //
 // A workgroup computes some columns of a block of results. The blocks are, by kBlocks:
 //
@@ -8,7 +8,7 @@
 //     sorted    choices of the same expert, from sort_choices.comp
 
 const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3;
-const uint kClamped = 0xfffffffeu; // an activation that only a gated product has
+const uint kClamped = 0xfffffffeu; // an activation that only a gated matmul has
 
 #ifdef ONLY_TYPE
 const uint kMainType = ONLY_TYPE, kGateType = ONLY_TYPE;
@@ -16,6 +16,7 @@ const uint kMainType = ONLY_TYPE, kGateType = ONLY_TYPE;
 layout(constant_id = 0) const uint kMainType = 0;
 layout(constant_id = 1) const uint kGateType = 0; // the same where there is no gate
 #endif
+const uint kMainFormat = FORMAT_OF(kMainType), kGateFormat = FORMAT_OF(kGateType);
 layout(constant_id = 2) const uint kBlocks = kTokenBlocks;
 layout(constant_id = 3) const uint kBlockSize = 1;
 layout(constant_id = 4) const bool kIsGated = false;
@@ -95,7 +96,7 @@ float bias_of(Floats biases, uint row) {
     return bias;
 }
 
-// Of the product and of its gate, like the `sums` below.
+// Returns the biases of the matmul and of its gate, like the `sums` below.
 vec2 biases_of(uint row) {
     return vec2(IS_GIVEN(args.bias) ? bias_of(args.bias, row) : 0,
                 IS_GIVEN(args.gate_bias) ? bias_of(args.gate_bias, row) : 0);

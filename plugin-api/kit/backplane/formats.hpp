@@ -1,0 +1,179 @@
+// For plugins written in C++: the table of weight formats in blocks.h as constants, and readers for
+// the blocks of each type. CUDA kernels can call the readers too. No part of the ABI.
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "backplane/blocks.h"
+
+#define BP_READER BP_ANYWHERE inline __attribute__((always_inline))
+
+namespace backplane::formats {
+
+// The table in blocks.h explains these values, and the fields of Format.
+enum class Family { kFloat, kLinear, kLevels };
+enum class Scaling { kNone, kHalf, kAffine, kPower, kSuper, kSuperAffine, kSuperNibbles };
+using Levels = std::array<int8_t, 16>;
+
+struct Format {
+    uint32_t length = 0; // 0 for a type that the table does not have
+    Family family{};
+    int bits = 0;
+    int zero = 0;
+    Scaling scaling{};
+    uint32_t group = 0;
+    Levels levels{};
+
+    constexpr bool has_factors() const {
+        return scaling == Scaling::kSuper || scaling == Scaling::kSuperAffine ||
+               scaling == Scaling::kSuperNibbles;
+    }
+
+    constexpr bool has_offset() const {
+        return scaling == Scaling::kAffine || scaling == Scaling::kSuperAffine ||
+               scaling == Scaling::kSuperNibbles;
+    }
+
+    // Returns how many f16 numbers scale a block.
+    constexpr uint32_t half_scales() const {
+        return scaling == Scaling::kNone || scaling == Scaling::kPower ? 0 : has_offset() ? 2 : 1;
+    }
+
+    // Returns how many scales each 32 weights have.
+    constexpr int parts() const { return group == 16 ? 2 : 1; }
+};
+
+constexpr Format format_of(bp_type type) {
+    switch (type) {
+#define BP_ROW(TYPE, name, Block, length, bytes, family, bits, zero, scaling, group, table) \
+    case BP_TYPE_##TYPE:                                                                           \
+        return {length, Family::k##family, bits, zero, Scaling::k##scaling, group,                 \
+                BP_##table##_LEVELS};
+        BP_FORMATS(BP_ROW)
+#undef BP_ROW
+    }
+    return {};
+}
+
+constexpr bool is_known(bp_type type) {
+    return format_of(type).length != 0;
+}
+
+constexpr bool is_quantized(bp_type type) {
+    return format_of(type).family != Family::kFloat;
+}
+
+#define BP_ROW(TYPE, ...) BP_TYPE_##TYPE,
+inline constexpr bp_type kTypes[] = {BP_FORMATS(BP_ROW)};
+#undef BP_ROW
+
+// Returns body.operator()<Type>() for this type, or an empty result if the table does not have it.
+template <class Body>
+auto with_type(bp_type type, Body body) {
+    switch (type) {
+#define BP_ROW(TYPE, ...)                                                                          \
+    case BP_TYPE_##TYPE:                                                                           \
+        return body.template operator()<BP_TYPE_##TYPE>();
+        BP_FORMATS(BP_ROW)
+#undef BP_ROW
+    }
+    return decltype(body.template operator()<kTypes[0]>())();
+}
+
+// Kernels take the weights of a row 32 at a time, and count on these shapes.
+constexpr bool fits_kernels(const Format &format) {
+    if (format.family == Family::kFloat) {
+        return format.length == 1 && format.scaling == Scaling::kNone;
+    }
+    const bool has_known_groups =
+        format.scaling == Scaling::kSuper          ? format.group == 16 || format.group == 32
+        : format.scaling == Scaling::kSuperAffine  ? format.group == 32
+        : format.scaling == Scaling::kSuperNibbles ? format.group == 16
+                                                   : format.group == format.length;
+    return has_known_groups && format.length % (format.has_factors() ? 256 : 32) == 0 &&
+           256 % format.length == 0 && (format.family != Family::kLevels || format.bits == 4);
+}
+
+template <bp_type Type>
+struct BlockOf;
+
+#define BP_ROW(TYPE, name, Struct, length, bytes, ...)                                     \
+    template <>                                                                                    \
+    struct BlockOf<BP_TYPE_##TYPE> {                                                               \
+        static_assert(sizeof(Struct) == (bytes) && fits_kernels(format_of(BP_TYPE_##TYPE)));       \
+        using Block = Struct;                                                                      \
+    };
+BP_FORMATS(BP_ROW)
+#undef BP_ROW
+
+// One block of a type, as a file has it.
+template <bp_type Type>
+using Block = typename BlockOf<Type>::Block;
+
+// ---- Readers
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+// Returns the same bit field of each byte of a word.
+BP_READER uint32_t field(uint32_t word, int first_bit, int bit_count) {
+    return word >> first_bit & kEachByte * ((1U << bit_count) - 1);
+}
+
+// Returns fields i to i + 3 of an array, each in a byte. Fields fill the lowest bits of `Run` bytes
+// in turn, then the next bits of those bytes, and so on until the next run begins.
+template <int Bits, int Run>
+BP_READER uint32_t four_fields(const void *array, int i) {
+    static_assert(Run % 4 == 0 || (Run == 1 && Bits == 1));
+    constexpr int kPerByte = 8 / Bits;
+    const auto *bytes = static_cast<const uint8_t *>(array) + i / (Run * kPerByte) * Run + i % Run;
+    if constexpr (Run == 1) {
+        // The product has bit n of these four at the bottom of byte n.
+        return (*bytes >> i % 8 & 15) * 0x00204081 & kEachByte;
+    } else {
+        uint32_t word = 0;
+        std::memcpy(&word, bytes, sizeof word);
+        return field(word, i / Run % kPerByte * Bits, Bits);
+    }
+}
+
+// Returns quants i to i + 3 of a block, each in a byte, where i is a multiple of 4.
+template <bp_type Type>
+BP_READER uint32_t four_quants(const Block<Type> &block, int i) {
+    if constexpr (Type == BP_TYPE_Q4_0 || Type == BP_TYPE_Q4_1 || Type == BP_TYPE_IQ4_NL ||
+                  Type == BP_TYPE_IQ4_XS || Type == BP_TYPE_MXFP4) {
+        return four_fields<4, 16>(block.nibbles, i);
+    } else if constexpr (Type == BP_TYPE_Q5_0 || Type == BP_TYPE_Q5_1) {
+        return four_fields<4, 16>(block.nibbles, i) | four_fields<1, 1>(block.fifth_bits, i) << 4;
+    } else if constexpr (Type == BP_TYPE_Q8_0) {
+        return four_fields<8, 32>(block.quants, i);
+    } else if constexpr (Type == BP_TYPE_Q2_K) {
+        return four_fields<2, 32>(block.pairs, i);
+    } else if constexpr (Type == BP_TYPE_Q3_K) {
+        return four_fields<2, 32>(block.pairs, i) | four_fields<1, 32>(block.third_bits, i) << 2;
+    } else if constexpr (Type == BP_TYPE_Q4_K) {
+        return four_fields<4, 32>(block.nibbles, i);
+    } else if constexpr (Type == BP_TYPE_Q5_K) {
+        return four_fields<4, 32>(block.nibbles, i) | four_fields<1, 32>(block.fifth_bits, i) << 4;
+    } else {
+        static_assert(Type == BP_TYPE_Q6_K, "four_quants must be told where this type's quants are");
+        return four_fields<4, 64>(block.nibbles, i) | four_fields<2, 32>(block.top_bits, i) << 4;
+    }
+}
+
+// Returns the factor of one group, in a type whose scaling is kSuper.
+template <bp_type Type>
+BP_READER int factor_of(const Block<Type> &block, int group) {
+    if constexpr (Type == BP_TYPE_Q3_K) {
+        return bp_q3_k_factor(&block, group);
+    } else if constexpr (Type == BP_TYPE_IQ4_XS) {
+        return bp_iq4_xs_factor(&block, group);
+    } else {
+        static_assert(Type == BP_TYPE_Q6_K, "factor_of must be told where this type's factors are");
+        return block.factors[group];
+    }
+}
+
+} // namespace backplane::formats
+
+#undef BP_READER

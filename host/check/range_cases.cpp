@@ -25,9 +25,12 @@ bool has_wide_range(bp_type type) {
 
 // The weights themselves pass 65,504 wherever their type can hold that.
 Gains large_gains(bp_type type) {
-    const bool stores_weights_as_f16 =
-        type == BP_TYPE_F16 || formats::format_of(type).scaling == formats::Scaling::kAffine;
-    const float up = stores_weights_as_f16 ? 0x1p17F : 0x1p20F;
+    // An offset, or the only scale of very few levels, is as large as the weights are.
+    const formats::Format format = formats::format_of(type);
+    const bool is_bound_by_f16 = type == BP_TYPE_F16 ||
+                                 format.scaling == formats::Scaling::kAffine ||
+                                 (format.scaling == formats::Scaling::kHalf && format.bits <= 2);
+    const float up = is_bound_by_f16 ? 0x1p17F : 0x1p20F;
     return {up, has_wide_range(type) ? 1 / up : 1};
 }
 

@@ -60,6 +60,9 @@ public:
     // Any thread may call it.
     void check_prompt(const Prompt &prompt) const;
 
+    // Returns false while memory that this model's cache was counting on is held by another model.
+    bool can_touch_new_pages() const { return executor_->can_touch_new_pages(); }
+
     // Sequences grow by `submit` alone.
     Sequences &sequences() { return sequences_; }
     uint32_t length(uint32_t sequence) const { return sequences_.length(sequence); }

@@ -1,6 +1,7 @@
 #include "scheduler.hpp"
 
 #include <algorithm>
+#include <stdexcept>
 #include <utility>
 
 namespace backplane {
@@ -21,6 +22,7 @@ Scheduler::~Scheduler() {
     for (const Job &job : running_) {
         sequences_.truncate(job.sequence, 0);
     }
+    sequences_.allow_new_pages(true);
 }
 
 Scheduler::Ticket Scheduler::add(GenerationRequest request) {
@@ -198,6 +200,7 @@ bool Scheduler::can_queue_step() {
 // Returns how many tokens each running job adds in the next step, and finds the pages for them. A
 // step runs one subgraph, so the subgraphs that have work take turns.
 std::vector<Growth> Scheduler::schedule() {
+    sequences_.allow_new_pages(engine_.can_touch_new_pages());
     admit();
     std::vector<Growth> growths;
     for (uint32_t turn = 0; turn < engine_.subgraph_count(); ++turn) {
@@ -207,10 +210,19 @@ std::vector<Growth> Scheduler::schedule() {
             break;
         }
     }
-    while (!make_room(growths) && running_.size() > 1) {
-        requeue(running_.back());
+    while (!make_room(growths)) {
+        if (running_.size() > 1) {
+            requeue(running_.back());
+            ++totals_.preemptions;
+        } else { // One text always fits, unless its memory was lent.
+            Job &job = running_.front();
+            job.outcome.error = std::make_exception_ptr(std::runtime_error(
+                "the text has outgrown the memory that this runtime's models share; free one of "
+                "them, or shorten the text"));
+            suspend(job);
+            end(job);
+        }
         growths.pop_back();
-        ++totals_.preemptions;
     }
     return growths;
 }

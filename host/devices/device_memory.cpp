@@ -33,6 +33,13 @@ FreeMemory free_memory(const Device &device) {
             .dedicated = std::min(now, status.dedicated)};
 }
 
+bool is_overdrawn(const Device &device) {
+    const uint64_t idle = device.ledger->free_when_idle;
+    // This much is kept for the pages and the scratch of the steps that are under way.
+    const uint64_t reserve = std::min(idle / 20, uint64_t{512} << 20);
+    return idle != 0 && device.ledger->claimed > idle && free_memory(device).now < reserve;
+}
+
 MemoryClaim::MemoryClaim(const Device &device, uint64_t bytes)
     : ledger_(device.ledger), bytes_(bytes) {
     ledger_->claimed += bytes_;

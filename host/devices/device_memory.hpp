@@ -21,6 +21,10 @@ struct FreeMemory {
 // the device's budget itself and gets that back.
 FreeMemory free_memory(const Device &device);
 
+// Returns whether live models were together given more than the device has, and have now touched
+// nearly all of it. A cache that went on to new pages could then get the process killed.
+bool is_overdrawn(const Device &device);
+
 // Counts some bytes of a device as taken, for as long as it lives.
 class MemoryClaim {
 public:

@@ -37,6 +37,9 @@ public:
     // Copies the page in every cache of the group, after the steps submitted so far.
     virtual void copy_page(uint32_t group, uint32_t from, uint32_t to) = 0;
 
+    // Returns whether there is memory now for cache pages that have never been used.
+    virtual bool can_touch_new_pages() const { return true; }
+
     // Returns the ids of the devices that run any node.
     virtual std::vector<std::string> device_ids() const = 0;
 

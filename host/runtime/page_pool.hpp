@@ -15,6 +15,7 @@ public:
 
     uint32_t size() const { return size_; }
     size_t free_count() const { return size_ - references_.size() + freed_.size(); }
+    size_t reusable_count() const { return freed_.size(); } // the free pages that were used before
     bool is_shared(uint32_t page) const { return references_[page] > 1; }
 
     // At least one page must be free.

@@ -185,6 +185,13 @@ void Pipeline::copy_page(uint32_t group, uint32_t from, uint32_t to) {
     }
 }
 
+// Only the CPU's caches take their memory as they fill.
+bool Pipeline::can_touch_new_pages() const {
+    const auto &caches = residences_.back().caches;
+    return std::ranges::none_of(caches, [](const auto &cache) { return cache.has_value(); }) ||
+           !is_overdrawn(devices_.back());
+}
+
 void Pipeline::start_profile(Profile &profile) {
     for (std::deque<Route> *routes : {&resident_, &streaming_}) {
         for (Route &route : *routes) {

@@ -25,6 +25,7 @@ public:
     void wait() override;
 
     void copy_page(uint32_t group, uint32_t from, uint32_t to) override;
+    bool can_touch_new_pages() const override;
     std::vector<std::string> device_ids() const override;
     std::string summary() const override;
     void start_profile(Profile &profile) override;

@@ -114,7 +114,7 @@ bool Sequences::has_room(std::span<const Growth> growths) const {
                 group.table_size(held + std::min(tokens, max_tokens)) - group.table_size(held);
             needed += tokens != 0 && must_copy_last_page(sequence, index) ? 1 : 0;
         }
-        if (needed > group.pool.free_count()) {
+        if (needed > (allows_new_pages_ ? group.pool.free_count() : group.pool.reusable_count())) {
             return false;
         }
     }

@@ -65,6 +65,9 @@ public:
     // Returns whether the free pages are enough for all of these.
     bool has_room(std::span<const Growth> growths) const;
 
+    // While this is false, pages that have never been used do not count as free.
+    void allow_new_pages(bool allows) { allows_new_pages_ = allows; }
+
     // There must be room. Adds to `copies` what has to be done before the new tokens are written.
     void grow(const Growth &growth, std::vector<PageCopy> &copies);
 
@@ -96,6 +99,7 @@ private:
     uint32_t batch_;
     std::map<uint32_t, Sequence> sequences_; // none is empty
     uint32_t next_number_ = 0;
+    bool allows_new_pages_ = true;
 };
 
 } // namespace backplane

@@ -120,11 +120,13 @@ public:
     void copy_page(uint32_t group, uint32_t from, uint32_t to) override {
         pipeline_.copy_page(group, from, to);
     }
+    bool can_touch_new_pages() const override { return has_memory; }
     std::vector<std::string> device_ids() const override { return {}; }
     std::string summary() const override { return {}; }
     void start_profile(Profile &) override {}
 
     Pages depths; // how many steps were in flight at each wait
+    bool has_memory = true;
 
 private:
     Pipeline pipeline_;
@@ -481,4 +483,38 @@ TEST_CASE_METHOD(Scheduling,
         CHECK(client.tokens.size() == 50);
         check(client);
     }
+}
+
+TEST_CASE("without memory for new pages, old ones are reused, and only a longer text fails") {
+    Scheduling fixture(seeded_case(GENERATE(from_range(kinds_of_memory))));
+    ChainedEngine chain(fixture,
+                        {.context = 1024, .sequences = 2, .threads = 1, .shares_cache = true});
+    Scheduler scheduler(chain.engine);
+    const auto answer = [&](std::initializer_list<Client *> clients) {
+        for (Client *client : clients) {
+            scheduler.add(client->request(4));
+        }
+        while (!scheduler.is_idle()) {
+            scheduler.step();
+        }
+    };
+    Client first(fixture.words(150));
+    answer({&first});
+
+    // The three pages that were used hold either of the short texts, but not both.
+    chain.stages->has_memory = false;
+    Client short_one(fixture.words(100));
+    Client long_one(fixture.words(300));
+    Client other_short_one(fixture.words(100));
+    answer({&short_one, &long_one, &other_short_one});
+    fixture.check(short_one);
+    fixture.check(other_short_one);
+    REQUIRE(long_one.outcome->error);
+    CHECK_THROWS_WITH(std::rethrow_exception(long_one.outcome->error),
+                      has_text("free one of them"));
+
+    chain.stages->has_memory = true;
+    Client again(long_one.prompt);
+    answer({&again});
+    fixture.check(again);
 }

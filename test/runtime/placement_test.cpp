@@ -251,6 +251,23 @@ TEST_CASE_METHOD(LongModel, "memory that a model has not touched yet is lent onl
     CHECK(second.layer_counts == Numbers{5, 0});
 }
 
+TEST_CASE_METHOD(LongModel, "a cache on the CPU stops growing once memory that it lent runs out") {
+    std::vector<Device> devices = cpu();
+    ChangedPlugin plugin(devices[0]);
+    plugin.report_memory(40);
+    const auto first = load(devices);
+    auto second = load(devices);
+    CHECK(first->can_touch_new_pages());
+
+    plugin.report_memory(1);
+    CHECK_FALSE(first->can_touch_new_pages());
+    CHECK_FALSE(second->can_touch_new_pages());
+
+    // A model that is alone has lent nothing, whatever other programs hold.
+    second.reset();
+    CHECK(first->can_touch_new_pages());
+}
+
 TEST_CASE_METHOD(LongModel, "the CPU tells its free memory") {
     const Device device = cpu().at(0);
     const auto *memory = device.extension<bp_memory_query>(BP_EXTENSION_MEMORY);

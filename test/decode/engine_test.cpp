@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "pipeline.hpp"
+#include "tensor_views.hpp"
 #include "tiny_engine.hpp"
 
 using namespace backplane;
@@ -91,6 +92,19 @@ TEST_CASE_METHOD(Tiny, "weights that are not numbers give an error") {
     };
     Engine engine(damaged, cpu(), {.threads = 1});
     CHECK_THROWS_WITH(engine.prefill(0, Tokens{1}), has_text("not a number"));
+}
+
+TEST_CASE_METHOD(Tiny, "keys or values beyond 16 bits give an error whose advice helps") {
+    const std::string matrix = GENERATE("blk.0.attn_k.weight", "blk.0.attn_v.weight");
+    Model large = model;
+    Tensor &tensor = *std::ranges::find(large.tensors, matrix, &Tensor::name);
+    tensor = with_values(tensor, [](float weight) { return weight * 0x1p18f; });
+    const Tokens prompt = {1, 2, 3};
+    Engine engine(large, cpu(), {.threads = 1});
+    CHECK_THROWS_WITH(engine.prefill(0, prompt),
+                      has_text("too large for the 16-bit cache") && has_text("-ctk q8_0"));
+    Engine advised(large, cpu(), {.threads = 1, .cache_type = BP_TYPE_Q8_0});
+    CHECK_NOTHROW(advised.prefill(0, prompt));
 }
 
 TEST_CASE_METHOD(Tiny, "large batches stream through a GPU that holds no layer") {

@@ -98,13 +98,24 @@ private:
     const ReentryGuard *outer_;
 };
 
+// A model whose device has failed, or whose file has changed, gives that cause to every later call.
+void require_working(bp_model &model) {
+    if (const std::exception_ptr closed = model.loaded.queue().status().closed) {
+        try {
+            std::rethrow_exception(closed);
+        } catch (const QueueClosed &cause) {
+            throw std::runtime_error(
+                std::string("free the model, which an earlier failure has stopped: ") +
+                cause.what());
+        }
+    }
+}
+
 bp_outcome generate(bp_model &model, const bp_request &given) {
     const uint32_t earlier_cancellations = model.cancellations;
     const Request request = read_request(given, model.opened.tokenizer());
     const ReentryGuard guard(model);
-    if (model.loaded.queue().status().closed) {
-        throw std::runtime_error("a device has failed; free the model and load it again");
-    }
+    require_working(model);
 
     uint32_t count = 0;
     const Finished finished = model.loaded.generate(

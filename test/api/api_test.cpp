@@ -305,6 +305,17 @@ TEST_CASE_METHOD(Library, "two models run at once from two threads") {
     }
 }
 
+TEST_CASE_METHOD(Library, "once a model's file is cut, every call names that file") {
+    SKIP_ON_WINDOWS("nobody can write to a model that is open");
+    const auto model = load();
+    CHECK(generate(model.get(), prompt, {.max_tokens = 2}).tokens.size() == 2);
+    std::filesystem::resize_file(path, 0);
+    for (int attempt = 0; attempt < 3; ++attempt) {
+        CHECK_THROWS_WITH(generate(model.get(), prompt, {.max_tokens = 2}),
+                          has_text("chat.gguf: the file was overwritten or cut"));
+    }
+}
+
 TEST_CASE_METHOD(Library, "wrong arguments get a status and a message") {
     const auto model = load();
     bp_model *result = model.get();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <future>
 #include <mutex>
 
@@ -33,12 +34,36 @@ bool is_input(const Model &model, const fs::path &output) {
                                [&](const fs::path &input) { return equivalent(input, output); });
 }
 
+// Blocks have their scales in f16, which makes zeros of a tensor whose weights are all tiny. An
+// ordinary tensor is told by its first row.
+bool is_too_small_for(const Tensor &tensor, bp_type type) {
+    if (type == tensor.type || type == BP_TYPE_F32 || type == BP_TYPE_BF16) {
+        return false;
+    }
+    const float enough = type == BP_TYPE_F16 ? 0x1p-14f : 0x1p-9f;
+    std::vector<float> row(tensor.shape[0]);
+    std::vector<std::byte> stored(bp_row_bytes(tensor.type, row.size()));
+    bool has_weights = false;
+    for (uint64_t offset = 0; offset < tensor.byte_count(); offset += stored.size()) {
+        tensor.read(offset, stored);
+        bp_decode(tensor.type, stored.data(), row.size(), row.data());
+        for (const float weight : row) {
+            if (std::abs(weight) >= enough) {
+                return false;
+            }
+            has_weights |= weight != 0;
+        }
+    }
+    return has_weights;
+}
+
 std::vector<Tensor> plan_tensors(const Model &model, const QuantizeOptions &options) {
     std::vector<Tensor> planned = model.tensors;
     if (options.type) {
         const TypeChooser chooser(model, *options.type, options.pure);
         for (Tensor &tensor : planned) {
-            tensor.type = chooser.choose(tensor);
+            const bp_type chosen = chooser.choose(tensor);
+            tensor.type = is_too_small_for(tensor, chosen) ? bp_type{BP_TYPE_BF16} : chosen;
         }
     }
     return planned;

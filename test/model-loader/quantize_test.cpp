@@ -195,6 +195,23 @@ TEST_CASE_METHOD(Files, "each tensor gets the type that suits it, and metadata c
     CHECK(quantized({.type = BP_TYPE_Q4_0, .pure = true}).tensors[0].type == BP_TYPE_Q4_0);
 }
 
+TEST_CASE_METHOD(Files, "a tensor too small for scales of 16 bits keeps its weights") {
+    const bp_type type = GENERATE(as<bp_type>(), BP_TYPE_F16, BP_TYPE_Q8_0, BP_TYPE_Q4_0);
+    std::vector<float> tiny = weights(64);
+    std::ranges::for_each(tiny, [](float &weight) { weight *= 0x1p-22f; });
+    std::vector<float> mixed = tiny;
+    mixed.back() = 1;
+    write_file(input, GgufBytes()
+                          .tensor("tiny", {32, 2}, tiny)
+                          .tensor("mixed", {32, 2}, mixed)
+                          .tensor("zeros", {32, 2}, std::vector<float>(64))
+                          .file());
+    const Model model = quantized({.type = type});
+    CHECK(values_of(tensor_named(model, "tiny")) == tiny); // BF16 holds these exactly.
+    CHECK(tensor_named(model, "mixed").type == type);
+    CHECK(tensor_named(model, "zeros").type == type);
+}
+
 TEST_CASE_METHOD(Files, "threads put every run of a large tensor in its place") {
     std::vector<float> values(size_t{96} * 9000);
     for (size_t i = 0; i < values.size(); ++i) {

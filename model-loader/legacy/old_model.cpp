@@ -174,19 +174,23 @@ void add_hyperparameters(const Header &header, Model &model) {
         rows_of("blk.0.ffn_gate.weight", round_up(8 * header.width / 3, header.hidden_multiple));
     // Only grouped heads tell Llama 2 from LLaMA.
     const bool is_llama_2 = kv_head_count < header.head_count;
+    // Code Llama has 16 more tokens than LLaMA, or else the 48 grouped layers of its 34B.
+    const bool is_code_llama = rows_of("token_embd.weight", 0) == 32016 ||
+                               (is_llama_2 && header.layer_count == 48 && header.width == 8192);
 
     Metadata &metadata = model.metadata;
     metadata.set("general.architecture", "llama");
     metadata.set("general.name", model.path.stem().string());
     metadata.set("llama.block_count", header.layer_count);
-    metadata.set("llama.context_length", is_llama_2 ? 4096U : 2048U);
+    metadata.set("llama.context_length", is_code_llama ? 16384U : is_llama_2 ? 4096U : 2048U);
     metadata.set("llama.embedding_length", header.width);
     metadata.set("llama.feed_forward_length", hidden_width);
     metadata.set("llama.attention.head_count", header.head_count);
     metadata.set("llama.attention.head_count_kv", kv_head_count);
-    metadata.set("llama.attention.layer_norm_rms_epsilon", is_llama_2 ? 1e-5f : 1e-6f);
+    metadata.set("llama.attention.layer_norm_rms_epsilon",
+                 is_llama_2 || is_code_llama ? 1e-5f : 1e-6f);
     metadata.set("llama.rope.dimension_count", head_size);
-    metadata.set("llama.rope.freq_base", 10000.0f);
+    metadata.set("llama.rope.freq_base", is_code_llama ? 1e6f : 1e4f);
 }
 
 void name_container(Container container, Model &model) {

@@ -78,6 +78,18 @@ TEST_CASE_METHOD(LegacyFile, "grouped heads are counted from the keys, and mean 
     CHECK(metadata.get<float>("llama.attention.layer_norm_rms_epsilon") == 1e-5f);
 }
 
+TEST_CASE_METHOD(LegacyFile, "Code Llama is told by its vocabulary, and has its own RoPE") {
+    const uint32_t tokens = GENERATE(32000, 32016);
+    LegacyBytes legacy{.padding_tokens = tokens - 4};
+    for (const char *name : {"tok_embeddings", "output"}) {
+        legacy.records[name] = {{2, tokens}, BP_TYPE_F32, repeated(f32_bytes({0, 1}), 32016)};
+        legacy.records[name].data.resize(size_t{8} * tokens);
+    }
+    const Metadata metadata = load(legacy.file()).metadata;
+    CHECK(metadata.get<float>("llama.rope.freq_base") == (tokens == 32016 ? 1e6f : 1e4f));
+    CHECK(metadata.get<uint32_t>("llama.context_length") == (tokens == 32016 ? 16384 : 2048));
+}
+
 TEST_CASE_METHOD(LegacyFile, "the layouts that no version marks are told by their contents") {
     const LegacyBytes oldest{.magic = "lmgg"};
     const std::string quants = repeated(paired_nibbles, 2);

@@ -87,6 +87,7 @@ struct LegacyBytes {
     uint32_t width = 2;
     uint32_t heads = 1;
     uint32_t uncounted_tokens = 0; // that the header declares beyond the four
+    uint32_t padding_tokens = 0;   // that follow the four
     float first_value = 0;
     std::map<std::string, Record> records = counting_from(first_value);
 
@@ -108,10 +109,13 @@ struct LegacyBytes {
         const bool is_oldest = magic == "lmgg";
         std::string bytes = magic + (is_oldest ? "" : bytes_of(version));
         // The last is a summary of the types, and wrong.
-        for (const uint32_t size : {4 + uncounted_tokens, width, 32U, heads, 1U, 2U, 7U}) {
+        for (const uint32_t size :
+             {4 + uncounted_tokens + padding_tokens, width, 32U, heads, 1U, 2U, 7U}) {
             bytes += bytes_of(size);
         }
-        for (const std::string token : {" ? ", "", "", " ab"}) {
+        std::vector<std::string> tokens = {" ? ", "", "", " ab"};
+        tokens.resize(tokens.size() + padding_tokens, "x");
+        for (const std::string &token : tokens) {
             bytes += bytes_of<uint32_t>(token.size()) + token + (is_oldest ? "" : bytes_of(-1.0f));
         }
         for (const auto &[stem, record] : records) {

@@ -17,6 +17,24 @@ constexpr RoleKey role_keys[] = {
     {"mask_token", "tokenizer.ggml.mask_token_id"},
 };
 
+// What transformers' classes of tokenizers give a role that no file names.
+struct ClassDefault {
+    std::string_view class_name; // its start
+    std::string_view model_type; // likewise, for a folder that names no class
+    std::string_view role;
+    std::string_view text;
+};
+
+constexpr ClassDefault class_defaults[] = {
+    {"GPT2", "gpt2", "bos_token", "<|endoftext|>"}, {"GPT2", "gpt2", "eos_token", "<|endoftext|>"},
+    {"GPT2", "gpt2", "unk_token", "<|endoftext|>"}, {"Qwen", "qwen", "eos_token", "<|endoftext|>"},
+    {"Qwen", "qwen", "unk_token", "<|endoftext|>"}, {"Qwen", "qwen", "pad_token", "<|endoftext|>"},
+    {"Llama", "llama", "bos_token", "<s>"},         {"Llama", "llama", "eos_token", "</s>"},
+    {"Llama", "llama", "unk_token", "<unk>"},       {"Gemma", "gemma", "bos_token", "<bos>"},
+    {"Gemma", "gemma", "eos_token", "<eos>"},       {"Gemma", "gemma", "unk_token", "<unk>"},
+    {"Gemma", "gemma", "pad_token", "<pad>"},       {"Gemma", "gemma", "mask_token", "<mask>"},
+};
+
 // A token is saved as its text, or as an object with its options.
 std::string text_of_token(const JsonNode &token) {
     return token.is_object() ? token["content"].text() : token.text();
@@ -78,6 +96,19 @@ void SpecialTokens::read_defaults(const JsonNode &roles) {
     SpecialTokens defaults;
     defaults.read(roles);
     by_role_.merge(defaults.by_role_);
+}
+
+void SpecialTokens::add_class_defaults(const JsonNode &settings, const JsonNode &config,
+                                       const StringList &tokens) {
+    const JsonNode name = settings["tokenizer_class"];
+    for (const auto &[class_name, model_type, role, text] : class_defaults) {
+        const bool applies = name.is_string()
+                                 ? name.text().starts_with(class_name)
+                                 : config["model_type"].text_or("").starts_with(model_type);
+        if (applies && !id_in_config(role, config, tokens.size()) && id_of_text(text, tokens)) {
+            by_role_.try_emplace(std::string(role), 1, std::string(text));
+        }
+    }
 }
 
 std::vector<std::string_view> SpecialTokens::texts() const {

@@ -20,6 +20,11 @@ public:
     // Takes the roles that an object names and that nothing has named before.
     void read_defaults(const JsonNode &roles);
 
+    // Gives the roles that neither those nor config.json have named the defaults of the class that
+    // `settings` names, as far as they are among the `tokens`.
+    void add_class_defaults(const JsonNode &settings, const JsonNode &config,
+                            const StringList &tokens);
+
     // Returns every token that has a role.
     std::vector<std::string_view> texts() const;
 

@@ -27,6 +27,8 @@ void add_steps(const Pipeline &pipeline, Metadata &metadata) {
     }
 }
 
+// Transformers 5 ignores these switches beside a tokenizer.json. But models were published for
+// transformers 4, in which they overrule that file, as they do in llama.cpp's converter.
 void add_text_ends(const JsonNode &settings, const Pipeline &pipeline, Metadata &metadata) {
     metadata.set("tokenizer.ggml.add_bos_token",
                  settings["add_bos_token"].flag_or(pipeline.leading_token.has_value()));
@@ -148,6 +150,7 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
         pipeline.set_adds_space(space.flag());
     }
     add_steps(pipeline, metadata);
+    special.add_class_defaults(settings, config, metadata.get_strings("tokenizer.ggml.tokens"));
     special.store(config, pipeline, metadata);
     add_text_ends(settings, pipeline, metadata);
     add_chat_templates(folder, settings, metadata);

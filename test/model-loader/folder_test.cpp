@@ -1,4 +1,5 @@
 #include <numeric>
+#include <set>
 
 #include <nlohmann/json.hpp>
 
@@ -389,6 +390,38 @@ TEST_CASE_METHOD(Folder, "every special token reaches the template, by an id or 
                                              "cls_token", "b", "eot_token", "<end>", "image_token",
                                              "<image>", "mask_token", "<nowhere>"});
     CHECK(Tokenizer(metadata).encode(" ab<image>", {.parse_special = true}) == Ids{2, 3, 8});
+}
+
+// The expected tokens are those of the special_tokens_map of transformers 5.27.
+TEST_CASE_METHOD(Folder, "a special token that no file names has the default of its class") {
+    patch("tokenizer.json",
+          R"({"added_tokens": [{"id": 5, "content": "<|endoftext|>", "special": true}]})");
+    const auto variables_with = [&](const std::string &settings) {
+        write("tokenizer_config.json", settings);
+        const Tokenizer tokenizer(load().metadata);
+        std::set<std::string> names;
+        for (const auto &[name, text] : tokenizer.named_tokens()) {
+            if (text == "<|endoftext|>") {
+                names.insert(name);
+            }
+        }
+        return Texts(names.begin(), names.end());
+    };
+    CHECK(variables_with(R"({"tokenizer_class": "GPT2Tokenizer"})") ==
+          Texts{"bos_token", "eos_token", "unk_token"});
+    CHECK(variables_with(R"({"tokenizer_class": "Qwen2TokenizerFast", "unk_token": null})") ==
+          Texts{"eos_token", "pad_token"});
+    CHECK(variables_with(R"({"tokenizer_class": "TokenizersBackend"})") == Texts{"eos_token"});
+}
+
+TEST_CASE_METHOD(Folder, "add_bos_token overrules the post-processor, as in transformers 4") {
+    write("tokenizer.json", sentencepiece_tokenizer);
+    CHECK(Tokenizer(load().metadata).encode("a") == Ids{1, 6});
+    write("tokenizer_config.json", R"({"bos_token": "<s>", "add_bos_token": false})");
+    CHECK(Tokenizer(load().metadata).encode("a") == Ids{6});
+    patch("tokenizer.json", R"({"post_processor": null})");
+    patch("tokenizer_config.json", R"({"add_bos_token": true})");
+    CHECK(Tokenizer(load().metadata).encode("a") == Ids{1, 6});
 }
 
 TEST_CASE_METHOD(Folder, "special_tokens_map.json counts unless a newer list replaces it") {

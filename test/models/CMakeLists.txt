@@ -13,4 +13,5 @@ backplane_add_test(models
 target_include_directories(test-models PRIVATE ../decode)
 target_compile_definitions(test-models PRIVATE
     BACKPLANE_LONG_ROPE="${CMAKE_CURRENT_SOURCE_DIR}/long_rope.json"
-    BACKPLANE_RECORDED="${CMAKE_CURRENT_SOURCE_DIR}/recorded.json")
+    BACKPLANE_RECORDED="${CMAKE_CURRENT_SOURCE_DIR}/recorded.json"
+    BACKPLANE_RELEASED_KEYS="${CMAKE_CURRENT_SOURCE_DIR}/released_keys.json")

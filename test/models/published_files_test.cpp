@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include <nlohmann/json.hpp>
+
 #include "engine.hpp"
 #include "seeded_model.hpp"
 #include "tensor_views.hpp"
@@ -91,6 +93,48 @@ void join_tensors(Model &model, const std::string &name, const std::vector<std::
     model.tensors.push_back(joined);
 }
 
+// Takes a value as `host inspect --json` prints it.
+Value value_from(const nlohmann::json &printed) {
+    if (printed.is_array()) {
+        Value array = value_from(printed.at(0));
+        array.is_array = true;
+        for (size_t index = 1; index < printed.size(); ++index) {
+            std::ranges::copy(value_from(printed[index]).numbers,
+                              std::back_inserter(array.numbers));
+        }
+        return array;
+    }
+    if (printed.is_string()) {
+        return Value::of(printed.get<std::string>());
+    }
+    if (printed.is_boolean()) {
+        return Value::of(printed.get<bool>());
+    }
+    return printed.is_number_float() ? Value::of(printed.get<float>())
+                                     : Value::of(printed.get<uint32_t>());
+}
+
+// released_keys.json has the architecture's keys that `quantize` of release 0.1.0 wrote for these
+// seeded folders. They must stay enough, whatever a folder gives by now.
+TEST_CASE_METHOD(Published, "the keys that the first release wrote keep their meaning") {
+    const auto released = nlohmann::json::parse(read_file(BACKPLANE_RELEASED_KEYS));
+    for (const auto &entry : released.items()) {
+        CAPTURE(entry.key());
+        const Model plain = seeded_case(entry.key());
+        const std::string prefix = plain.metadata.get<std::string>("general.architecture") + ".";
+        Model model = plain;
+        for (const auto &[key, value] : plain.metadata.entries()) {
+            if (key.starts_with(prefix)) {
+                model.metadata.erase(key);
+            }
+        }
+        for (const auto &key : entry.value().items()) {
+            model.metadata.set(prefix + key.key(), value_from(key.value()));
+        }
+        CHECK(file_predicts_as(model, plain));
+    }
+}
+
 TEST_CASE_METHOD(Published, "Ollama's Gemma 3 has its own keys, or none") {
     Model plain = seeded_case("gemma3");
     plain.metadata.set("gemma3.rope.freq_base", 3e4f);
@@ -117,6 +161,26 @@ TEST_CASE_METHOD(Published, "Ollama's Gemma 3 has its own keys, or none") {
 
     bare.tensors.push_back(make_vector("dense.0.weight", {1, 2}));
     CHECK_THROWS_WITH(logits(bare), has_text("it embeds text"));
+}
+
+TEST_CASE_METHOD(Published, "the layers of Ollama's Gemma 3 tell which of its models it is") {
+    const uint32_t layers = GENERATE(26, 34, 48, 62);
+    CAPTURE(layers);
+    nlohmann::json config = nlohmann::json::parse(case_config("gemma3"));
+    config.update({{"num_hidden_layers", layers}, {"head_dim", 8}, {"query_pre_attn_scalar", 8}});
+    if (layers == 26) { // The 1B scales nothing, and the others by 8.
+        config.erase("rope_scaling");
+    }
+    write_seeded_folder(config.dump(), directory / "folder");
+    const Model plain = load_model(directory / "folder");
+
+    Model model = without_keys(plain, {"rope.scaling.type", "rope.scaling.factor"});
+    if (layers == 26) {
+        model.metadata.set("gemma3.final_logit_softcapping", 30.0f);
+    }
+    CHECK_FALSE(file_predicts_as(model, plain)); // Another converter's file means what it says.
+    model.metadata.set("tokenizer.ggml.add_padding_token", false);
+    CHECK(file_predicts_as(model, plain));
 }
 
 TEST_CASE_METHOD(Published, "Ollama's gpt-oss has its own names, and joined matrices") {

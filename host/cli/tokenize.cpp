@@ -16,14 +16,14 @@ void tokenize_command(CommandLine &line) {
     PromptOptions prompt(line);
     bool no_bos = false;
     bool no_parse_special = false;
-    line.flag("--no-bos", no_bos, "Add no BOS token, even if the model wants one");
+    line.flag("--no-bos", no_bos, "Add no BOS or EOS token, even if the model wants one");
     line.flag("--no-parse-special", no_parse_special, "Take the names of control tokens as text");
     line.parse();
 
     const std::string text = prompt.read();
     const Tokenizer tokenizer(model.load().metadata);
-    const std::vector<int32_t> tokens =
-        tokenizer.encode(text, {.add_bos = !no_bos, .parse_special = !no_parse_special});
+    const std::vector<int32_t> tokens = tokenizer.encode(
+        text, {.add_bos = !no_bos, .parse_special = !no_parse_special, .add_eos = !no_bos});
 
     if (common.json) {
         Json pieces = Json::array();

@@ -18,7 +18,7 @@ namespace {
 constexpr size_t max_key_file_bytes = 1 << 20;
 
 std::string_view trimmed(std::string_view text) {
-    constexpr const char *space = " \t\r\n";
+    constexpr const char *space = " \t\v\f\r\n";
     text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
     return text.substr(0, text.find_last_not_of(space) + 1);
 }
@@ -47,7 +47,12 @@ std::string host_name(const std::string &header) {
 
 // A '#' begins a comment at the start of a line and after white space.
 std::string_view without_comment(std::string_view line) {
-    return line.starts_with('#') ? "" : line.substr(0, std::min(line.find(" #"), line.find("\t#")));
+    size_t sign = line.find('#');
+    while (sign != 0 && sign != std::string_view::npos &&
+           !trimmed(line.substr(sign - 1, 1)).empty()) {
+        sign = line.find('#', sign + 1);
+    }
+    return line.substr(0, sign);
 }
 
 } // namespace
@@ -139,7 +144,9 @@ std::vector<std::string> read_key_file(const std::filesystem::path &path) {
 
     std::vector<std::string> keys;
     for (const std::string &line : split_list(clean_saved_text(text), '\n')) {
-        if (const std::string_view key = trimmed(without_comment(line)); !key.empty()) {
+        // Files that were joined have a byte order mark at the start of later lines too.
+        const std::string cleaned = clean_saved_text(line);
+        if (const std::string_view key = trimmed(without_comment(cleaned)); !key.empty()) {
             keys.emplace_back(key);
         }
     }

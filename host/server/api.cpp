@@ -160,8 +160,10 @@ HttpResponse Api::tokenize(const HttpRequest &request) {
     Field body(document);
     body.find("model");
     const Field content = body.require("content");
-    const Tokenizer::EncodeOptions options{.add_bos = read_flag(body, "add_special", false),
-                                           .parse_special = read_flag(body, "parse_special", true)};
+    const bool adds_special = read_flag(body, "add_special", false);
+    const Tokenizer::EncodeOptions options{.add_bos = adds_special,
+                                           .parse_special = read_flag(body, "parse_special", true),
+                                           .add_eos = adds_special};
     const bool with_pieces = read_flag(body, "with_pieces", false);
     body.refuse_other_members();
 

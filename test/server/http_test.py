@@ -247,7 +247,7 @@ class OwnServer(Case):
         with Server("-c", "64", environment={"BACKPLANE_API_KEY": "a,b #c\r"}) as server:
             self.assertEqual((status(server, "a,b #c"), status(server, "a")), (200, 401))
 
-        file.write_text("# none yet\n")
+        file.write_text("# none yet\n\f\n\v# nor here\n\ufeff# a second file\n", encoding="utf-8")
         self.assertIn("holds no API key", failure("--api-key-file", file))
         self.assertIn("line break", failure("--api-key", "a\nb"))
         for empty in ("", " "):
@@ -289,6 +289,22 @@ class OwnServer(Case):
             self.assertEqual(sides(server, top_k=2), {"heads", "tails"})
         with Server("-c", "64", "--top-k", "2", model=model) as server:
             self.assertEqual(sides(server), {"heads", "tails"})
+
+    def test_an_added_eos_is_for_tokenizing_and_not_for_prompts(self) -> None:
+        model = SCRATCH / "adding.gguf"
+        scripted_model.write(model, keys={"tokenizer.ggml.add_eos_token": True})
+        plain = [token_id(b"a")]
+        enclosed = [token_id("<s>"), *plain, token_id("</s>")]
+        with Server("-c", "64", model=model) as server:
+            for adds, expected in ((False, plain), (True, enclosed)):
+                reply = server.call("/tokenize", {"content": "a", "add_special": adds})[1]
+                self.assertEqual(reply["tokens"], expected)
+            reply = server.call(TEXT, {"prompt": "a", "max_tokens": 1})[1]
+            self.assertEqual(reply["usage"]["prompt_tokens"], 2)
+        command = [BUILD / "bin/host", "tokenize", "-m", model, "-p", "a", "--json"]
+        for flags, expected in ((["--no-bos"], plain), ([], enclosed)):
+            printed = subprocess.check_output(command + flags, env=ENVIRONMENT)
+            self.assertEqual(json.loads(printed)["tokens"], expected)
 
     def test_a_suppressed_token_is_never_sampled(self) -> None:
         model = SCRATCH / "suppressing.gguf"

@@ -20,6 +20,7 @@ struct Design {
     uint32_t pairing = BP_ROPE_ADJACENT;
     bool has_biases = false;
     bool has_head_norms = false;
+    bool has_value_norm = false;
     bool ends_with_norm = false;      // before the last matmul of post_norms
     bool shows_intermediates = false; // as outputs, which a fused kernel must then still deliver
 };
@@ -34,7 +35,10 @@ public:
         const uint32_t cache_width = d_.cache_heads * d_.head_size;
         ValueId q = linear(h, d_.width, d_.type);
         ValueId k = shown(linear(h, cache_width, d_.type));
-        const ValueId v = linear(h, cache_width, d_.fine_type);
+        ValueId v = linear(h, cache_width, d_.fine_type);
+        if (d_.has_value_norm) {
+            v = rms_norm(v, d_.head_size);
+        }
         if (d_.has_head_norms) {
             q = rms_norm(q, d_.head_size);
             k = rms_norm(k, d_.head_size);
@@ -201,6 +205,16 @@ void add_model_cases(Cases &cases) {
             {.type = type, .pairing = BP_ROPE_HALVES, .has_head_norms = true});
         add("chain clamped " + type_name(type), check_layers<&Layers::clamped_network>,
             {.type = type, .has_biases = true});
+    }
+    for (const uint32_t head_size : {20, 128, 256}) {
+        add("chain attention with norms of all heads of " + std::to_string(head_size),
+            check_layers<&Layers::llama_attention>,
+            {.width = (head_size == 20 ? 9 : 2) * head_size,
+             .head_size = head_size,
+             .cache_heads = 1,
+             .pairing = BP_ROPE_HALVES,
+             .has_head_norms = true,
+             .has_value_norm = true});
     }
     add("chain post-norms f32", check_layers<&Layers::post_norms>, {.width = 170, .head_size = 34});
     add("chain post-norms q8_0", check_layers<&Layers::post_norms>, {BP_TYPE_Q8_0});

@@ -24,7 +24,14 @@ public:
                   .scale = node_.parameters.attention.scale,
                   .soft_cap = node_.parameters.attention.soft_cap,
                   .window = node_.parameters.attention.window};
-        teams_ = decode_teams(info, query_width);
+        for (size_t i = 0; i < std::size(fused.head_norms); ++i) {
+            if (const std::optional<bp_node> &norm = fused.head_norms[i]) {
+                fixed_.norms[i] = {assembly.vector(norm->weights[0]),
+                                   norm->parameters.norm.epsilon};
+                normalizers_[i] = make_normalizer(assembly, norm);
+            }
+        }
+        head_groups_ = decode_head_groups(info, query_width);
 
         const std::string size = std::to_string(fixed_.padded_size);
         decode_ = assembly.kernel(
@@ -55,27 +62,38 @@ private:
     void decode(const Frame &frame, AttentionArguments &arguments) const {
         arguments.partials = frame.workspace<float>();
         arguments.arrivals = frame.counters;
-        const uint32_t splits = decode_splits(frame.token_count * teams_, max_pages_,
+        const uint32_t splits = decode_splits(frame.token_count * head_groups_, max_pages_,
                                               frame.session.card().multiprocessors());
-        const auto shared_bytes =
-            static_cast<uint32_t>(kAttentionWarps * partial_bytes(fixed_.padded_size));
         frame.session.launch(
-            decode_,
-            {{frame.token_count, teams_, splits}, kAttentionWarps * kWarpSize, shared_bytes},
+            decode_, {{frame.token_count, head_groups_, splits}, kAttentionWarps * kWarpSize},
             arguments);
     }
 
+    void normalize_heads(const Frame &frame, AttentionArguments &arguments) const {
+        auto *normalized = frame.scratch<float>(frame.plan.normalized_offset);
+        const float **inputs[] = {&arguments.queries, &arguments.keys, &arguments.values};
+        for (size_t i = 0; i < std::size(inputs); ++i) {
+            if (normalizers_[i]) {
+                ValueForms out = frame.value(node_.inputs[i]);
+                out.floats = normalized;
+                normalizers_[i](frame, std::exchange(*inputs[i], normalized), out);
+                normalized += size_t{out.rows} * out.width;
+            }
+        }
+    }
+
     void prefill(const Frame &frame, AttentionArguments &arguments) const {
+        normalize_heads(frame, arguments);
         if (arguments.keys) {
             const uint32_t blocks = divide_up(fixed_.head_count * fixed_.padded_size, kRowThreads);
             frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
         }
         if (arguments.is_quantized) {
-            constexpr uint32_t kMostShares = 128; // of all sequences: one for each multiprocessor
+            constexpr uint32_t kMaxShares = 128; // of all sequences: one for each multiprocessor
             arguments.widened = frame.workspace<uint16_t>();
             frame.session.launch(
                 widen_,
-                {{std::min(max_pages_, divide_up(kMostShares, frame.step.sequence_count)),
+                {{std::min(max_pages_, divide_up(kMaxShares, frame.step.sequence_count)),
                   fixed_.head_count, frame.step.sequence_count},
                  kRowThreads},
                 arguments);
@@ -99,8 +117,9 @@ private:
     uint32_t max_pages_;
     Rope query_rope_;
     Rope key_rope_;
+    std::array<Normalizer, 3> normalizers_;
     AttentionArguments fixed_{};
-    uint32_t teams_ = 0;
+    uint32_t head_groups_ = 0;
     Kernel decode_;
     Kernel prefill_;
     Kernel store_;

@@ -56,7 +56,7 @@ Kernel Card::kernel(const std::string &module, const std::string &name) {
                                     dynamic_bytes),
           "give a kernel its shared memory");
     return kernels_[name] = {.function = function,
-                             .most_shared_bytes = static_cast<uint32_t>(dynamic_bytes),
+                             .max_shared_bytes = static_cast<uint32_t>(dynamic_bytes),
                              .is_modern = attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90};
 }
 

@@ -15,7 +15,7 @@ struct CardSettings {
 
 struct Kernel {
     CUfunction function = nullptr;
-    uint32_t most_shared_bytes = 0;
+    uint32_t max_shared_bytes = 0;
 
     // Compiled for compute capability 9.0 or later: it waits for its predecessor itself, and its
     // ring of stages is driven by the copy engine.

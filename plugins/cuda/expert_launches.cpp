@@ -1,4 +1,4 @@
-// Routing, and a product with experts: sort the choices, gather their inputs, multiply, and mix.
+// Routing, and a matmul with experts: sort the choices, gather their inputs, multiply, and mix.
 #include "expert_plan.hpp"
 #include "launches.hpp"
 
@@ -12,11 +12,14 @@ public:
           sort_(assembly.kernel("experts", "sort_choices")),
           gather_(assembly.kernel("experts", "gather_inputs")),
           mix_(assembly.kernel("experts", "mix_results")),
+          single_(assembly.kernel("linear_single",
+                                  shape_.sums ? "summed_experts_32x1" : "experts_32x1")),
+          narrow_sum_(assembly.kernel("linear_single", "summed_experts_16x1")),
           small_(assembly.kernel("linear_small", "experts_32x8")),
           large_(assembly.kernel("linear_large", "linear_large")) {
-        const auto stack = [&](const bp_node &product) {
-            PackedMatrix matrices = assembly.weights[product.weights[0]]->matrix();
-            matrices.bias = assembly.vector(product.weights[1]);
+        const auto stack = [&](const bp_node &matmul) {
+            PackedMatrix matrices = assembly.weights[matmul.weights[0]]->matrix();
+            matrices.bias = assembly.vector(matmul.weights[1]);
             return matrices;
         };
         fixed_ = {.main = stack(projection.matmul),
@@ -27,6 +30,11 @@ public:
     void operator()(const Frame &frame) const {
         const ValueForms out = frame.value(projection_.output);
         if (out.rows == 0) {
+            return;
+        }
+        if (shape_.weights.columns % 4 == 0 &&
+            (out.rows == 1 || out.rows * shape_.chosen <= shape_.weights.depth)) {
+            multiply_single(frame, out);
             return;
         }
         const ExpertPlan plan(shape_, out.rows);
@@ -45,18 +53,47 @@ public:
     }
 
 private:
+    uint32_t slab_count() const { return divide_up(shape_.weights.columns, kSlabColumns); }
+
+    Routing unsorted(const Frame &frame) const {
+        return {.routes = frame.floats(projection_.matmul.inputs[1]),
+                .expert_count = shape_.weights.depth,
+                .chosen = shape_.chosen,
+                .choices_per_input = shape_.sums ? 1 : shape_.chosen};
+    }
+
+    Matmul matmul(float *results, const float *residual, uint32_t result_count) const {
+        Matmul made = fixed_;
+        made.residual = residual;
+        made.out = {.rows = result_count, .width = shape_.weights.rows};
+        made.out.floats = results;
+        return made;
+    }
+
+    // The matmul itself reads the floats and sums the experts.
+    void multiply_single(const Frame &frame, const ValueForms &out) const {
+        LinearArguments arguments{
+            .matmuls = {matmul(out.floats, frame.floats(projection_.residual), out.rows)},
+            .row = {.floats = frame.floats(projection_.matmul.inputs[0]),
+                    .width = shape_.weights.columns},
+            .tokens = out.rows,
+            .slab_count = slab_count(),
+            .routing = unsorted(frame)};
+        const bool narrow = shape_.sums && out.rows == 1;
+        const LaunchShape shape = shape_single(arguments, narrow ? kTileRows : 2 * kTileRows,
+                                               shape_.chosen, shape_.sums, frame.session.card());
+        frame.session.launch(narrow ? narrow_sum_ : single_, shape, arguments);
+    }
+
     Routing sort(const Frame &frame, const ExpertPlan &plan) const {
-        Routing routing{.routes = frame.floats(projection_.matmul.inputs[1]),
-                        .chosen = shape_.chosen,
-                        .choices_per_input = shape_.sums ? 1 : shape_.chosen};
+        Routing routing = unsorted(frame);
         if (plan.batch_size > 1) {
             routing.batches = frame.workspace<Batch>(plan.batches_offset);
             routing.order = frame.workspace<uint32_t>(plan.order_offset);
             const uint32_t experts = shape_.weights.depth;
             frame.session.launch(
                 sort_, {{1, 1, 1}, kSortThreads, static_cast<uint32_t>(sizeof(uint32_t) * experts)},
-                SortArguments{routing, experts, plan.choice_count, plan.batch_size,
-                              plan.batch_count});
+                SortArguments{routing, plan.choice_count, plan.batch_size, plan.batch_count});
         }
         return routing;
     }
@@ -64,7 +101,7 @@ private:
     ValueForms gather(const Frame &frame, const ExpertPlan &plan, const Routing &routing) const {
         ValueForms in{.rows = plan.operand_rows, .width = shape_.weights.columns};
         frame.place_operand(in, frame.plan.workspace_offset);
-        const uint32_t warps = std::min(divide_up(in.width, kSlabColumns), kMostGatherWarps);
+        const uint32_t warps = std::min(divide_up(in.width, kSlabColumns), kMaxGatherWarps);
         frame.session.launch(gather_, {{divide_up(in.rows, 8U), 1, 1}, warps * kWarpSize},
                              GatherArguments{.routing = routing,
                                              .in = frame.floats(projection_.matmul.inputs[0]),
@@ -78,17 +115,12 @@ private:
 
     void multiply(const Frame &frame, const ExpertPlan &plan, const Routing &routing,
                   const ValueForms &in, float *results, const float *residual) const {
-        LinearArguments arguments{.products = {fixed_},
+        LinearArguments arguments{.matmuls = {matmul(results, residual, plan.choice_count)},
                                   .operand = in.operand,
                                   .scales = in.scales,
                                   .tokens = plan.batch_size,
-                                  .slab_count = divide_up(shape_.weights.columns, kSlabColumns),
+                                  .slab_count = slab_count(),
                                   .routing = routing};
-        Product &product = arguments.products[0];
-        product.residual = residual;
-        product.out = {.rows = plan.choice_count, .width = shape_.weights.rows};
-        product.out.floats = results;
-
         const bool is_large = plan.batch_size == kBlockTokens;
         const LaunchShape shape = is_large ? shape_large(arguments, plan.batch_count, large_)
                                            : shape_small(arguments, 2 * kTileRows, plan.batch_count,
@@ -98,17 +130,19 @@ private:
 
     plugin::Projection projection_;
     ExpertShape shape_;
-    Product fixed_{};
+    Matmul fixed_{};
     Kernel sort_;
     Kernel gather_;
     Kernel mix_;
+    Kernel single_;
+    Kernel narrow_sum_;
     Kernel small_;
     Kernel large_;
 };
 
 } // namespace
 
-Launch expert_products(Assembly &assembly, const plugin::FusedLinear &fused) {
+Launch expert_matmuls(Assembly &assembly, const plugin::FusedLinear &fused) {
     return ExpertLaunch(assembly, fused.projections.front());
 }
 

@@ -18,10 +18,10 @@ uint32_t choose_batch_size(uint32_t tokens, uint32_t choices, uint32_t experts) 
 
 } // namespace
 
-ExpertShape::ExpertShape(const bp_graph &graph, const bp_node &product)
-    : weights(*bp_graph_weight(&graph, product.weights[0])),
-      chosen(bp_graph_value(&graph, product.inputs[1])->width / 2),
-      sums(product.op == BP_OP_EXPERT_SUM) {}
+ExpertShape::ExpertShape(const bp_graph &graph, const bp_node &matmul)
+    : weights(*bp_graph_weight(&graph, matmul.weights[0])),
+      chosen(bp_graph_value(&graph, matmul.inputs[1])->width / 2),
+      sums(matmul.op == BP_OP_EXPERT_SUM) {}
 
 ExpertPlan::ExpertPlan(const ExpertShape &shape, uint32_t tokens)
     : choice_count(tokens * shape.chosen), input_rows(shape.sums ? choice_count : tokens),

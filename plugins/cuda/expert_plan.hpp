@@ -1,4 +1,4 @@
-// How a product with experts is batched for some number of tokens, and what room that takes.
+// How a matmul with experts is batched for some number of tokens, and what room that takes.
 #pragma once
 
 #include "kernel_arguments.hpp"
@@ -6,7 +6,7 @@
 namespace backplane::cuda {
 
 struct ExpertShape {
-    ExpertShape(const bp_graph &graph, const bp_node &product);
+    ExpertShape(const bp_graph &graph, const bp_node &matmul);
 
     bp_weight_info weights;
     uint32_t chosen;

@@ -73,13 +73,13 @@ struct RangeArguments {
 
 // ---- Values
 
-// Up to this many tokens a product is bound by reading its weights; beyond, by the tensor cores.
-constexpr uint32_t kMostSmallTokens = 32;
+// Up to this many tokens a matmul is bound by reading its weights; beyond, by the tensor cores.
+constexpr uint32_t kMaxSmallTokens = 32;
 
-// The large product's block of tokens, and the unit in which operands are allocated.
+// The large matmul's block of tokens, and the unit in which operands are allocated.
 constexpr uint32_t kBlockTokens = 128;
 
-// A value has up to two forms: row-major f32, and f16 in the order that products read (see
+// A value has up to two forms: row-major f32, and f16 in the order that matmuls read (see
 // operand.cuh). A kernel writes those that are not null.
 struct ValueForms {
     float *floats;
@@ -105,9 +105,9 @@ struct StepArrays {
     uint32_t sequence_count;
 };
 
-// ---- Products
+// ---- Matmuls
 
-// Of a product, or of its gate if it has one.
+// Of a matmul, or of its gate if it has one.
 struct Activation {
     uint32_t function; // BP_ACTIVATION_*, kClamped or BP_NONE
     float limit;
@@ -116,7 +116,7 @@ struct Activation {
 
 constexpr uint32_t kClamped = BP_NONE - 1; // as in BP_OP_CLAMPED_GATED_ACTIVATION
 
-struct Product {
+struct Matmul {
     PackedMatrix main;
     PackedMatrix gate;
     Activation activation;
@@ -125,7 +125,7 @@ struct Product {
     uint32_t block_count; // along its rows
 };
 
-constexpr uint32_t kMostProducts = 3;
+constexpr uint32_t kMaxMatmuls = 3;
 
 // A choice is one token's use of one expert, and has the number token * chosen + rank. The choices
 // of an expert are cut into batches, each of which is multiplied as a block of tokens is.
@@ -136,7 +136,8 @@ struct Batch {
 };
 
 struct Routing {
-    const float *routes; // as BP_OP_ROUTE_EXPERTS writes them; null in a product without experts
+    const float *routes; // as BP_OP_ROUTE_EXPERTS writes them; null in a matmul without experts
+    uint32_t expert_count;
     uint32_t chosen;
     uint32_t choices_per_input; // how many consecutive choices read the same row
 
@@ -145,51 +146,64 @@ struct Routing {
     uint32_t *order;
 };
 
-// One row of whole slabs, which a product turns into an operand by itself.
+// The input of a matmul with one token.
 struct RowInput {
-    const float *floats; // null where there is none
-    const float *gain;   // of an RMS norm; may be null
+    const float *floats;
+    const float *gain; // of an RMS norm; may be null
     float epsilon;
+    uint32_t width; // a multiple of 4; a sum over experts has one such row for each choice
 };
 
+// How a block shares out a matmul with one token; see kernels/linear_single.cu.
+struct SingleShape {
+    uint32_t groups;    // of rows, each of one or two tiles
+    uint32_t team_bits; // a team has 2 to the power of this many warps
+    uint32_t
+        kept_inputs; // the slabs of input that each warp keeps for its later units: all or none
+};
+
+constexpr uint32_t kInputSlabBytes = 320;
+
 struct LinearArguments {
-    Product products[kMostProducts];
+    Matmul matmuls[kMaxMatmuls];
     const uint16_t *operand;
     const float *scales; // of the operand's rows; may be null
-    RowInput row;        // for one token, it can stand in for the operand
+    RowInput row;        // stands in for the operand where there is one token
+    SingleShape single;
     uint32_t tokens;
     uint32_t slab_count;
-    uint32_t stage_count; // of the large product's ring in shared memory
+    uint32_t stage_count; // of the large matmul's ring in shared memory
     Routing routing;      // with experts, the output has a row for each choice
 
     // Where several large blocks share the slabs of the same rows and tokens.
     float *partial_sums; // kLargeRows x kBlockTokens for each block
-    uint32_t *counters;
+    uint32_t split_count;
 };
 
 constexpr uint32_t kLargeWarps = 8;
 constexpr uint32_t kLargeTilesPerWarp = 2;
 constexpr uint32_t kLargeRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
-constexpr uint32_t kMostSmallWarps = 16;
-constexpr uint32_t kMostStages = 6;
-constexpr uint32_t kMostRowSlabs = 64; // of a RowInput; shared memory holds four such rows
+constexpr uint32_t kMaxSmallWarps = 16;
+constexpr uint32_t kMaxSingleWarps = 32;
+constexpr uint32_t kMaxStages = 6;
 
 // ---- Experts
 
 constexpr uint32_t kSmallBatch = 8; // the large one is kBlockTokens
 constexpr uint32_t kSortThreads = 1024;
-constexpr uint32_t kMostGatherWarps = 16;
+constexpr uint32_t kMaxGatherWarps = 16;
 
 // Their counts must fit the shared memory of any card.
-constexpr uint32_t kMostExperts = 8192;
+constexpr uint32_t kMaxExperts = 8192;
 
 constexpr uint32_t kScoredTokens = 8;
 
 struct ScoreArguments {
-    Product product; // without a gate
+    Matmul matmul; // without a gate
     const float *in;
     uint32_t width;
+    uint32_t block_tokens; // at most kScoredTokens
 };
 
 struct RouteArguments {
@@ -203,7 +217,6 @@ struct RouteArguments {
 
 struct SortArguments {
     Routing routing;
-    uint32_t expert_count;
     uint32_t choice_count;
     uint32_t batch_size;
     uint32_t batch_count;
@@ -216,7 +229,7 @@ struct GatherArguments {
     uint32_t width;
     uint32_t *operand;
     float *scales;
-    bool by_batch; // for the large product; the small one finds its rows wherever they lie
+    bool by_batch; // for the large matmul; the small one finds its rows wherever they lie
 };
 
 struct MixArguments {
@@ -288,11 +301,18 @@ struct Rotation {
     float scale;
 };
 
+// An RMS norm of each head.
+struct HeadNorm {
+    const float *gain; // null where there is none
+    float epsilon;
+};
+
 struct AttentionArguments {
     StepArrays step;
     const float *queries;
     const float *keys; // null where an earlier node has stored them
     const float *values;
+    HeadNorm norms[3]; // of those three; only decode takes them
     Rotation query_rotation;
     Rotation key_rotation;
     const float *sinks;
@@ -326,12 +346,10 @@ constexpr uint32_t cached_head_halves(uint32_t padded_size, bool is_quantized) {
 
 constexpr uint32_t kAttentionWarps = 8;
 constexpr uint32_t kPrefillQueries = 16 * kAttentionWarps;
-constexpr uint32_t kMostSplits = 32;
+constexpr uint32_t kMaxSplits = 32;
 
-// The query heads of one block in decode: what the tensor cores take, or shared memory holds.
-constexpr uint32_t decode_heads(uint32_t padded_size) {
-    return padded_size <= 128 ? 8 : 1024 / padded_size;
-}
+// The query heads of one block in decode, which is as many as the tensor cores take.
+constexpr uint32_t kDecodeHeads = 8;
 
 // Prefill takes the largest heads in parts, as neither registers nor shared memory hold more.
 constexpr uint32_t part_size(uint32_t padded_size) {
@@ -345,7 +363,7 @@ constexpr uint32_t kRunTokens = kPrefillQueries;
 // ---- Rows
 
 constexpr uint32_t kRowThreads = 256;
-constexpr uint32_t kMostNormThreads = 1024;
+constexpr uint32_t kMaxNormThreads = 1024;
 
 struct RowArguments {
     StepArrays step;
@@ -386,7 +404,7 @@ struct AngleArguments {
     uint32_t pair_count;
 };
 
-constexpr uint32_t kMostTopKSlices = 64;
+constexpr uint32_t kMaxTopKSlices = 64;
 
 struct TopKSlice {
     uint64_t keys[BP_MAX_TOP_K];

@@ -26,7 +26,7 @@ struct Frame {
         ValueForms forms{.rows =
                              planned.shape.rows == BP_ROWS_SELECTED ? selected_count : token_count,
                          .width = planned.shape.width};
-        if (planned.is_operand) {
+        if (planned.is_operand && forms.rows > 1) { // a matmul with one token reads floats
             place_operand(forms, planned.offset, planned.is_scaled);
         } else {
             forms.floats = scratch<float>(planned.offset);
@@ -102,7 +102,7 @@ void add_launches(Assembly &assembly, const plugin::FusedAttention &fused);
 void add_launches(Assembly &assembly, const bp_node &node);
 
 // Of the phases and nodes that those hand on.
-Launch expert_products(Assembly &assembly, const plugin::FusedLinear &fused);
+Launch expert_matmuls(Assembly &assembly, const plugin::FusedLinear &fused);
 Launch routing(Assembly &assembly, const bp_node &node);
 Launch convolution(Assembly &assembly, const bp_node &node);
 Launch delta_rule(Assembly &assembly, const bp_node &node);
@@ -120,11 +120,14 @@ inline Activation activation_of(const plugin::Projection &projection) {
 
 // As many stages as fit and help. The portable ring always has two.
 inline uint32_t stage_count(const Kernel &kernel, uint32_t stage_bytes) {
-    return kernel.is_modern ? std::clamp(kernel.most_shared_bytes / stage_bytes, 2U, kMostStages)
-                            : 2;
+    return kernel.is_modern ? std::clamp(kernel.max_shared_bytes / stage_bytes, 2U, kMaxStages) : 2;
 }
 
-// Both give each product its blocks of rows. Without experts, the small product has one batch.
+// With experts, `choices` of them are either summed or kept apart. A unit has `rows`.
+LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t choices, bool sums,
+                         const Card &card);
+
+// Both give each matmul its blocks of rows. Without experts, the small matmul has one batch.
 LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batches,
                         const Card &card);
 LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kernel &kernel);

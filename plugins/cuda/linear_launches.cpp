@@ -10,7 +10,7 @@ struct Factor {
     Weight *streamed = nullptr;
 };
 
-struct PlannedProduct {
+struct PlannedMatmul {
     Factor main;
     Factor gate;
     Activation activation;
@@ -21,9 +21,9 @@ struct PlannedProduct {
 // Returns the number of blocks in all.
 uint32_t deal_rows(LinearArguments &arguments, uint32_t rows, uint32_t gated_rows) {
     uint32_t total = 0;
-    for (Product &product : arguments.products) {
-        product.block_count = divide_up(product.out.width, product.gate.tiles ? gated_rows : rows);
-        total += product.block_count;
+    for (Matmul &matmul : arguments.matmuls) {
+        matmul.block_count = divide_up(matmul.out.width, matmul.gate.tiles ? gated_rows : rows);
+        total += matmul.block_count;
     }
     return total;
 }
@@ -33,32 +33,42 @@ uint32_t room(const Card &card) {
     return 2 * card.multiprocessors();
 }
 
-// Returns the input if the kernel for one token should read it as floats, and do any norm itself.
-// Each block then repeats that work, which pays only while all of them run at once.
-std::optional<RowInput> row_input(const Assembly &assembly, const plugin::FusedLinear &fused) {
-    const uint32_t width = assembly.plan.values[fused.input].shape.width;
-    uint32_t blocks = 0;
-    for (const plugin::Projection &projection : fused.projections) {
-        if (scores_experts(assembly.plan.values, projection)) {
-            return {};
-        }
-        blocks += divide_up(assembly.plan.values[projection.output].shape.width, 2 * kTileRows);
+// A block for one token has room for the sums of so many warps with a unit each.
+constexpr uint32_t kMaxSingleSlots = 128;
+
+// Returns the bits of the largest team for one token that does not lengthen any warp's share of
+// slabs.
+uint32_t team_bits(uint32_t warps, uint32_t units, uint32_t slab_count, bool is_gated) {
+    const auto longest_share = [&](uint32_t bits) {
+        return divide_up(units, warps >> bits) * divide_up(slab_count, 1U << bits);
+    };
+    const uint32_t largest =
+        std::min({warps / (is_gated ? 2 : 1), slab_count, kMaxSingleSlots / units});
+    uint32_t best = 0;
+    for (uint32_t bits = 1; 1U << bits <= largest; ++bits) {
+        best = longest_share(bits) <= longest_share(best) ? bits : best;
     }
-    if (assembly.plan.values[fused.input].is_operand || width % kSlabColumns != 0 ||
-        width > kMostRowSlabs * kSlabColumns || blocks > 2 * room(assembly.session.card()) ||
-        (fused.norm && fused.norm->op != BP_OP_RMS_NORM)) {
+    return best;
+}
+
+// The kernel for one token does an RMS norm itself, unless a router needs the result too.
+std::optional<RowInput> own_norm(const Assembly &assembly, const plugin::FusedLinear &fused) {
+    const auto scores = [&](const auto &projection) {
+        return scores_experts(assembly.plan.values, projection);
+    };
+    if (!fused.norm || fused.norm->op != BP_OP_RMS_NORM ||
+        std::ranges::any_of(fused.projections, scores)) {
         return {};
     }
-    return fused.norm ? RowInput{.gain = assembly.vector(fused.norm->weights[0]),
-                                 .epsilon = fused.norm->parameters.norm.epsilon}
-                      : RowInput{};
+    return RowInput{.gain = assembly.vector(fused.norm->weights[0]),
+                    .epsilon = fused.norm->parameters.norm.epsilon};
 }
 
 class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
-          normalize_(make_normalizer(assembly, fused.norm)), row_(row_input(assembly, fused)),
+          normalize_(make_normalizer(assembly, fused.norm)), own_norm_(own_norm(assembly, fused)),
           single_{assembly.kernel("linear_single", "linear_16x1"),
                   assembly.kernel("linear_single", "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
@@ -66,6 +76,7 @@ public:
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
           four_octets_(assembly.kernel("linear_small", "linear_32x32")),
           large_(assembly.kernel("linear_large", "linear_large")),
+          join_(assembly.kernel("linear_large", "join_splits")),
           score_(assembly.kernel("router", "score_experts")) {
         const auto factor = [&](const bp_node &matmul) {
             Weight *weight = assembly.weights[matmul.weights[0]];
@@ -77,7 +88,7 @@ public:
             return made;
         };
         for (const plugin::Projection &projection : fused.projections) {
-            auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : products_;
+            auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : matmuls_;
             kind.push_back({.main = factor(projection.matmul),
                             .gate = projection.gate ? factor(*projection.gate) : Factor{},
                             .activation = activation_of(projection),
@@ -89,17 +100,22 @@ public:
     void operator()(const Frame &frame) const {
         ValueForms in = frame.value(input_);
         const float *floats = std::exchange(in.floats, nullptr);
-        if (normalizes_ && !routers_.empty()) {
-            in.floats = frame.scratch<float>(frame.plan.normalized_offset);
+        const bool is_single = in.rows == 1 && in.width % 4 == 0;
+        const bool launches_norm = normalizes_ && !(is_single && own_norm_);
+        const bool needs_operand = !is_single && !in.operand && !matmuls_.empty();
+        if (launches_norm && (is_single || !routers_.empty())) {
+            in.floats = routers_.empty() ? frame.workspace<float>()
+                                         : frame.scratch<float>(frame.plan.normalized_offset);
         }
-        RowInput row{};
-        if (in.rows == 1 && row_) {
-            row = *row_;
-            row.floats = floats;
-        } else if (normalizes_ || (!in.operand && !products_.empty())) {
+        if (needs_operand) {
             frame.place_operand(in, frame.plan.workspace_offset);
+        }
+        if (launches_norm || needs_operand) {
             normalize_(frame, floats, in);
         }
+        RowInput row = own_norm_.value_or(RowInput{});
+        row.floats = launches_norm ? in.floats : floats;
+        row.width = in.width;
 
         size_t stream_offset = frame.plan.stream_offset;
         const auto matrix_of = [&](const Factor &factor) {
@@ -113,28 +129,29 @@ public:
             stream_offset += Weight::matrix_bytes(factor.streamed->info());
             return matrix;
         };
-        const auto product_of = [&](const PlannedProduct &planned) {
-            return Product{.main = matrix_of(planned.main),
-                           .gate = matrix_of(planned.gate),
-                           .activation = planned.activation,
-                           .residual = frame.floats(planned.residual),
-                           .out = frame.value(planned.output)};
+        const auto matmul_of = [&](const PlannedMatmul &planned) {
+            return Matmul{.main = matrix_of(planned.main),
+                          .gate = matrix_of(planned.gate),
+                          .activation = planned.activation,
+                          .residual = frame.floats(planned.residual),
+                          .out = frame.value(planned.output)};
         };
 
-        for (const PlannedProduct &router : routers_) {
-            launch_router(frame.session,
-                          {product_of(router), normalizes_ ? in.floats : floats, in.width});
+        for (const PlannedMatmul &router : routers_) {
+            launch_router(frame.session, {matmul_of(router), row.floats, in.width});
         }
-        for (size_t first = 0; in.rows > 0 && first < products_.size(); first += kMostProducts) {
+        for (size_t first = 0; in.rows > 0 && first < matmuls_.size(); first += kMaxMatmuls) {
             LinearArguments arguments{.operand = in.operand,
                                       .scales = in.scales,
                                       .row = row,
                                       .tokens = in.rows,
                                       .slab_count = divide_up(in.width, kSlabColumns)};
-            for (size_t i = 0; i < std::min<size_t>(kMostProducts, products_.size() - first); ++i) {
-                arguments.products[i] = product_of(products_[first + i]);
+            for (size_t i = 0; i < std::min<size_t>(kMaxMatmuls, matmuls_.size() - first); ++i) {
+                arguments.matmuls[i] = matmul_of(matmuls_[first + i]);
             }
-            if (in.rows <= kMostSmallTokens) {
+            if (is_single) {
+                launch_single(frame.session, arguments);
+            } else if (in.rows <= kMaxSmallTokens) {
                 launch_small(frame.session, arguments);
             } else {
                 launch_large(frame, arguments);
@@ -143,13 +160,24 @@ public:
     }
 
 private:
-    void launch_router(Session &session, const ScoreArguments &arguments) const {
-        const ValueForms &out = arguments.product.out;
-        const uint32_t warps = std::min(kMostSmallWarps, divide_up(arguments.width, kSlabColumns));
+    void launch_router(Session &session, ScoreArguments arguments) const {
+        // A block takes its tokens one after another, so it has several only once the card is full.
+        const ValueForms &out = arguments.matmul.out;
+        const uint32_t tiles = divide_up(out.width, kTileRows);
+        arguments.block_tokens = std::clamp(
+            divide_up(out.rows * tiles, session.card().multiprocessors()), 1U, kScoredTokens);
+        const uint32_t warps = std::min(kMaxSmallWarps, divide_up(arguments.width, kSlabColumns));
         session.launch(score_,
-                       {{divide_up(out.rows, kScoredTokens), divide_up(out.width, kTileRows), 1},
-                        warps * kWarpSize},
+                       {{divide_up(out.rows, arguments.block_tokens), tiles, 1}, warps * kWarpSize},
                        arguments);
+    }
+
+    // Two tiles share their reads of the input, unless that leaves multiprocessors short of work.
+    void launch_single(Session &session, LinearArguments &arguments) const {
+        const bool narrow = deal_rows(arguments, kTileRows, kTileRows) <= 2 * room(session.card());
+        const LaunchShape shape =
+            shape_single(arguments, narrow ? kTileRows : 2 * kTileRows, 1, false, session.card());
+        session.launch(single_[narrow ? 0 : 1], shape, arguments);
     }
 
     void launch_small(Session &session, LinearArguments &arguments) const {
@@ -159,44 +187,86 @@ private:
         const bool narrow = tokens <= 8
                                 ? deal_rows(arguments, kTileRows, kTileRows) <= room(session.card())
                                 : tokens <= 16;
-        LaunchShape shape =
+        const LaunchShape shape =
             shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
-        if (tokens == 1) {
-            shape.shared_bytes = arguments.row.floats ? sizeof(uint16_t) * kSlabColumns *
-                                                            round_up(arguments.slab_count, 8U)
-                                                      : 0;
-        }
         const Kernel &kernel = tokens > 16  ? four_octets_
                                : tokens > 8 ? two_octets_
-                                            : (tokens > 1 ? octet_ : single_)[narrow ? 0 : 1];
+                                            : octet_[narrow ? 0 : 1];
         session.launch(kernel, shape, arguments);
     }
 
     void launch_large(const Frame &frame, LinearArguments &arguments) const {
         LaunchShape shape =
             shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), large_);
-        shape.grid[2] = product_splits(shape.grid[0] * shape.grid[1], arguments.slab_count,
-                                       frame.session.card().multiprocessors());
+        shape.grid[2] = matmul_splits(shape.grid[0] * shape.grid[1], arguments.slab_count,
+                                      frame.session.card().multiprocessors());
         arguments.partial_sums = frame.scratch<float>(frame.plan.partial_sums_offset);
-        arguments.counters = frame.counters;
+        arguments.split_count = shape.grid[2];
         frame.session.launch(large_, shape, arguments);
+        if (arguments.split_count > 1) {
+            shape.grid[2] =
+                kLargeTilesPerWarp * divide_up(std::min(arguments.tokens, kBlockTokens), 8U);
+            frame.session.launch(join_, {shape.grid, shape.threads}, arguments);
+        }
     }
 
     uint32_t input_;
     bool normalizes_;
     Normalizer normalize_;
-    std::optional<RowInput> row_;
-    std::vector<PlannedProduct> products_;
-    std::vector<PlannedProduct> routers_;
+    std::optional<RowInput> own_norm_;
+    std::vector<PlannedMatmul> matmuls_;
+    std::vector<PlannedMatmul> routers_;
     std::array<Kernel, 2> single_; // both for blocks of one tile and of two
     std::array<Kernel, 2> octet_;
     Kernel two_octets_;
     Kernel four_octets_;
     Kernel large_;
+    Kernel join_;
     Kernel score_;
 };
 
 } // namespace
+
+LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t choices, bool sums,
+                         const Card &card) {
+    uint32_t slabs = 0;
+    bool is_gated = false;
+    for (const Matmul &matmul : arguments.matmuls) {
+        slabs +=
+            divide_up(matmul.out.width, rows) * (matmul.gate.tiles ? 2 : 1) * arguments.slab_count;
+        is_gated |= matmul.gate.tiles != nullptr;
+    }
+
+    // Blocks of half a multiprocessor leave room for the next kernel, but two may land on the same
+    // one while others idle. That costs most where each warp has a few slabs, so there blocks are
+    // whole.
+    const double share =
+        1.0 * slabs * choices * arguments.tokens / (kMaxSmallWarps * card.multiprocessors());
+    const uint32_t warps = share > 1.5 && share <= 4 ? kMaxSingleWarps : kMaxSmallWarps;
+
+    // Blocks grow until all of them run at once, but a thread finishes at most one row.
+    SingleShape &shape = arguments.single;
+    const uint32_t apart = sums ? 1 : choices;
+    const auto deal = [&] {
+        return deal_rows(arguments, shape.groups * rows, shape.groups * rows);
+    };
+    shape.groups = 1;
+    while (!sums && shape.groups * rows < warps * kWarpSize &&
+           apart * arguments.tokens * deal() * warps > kMaxSingleWarps * card.multiprocessors()) {
+        ++shape.groups;
+    }
+
+    const uint32_t units = sums ? choices : shape.groups * (is_gated ? 2 : 1);
+    shape.team_bits = team_bits(warps, units, arguments.slab_count, is_gated);
+    const uint32_t turns = divide_up(arguments.slab_count, 1U << shape.team_bits);
+    const uint32_t slots = units << shape.team_bits;
+    constexpr uint32_t kMaxKeptInputs = 4; // which every card has shared memory for
+    shape.kept_inputs = !sums && slots > warps && turns <= kMaxKeptInputs ? turns : 0;
+    return {{deal(), apart, arguments.tokens},
+            warps * kWarpSize,
+            warps * std::max(shape.kept_inputs, 1U) * kInputSlabBytes +
+                static_cast<uint32_t>(sizeof(float)) * slots * rows};
+}
 
 LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batches,
                         const Card &card) {
@@ -204,10 +274,10 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
 
     // With blocks to spare, smaller ones overlap each other's start and end.
     const uint32_t resident =
-        (arguments.tokens > 16 ? 1 : 2) * kMostSmallWarps; // on a multiprocessor
+        (arguments.tokens > 16 ? 1 : 2) * kMaxSmallWarps; // on a multiprocessor
     const uint32_t share = std::bit_floor(resident * card.multiprocessors() / (blocks * batches));
     const uint32_t warps =
-        std::min(std::clamp(share, resident / 4, kMostSmallWarps), 2 * arguments.slab_count);
+        std::min(std::clamp(share, resident / 4, kMaxSmallWarps), 2 * arguments.slab_count);
     return {{blocks, batches, 1},
             warps * kWarpSize,
             static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)};
@@ -226,7 +296,7 @@ LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kern
 
 void add_launches(Assembly &assembly, const plugin::FusedLinear &fused) {
     assembly.launches.push_back(plugin::uses_experts(fused.projections.front().matmul)
-                                    ? expert_products(assembly, fused)
+                                    ? expert_matmuls(assembly, fused)
                                     : LinearLaunch(assembly, fused));
 }
 

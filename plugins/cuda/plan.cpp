@@ -1,7 +1,5 @@
 #include "plan.hpp"
 
-#include <cmath>
-
 #include "backplane/scratch.hpp"
 #include "cache.hpp"
 #include "expert_plan.hpp"
@@ -10,11 +8,11 @@
 namespace backplane::cuda {
 namespace {
 
-size_t most_operand_bytes(const bp_graph &graph, const bp_value &value) {
+size_t max_operand_bytes(const bp_graph &graph, const bp_value &value) {
     return operand_bytes(bp_max_row_count(&value, &graph), value.width);
 }
 
-// The operation of a phase's node, or of its first product.
+// The operation of a phase's node, or of its first matmul.
 uint32_t operation_of(const plugin::Phase &phase) {
     if (const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work)) {
         return linear->projections.front().matmul.op;
@@ -33,7 +31,7 @@ bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
            std::ranges::count(kWriteFloats, operation_of(phase)) == 0;
 }
 
-// A product bounds its results by the norm of its input (see kernels/operand.cuh). It cannot where
+// A matmul bounds its results by the norm of its input (see kernels/operand.cuh). It cannot where
 // the input's own scale is only a bound, or where anything but a bias is added.
 void keep_unbounded_as_floats(const plugin::FusedLinear &linear,
                               std::vector<PlannedValue> &values) {
@@ -86,8 +84,8 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
     return values;
 }
 
-// A phase has the products of one input.
-size_t most_streamed_bytes(const bp_graph &graph) {
+// A phase has the matmuls of one input.
+size_t max_streamed_bytes(const bp_graph &graph) {
     std::map<uint32_t, size_t> by_input;
     size_t most = 0;
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
@@ -101,24 +99,30 @@ size_t most_streamed_bytes(const bp_graph &graph) {
     return most;
 }
 
-size_t most_normalized_bytes(const bp_graph &graph, const Plan &plan) {
+size_t max_normalized_bytes(const bp_graph &graph, const Plan &plan) {
     size_t most = 0;
     for (const plugin::Phase &phase : plan.phases) {
         if (const auto *linear = with_router(plan.values, phase); linear && linear->norm) {
             most = std::max(most, plugin::float_bytes(graph, linear->input));
+        } else if (const auto *attention = std::get_if<plugin::FusedAttention>(&phase.work)) {
+            size_t bytes = 0;
+            for (const std::optional<bp_node> &norm : attention->head_norms) {
+                bytes += norm ? plugin::float_bytes(graph, norm->output) : 0;
+            }
+            most = std::max(most, bytes);
         }
     }
     return round_up<size_t>(most, plugin::ScratchLayout::kAlignment);
 }
 
-// Of the large products whose blocks are split.
-size_t most_split_blocks(const bp_graph &graph, uint32_t multiprocessors) {
+// Of the large matmuls whose blocks are split.
+size_t max_split_blocks(const bp_graph &graph, uint32_t multiprocessors) {
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);
         if (node.op == BP_OP_MATMUL) {
             const bp_value &in = *bp_graph_value(&graph, node.inputs[0]);
-            if (bp_max_row_count(&in, &graph) > kMostSmallTokens &&
-                product_splits(1, divide_up(in.width, kSlabColumns), multiprocessors) > 1) {
+            if (bp_max_row_count(&in, &graph) > kMaxSmallTokens &&
+                matmul_splits(1, divide_up(in.width, kSlabColumns), multiprocessors) > 1) {
                 return multiprocessors;
             }
         }
@@ -137,34 +141,33 @@ size_t operand_bytes(size_t rows, uint32_t width) {
            sizeof(float) * round_up<size_t>(rows, kBlockTokens);
 }
 
-// The last block reads a split's sums in about the time that a slab takes, so it gains nothing from
-// more splits than each has slabs.
-uint32_t product_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors) {
-    const auto most = static_cast<uint32_t>(std::sqrt(slab_count));
-    return std::clamp(multiprocessors / blocks, 1U, most);
+// Writing a split's sums and reading them again takes about as long as two slabs do.
+uint32_t matmul_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors) {
+    return std::clamp(multiprocessors / blocks, 1U, std::max(slab_count / 2, 1U));
 }
 
-uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width) {
+uint32_t decode_head_groups(const bp_cache_info &cache, uint32_t query_width) {
     const uint32_t group_size = query_width / cache.head_size / cache.head_count;
-    return cache.head_count * divide_up(group_size, decode_heads(Cache::padded_size(cache)));
+    return cache.head_count * divide_up(group_size, kDecodeHeads);
 }
 
 // Two blocks for each multiprocessor, but none that could never get four pages to itself.
-uint32_t decode_splits(uint32_t teams, uint32_t max_pages, uint32_t multiprocessors) {
-    return std::clamp(2 * multiprocessors / teams, 1U,
-                      std::min(kMostSplits, divide_up(max_pages, 4U)));
+uint32_t decode_splits(uint32_t head_groups, uint32_t max_pages, uint32_t multiprocessors) {
+    return std::clamp(2 * multiprocessors / head_groups, 1U,
+                      std::min(kMaxSplits, divide_up(max_pages, 4U)));
 }
 
 size_t partial_bytes(uint32_t padded_size) {
-    return sizeof(float) * (padded_size + 2) * decode_heads(padded_size);
+    return sizeof(float) * (padded_size + 2) * kDecodeHeads;
 }
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
-    : phases(plugin::fuse(graph, {.experts = true, .clamps = true, .norm_tails = true})),
+    : phases(plugin::fuse(
+          graph, {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true})),
       values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
-            return values[index].is_operand ? most_operand_bytes(graph, values[index].shape)
+            return values[index].is_operand ? max_operand_bytes(graph, values[index].shape)
                                             : plugin::float_bytes(graph, index);
         });
     for (size_t i = 0; i < values.size(); ++i) {
@@ -177,8 +180,7 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
         const bp_node &node = *bp_graph_node(&graph, i);
         const bp_value &out = values[node.output].shape;
         if (node.op == BP_OP_MATMUL && !values[node.inputs[0]].is_operand) {
-            workspace =
-                std::max(workspace, most_operand_bytes(graph, values[node.inputs[0]].shape));
+            workspace = std::max(workspace, max_operand_bytes(graph, values[node.inputs[0]].shape));
         } else if (node.op == BP_OP_ATTENTION) {
             const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);
             workspace =
@@ -198,7 +200,7 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             workspace = std::max(workspace, chunks * heads * sizeof(DeltaChunk));
         } else if (node.op == BP_OP_TOP_K) {
             const size_t rows = bp_max_row_count(&out, &graph);
-            workspace = std::max(workspace, rows * kMostTopKSlices * sizeof(TopKSlice));
+            workspace = std::max(workspace, rows * kMaxTopKSlices * sizeof(TopKSlice));
             counter_count = std::max(counter_count, rows);
         } else if (node.op == BP_OP_ROPE &&
                    angle_offsets.emplace(node.weights[0], scratch_bytes).second) {
@@ -207,15 +209,14 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
                                               plugin::ScratchLayout::kAlignment);
         }
     }
-    const size_t split_blocks = most_split_blocks(graph, multiprocessors);
-    counter_count = std::max(counter_count, split_blocks);
+    const size_t split_blocks = max_split_blocks(graph, multiprocessors);
     normalized_offset = scratch_bytes;
-    partial_sums_offset = normalized_offset + most_normalized_bytes(graph, *this);
+    partial_sums_offset = normalized_offset + max_normalized_bytes(graph, *this);
     workspace_offset =
         partial_sums_offset + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;
     stream_offset =
         round_up<size_t>(workspace_offset + workspace, plugin::ScratchLayout::kAlignment);
-    scratch_bytes = stream_offset + most_streamed_bytes(graph);
+    scratch_bytes = stream_offset + max_streamed_bytes(graph);
 }
 
 } // namespace backplane::cuda

@@ -12,14 +12,14 @@ struct PlannedValue {
     bp_value shape{};
     size_t offset = 0;
 
-    // Only products read it, and its producer writes their f16 operand directly.
+    // Only matmuls read it, and its producer writes their f16 operand directly.
     bool is_operand = false;
     bool is_scaled = true; // as an operand
 
     bool chooses_experts = false;
 };
 
-// Whether a product is a router's, which reads its input as floats.
+// Whether a matmul is a router's, which reads its input as floats.
 inline bool scores_experts(const std::vector<PlannedValue> &values,
                            const plugin::Projection &projection) {
     return values[projection.output].chooses_experts && !projection.gate;
@@ -32,10 +32,11 @@ struct Plan {
     std::vector<PlannedValue> values;
     std::map<uint32_t, size_t> angle_offsets; // by the weight that holds the frequencies
 
-    // Room that a phase has to itself: a product's operand, or what blocks leave for the last.
+    // Room that a phase has to itself: a matmul's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
-    size_t normalized_offset = 0;   // for the floats of a norm that is fused with a router
+    size_t normalized_offset =
+        0; // for the floats of norms that are fused with a router or attention
     size_t partial_sums_offset = 0; // see LinearArguments
     size_t stream_offset = 0;       // room for the matrices that one phase streams
 
@@ -47,12 +48,13 @@ struct Plan {
 size_t operand_element_bytes(size_t rows, uint32_t width);
 size_t operand_bytes(size_t rows, uint32_t width);
 
-// Into how many each of a large product's blocks is split. All of them then fit the card at once.
-uint32_t product_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors);
+// Into how many each of a large matmul's blocks is split. All of them then fit the card at once.
+uint32_t matmul_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors);
 
-// The teams of blocks in decode attention for one token, and the blocks of each.
-uint32_t decode_teams(const bp_cache_info &cache, uint32_t query_width);
-uint32_t decode_splits(uint32_t teams, uint32_t max_pages, uint32_t multiprocessors);
+// Decode attention takes a token's query heads in groups, and splits the keys and values of each
+// group over blocks.
+uint32_t decode_head_groups(const bp_cache_info &cache, uint32_t query_width);
+uint32_t decode_splits(uint32_t head_groups, uint32_t max_pages, uint32_t multiprocessors);
 
 // The bytes of kernels/attention_decode.cu's Partial, for all heads of a block.
 size_t partial_bytes(uint32_t padded_size);

@@ -8,14 +8,14 @@ namespace backplane::cuda {
 namespace {
 
 // Each takes about a megabyte, and a server may see every count of sequences.
-constexpr size_t kMostCaptures = 64;
+constexpr size_t kMaxCaptures = 64;
 
 // The arrays of StepArrays, where each token can start a sequence and a run.
 size_t step_bytes(size_t tokens, size_t selected, size_t page_entries) {
     return sizeof(uint32_t) * (6 * tokens + selected + 2 + page_entries);
 }
 
-size_t most_step_bytes(const bp_graph &graph) {
+size_t max_step_bytes(const bp_graph &graph) {
     return step_bytes(graph.max_tokens, graph.max_selected,
                       size_t{graph.page_table_count} * graph.max_sequences * graph.max_pages);
 }
@@ -59,7 +59,7 @@ bool fits_kernels(const bp_graph &graph, const bp_node &node) {
         return bp_graph_cache(&graph, node.cache)->head_size <= Cache::kLargestHead;
     case BP_OP_EXPERT_MATMUL:
     case BP_OP_EXPERT_SUM:
-        return bp_graph_weight(&graph, node.weights[0])->depth <= kMostExperts;
+        return bp_graph_weight(&graph, node.weights[0])->depth <= kMaxExperts;
     case BP_OP_GATED_DELTA_RULE:
         return node.parameters.delta.key_size <= kLargestKey;
     }
@@ -102,7 +102,7 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     plugin::require_support(graph, supports);
     const Context::Scope scope(session.context());
     session.reserve_scratch(plan_.scratch_bytes);
-    step_arrays_ = session.allocate_zeros(most_step_bytes(graph));
+    step_arrays_ = session.allocate_zeros(max_step_bytes(graph));
     choices_ =
         session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
     counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
@@ -263,7 +263,7 @@ void Program::launch_all(const Frame &frame) const {
 void Program::replay(const Frame &frame) {
     const std::pair counts{frame.token_count, frame.selected_count};
     if (captured_scratch_ != session_.scratch().address() ||
-        (captures_.size() == kMostCaptures && !captures_.contains(counts))) {
+        (captures_.size() == kMaxCaptures && !captures_.contains(counts))) {
         captures_.clear(); // the driver keeps one that is still running until it ends
         captured_scratch_ = session_.scratch().address();
     }

@@ -20,7 +20,7 @@ Launch top_k(Assembly &assembly, const bp_node &node) {
     const bool chooses = node.output == assembly.last_top_k;
     return [=, kernel = assembly.kernel("top_k", "top_k")](const Frame &frame) {
         const ValueForms in = frame.value(node.inputs[0]);
-        const uint32_t slices = std::min(kMostTopKSlices, divide_up(in.width, 8 * kRowThreads));
+        const uint32_t slices = std::min(kMaxTopKSlices, divide_up(in.width, 8 * kRowThreads));
         frame.session.launch(kernel, {{in.rows, slices, 1}, kRowThreads},
                              TopKArguments{.in = in.floats,
                                            .width = in.width,
@@ -34,14 +34,15 @@ Launch top_k(Assembly &assembly, const bp_node &node) {
 
 Launch elementwise(Assembly &assembly, const bp_node &node) {
     const Rope rope = node.op == BP_OP_ROPE ? make_rope(assembly, node) : Rope{};
-    const bool is_operand = assembly.plan.values[node.output].is_operand;
-    return [=, kernel = assembly.kernel("rows", is_operand ? "elementwise_operand"
-                                                           : "elementwise")](const Frame &frame) {
+    return [=, to_floats = assembly.kernel("rows", "elementwise"),
+            to_operand = assembly.kernel("rows", "elementwise_operand")](const Frame &frame) {
         const ValueForms out = frame.value(node.output);
         frame.session.launch(
-            kernel,
-            is_operand ? LaunchShape{{out.rows, 1, 1}, std::min(out.width, kMostNormThreads)}
-                       : LaunchShape{{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
+            out.operand ? to_operand : to_floats,
+            out.operand
+                ? LaunchShape{{out.rows, 1, 1},
+                              std::min(round_up(out.width / 4, kWarpSize), kMaxNormThreads)}
+                : LaunchShape{{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
             RowArguments{.step = frame.step,
                          .op = node.op,
                          .parameters = node.parameters,
@@ -107,7 +108,7 @@ Rope make_rope(Assembly &assembly, const bp_node &node) {
 }
 
 Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &norm) {
-    NormArguments fixed{};
+    NormArguments fixed{.factor = 1};
     if (norm) {
         fixed = {.gain = assembly.vector(norm->weights[0]),
                  .bias = assembly.vector(norm->weights[1]),
@@ -117,10 +118,9 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
                  .size = assembly.weights[norm->weights[0]]->info().columns,
                  .factor = assembly.tail.factor};
     }
-    const bool has_tail = assembly.tail.residual != BP_NONE || assembly.tail.factor != 1;
-    return [=, residual = assembly.tail.residual,
-            kernel = assembly.kernel("rows", has_tail ? "normalize_with_tail" : "normalize")](
-               const Frame &frame, const float *in, const ValueForms &out) {
+    return [=, residual = assembly.tail.residual, general = assembly.kernel("rows", "normalize"),
+            plain = assembly.kernel("rows", "normalize_plain")](const Frame &frame, const float *in,
+                                                                const ValueForms &out) {
         NormArguments arguments = fixed;
         arguments.in = in;
         arguments.residual = frame.floats(residual);
@@ -128,10 +128,13 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
         arguments.size = fixed.gain ? fixed.size : out.width;
 
         // Eight elements a thread, in whole slabs.
-        const uint32_t threads =
-            std::min(kMostNormThreads, round_up(divide_up(arguments.size, 8U), 64U));
-        frame.session.launch(kernel, {{out.rows, out.width / arguments.size, 1}, threads},
-                             arguments);
+        const uint32_t threads = round_up(divide_up(arguments.size, 8U), kWarpSize);
+        const bool is_plain =
+            !fixed.centred && arguments.size % 2 == 0 && threads <= kMaxNormThreads;
+        frame.session.launch(
+            is_plain ? plain : general,
+            {{out.rows, out.width / arguments.size, 1}, std::min(threads, kMaxNormThreads)},
+            arguments);
     };
 }
 

@@ -18,8 +18,9 @@ uint32_t tile_count(const bp_weight_info &info) {
 
 } // namespace
 
+// Kernels may read tiles in twos, and so one past the end of a matrix that has an odd number.
 size_t Weight::matrix_bytes(const bp_weight_info &info) {
-    return size_t{tile_bytes(info)} * tile_count(info);
+    return size_t{tile_bytes(info)} * (tile_count(info) + divide_up(info.rows, kTileRows) % 2);
 }
 
 uint64_t Weight::device_bytes(const bp_weight_info &info) {

@@ -17,7 +17,7 @@ public:
 
     const bp_weight_info &info() const { return info_; }
 
-    // Both are called inside a Scope. Products and embeddings share the one matrix.
+    // Both are called inside a Scope. Matmuls and embeddings share the one matrix.
     const float *vector();
     PackedMatrix matrix();
 

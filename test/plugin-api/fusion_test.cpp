@@ -23,7 +23,11 @@ Graph llama_graph() {
 
 std::string describe(const Phase &phase) {
     if (const auto *attention = std::get_if<FusedAttention>(&phase.work)) {
-        return std::string(attention->query_rope ? "rope " : "") +
+        std::string norms;
+        for (const std::optional<bp_node> &norm : attention->head_norms) {
+            norms += norm ? "norm " : "";
+        }
+        return norms + (attention->query_rope ? "rope " : "") +
                (attention->key_rope ? "rope " : "") + "attention";
     }
     if (const auto *linear = std::get_if<FusedLinear>(&phase.work)) {
@@ -226,4 +230,30 @@ TEST_CASE("a plugin knows only the operations and the types that it names") {
     CHECK_FALSE(is_known(graph, add, {operations, formats::is_known}));
     CHECK_FALSE(
         is_known(graph, matmul, {operations, [](bp_type type) { return type == BP_TYPE_F32; }}));
+}
+
+TEST_CASE("the norms of heads join attention on request, unless something else needs them") {
+    const auto graph_of = [](uint32_t norm_size, bool exports_keys) {
+        GraphBuilder g;
+        const auto normalized = [&] {
+            return g.rms_norm(g.input(16), g.weight("gain", {BP_TYPE_F32, norm_size, 1, 1}), 1e-6F);
+        };
+        const ValueId queries = g.rope(
+            normalized(), g.weight("frequencies", {BP_TYPE_F32, 4, 1, 1}), {8, BP_ROPE_HALVES});
+        const ValueId keys = normalized();
+        const CacheId cache = g.cache({BP_CACHE_ATTENTION, BP_TYPE_F16, 2, 8, 1, 0});
+        g.output(g.attention(queries, keys, normalized(), cache, {1}));
+        if (exports_keys) {
+            g.output(keys);
+        }
+        return g.graph();
+    };
+    using Phases = std::vector<std::string>;
+    const Phases apart = {"rms_norm", "rms_norm", "rms_norm", "rope attention"};
+    CHECK(phases_of(graph_of(8, false)) == apart);
+    CHECK(phases_of(graph_of(16, false), {.head_norms = true}) == apart);
+    CHECK(phases_of(graph_of(8, false), {.head_norms = true}) ==
+          Phases{"norm norm norm rope attention"});
+    CHECK(phases_of(graph_of(8, true), {.head_norms = true}) ==
+          Phases{"rms_norm", "norm norm rope attention"});
 }

@@ -47,11 +47,12 @@ struct FusedLinear {
     std::vector<Projection> projections;
 };
 
-// The inputs of `attention` are the values before their rotation.
+// The inputs of `attention` are the values before their norm and their rotation.
 struct FusedAttention {
     bp_node attention;
     std::optional<bp_node> query_rope;
     std::optional<bp_node> key_rope;
+    std::optional<bp_node> head_norms[3]; // RMS norms of the queries, the keys and the values
 };
 
 // What follows a norm in its phase: output = (norm + residual) * factor.
@@ -71,6 +72,7 @@ struct FusionOptions {
     bool experts = false;    // their matmuls become FusedLinear, not bare nodes
     bool clamps = false;     // a Projection may have a clamp
     bool norm_tails = false; // a Phase may have a tail
+    bool head_norms = false; // a FusedAttention may have norms, if its head size is a multiple of 4
 };
 
 class Fuser {
@@ -94,7 +96,7 @@ public:
         std::vector<Phase> phases;
         for (uint32_t i = 0; i < graph_.nodes.count; ++i) {
             const bp_node &node = *bp_graph_node(&graph_, i);
-            if (!pending_[node.output] || joins_attention(node)) {
+            if (!pending_[node.output] || joins_attention(node) || is_head_norm(node)) {
                 continue;
             }
             if (node.op == BP_OP_MATMUL || joins_matmuls(node)) {
@@ -135,6 +137,17 @@ private:
         const bp_node *reader = sole_reader(node.output, BP_OP_ATTENTION);
         return node.op == BP_OP_ROPE && reader && reader->inputs[2] != node.output &&
                bp_graph_cache(&graph_, reader->cache)->head_size == node.parameters.rope.head_size;
+    }
+
+    bool is_head_norm(const bp_node &node) const {
+        const bp_node *rope = sole_reader(node.output, BP_OP_ROPE);
+        const bp_node *reader = sole_reader(
+            rope && joins_attention(*rope) ? rope->output : node.output, BP_OP_ATTENTION);
+        if (!options_.head_norms || node.op != BP_OP_RMS_NORM || !reader) {
+            return false;
+        }
+        const uint32_t size = bp_graph_weight(&graph_, node.weights[0])->columns;
+        return size == bp_graph_cache(&graph_, reader->cache)->head_size && size % 4 == 0;
     }
 
     bool joins_matmuls(const bp_node &node) const {
@@ -239,14 +252,17 @@ private:
 
     Phase attention(const bp_node &node) {
         FusedAttention fused{.attention = take(node)};
-        const auto absorb_rope = [&](uint32_t &input, std::optional<bp_node> &rope) {
-            if (input != BP_NONE && pending_[input]) {
-                rope = take(*writers_[input]);
-                input = rope->inputs[0];
+        const auto absorb = [&](uint32_t op, uint32_t &input, std::optional<bp_node> &absorbed) {
+            if (input != BP_NONE && pending_[input] && writers_[input]->op == op) {
+                absorbed = take(*writers_[input]);
+                input = absorbed->inputs[0];
             }
         };
-        absorb_rope(fused.attention.inputs[0], fused.query_rope);
-        absorb_rope(fused.attention.inputs[1], fused.key_rope);
+        absorb(BP_OP_ROPE, fused.attention.inputs[0], fused.query_rope);
+        absorb(BP_OP_ROPE, fused.attention.inputs[1], fused.key_rope);
+        for (size_t i = 0; i < std::size(fused.head_norms); ++i) {
+            absorb(BP_OP_RMS_NORM, fused.attention.inputs[i], fused.head_norms[i]);
+        }
         return {fused, present(fused.attention.inputs), {node.output}};
     }
 

@@ -134,8 +134,9 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     for (int step = 0; step < Size / 16; ++step) {
         const auto pair = [&](const Query &query, uint32_t offset) {
             const uint32_t element = 16 * step + offset + 2 * quad_lane();
-            return to_halves(query_element(args, query.token, query.head, element),
-                             query_element(args, query.token, query.head, element + 1));
+            const float *floats = query_head(args, query.token, query.head);
+            return to_halves(QueryElement(args, query.token, element)(floats),
+                             QueryElement(args, query.token, element + 1)(floats));
         };
         query_words[step] = {pair(queries[0], 0), pair(queries[1], 0), pair(queries[0], 8),
                              pair(queries[1], 8)};
@@ -145,7 +146,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     for (uint32_t page = 0; page < page_count; ++page) {
         // A fresh copy that the compiler cannot see through. ptxas 13.0 takes a register for dead
         // once wgmma has read it, though the next page needs it again.
-        const uint32_t zero = page * (args.stage_count / (kMostStages + 1));
+        const uint32_t zero = page * (args.stage_count / (kMaxStages + 1));
         Scores scores = {};
 #pragma unroll 1 // so the queries of several parts stay in local memory
         for (uint32_t part = 0; part < kParts; ++part) {
@@ -156,7 +157,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
                 left[0][step] = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
             }
             multiply_shared(scores, left, ring.acquire(kPageStages * page + part),
-                            kPart / 8 * kCoreBytes, [] {});
+                            kPart / 8 * kCoreBytes);
             ring.release();
         }
 
@@ -182,7 +183,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
                                 to_halves(second[0], second[1]), to_halves(second[2], second[3])};
         }
         multiply_shared(weighted, weights, ring.acquire(kPageStages * page + kParts),
-                        kPagePieces * kCoreBytes, [] {});
+                        kPagePieces * kCoreBytes);
         ring.release();
     }
     write_row(args, queries[0], 0, own_part * kPart, weighted);

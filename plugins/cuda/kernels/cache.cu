@@ -12,7 +12,7 @@ BP_KERNEL(store_keys, AttentionArguments, kRowThreads, 1) {
     if (head < args.head_count) {
         const uint32_t position = args.step.positions[token];
         store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
-                      index % args.padded_size);
+                      index % args.padded_size, args.padded_size, args.is_quantized);
     }
 }
 

@@ -40,10 +40,12 @@ public:
 
     BP_DEVICE size_t page_number(uint32_t position) const { return pages_[position / kPage]; }
 
-    // The values follow after kPage * padded_size elements.
-    BP_DEVICE uint16_t *keys(uint32_t position) const {
-        return page_zero_ + page_number(position) * page_stride_;
+    BP_DEVICE uint16_t *page(uint32_t number) const {
+        return page_zero_ + size_t{number} * page_stride_;
     }
+
+    // The values follow after kPage * padded_size elements.
+    BP_DEVICE uint16_t *keys(uint32_t position) const { return page(page_number(position)); }
 
 private:
     uint16_t *page_zero_;
@@ -67,13 +69,27 @@ BP_DEVICE void store_quantized(float x, uint8_t *quant, uint16_t *scale) {
     }
 }
 
-// `page` is the head's keys at `position`. A whole warp calls it, for consecutive elements.
+// What a head's RMS norm multiplies it by, in two factors.
+struct HeadFactors {
+    const float *gain = nullptr;
+    float inverse = 1;
+};
+
+// `page` is the head's keys at `position`. A whole warp calls it, for consecutive elements. `size`
+// and `is_quantized` repeat the launch's arguments, for callers that know them as constants.
 BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uint32_t token,
-                             uint32_t position, uint32_t head, uint32_t element) {
+                             uint32_t position, uint32_t head, uint32_t element, uint32_t size,
+                             bool is_quantized, HeadFactors of_key = {},
+                             HeadFactors of_value = {}) {
     const size_t first = (size_t{token} * args.head_count + head) * args.head_size;
     const bool is_padding = element >= args.head_size;
-    float key = is_padding ? 0 : rotated(args.key_rotation, token, args.keys + first, element);
-    float value = is_padding ? 0 : args.values[first + element];
+    float key = is_padding ? 0
+                           : ElementRotation(args.key_rotation, token, element)(args.keys + first,
+                                                                                of_key.gain) *
+                                 of_key.inverse;
+    float value = is_padding ? 0
+                             : args.values[first + element] *
+                                   (of_value.gain ? of_value.gain[element] : 1) * of_value.inverse;
 
     // What the cache cannot hold spoils the results of every query that sees it, and of no other.
     // So it is marked in the key: a hidden score is replaced, but a hidden value is multiplied by
@@ -84,13 +100,12 @@ BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uin
     }
 
     const uint32_t slot = position % kPage;
-    const uint32_t size = args.padded_size;
     const uint32_t in_part = element & (part_size(size) - 1);
     const uint32_t key_at = (element - in_part) * kPage + slot / 8 * 8 * part_size(size) +
                             in_part / 8 * 64 + slot % 8 * 8 + element % 8;
     const uint32_t value_at =
         kPage * size + element / 8 * 8 * kPage + slot / 8 * 64 + element % 8 * 8 + slot % 8;
-    if (args.is_quantized) {
+    if (is_quantized) {
         auto *quants = reinterpret_cast<uint8_t *>(page);
         store_quantized(key, quants + key_at, page + scales_offset(size, false, element) + slot);
         store_quantized(value, quants + value_at, page + scales_offset(size, true, element) + slot);
@@ -138,13 +153,26 @@ struct PageReader {
     }
 };
 
-// An element of a query, rotated and scaled so that its product with a key is a score.
-BP_DEVICE float query_element(const AttentionArguments &args, uint32_t token, uint32_t query_head,
-                              uint32_t element) {
-    const float *head = args.queries + size_t{token} * args.out.width + query_head * args.head_size;
-    const float x = rotated(args.query_rotation, token, head, min(element, args.head_size - 1));
-    const float scaled = (element < args.head_size ? kLog2E * args.scale : 0) * x;
-    return fabsf(scaled) <= kLargestHalf ? scaled : NAN;
+// An element of a query, rotated and scaled so that its dot product with a key is a score. Heads
+// are padded with zeros, and an element that f16 cannot hold becomes NaN.
+class QueryElement {
+public:
+    BP_DEVICE QueryElement(const AttentionArguments &args, uint32_t token, uint32_t element)
+        : rotation_(args.query_rotation, token, min(element, args.head_size - 1)),
+          scale_(element < args.head_size ? kLog2E * args.scale : 0) {}
+
+    BP_DEVICE float operator()(const float *head, HeadFactors factors = {}) const {
+        const float x = rotation_(head, factors.gain) * (scale_ * factors.inverse);
+        return fabsf(x) <= kLargestHalf ? x : NAN;
+    }
+
+private:
+    ElementRotation rotation_;
+    float scale_;
+};
+
+BP_DEVICE const float *query_head(const AttentionArguments &args, uint32_t token, uint32_t head) {
+    return args.queries + size_t{token} * args.out.width + head * args.head_size;
 }
 
 BP_DEVICE float capped(const AttentionArguments &args, float score) {
@@ -157,9 +185,9 @@ BP_DEVICE uint32_t oldest_visible(const AttentionArguments &args, uint32_t posit
 }
 
 // What a query's weighted values are multiplied by in the end, with its sink counted.
-BP_DEVICE float normalizer(const AttentionArguments &args, uint32_t query_head, float highest,
+BP_DEVICE float normalizer(const AttentionArguments &args, uint32_t head, float highest,
                            float total) {
-    return 1 / (args.sinks ? total + two_to(kLog2E * args.sinks[query_head] - highest) : total);
+    return __fdividef(1, args.sinks ? total + two_to(kLog2E * args.sinks[head] - highest) : total);
 }
 
 } // namespace backplane::cuda

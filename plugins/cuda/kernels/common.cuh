@@ -130,6 +130,11 @@ BP_DEVICE Number reduce_lanes(Number x, Combine combine) {
     return x;
 }
 
+// The numbers must not be negative. They then order as their bits do, with NaN above all.
+BP_DEVICE float warp_highest(float x) {
+    return __uint_as_float(warp_highest_word(__float_as_uint(x)));
+}
+
 // The sum over this lane and those before it.
 template <class Number>
 BP_DEVICE Number running_sum(Number x) {
@@ -141,11 +146,23 @@ BP_DEVICE Number running_sum(Number x) {
     return x;
 }
 
+template <class Number, class Combine>
+BP_DEVICE Number reduce_warp(Number x, Combine combine) {
+    return reduce_lanes(x, combine);
+}
+
+// Two reductions of words are much quicker than five exchanges.
+BP_DEVICE unsigned long long reduce_warp(unsigned long long x, Highest /*combine*/) {
+    const uint32_t high = warp_highest_word(static_cast<uint32_t>(x >> 32));
+    const uint32_t low = warp_highest_word(x >> 32 == high ? static_cast<uint32_t>(x) : 0);
+    return static_cast<unsigned long long>(high) << 32 | low;
+}
+
 // Zero must be neutral for `combine`.
 template <class Number, class Combine>
 BP_DEVICE Number reduce_block(Number x, Combine combine) {
     __shared__ Number by_warp[kWarpSize];
-    x = reduce_lanes(x, combine);
+    x = reduce_warp(x, combine);
     if (blockDim.x == kWarpSize) {
         return x;
     }
@@ -154,8 +171,8 @@ BP_DEVICE Number reduce_block(Number x, Combine combine) {
         by_warp[threadIdx.x / kWarpSize] = x;
     }
     __syncthreads();
-    return reduce_lanes(lane_index() < blockDim.x / kWarpSize ? by_warp[lane_index()] : Number{},
-                        combine);
+    return reduce_warp(lane_index() < blockDim.x / kWarpSize ? by_warp[lane_index()] : Number{},
+                       combine);
 }
 
 // True in the last of `count` blocks to call it, which may then read what all of them wrote, past
@@ -206,21 +223,39 @@ BP_DEVICE float clamped_gated(float gate, float up, float limit, float slope) {
     return gate * sigmoid(slope * gate) * (fminf(fmaxf(up, -limit), limit) + 1);
 }
 
-// Element `index` of a head after RoPE. It has no branch, so that the loads of many overlap.
-BP_DEVICE float rotated(const Rotation &rotation, uint32_t token, const float *head,
-                        uint32_t index) {
-    const uint32_t pair_count = rotation.pair_count;
-    const bool turns = index < 2 * pair_count;
-    const bool adjacent = rotation.pairing == BP_ROPE_ADJACENT;
-    const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
-    const uint32_t distance = !turns ? 0 : adjacent ? 1 : pair_count;
-    const uint32_t pair = adjacent ? index / 2 : index - (second ? pair_count : 0);
-    const float2 *angle =
-        reinterpret_cast<const float2 *>(rotation.angles) + (token * pair_count + pair);
-    const float2 turn = turns ? *angle : float2{1, 0};
-    const float partner = head[second ? index - distance : index + distance];
-    return (turns ? rotation.scale : 1) *
-           (head[index] * turn.x + (second ? partner : -partner) * turn.y);
-}
+// How RoPE makes one element of a head. It has no branch, so that the loads for many heads overlap.
+class ElementRotation {
+public:
+    BP_DEVICE ElementRotation(const Rotation &rotation, uint32_t token, uint32_t index)
+        : index_(index) {
+        const uint32_t pair_count = rotation.pair_count;
+        const bool turns = index < 2 * pair_count;
+        const bool adjacent = rotation.pairing == BP_ROPE_ADJACENT;
+        const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
+        const uint32_t distance = !turns ? 0 : adjacent ? 1 : pair_count;
+        const uint32_t pair = adjacent ? index / 2 : index - (second ? pair_count : 0);
+        angle_ =
+            turns ? reinterpret_cast<const float2 *>(rotation.angles) + (token * pair_count + pair)
+                  : nullptr;
+        partner_ = second ? index - distance : index + distance;
+        scale_ = turns ? rotation.scale : 1;
+        sign_ = second ? 1 : -1;
+    }
+
+    // The head is first multiplied by `gain`, unless that is null.
+    BP_DEVICE float operator()(const float *head, const float *gain = nullptr) const {
+        const float2 turn = angle_ ? *angle_ : float2{1, 0};
+        const float own = scale_ * turn.x * (gain ? gain[index_] : 1);
+        const float partner = scale_ * sign_ * turn.y * (gain ? gain[partner_] : 1);
+        return head[index_] * own + head[partner_] * partner;
+    }
+
+private:
+    const float2 *angle_;
+    uint32_t index_;
+    uint32_t partner_;
+    float scale_;
+    float sign_;
+};
 
 } // namespace backplane::cuda

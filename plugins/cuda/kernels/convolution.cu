@@ -46,7 +46,8 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
             sum += taps[age] * window[kReach + i - age];
         }
         if (begin + i < count) {
-            write(args.out, sequence.first + begin + i, channel, activate(args.activation, sum));
+            args.out.floats[size_t{sequence.first + begin + i} * args.out.width + channel] =
+                activate(args.activation, sum);
         }
     }
 

@@ -26,9 +26,9 @@ struct Square {
     static BP_DEVICE uint32_t row(int i) { return i % 4 / 2 * 8 + quad_index(); }
     static BP_DEVICE uint32_t column(int i) { return i / 4 * 8 + 2 * quad_lane() + i % 2; }
 
-    BP_DEVICE uint4 halves(float factor = 1) const {
+    BP_DEVICE uint4 halves() const {
         const auto pair = [&](int piece, int first) {
-            return to_halves(pieces[piece][first] * factor, pieces[piece][first + 1] * factor);
+            return to_halves(pieces[piece][first], pieces[piece][first + 1]);
         };
         return {pair(0, 0), pair(0, 2), pair(1, 0), pair(1, 2)};
     }
@@ -173,8 +173,33 @@ BP_DEVICE void for_stored(const DeltaRuleArguments &args, const Sequence &sequen
     }
 }
 
+BP_DEVICE float highest_of(Square &square, float highest = 0) {
+    BP_EACH_ELEMENT(i) {
+        highest = fmaxf(highest, fabsf(square[i]));
+    }
+    return highest;
+}
+
+// The state and the values are divided by `unit`, a power of two, so that they fit f16. Makes that
+// large enough for the warp's numbers up to `highest`, with room for all that a step's tokens can
+// add up to.
+BP_DEVICE void make_room(float highest, Square (&state)[kKeySteps], float &unit, bool may_shrink) {
+    constexpr float kHeadroom = 1024;
+    const float needed = scale_for(kHeadroom * warp_highest(highest));
+    if (may_shrink || needed > unit) {
+        const float factor = unit * inverse_of_power(needed);
+        unit = needed;
+        BP_UNROLL
+        for (Square &square : state) {
+            BP_EACH_ELEMENT(i) {
+                square[i] *= factor;
+            }
+        }
+    }
+}
+
 BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
-                       Square (&state)[kKeySteps]) {
+                       Square (&state)[kKeySteps], float &unit) {
     DeltaChunk &prepared = chunk.prepared;
     const uint32_t first_value = blockIdx.y * args.value_size + 16 * blockIdx.x;
     const auto is_inside = [&](int i) {
@@ -191,34 +216,25 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
         log_decays[i] = prepared.log_decays[Square::column(i)];
     }
 
-    // Values and the state are divided by a power of two, which leaves room in f16 for their sums.
-    constexpr float kHeadroom = 1024;
-    float highest[8];
-    BP_EACH_ELEMENT(i) {
-        highest[i] = fabsf(errors[i]);
-        BP_UNROLL
-        for (Square &square : state) {
-            highest[i] = fmaxf(highest[i], fabsf(square[i]));
-        }
-    }
-    BP_EACH_ELEMENT(i) {
-        highest[0] = fmaxf(highest[0], highest[i]);
-    }
-    const float unit = scale_for(kHeadroom * warp_highest(highest[0]));
-    const float inverse = inverse_of_power(unit);
-
     uint4 keys[kKeySteps];
+    uint4 queries[kKeySteps];
+    BP_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+        keys[step] = own_words(prepared.keys[step]);
+        queries[step] = own_words(prepared.queries[step]);
+    }
+    make_room(highest_of(errors), state, unit, false);
+
     Square recalled;
     Square results;
     BP_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
-        keys[step] = own_words(prepared.keys[step]);
-        const uint4 rounded = state[step].halves(inverse);
+        const uint4 rounded = state[step].halves();
         recalled.add_product(rounded, keys[step]);
-        results.add_product(rounded, own_words(prepared.queries[step]));
+        results.add_product(rounded, queries[step]);
     }
     BP_EACH_ELEMENT(i) {
-        errors[i] = errors[i] * inverse - __expf(log_decays[i]) * recalled[i];
+        errors[i] = errors[i] * inverse_of_power(unit) - __expf(log_decays[i]) * recalled[i];
         results[i] *= __expf(log_decays[i]);
     }
     Square updates;
@@ -229,19 +245,18 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
     BP_EACH_ELEMENT(i) {
         updates[i] *= __expf(last_log_decay - log_decays[i]);
         if (is_inside(i) && Square::column(i) < chunk.count) {
-            write(args.out, chunk.first_token + Square::column(i), first_value + Square::row(i),
-                  scale * results[i]);
+            args.out.floats[size_t{chunk.first_token + Square::column(i)} * args.out.width +
+                            first_value + Square::row(i)] = scale * results[i];
         }
     }
     const float decay = expf(last_log_decay); // exactly, since its error adds up over the steps
     const uint4 lasting = updates.halves();
     BP_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
-        Square change;
-        change.add_product(lasting, transposed(keys[step]));
         BP_EACH_ELEMENT(i) {
-            state[step][i] = state[step][i] * decay + change[i] * unit;
+            state[step][i] *= decay;
         }
+        state[step].add_product(lasting, transposed(keys[step]));
     }
 }
 
@@ -298,12 +313,20 @@ BP_KERNEL(scan_chunks, DeltaRuleArguments, kWarpSize, 1) {
     if (!sequence.is_new) { // no other kernel of a step writes it, so it need not wait
         for_stored(args, sequence, state, [](float &sum, const float &stored) { sum = stored; });
     }
+    float highest = 0;
+    BP_UNROLL
+    for (Square &square : state) {
+        highest = highest_of(square, highest);
+    }
+    float unit = 1;
+    make_room(highest, state, unit, true);
     await_previous_kernel();
 
     for (uint32_t index = 0; index * kChunkTokens < sequence.count; ++index) {
-        advance(args, Chunk(args, sequence, index), state);
+        advance(args, Chunk(args, sequence, index), state, unit);
     }
-    for_stored(args, sequence, state, [](const float &sum, float &stored) { stored = sum; });
+    for_stored(args, sequence, state,
+               [=](const float &sum, float &stored) { stored = sum * unit; });
 }
 
 } // namespace backplane::cuda

@@ -1,4 +1,4 @@
-// What surrounds a product with experts: bringing tokens to them and back.
+// What surrounds a matmul with experts: bringing tokens to them and back.
 #include "operand.cuh"
 #include "routing.cuh"
 
@@ -7,9 +7,9 @@ namespace {
 
 // One warp cuts each expert's choices into batches, and turns its count into its first place.
 BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
-    const uint32_t share = divide_up(args.expert_count, kWarpSize);
+    const uint32_t share = divide_up(args.routing.expert_count, kWarpSize);
     const uint32_t begin = lane_index() * share;
-    const uint32_t end = min(begin + share, args.expert_count);
+    const uint32_t end = min(begin + share, args.routing.expert_count);
     uint32_t choices = 0;
     uint32_t batches = 0;
     for (uint32_t expert = begin; expert < end; ++expert) {
@@ -46,7 +46,7 @@ BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
         return atomicAdd(by_expert + expert_of(args.routing, choice), 1);
     };
 
-    for_each(args.expert_count, [&](uint32_t expert) { by_expert[expert] = 0; });
+    for_each(args.routing.expert_count, [&](uint32_t expert) { by_expert[expert] = 0; });
     for_each(args.batch_count, [&](uint32_t index) { args.routing.batches[index] = {}; });
     for_each(args.choice_count, take_place);
     for_each(kWarpSize, [&](uint32_t) { lay_out_batches(args, by_expert); });
@@ -56,7 +56,7 @@ BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
 
 // Grid: eight rows of the operand, whose slabs the warps deal out. The results of rows that no
 // choice fills are never written.
-BP_KERNEL(gather_inputs, GatherArguments, kMostGatherWarps *kWarpSize, 2) {
+BP_KERNEL(gather_inputs, GatherArguments, kMaxGatherWarps *kWarpSize, 2) {
     begin_kernel();
     const uint32_t slot = 8 * blockIdx.x + quad_index();
     const Batch batch =
@@ -88,7 +88,7 @@ BP_KERNEL(gather_inputs, GatherArguments, kMostGatherWarps *kWarpSize, 2) {
             squares += x * x;
         }
     });
-    __shared__ float by_warp[kMostGatherWarps][8];
+    __shared__ float by_warp[kMaxGatherWarps][8];
     squares = reduce_lanes<4>(squares, Sum{});
     if (quad_lane() == 0) {
         by_warp[threadIdx.x / kWarpSize][quad_index()] = squares;
@@ -122,13 +122,13 @@ BP_KERNEL(mix_results, MixArguments, kRowThreads, 1) {
     if (column >= width) {
         return;
     }
-    const float *shares = args.routing.routes + (2 * token + 1) * chosen;
     float sum = args.residual ? args.residual[token * width + column] : 0;
 #pragma unroll 4
     for (uint32_t rank = 0; rank < chosen; ++rank) {
-        sum += shares[rank] * args.results[(token * chosen + rank) * width + column];
+        sum += share_of(args.routing, blockIdx.x, rank) *
+               args.results[(token * chosen + rank) * width + column];
     }
-    write(args.out, token, column, sum);
+    args.out.floats[token * width + column] = sum;
 }
 
 } // namespace backplane::cuda

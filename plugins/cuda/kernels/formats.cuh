@@ -60,10 +60,15 @@ struct QuantizedSlab : SlabQuants<Type> {
     }
 };
 
-// The elements of the upper row in their order, then those of the lower. They are too many to keep
-// in registers, and are loaded as they are used. Skipping the L1 cache is faster for one token, and
-// slower for a prompt.
-template <bp_type Type, bool SkipsL1>
+// A slab of floats takes many registers, so most kernels load its words as they use them.
+enum class FloatLoads {
+    kCached,
+    kOnce, // past the L1 cache, which is faster for one token and slower for more
+    kHeld, // ahead of their use, if they have 16 bits
+};
+
+// The elements of the upper row in their order, then those of the lower.
+template <bp_type Type, FloatLoads Loads>
 struct FloatSlab {
     static constexpr bool kIsQuantized = false;
     static constexpr bp_type kType = Type;
@@ -71,17 +76,26 @@ struct FloatSlab {
     static constexpr int kWords = kSize.own / (4 * kWarpSize);
     static constexpr int kScaledPairs = kLanePairs;
 
+    static constexpr bool kIsHeld = Loads == FloatLoads::kHeld && kWords == 2 * kLanePairs;
+
     const uint4 *planes;
+    LaneWords<kWords> held;
 
     static BP_DEVICE Scaling scaling(int /*row*/, int /*pair*/) { return {1, 0}; }
 
     BP_DEVICE void load(const std::byte *tile, uint32_t slab, uint32_t /*slab_count*/) {
         planes = reinterpret_cast<const uint4 *>(tile + slab * kSize.own) + lane_index();
+        if constexpr (kIsHeld) {
+            held.load(tile + slab * kSize.own);
+        }
     }
 
     BP_DEVICE uint32_t word(int index) const {
+        if constexpr (kIsHeld) {
+            return held.words[index];
+        }
         const uint4 *from = planes + index / 4 * kWarpSize;
-        const uint4 four = SkipsL1 ? load_four_once(from) : __ldg(from);
+        const uint4 four = Loads == FloatLoads::kOnce ? load_four_once(from) : __ldg(from);
         return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
     }
 
@@ -134,28 +148,17 @@ BP_DEVICE uint4 fragment(const Slab &slab, int step) {
             rounded_pair(slab, 0, 2 * step + 1), rounded_pair(slab, 1, 2 * step + 1)};
 }
 
-// Likewise, but quants still have their excess and lack their scaling.
-template <class Slab>
-BP_DEVICE uint4 unscaled_fragment(const Slab &slab, int step) {
-    if constexpr (Slab::kIsQuantized) {
-        return {slab.biased(0, 2 * step), slab.biased(1, 2 * step), slab.biased(0, 2 * step + 1),
-                slab.biased(1, 2 * step + 1)};
-    } else {
-        return fragment(slab, step);
-    }
-}
-
-template <bp_type Type, bool FloatsSkipL1>
-using SlabOf = std::conditional_t<formats::is_quantized(Type), QuantizedSlab<Type>,
-                                  FloatSlab<Type, FloatsSkipL1>>;
+template <bp_type Type, FloatLoads Loads>
+using SlabOf =
+    std::conditional_t<formats::is_quantized(Type), QuantizedSlab<Type>, FloatSlab<Type, Loads>>;
 
 // Calls body with a slab of that type. The plugin declines types that are not in the table.
-template <bool FloatsSkipL1 = false, class Body>
+template <FloatLoads Loads = FloatLoads::kCached, class Body>
 BP_DEVICE void with_slab_type(bp_type type, Body body) {
     switch (type) {
 #define BP_ROW(TYPE, ...)                                                                          \
     case BP_TYPE_##TYPE:                                                                           \
-        return body(SlabOf<BP_TYPE_##TYPE, FloatsSkipL1>{});
+        return body(SlabOf<BP_TYPE_##TYPE, Loads>{});
         BP_FORMATS(BP_ROW)
 #undef BP_ROW
     }

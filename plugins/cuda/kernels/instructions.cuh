@@ -24,18 +24,35 @@ extern __shared__ __align__(128) std::byte shared_memory[];
 
 // ---- Memory
 
-// Both read what no kernel writes, and leave the L1 cache to what is read again.
+// Both read what no kernel writes and a step reads once. They leave the L1 cache to what is read
+// again, and their lines are the first to leave the L2 cache.
+#if __CUDA_ARCH__ >= 800
+BP_DEVICE uint64_t evict_first() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+#define BP_LOAD_ONCE(type, to, from, policy)                                                       \
+    "ld.global.nc.L1::no_allocate.L2::cache_hint." type " " to ", [" from "], " policy ";"
+#else
+BP_DEVICE uint64_t evict_first() {
+    return 0;
+}
+#define BP_LOAD_ONCE(type, to, from, policy)                                                       \
+    "ld.global.nc.L1::no_allocate." type " " to ", [" from "]; // " policy
+#endif
+
 BP_DEVICE uint32_t load_once(const void *from) {
     uint32_t word;
-    asm("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(word) : "l"(from));
+    asm(BP_LOAD_ONCE("u32", "%0", "%1", "%2") : "=r"(word) : "l"(from), "l"(evict_first()));
     return word;
 }
 
 BP_DEVICE uint4 load_four_once(const void *from) {
     uint4 words;
-    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm(BP_LOAD_ONCE("v4.u32", "{%0, %1, %2, %3}", "%4", "%5")
         : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-        : "l"(from));
+        : "l"(from), "l"(evict_first()));
     return words;
 }
 
@@ -97,16 +114,15 @@ BP_DEVICE float root(float x) {
     return result;
 }
 
-// Of numbers that are not negative. They order as their bits do, with NaN above all.
-BP_DEVICE float warp_highest(float x) {
+// Returns the largest of the warp's words in every lane.
+BP_DEVICE uint32_t warp_highest_word(uint32_t word) {
 #if __CUDA_ARCH__ >= 800
-    return __uint_as_float(__reduce_max_sync(0xffffffff, __float_as_uint(x)));
+    return __reduce_max_sync(0xffffffff, word);
 #else
     for (uint32_t distance = 16; distance > 0; distance /= 2) {
-        x = __uint_as_float(
-            max(__float_as_uint(x), __shfl_xor_sync(0xffffffff, __float_as_uint(x), distance)));
+        word = max(word, __shfl_xor_sync(0xffffffff, word, distance));
     }
-    return x;
+    return word;
 #endif
 }
 
@@ -143,6 +159,27 @@ BP_DEVICE void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32
     };
     half_depth(left.x, left.y, first);
     half_depth(left.z, left.w, second);
+#endif
+}
+
+// The same for bytes, unsigned on the left and signed on the right, so that a word has four columns
+// of `left` or four rows of `right`.
+BP_DEVICE void multiply_add(int32_t (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
+#else
+    const auto quarter = [&](int row, uint32_t word, uint32_t right) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(sums[2 * row]), "+r"(sums[2 * row + 1])
+            : "r"(word), "r"(right));
+    };
+    quarter(0, left.x, first);
+    quarter(1, left.y, first);
+    quarter(0, left.z, second);
+    quarter(1, left.w, second);
 #endif
 }
 

@@ -1,10 +1,10 @@
-// Products with many tokens, which take as long as the tensor cores do.
+// Matmuls with many tokens, which take as long as the tensor cores do.
 //
 // A block multiplies 256 rows by 128 tokens. The tokens stream through shared memory a slab at a
-// time, while each warp expands its two tiles of weights in registers. In a gated product the later
+// time, while each warp expands its two tiles of weights in registers. In a gated matmul the later
 // four warps have the gate's rows. Where that makes too few blocks for the card, several split the
-// slabs, and the last to finish adds up their sums.
-#include "product.cuh"
+// slabs, and join_splits adds up their sums.
+#include "matmul.cuh"
 #include "stage_ring.cuh"
 
 namespace backplane::cuda {
@@ -26,78 +26,135 @@ struct SlabRange {
     uint32_t end;
 };
 
+// Half a slab at a time leaves registers for the next slab.
+constexpr int kSteps = kSlabSteps / 2;
+constexpr uint32_t kOctetBytes = sizeof(uint32_t) * kOctetWords;
+
+// Past the end of the range it loads the last slab again.
+template <class Slab>
+BP_DEVICE void load_slab(Slab &slab, const std::byte *tile, uint32_t index, uint32_t slab_count,
+                         SlabRange range) {
+    slab.load(tile, min(index, range.end - 1), slab_count);
+    prefetch_range(tile + min(index + kPrefetchSlabs, range.end - 1) * Slab::kSize.own,
+                   Slab::kSize.own);
+    __syncwarp();
+}
+
+template <class Slab>
+BP_DEVICE void expand(const Slab &slab, int first_step, uint4 (&left)[kSteps]) {
+    BP_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+        left[step] = fragment(slab, first_step + step);
+    }
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr FloatLoads kFloatLoads = FloatLoads::kHeld;
+
+// A warp expands half a slab of one tile while the tensor cores multiply the half before.
+template <int Octets, class Slab, class Ring>
+BP_DEVICE void multiply_octets(Slab (&slabs)[kTiles], const std::byte *const (&tiles)[kTiles],
+                               uint32_t slab_count, SlabRange range, Ring &ring, Sums &sums) {
+    pin(sums);
+    uint4 left[2][kSteps];
+    const uint32_t zero = slab_count >> 31;
+    for (uint32_t slab = range.begin; slab < range.end; ++slab) {
+        uint32_t right = 0;
+        BP_UNROLL
+        for (int i = 0; i < 2 * kTiles; ++i) {
+            expand(slabs[i / 2], i % 2 * kSteps, left[i % 2]);
+            if constexpr (Slab::kType == BP_TYPE_F16) {
+                // ptxas would put plain copies between the matmuls, and then wait for each of
+                // those.
+                BP_UNROLL
+                for (uint4 &words : left[i % 2]) {
+                    words = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
+                }
+            }
+            if (i == 0) {
+                await_matmuls<0>();
+                if (slab != range.begin) {
+                    ring.release();
+                }
+                right = ring.acquire(slab - range.begin);
+            }
+            start_matmuls<Octets>(sums[i / 2], left[i % 2], right + i % 2 * kSteps * 2 * kCoreBytes,
+                                  kOctetBytes);
+            if (i % 2 != 0) {
+                load_slab(slabs[i / 2], tiles[i / 2], slab + 1, slab_count, range);
+            }
+            await_matmuls<1>();
+        }
+    }
+    await_matmuls<0>();
+    pin(sums);
+}
+
+#else
+
+constexpr FloatLoads kFloatLoads = FloatLoads::kCached;
+
+#endif
+
+// With `is_half`, only the first half of the block's tokens exist.
 template <class Slab, class Ring>
 BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count,
-                        SlabRange range, Ring &ring, Sums &sums) {
-    // Half a slab at a time leaves registers for the next slab.
-    constexpr int kSteps = kSlabSteps / 2;
+                        SlabRange range, bool is_half, Ring &ring, Sums &sums) {
     Slab slabs[kTiles];
     const auto load = [&](uint32_t slab) {
         BP_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
-            slabs[tile].load(tiles[tile], min(slab, range.end - 1), slab_count);
-            prefetch_range(tiles[tile] +
-                               min(slab + kPrefetchSlabs, range.end - 1) * Slab::kSize.own,
-                           Slab::kSize.own);
+            load_slab(slabs[tile], tiles[tile], slab, slab_count, range);
         }
-        __syncwarp();
     };
-
     load(range.begin);
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (is_half) {
+        multiply_octets<kOctets / 2>(slabs, tiles, slab_count, range, ring, sums);
+    } else {
+        multiply_octets<kOctets>(slabs, tiles, slab_count, range, ring, sums);
+    }
+#else
     for (uint32_t slab = range.begin; slab < range.end; ++slab) {
         uint32_t right = 0;
         BP_UNROLL
         for (int first = 0; first < kSlabSteps; first += kSteps) {
             uint4 left[kTiles][kSteps];
             BP_UNROLL
-            for (int i = 0; i < kTiles * kSteps; ++i) {
-                left[i / kSteps][i % kSteps] = fragment(slabs[i / kSteps], first + i % kSteps);
+            for (int tile = 0; tile < kTiles; ++tile) {
+                expand(slabs[tile], first, left[tile]);
             }
             if (first == 0) {
                 right = ring.acquire(slab - range.begin);
+            } else {
+                load(slab + 1);
             }
-            multiply_shared(sums, left, right + first * 2 * kCoreBytes, 4 * kOctetWords, [&] {
-                if (first != 0) {
-                    load(slab + 1);
-                }
-            });
+            multiply_shared(sums, left, right + first * 2 * kCoreBytes, kOctetBytes, is_half);
         }
         ring.release();
     }
+#endif
 }
 
-// True in the block that now has the whole sums. They are added in the same order whichever it is.
-BP_DEVICE bool join_splits(const LinearArguments &args, uint32_t tokens, Sums &sums) {
-    constexpr uint32_t kBlockFours = kTiles * kOctets * kThreads;
-    const uint32_t team = blockIdx.y * gridDim.x + blockIdx.x;
-    float4 *partials = reinterpret_cast<float4 *>(args.partial_sums) +
-                       team * gridDim.z * kBlockFours + threadIdx.x;
-    const auto for_each_four = [&](uint32_t split, auto body) {
-        BP_UNROLL
-        for (int i = 0; i < kTiles * kOctets; ++i) {
-            if (8 * (i % kOctets) < tokens) {
-                body(sums[i / kOctets][i % kOctets], partials + split * kBlockFours + i * kThreads);
-            }
-        }
-    };
+// A thread's four sums for one tile and eight tokens, in the split `split` of the blocks `team`.
+BP_DEVICE float4 *partial_sums(const LinearArguments &args, uint32_t team, uint32_t split,
+                               uint32_t tile, uint32_t octet) {
+    const uint32_t block = team * args.split_count + split;
+    return reinterpret_cast<float4 *>(args.partial_sums) +
+           ((block * kTiles + tile) * kOctets + octet) * kThreads + threadIdx.x;
+}
 
-    for_each_four(blockIdx.z, [](float(&own)[4], float4 *partial) {
-        *partial = {own[0], own[1], own[2], own[3]};
-        own[0] = own[1] = own[2] = own[3] = 0;
-    });
-    if (!is_last_to_arrive(args.counters + team, gridDim.z)) {
-        return false;
+BP_DEVICE void write_partial_sums(const LinearArguments &args, uint32_t tokens, const Sums &sums) {
+    BP_UNROLL
+    for (int i = 0; i < kTiles * kOctets; ++i) {
+        const float(&own)[4] = sums[i / kOctets][i % kOctets];
+        if (8 * (i % kOctets) < tokens) {
+            *partial_sums(args, blockIdx.y * gridDim.x + blockIdx.x, blockIdx.z, i / kOctets,
+                          i % kOctets) = {own[0], own[1], own[2], own[3]};
+        }
     }
-    for (uint32_t split = 0; split < gridDim.z; ++split) {
-        for_each_four(split, [](float(&own)[4], const float4 *partial) {
-            const float4 four = __ldcg(partial);
-            own[0] += four.x;
-            own[1] += four.y;
-            own[2] += four.z;
-            own[3] += four.w;
-        });
-    }
-    return true;
 }
 
 // Results pass through shared memory, where gates meet their rows and writes become contiguous.
@@ -106,8 +163,7 @@ constexpr uint32_t kPitch = kRows + 4; // spreads a quad's tokens over the banks
 
 // These follow the staged results in shared memory.
 struct TokenScales {
-    float main[kBlockTokens]; // what the sums of the product and of its gate are multiplied by
-    float gate[kBlockTokens];
+    float sums[2][kBlockTokens]; // what those of the matmul and of its gate are multiplied by
     float inverse_output[kBlockTokens];
 };
 
@@ -115,133 +171,166 @@ BP_DEVICE TokenScales &token_scales() {
     return *reinterpret_cast<TokenScales *>(shared_memory + sizeof(float) * kPassTokens * kPitch);
 }
 
-// `first_input` is the operand's row for the first token of the batch.
-BP_DEVICE void find_token_scales(const LinearArguments &args, const Product &product, Batch batch,
-                                 uint32_t first_input, bool writes_scales) {
-    const uint32_t member = min(threadIdx.x, batch.count - 1);
-    const float scale = args.scales ? args.scales[first_input + member] : 1;
-    const Ranges ranges{*product.main.range, *Ranges::of_gate(product)};
-    const float output_scale = ranges.output_scale(product, scale * kScaledBound);
-    if (writes_scales) {
-        product.out.scales[batch.first + member] = output_scale;
-    }
-    __syncthreads(); // the ring is no longer read
-    if (threadIdx.x < kBlockTokens) {
-        token_scales().main[threadIdx.x] = scale * ranges.main.scale;
-        token_scales().gate[threadIdx.x] = scale * ranges.gate.scale;
-        token_scales().inverse_output[threadIdx.x] = inverse_of_power(output_scale);
-    }
-}
+// Each thread finds two of them before the matmuls, and holds them in registers until the ring is
+// no longer read.
+struct OwnTokenScales {
+    float sums;
+    float inverse_output;
 
-BP_DEVICE void stage_results(const Sums &sums, int pass, const float *scales, float *staged) {
-    float *corner = staged + 2 * quad_lane() * kPitch + warp_index() * kWarpRows + quad_index();
+    // `first_input` is the operand's row for the first token of the batch.
+    BP_DEVICE OwnTokenScales(const LinearArguments &args, const Matmul &matmul, Batch batch,
+                             uint32_t first_input, bool writes_scales) {
+        const uint32_t member = min(threadIdx.x % kBlockTokens, batch.count - 1);
+        const float scale = args.scales ? args.scales[first_input + member] : 1;
+        const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
+        const float output_scale = ranges.output_scale(matmul, scale * kScaledBound);
+        if (writes_scales) {
+            matmul.out.scales[batch.first + member] = output_scale;
+        }
+        sums = scale * (threadIdx.x < kBlockTokens ? ranges.main.scale : ranges.gate.scale);
+        inverse_output = inverse_of_power(output_scale);
+    }
+
+    BP_DEVICE void share() const {
+        __syncthreads();
+        token_scales().sums[threadIdx.x / kBlockTokens][threadIdx.x % kBlockTokens] = sums;
+        if (threadIdx.x < kBlockTokens) {
+            token_scales().inverse_output[threadIdx.x] = inverse_output;
+        }
+    }
+};
+
+// Registers cannot be indexed, so each pass has its own code.
+BP_DEVICE void stage_results(const Sums &sums, uint32_t pass, const float *scales, float *staged) {
+    float *corner =
+        staged + 2 * quad_lane() * kPitch + threadIdx.x / kWarpSize * kWarpRows + quad_index();
     BP_UNROLL
-    for (int octet = 0; octet < kPassTokens / 8; ++octet) {
-        const float2 scale =
-            reinterpret_cast<const float2 *>(scales + pass * kPassTokens + 8 * octet)[quad_lane()];
-        BP_UNROLL
-        for (int i = 0; i < 4 * kTiles; ++i) {
-            corner[(8 * octet + i % 2) * kPitch + i / 2 * 8] =
-                sums[i / 4][pass * kPassTokens / 8 + octet][i % 4] *
-                (i % 2 == 0 ? scale.x : scale.y);
+    for (int first = 0; first < kOctets; first += kPassTokens / 8) {
+        if (8 * first != pass * kPassTokens) {
+            continue;
         }
-    }
-}
-
-// So few warps hide no latency for each other. Both forms therefore take many results through each
-// stage of their work together, with no branch between them.
-
-// A thread keeps its row. It asks for all its residuals first, but with experts for each part of
-// them once `order` has told where they are.
-BP_DEVICE void write_floats(const Product &product, const float *staged, const uint32_t *order,
-                            Batch pass, uint32_t row) {
-    constexpr int kAtOnce = 16;
-    float residuals[kPassTokens] = {};
-    if (product.residual && !order) {
         BP_UNROLL
-        for (uint32_t i = 0; i < kPassTokens; ++i) {
-            residuals[i] = residual(product, pass.first + min(i, pass.count - 1), row);
-        }
-    }
-    BP_UNROLL
-    for (uint32_t first = 0; first < kPassTokens; first += kAtOnce) {
-        float sums[kAtOnce];
-        float gates[kAtOnce];
-        uint32_t tokens[kAtOnce];
-        BP_UNROLL
-        for (uint32_t i = 0; i < kAtOnce; ++i) {
-            tokens[i] = output_row(order, pass, min(first + i, pass.count - 1));
-            sums[i] = staged[(first + i) * kPitch + threadIdx.x];
-            gates[i] = staged[(first + i) * kPitch + (threadIdx.x + kRows / 2) % kRows];
-        }
-        if (product.residual && order) {
+        for (int octet = 0; octet < kPassTokens / 8; ++octet) {
+            const float2 scale =
+                reinterpret_cast<const float2 *>(scales + 8 * (first + octet))[quad_lane()];
             BP_UNROLL
-            for (uint32_t i = 0; i < kAtOnce; ++i) {
-                residuals[first + i] = residual(product, tokens[i], row);
+            for (int i = 0; i < 4 * kTiles; ++i) {
+                corner[(8 * octet + i % 2) * kPitch + i / 2 * 8] =
+                    sums[i / 4][first + octet][i % 4] * (i % 2 == 0 ? scale.x : scale.y);
             }
         }
-        finish(product, [&](int) { return pass.expert * product.out.width + row; }, sums, gates);
+    }
+}
+
+// Writes the results of one pass in 128 rows. A thread has four neighbouring rows for one token of
+// each eight, chosen so that a warp stores contiguous bytes. So few warps hide no latency for each
+// other, and therefore all 16 results go through each stage of the work together.
+class ResultWriter {
+public:
+    // It asks for the residuals. `first_row` counts in the matmul, and `staged_row` in the block.
+    BP_DEVICE ResultWriter(const Matmul &matmul, const uint32_t *order, Batch pass,
+                           uint32_t first_row, uint32_t staged_row)
+        : matmul_(matmul), pass_(pass),
+          member_(matmul.out.operand ? quad_index() : threadIdx.x / kWarpSize),
+          staged_row_(staged_row + (matmul.out.operand
+                                        ? 32 * quad_lane() + threadIdx.x / kWarpSize * 4
+                                        : 4 * lane_index())),
+          row_(first_row + staged_row_),
+          is_real_(row_ < matmul.out.width && !(matmul.gate.tiles && staged_row != 0)) {
         BP_UNROLL
-        for (uint32_t i = 0; i < kAtOnce; ++i) {
-            if (first + i < pass.count) {
-                product.out.floats[size_t{tokens[i]} * product.out.width + row] =
-                    sums[i] + residuals[first + i];
+        for (int i = 0; i < kTokens; ++i) {
+            tokens_[i] = output_row(order, pass, min(member_ + 8 * i, pass.count - 1));
+        }
+        if (is_real_ && matmul.residual && matmul.out.width % 4 == 0) {
+            BP_UNROLL
+            for (int i = 0; i < kTokens; ++i) {
+                residuals_[i] = *reinterpret_cast<const float4 *>(matmul.residual + index(i));
             }
         }
     }
-}
 
-// One slab of the operand, which has no residual and no experts. A thread has four neighbouring
-// rows for one token of each eight, so that a warp stores 128 contiguous bytes at a time.
-BP_DEVICE void write_operand_slab(const Product &product, const float *staged, Batch pass,
-                                  uint32_t first_row) {
-    constexpr int kCount = 4 * kPassTokens / 8;
-    const uint32_t own = 32 * quad_lane() + 4 * warp_index();
-    const auto row_of = [&](int i) { return first_row + own + i % 4; };
-    const auto token_of = [&](int i) { return i / 4 * 8 + quad_index(); };
-    float sums[kCount];
-    float gates[kCount];
-    BP_UNROLL
-    for (int i = 0; i < kCount; i += 4) {
-        const auto *four = reinterpret_cast<const float4 *>(staged + token_of(i) * kPitch + own);
-        const float4 both[] = {four[0], four[product.gate.tiles ? kRows / 8 : 0]};
-        memcpy(sums + i, both, sizeof(float4));
-        memcpy(gates + i, both + 1, sizeof(float4));
-    }
-    finish(product, row_of, sums, gates);
-    BP_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-        const float inverse =
-            token_scales().inverse_output[pass.first % kBlockTokens + token_of(i)];
-        if (token_of(i) < pass.count) {
-            write_operand_pair(product.out, pass.first + token_of(i), row_of(i),
-                               {sums[i] * inverse, sums[i + 1] * inverse});
+    BP_DEVICE void write(const float *staged) const {
+        if (!is_real_) {
+            return;
+        }
+        float sums[4 * kTokens];
+        float gates[4 * kTokens];
+        BP_UNROLL
+        for (int i = 0; i < kTokens; ++i) {
+            const auto *four =
+                reinterpret_cast<const float4 *>(staged + (member_ + 8 * i) * kPitch + staged_row_);
+            const float4 both[] = {four[0], matmul_.gate.tiles ? four[kRows / 8] : float4{}};
+            memcpy(sums + 4 * i, both, sizeof(float4));
+            memcpy(gates + 4 * i, both + 1, sizeof(float4));
+        }
+        const ValueForms &out = matmul_.out;
+        finish(
+            matmul_,
+            [&](int i) { return pass_.expert * out.width + min(row_ + i % 4, out.width - 1); },
+            sums, gates);
+
+        if (out.operand) {
+            auto *words =
+                reinterpret_cast<uint32_t *>(out.operand) +
+                operand_word(false, out.width / kSlabColumns, pass_.first + member_, row_);
+            for_each_token([&](int i) {
+                const float inverse =
+                    token_scales().inverse_output[pass_.first % kBlockTokens + member_ + 8 * i];
+                words[i * kOctetWords] =
+                    to_halves(sums[4 * i] * inverse, sums[4 * i + 1] * inverse);
+                words[i * kOctetWords + kWarpSize] =
+                    to_halves(sums[4 * i + 2] * inverse, sums[4 * i + 3] * inverse);
+            });
+        } else if (out.width % 4 == 0) {
+            for_each_token([&](int i) {
+                *reinterpret_cast<float4 *>(out.floats + index(i)) = {
+                    sums[4 * i] + residuals_[i].x, sums[4 * i + 1] + residuals_[i].y,
+                    sums[4 * i + 2] + residuals_[i].z, sums[4 * i + 3] + residuals_[i].w};
+            });
+        } else {
+            for_each_token([&](int i) {
+                BP_UNROLL
+                for (int j = 0; j < 4; ++j) {
+                    if (row_ + j < out.width) {
+                        out.floats[index(i) + j] =
+                            sums[4 * i + j] + residual(matmul_, tokens_[i], row_ + j);
+                    }
+                }
+            });
         }
     }
-}
 
-BP_DEVICE_CALL void write_results(const Product &shared_product, const uint32_t *order, Batch pass,
-                                  uint32_t first_row) {
-    const Product product = shared_product; // in registers, where no store can seem to change it
-    const auto *staged = reinterpret_cast<const float *>(shared_memory);
-    const uint32_t rows =
-        min(product.gate.tiles ? kRows / 2 : kRows, product.out.width - first_row);
-    if (product.out.floats && threadIdx.x < rows) {
-        write_floats(product, staged, order, pass, first_row + threadIdx.x);
+private:
+    static constexpr int kTokens = kPassTokens / 8;
+
+    BP_DEVICE size_t index(int i) const { return size_t{tokens_[i]} * matmul_.out.width + row_; }
+
+    BP_DEVICE void for_each_token(auto body) const {
+        BP_UNROLL
+        for (int i = 0; i < kTokens; ++i) {
+            if (member_ + 8 * i < pass_.count) {
+                body(i);
+            }
+        }
     }
-    for (uint32_t row = 0; product.out.operand && row < rows; row += kSlabColumns) {
-        write_operand_slab(product, staged + row, pass, first_row + row);
-    }
-}
+
+    const Matmul &matmul_;
+    Batch pass_;
+    uint32_t member_;
+    uint32_t staged_row_;
+    uint32_t row_;
+    bool is_real_;
+    uint32_t tokens_[kTokens];
+    float4 residuals_[kTokens] = {};
+};
 
 // So that only the first pass waits for memory.
-BP_DEVICE void prefetch_residuals(const Product &product, Batch batch, uint32_t first_row) {
+BP_DEVICE void prefetch_residuals(const Matmul &matmul, Batch batch, uint32_t first_row) {
     constexpr uint32_t kLineFloats = 32;
     const uint32_t row = first_row + threadIdx.x % (kRows / kLineFloats) * kLineFloats;
     for (uint32_t token = threadIdx.x / (kRows / kLineFloats);
-         row < product.out.width && token < batch.count;
-         token += kThreads / (kRows / kLineFloats)) {
-        prefetch_line(product.residual + size_t{batch.first + token} * product.out.width + row);
+         row < matmul.out.width && token < batch.count; token += kThreads / (kRows / kLineFloats)) {
+        prefetch_line(matmul.residual + size_t{batch.first + token} * matmul.out.width + row);
     }
 }
 
@@ -266,14 +355,14 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     }
 
     uint32_t block = has_experts ? blockIdx.x : blockIdx.y;
-    const Product &product = find_product(args, block);
-    const uint32_t team_size = product.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
-    const PackedMatrix &matrix = warp_index() < team_size ? product.main : product.gate;
+    const Matmul &matmul = find_matmul(args, block);
+    const uint32_t team_size = matmul.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
+    const PackedMatrix &matrix = warp_index() < team_size ? matmul.main : matmul.gate;
     const std::byte *tiles[kTiles];
     BP_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
         const uint32_t index = (block * team_size + warp_index() % team_size) * kTiles + tile;
-        tiles[tile] = tile_at(matrix, product.out.width, batch.expert, index);
+        tiles[tile] = tile_at(matrix, matmul.out.width, batch.expert, index);
     }
 
     const SlabRange range{args.slab_count * blockIdx.z / gridDim.z,
@@ -289,34 +378,96 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
 
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
                               (size_t{token_block} * args.slab_count + range.begin) * kSlabWords;
-    auto ring =
-        make_ring<kLargeStageBytes>(args.stage_count, range.end - range.begin,
-                                    [=](uint32_t slab) { return operand + slab * kSlabWords; });
+    const bool is_half = batch.count <= kBlockTokens / 2;
+    auto ring = make_ring<kLargeStageBytes>(
+        args.stage_count, range.end - range.begin,
+        [=](uint32_t slab) { return operand + slab * kSlabWords; },
+        is_half ? kLargeStageBytes / 2 : kLargeStageBytes);
+    const OwnTokenScales own_scales(args, matmul, batch, first_token,
+                                    matmul.out.scales && block == 0);
     Sums sums = {};
-    with_slab_type(matrix.type, [&]<class Slab>(Slab) {
-        multiply<Slab>(tiles, args.slab_count, range, ring, sums);
+    with_slab_type<kFloatLoads>(matrix.type, [&]<class Slab>(Slab) {
+        multiply<Slab>(tiles, args.slab_count, range, is_half, ring, sums);
     });
-    if (gridDim.z > 1 && !join_splits(args, batch.count, sums)) {
+    if (gridDim.z > 1) {
+        write_partial_sums(args, batch.count, sums);
         return;
     }
 
     const uint32_t first_row = block * team_size * kWarpRows;
-    if (product.residual && !has_experts) {
-        prefetch_residuals(product, batch, first_row);
+    if (matmul.residual && !has_experts) {
+        prefetch_residuals(matmul, batch, first_row);
     }
-    find_token_scales(args, product, batch, first_token, product.out.scales && block == 0);
-    const float *scales = warp_index() < team_size ? token_scales().main : token_scales().gate;
+    own_scales.share();
+    const float *scales = token_scales().sums[warp_index() >= team_size];
     auto *staged = reinterpret_cast<float *>(shared_memory);
+#pragma unroll 1
+    for (uint32_t done = 0; done < batch.count; done += kPassTokens) {
+        const Batch pass{batch.expert, batch.first + done, min(kPassTokens, batch.count - done)};
+        const ResultWriter lower(matmul, args.routing.order, pass, first_row, 0);
+        const ResultWriter upper(matmul, args.routing.order, pass, first_row, kRows / 2);
+        __syncthreads();
+        stage_results(sums, done / kPassTokens, scales, staged);
+        __syncthreads();
+        lower.write(staged);
+        upper.write(staged);
+    }
+}
+
+// Grid: the blocks of tokens and of rows that linear_large had; eight tokens, again for each tile
+// of a warp. A thread adds the sums of the same thread there, always in the same order.
+BP_KERNEL(join_splits, LinearArguments, kThreads, 1) {
+    release_next_kernel();
+    uint32_t block = blockIdx.y;
+    const Matmul &matmul = find_matmul(args, block);
+    const uint32_t team_size = matmul.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
+    const uint32_t warp = threadIdx.x / kWarpSize;
+    const uint32_t tile = blockIdx.z % kTiles;
+    const uint32_t octet = blockIdx.z / kTiles;
+    const uint32_t first_token = blockIdx.x * kBlockTokens + 8 * octet + 2 * quad_lane();
+    const uint32_t first_row =
+        ((block * team_size + warp) * kTiles + tile) * kTileRows + quad_index();
+    const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
+    await_previous_kernel();
+    if (warp >= team_size || first_token >= args.tokens) {
+        return;
+    }
+
+    const auto token_of = [&](int i) { return min(first_token + i % 2, args.tokens - 1); };
+    const auto row_of = [&](int i) { return min(first_row + i / 2 * 8, matmul.out.width - 1); };
+    float scales[4];
+    float residuals[4];
     BP_UNROLL
-    for (int pass = 0; pass < kBlockTokens / kPassTokens; ++pass) {
-        const uint32_t done = pass * kPassTokens;
-        if (done < batch.count) {
-            __syncthreads();
-            stage_results(sums, pass, scales, staged);
-            __syncthreads();
-            write_results(product, args.routing.order,
-                          {batch.expert, batch.first + done, min(kPassTokens, batch.count - done)},
-                          first_row);
+    for (int i = 0; i < 4; ++i) {
+        scales[i] = args.scales ? args.scales[token_of(i)] : 1;
+        residuals[i] = residual(matmul, token_of(i), row_of(i));
+    }
+    const auto add_splits = [&](uint32_t offset, float scale, float(&sums)[4]) {
+        float4 total = {};
+#pragma unroll 4
+        for (uint32_t split = 0; split < args.split_count; ++split) {
+            const float4 four =
+                partial_sums(args, blockIdx.y * gridDim.x + blockIdx.x, split, tile, octet)[offset];
+            total = {total.x + four.x, total.y + four.y, total.z + four.z, total.w + four.w};
+        }
+        memcpy(sums, &total, sizeof total);
+        BP_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            sums[i] *= scale * scales[i];
+        }
+    };
+    float sums[4];
+    float gates[4] = {};
+    add_splits(0, ranges.main.scale, sums);
+    if (matmul.gate.tiles) {
+        add_splits(kThreads / 2, ranges.gate.scale, gates);
+    }
+    finish(matmul, row_of, sums, gates);
+    BP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        if (first_token + i % 2 < args.tokens && first_row + i / 2 * 8 < matmul.out.width) {
+            write(matmul.out, token_of(i), row_of(i), sums[i] + residuals[i],
+                  ranges.output_scale(matmul, scales[i] * kScaledBound));
         }
     }
 }

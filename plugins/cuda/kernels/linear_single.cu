@@ -1,222 +1,432 @@
-// Products with one token. Blocks and warps share the work as in linear_small.cu.
+// Matmuls with one token, and those of experts for so few tokens that each goes its own way.
 //
-// One token needs only one of the right operand's eight columns. Here each run of weights that
-// share a scale gets a column of its own, which is zero elsewhere and is summed in the lane that
-// has the scale. So quants are multiplied as they come, and the few sums are scaled instead.
-#include "product.cuh"
+// A block's work is a list of units: one or two tiles of the matrix, of its gate or of an expert.
+// Its warps form teams that deal out the units, and the members of a team deal out a unit's slabs.
+// Each warp converts the floats that its own slabs need, and a norm divides the sums, so no warp
+// waits for another until the end.
+//
+// One token needs few of the right operand's eight columns. Each lane of a quad has 32 weights that
+// share their scales, and gets columns of its own, which are zero for the other lanes. So quants
+// are multiplied as they come, and the few sums are scaled instead. They are multiplied as bytes,
+// which takes half the instructions of f16, by inputs of 16 bits: a column for each of the two
+// bytes.
+#include "matmul.cuh"
 
 namespace backplane::cuda {
 namespace {
 
-// The inputs, in global or in shared memory. Both have the pairs of a slab as a small operand does,
-// but in shared memory eight slabs stand where that has eight tokens.
-struct Inputs {
-    const uint4 *first;
-    bool are_shared;
+BP_DEVICE uint32_t warp_count() {
+    return blockDim.x / kWarpSize;
+}
 
-    static BP_DEVICE uint32_t shared_place(uint32_t slab) {
-        return slab / 8 * (kOctetWords / 4) + slab % 8 * 4;
-    }
+// A slab of the input, in shared memory.
+struct InputSlab {
+    // For quants, [half][lane of a quad][high bytes, low bytes]. For floats, [pair / 4][lane] of
+    // f16.
+    uint4 fours[kLanePairs];
 
-    // The first four of a lane's pairs. The next are kWarpSize further.
-    BP_DEVICE const uint4 *of_lane(uint32_t slab) const {
-        return first + (are_shared ? shared_place(slab) : slab * (kSlabWords / 4)) + quad_lane();
-    }
+    struct alignas(16) Run {
+        float scale;
+        float sums[2]; // of each half, unscaled
+    } runs[4];
 };
+static_assert(sizeof(InputSlab) == kInputSlabBytes);
+
+// Each lane brings four columns.
+template <bool ForQuants>
+BP_DEVICE void convert(float4 x, InputSlab &input) {
+    const uint32_t run = lane_index() / 8;
+    const float highest = reduce_lanes<8>(
+        fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))), Highest{});
+    if constexpr (ForQuants) {
+        // Adding 1.5 * 2^23 rounds a number and leaves it in the low bits. With 128 more, the
+        // second byte is the signed high digit, and the first is 128 more than the signed low one.
+        constexpr float kLargest = 127 * 256;
+        const float scale = fmaxf(highest, 0x1p-100f) * (1 / kLargest);
+        const float inverse = __fdividef(1, scale);
+        const auto digits = [&](float own) {
+            return __float_as_uint(fmaf(own, inverse, 0x1.8p23f + 128));
+        };
+        const uint32_t pairs[] = {__byte_perm(digits(x.x), digits(x.y), 0x4051),
+                                  __byte_perm(digits(x.z), digits(x.w), 0x4051)};
+
+        // A neighbour has the other four of eight columns. The even lane interleaves the high bytes
+        // of both as Slab::bytes has them, and the odd lane the low bytes.
+        const bool is_odd = lane_index() % 2 != 0;
+        const uint32_t highs = __byte_perm(pairs[0], pairs[1], 0x5410);
+        const uint32_t lows = __byte_perm(pairs[0], pairs[1], 0x7632) ^ 0x80808080;
+        const uint32_t other = exchange_lanes(is_odd ? highs : lows, 1);
+        const uint32_t first = is_odd ? other : highs;
+        const uint32_t second = is_odd ? lows : other;
+        const uint32_t eight = lane_index() % 8 / 2;
+        auto *words = reinterpret_cast<uint32_t *>(input.fours + eight / 2 * 8 + 2 * run + is_odd) +
+                      eight % 2;
+        words[0] = __byte_perm(first, second, 0x5140);
+        words[2] = __byte_perm(first, second, 0x7362);
+
+        // An input that is not finite reaches the results through this sum.
+        const float sum = reduce_lanes<4>(x.x + x.y + x.z + x.w, Sum{});
+        if (quad_lane() == 0) {
+            input.runs[run].sums[quad_index() % 2] = sum;
+        }
+        if (lane_index() % 8 == 0) {
+            input.runs[run].scale = scale;
+        }
+    } else {
+        const float scale = scale_for(highest);
+        const float inverse = inverse_of_power(scale);
+        reinterpret_cast<uint2 *>(input.fours + lane_index() % 8 / 2 * 4 +
+                                  run)[lane_index() % 2] = {
+            to_halves(x.x * inverse, x.y * inverse), to_halves(x.z * inverse, x.w * inverse)};
+        if (lane_index() % 8 == 0) {
+            input.runs[run].scale = scale;
+        }
+    }
+}
 
 // `sums` has a lane's part of its upper and lower row.
 template <class Slab, int Tiles>
-BP_DEVICE void add_slab(const uint4 *inputs, float input_scale, const Slab (&slabs)[Tiles],
-                        float (&sums)[Tiles][2]) {
-    // Zero in all lanes but those of one column, which is the first or second of their quad's sums.
-    uint4 right[kLanePairs / 4];
-    BP_UNROLL
-    for (int pair = 0; pair < kLanePairs; pair += 4) {
-        const bool is_own = quad_index() == 2 * quad_lane() + pair / Slab::kScaledPairs;
-        right[pair / 4] = is_own ? inputs[pair / 4 * kWarpSize] : uint4{};
-    }
-
+BP_DEVICE void add_floats(const InputSlab &input, const Slab (&slabs)[Tiles],
+                          float (&sums)[Tiles][2]) {
     float unscaled[Tiles][4] = {};
-    float corrections[4] = {}; // upper row: what the excess adds; lower row: the inputs' sum
     BP_UNROLL
-    for (int pair = 0; pair < kLanePairs; pair += 2) {
-        const uint32_t first = pair % 4 == 0 ? right[pair / 4].x : right[pair / 4].z;
-        const uint32_t second = pair % 4 == 0 ? right[pair / 4].y : right[pair / 4].w;
-        if constexpr (Slab::kIsQuantized) {
-            const uint32_t ones = to_halves(1, 1);
-            multiply_add(corrections,
-                         {as_word(Slab::excess(pair)), ones, as_word(Slab::excess(pair + 1)), ones},
-                         first, second);
-        }
+    for (int step = 0; step < kSlabSteps; step += 2) {
+        const uint4 right =
+            quad_index() == 2 * quad_lane() ? input.fours[2 * step + quad_lane()] : uint4{};
         BP_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
-            multiply_add(unscaled[tile], unscaled_fragment(slabs[tile], pair / 2), first, second);
+            multiply_add(unscaled[tile], fragment(slabs[tile], step), right.x, right.y);
+            multiply_add(unscaled[tile], fragment(slabs[tile], step + 1), right.z, right.w);
         }
     }
-
     BP_UNROLL
     for (int i = 0; i < Tiles * 2; ++i) {
-        const int tile = i / 2;
-        const int row = i % 2;
-        float sum = 0;
-        BP_UNROLL
-        for (int run = 0; run < kLanePairs / Slab::kScaledPairs; ++run) {
-            const auto [scale, offset] = slabs[tile].scaling(row, run * Slab::kScaledPairs);
-            sum += scale * (unscaled[tile][2 * row + run] - corrections[run]);
-            sum += offset * corrections[2 + run];
-        }
-        sums[tile][row] += input_scale * sum;
+        sums[i / 2][i % 2] += input.runs[quad_lane()].scale * unscaled[i / 2][i % 2 * 2];
     }
 }
 
-// What a block knows of a RowInput besides its elements, which are gain * x in shared memory.
-struct RowStatistics {
-    float slab_scales[kMostRowSlabs];
-    float2 squares[kMostSmallWarps]; // without the gain and with it
-};
+template <class Slab, int Tiles>
+BP_DEVICE void add_quants(const InputSlab &input, const Slab (&slabs)[Tiles],
+                          float (&sums)[Tiles][2]) {
+    constexpr int kScales = kLanePairs / Slab::kScaledPairs;
+    const bool is_own = quad_index() / 2 == quad_lane();
+    const uint4 right[] = {is_own ? input.fours[quad_index()] : uint4{},
+                           is_own ? input.fours[8 + quad_index()] : uint4{}};
+    const InputSlab::Run run = input.runs[quad_lane()];
 
-// Every block does this for itself, which is quicker than a kernel before them. Each slab has its
-// own scale and the norm divides the sums, so the row is read once and nothing waits for a
-// reduction.
-BP_DEVICE_CALL void load_row(const RowInput &row, uint32_t slab_count, RowStatistics &statistics) {
-    constexpr int kAtOnce = 2;
-    const uint32_t warp = threadIdx.x / kWarpSize;
-    const uint32_t warps = blockDim.x / kWarpSize;
-    const uint32_t pair = lane_index() % 8 * 2;
-    const uint32_t word = (pair / 4 * kWarpSize + lane_index() / 8) * 4 + pair % 4;
-    float2 squares = {};
-    for (uint32_t first = warp; first < slab_count; first += kAtOnce * warps) {
-        float4 xs[kAtOnce];
-        float4 gains[kAtOnce];
-        BP_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) {
-            const uint32_t at = min(first + i * warps, slab_count - 1) * kWarpSize + lane_index();
-            xs[i] = reinterpret_cast<const float4 *>(row.floats)[at];
-            gains[i] = row.gain ? __ldg(reinterpret_cast<const float4 *>(row.gain) + at)
-                                : float4{1, 1, 1, 1};
-        }
-        BP_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) {
-            const uint32_t slab = first + i * warps;
-            if (slab >= slab_count) {
-                break;
-            }
-            const float4 x = xs[i];
-            const float4 y = {x.x * gains[i].x, x.y * gains[i].y, x.z * gains[i].z,
-                              x.w * gains[i].w};
-            squares.x += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-            squares.y += y.x * y.x + y.y * y.y + y.z * y.z + y.w * y.w;
-            const float scale = scale_for(
-                warp_highest(fmaxf(fmaxf(fabsf(y.x), fabsf(y.y)), fmaxf(fabsf(y.z), fabsf(y.w)))));
-            const float inverse = inverse_of_power(scale);
-            reinterpret_cast<uint2 *>(shared_memory)[2 * Inputs::shared_place(slab) + word / 2] = {
-                to_halves(y.x * inverse, y.y * inverse), to_halves(y.z * inverse, y.w * inverse)};
-            if (lane_index() == 0) {
-                statistics.slab_scales[slab] = scale;
-            }
-        }
-    }
-    __syncthreads();
-    squares = reduce_lanes(squares, Sum{});
-    if (lane_index() == 0) {
-        statistics.squares[warp] = squares;
-    }
-}
-
-// Grid: blocks of rows. Shared memory: for a RowInput, the inputs as f16.
-template <int Tiles>
-BP_DEVICE void linear_single(const LinearArguments &args) {
-    constexpr uint32_t kRows = Tiles * kTileRows;
-    release_next_kernel();
-    const bool has_row = args.row.floats != nullptr;
-    for (uint32_t i = 32 * threadIdx.x; args.row.gain && i < args.slab_count * kSlabColumns;
-         i += 32 * blockDim.x) {
-        prefetch_near(args.row.gain + i);
-    }
-    const Inputs inputs{has_row ? reinterpret_cast<const uint4 *>(shared_memory)
-                                : reinterpret_cast<const uint4 *>(args.operand),
-                        has_row};
-
-    uint32_t block = blockIdx.x;
-    const Product &product = find_product(args, block);
-    const Team team(product);
-    const std::byte *tiles[Tiles];
     BP_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
-        tiles[tile] = tile_at(team.matrix, product.out.width, 0, block * Tiles + tile);
+        // Two sums take the halves of the run or, where the odd words are left as upper nibbles,
+        // the even words and the odd.
+        const Slab &slab = slabs[tile];
+        int32_t digits[2][4] = {};
+        BP_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const int half = i / 2;
+            const int first = 4 * half + i % 2;
+            multiply_add(digits[Slab::kOddFactor != 1 ? i % 2
+                                : kScales == 2        ? half
+                                                      : 0],
+                         {slab.bytes(0, first), slab.bytes(1, first), slab.bytes(0, first + 2),
+                          slab.bytes(1, first + 2)},
+                         i % 2 == 0 ? right[half].x : right[half].z,
+                         i % 2 == 0 ? right[half].y : right[half].w);
+        }
+        BP_UNROLL
+        for (int row = 0; row < 2; ++row) {
+            const auto whole = [&](int i) {
+                return 256 * digits[i][2 * row] + digits[i][2 * row + 1];
+            };
+            BP_UNROLL
+            for (int part = 0; part < kScales; ++part) {
+                const int32_t dot =
+                    Slab::kOddFactor != 1 ? Slab::kOddFactor * whole(0) + whole(1) : whole(part);
+                const float input_sum = kScales == 2 ? run.sums[part] : run.sums[0] + run.sums[1];
+                const auto [scale, offset] = slab.scaling(row, part * Slab::kScaledPairs);
+                const float quants =
+                    static_cast<float>(dot) * (run.scale * (1.0f / Slab::kOddFactor));
+                sums[tile][row] =
+                    Slab::kExcess != 0
+                        ? fmaf(scale, quants - Slab::kExcess * input_sum, sums[tile][row])
+                        : fmaf(scale, quants, fmaf(offset, input_sum, sums[tile][row]));
+            }
+        }
     }
-    const uint32_t row = block * kRows + threadIdx.x;
-    const bool finishes = threadIdx.x < kRows && row < product.out.width;
+}
 
-    __shared__ Ranges ranges;
-    __shared__ RowStatistics statistics;
-    __shared__ float operand_scale;
-    __shared__ float residuals[kRows];
-    ranges.start_loading(product);
+enum class Experts { kNone, kApart, kSummed };
 
+// The slabs that one warp takes, in their order.
+template <int Tiles, bool SumsExperts>
+class SlabWalk {
+public:
+    // `first_tile` is that of the block, in the matrix of this warp's team.
+    BP_DEVICE SlabWalk(const LinearArguments &args, const PackedMatrix &matrix,
+                       const std::byte *first_tile, uint32_t warp, uint32_t unit_count,
+                       bool is_gated)
+        : args_(args), first_tile_(first_tile), tile_bytes_(matrix.tile_bytes),
+          unit_count_(unit_count), gate_bit_(is_gated), unit_(warp >> args.single.team_bits),
+          slab_(warp & (team_size() - 1)) {
+        find_tile();
+    }
+
+    BP_DEVICE bool has_slab() const { return unit_ < unit_count_; }
+    BP_DEVICE uint32_t unit() const { return unit_; }
+    BP_DEVICE uint32_t column() const { return slab_ * kSlabColumns + 4 * lane_index(); }
+
+    // The place of this warp's sums for the unit. Those of its first unit are the warp's own
+    // number.
+    BP_DEVICE uint32_t slot() const {
+        return unit_ << args_.single.team_bits | (slab_ & (team_size() - 1));
+    }
+
+    // How many slabs of the unit this warp has taken.
+    BP_DEVICE uint32_t turn() const { return slab_ >> args_.single.team_bits; }
+
+    // Returns whether the unit has ended.
+    BP_DEVICE bool advance() {
+        slab_ += team_size();
+        if (slab_ < args_.slab_count) {
+            return false;
+        }
+        slab_ &= team_size() - 1;
+        unit_ += warp_count() >> args_.single.team_bits;
+        find_tile();
+        return true;
+    }
+
+    template <class Slab>
+    BP_DEVICE void load(Slab (&slabs)[Tiles]) const {
+        BP_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile) {
+            slabs[tile].load(settled(tile_ + tile * tile_bytes_), slab_, args_.slab_count);
+        }
+    }
+
+    // The team asks for its whole unit to be brought into the L2 cache.
+    BP_DEVICE void prefetch_unit() const {
+        if (has_slab() && slab_ == 0) {
+            prefetch_range(tile_, Tiles * tile_bytes_);
+        }
+    }
+
+private:
+    BP_DEVICE uint32_t team_size() const { return 1 << args_.single.team_bits; }
+
+    BP_DEVICE void find_tile() {
+        if (has_slab()) {
+            const uint32_t tiles = SumsExperts
+                                       ? expert_of(args_.routing, blockIdx.z, unit_) *
+                                             divide_up(args_.matmuls[0].out.width, kTileRows)
+                                       : (unit_ >> gate_bit_) * Tiles;
+            tile_ = first_tile_ + size_t{tiles} * tile_bytes_;
+        }
+    }
+
+    const LinearArguments &args_;
+    const std::byte *first_tile_;
+    const std::byte *tile_ = nullptr;
+    uint32_t tile_bytes_;
+    uint32_t unit_count_;
+    uint32_t gate_bit_;
+    uint32_t unit_;
+    uint32_t slab_;
+};
+
+// Takes a warp through its slabs, of which it has at least one. It leaves each unit's sums in
+// `by_slot`, and returns this lane's part of the input's sum of squares.
+template <class Slab, int Tiles, Experts Kind>
+BP_DEVICE float multiply(const LinearArguments &args,
+                         SlabWalk<Tiles, Kind == Experts::kSummed> walk, InputSlab *inputs,
+                         float *by_slot, auto once_input_exists) {
+    const RowInput &row = args.row;
+    const auto load_gains = [&] {
+        return Kind == Experts::kNone && row.gain && walk.column() < row.width
+                   ? __ldg(reinterpret_cast<const float4 *>(row.gain + walk.column()))
+                   : float4{1, 1, 1, 1};
+    };
+    const auto load_inputs = [&] {
+        const float *floats =
+            row.floats + row.width * (Kind == Experts::kSummed
+                                          ? blockIdx.z * args.routing.chosen + walk.unit()
+                                      : Kind == Experts::kApart ? blockIdx.z
+                                                                : 0);
+        return walk.column() < row.width ? *reinterpret_cast<const float4 *>(floats + walk.column())
+                                         : float4{};
+    };
+
+    Slab slabs[Tiles];
+    walk.load(slabs);
+    float4 gains = load_gains();
+    once_input_exists();
+    float4 x = load_inputs();
+
+    float squares = 0;
     float sums[Tiles][2] = {};
-    constexpr bool kFloatsSkipL1 = true;
-    with_slab_type<kFloatsSkipL1>(team.matrix.type, [&]<class Slab>(Slab) {
-        Slab slabs[Tiles];
-        load_slabs(slabs, tiles, team.member, args.slab_count);
-        await_previous_kernel();
-        if (finishes && product.residual) {
-            start_copy(residuals + threadIdx.x, product.residual + row);
+    bool converts = true;
+#pragma unroll 1
+    for (;;) {
+        InputSlab &input = inputs[args.single.kept_inputs > 1 ? walk.turn() : 0];
+        const float share =
+            Kind == Experts::kSummed ? share_of(args.routing, blockIdx.z, walk.unit()) : 1;
+        if (converts) {
+            squares +=
+                walk.slot() < warp_count() ? x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w : 0;
+            __syncwarp();
+            convert<Slab::kIsQuantized>(
+                {x.x * gains.x, x.y * gains.y, x.z * gains.z, x.w * gains.w}, input);
+            __syncwarp();
         }
-        if (args.scales && threadIdx.x == 0) {
-            start_copy(&operand_scale, args.scales);
+        if constexpr (Slab::kIsQuantized) {
+            add_quants(input, slabs, sums);
+        } else {
+            add_floats(input, slabs, sums);
         }
-        if (has_row) {
-            load_row(args.row, args.slab_count, statistics);
-        }
-        for (uint32_t index = team.member; index < args.slab_count; index += team.size) {
-            add_slab(inputs.of_lane(index), has_row ? statistics.slab_scales[index] : 1, slabs,
-                     sums);
-            load_slabs(slabs, tiles, index + team.size, args.slab_count);
-        }
-    });
 
-    __shared__ float by_warp[kMostSmallWarps][kRows];
-    BP_UNROLL
-    for (int i = 0; i < Tiles * 2; ++i) {
-        const float sum = reduce_lanes<4>(sums[i / 2][i % 2], Sum{});
-        if (quad_lane() == 0) {
-            by_warp[threadIdx.x / kWarpSize][8 * i + quad_index()] = sum;
+        const uint32_t slot = walk.slot();
+        const bool has_ended = walk.advance();
+        converts = converts && !(has_ended && args.single.kept_inputs != 0);
+        if (walk.has_slab()) {
+            walk.load(slabs);
+            if (converts) {
+                gains = load_gains();
+                x = load_inputs();
+            }
+        }
+        if (has_ended) {
+            BP_UNROLL
+            for (int i = 0; i < Tiles * 2; ++i) {
+                const float sum = reduce_lanes<4>(sums[i / 2][i % 2], Sum{});
+                sums[i / 2][i % 2] = 0;
+                if (quad_lane() == 0) {
+                    by_slot[slot * Tiles * kTileRows + 8 * i + quad_index()] = share * sum;
+                }
+            }
+            if (!walk.has_slab()) {
+                return squares;
+            }
+        }
+    }
+}
+
+// Grid: blocks of rows; with experts whose results stay apart, the choices; with experts, the
+// tokens. Shared memory: the InputSlabs of each warp, and then the sums as [unit][member][row].
+template <int Tiles, Experts Kind>
+BP_DEVICE void linear_single(const LinearArguments &args) {
+    constexpr uint32_t kRows = Tiles * kTileRows;
+    constexpr bool kSums = Kind == Experts::kSummed;
+    const SingleShape &shape = args.single;
+    uint32_t expert = 0;
+    if constexpr (Kind == Experts::kApart) {
+        await_previous_kernel(); // the weights are not known before
+        expert = expert_of(args.routing, blockIdx.z, blockIdx.y);
+    }
+    release_next_kernel();
+
+    uint32_t block = blockIdx.x;
+    const Matmul &matmul = Kind == Experts::kNone ? find_matmul(args, block) : args.matmuls[0];
+    const bool is_gated = !kSums && matmul.gate.tiles;
+    const uint32_t warp = warp_index();
+    const PackedMatrix &matrix =
+        is_gated && (warp >> shape.team_bits) % 2 != 0 ? matmul.gate : matmul.main;
+    const uint32_t first_row = block * shape.groups * kRows;
+    const uint32_t rows = min(shape.groups * kRows, matmul.out.width - first_row);
+    const uint32_t units_per_group = kSums ? args.routing.chosen : is_gated ? 2 : 1;
+    const auto start_walk = [&] {
+        return SlabWalk<Tiles, kSums>(
+            args, matrix, tile_at(matrix, matmul.out.width, expert, first_row / kTileRows), warp,
+            divide_up(rows, kRows) * units_per_group, is_gated);
+    };
+    const uint32_t row = first_row + threadIdx.x;
+    const uint32_t result =
+        (Kind == Experts::kNone ? 0 : blockIdx.z * gridDim.y + blockIdx.y) * matmul.out.width + row;
+
+    const uint32_t own_inputs = max(shape.kept_inputs, 1U);
+    auto *inputs = reinterpret_cast<InputSlab *>(shared_memory);
+    auto *by_slot = reinterpret_cast<float *>(inputs + warp_count() * own_inputs);
+    __shared__ Ranges ranges;
+    __shared__ float squares_by_warp[kMaxSingleWarps];
+    __shared__ float residuals[kMaxSingleWarps * kWarpSize];
+    ranges.start_loading(matmul);
+    if (!kSums && matmul.main.bias && threadIdx.x < rows) {
+        prefetch_near(matmul.main.bias + expert * matmul.out.width + row);
+    }
+    if constexpr (kSums) {
+        // The matmul before a sum starts it only once the routes are known. If another kernel came
+        // between, they might not be, and this would merely fetch the wrong weights.
+        start_walk().prefetch_unit();
+        await_previous_kernel();
+    }
+    const auto once_input_exists = [&] {
+        if constexpr (Kind == Experts::kNone) {
+            await_previous_kernel();
+        }
+        if (matmul.residual && threadIdx.x < rows) {
+            start_copy(residuals + threadIdx.x, matmul.residual + result);
+        }
+    };
+
+    float squares = 0;
+    if (const auto walk = start_walk(); walk.has_slab()) {
+        with_slab_type<FloatLoads::kOnce>(matrix.type, [&]<class Slab>(Slab) {
+            squares = multiply<Slab, Tiles, Kind>(args, walk, inputs + warp * own_inputs, by_slot,
+                                                  once_input_exists);
+        });
+    } else {
+        once_input_exists();
+    }
+    const bool normalizes = Kind == Experts::kNone && args.row.gain;
+    if (normalizes && warp >> shape.team_bits == 0) {
+        squares = reduce_lanes(squares, Sum{});
+        if (lane_index() == 0) {
+            squares_by_warp[warp] = squares;
         }
     }
     await_copies();
     __syncthreads();
-    if (threadIdx.x >= kWarpSize) {
+    if (warp * kWarpSize >= rows) {
         return;
     }
 
-    float scale = args.scales ? operand_scale : 1;
-    float input_norm = scale * kScaledBound;
-    if (has_row) {
-        const uint32_t warp = threadIdx.x % kMostSmallWarps;
-        const float2 squares = reduce_lanes<kMostSmallWarps>(
-            warp < blockDim.x / kWarpSize ? statistics.squares[warp] : float2{}, Sum{});
-        const float mean = __fdividef(squares.x, args.slab_count * kSlabColumns);
-        scale = args.row.gain ? rsqrtf(mean + args.row.epsilon) : 1;
-        input_norm = scale * root(squares.y);
+    float scale = 1;
+    if (normalizes) {
+        const float total = reduce_lanes(
+            lane_index() >> shape.team_bits == 0 ? squares_by_warp[lane_index()] : 0, Sum{});
+        scale = rsqrtf(__fdividef(total, args.row.width) + args.row.epsilon);
     }
-    if (finishes) {
-        const auto [sum, gate] = team.sums(by_warp[0] + threadIdx.x, kRows);
-        const float result = finish(product, row, sum * (scale * ranges.main.scale),
-                                    gate * (scale * ranges.gate.scale));
-        write(product.out, 0, row, result + (product.residual ? residuals[threadIdx.x] : 0),
-              ranges.output_scale(product, input_norm));
+    if (threadIdx.x >= rows) {
+        return;
     }
+    const uint32_t first_slot = threadIdx.x / kRows * units_per_group << shape.team_bits;
+    auto [sum, gate] = add_up(by_slot + first_slot * kRows + threadIdx.x % kRows, kRows,
+                              (kSums ? units_per_group : 1) << shape.team_bits, is_gated);
+    sum *= scale * ranges.main.scale;
+    if constexpr (kSums) {
+#pragma unroll 4
+        for (uint32_t choice = 0; matmul.main.bias && choice < args.routing.chosen; ++choice) {
+            sum += share_of(args.routing, blockIdx.z, choice) *
+                   __ldg(matmul.main.bias +
+                         expert_of(args.routing, blockIdx.z, choice) * matmul.out.width + row);
+        }
+    } else {
+        sum = finish(matmul, expert * matmul.out.width + row, sum,
+                     gate * (scale * ranges.gate.scale));
+    }
+    matmul.out.floats[result] = sum + (matmul.residual ? residuals[threadIdx.x] : 0);
 }
 
 } // namespace
 
-// Named for their rows and tokens.
-BP_KERNEL(linear_16x1, LinearArguments, kMostSmallWarps *kWarpSize, 2) {
-    linear_single<1>(args);
-}
-BP_KERNEL(linear_32x1, LinearArguments, kMostSmallWarps *kWarpSize, 2) {
-    linear_single<2>(args);
-}
+// Named for the rows of a unit, and for their one token.
+#define BP_LINEAR_SINGLE(name, tiles, experts)                                                     \
+    BP_KERNEL(name, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {                              \
+        linear_single<tiles, Experts::experts>(args);                                              \
+    }
+
+BP_LINEAR_SINGLE(linear_16x1, 1, kNone)
+BP_LINEAR_SINGLE(linear_32x1, 2, kNone)
+BP_LINEAR_SINGLE(experts_32x1, 2, kApart)
+BP_LINEAR_SINGLE(summed_experts_16x1, 1, kSummed)
+BP_LINEAR_SINGLE(summed_experts_32x1, 2, kSummed)
 
 } // namespace backplane::cuda

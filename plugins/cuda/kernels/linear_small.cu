@@ -1,12 +1,39 @@
-// Products with a few tokens, up to 32, which take as long as reading the weights does.
+// Matmuls with a few tokens, up to 32, which take as long as reading the weights does.
 //
 // A block has one or two tiles of rows, and its warps deal out their slabs. Weights go from global
 // memory straight into registers, and there become the tensor cores' left operand; tokens are the
 // right one, eight at a time.
-#include "product.cuh"
+#include "matmul.cuh"
 
 namespace backplane::cuda {
 namespace {
+
+// A block's warps deal out the slabs of a matrix. In a gated matmul the second half of them are
+// another team, which works on the gate.
+struct Team {
+    bool is_gated;
+    uint32_t size;
+    uint32_t member;
+    const PackedMatrix &matrix;
+
+    BP_DEVICE explicit Team(const Matmul &matmul, uint32_t warp = warp_index())
+        : is_gated(matmul.gate.tiles), size(blockDim.x / kWarpSize / (is_gated ? 2 : 1)),
+          member(warp < size ? warp : warp - size),
+          matrix(warp < size ? matmul.main : matmul.gate) {}
+};
+
+// Past the last slab it loads nothing. A warp's first arrive while the kernel before ends. The many
+// warps keep enough loads in flight: looking further ahead, or into the next matmul, slows them.
+template <class Slab, int Tiles>
+BP_DEVICE void load_slabs(Slab (&slabs)[Tiles], const std::byte *const (&tiles)[Tiles],
+                          uint32_t index, uint32_t slab_count) {
+    BP_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile) {
+        if (index < slab_count) {
+            slabs[tile].load(tiles[tile], index, slab_count);
+        }
+    }
+}
 
 template <class Slab, int Tiles, int Octets>
 BP_DEVICE void add_slab(const uint4 *operand, uint32_t tokens, const Slab (&slabs)[Tiles],
@@ -55,17 +82,17 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     }
 
     uint32_t block = blockIdx.x;
-    const Product &product = find_product(args, block);
-    const Team team(product);
+    const Matmul &matmul = find_matmul(args, block);
+    const Team team(matmul);
     const std::byte *tiles[Tiles];
     BP_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
-        tiles[tile] = tile_at(team.matrix, product.out.width, batch.expert, block * Tiles + tile);
+        tiles[tile] = tile_at(team.matrix, matmul.out.width, batch.expert, block * Tiles + tile);
     }
 
     __shared__ Ranges ranges;
     __shared__ float scales[8 * Octets];
-    ranges.start_loading(product);
+    ranges.start_loading(matmul);
 
     float sums[Tiles][Octets][4] = {};
     with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
@@ -103,19 +130,57 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     await_copies();
     __syncthreads();
 
-    for (uint32_t i = threadIdx.x; i < result_count; i += blockDim.x) {
+    // A thread finishes four neighbouring rows together.
+    const ValueForms &out = matmul.out;
+    for (uint32_t first = 4 * threadIdx.x; first < result_count; first += 4 * blockDim.x) {
         const uint32_t token =
-            output_row(HasExperts ? args.routing.order : nullptr, batch, i / kRows);
-        const uint32_t row = block * kRows + i % kRows;
-        if (row < product.out.width) {
-            const float before = residual(product, token, row);
-            const auto [sum, gate] = team.sums(by_warp + i, result_count);
-            const uint32_t stacked_row = batch.expert * product.out.width + row;
-            const float scale = args.scales ? scales[i / kRows] : 1;
-            const float result = finish(product, stacked_row, sum * (scale * ranges.main.scale),
-                                        gate * (scale * ranges.gate.scale));
-            write(product.out, token, row, before + result,
-                  ranges.output_scale(product, scale * kScaledBound));
+            output_row(HasExperts ? args.routing.order : nullptr, batch, first / kRows);
+        const uint32_t first_row = block * kRows + first % kRows;
+        const auto row_of = [&](int i) { return min(first_row + i, out.width - 1); };
+        float residuals[4];
+        BP_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            residuals[i] = residual(matmul, token, row_of(i));
+        }
+
+        const float scale = args.scales ? scales[first / kRows] : 1;
+        float results[4] = {};
+        float gates[4] = {};
+        const auto add_team = [&](const float *parts, float factor, float(&all)[4]) {
+#pragma unroll 4
+            for (uint32_t member = 0; member < team.size; ++member) {
+                const float4 four =
+                    *reinterpret_cast<const float4 *>(parts + member * result_count);
+                all[0] += factor * four.x;
+                all[1] += factor * four.y;
+                all[2] += factor * four.z;
+                all[3] += factor * four.w;
+            }
+        };
+        add_team(by_warp + first, scale * ranges.main.scale, results);
+        if (team.is_gated) {
+            add_team(by_warp + team.size * result_count + first, scale * ranges.gate.scale, gates);
+        }
+        finish(matmul, [&](int i) { return batch.expert * out.width + row_of(i); }, results, gates);
+
+        if (HasExperts || out.floats) {
+            BP_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                if (first_row + i < out.width) {
+                    out.floats[size_t{token} * out.width + first_row + i] =
+                        results[i] + residuals[i];
+                }
+            }
+        } else {
+            const float output_scale = ranges.output_scale(matmul, scale * kScaledBound);
+            const float inverse = inverse_of_power(output_scale);
+            reinterpret_cast<uint2 *>(
+                out.operand)[operand_word(true, out.width / kSlabColumns, token, first_row) / 2] = {
+                to_halves(results[0] * inverse, results[1] * inverse),
+                to_halves(results[2] * inverse, results[3] * inverse)};
+            if (first_row == 0) {
+                out.scales[token] = output_scale;
+            }
         }
     }
 }
@@ -125,7 +190,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
 // Named for their rows and tokens. Two blocks of those for up to 16 tokens fit a multiprocessor, so
 // that the next kernel's can wait there with its weights loaded.
 #define BP_LINEAR_SMALL(name, tiles, octets, blocks, has_experts)                                  \
-    BP_KERNEL(name, LinearArguments, kMostSmallWarps *kWarpSize, blocks) {                         \
+    BP_KERNEL(name, LinearArguments, kMaxSmallWarps *kWarpSize, blocks) {                          \
         linear_small<tiles, octets, has_experts>(args);                                            \
     }
 

@@ -1,6 +1,6 @@
-// Activations as the f16 operand of a product.
+// Activations as the f16 operand of a matmul.
 //
-// A product may sum its columns in any order. We pick the one in which each lane of a quad takes 32
+// A matmul may sum its columns in any order. We pick the one in which each lane of a quad takes 32
 // consecutive columns of a slab, as 16 pairs, because those share one scale in the weights. Eight
 // tokens of a slab are then 512 words, ordered for the kernel that will read them:
 //
@@ -10,8 +10,8 @@
 // where lane = 4 * token + column / 32. Above that it is [block of tokens][slab][eight tokens].
 //
 // Activations can lie far outside the range of f16, so each row is divided by a power of two, and
-// the product multiplies its sums by that. A kernel that sees a whole row brings the row's
-// Euclidean norm under kScaledBound. A product sees only some columns of its results, but has a
+// the matmul multiplies its sums by that. A kernel that sees a whole row brings the row's
+// Euclidean norm under kScaledBound. A matmul sees only some columns of its results, but has a
 // bound on all of them in the norms of its input and of its weights. Attention averages a cache of
 // f16, and needs no scale.
 #pragma once
@@ -35,7 +35,7 @@ BP_DEVICE size_t operand_word(bool is_small, uint32_t slab_count, uint32_t token
 }
 
 BP_DEVICE size_t operand_word(const ValueForms &value, uint32_t token, uint32_t column) {
-    return operand_word(value.rows <= kMostSmallTokens, divide_up(value.width, kSlabColumns), token,
+    return operand_word(value.rows <= kMaxSmallTokens, divide_up(value.width, kSlabColumns), token,
                         column);
 }
 

@@ -109,8 +109,32 @@ struct SlabQuants {
         }
     }
 
+    // Word `index` of a row's eight, each of four unsigned quants or levels that are kExcess too
+    // large. Of each eight columns, an even word has 0, 4, 1 and 5, and the next has 2, 6, 3 and 7,
+    // with its bytes multiplied by kOddFactor.
+    static constexpr int kExcess = kHasLevels ? 128 : kZero;
+    static constexpr int kOddFactor = kBits == 4 && !kHasLevels ? 16 : 1;
+
+    BP_DEVICE uint32_t bytes(int row, int index) const {
+        if constexpr (kHasLevels) {
+            const uint32_t word = own.words[kLowBits * row + index / 2];
+            return __byte_perm(look_up(word, 0), look_up(word, 1),
+                               index % 2 == 0 ? 0x5140 : 0x7362);
+        } else {
+            const int place = kOddFactor != 1 ? index % 2 * 4 : 0;
+            const uint32_t low = field_bytes<kLowBits>(kLowBits * row, index, place) &
+                                 0x01010101 * ((1U << kLowBits) - 1) << place;
+            if constexpr (kTopBits == 0) {
+                return low;
+            } else {
+                return insert(field_bytes<kTopBits>(2 * kLowBits + kTopBits * row, index, kLowBits),
+                              0x01010101 * ((1 << kTopBits) - 1) << kLowBits, low);
+            }
+        }
+    }
+
     static BP_DEVICE half2 excess(int pair) {
-        return __float2half2_rn((1024 >> place_of(pair)) + (kHasLevels ? 128 : kZero));
+        return __float2half2_rn((1024 >> place_of(pair)) + kExcess);
     }
 
     // quant - kZero, or the quant's level, exactly.
@@ -130,6 +154,20 @@ private:
     // for that.
     static constexpr int place_of(int pair) {
         return kTopBits == 0 && !kHasLevels ? pair * kLowBits % 8 : 0;
+    }
+
+    // Brings a field of the quants of bytes(row, index) to bit `place` of each byte, among other
+    // bits.
+    template <int FieldBits>
+    BP_DEVICE uint32_t field_bytes(int first_word, int index, int place) const {
+        const int at = (index / 2 * 4 + index % 2) * FieldBits;
+        const int later = at + 2 * FieldBits;
+        uint32_t word = own.words[first_word + at / 16];
+        if constexpr (FieldBits != 4) {
+            word = __byte_perm(word, own.words[first_word + later / 16] >> 2 * FieldBits % 8,
+                               0x6240 + 0x0101 * (at / 8 % 2) + 0x1010 * (later / 8 % 2));
+        }
+        return at % 8 >= place ? word >> (at % 8 - place) : word << (place - at % 8);
     }
 
     // The levels of the nibbles in one half of a word. A permutation picks among eight bytes, so

@@ -23,20 +23,42 @@ BP_DEVICE float value_of(Key key) {
 }
 
 // Calls found(rank, key) in every thread for the `count` greatest of `size` keys, in order. A
-// thread looks through its keys again only after one of its own has won.
-template <class KeyAt, class Found>
+// thread keeps its first `Kept` keys sorted in registers. It looks through any others again only
+// after one of those has won.
+template <int Kept, class KeyAt, class Found>
 BP_DEVICE void rank_keys(uint32_t count, uint32_t size, KeyAt key_at, Found found) {
+    Key kept[Kept];
+    BP_UNROLL
+    for (int i = 0; i < Kept; ++i) {
+        const uint32_t index = i * blockDim.x + threadIdx.x;
+        kept[i] = index < size ? key_at(index) : 0;
+    }
+    BP_UNROLL
+    for (int round = 0; round < Kept; ++round) {
+        BP_UNROLL
+        for (int i = round % 2; i + 1 < Kept; i += 2) {
+            const Key lesser = min(kept[i], kept[i + 1]);
+            kept[i] = max(kept[i], kept[i + 1]);
+            kept[i + 1] = lesser;
+        }
+    }
+
     Key winner = ~Key{0};
-    Key mine = winner;
+    Key other = winner;
     for (uint32_t rank = 0; rank < count; ++rank) {
-        if (mine == winner) {
-            mine = 0;
-            for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) {
+        if (other == winner) {
+            other = 0;
+            for (uint32_t i = Kept * blockDim.x + threadIdx.x; i < size; i += blockDim.x) {
                 const Key key = key_at(i);
-                mine = key < winner ? max(mine, key) : mine;
+                other = key < winner ? max(other, key) : other;
             }
         }
-        winner = reduce_block(mine, Highest{});
+        winner = reduce_block(max(kept[0], other), Highest{});
+        const bool has_won = kept[0] == winner;
+        BP_UNROLL
+        for (int i = 0; i < Kept; ++i) {
+            kept[i] = !has_won ? kept[i] : i + 1 < Kept ? kept[(i + 1) % Kept] : 0;
+        }
         found(rank, winner);
     }
 }

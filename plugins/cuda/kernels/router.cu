@@ -1,27 +1,27 @@
 // Choosing experts. Their scores are multiplied in f32: a router has so few rows that making an
-// operand would take longer than the product, and rounding would decide more of the near ties.
-#include "product.cuh"
+// operand would take longer than the matmul, and rounding would decide more of the near ties.
+#include "matmul.cuh"
 #include "ranking.cuh"
 
 namespace backplane::cuda {
 
-// Grid: kScoredTokens tokens; tiles. The warps deal out the slabs.
-BP_KERNEL(score_experts, ScoreArguments, kMostSmallWarps *kWarpSize, 1) {
+// Grid: blocks of tokens; tiles. The warps deal out the slabs.
+BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
     release_next_kernel();
-    const Product &product = args.product;
-    const std::byte *tile = tile_at(product.main, product.out.width, 0, blockIdx.y);
+    const Matmul &matmul = args.matmul;
+    const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.y);
     const uint32_t slab_count = divide_up(args.width, kSlabColumns);
-    const uint32_t first_token = blockIdx.x * kScoredTokens;
-    const uint32_t tokens = min(kScoredTokens, product.out.rows - first_token);
+    const uint32_t first_token = blockIdx.x * args.block_tokens;
+    const uint32_t tokens = min(args.block_tokens, matmul.out.rows - first_token);
     const uint32_t warp = warp_index();
     const uint32_t warps = blockDim.x / kWarpSize;
 
-    const float scale = product.main.range->scale;
+    const float scale = matmul.main.range->scale;
 
-    __shared__ float by_warp[kMostSmallWarps][kScoredTokens][kTileRows];
+    __shared__ float by_warp[kMaxSmallWarps][kScoredTokens][kTileRows];
     for (uint32_t index = warp; index < slab_count; index += warps) {
         float2 weights[2][kLanePairs];
-        with_slab_type(product.main.type, [&]<class Slab>(Slab slab) {
+        with_slab_type(matmul.main.type, [&]<class Slab>(Slab slab) {
             slab.load(tile, index, slab_count);
             BP_UNROLL
             for (int i = 0; i < 2 * kLanePairs; ++i) {
@@ -52,17 +52,13 @@ BP_KERNEL(score_experts, ScoreArguments, kMostSmallWarps *kWarpSize, 1) {
         }
     }
     __syncthreads();
-
     for (uint32_t i = threadIdx.x; i < tokens * kTileRows; i += blockDim.x) {
-        float sum = 0;
-        for (uint32_t member = 0; member < warps; ++member) {
-            sum += by_warp[member][i / kTileRows][i % kTileRows];
-        }
+        const float sum = add_up(&by_warp[0][0][0] + i, kScoredTokens * kTileRows, warps, false).x;
         const uint32_t token = first_token + i / kTileRows;
         const uint32_t row = blockIdx.y * kTileRows + i % kTileRows;
-        if (row < product.out.width) {
-            write(product.out, token, row,
-                  residual(product, token, row) + finish(product, row, sum * scale, 0));
+        if (row < matmul.out.width) {
+            matmul.out.floats[size_t{token} * matmul.out.width + row] =
+                residual(matmul, token, row) + finish(matmul, row, sum * scale, 0);
         }
     }
 }
@@ -72,7 +68,7 @@ BP_KERNEL(route, RouteArguments, kWarpSize, 1) {
     begin_kernel();
     const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
     __shared__ Key winners[BP_MAX_TOP_K];
-    rank_keys(
+    rank_keys<4>(
         args.chosen, args.expert_count, [&](uint32_t i) { return make_key(scores[i], i); },
         [&](uint32_t rank, Key key) {
             if (threadIdx.x == 0) {
@@ -93,7 +89,7 @@ BP_KERNEL(route, RouteArguments, kWarpSize, 1) {
     for (uint32_t rank = threadIdx.x; rank < args.chosen; rank += kWarpSize) {
         const uint32_t expert = index_of(winners[rank]);
         route[rank] = static_cast<float>(expert);
-        route[args.chosen + rank] = __expf(value_of(winners[rank]) - highest) / total *
+        route[args.chosen + rank] = __fdividef(__expf(value_of(winners[rank]) - highest), total) *
                                     (args.factors ? args.factors[expert] : 1);
     }
 }

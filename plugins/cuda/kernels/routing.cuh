@@ -5,8 +5,18 @@
 
 namespace backplane::cuda {
 
+// It is in range even before the routes are written, and leaves nothing of them in the L1 cache.
+BP_DEVICE uint32_t expert_of(const Routing &routing, uint32_t token, uint32_t rank) {
+    return min(static_cast<uint32_t>(__ldcg(routing.routes + 2 * token * routing.chosen + rank)),
+               routing.expert_count - 1);
+}
+
 BP_DEVICE uint32_t expert_of(const Routing &routing, uint32_t choice) {
-    return static_cast<uint32_t>(routing.routes[2 * choice - choice % routing.chosen]);
+    return expert_of(routing, choice / routing.chosen, choice % routing.chosen);
+}
+
+BP_DEVICE float share_of(const Routing &routing, uint32_t token, uint32_t rank) {
+    return routing.routes[(2 * token + 1) * routing.chosen + rank];
 }
 
 BP_DEVICE Batch batch_at(const Routing &routing, uint32_t index) {

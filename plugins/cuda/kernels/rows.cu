@@ -31,125 +31,143 @@ BP_DEVICE float element(const RowArguments &args, uint32_t row, uint32_t column)
                              parameters.clamped.slope);
     case BP_OP_ROPE: {
         const uint32_t in_head = column % parameters.rope.head_size;
-        return rotated(args.rotation, row, args.x0 + index - in_head, in_head);
+        return ElementRotation(args.rotation, row, in_head)(args.x0 + index - in_head);
     }
     }
     return NAN; // launch_of sends no other operation here
 }
 
-// The pairs of a row that one thread works on. In the order of the large operand, four neighbouring
-// threads write 16 contiguous bytes. The first few stay in registers between the passes of a norm.
-class ThreadPairs {
-public:
-    BP_DEVICE ThreadPairs(const float *row, uint32_t size) : row_(row), size_(size) {
-        BP_UNROLL
-        for (int i = 0; i < kKept; ++i) {
-            kept_[i] = load(column(i));
-        }
-    }
+// The four pairs of a row that are 16 contiguous bytes of an operand. With `IsEven`, the row's size
+// is even, and so no pair is cut or misaligned. Elements past the row are zero.
+template <bool IsEven>
+struct FourPairs {
+    float x[8] = {};
 
-    // Calls body(pass, column) up to the end of the last slab. Passes that are not kept are all
-    // kKept.
-    template <class Body>
-    BP_DEVICE void for_each(Body body) const {
-        const uint32_t padded = divide_up(size_, kSlabColumns) * kSlabColumns;
+    // Pair i begins at first + i * stride.
+    struct Place {
+        uint32_t first;
+        uint32_t stride;
+        uint32_t size; // of the row
+
+        BP_DEVICE uint32_t column(int i) const { return first + i / 2 * stride + i % 2; }
+    };
+
+    BP_DEVICE FourPairs(const float *row, const Place &place) {
         BP_UNROLL
-        for (int pass = 0; pass < kKept; ++pass) {
-            if (column(pass) < padded) {
-                body(pass, column(pass));
+        for (int i = 0; i < 8; i += IsEven ? 2 : 1) {
+            if (row && place.column(i) < place.size) {
+                if constexpr (IsEven) {
+                    const float2 pair = *reinterpret_cast<const float2 *>(row + place.column(i));
+                    x[i] = pair.x;
+                    x[i + 1] = pair.y;
+                } else {
+                    x[i] = row[place.column(i)];
+                }
             }
         }
-        for (int pass = kKept; column(pass) < padded; ++pass) {
-            body(kKept, column(pass));
+    }
+
+    BP_DEVICE void store(float *row, const Place &place) const {
+        BP_UNROLL
+        for (int i = 0; i < 8; i += IsEven ? 2 : 1) {
+            if (place.column(i) < place.size) {
+                if constexpr (IsEven) {
+                    *reinterpret_cast<float2 *>(row + place.column(i)) = {x[i], x[i + 1]};
+                } else {
+                    row[place.column(i)] = x[i];
+                }
+            }
         }
     }
-
-    // Elements past the row are zero.
-    BP_DEVICE float2 at(int pass, uint32_t column) const {
-        return pass < kKept ? kept_[pass] : load(column);
-    }
-
-    // Less the mean, with the padding still zero.
-    BP_DEVICE float2 centred(uint32_t at, float2 pair, float mean) const {
-        return {at < size_ ? pair.x - mean : 0, at + 1 < size_ ? pair.y - mean : 0};
-    }
-
-private:
-    static constexpr int kKept = 4;
-
-    static BP_DEVICE uint32_t column(int pass) {
-        const uint32_t index = pass * blockDim.x + threadIdx.x;
-        return index / 64 * kSlabColumns + index % 4 * 32 + index % 64 / 4 * 2;
-    }
-
-    BP_DEVICE float2 load(uint32_t at) const {
-        return {at < size_ ? row_[at] : 0, at + 1 < size_ ? row_[at + 1] : 0};
-    }
-
-    const float *row_;
-    uint32_t size_;
-    float2 kept_[kKept];
 };
 
-// Grid: rows, and the runs of each. An operand is written only for a row that is one run. Each load
-// is asked for as early as it can be, since for a few tokens their latency is all of the time.
-template <bool HasTail>
+// Grid: rows, and the runs of each. An operand is written only for a row that is one run.
+//
+// For a few tokens, the length of one thread's way through the code is all of the time. So the
+// plain form leaves out what few models need: a mean, a bias, an odd size, and more than eight
+// elements for a thread. The other form reads all but its first eight again for each pass.
+template <bool IsPlain>
 BP_DEVICE void normalize_run(const NormArguments &args) {
+    using Pairs = FourPairs<IsPlain>;
+    using Place = typename Pairs::Place;
     release_next_kernel();
     const uint32_t size = args.size;
-    const ThreadPairs gains(args.gain, args.gain ? size : 0);
+    const uint32_t padded = divide_up(size, kSlabColumns) * kSlabColumns;
+    const bool is_strided = !args.out.operand || args.out.rows > kMaxSmallTokens;
+    const auto place_of = [&](uint32_t index) {
+        return is_strided ? Place{index / 16 * kSlabColumns + index % 16 * 2, 32, size}
+                          : Place{8 * index, 2, size};
+    };
+    const Place own = place_of(threadIdx.x);
+    const Pairs own_gains(args.gain, own);
+    const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
+    const float *residual = args.residual ? args.residual + first : nullptr;
     await_previous_kernel();
 
-    const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
-    const ThreadPairs pairs(args.in + first, size);
-    const bool has_residual = HasTail && args.residual;
-    const ThreadPairs residuals(has_residual ? args.residual + first : nullptr,
-                                has_residual ? size : 0);
+    const Pairs own_pairs(args.in + first, own);
+    const Pairs own_residuals(residual, own);
+    const auto for_each = [&](auto body) {
+        body(own, own_pairs, own_gains, own_residuals);
+        for (uint32_t index = threadIdx.x + blockDim.x; !IsPlain && 8 * index < padded;
+             index += blockDim.x) {
+            const Place place = place_of(index);
+            body(place, Pairs(args.in + first, place), Pairs(args.gain, place),
+                 Pairs(residual, place));
+        }
+    };
+
     float mean = 0;
-    if (args.centred) {
-        pairs.for_each([&](int pass, uint32_t column) {
-            const float2 pair = pairs.at(pass, column);
-            mean += pair.x + pair.y;
+    if (!IsPlain && args.centred) {
+        for_each([&](Place, const Pairs &pairs, const Pairs &, const Pairs &) {
+            BP_UNROLL
+            for (const float x : pairs.x) {
+                mean += x;
+            }
         });
         mean = reduce_block(mean, Sum{}) / size;
     }
+    const auto centred = [&](const Place &place, const Pairs &pairs, int i) {
+        return IsPlain ? pairs.x[i] : place.column(i) < size ? pairs.x[i] - mean : 0;
+    };
+    const auto gain_of = [&](const Pairs &gains, int i) { return args.gain ? gains.x[i] : 1; };
+
     float2 squares = {}; // without the gain and with it
-    pairs.for_each([&](int pass, uint32_t column) {
-        const float2 pair = pairs.centred(column, pairs.at(pass, column), mean);
-        const float2 gain = args.gain ? gains.at(pass, column) : float2{1, 1};
-        const float2 gained = {pair.x * gain.x, pair.y * gain.y};
-        squares.x += pair.x * pair.x + pair.y * pair.y;
-        squares.y += gained.x * gained.x + gained.y * gained.y;
+    for_each([&](Place place, const Pairs &pairs, const Pairs &gains, const Pairs &) {
+        BP_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            const float x = centred(place, pairs, i);
+            const float gained = x * gain_of(gains, i);
+            squares = {squares.x + x * x, squares.y + gained * gained};
+        }
     });
     squares = reduce_block(squares, Sum{});
-    const float inverse = args.gain ? rsqrtf(squares.x / size + args.epsilon) : 1;
+    const float inverse = args.gain ? rsqrtf(__fdividef(squares.x, size) + args.epsilon) : 1;
     const float scale = scale_for(inverse * root(squares.y) + args.bias_norm);
+
+    for_each([&](Place place, Pairs y, const Pairs &gains, const Pairs &residuals) {
+        const Pairs biases(IsPlain ? nullptr : args.bias, place);
+        BP_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            y.x[i] = (centred(place, y, i) * gain_of(gains, i) * inverse + biases.x[i] +
+                      residuals.x[i]) *
+                     args.factor;
+        }
+        if (args.out.floats) {
+            y.store(args.out.floats + first, place);
+        }
+        if (args.out.operand && place.first < padded) {
+            const auto word = [&](int i) {
+                return to_halves(y.x[2 * i] * inverse_of_power(scale),
+                                 y.x[2 * i + 1] * inverse_of_power(scale));
+            };
+            reinterpret_cast<uint4 *>(
+                args.out.operand)[operand_word(args.out, blockIdx.x, place.first) / 4] = {
+                word(0), word(1), word(2), word(3)};
+        }
+    });
     if (args.out.operand && threadIdx.x == 0) {
         args.out.scales[blockIdx.x] = scale;
     }
-
-    const auto finish = [&](uint32_t column, float x, float gain, float residual) {
-        if (column >= size || !args.gain) {
-            return x;
-        }
-        x = (x - mean) * inverse * gain + (args.bias ? __ldg(args.bias + column) : 0);
-        x = HasTail ? (x + residual) * args.factor : x;
-        if (args.out.floats) {
-            args.out.floats[first + column] = x;
-        }
-        return x;
-    };
-    pairs.for_each([&](int pass, uint32_t column) {
-        const float2 x = pairs.at(pass, column);
-        const float2 gain = gains.at(pass, column);
-        const float2 residual = residuals.at(pass, column);
-        const float2 pair = {finish(column, x.x, gain.x, residual.x),
-                             finish(column + 1, x.y, gain.y, residual.y)};
-        if (args.out.operand) {
-            const float factor = inverse_of_power(scale);
-            write_operand_pair(args.out, blockIdx.x, column, {pair.x * factor, pair.y * factor});
-        }
-    });
 }
 
 } // namespace
@@ -165,7 +183,7 @@ BP_KERNEL(elementwise, RowArguments, kRowThreads, 1) {
 
 // Grid: rows. The first few of a thread's elements stay in registers, and the others are computed
 // again.
-BP_KERNEL(elementwise_operand, RowArguments, kMostNormThreads, 1) {
+BP_KERNEL(elementwise_operand, RowArguments, kMaxNormThreads, 1) {
     constexpr int kKept = 4;
     begin_kernel();
     const auto column_of = [](uint32_t pass) { return pass * blockDim.x + threadIdx.x; };
@@ -194,10 +212,10 @@ BP_KERNEL(elementwise_operand, RowArguments, kMostNormThreads, 1) {
     for_each([&](uint32_t column, float x) { write(args.out, blockIdx.x, column, x, scale); });
 }
 
-BP_KERNEL(normalize, NormArguments, kMostNormThreads, 1) {
+BP_KERNEL(normalize, NormArguments, kMaxNormThreads, 1) {
     normalize_run<false>(args);
 }
-BP_KERNEL(normalize_with_tail, NormArguments, kMostNormThreads, 1) {
+BP_KERNEL(normalize_plain, NormArguments, kMaxNormThreads, 1) {
     normalize_run<true>(args);
 }
 

@@ -27,8 +27,8 @@ namespace backplane::cuda {
 template <uint32_t Bytes, class Source>
 class StageRing {
 public:
-    BP_DEVICE StageRing(uint32_t stage_count, uint32_t count, Source source)
-        : stage_count_(stage_count), count_(count), source_(source) {
+    BP_DEVICE StageRing(uint32_t stage_count, uint32_t count, Source source, uint32_t bytes)
+        : stage_count_(stage_count), count_(count), source_(source), bytes_(bytes) {
         if (threadIdx.x == 0) {
             for (uint32_t stage = 0; stage < stage_count; ++stage) {
                 initialize(filled(stage), 1);
@@ -73,7 +73,7 @@ private:
     }
 
     static BP_DEVICE uint32_t filled(uint32_t stage) {
-        __shared__ uint64_t barriers[2 * kMostStages];
+        __shared__ uint64_t barriers[2 * kMaxStages];
         return shared_address(&barriers[2 * stage]);
     }
 
@@ -93,17 +93,18 @@ private:
 
     BP_DEVICE void fill(uint32_t stage, uint32_t index) const {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(stage)),
-                     "n"(Bytes)
+                     "r"(bytes_)
                      : "memory");
         asm volatile("cp.async.bulk." BP_OWN_SHARED_MEMORY ".global.mbarrier::complete_tx::bytes "
                      "[%0], [%1], %2, [%3];" ::"r"(address(stage)),
-                     "l"(source_(index)), "n"(Bytes), "r"(filled(stage))
+                     "l"(source_(index)), "r"(bytes_), "r"(filled(stage))
                      : "memory");
     }
 
     uint32_t stage_count_;
     uint32_t count_;
     Source source_;
+    uint32_t bytes_;
     uint32_t stage_ = 0;
     uint32_t parity_ = 0;
 };
@@ -114,8 +115,8 @@ private:
 template <uint32_t Bytes, class Source>
 class StageRing {
 public:
-    BP_DEVICE StageRing(uint32_t /*stage_count*/, uint32_t count, Source source)
-        : count_(count), source_(source) {
+    BP_DEVICE StageRing(uint32_t /*stage_count*/, uint32_t count, Source source, uint32_t bytes)
+        : count_(count), source_(source), bytes_(bytes) {
         fill(0);
     }
 
@@ -138,21 +139,24 @@ private:
     BP_DEVICE void fill(uint32_t index) const {
         const auto *from = reinterpret_cast<const uint4 *>(source_(index));
         uint4 *to = stage(index);
-        for (uint32_t i = threadIdx.x; i < Bytes / sizeof(uint4); i += blockDim.x) {
+        for (uint32_t i = threadIdx.x; i < bytes_ / sizeof(uint4); i += blockDim.x) {
             start_copy(to + i, from + i);
         }
     }
 
     uint32_t count_;
     Source source_;
+    uint32_t bytes_;
 };
 
 #endif
 
-// `source(index)` gives the address of each of `count` pieces.
+// `source(index)` gives the address of each of `count` pieces, of which the first `bytes` are
+// wanted.
 template <uint32_t Bytes, class Source>
-BP_DEVICE StageRing<Bytes, Source> make_ring(uint32_t stage_count, uint32_t count, Source source) {
-    return {stage_count, count, source};
+BP_DEVICE StageRing<Bytes, Source> make_ring(uint32_t stage_count, uint32_t count, Source source,
+                                             uint32_t bytes = Bytes) {
+    return {stage_count, count, source, bytes};
 }
 
 } // namespace backplane::cuda

@@ -1,4 +1,4 @@
-// Products on tensor cores, in f16 with f32 sums.
+// Matmuls on tensor cores, in f16 with f32 sums.
 //
 // The left operand is always a warp's 16x16 in registers: lane 4q + t has columns 2t and 2t + 1 of
 // rows q and q + 8, and then the same of the next 8 columns. Sums come in pieces of 16x8, of which
@@ -21,7 +21,7 @@ constexpr uint32_t kCoreBytes = 128;
 
 // Four warps multiply together, each with its own left operand, and do not wait for the result.
 template <int Pieces>
-BP_DEVICE void start_group_product(float (*sums)[4], uint4 left, uint64_t right) {
+BP_DEVICE void start_group_matmul(float (*sums)[4], uint4 left, uint64_t right) {
     if constexpr (Pieces == 8) {
         asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
                      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -41,7 +41,7 @@ BP_DEVICE void start_group_product(float (*sums)[4], uint4 left, uint64_t right)
     }
 }
 
-// Keeps the compiler from moving other uses of these registers across the asynchronous product.
+// Keeps the compiler from moving other uses of these registers across the asynchronous matmul.
 template <int Tiles, int Pieces>
 BP_DEVICE void pin(float (&all_sums)[Tiles][Pieces][4]) {
     BP_UNROLL
@@ -51,48 +51,62 @@ BP_DEVICE void pin(float (&all_sums)[Tiles][Pieces][4]) {
     }
 }
 
-// sums[tile] += left[tile] * right, for a right operand of 16 * Steps rows and 8 * Pieces columns.
-// Every warp of the block must call it. `meanwhile` runs before the result is waited for.
-template <int Tiles, int Steps, int Pieces, class Meanwhile>
-BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Tiles][Steps],
-                               uint32_t right, uint32_t stride, Meanwhile meanwhile) {
+// Starts sums += left * right, for a right operand of 16 * Steps rows and 8 * Pieces columns. Every
+// warp of the block must call it. Neither `sums` nor `left` may be touched before it has been
+// awaited.
+template <int Pieces, int Steps>
+BP_DEVICE void start_matmuls(float (*sums)[4], uint4 (&left)[Steps], uint32_t right,
+                             uint32_t stride) {
     constexpr int kWidest = Pieces < 16 ? Pieces : 16;
     const uint64_t descriptor =
         (right & 0x3ffff) >> 4 | uint64_t{kCoreBytes >> 4} << 16 | uint64_t{stride >> 4} << 32;
     BP_UNROLL
-    for (int i = 0; i < Tiles * Steps; ++i) {
-        uint4 &words = left[i / Steps][i % Steps];
+    for (uint4 &words : left) {
         asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
     }
-    pin(sums);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     BP_UNROLL
     for (int step = 0; step < Steps; ++step) {
         BP_UNROLL
-        for (int i = 0; i < Tiles * Pieces; i += kWidest) {
-            const uint32_t offset = step * 2 * kCoreBytes + i % Pieces * stride;
-            start_group_product<kWidest>(&sums[i / Pieces][i % Pieces], left[i / Pieces][step],
-                                         descriptor + (offset >> 4));
+        for (int piece = 0; piece < Pieces; piece += kWidest) {
+            const uint32_t offset = step * 2 * kCoreBytes + piece * stride;
+            start_group_matmul<kWidest>(sums + piece, left[step], descriptor + (offset >> 4));
         }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    meanwhile();
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Waits for all calls of start_matmuls but the last `Pending`.
+template <int Pending>
+BP_DEVICE void await_matmuls() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// sums[tile] += left[tile] * right, for a right operand of 16 * Steps rows and 8 * Pieces columns.
+template <int Steps, int Pieces>
+BP_DEVICE void multiply_shared(float (&sums)[1][Pieces][4], uint4 (&left)[1][Steps], uint32_t right,
+                               uint32_t stride) {
+    pin(sums);
+    start_matmuls<Pieces>(sums[0], left[0], right, stride);
+    await_matmuls<0>();
     pin(sums);
 }
 
 #else
 
-template <int Tiles, int Steps, int Pieces, class Meanwhile>
+// With `is_half`, it leaves out the second half of the pieces.
+template <int Tiles, int Steps, int Pieces>
 BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Tiles][Steps],
-                               uint32_t right, uint32_t stride, Meanwhile meanwhile) {
-    meanwhile();
+                               uint32_t right, uint32_t stride, bool is_half = false) {
     // One load brings 16 rows of two pieces: each 8 lanes name the rows of one 8x8 matrix.
     const uint32_t lane_address = right + lane_index() % 16 * 16 + lane_index() / 16 * stride;
     BP_UNROLL
     for (int step = 0; step < Steps; ++step) {
         BP_UNROLL
         for (int piece = 0; piece < Pieces; piece += 2) {
+            if (is_half && piece >= Pieces / 2) {
+                break;
+            }
             const uint4 words =
                 load_matrices(lane_address + step * 2 * kCoreBytes + piece * stride);
             BP_UNROLL

@@ -16,7 +16,7 @@ BP_KERNEL(top_k, TopKArguments, kRowThreads, 1) {
     TopKSlice *slices = args.slices + row * slice_count;
 
     float highest = 0;
-    rank_keys(
+    rank_keys<8>(
         args.count, size, [&](uint32_t i) { return make_key(in[i], begin + i); },
         [&](uint32_t rank, Key key) {
             highest = rank == 0 ? fmaxf(value_of(key), -3e38f) : highest;
@@ -38,7 +38,7 @@ BP_KERNEL(top_k, TopKArguments, kRowThreads, 1) {
     }
 
     float *out = args.out + size_t{row} * (2 * args.count + 1);
-    rank_keys(
+    rank_keys<8>(
         args.count, slice_count * args.count,
         [&](uint32_t i) { return Key{__ldcg(&slices[i % slice_count].keys[i / slice_count])}; },
         [&](uint32_t rank, Key key) {

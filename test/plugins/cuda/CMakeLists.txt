@@ -34,6 +34,19 @@ mark_as_advanced(BACKPLANE_CUDA_STUB)
 set_source_files_properties(loader_test.cpp PROPERTIES COMPILE_DEFINITIONS
     "BACKPLANE_CUDA_STUB=\"${BACKPLANE_CUDA_STUB}\";BACKPLANE_CUDA_MAJOR=${CUDAToolkit_VERSION_MAJOR}")
 
+# A kernel that uses the copy engine, for the newest cards, whichever the plugin is built for.
+if(NOT WIN32 AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(cubin "${PROJECT_BINARY_DIR}/test/lib/attention_prefill.sm_120.cubin")
+    add_custom_command(OUTPUT "${cubin}"
+        COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -cubin -std=c++20 --expt-relaxed-constexpr -arch=sm_120
+            "-I$<JOIN:$<TARGET_PROPERTY:Backplane::plugin_api,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
+            -MD -MF "${cubin}.d" -o "${cubin}"
+            "${PROJECT_SOURCE_DIR}/plugins/cuda/kernels/attention_prefill.cu"
+        DEPFILE "${cubin}.d"
+        COMMAND_EXPAND_LISTS VERBATIM)
+    target_sources(test-cuda PRIVATE "${cubin}")
+endif()
+
 # Sanitizers do not follow the emulator's changes of stack.
 if(NOT WIN32 AND NOT is_sanitized)
     find_package(Boost CONFIG QUIET COMPONENTS context)

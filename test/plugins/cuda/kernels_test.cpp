@@ -1,6 +1,7 @@
 // The kernels at work on an emulated card: all of their code but that for Hopper.
 #include "mock_machine.hpp"
 
+using namespace backplane;
 using namespace backplane::test;
 using nlohmann::json;
 
@@ -26,6 +27,28 @@ struct EmulatedMachine : MockMachine {
         CHECK(report["passed"] == report["cases"].size());
     }
 };
+
+// Multiplies one matrix of each layer by `factor` and divides another by it, which changes nothing.
+Model rescaled(const std::string &multiplied, const std::string &divided, float factor) {
+    Model model = tiny_model();
+    for (Tensor &tensor : model.tensors) {
+        const float own = tensor.name.ends_with(multiplied + ".weight") ? factor
+                          : tensor.name.ends_with(divided + ".weight")  ? 1 / factor
+                                                                        : 1;
+        tensor.mapping = nullptr;
+        tensor.read = [own, read = tensor.read](uint64_t offset, std::span<std::byte> bytes) {
+            read(offset, bytes);
+            for (float &weight :
+                 std::span(reinterpret_cast<float *>(bytes.data()), bytes.size() / sizeof(float))) {
+                weight *= own;
+            }
+        };
+    }
+    return model;
+}
+
+// Steps of these lengths take the kernels for one token, for a few and for many.
+const Words prompts = {"", "once upon", "once upon a time there was a dog who liked to run"};
 
 } // namespace
 
@@ -58,4 +81,44 @@ TEST_CASE_METHOD(EmulatedMachine, "a trained model gives the expected tokens on 
     const json output = output_of(host(stories.command()));
     CHECK(output["tokens"] == stories.expected["expected_ids"]);
     CHECK(output["devices"] == (cards == 1 ? json{"cuda0"} : json{"cuda0", "cuda1"}));
+}
+
+TEST_CASE_METHOD(EmulatedMachine, "activations beyond the range of f16 change no result") {
+    SKIP_WITHOUT_EMULATOR();
+    const Words flags = {"-p",    GENERATE(from_range(prompts)), "-n", "3", "--logprobs", "3",
+                         "--json"};
+    write_gguf(tiny_model(), model);
+    const json expected = output_of(run(joined(flags, {"--device", "none"})));
+
+    write_gguf(rescaled("ffn_up", "ffn_down", GENERATE(0x1p17F, 0x1p-17F)), model);
+    const json output = output_of(run(flags));
+    REQUIRE(output["devices"] == json{"cuda0"});
+    REQUIRE(output["tokens"] == expected["tokens"]);
+    for (size_t step = 0; step < expected["logprobs"].size(); ++step) {
+        for (size_t rank = 0; rank < 3; ++rank) {
+            const double exact = expected["logprobs"][step][rank]["logprob"];
+            CHECK(std::abs(output["logprobs"][step][rank]["logprob"].get<double>() - exact) < 0.02);
+        }
+    }
+}
+
+TEST_CASE_METHOD(EmulatedMachine,
+                 "values too large for the cache are an error, and never clamped") {
+    SKIP_WITHOUT_EMULATOR();
+    write_gguf(rescaled("attn_v", "attn_output", 0x1p20F), model);
+    const std::string type = GENERATE("f16", "q8_0");
+    const RunResult result = run({"-p", GENERATE(from_range(prompts)), "-ctk", type, "-ctv", type});
+    CHECK(result.status == 1);
+    CHECK_THAT(result.err, has_text("not a number"));
+}
+
+// On compute capability 12.0 such a call reserves gigabytes that no estimate knows of.
+TEST_CASE("no kernel calls into the driver") {
+    const Path newest = build_path("test/lib/attention_prefill.sm_120.cubin");
+    SKIP_UNLESS(std::filesystem::exists(newest),
+                "this toolkit does not know compute capability 12.0");
+    const std::string code = read_file(newest);
+    REQUIRE(code.find("attention_prefill_128") != std::string::npos);
+    CHECK(code.find("__cuda_syscall") == std::string::npos);
+    CHECK(read_file(plugin_path("cuda")).find("__cuda_syscall") == std::string::npos);
 }

@@ -194,11 +194,11 @@ Value __shfl_up_sync(uint32_t mask, Value x, uint32_t distance) {
     const uint32_t lane = threadIdx.x % emulator::kLanes;
     return __shfl_sync(mask, x, lane >= distance ? lane - distance : lane);
 }
-inline float warp_highest(float x) {
-    for (const auto &words : emulator::exchange(&x, sizeof x).words) {
-        x = __uint_as_float(max(__float_as_uint(x), words[0]));
+inline uint32_t warp_highest_word(uint32_t word) {
+    for (const auto &words : emulator::exchange(&word, sizeof word).words) {
+        word = max(word, words[0]);
     }
-    return x;
+    return word;
 }
 inline void __syncwarp() {
     __shfl_sync(0, 0, 0);
@@ -211,5 +211,6 @@ inline void __syncthreads() {
 }
 
 void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second);
+void multiply_add(int32_t (&sums)[4], uint4 left, uint32_t first, uint32_t second);
 uint4 load_matrices(uint32_t row_address);
 uint32_t transpose_matrix(uint32_t word);

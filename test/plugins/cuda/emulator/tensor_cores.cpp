@@ -51,6 +51,23 @@ void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second)
     }
 }
 
+void multiply_add(int32_t (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+    const uint32_t own[] = {left.x, left.y, left.z, left.w, first, second};
+    const auto &words = emulator::exchange(own, sizeof own).words;
+    const uint32_t lane = threadIdx.x % emulator::kLanes;
+    for (uint32_t i = 0; i < 4; ++i) {
+        const uint32_t column = lane % 4 * 2 + i % 2;
+        for (uint32_t part = 0; part < 8; ++part) {
+            const uint32_t weights = words[lane / 4 * 4 + part % 4][part / 4 * 2 + i / 2];
+            const uint32_t inputs = words[4 * column + part % 4][4 + part / 4];
+            for (uint32_t shift = 0; shift < 32; shift += 8) {
+                sums[i] +=
+                    static_cast<uint8_t>(weights >> shift) * static_cast<int8_t>(inputs >> shift);
+            }
+        }
+    }
+}
+
 uint4 load_matrices(uint32_t row_address) {
     const Exchange &given = exchange(&row_address, sizeof row_address);
     const auto word = [&](int matrix) {

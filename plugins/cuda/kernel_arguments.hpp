@@ -125,7 +125,7 @@ struct Matmul {
     uint32_t block_count; // along its rows
 };
 
-constexpr uint32_t kMaxMatmuls = 3;
+constexpr uint32_t kMaxMatmuls = 4;
 
 // A choice is one token's use of one expert, and has the number token * chosen + rank. The choices
 // of an expert are cut into batches, each of which is multiplied as a block of tokens is.
@@ -262,6 +262,7 @@ struct ConvolutionArguments {
 
 constexpr uint32_t kChunkTokens = 16;
 constexpr uint32_t kLargestKey = 128;
+constexpr uint32_t kStepValues = 16; // the elements of a value that a block takes in decode
 
 // What delta_rule.cu works out for a chunk of one head before it knows the state. A Square is 16x16
 // of f16, as a warp holds it for the tensor cores.

@@ -1,4 +1,4 @@
-// A linear phase: its input as an f16 operand, then its products, up to three in one launch.
+// A linear phase: its input as an f16 operand, then its products, up to four in one launch.
 #include "launches.hpp"
 
 namespace backplane::cuda {

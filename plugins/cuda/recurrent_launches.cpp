@@ -35,7 +35,8 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
                                    .value_size = cache.info().head_size / delta.key_size,
                                    .order = delta.order,
                                    .epsilon = delta.epsilon};
-    return [=, prepare = assembly.kernel("delta_rule", "prepare_chunks"),
+    return [=, step = assembly.kernel("delta_rule", "delta_step"),
+            prepare = assembly.kernel("delta_rule", "prepare_chunks"),
             scan = assembly.kernel("delta_rule", "scan_chunks")](const Frame &frame) {
         DeltaRuleArguments arguments = fixed;
         arguments.step = frame.step;
@@ -45,11 +46,15 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
         arguments.chunks = frame.workspace<DeltaChunk>();
         arguments.out = frame.value(node.output);
 
-        const auto launch = [&](const Kernel &kernel, uint32_t blocks) {
-            frame.session.launch(kernel,
-                                 {{blocks, fixed.head_count, frame.step.sequence_count}, kWarpSize},
-                                 arguments);
+        const auto launch = [&](const Kernel &kernel, uint32_t blocks, uint32_t warps = 1) {
+            frame.session.launch(
+                kernel, {{blocks, fixed.head_count, frame.step.sequence_count}, warps * kWarpSize},
+                arguments);
         };
+        if (frame.longest_sequence == 1) {
+            launch(step, divide_up(fixed.value_size, kStepValues), kStepValues);
+            return;
+        }
         launch(prepare, divide_up(frame.longest_sequence, kChunkTokens));
         launch(scan, divide_up(fixed.value_size, kTileRows));
     };

@@ -28,31 +28,35 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
 
     // Tokens before the step's first are in the state.
     const auto input = [&](int token) {
-        if (token >= 0) {
-            return args.in[(sequence.first + token) * width + channel];
-        }
-        return sequence.is_new ? 0 : sequence.state[(remembered + token) * width + channel];
+        const float *row = token >= 0 ? args.in + (sequence.first + token) * width
+                                      : sequence.state + (remembered + token) * width;
+        return token < 0 && sequence.is_new ? 0 : row[channel];
     };
     float window[kReach + kSlideTokens];
     BP_UNROLL
     for (int i = -kReach; i < int{kSlideTokens}; ++i) {
         window[kReach + i] = i >= -remembered && begin + i < count ? input(begin + i) : 0;
     }
+    float next_state[kReach];
     BP_UNROLL
-    for (int i = 0; i < int{kSlideTokens}; ++i) {
+    for (int row = 0; row < kReach; ++row) {
+        next_state[row] = begin == 0 && row < remembered ? input(count - remembered + row) : 0;
+    }
+    BP_UNROLL
+    for (int i = 0; i < int{kSlideTokens} && begin + i < count; ++i) {
         float sum = 0;
         BP_UNROLL
         for (int age = 0; age <= kReach; ++age) {
             sum += taps[age] * window[kReach + i - age];
         }
-        if (begin + i < count) {
-            args.out.floats[size_t{sequence.first + begin + i} * args.out.width + channel] =
-                activate(args.activation, sum);
-        }
+        args.out.floats[(sequence.first + begin + i) * width + channel] =
+            activate(args.activation, sum);
     }
-
-    for (int row = 0; begin == 0 && row < remembered; ++row) {
-        sequence.state[row * width + channel] = input(count - remembered + row);
+    BP_UNROLL
+    for (int row = 0; row < kReach; ++row) {
+        if (begin == 0 && row < remembered) {
+            sequence.state[row * width + channel] = next_state[row];
+        }
     }
 }
 

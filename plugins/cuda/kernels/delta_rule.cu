@@ -10,6 +10,8 @@
 // T and A do not depend on S, so prepare_chunks makes them for all chunks at once. The columns of S
 // never meet, so in scan_chunks a warp takes 16 of them through the chunks. It works on transposes,
 // which makes the sums of each product the left operand of the next. A page of the state is S'.
+//
+// Where each sequence has one token, delta_step follows the definition in f32 instead.
 #include "state.cuh"
 #include "tensor_cores.cuh"
 
@@ -74,6 +76,11 @@ struct Chunk {
     }
 };
 
+// Returns what makes a query or a key a unit vector.
+BP_DEVICE float inverse_length(const DeltaRuleArguments &args, float squares) {
+    return squares + args.epsilon > 0 ? rsqrtf(squares + args.epsilon) : 0;
+}
+
 // The chunk's queries or keys, each of length 1.
 BP_DEVICE void load_units(const DeltaRuleArguments &args, const Chunk &chunk, uint32_t first_column,
                           uint4 (&units)[kKeySteps]) {
@@ -90,8 +97,7 @@ BP_DEVICE void load_units(const DeltaRuleArguments &args, const Chunk &chunk, ui
         }
     }
     const auto inverse = [&](float sum) {
-        sum = reduce_lanes<4>(sum, Sum{}) + args.epsilon;
-        return sum > 0 ? rsqrtf(sum) : 0;
+        return inverse_length(args, reduce_lanes<4>(sum, Sum{}));
     };
     const float factors[] = {inverse(lengths[0]), inverse(lengths[1])};
     BP_UNROLL
@@ -108,21 +114,26 @@ struct Gates {
     float strength = 0;
 };
 
+BP_DEVICE Gates token_gates(const DeltaRuleArguments &args, uint32_t token) {
+    const uint32_t head = blockIdx.y;
+    const size_t index = size_t{token} * args.head_count + head;
+    const float step = args.steps[index] + args.step_biases[head];
+    const float softplus = fmaxf(step, 0) + log1pf(__expf(-fabsf(step)));
+    return {args.decay_rates[head] * softplus, sigmoid(args.strengths[index])};
+}
+
 // Those of token `lane`. Tokens past the last leave the state as it is.
 BP_DEVICE Gates load_gates(const DeltaRuleArguments &args, const Chunk &chunk) {
     // Any stronger decay also leaves nothing, but would drown its neighbours in the sum.
     constexpr float kLowestLogDecay = -30;
-    const uint32_t head = blockIdx.y;
-    Gates gates;
-    if (lane_index() < chunk.count) {
-        const size_t index = size_t{chunk.first_token + lane_index()} * args.head_count + head;
-        const float step = args.steps[index] + args.step_biases[head];
-        const float softplus = fmaxf(step, 0) + log1pf(__expf(-fabsf(step)));
-        gates = {fmaxf(args.decay_rates[head] * softplus, kLowestLogDecay),
-                 sigmoid(args.strengths[index])};
-    }
-    gates.log_decay = running_sum(gates.log_decay);
-    return gates;
+    const Gates gates =
+        lane_index() < chunk.count ? token_gates(args, chunk.first_token + lane_index()) : Gates{};
+    return {running_sum(fmaxf(gates.log_decay, kLowestLogDecay)), gates.strength};
+}
+
+BP_DEVICE uint32_t key_head(const DeltaRuleArguments &args) {
+    return args.order == BP_HEADS_TILED ? blockIdx.y % args.key_heads
+                                        : blockIdx.y / (args.head_count / args.key_heads);
 }
 
 // (I + lower)^-1 times the strengths. Each lane finds one column, by forward substitution.
@@ -262,6 +273,64 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
 
 } // namespace
 
+// Grid: kStepValues elements of a value, a warp each; heads; sequences. All the sums that a warp
+// needs come from the old state, so that they can be reduced together.
+BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
+    constexpr int kOwn = kLargestKey / kWarpSize;
+    release_next_kernel();
+    const Sequence sequence(args.step, args.states, blockIdx.z);
+    const uint32_t element = blockIdx.x * kStepValues + threadIdx.x / kWarpSize;
+    const uint32_t column = blockIdx.y * args.value_size + min(element, args.value_size - 1);
+    const auto load = [&](const float *row, bool exists, float(&own)[kOwn]) {
+        BP_UNROLL
+        for (int i = 0; i < kOwn; ++i) {
+            own[i] = exists && i * kWarpSize + lane_index() < args.key_size
+                         ? row[i * kWarpSize + lane_index()]
+                         : 0;
+        }
+    };
+    float *stored = sequence.state + column * args.key_size;
+    float state[kOwn];
+    load(stored, !sequence.is_new && element < args.value_size, state);
+    const uint32_t keys_width = args.key_heads * args.key_size;
+    const float *in = args.in + size_t{sequence.first} * (2 * keys_width + args.out.width);
+    const float *query_row = in + key_head(args) * args.key_size;
+    await_previous_kernel();
+
+    float query[kOwn];
+    float key[kOwn];
+    load(query_row, true, query);
+    load(query_row + keys_width, true, key);
+    const float value = in[2 * keys_width + column];
+    const Gates gates = token_gates(args, sequence.first);
+    const auto dot = [](const float(&a)[kOwn], const float(&b)[kOwn]) {
+        float sum = 0;
+        BP_UNROLL
+        for (int i = 0; i < kOwn; ++i) {
+            sum += a[i] * b[i];
+        }
+        return reduce_lanes(sum, Sum{});
+    };
+    const float of_query = inverse_length(args, dot(query, query));
+    const float of_key = inverse_length(args, dot(key, key));
+    const float decay = expf(gates.log_decay);
+    const float update = of_key * gates.strength * (value - decay * of_key * dot(key, state));
+    const float result = of_query * (decay * dot(query, state) + update * dot(query, key));
+    if (element >= args.value_size) {
+        return;
+    }
+    if (lane_index() == 0) {
+        args.out.floats[size_t{sequence.first} * args.out.width + column] =
+            result * rsqrtf(static_cast<float>(args.key_size));
+    }
+    BP_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+        if (i * kWarpSize + lane_index() < args.key_size) {
+            stored[i * kWarpSize + lane_index()] = decay * state[i] + update * key[i];
+        }
+    }
+}
+
 // Grid: chunks, a warp each; heads; sequences.
 BP_KERNEL(prepare_chunks, DeltaRuleArguments, kWarpSize, 1) {
     release_next_kernel();
@@ -271,13 +340,10 @@ BP_KERNEL(prepare_chunks, DeltaRuleArguments, kWarpSize, 1) {
         return;
     }
     const Chunk chunk(args, sequence, blockIdx.x);
-    const uint32_t key_head = args.order == BP_HEADS_TILED
-                                  ? blockIdx.y % args.key_heads
-                                  : blockIdx.y / (args.head_count / args.key_heads);
     uint4 queries[kKeySteps];
     uint4 keys[kKeySteps];
-    load_units(args, chunk, key_head * args.key_size, queries);
-    load_units(args, chunk, (args.key_heads + key_head) * args.key_size, keys);
+    load_units(args, chunk, key_head(args) * args.key_size, queries);
+    load_units(args, chunk, (args.key_heads + key_head(args)) * args.key_size, keys);
     const Gates gates = load_gates(args, chunk);
 
     Square lower;

@@ -215,7 +215,8 @@ enum {
 /* How far a result may lie from the definition: the root mean square of a row's error, over that
  * of the exact row. They allow activations of 8 bits (in blocks of 32) beside quantized weights,
  * and of 16 bits beside float weights, in attention and in the delta rule. The experts' products
- * count as matmuls. */
+ * count as matmuls. They hold for activations and weights of any size, so a plugin that rounds
+ * those to f16 must scale them first. Only an attention cache has a range, which is that of f16. */
 #define BP_TOLERANCE_ELEMENTWISE 1e-4
 #define BP_TOLERANCE_ROPE 1e-3
 #define BP_TOLERANCE_ATTENTION 5e-3

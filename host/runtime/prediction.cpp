@@ -10,7 +10,8 @@ void Prediction::check() const {
     if (!std::isfinite(top_k_.back())) {
         throw std::runtime_error(
             "the model's output is not a number: either its weights are damaged, or a key or value "
-            "is too large for the 16-bit cache; download it again, or try -ctk q8_0 -ctv q8_0");
+            "is too large for the 16-bit cache; download it again, or try the CPU with "
+            "-ctk q8_0 -ctv q8_0");
     }
 }
 

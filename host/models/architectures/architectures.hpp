@@ -2,10 +2,11 @@
 //
 // A value has a row for each token, and comments give its shape as [T, elements of a row]:
 //
-//     T  tokens in the step                 H  query heads      F  width of the feed-forward
-//     network S  selected tokens, which get logits  G  key/value heads  E  experts D  width of the
-//     embedding             d  size of a head   K  experts that a token uses V  tokens in the
-//     vocabulary
+//     T  tokens in the step      S  selected tokens, which get logits
+//     D  width of the embedding  F  width of the feed-forward network
+//     H  query heads             G  key/value heads
+//     d  size of a head          V  tokens in the vocabulary
+//     E  experts                 K  experts that a token uses
 //
 // In the last layer, the values from needed_rows() on have S rows in place of T.
 #pragma once

@@ -46,10 +46,10 @@ struct Format {
 
 constexpr Format format_of(bp_type type) {
     switch (type) {
-#define BP_ROW(TYPE, name, Block, length, bytes, family, bits, zero, scaling, group, table) \
+#define BP_ROW(TYPE, name, Block, length, bytes, family, bits, zero, scaling, group, table)        \
     case BP_TYPE_##TYPE:                                                                           \
-        return {length, Family::k##family, bits, zero, Scaling::k##scaling, group,                 \
-                BP_##table##_LEVELS};
+        return {length, Family::k##family,  bits, zero, Scaling::k##scaling,                       \
+                group,  BP_##table##_LEVELS};
         BP_FORMATS(BP_ROW)
 #undef BP_ROW
     }
@@ -98,7 +98,7 @@ constexpr bool fits_kernels(const Format &format) {
 template <bp_type Type>
 struct BlockOf;
 
-#define BP_ROW(TYPE, name, Struct, length, bytes, ...)                                     \
+#define BP_ROW(TYPE, name, Struct, length, bytes, ...)                                             \
     template <>                                                                                    \
     struct BlockOf<BP_TYPE_##TYPE> {                                                               \
         static_assert(sizeof(Struct) == (bytes) && fits_kernels(format_of(BP_TYPE_##TYPE)));       \
@@ -156,7 +156,8 @@ BP_READER uint32_t four_quants(const Block<Type> &block, int i) {
     } else if constexpr (Type == BP_TYPE_Q5_K) {
         return four_fields<4, 32>(block.nibbles, i) | four_fields<1, 32>(block.fifth_bits, i) << 4;
     } else {
-        static_assert(Type == BP_TYPE_Q6_K, "four_quants must be told where this type's quants are");
+        static_assert(Type == BP_TYPE_Q6_K,
+                      "four_quants must be told where this type's quants are");
         return four_fields<4, 64>(block.nibbles, i) | four_fields<2, 32>(block.top_bits, i) << 4;
     }
 }

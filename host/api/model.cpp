@@ -12,14 +12,15 @@ constexpr uint32_t default_parallel = 8;
 
 EngineOptions engine_options(const bp_model_options &given, const Settings &settings) {
     const uint32_t parallel = given.parallel != 0 ? given.parallel : default_parallel;
-    EngineOptions options{
-        .context = given.context,
-        .batch = given.batch,
-        .sequences = given.batch != 0 ? std::min(parallel, given.batch) : parallel,
-        .candidates = BP_MAX_TOP_K,
-        .threads = given.threads,
-        .shares_cache = true,
-        .cache_tokens = given.cache_tokens != 0 ? given.cache_tokens : given.context};
+    EngineOptions options{.context = given.context,
+                          .batch = given.batch,
+                          .sequences =
+                              given.batch != 0 ? std::min(parallel, given.batch) : parallel,
+                          .candidates = BP_MAX_TOP_K,
+                          .threads = given.threads,
+                          .shares_cache = true,
+                          .cache_tokens = given.cache_tokens,
+                          .sizes_cache_for_one = true};
     if (given.gpu_layers != 0) {
         options.gpu_layers = given.gpu_layers;
     }

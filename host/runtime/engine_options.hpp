@@ -30,6 +30,9 @@ struct EngineOptions {
     bool shares_cache = false;
     uint32_t cache_tokens = 0; // of that cache; 0 for what half of the spare memory holds
 
+    // With this, a shared cache whose size is left open is as large as for a single sequence.
+    bool sizes_cache_for_one = false;
+
     bp_type cache_type = BP_TYPE_F16; // of keys and values; or BP_TYPE_Q8_0
 
     // So many of the last layers leave the CPU, with the output head as one. By default all that

@@ -245,6 +245,11 @@ private:
         return result;
     }
 
+    // Returns how many sequences the cache is sized for.
+    uint32_t cached_sequences() const {
+        return options_.sizes_cache_for_one && options_.cache_tokens == 0 ? 1 : options_.sequences;
+    }
+
     // Takes half of the memory that is left, but no more than gives every sequence a whole context,
     // and no more than the devices accept.
     uint32_t spare_pages(Choice choice, uint32_t max_tokens) const {
@@ -254,7 +259,7 @@ private:
         const uint64_t pages = pages_for(choice.context);
         const uint64_t limit = pages_for(std::min(max_tokens, max_cached_tokens));
         const uint64_t wanted =
-            std::max(pages, std::min(pages * options_.sequences, limit)) - pages;
+            std::max(pages, std::min(pages * cached_sequences(), limit)) - pages;
         const std::vector<uint64_t> without = needed_bytes(arrange(choice), cpu_ + 1);
         return greatest_passing(0, static_cast<uint32_t>(wanted), [&](uint32_t spare) {
             choice.spare_pages = spare;
@@ -284,7 +289,7 @@ private:
         if (options_.shares_cache) {
             whole = shared_pages(choice);
             holders = std::clamp(whole / pages_for(std::min(tokens_per_state, choice.context)),
-                                 least_states, least_states + 2 * options_.sequences);
+                                 least_states, least_states + 2 * cached_sequences());
         }
         if (group.kind == BP_CACHE_STATE) {
             return holders;
@@ -302,8 +307,9 @@ private:
         const uint32_t default_batch =
             (choice.gpu_layers > 0 || choice.streams) && devices_[0].is_gpu() ? 2048 : 512;
         const uint32_t batch = options_.batch != 0 ? options_.batch : default_batch;
-        const uint32_t max_tokens = static_cast<uint32_t>(std::clamp<uint64_t>(
-            batch, options_.sequences, uint64_t{choice.context} * options_.sequences));
+        const uint32_t max_tokens = static_cast<uint32_t>(std::max<uint64_t>(
+            options_.sequences,
+            std::min<uint64_t>(batch, uint64_t{choice.context} * cached_sequences())));
         graph.limits = {.max_tokens = max_tokens,
                         .max_selected =
                             std::clamp(options_.predictions, options_.sequences, max_tokens),

@@ -288,6 +288,34 @@ TEST_CASE_METHOD(Library, "threads generate from one model at once, and bp_cance
     }
 }
 
+TEST_CASE_METHOD(Library, "the cache holds one context, unless cache_tokens asks for more") {
+    const uint32_t context = GENERATE(0, 256);
+    const auto cached_after_another_text = [&](uint32_t cache_tokens) {
+        const auto model = load({.context = context, .cache_tokens = cache_tokens});
+        REQUIRE(bp_model_describe(model.get())->context == 256);
+        const Ids text(250, 3);
+        generate(model.get(), text, {.max_tokens = 1});
+        generate(model.get(), Ids(250, 4), {.max_tokens = 1});
+        return generate(model.get(), text, {.max_tokens = 1}).outcome.cached_tokens;
+    };
+    CHECK(cached_after_another_text(0) == 0);
+    CHECK(cached_after_another_text(1024) == 249);
+}
+
+TEST_CASE_METHOD(Library, "calls that each fill the context take turns in the default cache") {
+    const auto model = load();
+    const auto answer = [&](int32_t token) {
+        return generate(model.get(), Ids(50, token), {.max_tokens = 200}).tokens;
+    };
+    std::vector<std::future<Ids>> answers(4);
+    for (int32_t token = 0; std::future<Ids> & future : answers) {
+        future = std::async(std::launch::async, answer, token++);
+    }
+    for (std::future<Ids> &future : answers) {
+        CHECK(future.get().size() == 200);
+    }
+}
+
 TEST_CASE_METHOD(Library, "two models run at once from two threads") {
     const Ids prompts[] = {prompt, {4, 4, 20}};
     const auto work = [&](const Ids &own, bool shares_runtime) {

@@ -170,6 +170,27 @@ TEST_CASE_METHOD(LongModel, "a shared cache takes half of the spare memory, and 
     CHECK_THROWS_WITH(cached_tokens(1024, 8192), has_text("cannot hold one context"));
 }
 
+TEST_CASE_METHOD(LongModel, "a cache can be sized for one sequence, and be shared by several") {
+    // The second and third kinds of cache are sized by how many sequences may hold pages of them.
+    graph.page_groups.push_back({.kind = BP_CACHE_ATTENTION, .window = 128});
+    graph.page_groups.push_back({.kind = BP_CACHE_STATE});
+    const uint32_t asked = GENERATE(0, 256, 65536);
+    const std::vector<Device> devices = gpus({4000});
+    EngineOptions options{.context = asked, .shares_cache = true};
+    const Placement single = place(graph, devices, options);
+
+    options.sequences = 8;
+    options.sizes_cache_for_one = true;
+    const Placement shared = place(graph, devices, options);
+    CHECK(shared.graph.limits.max_sequences == 8);
+    CHECK(shared.context == single.context);
+    CHECK(shared.page_counts == single.page_counts);
+    CHECK(shared.graph.limits.max_tokens == single.graph.limits.max_tokens);
+
+    options.cache_tokens = 2 * context;
+    CHECK(place(graph, devices, options).cache_tokens == 2 * context);
+}
+
 TEST_CASE_METHOD(LongModel, "GPUs share the layers by their free memory, or as asked") {
     CHECK(plan(gpus({3000, 2000})).layer_counts == Numbers{3, 2, 0});
     CHECK(plan(gpus({3000, 2000}), {.split = {1, 4}}).layer_counts == Numbers{1, 4, 0});

@@ -98,8 +98,8 @@ typedef struct bp_model_options {
     /* Since version 2. */
     uint32_t parallel; /* how many calls of bp_generate share a step, by default 8; others wait */
 
-    /* The tokens that all those calls can hold together. By default this is `context`, if that is
-     * set. Otherwise it is one context, and as much more as half of the spare memory allows. */
+    /* The tokens that all those calls can hold together. By default that is one context, whatever
+     * `parallel` is. Calls that find the cache full wait, or are computed again later. */
     uint32_t cache_tokens;
 } bp_model_options;
 

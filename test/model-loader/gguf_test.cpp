@@ -101,13 +101,15 @@ TEST_CASE_METHOD(Scratch, "a split model loads as one, from whichever part is na
     };
     write_file(second, part(1, 3).tensor("last", {1}, {9}).file());
     keep_fuzz_seed("gguf", read_file(first) + read_file(second));
-    // Windows would let nobody write the part again while it is mapped.
-    const Model model = load_model(GENERATE(true, false) ? first : second, {.map = !is_windows});
-    CHECK(model.container() == "gguf v3 in 2 parts");
-    CHECK(model.metadata.get<uint32_t>("llama.embedding_length") == 1);
-    CHECK_FALSE(model.metadata.contains("split.count"));
-    CHECK(model.tensors.size() == 3);
-    CHECK(values_of(tensor_named(model, "last")) == std::vector<float>{9});
+    {
+        // Windows lets nobody write the part again while the model is open.
+        const Model model = load_model(GENERATE(true, false) ? first : second);
+        CHECK(model.container() == "gguf v3 in 2 parts");
+        CHECK(model.metadata.get<uint32_t>("llama.embedding_length") == 1);
+        CHECK_FALSE(model.metadata.contains("split.count"));
+        CHECK(model.tensors.size() == 3);
+        CHECK(values_of(tensor_named(model, "last")) == std::vector<float>{9});
+    }
 
     const std::vector<std::pair<std::string, std::string>> strangers = {
         {part(0, 3).tensor("last", {1}, {9}).file(), "does not make it part 2"},

@@ -194,11 +194,21 @@ HttpResponse Api::detokenize(const HttpRequest &request) {
     return {to_text({{"content", content}})};
 }
 
-HttpResponse Api::health(const HttpRequest & /*request*/) {
-    if (const auto closed = model_.loaded.queue().status().closed) {
-        return error_response(ApiError::from(closed));
+HttpResponse Api::health(const HttpRequest &request) {
+    const auto closed = model_.loaded.queue().status().closed;
+    if (!closed) {
+        return {to_text({{"status", "ok"}})};
     }
-    return {to_text({{"status", "ok"}})};
+    // The cause may name the model's file, which is not for callers without a key.
+    const ApiError failure = ApiError::from(closed);
+    try {
+        access_.check_key(request);
+    } catch (const ApiError &) {
+        return error_response({failure.status(),
+                               "the server cannot answer; send an API key to learn why", "",
+                               failure.code()});
+    }
+    return error_response(failure);
 }
 
 HttpResponse Api::devices(const HttpRequest & /*request*/) {

@@ -373,6 +373,19 @@ class OwnServer(Case):
             self.assert_error(server.call(CHAT, HELLO), 503, "the card fell out")
             self.assertEqual(server.metric("healthy"), 0)
 
+    def test_only_a_key_is_told_why_the_server_failed(self) -> None:
+        fault = SCRATCH / "keyed-fault"
+        gpu = ["--plugin", BUILD / "test/lib/mock-gpu.so", "--device", "mock0", "--api-key", "k"]
+        key = {"Authorization": "Bearer k"}
+        with Server(*gpu, "--set", f"mock-gpu.fault_file={fault}") as server:
+            fault.touch()
+            self.assertGreaterEqual(server.call(CHAT, HELLO, **key)[0], 500)
+            fault.unlink()
+            self.assert_error(server.call("/health", **key), 503, "the card fell out")
+            stranger = server.call("/health")
+            self.assert_error(stranger, 503, "API key")
+            self.assertNotIn("card", stranger[1]["error"]["message"])
+
 
 if __name__ == "__main__":
     unittest.main()

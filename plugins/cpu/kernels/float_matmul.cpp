@@ -37,7 +37,7 @@ template <int Tokens, class Element>
         unrolled<(kStepBytes + kCacheLine - 1) / kCacheLine>([&](auto line) BP_INLINE {
             prefetch(next, column / kLanes * kStepBytes + line * kCacheLine);
         });
-        add([&](const auto *row) BP_INLINE { return load(row + column); });
+        add([&](const auto *row) BP_INLINE { return load_finite(row + column); });
     }
     if (column < columns) {
         add([&](const auto *row) BP_INLINE { return load_padded(row, column, columns); });

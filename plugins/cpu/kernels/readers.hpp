@@ -18,7 +18,7 @@ constexpr int centre_of(int bits) {
 }
 
 inline Floats load_halves(const bp_f16 *from) {
-    return load(reinterpret_cast<const Half *>(from));
+    return load_finite(reinterpret_cast<const Half *>(from));
 }
 
 template <int Step, int Bits>

@@ -85,6 +85,12 @@ constexpr ptrdiff_t kPrefetchDistance = 4096;
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 
+// Loads numbers that are known to be finite, such as weights. A variant may have a quicker way.
+template <class Element>
+Floats load_finite(const Element *from) {
+    return load(from);
+}
+
 inline Ints load_words(const uint32_t *from) {
     Ints words;
     std::memcpy(&words, from, sizeof words);

@@ -29,12 +29,15 @@ inline Floats load(const Bf16 *from) {
 }
 
 // Moves each field to its place in an f32, and lets a product correct the exponent's bias, which
-// also normalizes subnormals. That makes 2^16 or more of what is not finite, and only those numbers
-// overflow in the next product, which the last one undoes.
-inline Floats load(const Half *from) {
+// also normalizes subnormals. That makes 2^16 or more of what is not finite.
+inline Floats load_finite(const Half *from) {
     const Ints high = _mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadu_si64(from));
-    const Floats moved = _mm_castsi128_ps(_mm_srai_epi32(high, 3) & splat_word(0x8fffe000));
-    return moved * splat(0x1p112f) * splat(0x1p112f) * splat(0x1p-112f);
+    return _mm_castsi128_ps(_mm_srai_epi32(high, 3) & splat_word(0x8fffe000)) * splat(0x1p112f);
+}
+
+// Only those numbers overflow in the first product, which the second undoes.
+inline Floats load(const Half *from) {
+    return load_finite(from) * splat(0x1p112f) * splat(0x1p-112f);
 }
 
 inline void store(Half *to, Floats x) {

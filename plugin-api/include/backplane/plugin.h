@@ -219,6 +219,17 @@ typedef struct bp_plugin {
     /* Optional. The last call, after every session has closed. Release drivers here, never in a
      * static destructor. The plugin may be registered again afterwards. */
     void (*shutdown)(void);
+
+    /* Since 1.1, and optional for a plugin that declines BP_OP_SAMPLE. In a graph with that node,
+     * `submit` stops before it. This call queues or computes the rest of the step, and `rows` has a
+     * bp_sampling for each selected row, borrowed with all that it points to until the call
+     * returns.
+     *
+     * It follows each such submit once, also if no row is selected. The only call on the session
+     * that may come between the two is the `wait` for an earlier step. So the host can learn the
+     * last token, and work out penalties and masks from it, while the device computes the logits.
+     */
+    bp_status (*sample)(bp_program *program, const bp_array *rows, bp_error *error);
 } bp_plugin;
 
 /* ---- The entry point ---------------------------------------------------------------------- */

@@ -184,6 +184,23 @@ enum {
      *     y = unit(query) S / sqrt(delta.key_size)
      */
     BP_OP_GATED_DELTA_RULE = 22,
+
+    /* Chooses a token from the logits x0, which have BP_ROWS_SELECTED and at most 2^24 columns. The
+     * node is the last of its graph, and bp_plugin.sample brings a bp_sampling s for each row.
+     *
+     *  1. z is x0 after s.adjustments. Tokens outside s.mask, or whose z is -infinity, drop out.
+     *  2. The others are ranked by z, best first and the lower index first among equals. The best
+     *     always stays, and is chosen at once if s.temperature is 0.
+     *  3. The first s.top_k stay, or all if that is 0.
+     *  4. If s.top_p < 1, the fewest stay whose sum of exp(z) reaches s.top_p of the sum after 3.
+     *  5. Those stay whose z is at least the best z + log(s.min_p).
+     *  6. The choice is the first token at which the running sum of exp(z / s.temperature) exceeds
+     *     s.draw times the whole sum.
+     *
+     * y has 3 elements: the choice, its element of x0, and log(sum(exp(x0))). If no token is left
+     * after 1, or x0 holds something that is not a number, the choice is any index in range and the
+     * second element is not a number. */
+    BP_OP_SAMPLE = 23,
 };
 
 #define BP_MAX_TOP_K 64
@@ -224,6 +241,10 @@ enum {
 #define BP_TOLERANCE_FLOAT_MATMUL 5e-3
 #define BP_TOLERANCE_QUANTIZED_MATMUL 2e-2
 #define BP_TOLERANCE_QUANTIZED_ATTENTION 2e-2 /* with a cache of BP_TYPE_Q8_0 */
+
+/* A sampled token is right if some top_p and draw within this distance of the row's would give it,
+ * with each z off by at most its rounding to f32. */
+#define BP_TOLERANCE_SAMPLE 1e-4
 
 #define BP_MAX_NODE_INPUTS 6
 #define BP_MAX_NODE_WEIGHTS 4
@@ -313,9 +334,10 @@ typedef struct bp_graph {
 
 /* ---- Steps -------------------------------------------------------------------------------- */
 
-/* In bp_step.tokens: the best index in row `row` of the graph's last BP_OP_TOP_K node, as the
- * previous step of the same program computed it. The host can so queue a step before it has read
- * the last one. The macro is its own inverse. */
+/* In bp_step.tokens: the choice in row `row` of the graph's BP_OP_SAMPLE node or, if it has none,
+ * the best index in that row of its last BP_OP_TOP_K node, as the previous step of the same program
+ * computed it. The host can so queue a step before it has read the last one. The macro is its own
+ * inverse. */
 #define BP_PREVIOUS_CHOICE(row) (-1 - (int32_t)(row))
 
 /* One pass of some tokens through a program: prefill, decode, or both for different sequences.
@@ -348,5 +370,29 @@ typedef struct bp_step {
     const uint32_t *output_rows;
     float *const *outputs;
 } bp_step;
+
+/* A change to one logit x. With v = x + bias, it becomes
+ * (v > 0 ? v / repeat_penalty : v * repeat_penalty) - penalty. */
+typedef struct bp_adjustment {
+    uint32_t token;
+    float bias;           /* -infinity bans the token */
+    float repeat_penalty; /* above 0 */
+    float penalty;
+} bp_adjustment;
+
+/* How BP_OP_SAMPLE chooses in one row. */
+typedef struct bp_sampling {
+    float temperature; /* at least 0 */
+    uint32_t top_k;
+    float top_p; /* from 0 to 1 */
+    float min_p; /* from 0 to 1 */
+    float draw;  /* a random number that is at least 0 and below 1 */
+
+    uint32_t adjustment_count;
+    const bp_adjustment *adjustments; /* by rising token, and none twice */
+
+    /* Token t may be chosen if bit t % 32 of word t / 32 is set. NULL allows all. */
+    const uint32_t *mask;
+} bp_sampling;
 
 #endif

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <memory>
-#include <span>
 #include <variant>
 
 #include "api_error.hpp"
@@ -31,6 +30,8 @@ struct ServedModel {
 struct Call {
     const HttpRequest &http;  // lasts only until the handler returns
     const ServedModel &model; // outlives every writer
+    std::string_view rest;    // of the path, after a route's path that ends in a slash
+    std::string scope;        // is the same for all requests with one API key, and for no others
 };
 
 // Writes the body of a response by appending to `out`. One thread at a time calls it: `open`, then
@@ -57,7 +58,8 @@ public:
 struct Generation {
     std::vector<Request> requests;
     size_t answers_each = 1;
-    bool stream = false; // sends server-sent events, and not one JSON document
+    bool stream = false; // sends the body piece by piece, and not as one JSON document
+    std::string content_type = "text/event-stream"; // of a stream
     std::unique_ptr<ReplyWriter> writer;
 };
 
@@ -70,14 +72,16 @@ struct Route {
     std::string_view method;
     std::string_view path; // one that ends in a slash matches every path that begins with it
 
-    // Several threads call it at once. It throws an ApiError for a request that it refuses.
-    Reply (*handle)(const Call &call);
+    // Several threads call it at once. It refuses a request with an ApiError, or with
+    // std::invalid_argument for status 400.
+    std::function<Reply(const Call &call)> handle;
 
     // Writes every error of this route but those in a stream, also a refused key or body.
     std::string (*write_error)(const ApiError &error) = error_body;
 };
 
-// Returns the routes of all protocols. The server adds /health, /metrics and /devices.
-std::span<const Route> protocol_routes();
+// Returns the routes of all protocols. The server calls it once, keeps the routes for longer than
+// any writer, and adds /health, /metrics and /devices.
+std::vector<Route> protocol_routes();
 
 } // namespace backplane::server

@@ -3,8 +3,10 @@
 
 #include <exception>
 #include <functional>
+#include <memory>
 #include <string>
 
+#include "constraint.hpp"
 #include "sampler.hpp"
 
 namespace backplane {
@@ -40,11 +42,17 @@ struct GenerationRequest {
     Prompt prompt;
     size_t max_tokens = SIZE_MAX;
     SamplingOptions sampling;
-    size_t candidates = 0; // the most that `on_token` asks a prediction for
+    std::shared_ptr<Constraint> constraint; // optional, and for this request alone
+    size_t candidates = 0;                  // the most that a handler asks a prediction for
 
     // Requests share computed tokens only with others of the same scope, so that neither
     // `cached_tokens` nor the time to the first token tells one scope about another's text.
     std::string cache_scope;
+
+    // This optional handler receives each token of the prompt but the first, with the prediction
+    // that the tokens before it gave. Such a prompt is computed whole, whatever the cache holds,
+    // and also if `max_tokens` is 0.
+    std::function<void(int32_t token, const Prediction &prediction)> on_prompt_token;
 
     // Receives each token, with the prediction that it was chosen from. Returns false to stop.
     std::function<bool(int32_t token, const Prediction &prediction)> on_token;

@@ -15,6 +15,14 @@ void Prediction::check() const {
     }
 }
 
+float Prediction::score(int32_t token) const {
+    if (!logits_.empty()) {
+        return log_probability(logits_[token]);
+    }
+    const std::vector<Candidate> best = ranked();
+    return log_probability(std::ranges::find(best, token, &Candidate::id)->logit);
+}
+
 std::vector<Candidate> Prediction::candidates(size_t count) const {
     std::vector<Candidate> best = count <= top_k_.size() / 2 ? ranked() : all();
     keep_best(best, count);

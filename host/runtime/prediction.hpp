@@ -29,6 +29,9 @@ public:
     int32_t best() const { return static_cast<int32_t>(top_k_[0]); }
     float log_probability(float logit) const { return logit - top_k_.back(); }
 
+    // Returns the log-probability of the token that a handler received with this prediction.
+    float score(int32_t token) const;
+
     // The logits are empty unless the step asked for them.
     std::span<const float> logits() const { return logits_; }
 

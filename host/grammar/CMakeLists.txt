@@ -1,0 +1,3 @@
+backplane_add_library(grammar
+    grammar.cpp)
+target_link_libraries(backplane_grammar PUBLIC backplane_decode backplane_text)

@@ -51,7 +51,8 @@ struct Device {
     }
 
     bool supports(const bp_graph &graph, const bp_node &node) const {
-        return plugin->supports(handle, &graph, &node);
+        return (node.op != BP_OP_SAMPLE || plugin->sample) &&
+               plugin->supports(handle, &graph, &node);
     }
 };
 

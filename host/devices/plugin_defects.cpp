@@ -7,6 +7,7 @@
 #include "backplane/helpers.h"
 #include "backplane/plugin.h"
 #include "file_trust.hpp"
+#include "graph.hpp"
 #include "library_file.hpp"
 #include "plugin_defects.hpp"
 #include "shared_library.hpp"
@@ -97,6 +98,7 @@ std::string flaw_of_table(const bp_plugin &table) {
         {"wait", table.wait, false},
         {"extension", table.extension, false},
         {"shutdown", table.shutdown, false},
+        {"sample", table.sample, false},
     });
 }
 
@@ -122,6 +124,17 @@ std::string flaw_of_device(const bp_device *offered) {
             {{"properties", property->key, false}, {"properties", property->value, false}});
     }
     return flaw;
+}
+
+// A plugin of ABI 1.0 cannot have the function, and is never asked about the operation.
+bool claims_sampling_in_vain(const bp_plugin &table, const bp_device *device) {
+    if (table.sample || table.abi_minor == 0) {
+        return false;
+    }
+    GraphBuilder builder;
+    builder.output(builder.sample(builder.input(256, BP_ROWS_SELECTED)));
+    const bp_graph graph = builder.graph().view();
+    return table.supports(device, &graph, bp_graph_node(&graph, 0));
 }
 
 Verdict malformed(std::string reason) {
@@ -180,6 +193,10 @@ std::optional<Verdict> defect_of(const bp_plugin *offered) {
     for (uint32_t i = 0; i < table.device_count; ++i) {
         if (const std::string flaw = flaw_of_device(table.devices[i]); !flaw.empty()) {
             return malformed(fmt::format("its device {} {}", i, flaw));
+        }
+        if (claims_sampling_in_vain(table, table.devices[i])) {
+            return malformed(fmt::format(
+                "its table lacks `sample`, although its device {} supports BP_OP_SAMPLE", i));
         }
     }
     return std::nullopt;

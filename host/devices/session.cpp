@@ -114,6 +114,14 @@ void Program::submit(const bp_step &step) {
     call(device_, "start a step", device_.plugin->submit, handle_.get(), &step);
 }
 
+void Program::sample(std::span<const bp_sampling> rows) {
+    if (!device_.plugin->sample) {
+        throw DeviceError(BP_UNSUPPORTED, device_, "cannot sample: its table lacks `sample`");
+    }
+    const bp_array array{rows.data(), static_cast<uint32_t>(rows.size()), sizeof(bp_sampling)};
+    call(device_, "sample", device_.plugin->sample, handle_.get(), &array);
+}
+
 void Program::wait() {
     if (device_.plugin->wait) {
         call(device_, "finish a step", device_.plugin->wait, handle_.get());

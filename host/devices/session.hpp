@@ -96,6 +96,10 @@ public:
     // At most two steps may be submitted and not yet waited for.
     void submit(const bp_step &step);
 
+    // Follows each submit of a graph with BP_OP_SAMPLE, and has an element for each selected row.
+    // Only the wait for an earlier step may come between the two.
+    void sample(std::span<const bp_sampling> rows);
+
     // Returns once the oldest step has delivered its outputs.
     void wait();
 

@@ -289,6 +289,12 @@ ValueId GraphBuilder::top_k(ValueId x, uint32_t count) {
     return y;
 }
 
+ValueId GraphBuilder::sample(ValueId logits) {
+    check_shape(BP_OP_SAMPLE, logits, {BP_ROWS_SELECTED, width(logits)});
+    check_choice(BP_OP_SAMPLE, 1, width(logits));
+    return append(BP_OP_SAMPLE, {BP_ROWS_SELECTED, 3}, {logits});
+}
+
 ValueId GraphBuilder::scale_rows(ValueId x, ValueId factor) {
     check_shape(BP_OP_SCALE_ROWS, factor, {shape(x).rows, 1});
     return append(BP_OP_SCALE_ROWS, shape(x), {x, factor});
@@ -438,6 +444,9 @@ ValueId GraphBuilder::append(uint32_t op, bp_value result, std::initializer_list
         require(x.index >= graph_.subgraphs.back().first_value, operation_name(op),
                 "value {} belongs to another subgraph", x.index);
     }
+    const bool has_sampled = !graph_.nodes.empty() && last_node().op == BP_OP_SAMPLE &&
+                             last_node().output >= graph_.subgraphs.back().first_value;
+    require(!has_sampled, operation_name(op), "it follows sample, which must be the last node");
     bp_node node{.op = op, .output = push(graph_.values, result), .cache = BP_NONE};
     std::ranges::fill(node.inputs, BP_NONE);
     std::ranges::fill(node.weights, BP_NONE);

@@ -145,6 +145,9 @@ public:
 
     ValueId top_k(ValueId x, uint32_t count);
 
+    // No node of the same subgraph may follow this one.
+    ValueId sample(ValueId logits);
+
     ValueId scale_rows(ValueId x, ValueId factor);
     ValueId clamped_gated_activation(ValueId gate, ValueId up, float limit, float slope);
 

@@ -88,8 +88,8 @@ TEST_CASE("every plugin that gives no device gets a reason and a hint") {
     mocks.add("good", BP_KIND_GPU);
     mocks.add("idle", BP_KIND_GPU, {{"devices", "0"}});
     mocks.add("twin", BP_KIND_GPU, {{"name", "good"}});
-    for (const char *fault :
-         {"declines", "next-major", "cut-table", "no-submit", "no-description"}) {
+    for (const char *fault : {"declines", "next-major", "cut-table", "no-submit", "claims-sampling",
+                              "no-description"}) {
         mocks.add(fault, BP_KIND_GPU, {{"fault", fault}});
     }
     const Registry registry = mocks.open();
@@ -101,6 +101,7 @@ TEST_CASE("every plugin that gives no device gets a reason and a hint") {
         {"next-major", "incompatible", "ABI 2.0, and this host has ABI 1."},
         {"cut-table", "invalid", "too few"},
         {"no-submit", "invalid", "`submit`"},
+        {"claims-sampling", "invalid", "lacks `sample`, although its device 0 supports"},
         {"no-description", "invalid", "description"},
     };
     for (const auto &[file, status, reason] : expected) {

@@ -115,6 +115,20 @@ TEST_CASE("a program runs on a plugin that has no optional function") {
     CHECK_THROWS_AS(Cache(session, {}), DeviceError);
 }
 
+TEST_CASE("sampling takes selected rows, and is the last node of its subgraph") {
+    GraphBuilder builder;
+    CHECK_THROWS_WITH(builder.sample(builder.input(8)), has_text("8 for each selected token"));
+    CHECK_THROWS_WITH(builder.sample(builder.input((1 << 24) + 1, BP_ROWS_SELECTED)),
+                      has_text("cannot hold the indices"));
+
+    const ValueId logits = builder.input(8, BP_ROWS_SELECTED);
+    CHECK(builder.width(builder.sample(logits)) == 3);
+    CHECK_THROWS_WITH(builder.top_k(logits, 1), has_text("top_k: it follows sample"));
+
+    builder.begin_subgraph();
+    CHECK_NOTHROW(builder.sample(builder.input(8, BP_ROWS_SELECTED)));
+}
+
 TEST_CASE("a plugin's failure becomes an exception with its status, device and message") {
     MockPlugins mocks;
     mocks.add("picky", BP_KIND_GPU, {{"fault", "refuses-to-compile"}});

@@ -132,7 +132,8 @@ void misbehave_in_entry() {
 bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node) {
     bp_node seen = *node;
     seen.flags = mock.fault == "ignores-flags" ? 0 : seen.flags;
-    return mock.example->supports(device, graph, &seen);
+    return (mock.fault == "claims-sampling" && node->op == BP_OP_SAMPLE) ||
+           mock.example->supports(device, graph, &seen);
 }
 
 bp_status create_weight(bp_session *session, const bp_weight_info *info,

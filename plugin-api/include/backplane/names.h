@@ -31,6 +31,7 @@ static inline const char *bp_operation_name(uint32_t op) {
         {BP_OP_EXPERT_SUM, "expert_sum"},
         {BP_OP_CAUSAL_CONVOLUTION, "causal_convolution"},
         {BP_OP_GATED_DELTA_RULE, "gated_delta_rule"},
+        {BP_OP_SAMPLE, "sample"},
     };
     for (size_t i = 0; i < sizeof names / sizeof names[0]; ++i) {
         if (names[i].op == op) {

@@ -5,6 +5,7 @@
 #include <list>
 #include <mutex>
 #include <new>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -63,11 +64,13 @@ inline void read_weight(const bp_weight_source &source, uint64_t offset, uint64_
 //     Weight(Session &, const bp_weight_info &, const bp_weight_source &)
 //     Cache(Session &, const bp_cache_info &), copy_page(from, to)
 //     Program(Session &, const bp_graph &, vector<Weight *>, vector<Cache *>), submit(step), wait()
+//
+// It fills in `sample` too, if Program has sample(std::span<const bp_sampling>).
 template <class Session, class Weight, class Cache, class Program>
 class Adapter {
 public:
     static bp_plugin table() {
-        return {
+        bp_plugin plugin{
             .struct_size = sizeof(bp_plugin),
             .abi_major = BP_ABI_MAJOR,
             .abi_minor = BP_ABI_MINOR,
@@ -83,6 +86,10 @@ public:
             .submit = submit,
             .wait = wait,
         };
+        if constexpr (requires { &Program::sample; }) {
+            plugin.sample = sample;
+        }
+        return plugin;
     }
 
 private:
@@ -146,6 +153,17 @@ private:
 
     static bp_status wait(bp_program *program, bp_error *error) {
         return guarded(error, [&] { as<Program>(program).wait(); });
+    }
+
+    // The rows are copied, since those of a later host may be longer.
+    static bp_status sample(bp_program *program, const bp_array *rows, bp_error *error) {
+        return guarded(error, [&] {
+            std::vector<bp_sampling> known(rows->count);
+            for (uint32_t i = 0; i < rows->count; ++i) {
+                known[i] = *static_cast<const bp_sampling *>(bp_element(rows, i));
+            }
+            as<Program>(program).sample(std::span<const bp_sampling>(known));
+        });
     }
 };
 

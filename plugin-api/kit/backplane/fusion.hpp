@@ -2,7 +2,9 @@
 // No part of the ABI.
 //
 // A transformer layer becomes five: norm with Q, K and V; RoPE with attention; the output
-// projection with its residual; norm with gate, up and activation; down with its residual.
+// projection with its residual; norm with gate, up and activation; down with its residual. A node
+// that joins no other is a phase of its own. So BP_OP_SAMPLE is the last phase, which a plugin
+// leaves out of `submit` and runs in `sample`.
 #pragma once
 
 #include <algorithm>

@@ -79,7 +79,14 @@ inline void require_support(const bp_graph &graph, decltype(bp_plugin::supports)
     }
 }
 
-// The value that BP_PREVIOUS_CHOICE refers to, or BP_NONE.
+// Returns the graph's BP_OP_SAMPLE node, or null if it has none.
+inline const bp_node *sampling_node(const bp_graph &graph) {
+    const uint32_t count = graph.nodes.count;
+    const bp_node *last = count > 0 ? bp_graph_node(&graph, count - 1) : nullptr;
+    return last && last->op == BP_OP_SAMPLE ? last : nullptr;
+}
+
+// Returns the value of the graph's last BP_OP_TOP_K node, or BP_NONE.
 inline uint32_t last_top_k(const bp_graph &graph) {
     for (uint32_t i = graph.nodes.count; i > 0; --i) {
         if (const bp_node *node = bp_graph_node(&graph, i - 1); node->op == BP_OP_TOP_K) {
@@ -88,6 +95,35 @@ inline uint32_t last_top_k(const bp_graph &graph) {
     }
     return BP_NONE;
 }
+
+// Returns the value that BP_PREVIOUS_CHOICE refers to, or BP_NONE. Each row opens with its choice.
+inline uint32_t choice_value(const bp_graph &graph) {
+    const bp_node *sampling = sampling_node(graph);
+    return sampling ? sampling->output : last_top_k(graph);
+}
+
+// Tells how many of a value's first rows a step must compute. Where only the host reads the value,
+// as it does the top k beside a sampled token, those are the rows that the step asks for.
+class NeededRows {
+public:
+    NeededRows(const bp_graph &graph, uint32_t value)
+        : shape_(*bp_graph_value(&graph, value)),
+          port_(value == choice_value(graph) ? BP_NONE : bp_find_port(&graph.outputs, value)) {
+        for (uint32_t i = 0; i < graph.nodes.count; ++i) {
+            if (std::ranges::count(bp_graph_node(&graph, i)->inputs, value) != 0) {
+                port_ = BP_NONE;
+            }
+        }
+    }
+
+    uint32_t in(const bp_step &step) const {
+        return port_ == BP_NONE ? bp_row_count(&shape_, &step) : step.output_rows[port_];
+    }
+
+private:
+    bp_value shape_;
+    uint32_t port_; // BP_NONE if every row is needed
+};
 
 // The sum of the sizes of the weights and caches that these graphs name, each counted once.
 template <class WeightBytes, class CacheBytes>

@@ -1,13 +1,17 @@
 // host serve, in its helper: answers OpenAI's clients over HTTP.
+#include <ctime>
+#include <system_error>
+
 #include <fmt/core.h>
 
 #include "api.hpp"
 #include "commands.hpp"
 #include "device_listing.hpp"
 #include "engine_flags.hpp"
+#include "file_error.hpp"
 #include "log.hpp"
 #include "sampling_flags.hpp"
-#include "stop_signal.hpp"
+#include "server_process.hpp"
 #include "template_flags.hpp"
 #include "words.hpp"
 
@@ -17,10 +21,10 @@ namespace {
 // More would gain little, since a step of this many is bound by arithmetic on any device.
 constexpr uint32_t max_sequences_per_step = 64;
 
-constexpr uint32_t max_queue = 4096;
+constexpr uint32_t max_queue = 65536;
 
-// Each place in the queue has a thread. These come on top, so that refusals and /health never wait.
-constexpr size_t spare_threads = 32;
+// A stop takes at most this long, which leaves the system time to take the process's memory back.
+constexpr std::chrono::milliseconds time_to_exit(1500);
 
 struct ServerFlags {
     explicit ServerFlags(CommandLine &line) : chat(line) {
@@ -43,7 +47,7 @@ struct ServerFlags {
                   }});
         line.option("--allow-host", "NAME", access.hosts,
                     "Without a key, answer to this Host too; * for all (repeatable)");
-        line.add({"--max-queue", "N", "Answers that may run or wait at once (default: 256)",
+        line.add({"--max-queue", "N", "Answers that may run or wait at once (default: 1024)",
                   [this](const std::string &text) {
                       queue = CommandLine::parse_value<uint32_t>(text);
                       if (queue == 0 || queue > max_queue) {
@@ -59,7 +63,7 @@ struct ServerFlags {
     uint16_t port = 8080;
     server::Access access;
     std::vector<std::filesystem::path> key_files;
-    uint32_t queue = 256;
+    uint32_t queue = 1024;
     std::string alias;
     int64_t max_tokens = -1;
     TemplateFlags chat;
@@ -124,6 +128,7 @@ server::ServedModel describe(LoadedModel &loaded, const Registry &registry,
                                .default_chat_options = flags.chat.options,
                                .devices =
                                    devices.dump(-1, ' ', false, Json::error_handler_t::replace)};
+    served.start_time = std::time(nullptr);
     served.defaults.max_tokens =
         flags.max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(flags.max_tokens);
     for (int32_t id = 0; static_cast<size_t>(id) < served.tokenizer().size(); ++id) {
@@ -131,6 +136,43 @@ server::ServedModel describe(LoadedModel &loaded, const Registry &registry,
             std::max(served.max_token_bytes, served.tokenizer().spelling(id).size());
     }
     return served;
+}
+
+// A restart cures a lost device, so the server then stops. One whose model's file has changed stays
+// up to say so, since a restart could load a file that is only half written.
+void handle_failure(const QueueClosed &closed, std::atomic<bool> &has_failed) {
+    try {
+        std::rethrow_exception(closed.device_failure);
+    } catch (const FileError &) {
+        log_error(closed.what());
+    } catch (...) {
+        has_failed = true;
+        server::request_stop();
+        log_error(closed.what());
+    }
+}
+
+// Returns once the server has stopped, and whether that was for a failure.
+bool serve(server::HttpServer &http, server::ServedModel model, server::Access access) {
+    std::atomic<bool> has_failed = false;
+    std::optional<server::Api> api;
+    server::become_server();
+    try {
+        api.emplace(http, std::move(model), std::move(access), server::protocol_routes(),
+                    [&](const QueueClosed &closed) { handle_failure(closed, has_failed); });
+    } catch (const std::system_error &error) {
+        throw std::runtime_error(
+            fmt::format("cannot start the server's threads: {}; raise the limit on processes or "
+                        "memory (ulimit -u, ulimit -v, or the container's)",
+                        error.code().message()));
+    }
+    log_info("listening on " + http.url());
+    server::wait_for_stop_request();
+
+    // A long step, a lost device or a blocked log could hold any of what follows up.
+    server::exit_after(time_to_exit, has_failed ? EXIT_FAILURE : EXIT_SUCCESS);
+    api.reset();
+    return has_failed;
 }
 
 } // namespace
@@ -158,17 +200,10 @@ void serve_command(CommandLine &line) {
     RunningModel running = flags.start(opened.model());
     {
         LoadedModel loaded(opened, running.engine(), server_flags.queue);
-        server::Api api(describe(loaded, running.registry(), server_flags, sampling),
-                        std::move(access));
-        loaded.queue().start_thread();
-        server::catch_stop_signals();
-        http.start([&api](const server::HttpRequest &request) { return api.answer(request); },
-                   server_flags.queue + spare_threads);
-        log_info("listening on " + http.url());
-
-        server::wait_for_stop_signal();
-        loaded.queue().stop();
-        http.stop();
+        if (serve(http, describe(loaded, running.registry(), server_flags, sampling),
+                  std::move(access))) {
+            throw std::runtime_error("the server has stopped, so that it can be started again");
+        }
     }
     running.finish();
 }

@@ -1,21 +1,20 @@
-pkg_check_modules(HTTPLIB REQUIRED IMPORTED_TARGET cpp-httplib)
+add_subdirectory(http)
+
+find_package(ZLIB REQUIRED)
 
 backplane_add_library(server
     access.cpp
     api.cpp
+    client.cpp
     completion.cpp
     completion_request.cpp
-    http_server.cpp
+    content_encoding.cpp
     json.cpp
     metrics.cpp
     reply.cpp
-    stop_signal.cpp)
+    routes.cpp
+    server_process_${system}.cpp
+    worker_pool.cpp)
 target_link_libraries(backplane_server
-    PUBLIC backplane_service nlohmann_json::nlohmann_json
-    PRIVATE PkgConfig::HTTPLIB PkgConfig::UTF8PROC)
-
-# The thread pool in newer headers calls libcrypto, which the library's pkg-config file keeps private.
-if(HTTPLIB_CFLAGS MATCHES OPENSSL_SUPPORT)
-    pkg_check_modules(CRYPTO REQUIRED IMPORTED_TARGET libcrypto)
-    target_link_libraries(backplane_server PRIVATE PkgConfig::CRYPTO)
-endif()
+    PUBLIC backplane_http backplane_service nlohmann_json::nlohmann_json
+    PRIVATE PkgConfig::UTF8PROC ZLIB::ZLIB)

@@ -5,10 +5,10 @@
 #include <fstream>
 #include <system_error>
 
-#include <arpa/inet.h>
 #include <fmt/core.h>
 
 #include "api_error.hpp"
+#include "http_server.hpp"
 #include "saved_text.hpp"
 #include "words.hpp"
 
@@ -59,16 +59,17 @@ std::string_view without_comment(std::string_view line) {
 
 std::string Access::check_key(const HttpRequest &request) const {
     constexpr std::string_view scheme = "bearer ";
-    const std::string header = request.header("Authorization").value_or("");
-    const bool has_key = lower_case(header).starts_with(scheme);
-    const std::string_view given =
-        has_key ? trimmed(std::string_view(header).substr(scheme.size())) : "";
+    const std::string header = request.header("authorization").value_or("");
+    const std::string_view bearer = lower_case(header).starts_with(scheme)
+                                        ? trimmed(std::string_view(header).substr(scheme.size()))
+                                        : "";
+    const std::string plain = request.header("x-api-key").value_or(""); // as Anthropic's clients do
+    const bool has_key = !bearer.empty() || !plain.empty();
 
     size_t number = 0; // of the key that matches, counted from 1
-    for (size_t i = 0; i < keys.size(); ++i) {
-        const std::string received = as_received_in_header(keys[i]);
-        for (const std::string_view form : {std::string_view(keys[i]), trimmed(received)}) {
-            number = !form.empty() && equals_in_constant_time(given, form) ? i + 1 : number;
+    for (const std::string_view given : {std::string_view(plain), bearer}) {
+        for (size_t i = 0; i < keys.size(); ++i) {
+            number = equals_in_constant_time(given, keys[i]) ? i + 1 : number;
         }
     }
     if (number == 0 && !keys.empty()) {
@@ -83,7 +84,7 @@ std::string Access::check_key(const HttpRequest &request) const {
 // A web page can make its own name resolve to the loopback (DNS rebinding). The browser then lets
 // it read our answers, and sends no Origin with a GET, but the Host still has the page's name.
 void Access::check_host(const HttpRequest &request) const {
-    const std::string name = host_name(request.header("Host").value_or("localhost"));
+    const std::string name = host_name(request.header("host").value_or("localhost"));
     const auto allows = [&](const std::string &allowed) {
         return allowed == "*" || host_name(allowed) == name;
     };
@@ -104,17 +105,6 @@ void Access::check_origin(const std::string &origin) const {
                                         "--allow-origin",
                                         origin));
     }
-}
-
-bool is_loopback_address(const std::string &address) {
-    constexpr uint8_t loopback_network = 127;
-    in6_addr bytes{};
-    if (::inet_pton(AF_INET, address.c_str(), &bytes) == 1) {
-        return bytes.s6_addr[0] == loopback_network;
-    }
-    return ::inet_pton(AF_INET6, address.c_str(), &bytes) == 1 &&
-           (IN6_IS_ADDR_LOOPBACK(&bytes) ||
-            (IN6_IS_ADDR_V4MAPPED(&bytes) && bytes.s6_addr[12] == loopback_network));
 }
 
 std::string checked_key(std::string_view key) {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "http_server.hpp"
+#include "http_message.hpp"
 
 namespace backplane::server {
 
@@ -22,9 +22,6 @@ struct Access {
     void check_origin(const std::string &origin) const;
     void check_host(const HttpRequest &request) const;
 };
-
-// Returns whether this is a numeric address of the loopback, such as 127.0.0.1 or ::1.
-bool is_loopback_address(const std::string &address);
 
 // Returns the key without the white space around it, which HTTP does not carry. Throws
 // std::invalid_argument for a key that is empty, or that no header can hold.

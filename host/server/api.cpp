@@ -1,223 +1,246 @@
 #include "api.hpp"
 
-#include <ctime>
+#include <algorithm>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
-#include "json.hpp"
-#include "log.hpp"
-#include "reply.hpp"
+#include "content_encoding.hpp"
 
 namespace backplane::server {
 namespace {
 
-constexpr std::string_view one_model_path = "/v1/models/";
+constexpr std::string_view health_path = "/health";
+constexpr std::string_view metrics_path = "/metrics";
 
-// This is nginx's status for a client that has left. It shows only in the log and the metrics.
-constexpr int client_has_left = 499;
+// An idle model waits this long for requests that are still being read. It is about one step of a
+// GPU, which is the most that starting without them can waste.
+constexpr std::chrono::milliseconds max_wait_for_reader(4);
 
-HttpResponse error_response(const ApiError &error) {
-    HttpResponse response{.body = error_body(error), .status = error.status()};
-    if (error.status() == 401) {
-        response.headers["WWW-Authenticate"] = "Bearer";
-    } else if (error.status() == 429) {
-        response.headers["Retry-After"] = "1";
-    }
-    return response;
+// There are several even on a small machine, so that one large request does not hold the others up.
+size_t reader_count() {
+    return std::clamp(std::thread::hardware_concurrency() / 2, 4u, 8u);
 }
 
-HttpResponse preflight_response(const HttpRequest &request) {
-    return {.status = 204,
-            .headers = {{"Access-Control-Allow-Methods", "GET, POST"},
-                        {"Access-Control-Allow-Headers",
-                         request.header("Access-Control-Request-Headers").value_or("*")},
-                        {"Access-Control-Max-Age", "600"}}};
+size_t writer_count() {
+    return std::clamp(std::thread::hardware_concurrency() / 4, 2u, 4u);
 }
 
-void stream_events(Completion &completion, const ServedModel &model, const HttpStream &stream) {
-    try {
-        Reply reply(completion.request(), model);
-        while (const auto progress = completion.next(stream.has_left)) {
-            if (!stream.write(reply.events(*progress)) || progress->is_done) {
-                return;
-            }
-        }
-    } catch (const std::exception &) {
-        stream.write(error_event(ApiError::from(std::current_exception())));
-    }
-}
-
-bool read_flag(Field &body, const char *key, bool fallback) {
-    const auto field = body.find(key);
-    return field ? field->boolean() : fallback;
+bool has_path(const Route &route, std::string_view path) {
+    const bool is_prefix = route.path.ends_with('/') && route.path != "/";
+    return is_prefix ? path.starts_with(route.path) : path == route.path;
 }
 
 } // namespace
 
-Api::Api(ServedModel model, Access access)
-    : model_(std::move(model)), access_(std::move(access)), start_time_(std::time(nullptr)) {}
+// One request, from its headers until its route has read it.
+class Api::Exchange : public HttpExchange, public std::enable_shared_from_this<Exchange> {
+public:
+    Exchange(Api &api, HttpRequest request, std::shared_ptr<HttpResponder> responder)
+        : api_(api), request_(std::move(request)),
+          client_(
+              std::make_shared<Client>(request_, std::move(responder), api.metrics_, api.log_)) {
+        client_->is_routine = request_.path == health_path || request_.path == metrics_path;
+        find_route(api.own_routes_);
+        is_own_route_ = route_ != nullptr;
+        find_route(api.protocol_routes_);
+    }
 
-HttpResponse Api::answer(const HttpRequest &request) {
-    HttpResponse response;
-    std::optional<std::string> allowed_origin;
-    try {
-        access_.check_host(request);
-        if (const auto origin = request.header("Origin")) {
-            access_.check_origin(*origin);
-            allowed_origin = origin;
+    // A request that is refused here costs nothing for its body.
+    bool on_headers() override {
+        try {
+            api_.access_.check_host(request_);
+            if (const auto origin = request_.header("origin")) {
+                api_.access_.check_origin(*origin);
+                client_->headers = {{"Access-Control-Allow-Origin", *origin}, {"Vary", "Origin"}};
+                if (request_.method == "OPTIONS") {
+                    client_->respond(preflight_response());
+                    return false;
+                }
+            }
+            if (request_.path != health_path) {
+                scope_ = api_.access_.check_key(request_);
+            }
+            check_route();
+            return true;
+        } catch (const std::exception &) {
+            client_->refuse(ApiError::from(std::current_exception()));
+            return false;
         }
-        response = allowed_origin && request.method == "OPTIONS" ? preflight_response(request)
-                                                                 : route(request);
-    } catch (const std::exception &) {
-        response = error_response(ApiError::from(std::current_exception()));
     }
-    if (allowed_origin) {
-        response.headers["Access-Control-Allow-Origin"] = *allowed_origin;
-        response.headers["Vary"] = "Origin";
+
+    void on_body(std::string body) override {
+        if (is_own_route_) {
+            handle(std::move(request_));
+            return;
+        }
+        request_.body = std::move(body);
+        expectation_.emplace(api_.model_.loaded.queue(), max_wait_for_reader);
+        api_.readers_.post([self = shared_from_this()] { self->read(); });
     }
-    metrics_.count_response(response.status);
-    log_verbose(fmt::format("{} {} {}", request.method, to_text(request.path), response.status));
-    return response;
+
+    void on_error(int status, const std::string &message) override {
+        client_->refuse({status, message});
+    }
+
+    // A request that still waits for a reader gives its memory up now.
+    void on_leave() override {
+        if (!is_taken_.exchange(true)) {
+            std::string().swap(request_.body);
+            expectation_.reset();
+        }
+        client_->leave();
+    }
+
+private:
+    void find_route(const std::vector<Route> &routes) {
+        const std::string_view method =
+            request_.method == "HEAD" ? std::string_view("GET") : request_.method;
+        for (const Route &route : routes) {
+            if (!route_ && has_path(route, request_.path)) {
+                client_->write_error = route.write_error;
+                methods_.push_back(route.method);
+                route_ = route.method == method ? &route : nullptr;
+            }
+        }
+    }
+
+    void check_route() {
+        if (methods_.empty()) {
+            throw ApiError(404, fmt::format("there is no route {:.200}{}", request_.path, hint()));
+        }
+        if (!route_) {
+            client_->headers["Allow"] = fmt::format("{}", fmt::join(methods_, ", "));
+            throw ApiError(405, fmt::format("{:.200} takes {}, not {:.20}", request_.path,
+                                            fmt::join(methods_, " or "), request_.method));
+        }
+        if (request_.header("content-type").value_or("").starts_with("multipart/")) {
+            throw ApiError(400, "the body must be JSON, not a multipart form");
+        }
+    }
+
+    // Clients differ in whether they add /v1 to the base URL that they are given.
+    std::string_view hint() const {
+        const auto exists = [this](const std::string &path) {
+            return std::ranges::any_of(api_.protocol_routes_,
+                                       [&](const Route &route) { return has_path(route, path); });
+        };
+        const std::string version = "/v1";
+        if (exists(version + request_.path)) {
+            return "; end this client's base URL with /v1";
+        }
+        if (request_.path.starts_with(version) && exists(request_.path.substr(version.size()))) {
+            return "; leave /v1 out of this client's base URL";
+        }
+        return "";
+    }
+
+    HttpResponse preflight_response() const {
+        return {.status = 204,
+                .headers = {{"Access-Control-Allow-Methods", "GET, POST, DELETE"},
+                            {"Access-Control-Allow-Headers",
+                             request_.header("access-control-request-headers").value_or("*")},
+                            {"Access-Control-Max-Age", "600"}}};
+    }
+
+    void read() {
+        if (!is_taken_.exchange(true)) {
+            handle(std::move(request_));
+            expectation_.reset();
+        }
+    }
+
+    void handle(HttpRequest request) {
+        try {
+            if (api_.is_stopping_ && !is_own_route_) {
+                std::rethrow_exception(api_.model_.loaded.queue().status().closed);
+            }
+            if (!request.body.empty()) {
+                unpack_body(request);
+            }
+            const std::string_view rest =
+                std::string_view(request.path).substr(route_->path.size());
+            Reply reply = route_->handle({request, api_.model_, rest, scope_});
+            if (Generation *generation = std::get_if<Generation>(&reply)) {
+                for (Request &each : generation->requests) {
+                    each.cache_scope = scope_;
+                }
+                api_.completions_.start(std::move(*generation), client_);
+            } else {
+                client_->respond(std::get<HttpResponse>(std::move(reply)));
+            }
+        } catch (const std::exception &) {
+            client_->refuse(ApiError::from(std::current_exception()));
+        }
+    }
+
+    Api &api_;
+    HttpRequest request_;
+    const std::shared_ptr<Client> client_;
+    const Route *route_ = nullptr;
+    bool is_own_route_ = false;
+    std::vector<std::string_view> methods_; // that the path takes
+    std::string scope_;
+    std::optional<RequestQueue::Expectation> expectation_;
+
+    // Whoever sets this has the request and the expectation: a reader, or a client that leaves.
+    std::atomic<bool> is_taken_ = false;
+};
+
+Api::Api(HttpServer &http, ServedModel model, Access access, std::vector<Route> routes,
+         std::function<void(const QueueClosed &)> on_failure)
+    : http_(http), model_(std::move(model)), access_(std::move(access)),
+      protocol_routes_(std::move(routes)), own_routes_(own_routes()),
+      completions_(model_.loaded, metrics_, writer_count()), readers_(reader_count()) {
+    try {
+        model_.loaded.queue().start_thread(
+            [this] { completions_.write_events(); },
+            [on_failure = std::move(on_failure)](const QueueClosed &closed) {
+                if (closed.device_failure && on_failure) {
+                    on_failure(closed);
+                }
+            });
+        http_.start([this](HttpRequest request, std::shared_ptr<HttpResponder> responder) {
+            return std::make_shared<Exchange>(*this, std::move(request), std::move(responder));
+        });
+    } catch (...) {
+        stop();
+        throw;
+    }
 }
 
-HttpResponse Api::route(const HttpRequest &request) {
-    struct Route {
-        std::string_view method;
-        std::string_view path;
-        HttpResponse (Api::*handler)(const HttpRequest &);
+void Api::stop() {
+    RequestQueue &queue = model_.loaded.queue();
+    queue.close();
+    is_stopping_ = true;
+    completions_.fail_all(queue.status().closed);
+    http_.stop();
+    queue.stop();
+}
+
+std::vector<Route> Api::own_routes() {
+    const auto metrics = [this](const Call &) {
+        return HttpResponse{.body = metrics_.page(model_.loaded.queue().status()),
+                            .content_type = "text/plain; version=0.0.4; charset=utf-8"};
     };
-    static constexpr Route routes[] = {
-        {"POST", "/v1/chat/completions", &Api::chat_completions},
-        {"POST", "/v1/completions", &Api::completions},
-        {"GET", "/v1/models", &Api::models},
-        {"GET", one_model_path, &Api::models},
-        {"POST", "/tokenize", &Api::tokenize},
-        {"POST", "/detokenize", &Api::detokenize},
-        {"GET", "/health", &Api::health},
-        {"GET", "/devices", &Api::devices},
-        {"GET", "/metrics", &Api::metrics},
-    };
-
-    if (request.path != "/health") {
-        access_.check_key(request);
-    }
-    const std::string_view path =
-        request.path.starts_with(one_model_path) ? one_model_path : request.path;
-    const Route *found = std::ranges::find(routes, path, &Route::path);
-    if (found == std::end(routes)) {
-        throw ApiError(404, fmt::format("there is no route {}; a client's base URL ends in /v1",
-                                        request.path));
-    }
-    if ((request.method == "HEAD" ? "GET" : request.method) != found->method) {
-        HttpResponse response = error_response(
-            {405, fmt::format("{} takes {}, not {}", path, found->method, request.method)});
-        response.headers["Allow"] = found->method;
-        return response;
-    }
-    return (this->*found->handler)(request);
+    return {{"GET", health_path, [this](const Call &call) { return health(call.http); }},
+            {"GET", metrics_path, metrics},
+            {"GET", "/devices", [](const Call &call) { return HttpResponse{call.model.devices}; }}};
 }
 
-HttpResponse Api::chat_completions(const HttpRequest &request) {
-    return complete(Dialect::chat, request);
-}
-
-HttpResponse Api::completions(const HttpRequest &request) {
-    return complete(Dialect::text, request);
-}
-
-HttpResponse Api::complete(Dialect dialect, const HttpRequest &request) {
-    CompletionRequest asked = read_completion_request(dialect, request.read_body(), model_);
-    asked.common.cache_scope = access_.check_key(request);
-    const auto completion = std::make_shared<Completion>(std::move(asked), model_.loaded);
-    if (completion->request().stream) {
-        return {.content_type = "text/event-stream",
-                .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}},
-                .stream = [this, completion](const HttpStream &stream) {
-                    stream_events(*completion, model_, stream);
-                }};
-    }
-    const auto progress = completion->next(request.has_left);
-    if (!progress) {
-        throw ApiError(client_has_left, "the client has left");
-    }
-    return {Reply(completion->request(), model_).whole(*progress)};
-}
-
-HttpResponse Api::models(const HttpRequest &request) {
-    const Json model = {{"id", model_.name},
-                        {"object", "model"},
-                        {"created", start_time_},
-                        {"owned_by", "backplane"},
-                        {"max_model_len", model_.context()}};
-    if (request.path.starts_with(one_model_path)) {
-        return {to_text(model)};
-    }
-    return {to_text({{"object", "list"}, {"data", Json::array({model})}})};
-}
-
-HttpResponse Api::tokenize(const HttpRequest &request) {
-    const Json document = parse_body(request.read_body());
-    Field body(document);
-    body.find("model");
-    const Field content = body.require("content");
-    const bool adds_special = read_flag(body, "add_special", false);
-    const Tokenizer::EncodeOptions options{.add_bos = adds_special,
-                                           .parse_special = read_flag(body, "parse_special", true),
-                                           .add_eos = adds_special};
-    const bool with_pieces = read_flag(body, "with_pieces", false);
-    body.refuse_other_members();
-
-    const std::vector<int32_t> ids = model_.tokenizer().encode(content.text(), options);
-    if (ids.size() > max_values) {
-        content.refuse(fmt::format("has more than {} tokens; give it in parts", max_values));
-    }
-    std::string list;
-    for (const int32_t id : ids) {
-        list += list.empty() ? "" : ",";
-        list += with_pieces ? to_text({{"id", id}, {"piece", model_.tokenizer().spelling(id)}})
-                            : std::to_string(id);
-    }
-    return {fmt::format(R"({{"tokens":[{}]}})", list)};
-}
-
-HttpResponse Api::detokenize(const HttpRequest &request) {
-    const Json document = parse_body(request.read_body());
-    Field body(document);
-    body.find("model");
-    const Field tokens = body.require("tokens");
-    body.refuse_other_members();
-
-    std::string content;
-    for (const int32_t id : tokens.tokens(model_.vocabulary_size())) {
-        content += model_.tokenizer().spelling(id);
-    }
-    return {to_text({{"content", content}})};
-}
-
-HttpResponse Api::health(const HttpRequest &request) {
-    const auto closed = model_.loaded.queue().status().closed;
+HttpResponse Api::health(const HttpRequest &request) const {
+    const std::exception_ptr closed = model_.loaded.queue().status().closed;
     if (!closed) {
-        return {to_text({{"status", "ok"}})};
+        return {R"({"status":"ok"})"};
     }
     // The cause may name the model's file, which is not for callers without a key.
     const ApiError failure = ApiError::from(closed);
     try {
         access_.check_key(request);
     } catch (const ApiError &) {
-        return error_response({failure.status(),
-                               "the server cannot answer; send an API key to learn why", "",
-                               failure.code()});
+        throw ApiError(failure.status(), "the server cannot answer; send an API key to learn why",
+                       "", failure.code());
     }
-    return error_response(failure);
-}
-
-HttpResponse Api::devices(const HttpRequest & /*request*/) {
-    return {model_.devices};
-}
-
-HttpResponse Api::metrics(const HttpRequest & /*request*/) {
-    return {.body = metrics_.page(model_.loaded.queue().status()),
-            .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+    throw ApiError(failure);
 }
 
 } // namespace backplane::server

@@ -1,37 +1,44 @@
-// The routes, and what each answers.
+// Takes each request through the access checks to its route, and runs the server's threads.
 #pragma once
 
 #include "access.hpp"
-#include "completion_request.hpp"
-#include "metrics.hpp"
+#include "completion.hpp"
 
 namespace backplane::server {
 
 class Api {
 public:
-    Api(ServedModel model, Access access);
+    // Serves the routes, and /health, /metrics and /devices, until it is destroyed. `on_failure` is
+    // called on the scheduler's thread if the model fails, once every request has got the error.
+    // Throws std::system_error if a thread cannot start.
+    Api(HttpServer &http, ServedModel model, Access access, std::vector<Route> routes,
+        std::function<void(const QueueClosed &)> on_failure = {});
 
-    // Any number of threads may call it at once.
-    HttpResponse answer(const HttpRequest &request);
+    // Ends the answers under way with an error at once, and then waits for the step in progress.
+    ~Api() { stop(); }
+
+    Api(const Api &) = delete;
+    Api &operator=(const Api &) = delete;
 
 private:
-    HttpResponse route(const HttpRequest &request);
+    class Exchange;
 
-    HttpResponse chat_completions(const HttpRequest &request);
-    HttpResponse completions(const HttpRequest &request);
-    HttpResponse models(const HttpRequest &request);
-    HttpResponse tokenize(const HttpRequest &request);
-    HttpResponse detokenize(const HttpRequest &request);
-    HttpResponse health(const HttpRequest &request);
-    HttpResponse devices(const HttpRequest &request);
-    HttpResponse metrics(const HttpRequest &request);
+    std::vector<Route> own_routes();
+    HttpResponse health(const HttpRequest &request) const;
+    void stop();
 
-    HttpResponse complete(Dialect dialect, const HttpRequest &request);
-
+    HttpServer &http_;
     const ServedModel model_;
     const Access access_;
-    const int64_t start_time_;
+    const std::vector<Route> protocol_routes_;
+    const std::vector<Route> own_routes_; // which are quick, and so run on the server's thread
+    std::atomic<bool> is_stopping_ = false;
+
+    // Each of these uses those before it.
     Metrics metrics_;
+    RequestLog log_;
+    Completions completions_;
+    WorkerPool readers_; // which parse requests and tokenize their prompts
 };
 
 } // namespace backplane::server

@@ -30,6 +30,11 @@ public:
                 return {503, "the server is stopping", "", "stopping"};
             }
             return {503, std::string(error.what()) + "; restart the server", "", "device_failed"};
+        } catch (const std::invalid_argument &error) {
+            return {400, error.what()};
+        } catch (const std::bad_alloc &) {
+            return {503, "the server has no memory for this request; ask for less, or try later",
+                    "", "out_of_memory"};
         } catch (const std::exception &error) {
             return {500, error.what()};
         }

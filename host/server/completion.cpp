@@ -1,116 +1,251 @@
 #include "completion.hpp"
 
-#include <algorithm>
-
 #include <fmt/core.h>
 
 namespace backplane::server {
 namespace {
 
-constexpr std::chrono::milliseconds time_between_checks(100);
+// A response that does not stream is written in batches of this many events.
+constexpr size_t events_in_a_batch = 64;
 
-size_t character_count(std::string_view text) {
-    return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xc0) != 0x80; });
+double seconds_between(Client::Clock::time_point start, Client::Clock::time_point end) {
+    return std::chrono::duration<double>(end - start).count();
 }
 
 } // namespace
 
-// Collects the events of all choices, until the client's thread takes them.
-struct Completion::Shared {
-    Shared(const CompletionRequest &request, const Tokenizer &model_tokenizer)
-        : tokenizer(model_tokenizer), choices_per_prompt(request.choices_per_prompt),
-          has_logprobs(request.common.logprobs.has_value()), streams(request.stream),
-          progress{.deltas = std::vector<Delta>(request.choice_count())} {
-        for (const TextPrompt &prompt : request.prompts) {
-            offsets.insert(offsets.end(), choices_per_prompt, character_count(prompt.text));
+class Completions::Completion : public std::enable_shared_from_this<Completion> {
+public:
+    Completion(Completions &owner, Generation &generation, std::shared_ptr<Client> client)
+        : owner_(owner), client_(std::move(client)), streams_(generation.stream),
+          answers_each_(generation.answers_each), writer_(std::move(generation.writer)),
+          answers_(generation.requests.size() * answers_each_), unfinished_(answers_.size()) {
+        for (const Request &request : generation.requests) {
+            totals_.prompt_tokens += request.prompt.tokens.size();
         }
     }
 
-    bool take(size_t choice, Event event) {
-        const std::lock_guard lock(mutex);
-        std::visit([&](auto &held) { add(choice, std::move(held)); }, event);
-        if (streams || progress.is_done || error) {
-            has_news = true;
-            changed.notify_one();
+    // Begins the response, once the model has taken the requests.
+    void open(std::vector<RequestQueue::Ticket> tickets, const std::string &content_type) {
+        tickets_ = std::move(tickets);
+        try {
+            client_->report(totals_);
+            client_->when_left([self = shared_from_this()] { self->abandon(); });
+            writer_->open(text_);
+            if (streams_) {
+                client_->begin_stream(content_type, std::exchange(text_, {}));
+                has_begun_ = true;
+            }
+        } catch (const std::exception &) {
+            fail(std::current_exception());
         }
-        return true;
+        write();
     }
 
-    void add(size_t choice, Token token) {
-        Delta &delta = progress.deltas[choice];
-        delta.text += token.text;
-        if (has_logprobs) {
-            delta.logprobs.push_back({token.sampled, std::move(token.top), offsets[choice]});
-            offsets[choice] += character_count(tokenizer.piece(token.sampled.id));
+    // Runs within a step, so it only notes the event.
+    bool take(size_t answer, Event event) {
+        const std::lock_guard lock(mutex_);
+        if (error_) {
+            return false;
+        }
+        const bool is_urgent = streams_ || std::holds_alternative<Finished>(event);
+        try {
+            inbox_.push_back({answer, std::move(event), Client::Clock::now()});
+        } catch (const std::bad_alloc &) {
+            error_ = std::current_exception();
+        }
+        if (is_urgent || error_ || inbox_.size() >= events_in_a_batch) {
+            schedule();
+        }
+        return !error_;
+    }
+
+    // Ends the response with this error, after the events that have come so far.
+    void interrupt(const std::exception_ptr &error) {
+        {
+            const std::lock_guard lock(mutex_);
+            error_ = error_ ? error_ : error;
+            schedule();
+        }
+        owner_.writers_.wake();
+    }
+
+private:
+    struct TimedEvent {
+        size_t answer;
+        Event event;
+        Client::Clock::time_point time;
+    };
+
+    struct AnswerProgress {
+        size_t tokens = 0;
+        Client::Clock::time_point last_token;
+    };
+
+    // The work is cancelled here and not by a writer, so that it ends before the next step.
+    void abandon() {
+        owner_.model_.queue().cancel(tickets_);
+        interrupt(std::make_exception_ptr(std::runtime_error("the client has left")));
+    }
+
+    // The caller holds the mutex.
+    void schedule() {
+        if (!is_scheduled_) {
+            owner_.writers_.add([self = shared_from_this()] { self->write(); });
+            is_scheduled_ = true;
         }
     }
 
-    void add(size_t choice, const Finished &finished) {
-        progress.deltas[choice].text += finished.text;
-        progress.deltas[choice].finish_reason = finished.reason;
-        progress.usage.generated_tokens += finished.usage.generated_tokens;
-        if (choice % choices_per_prompt == 0) { // A prompt counts once.
-            progress.usage.prompt_tokens += finished.usage.prompt_tokens;
-            progress.usage.cached_tokens += finished.usage.cached_tokens;
+    // Writes the events that have come. Those that come meanwhile wait behind other responses.
+    void write() {
+        std::unique_lock lock(mutex_);
+        batch_.swap(inbox_);
+        const std::exception_ptr error = error_;
+        lock.unlock();
+        try {
+            if (writer_) {
+                write_batch();
+            }
+            if (writer_ && error) {
+                std::rethrow_exception(error);
+            }
+        } catch (const std::exception &) {
+            fail(std::current_exception());
         }
-        progress.is_done = ++finished_count == progress.deltas.size();
-        if (finished.error) {
-            error = ApiError::from(finished.error);
+        batch_.clear();
+
+        lock.lock();
+        is_scheduled_ = !writer_; // A response that has ended is never written again.
+        if (writer_ && (error_ || !inbox_.empty())) {
+            schedule();
+            lock.unlock();
+            owner_.writers_.wake();
         }
     }
 
-    const Tokenizer &tokenizer;
-    const size_t choices_per_prompt;
-    const bool has_logprobs;
-    const bool streams;
+    void write_batch() {
+        for (TimedEvent &timed : batch_) {
+            count(timed);
+            writer_->write(timed.answer, std::move(timed.event), text_);
+        }
+        client_->report(totals_);
+        if (unfinished_ == 0) {
+            writer_->close(text_);
+            if (streams_) {
+                client_->end_stream(std::move(text_));
+            } else {
+                client_->respond({std::move(text_)});
+            }
+            end();
+        } else if (streams_) {
+            client_->write(std::exchange(text_, {}));
+        }
+    }
 
-    std::mutex mutex; // guards what follows
-    std::condition_variable changed;
-    bool has_news = false;
-    Progress progress;
-    std::vector<size_t> offsets; // of each choice's next token
-    size_t finished_count = 0;
-    std::optional<ApiError> error;
+    // Throws the error of an answer that has failed.
+    void count(const TimedEvent &timed) {
+        AnswerProgress &answer = answers_[timed.answer];
+        if (std::holds_alternative<Token>(timed.event)) {
+            count_token(answer, timed.time);
+        } else if (const Finished *finished = std::get_if<Finished>(&timed.event)) {
+            if (finished->error) {
+                std::rethrow_exception(finished->error);
+            }
+            while (answer.tokens < finished->usage.generated_tokens) {
+                count_token(answer, timed.time); // The token that ends a text has no event.
+            }
+            if (timed.answer % answers_each_ == 0) { // A prompt counts once.
+                totals_.cached_tokens += finished->usage.cached_tokens;
+            }
+            --unfinished_;
+        }
+    }
+
+    void count_token(AnswerProgress &answer, Client::Clock::time_point time) {
+        if (answer.tokens++ == 0) {
+            const double seconds = seconds_between(client_->arrival(), time);
+            owner_.metrics_.first_token.observe(seconds);
+            totals_.first_token_seconds = totals_.first_token_seconds.value_or(seconds);
+        } else {
+            owner_.metrics_.between_tokens.observe(seconds_between(answer.last_token, time));
+        }
+        answer.last_token = time;
+        ++totals_.generated_tokens;
+    }
+
+    void fail(const std::exception_ptr &exception) {
+        owner_.model_.queue().cancel(tickets_);
+        try {
+            client_->report(totals_);
+            if (has_begun_) {
+                const ApiError error = ApiError::from(exception);
+                writer_->fail(error, text_);
+                client_->end_stream(std::move(text_), &error);
+            } else {
+                std::string().swap(text_); // which may be what took the memory
+                client_->refuse(ApiError::from(exception));
+            }
+        } catch (const std::exception &) {
+            client_->abort();
+        }
+        end();
+    }
+
+    void end() {
+        writer_.reset();
+        const std::lock_guard lock(owner_.mutex_);
+        owner_.under_way_.erase(shared_from_this());
+    }
+
+    Completions &owner_;
+    const std::shared_ptr<Client> client_;
+    const bool streams_;
+    const size_t answers_each_;
+    std::vector<RequestQueue::Ticket> tickets_; // constant once the response is open
+
+    std::mutex mutex_; // guards these three
+    std::vector<TimedEvent> inbox_;
+    std::exception_ptr error_;
+    bool is_scheduled_ = true; // `write` is queued or running, or `open` has yet to call it
+
+    // Only the thread that runs `open` or `write` uses the rest.
+    std::unique_ptr<ReplyWriter> writer_; // null once the response has ended
+    std::vector<TimedEvent> batch_;
+    std::string text_; // which is written and not yet sent
+    bool has_begun_ = false;
+    std::vector<AnswerProgress> answers_;
+    size_t unfinished_;
+    RequestTotals totals_;
 };
 
-Completion::Completion(CompletionRequest request, LoadedModel &model)
-    : request_(std::move(request)), queue_(model.queue()) {
-    if (request_.choice_count() > queue_.capacity()) {
+Completions::Completions(LoadedModel &model, Metrics &metrics, size_t threads)
+    : model_(model), metrics_(metrics), writers_(threads) {}
+
+void Completions::start(Generation generation, std::shared_ptr<Client> client) {
+    const size_t answers = generation.requests.size() * generation.answers_each;
+    if (answers > model_.queue().capacity()) {
         throw ApiError(400,
                        fmt::format("{} choices are more than the queue of {} holds; ask for fewer",
-                                   request_.choice_count(), queue_.capacity()),
+                                   answers, model_.queue().capacity()),
                        "n");
     }
-    shared_ = std::make_shared<Shared>(request_, model.opened().tokenizer());
-    std::vector<Request> requests;
-    for (const TextPrompt &prompt : request_.prompts) {
-        requests.emplace_back(request_.common).prompt = prompt;
+    const auto completion = std::make_shared<Completion>(*this, generation, std::move(client));
+    std::set entry = {completion}; // allocated now, since nothing may fail after `submit`
+    std::vector<RequestQueue::Ticket> tickets =
+        model_.submit(generation.requests, generation.answers_each,
+                      std::bind_front(&Completion::take, completion));
+    {
+        const std::lock_guard lock(mutex_);
+        under_way_.merge(entry);
     }
-    try {
-        tickets_ = model.submit(requests, request_.choices_per_prompt,
-                                std::bind_front(&Shared::take, shared_));
-    } catch (const std::invalid_argument &error) {
-        throw ApiError(400, error.what());
-    }
+    completion->open(std::move(tickets), generation.content_type);
 }
 
-std::optional<Progress> Completion::next(const std::function<bool()> &has_left) {
-    Shared &shared = *shared_;
-    while (!has_left()) {
-        std::unique_lock lock(shared.mutex);
-        if (!shared.changed.wait_for(lock, time_between_checks, [&] { return shared.has_news; })) {
-            continue;
-        }
-        if (shared.error) {
-            throw ApiError(*shared.error);
-        }
-        shared.has_news = false;
-        Progress progress{std::vector<Delta>(request_.choice_count()), shared.progress.usage,
-                          shared.progress.is_done};
-        progress.deltas.swap(shared.progress.deltas);
-        return progress;
+void Completions::fail_all(const std::exception_ptr &error) {
+    const std::lock_guard lock(mutex_);
+    for (const auto &completion : under_way_) {
+        completion->interrupt(error);
     }
-    return std::nullopt;
 }
 
 } // namespace backplane::server

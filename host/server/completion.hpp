@@ -1,58 +1,37 @@
-// Collects the events of a request's choices, for the thread that answers its client.
+// Carries the events of a generation from the scheduler's thread, through its protocol's writer, to
+// its client.
 #pragma once
 
-#include <memory>
+#include <set>
 
-#include "api_error.hpp"
-#include "completion_request.hpp"
+#include "client.hpp"
 
 namespace backplane::server {
 
-struct TokenLogprobs {
-    ScoredToken sampled;
-    std::vector<ScoredToken> top;
-    size_t offset = 0; // in characters, from the start of the prompt
-};
-
-// What a choice has gained since the client last heard of it.
-struct Delta {
-    ReplyText text;
-    std::vector<TokenLogprobs> logprobs;
-    std::optional<FinishReason> finish_reason;
-
-    bool is_empty() const { return text.is_empty() && logprobs.empty() && !finish_reason; }
-};
-
-struct Progress {
-    std::vector<Delta> deltas; // one for each choice
-    Usage usage;               // of the choices that have finished
-    bool is_done = false;
-};
-
-class Completion {
+// The scheduler's thread only notes each event, and wakes the writers' threads once for a step.
+class Completions {
 public:
-    // Throws if the model does not take the request.
-    Completion(CompletionRequest request, LoadedModel &model);
+    // Both must outlive it, and the model's queue must be stopped before it is destroyed.
+    Completions(LoadedModel &model, Metrics &metrics, size_t threads);
 
-    // Cancels what has not ended.
-    ~Completion() { queue_.cancel(tickets_); }
+    // Queues the generation, and answers the client as its events come. If it throws, nothing was
+    // queued or sent.
+    void start(Generation generation, std::shared_ptr<Client> client);
 
-    Completion(const Completion &) = delete;
-    Completion &operator=(const Completion &) = delete;
+    // The scheduler's thread calls this after the events of each step.
+    void write_events() { writers_.wake(); }
 
-    const CompletionRequest &request() const { return request_; }
-
-    // Waits for the end or, if the request streams, for anything new. Returns nothing once the
-    // client `has_left`, which it asks now and then. Throws the error of any choice.
-    std::optional<Progress> next(const std::function<bool()> &has_left);
+    // Ends every response with this error, without waiting for the step in progress.
+    void fail_all(const std::exception_ptr &error);
 
 private:
-    struct Shared;
+    class Completion;
 
-    CompletionRequest request_;
-    RequestQueue &queue_;
-    std::shared_ptr<Shared> shared_; // shared with the event handler, which may outlive this
-    std::vector<RequestQueue::Ticket> tickets_;
+    LoadedModel &model_;
+    Metrics &metrics_;
+    std::mutex mutex_; // guards the set
+    std::set<std::shared_ptr<Completion>> under_way_;
+    WorkerPool writers_;
 };
 
 } // namespace backplane::server

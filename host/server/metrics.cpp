@@ -1,5 +1,7 @@
 #include "metrics.hpp"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
 namespace backplane::server {
@@ -14,6 +16,23 @@ std::string sample(std::string_view name, auto value) {
 }
 
 } // namespace
+
+void Histogram::observe(double seconds) {
+    ++counts_[std::ranges::lower_bound(bounds, seconds) - bounds.begin()];
+    sum_ += seconds;
+}
+
+std::string Histogram::text(std::string_view name, std::string_view help) const {
+    std::string lines = heading(name, "histogram", help);
+    uint64_t total = 0;
+    for (size_t i = 0; i < counts_.size(); ++i) {
+        total += counts_[i];
+        const std::string bound = i < bounds.size() ? fmt::format("{}", bounds[i]) : "+Inf";
+        lines += sample(fmt::format("{}_bucket{{le=\"{}\"}}", name, bound), total);
+    }
+    return lines + sample(fmt::format("{}_sum", name), sum_.load()) +
+           sample(fmt::format("{}_count", name), total);
+}
 
 void Metrics::count_response(int status) {
     const std::lock_guard lock(mutex_);
@@ -41,9 +60,8 @@ std::string Metrics::page(const RequestQueue::Status &status) const {
     add("preemptions_total", load.preemptions,
         "Times that a choice was preempted for lack of pages.");
 
-    text += heading("first_token_seconds", "summary", "Time from arrival to the first token.");
-    text += sample("first_token_seconds_sum", status.first_token_seconds);
-    text += sample("first_token_seconds_count", status.first_tokens);
+    text += first_token.text("first_token_seconds", "Time from arrival to the first token.");
+    text += between_tokens.text("inter_token_seconds", "Time between two tokens of a choice.");
 
     text += heading("responses_total", "counter", "HTTP responses, by status.");
     const std::lock_guard lock(mutex_);

@@ -143,11 +143,11 @@ std::string error_event(const ApiError &error) {
     return event(error_body(error));
 }
 
-Reply::Reply(const CompletionRequest &request, const ServedModel &model)
+OpenAiReply::OpenAiReply(const CompletionRequest &request, const ServedModel &model)
     : request_(request), model_(model), id_(new_id(request.dialect)), created_(std::time(nullptr)),
       has_begun_(request.choice_count()) {}
 
-std::string Reply::whole(const Progress &progress) const {
+std::string OpenAiReply::whole(const Progress &progress) const {
     Json choices = Json::array();
     for (const Delta &delta : progress.deltas) {
         choices.push_back(choice_json(request_, model_.tokenizer(), choices.size(), delta, true));
@@ -155,7 +155,7 @@ std::string Reply::whole(const Progress &progress) const {
     return document(std::move(choices), &progress.usage);
 }
 
-std::string Reply::events(const Progress &progress) {
+std::string OpenAiReply::events(const Progress &progress) {
     std::string text;
     for (size_t index = 0; index < progress.deltas.size(); ++index) {
         if (const Delta &delta = progress.deltas[index]; !delta.is_empty()) {
@@ -171,7 +171,7 @@ std::string Reply::events(const Progress &progress) {
     return progress.is_done ? text + event("[DONE]") : text;
 }
 
-std::string Reply::document(Json choices, const Usage *usage) const {
+std::string OpenAiReply::document(Json choices, const Usage *usage) const {
     const char *chat_object = request_.stream ? "chat.completion.chunk" : "chat.completion";
     Json json = {{"id", id_},
                  {"object", request_.dialect == Dialect::chat ? chat_object : "text_completion"},

@@ -3,20 +3,39 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "completion.hpp"
+#include "completion_request.hpp"
 
 namespace backplane::server {
 
-std::string error_body(const ApiError &error);
+struct TokenLogprobs {
+    ScoredToken sampled;
+    std::vector<ScoredToken> top;
+    size_t offset = 0; // in characters, from the start of the prompt
+};
+
+// What a choice has gained since the client last heard of it.
+struct Delta {
+    ReplyText text;
+    std::vector<TokenLogprobs> logprobs;
+    std::optional<FinishReason> finish_reason;
+
+    bool is_empty() const { return text.is_empty() && logprobs.empty() && !finish_reason; }
+};
+
+struct Progress {
+    std::vector<Delta> deltas; // one for each choice
+    Usage usage;               // of the choices that have finished
+    bool is_done = false;
+};
 
 // Returns the error as a server-sent event.
 std::string error_event(const ApiError &error);
 
 // The answer to one completion request.
-class Reply {
+class OpenAiReply {
 public:
     // Both must outlive it.
-    Reply(const CompletionRequest &request, const ServedModel &model);
+    OpenAiReply(const CompletionRequest &request, const ServedModel &model);
 
     // Returns the body for a request that does not stream.
     std::string whole(const Progress &progress) const;

@@ -22,9 +22,8 @@ float logit_of(int32_t token, const Prediction &prediction) {
 // Turns what the scheduler reports of one answer into events.
 class Answer {
 public:
-    Answer(const Request &request, const Tokenizer &tokenizer, RequestQueue &queue,
-           std::function<bool(Event)> on_event)
-        : tokenizer_(tokenizer), queue_(queue), on_event_(std::move(on_event)),
+    Answer(const Request &request, const Tokenizer &tokenizer, std::function<bool(Event)> on_event)
+        : tokenizer_(tokenizer), on_event_(std::move(on_event)),
           decoder_(tokenizer, request.prompt.text, request.reply), logprobs_(request.logprobs),
           usage_{.prompt_tokens = request.prompt.tokens.size() + request.resumed.size()} {
         for (const int32_t token : request.resumed) {
@@ -64,7 +63,6 @@ private:
         const double seconds = std::chrono::duration<double>(Clock::now() - arrival_).count();
         if (usage_.generated_tokens++ == 0) {
             usage_.prompt_seconds = seconds;
-            queue_.count_first_token(seconds);
         }
         usage_.generation_seconds = seconds - usage_.prompt_seconds;
     }
@@ -81,7 +79,6 @@ private:
     }
 
     const Tokenizer &tokenizer_;
-    RequestQueue &queue_;
     std::function<bool(Event)> on_event_;
     ReplyDecoder decoder_;
     std::optional<size_t> logprobs_;
@@ -141,7 +138,7 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
         SamplingOptions sampling = opened_.sampling_for(request);
 
         for (size_t repeat = 0; repeat < answers_each; ++repeat, sampling.seed += seed_stride) {
-            const auto answer = std::make_shared<Answer>(request, opened_.tokenizer(), queue_,
+            const auto answer = std::make_shared<Answer>(request, opened_.tokenizer(),
                                                          std::bind_front(on_event, queued.size()));
             queued.push_back({.prompt = prompt,
                               .max_tokens = request.max_tokens,

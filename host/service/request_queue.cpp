@@ -4,9 +4,21 @@
 
 #include <fmt/core.h>
 
-#include "log.hpp"
-
 namespace backplane {
+
+RequestQueue::Expectation::Expectation(RequestQueue &queue, std::chrono::milliseconds max_wait)
+    : queue_(queue) {
+    const std::lock_guard lock(queue_.mutex_);
+    ++queue_.expected_;
+    queue_.max_wait_for_expected_ = max_wait;
+}
+
+RequestQueue::Expectation::~Expectation() {
+    const std::lock_guard lock(queue_.mutex_);
+    if (--queue_.expected_ == 0) {
+        queue_.changed_.notify_all();
+    }
+}
 
 RequestQueue::RequestQueue(Engine &engine, std::function<bool(int32_t)> ends_turn, size_t capacity)
     : engine_(engine), capacity_(capacity), scheduler_(engine, std::move(ends_turn)) {}
@@ -31,9 +43,11 @@ std::vector<RequestQueue::Ticket> RequestQueue::add(std::vector<GenerationReques
         added[ticket].on_end = std::exchange(
             request.on_end, [this, ticket](const Outcome &outcome) { end(ticket, outcome); });
     }
-    arrivals_.reserve(arrivals_.size() + requests.size());
+    if (const size_t size = arrivals_.size() + requests.size(); size > arrivals_.capacity()) {
+        arrivals_.reserve(2 * size);
+    }
     for (size_t i = 0; i < requests.size(); ++i) {
-        arrivals_.emplace_back(tickets[i], std::move(requests[i]));
+        arrivals_.push_back({tickets[i], &added[tickets[i]], std::move(requests[i])});
     }
     entries_.merge(added);
     places_taken_ += requests.size();
@@ -70,37 +84,35 @@ void RequestQueue::work_until(const std::function<bool()> &is_done) {
     }
 }
 
-void RequestQueue::start_thread() {
-    thread_ = std::thread([this] {
+void RequestQueue::start_thread(std::function<void()> after_events,
+                                std::function<void(const QueueClosed &)> on_closed) {
+    after_events_ = std::move(after_events);
+    thread_ = std::thread([this, on_closed = std::move(on_closed)] {
         work_until([this] { return status_.closed && entries_.empty(); });
         try {
             std::rethrow_exception(status().closed);
         } catch (const QueueClosed &closed) {
-            if (closed.device_failure) {
-                log_error(closed.what());
+            if (on_closed) {
+                on_closed(closed);
             }
         }
     });
 }
 
-void RequestQueue::stop() {
-    {
-        const std::lock_guard lock(mutex_);
-        if (!status_.closed) {
-            status_.closed = std::make_exception_ptr(QueueClosed("the model is stopping", nullptr));
-        }
-        changed_.notify_all();
+void RequestQueue::close() {
+    const std::lock_guard lock(mutex_);
+    if (!status_.closed) {
+        status_.closed = std::make_exception_ptr(QueueClosed("the model is stopping", nullptr));
     }
+    changed_.notify_all();
+}
+
+void RequestQueue::stop() {
+    close();
     if (thread_.joinable()) {
         thread_.join();
     }
     work_until([this] { return entries_.empty() && !is_stepping_; });
-}
-
-void RequestQueue::count_first_token(double seconds) {
-    const std::lock_guard lock(mutex_);
-    ++status_.first_tokens;
-    status_.first_token_seconds += seconds;
 }
 
 RequestQueue::Status RequestQueue::status() const {
@@ -116,27 +128,24 @@ RequestQueue::Status RequestQueue::status() const {
 void RequestQueue::step(std::unique_lock<std::mutex> &lock) {
     std::exception_ptr closed;
     try {
-        for (auto &[ticket, request] : std::exchange(arrivals_, {})) {
-            entries_.at(ticket).scheduled = scheduler_.add(std::move(request));
+        if (expected_ != 0 && scheduler_.is_idle()) {
+            changed_.wait_for(lock, max_wait_for_expected_, [this] { return expected_ == 0; });
         }
-        std::vector<Scheduler::Ticket> cancelled;
-        for (const Ticket ticket : std::exchange(cancellations_, {})) {
-            if (const auto entry = entries_.find(ticket); entry != entries_.end()) {
-                cancelled.push_back(entry->second.scheduled);
-            }
-        }
-        lock.unlock();
-        for (const Scheduler::Ticket ticket : cancelled) {
-            scheduler_.cancel(ticket);
-        }
+        update_scheduler(lock);
         scheduler_.step();
+        const Scheduler::Load load = scheduler_.load();
+        lock.lock();
+        status_.load = load;
+        lock.unlock();
+        announce_events();
 
         // Nobody would come back for a step that was submitted ahead of the last answer's end.
-        if (const Scheduler::Load load = scheduler_.load(); load.running + load.waiting == 0) {
-            while (!scheduler_.is_idle()) {
-                scheduler_.step();
-            }
+        while (load.running + load.waiting == 0 && !scheduler_.is_idle()) {
+            scheduler_.step();
         }
+    } catch (const std::bad_alloc &) {
+        closed = std::make_exception_ptr(
+            QueueClosed("there is no memory for a step", std::current_exception()));
     } catch (const std::exception &error) {
         closed = std::make_exception_ptr(QueueClosed(error.what(), std::current_exception()));
     } catch (...) {
@@ -148,8 +157,35 @@ void RequestQueue::step(std::unique_lock<std::mutex> &lock) {
     }
     if (closed) {
         status_.closed = closed;
-    } else {
-        status_.load = scheduler_.load();
+    }
+}
+
+// Hands the scheduler what has come since the last step, and returns without the lock.
+void RequestQueue::update_scheduler(std::unique_lock<std::mutex> &lock) {
+    std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
+    const std::vector<Ticket> cancellations = std::exchange(cancellations_, {});
+    lock.unlock();
+    for (Arrival &arrival : arrivals) {
+        try {
+            arrival.entry->scheduled = scheduler_.add(std::move(arrival.request));
+        } catch (const std::exception &) {
+            end(arrival.ticket, {.error = std::current_exception()});
+        }
+    }
+    for (const Ticket ticket : cancellations) {
+        lock.lock();
+        const auto entry = entries_.find(ticket);
+        const bool has_ended = entry == entries_.end();
+        lock.unlock();
+        if (!has_ended) {
+            scheduler_.cancel(entry->second.scheduled);
+        }
+    }
+}
+
+void RequestQueue::announce_events() {
+    if (after_events_) {
+        after_events_();
     }
 }
 
@@ -162,6 +198,7 @@ void RequestQueue::fail_all(std::unique_lock<std::mutex> &lock) {
     for (const auto &[ticket, entry] : unfinished) {
         entry.on_end(outcome);
     }
+    announce_events();
     lock.lock();
 }
 

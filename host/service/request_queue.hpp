@@ -1,6 +1,7 @@
 // Lets any number of threads share one scheduler.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -34,9 +35,21 @@ public:
 
     struct Status {
         Scheduler::Load load;
-        uint64_t first_tokens = 0;
-        double first_token_seconds = 0; // the sum, over those, of the time since their arrival
-        std::exception_ptr closed;      // a QueueClosed, once requests are refused
+        std::exception_ptr closed; // a QueueClosed, once requests are refused
+    };
+
+    // Tells the queue, for as long as it lives, that a request is being prepared. An idle model
+    // waits up to `max_wait` for it, so that requests that arrive together start in one step.
+    class Expectation {
+    public:
+        Expectation(RequestQueue &queue, std::chrono::milliseconds max_wait);
+        ~Expectation();
+
+        Expectation(const Expectation &) = delete;
+        Expectation &operator=(const Expectation &) = delete;
+
+    private:
+        RequestQueue &queue_;
     };
 
     // At most `capacity` requests run or wait at once.
@@ -57,13 +70,16 @@ public:
     // after each step, and may not use the queue.
     void work_until(const std::function<bool()> &is_done);
 
-    // Starts a thread that runs steps until the queue closes.
-    void start_thread();
+    // Starts a thread that runs steps until the queue closes. It calls `after_events` once it has
+    // called the handlers of a step, and `on_closed` when it has ended the last request.
+    void start_thread(std::function<void()> after_events = {},
+                      std::function<void(const QueueClosed &)> on_closed = {});
 
     // Closes the queue. After the step in progress, every request ends with QueueClosed.
-    void stop();
+    void close();
 
-    void count_first_token(double seconds);
+    // Closes the queue, and waits until every request has ended.
+    void stop();
 
     size_t capacity() const { return capacity_; }
     Status status() const;
@@ -76,13 +92,22 @@ private:
         bool is_cancelled = false;
     };
 
+    struct Arrival {
+        Ticket ticket;
+        Entry *entry;
+        GenerationRequest request;
+    };
+
     void step(std::unique_lock<std::mutex> &lock);
+    void update_scheduler(std::unique_lock<std::mutex> &lock);
+    void announce_events();
     void fail_all(std::unique_lock<std::mutex> &lock);
     void end(Ticket ticket, const Outcome &outcome);
 
     const Engine &engine_;
     const size_t capacity_;
-    Scheduler scheduler_; // used only by the thread that has set `is_stepping_`
+    Scheduler scheduler_;                // used only by the thread that has set `is_stepping_`
+    std::function<void()> after_events_; // likewise
 
     mutable std::mutex mutex_; // guards what follows
     std::condition_variable changed_;
@@ -90,8 +115,10 @@ private:
     std::map<Ticket, Entry> entries_;
     size_t places_taken_ = 0; // by the entries that are not cancelled
     Ticket next_ticket_ = 0;
-    std::vector<std::pair<Ticket, GenerationRequest>> arrivals_; // since the last step began
-    std::vector<Ticket> cancellations_;                          // likewise
+    std::vector<Arrival> arrivals_;     // since the last step began
+    std::vector<Ticket> cancellations_; // likewise
+    size_t expected_ = 0;
+    std::chrono::milliseconds max_wait_for_expected_{0};
     Status status_;
 
     std::thread thread_;

@@ -1,11 +1,12 @@
 backplane_add_test(server
-    SOURCES threads_test.cpp
+    SOURCES http_server_test.cpp threads_test.cpp
     LIBRARIES backplane_server backplane_tiny_model
     DEPENDS cpu-baseline mock-gpu)
 
 backplane_add_script("server: bad requests, access and failures" "${Python3_EXECUTABLE}" http_test.py)
+backplane_add_script("server: many clients, the log and stopping" "${Python3_EXECUTABLE}" load_test.py)
 backplane_add_script("server: every parameter, by OpenAI's client" "${BACKPLANE_TEST_PYTHON}" openai_test.py)
 backplane_add_script("cli: what reaches a terminal or a pipe" "${Python3_EXECUTABLE}" output_test.py)
 if(BACKPLANE_TEST_FULL)
-    backplane_add_script("server: 64 clients for five minutes" "${Python3_EXECUTABLE}" soak.py)
+    backplane_add_script("server: 2,000 connections for five minutes" "${Python3_EXECUTABLE}" soak.py)
 endif()

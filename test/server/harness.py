@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -64,6 +65,7 @@ class Server:
         environment: dict[str, str] | None = None,
         command: list[str | Path] | None = None,
         must_end_well: bool = True,
+        reads_log: bool = True,
     ) -> None:
         self.must_end_well = must_end_well
         self.process = subprocess.Popen(
@@ -72,14 +74,22 @@ class Server:
             env=ENVIRONMENT | (environment or {}),
             stderr=subprocess.PIPE,
             text=True,
+            errors="replace",
         )
         self.log = ""
         for line in self.process.stderr:
             self.log += line
             if match := re.search(r"listening on (http://(.*):(\d+))", line):
                 self.url, self.host, self.port = match[1], match[2], int(match[3])
+                self.log_reader = threading.Thread(target=self.read_log, daemon=True)
+                if reads_log:
+                    self.log_reader.start()
                 return
         raise RuntimeError(f"the server ended with {self.process.wait()}: {self.log}")
+
+    def read_log(self) -> None:
+        for line in self.process.stderr:
+            self.log += line
 
     def __enter__(self) -> "Server":
         return self
@@ -92,9 +102,12 @@ class Server:
         if not self.process.stderr.closed:
             self.process.terminate()
             try:
-                self.log += self.process.communicate(timeout=60)[1]
+                self.process.wait(60)
             finally:
                 self.process.kill()
+            if self.log_reader.ident:
+                self.log_reader.join(60)
+            self.process.stderr.close()
         if self.must_end_well and self.process.returncode != 0:
             raise RuntimeError(f"the server ended with {self.process.returncode}: {self.log}")
 
@@ -107,7 +120,8 @@ class Server:
             method or ("GET" if body is None else "POST"),
             path,
             json.dumps(body) if isinstance(body, dict | list) else body,
-            {name.replace("_", "-"): value for name, value in headers.items()},
+            {"Connection": "close"}
+            | {name.replace("_", "-"): value for name, value in headers.items()},
         )
         return connection.getresponse()
 

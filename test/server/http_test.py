@@ -5,6 +5,8 @@ import json
 import socket
 import subprocess
 import unittest
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import scripted_model
@@ -107,6 +109,13 @@ class OneServer(Case):
         self.assert_error(self.send(start + b"99999999999\r\n\r\n"), 413, "16 MiB")
         self.assert_error(self.send(start + b"20000000\r\nExpect: 100-continue\r\n\r\n"), 413)
 
+    def test_a_compressed_body(self) -> None:
+        body = json.dumps(HELLO).encode() + b" " * 100_000
+        for name, packed in (("gzip", gzip.compress(body)), ("Deflate", zlib.compress(body))):
+            self.assertEqual(self.server.call(CHAT, packed, Content_Encoding=name)[0], 200)
+            self.assert_error(self.server.call(CHAT, packed[:-9], Content_Encoding=name), 400)
+        self.assert_error(self.server.call(CHAT, body, Content_Encoding="br"), 415, "'br'", "gzip")
+
     def test_an_overlong_prompt(self) -> None:
         for path, body, cause in (
             (TEXT, {"prompt": "a" * 256}, "257 tokens"),
@@ -124,7 +133,10 @@ class OneServer(Case):
         self.assertEqual(answer["usage"]["total_tokens"], 257)
 
     def test_wrong_http(self) -> None:
-        self.assert_error(self.server.call("/chat/completions", HELLO), 404, "/v1")
+        self.assert_error(self.server.call("/v1" + CHAT, HELLO), 404, "leave /v1 out")
+        self.assert_error(self.server.call("/models/any"), 404, "base URL with /v1")
+        self.assertNotIn("/v1", self.server.call("/nowhere")[1]["error"]["message"])
+        self.assertEqual(self.server.call("/%68ealth?a=b")[0], 200)
         self.assert_error(self.server.call(CHAT), 405, "takes POST")
         self.assert_error(self.send(b"hello there\r\n\r\n"), 400, "malformed")
         form = "multipart/form-data; boundary=x"
@@ -223,6 +235,8 @@ class OwnServer(Case):
             for path in ("/v1/models", "/devices", "/metrics", "/nowhere"):
                 self.assert_error(server.call(path), 401, "Bearer")
             self.assertEqual(server.call("/health")[0], 200)
+            self.assertEqual(server.call(CHAT, HELLO, X_Api_Key="second")[0], 200)
+            self.assert_error(server.call(CHAT, HELLO, X_Api_Key="secon"), 401, "wrong")
         with Server("-c", "64", environment={"BACKPLANE_API_KEY": "fourth"}) as server:
             self.assertEqual((status(server, "fourth"), status(server, "first")), (200, 401))
 
@@ -357,34 +371,37 @@ class OwnServer(Case):
             next(documents)
             server.process.terminate()
             self.assertEqual(list(documents)[-1]["error"]["code"], "stopping")
-            server.process.communicate(timeout=60)
+            server.process.wait(60)
 
-    def test_a_device_that_fails(self) -> None:
+    def test_a_lost_device_ends_the_answers_and_the_server(self) -> None:
         fault = SCRATCH / "fault"
-        gpu = ["--plugin", BUILD / "test/lib/mock-gpu.so", "--device", "mock0", "--max-queue", "1"]
-        with Server(*gpu, "--set", f"mock-gpu.fault_file={fault}") as server:
-            with server.open(TEXT, ENDLESS) as stream:
-                documents = events(stream)
-                next(documents)
-                fault.touch()
-                self.assertIn("the card fell out", list(documents)[-1]["error"]["message"])
-            fault.unlink()
-            self.assert_error(server.call("/health"), 503, "mock0", "the card fell out")
-            self.assert_error(server.call(CHAT, HELLO), 503, "the card fell out")
-            self.assertEqual(server.metric("healthy"), 0)
+        gpu = ["--plugin", BUILD / "test/lib/mock-gpu.so", "--device", "mock0", "--max-queue", "2"]
+        with (
+            Server(*gpu, "--set", f"mock-gpu.fault_file={fault}", must_end_well=False) as server,
+            server.open(TEXT, ENDLESS) as stream,
+            ThreadPoolExecutor() as pool,
+        ):
+            whole = pool.submit(server.call, TEXT, ENDLESS | {"stream": False})
+            wait_until(lambda: server.metric("requests_running") == 2)
+            fault.touch()
+            self.assertIn("the card fell out", list(events(stream))[-1]["error"]["message"])
+            self.assert_error(whole.result(), 503, "mock0", "the card fell out")
+            self.assertEqual(server.process.wait(60), 1)
+        self.assertRegex(server.log, "error: .*the card fell out")
 
     def test_only_a_key_is_told_why_the_server_failed(self) -> None:
-        fault = SCRATCH / "keyed-fault"
-        gpu = ["--plugin", BUILD / "test/lib/mock-gpu.so", "--device", "mock0", "--api-key", "k"]
+        model = SCRATCH / "secret.gguf"
+        scripted_model.write(model)
         key = {"Authorization": "Bearer k"}
-        with Server(*gpu, "--set", f"mock-gpu.fault_file={fault}") as server:
-            fault.touch()
-            self.assertGreaterEqual(server.call(CHAT, HELLO, **key)[0], 500)
-            fault.unlink()
-            self.assert_error(server.call("/health", **key), 503, "the card fell out")
+        with Server("--api-key", "k", model=model) as server:
+            model.write_bytes(b"")
+            self.assertEqual(server.call(CHAT, HELLO, **key)[0], 503)
+            self.assert_error(server.call("/health", **key), 503, "secret.gguf")
             stranger = server.call("/health")
             self.assert_error(stranger, 503, "API key")
-            self.assertNotIn("card", stranger[1]["error"]["message"])
+            self.assertNotIn("secret", stranger[1]["error"]["message"])
+            with server.open("/metrics", **key) as response:
+                self.assertIn(b"backplane_healthy 0", response.read())
 
 
 if __name__ == "__main__":

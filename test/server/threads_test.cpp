@@ -1,8 +1,14 @@
-// Many threads around one scheduler, which the preset tsan watches for races.
+// The server's threads around one scheduler, which the preset tsan watches for races.
 #include <future>
+#include <latch>
+#include <list>
+
+#include <fmt/format.h>
 
 #include "../decode/tiny_engine.hpp"
-#include "completion.hpp"
+#include "api.hpp"
+#include "log.hpp"
+#include "socket_client.hpp"
 
 using namespace backplane;
 using namespace backplane::server;
@@ -10,30 +16,74 @@ using namespace backplane::test;
 
 namespace {
 
-struct Serving : Tiny {
-    CompletionRequest request(const Tokens &prompt, size_t max_tokens) const {
-        return {.prompts = {{.tokens = prompt}},
-                .common = {.max_tokens = max_tokens, .sampling = {.temperature = 0}},
-                .stream = true};
-    }
+constexpr size_t answer_length = 40;
 
-    // Leaves once it has `patience` characters.
-    std::string ask(LoadedModel &loaded, const Tokens &prompt, size_t patience) const {
-        Completion completion(request(prompt, answer_length), loaded);
-        std::string text;
-        while (const auto progress = completion.next([&] { return text.size() >= patience; })) {
-            text += progress->deltas.at(0).text.answer;
-            loaded.queue().status();
-            if (progress->is_done) {
-                break;
-            }
+// Writes the id of each token and a space.
+struct IdWriter : ReplyWriter {
+    explicit IdWriter(bool lacks_memory) : fails(lacks_memory) {}
+
+    void write(size_t /*answer*/, Event event, std::string &out) override {
+        if (fails) {
+            throw std::bad_alloc();
         }
-        return text;
+        if (const Token *token = std::get_if<Token>(&event)) {
+            out += fmt::format("{} ", token->sampled.id);
+        }
+    }
+    void close(std::string &out) override { out += "end"; }
+    void fail(const ApiError &error, std::string &out) override { out += error.code(); }
+
+    const bool fails;
+};
+
+// Each byte of the body is a token of the prompt, and the path has the options.
+Reply generate_ids(const Call &call) {
+    const auto has = [&](std::string_view word) { return call.rest.find(word) != call.rest.npos; };
+    if (has("reader-fails")) {
+        throw std::bad_alloc();
+    }
+    const Request request{.prompt = {.tokens = {call.http.body.begin(), call.http.body.end()}},
+                          .max_tokens = answer_length,
+                          .sampling = {.temperature = 0}};
+    return Generation{.requests = {request},
+                      .stream = has("stream"),
+                      .writer = std::make_unique<IdWriter>(has("writer-fails"))};
+}
+
+struct QuietLog {
+    QuietLog() {
+        set_log_sink([](LogLevel, std::string_view) {});
+    }
+    ~QuietLog() { set_log_sink({}); }
+};
+
+struct Serving : Tiny {
+    void start(Engine &engine, std::optional<LoadedModel> &loaded, std::optional<Api> &api,
+               std::vector<Route> routes = {}) {
+        routes.push_back({"POST", "/ids/", generate_ids});
+        api.emplace(http, ServedModel{loaded.emplace(opened, engine, 64)}, Access{}, routes);
     }
 
-    static constexpr size_t answer_length = 40;
+    // The response to HTTP/1.0 has no chunks, and ends with its connection.
+    static std::string request(std::string_view path, const Tokens &prompt) {
+        return fmt::format("POST {} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{}", path, prompt.size(),
+                           std::string(prompt.begin(), prompt.end()));
+    }
+
+    // Leaves once it has `patience` bytes of the body.
+    std::string ask(std::string_view path, const Tokens &prompt, size_t patience = SIZE_MAX) const {
+        SocketClient client(http.port(), request(path, prompt));
+        client.read_through("\r\n\r\n");
+        return client.read(patience);
+    }
+
+    std::string health() const {
+        return SocketClient(http.port(), "GET /health HTTP/1.0\r\n\r\n").read();
+    }
+
+    const QuietLog quiet;
     const OpenedModel opened{model};
-    const Tokenizer &tokenizer = opened.tokenizer();
+    HttpServer http{"127.0.0.1", 0};
 };
 
 } // namespace
@@ -41,20 +91,21 @@ struct Serving : Tiny {
 TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get their own text") {
     Engine engine(model, GENERATE(false, true) ? gpus() : cpu(),
                   {.sequences = 8, .threads = 1, .shares_cache = true, .cache_tokens = 384});
-    LoadedModel loaded(opened, engine, 16);
-    loaded.queue().start_thread();
+    std::optional<LoadedModel> loaded;
+    std::optional<Api> api;
+    start(engine, loaded, api);
 
     std::vector<std::string> expected;
     std::vector<std::future<std::string>> answers;
     for (size_t client = 0; client < 16; ++client) {
         const Tokens prompt = random_tokens(1 + random() % 60);
-        std::string &text = expected.emplace_back();
-        for (const int32_t token : greedy_tokens(alone, prompt, answer_length)) {
-            text += tokenizer.piece(token);
-        }
-        answers.push_back(std::async(std::launch::async, [&, prompt, client] {
-            ask(loaded, prompt, client);
-            return ask(loaded, prompt, SIZE_MAX);
+        expected.push_back(
+            fmt::format("{} end", fmt::join(greedy_tokens(alone, prompt, answer_length), " ")));
+        answers.push_back(std::async(std::launch::async, [this, prompt, client] {
+            ask("/ids/stream", prompt, 3 * client);
+            SocketClient(http.port(), request("/ids/", prompt));
+            SocketClient(http.port(), "GET /metrics HTTP/1.0\r\n\r\n").read();
+            return ask(client % 2 == 0 ? "/ids/stream" : "/ids/", prompt);
         }));
     }
     for (size_t client = 0; client < answers.size(); ++client) {
@@ -64,21 +115,75 @@ TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get the
 
 TEST_CASE_METHOD(Serving, "a stop reaches every client, whenever it came") {
     Engine engine(model, cpu(), {.sequences = 2, .threads = 1, .shares_cache = true});
-    LoadedModel loaded(opened, engine, 8);
-    loaded.queue().start_thread();
-    std::vector<std::future<void>> clients;
-    for (int32_t client = 0; client < 8; ++client) {
-        clients.push_back(std::async(std::launch::async, [&, client] {
-            for (;;) {
-                ask(loaded, {client}, SIZE_MAX);
-            }
-        }));
+    std::optional<LoadedModel> loaded;
+    std::optional<Api> api;
+    start(engine, loaded, api);
+    std::list<SocketClient> clients;
+    for (int32_t client = 0; client < 48; ++client) {
+        clients.emplace_back(http.port(), request("/ids/stream", {client % 8}));
     }
-    while (loaded.queue().status().first_tokens < 4) {
-        std::this_thread::yield();
+    for (SocketClient &client : clients) {
+        client.read_through("\r\n\r\n");
     }
+    api.reset();
+    for (SocketClient &client : clients) {
+
+        CHECK_THAT(client.read(), has_text("stopping") || has_text("end"));
+    }
+}
+
+TEST_CASE_METHOD(Serving, "a failed allocation fails one request") {
+    Engine engine(model, cpu(), {.sequences = 2, .threads = 1, .shares_cache = true});
+    std::optional<LoadedModel> loaded;
+    std::optional<Api> api;
+    start(engine, loaded, api);
+    SocketClient other(http.port(), request("/ids/stream", {1}));
+    for (const char *path :
+         {"/ids/reader-fails", "/ids/writer-fails", "/ids/stream,writer-fails"}) {
+        CHECK_THAT(ask(path, {1}), has_text("out_of_memory"));
+    }
+    CHECK(other.read().ends_with("end"));
+    CHECK_THAT(health(), has_text(" 200 "));
+}
+
+TEST_CASE_METHOD(Serving, "health is answered while every reader is busy") {
+    Engine engine(model, cpu(), {.threads = 1});
+    std::latch released(1);
+    const auto wait = [&](const Call &) {
+        released.wait();
+        return HttpResponse{"released"};
+    };
+    std::optional<LoadedModel> loaded;
+    std::optional<Api> api;
+    start(engine, loaded, api, {{"POST", "/wait", wait}});
+    std::list<SocketClient> clients;
+    for (int i = 0; i < 32; ++i) {
+        clients.emplace_back(http.port(), request("/wait", {}));
+    }
+    CHECK_THAT(health(), has_text(" 200 "));
+    released.count_down();
+    CHECK(clients.back().read().ends_with("released"));
+}
+
+TEST_CASE_METHOD(Serving, "requests that arrive together start in one step, with one wake-up") {
+    Engine engine(model, cpu(), {.sequences = 4, .threads = 1, .shares_cache = true});
+    std::atomic<size_t> wake_ups = 0;
+    std::latch finished(3);
+    LoadedModel loaded(opened, engine);
+    loaded.queue().start_thread([&] { ++wake_ups; });
+    {
+        const RequestQueue::Expectation expectation(loaded.queue(), std::chrono::minutes(1));
+        for (const int32_t token : {1, 2, 3}) {
+            const Request one{.prompt = {.tokens = {token}}, .max_tokens = 1};
+            loaded.submit({&one, 1}, 1, [&](size_t, const Event &event) {
+                finished.count_down(std::holds_alternative<Finished>(event) ? 1 : 0);
+                return true;
+            });
+            std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        }
+    }
+    finished.wait();
     loaded.queue().stop();
-    for (std::future<void> &client : clients) {
-        CHECK_THROWS_WITH(client.get(), has_text("stopping"));
-    }
+    CHECK(loaded.queue().status().load.steps == 1);
+    CHECK(wake_ups == 1);
 }

@@ -1,8 +1,11 @@
 // cpu-baseline in disguise: two GPUs that can run a whole model. The setting mock-gpu.mebibytes
 // gives the memory of each, and with mock-gpu.streams set they offer to stream weights. Steps fail
-// while the file that mock-gpu.fault_file names exists.
+// while the file that mock-gpu.fault_file names exists. Once that of mock-gpu.stall_file exists, a
+// step writes a line to it and never ends.
 #include <filesystem>
+#include <fstream>
 #include <string>
+#include <thread>
 
 #include "backplane/helpers.h"
 #include "backplane/memory.h"
@@ -17,10 +20,16 @@ bp_plugin table;
 decltype(table.submit) cpu_submit;
 decltype(table.extension) cpu_extension;
 const char *fault_file;
+const char *stall_file;
 
 bp_status submit_or_fail(bp_program *program, const bp_step *step, bp_error *error) {
-    return std::filesystem::exists(fault_file) ? bp_fail(error, BP_FAILED, "the card fell out")
-                                               : cpu_submit(program, step, error);
+    if (stall_file && std::filesystem::exists(stall_file)) {
+        std::ofstream(stall_file) << "stalled\n";
+        std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+    return fault_file && std::filesystem::exists(fault_file)
+               ? bp_fail(error, BP_FAILED, "the card fell out")
+               : cpu_submit(program, step, error);
 }
 
 // The CPU's free memory is not that of these devices.
@@ -56,7 +65,8 @@ BP_PLUGIN_ENTRY(host) {
     cpu_extension = table.extension;
     table.extension = host->setting(host, "mock-gpu.streams") ? streaming_extension : own_extension;
     fault_file = host->setting(host, "mock-gpu.fault_file");
-    if (fault_file) {
+    stall_file = host->setting(host, "mock-gpu.stall_file");
+    if (fault_file || stall_file) {
         cpu_submit = table.submit;
         table.submit = submit_or_fail;
     }

@@ -17,7 +17,7 @@ endif()
 add_library(backplane_cpu_runtime STATIC
     attention_phase.cpp expert_phase.cpp linear_phase.cpp memory.cpp processor_${family}.cpp
     program.cpp read_ahead.cpp recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp
-    thread_pool.cpp top_k_phase.cpp weight.cpp)
+    sampler.cpp thread_pool.cpp top_k_phase.cpp weight.cpp)
 backplane_add_system_sources(backplane_cpu_runtime machine system)
 target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
 target_include_directories(backplane_cpu_runtime PUBLIC .)
@@ -39,7 +39,7 @@ function(add_cpu_kernels name)
     set(sources ${arg_SOURCES})
     if(NOT sources)
         set(sources attention.cpp float_matmul.cpp quantized_matmul.cpp recurrent.cpp rows.cpp
-            variant.cpp)
+            sampling.cpp variant.cpp)
     endif()
     list(TRANSFORM sources PREPEND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/")
 

@@ -3,6 +3,10 @@
 #include "kernels/variant.hpp"
 #include "registration.hpp"
 
+namespace backplane::cpu::BP_CPU_VARIANT {
+extern const SamplingKernels kSamplingKernels;
+}
+
 #ifdef BP_CPU_TILES
 namespace backplane::cpu::BP_CPU_TILES {
 extern const TileKernels kTileKernels;
@@ -27,6 +31,7 @@ BP_PLUGIN_ENTRY(host) {
              .features = kFeatures,
              .rank = BP_CPU_RANK,
              .kernels = &kernels,
+             .sampling = &cpu::BP_CPU_VARIANT::kSamplingKernels,
              .needs_tile_state = kFeatures.find("amx-tile") != std::string_view::npos});
         offered = registration.offer(*host);
     });

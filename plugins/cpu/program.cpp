@@ -14,7 +14,7 @@ constexpr uint32_t kOperations[] = {
     BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
     BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
     BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
-    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE};
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE};
 // clang-format on
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
@@ -41,7 +41,7 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
 Program::Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
                  const std::vector<Cache *> &caches)
     : session_(session), inputs_(plugin::ports(graph.inputs)),
-      outputs_(plugin::ports(graph.outputs)), top_k_(plugin::last_top_k(graph)),
+      outputs_(plugin::ports(graph.outputs)), chosen_(plugin::choice_value(graph)),
       values_(graph.values.count) {
     plugin::require_support(graph, supports);
 
@@ -60,10 +60,16 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         slots_.push_back({value, *bp_graph_value(&graph, value), layout.offsets[value]});
     };
     std::ranges::for_each(inputs_, add_slot);
+    if (const bp_node *node = plugin::sampling_node(graph)) {
+        logits_ = node->inputs[0];
+        sampler_.emplace(session, bp_graph_value(&graph, logits_)->width);
+    }
     Assembly assembly{session, graph, weights, caches};
     for (const plugin::Phase &phase : fused) {
         const size_t begin = assembly.phases.size();
-        std::visit([&](const auto &work) { add_phase(assembly, work); }, phase.work);
+        if (!sampler_ || &phase != &fused.back()) {
+            std::visit([&](const auto &work) { add_phase(assembly, work); }, phase.work);
+        }
         metered_.push_back({{graph, phase}, begin, assembly.phases.size()});
         std::ranges::for_each(phase.writes, add_slot);
     }
@@ -106,7 +112,21 @@ void Program::submit(const bp_step &step) {
     } else {
         session_.pool.run([&](Worker &worker) { run_phases(0, phases_.size(), frame, worker); });
     }
-    deliver(step);
+    if (!sampler_) {
+        deliver();
+    }
+}
+
+void Program::sample(std::span<const bp_sampling> rows) {
+    const auto begun = std::chrono::steady_clock::now();
+    if (!rows.empty()) {
+        sampler_.value().run(values_[logits_], rows, values_[chosen_]);
+    }
+    if (last_span_) {
+        last_span_->duration =
+            std::chrono::duration<double>(std::chrono::steady_clock::now() - begun).count();
+    }
+    deliver();
 }
 
 void Program::wait() {
@@ -139,6 +159,7 @@ void Program::run_timed(const Frame &frame) {
         span.start = start;
         span.duration = end - start;
         start = end;
+        last_span_ = &span;
     }
 }
 
@@ -149,11 +170,19 @@ void Program::bind_values(const bp_step &step) {
                                bp_row_count(&slot.shape, &step), slot.shape.width};
     }
     for (size_t i = 0; i < inputs_.size(); ++i) {
-        values_[inputs_[i]].data = const_cast<float *>(step.inputs[i]); // no phase writes an input
+        Matrix &input = values_[inputs_[i]];
+        if (inputs_[i] == logits_) { // they are sampled when the host has taken them back
+            std::copy_n(step.inputs[i], size_t{input.rows} * input.width, input.data);
+        } else {
+            input.data = const_cast<float *>(step.inputs[i]); // no phase writes an input
+        }
     }
+    destinations_.clear();
     for (size_t i = 0; i < outputs_.size(); ++i) {
-        if (step.output_rows[i] == values_[outputs_[i]].rows) {
-            values_[outputs_[i]].data = step.outputs[i];
+        Matrix &output = values_[outputs_[i]];
+        destinations_.emplace_back(step.outputs[i], size_t{step.output_rows[i]} * output.width);
+        if (step.output_rows[i] == output.rows) {
+            output.data = step.outputs[i];
         }
     }
 }
@@ -161,21 +190,21 @@ void Program::bind_values(const bp_step &step) {
 void Program::resolve_tokens(const bp_step &step) {
     tokens_.assign(step.tokens, step.tokens + step.token_count);
     for (int32_t &token : tokens_) {
-        if (token < 0 && top_k_ != BP_NONE) {
+        if (token < 0 && chosen_ != BP_NONE) {
             token = choices_.at(BP_PREVIOUS_CHOICE(token));
         }
     }
 }
 
-void Program::deliver(const bp_step &step) {
+void Program::deliver() {
     for (size_t i = 0; i < outputs_.size(); ++i) {
         const Matrix &value = values_[outputs_[i]];
-        if (value.data != step.outputs[i]) {
-            std::copy(value.row(0), value.row(step.output_rows[i]), step.outputs[i]);
+        if (value.data != destinations_[i].data()) {
+            std::copy_n(value.data, destinations_[i].size(), destinations_[i].data());
         }
     }
-    if (top_k_ != BP_NONE) {
-        const Matrix &best = values_[top_k_];
+    if (chosen_ != BP_NONE) {
+        const Matrix &best = values_[chosen_];
         choices_.resize(best.rows);
         for (uint32_t row = 0; row < best.rows; ++row) {
             choices_[row] = static_cast<int32_t>(best.row(row)[0]);

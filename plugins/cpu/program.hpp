@@ -4,6 +4,7 @@
 #include "backplane/extensions.hpp"
 #include "backplane/scratch.hpp"
 #include "phase.hpp"
+#include "sampler.hpp"
 
 namespace backplane::cpu {
 
@@ -17,8 +18,9 @@ public:
     Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
             const std::vector<Cache *> &caches);
 
-    // The caller is one of the workers, so the step is done when submit returns.
+    // The caller is one of the workers, so the work of a call is done when it returns.
     void submit(const bp_step &step);
+    void sample(std::span<const bp_sampling> rows);
     void wait();
 
     void start_profile() { span_log_.emplace(); }
@@ -36,7 +38,7 @@ private:
     void bind_values(const bp_step &step);
     void resolve_tokens(const bp_step &step);
     void run_timed(const Frame &frame);
-    void deliver(const bp_step &step);
+    void deliver();
 
     Session &session_;
     std::vector<std::unique_ptr<Phase>> phases_;
@@ -44,14 +46,18 @@ private:
     std::vector<Slot> slots_;      // the values that exist after fusion
     std::vector<uint32_t> inputs_;
     std::vector<uint32_t> outputs_;
-    uint32_t top_k_; // the value of the last such node
+    uint32_t chosen_;           // the value that BP_PREVIOUS_CHOICE refers to
+    uint32_t logits_ = BP_NONE; // the value that is sampled
+    std::optional<Sampler> sampler_;
 
     std::vector<Matrix> values_;
+    std::vector<std::span<float>> destinations_; // by output
     std::vector<int32_t> tokens_;
     std::vector<int32_t> choices_; // of the previous step
 
     std::vector<plugin::MeteredPhase> metered_;
     std::optional<plugin::SpanLog> span_log_; // only while profiling
+    bp_span *last_span_ = nullptr;            // of the step that was last submitted
 };
 
 } // namespace backplane::cpu

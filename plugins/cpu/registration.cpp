@@ -72,7 +72,7 @@ const bp_plugin *Registration::offer(const bp_host &host) const {
 void Registration::describe_device(const Variant &variant) {
     const Machine machine = describe_machine(allowed_cpus());
     description_ = processor_name();
-    context_ = {variant.kernels, machine.default_threads()};
+    context_ = {variant.kernels, variant.sampling, machine.default_threads()};
     facts_ = {
         {"features", list_features([](const Feature &f) { return f.present && f.enabled; })},
         {"caches", machine.caches.empty() ? "unknown" : machine.caches},

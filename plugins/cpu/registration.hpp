@@ -14,6 +14,7 @@ struct Variant {
     std::string_view features; // that its kernels were compiled with, separated by spaces
     int32_t rank;
     const Kernels *kernels;
+    const SamplingKernels *sampling;
     bool needs_tile_state = false;
 };
 

@@ -6,6 +6,7 @@
 #include "backplane/plugin.h"
 #include "kernels.hpp"
 #include "memory.hpp"
+#include "sampling_kernels.hpp"
 #include "thread_pool.hpp"
 
 namespace backplane::cpu {
@@ -18,6 +19,7 @@ constexpr uint32_t kInvariantTokens = 8;
 // What bp_device.context points to.
 struct DeviceContext {
     const Kernels *kernels;
+    const SamplingKernels *sampling;
     uint32_t default_threads;
 };
 
@@ -26,7 +28,8 @@ struct Session {
         : Session(*static_cast<const DeviceContext *>(device.context), options.thread_count) {}
 
     Session(const DeviceContext &device, uint32_t thread_count)
-        : kernels(*device.kernels), pool(thread_count != 0 ? thread_count : device.default_threads),
+        : kernels(*device.kernels), sampling(*device.sampling),
+          pool(thread_count != 0 ? thread_count : device.default_threads),
           worker_scratch(pool.size()) {}
 
     void reserve_worker_scratch(size_t bytes) {
@@ -36,6 +39,7 @@ struct Session {
     }
 
     const Kernels &kernels;
+    const SamplingKernels &sampling;
     ThreadPool pool;
 
     // These grow only between steps, and hold nothing from one step to the next.

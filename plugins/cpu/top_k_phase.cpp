@@ -5,6 +5,7 @@
 #include <cmath>
 #include <span>
 
+#include "backplane/survey.hpp"
 #include "phase.hpp"
 
 namespace backplane::cpu {
@@ -18,22 +19,26 @@ class TopKPhase : public Phase {
 public:
     TopKPhase(const Assembly &assembly, const bp_node &node)
         : kernels_(assembly.session.kernels), input_(node.inputs[0]), output_(node.output),
-          count_(node.parameters.top_k.count),
+          needed_(assembly.graph, node.output), count_(node.parameters.top_k.count),
           width_(bp_graph_value(&assembly.graph, input_)->width),
           slice_count_(std::clamp(width_ / kMinSliceWidth, 1U, kMaxSlices)) {}
 
     void prepare(const Frame &frame) override {
-        lists_.resize(size_t{frame.values[input_].rows} * slice_count_);
+        lists_.resize(size_t{needed_.in(frame.step)} * slice_count_);
     }
 
     void run(const Frame &frame, Worker &worker) override {
         const Matrix &in = frame.values[input_];
-        worker.share(in.rows * slice_count_, [&](uint32_t task) {
+        const uint32_t rows = needed_.in(frame.step);
+        if (rows == 0) {
+            return;
+        }
+        worker.share(rows * slice_count_, [&](uint32_t task) {
             const uint32_t slice = task % slice_count_;
             kernels_.top_k(in.row(task / slice_count_) + start_of(slice),
                            start_of(slice + 1) - start_of(slice), count_, lists_[task].data());
         });
-        worker.share(in.rows, [&](uint32_t row) {
+        worker.share(rows, [&](uint32_t row) {
             merge(&lists_[size_t{row} * slice_count_], frame.values[output_].row(row));
         });
     }
@@ -69,6 +74,7 @@ private:
     const Kernels &kernels_;
     uint32_t input_;
     uint32_t output_;
+    plugin::NeededRows needed_;
     uint32_t count_;
     uint32_t width_;
     uint32_t slice_count_;

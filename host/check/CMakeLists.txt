@@ -14,7 +14,9 @@ backplane_add_library(check
     reference.cpp
     reference_layers.cpp
     reference_math.cpp
+    reference_sampling.cpp
     row_cases.cpp
+    sampling_cases.cpp
     step_cases.cpp
     trial.cpp
     worker.cpp

@@ -1,5 +1,6 @@
 #include "check_step.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace backplane::check {
@@ -8,12 +9,20 @@ namespace {
 // Without volatile, the compiler drops stores to memory that is about to be freed.
 template <typename Element>
 void wipe(std::vector<Element> &elements) {
-    for (volatile Element &element : elements) {
-        element = 0;
-    }
+    static_assert(sizeof(Element) % sizeof(uint32_t) == 0);
+    std::fill_n(reinterpret_cast<volatile uint32_t *>(elements.data()),
+                elements.size() * (sizeof(Element) / sizeof(uint32_t)), 0);
 }
 
 } // namespace
+
+bp_sampling Sampling::view() const {
+    bp_sampling row = filters;
+    row.adjustment_count = static_cast<uint32_t>(adjustments.size());
+    row.adjustments = adjustments.empty() ? nullptr : adjustments.data();
+    row.mask = mask.empty() ? nullptr : mask.data();
+    return row;
+}
 
 LentStep::LentStep(Step step, std::vector<float *> outputs)
     : step_(std::move(step)), outputs_(std::move(outputs)) {
@@ -48,6 +57,20 @@ bp_step LentStep::view() const {
             .inputs = inputs_.data(),
             .output_rows = step_.output_rows.data(),
             .outputs = outputs_.data()};
+}
+
+LentSampling::LentSampling(std::vector<Sampling> rows) : rows_(std::move(rows)) {
+    for (const Sampling &row : rows_) {
+        views_.push_back(row.view());
+    }
+}
+
+LentSampling::~LentSampling() {
+    wipe(views_);
+    for (Sampling &row : rows_) {
+        wipe(row.adjustments);
+        wipe(row.mask);
+    }
 }
 
 } // namespace backplane::check

@@ -1,13 +1,23 @@
 // Defines a step that owns its arrays, so that a case can change any of them.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backplane/graph.h"
 
 namespace backplane::check {
 
-// The fields are those of bp_step.
+// Holds the options of one row. The pointers of `filters` are not used.
+struct Sampling {
+    bp_sampling filters{.top_p = 1};
+    std::vector<bp_adjustment> adjustments;
+    std::vector<uint32_t> mask; // empty for none
+
+    bp_sampling view() const;
+};
+
+// The fields are those of bp_step, and the last is for bp_plugin.sample.
 struct Step {
     uint32_t sequence_count = 0;
     uint32_t page_stride = 0;
@@ -18,6 +28,7 @@ struct Step {
     std::vector<uint32_t> page_tables;
     std::vector<std::vector<float>> inputs;
     std::vector<uint32_t> output_rows; // more rows than an output has stands for all of them
+    std::vector<Sampling> sampling;    // by selected row
 };
 
 // Holds a copy of a step in the ABI's form. The destructor wipes it, which shows up a plugin that
@@ -35,6 +46,21 @@ private:
     Step step_;
     std::vector<const float *> inputs_;
     std::vector<float *> outputs_;
+};
+
+// Does the same for the options of a step's rows.
+class LentSampling {
+public:
+    explicit LentSampling(std::vector<Sampling> rows);
+    ~LentSampling();
+    LentSampling(const LentSampling &) = delete;
+    LentSampling &operator=(const LentSampling &) = delete;
+
+    std::span<const bp_sampling> view() const { return views_; }
+
+private:
+    std::vector<Sampling> rows_;
+    std::vector<bp_sampling> views_;
 };
 
 } // namespace backplane::check

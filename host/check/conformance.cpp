@@ -44,6 +44,7 @@ std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
     add_attention_cases(cases);
     add_expert_cases(cases);
     add_recurrent_cases(cases);
+    add_sampling_cases(cases);
     add_step_cases(cases);
     add_model_cases(cases);
     add_range_cases(cases);

@@ -8,12 +8,17 @@
 #include <fmt/core.h>
 
 #include "random_data.hpp"
+#include "reference_sampling.hpp"
 
 namespace backplane::check {
 namespace {
 
 // The error of a shorter row is mostly luck: its exact elements may all happen to be near zero.
 constexpr size_t shortest_row_judged_alone = 32;
+
+bool is_index(double number, size_t count) {
+    return number >= 0 && number < static_cast<double>(count) && number == std::floor(number);
+}
 
 double node_tolerance(const Graph &graph, const bp_node &node) {
     switch (node.op) {
@@ -45,6 +50,7 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
     case BP_OP_CLAMPED_GATED_ACTIVATION:
     case BP_OP_ROUTE_EXPERTS:
     case BP_OP_CAUSAL_CONVOLUTION:
+    case BP_OP_SAMPLE: // its choice has a rule of its own
         return BP_TOLERANCE_ELEMENTWISE;
     }
     throw std::invalid_argument(fmt::format("operation {} has no tolerance", node.op));
@@ -79,7 +85,7 @@ Judge::Judge(const Graph &graph, uint32_t value)
       tolerance_(tolerance(graph, value)) {}
 
 void Judge::compare(std::span<const float> actual, const std::vector<Matrix> &exact,
-                    const std::string &step_name) {
+                    const std::string &step_name, std::span<const bp_sampling> sampling) {
     const Matrix &expected = exact[node_.output];
     for (size_t r = 0; r < actual.size() / expected.width; ++r) {
         const std::span row = actual.subspan(r * expected.width, expected.width);
@@ -87,6 +93,11 @@ void Judge::compare(std::span<const float> actual, const std::vector<Matrix> &ex
         Squares squares;
         if (node_.op == BP_OP_TOP_K) {
             squares = top_k_squares(row, expected.row(r), exact[node_.inputs[0]].row(r), where);
+        } else if (node_.op == BP_OP_SAMPLE) {
+            judge(sample_squares(row, expected.row(r), exact[node_.inputs[0]].row(r), sampling[r],
+                                 where),
+                  where);
+            continue;
         } else {
             // Indices are right or wrong, and would drown the errors of the shares.
             const size_t indices = node_.op == BP_OP_ROUTE_EXPERTS ? row.size() / 2 : 0;
@@ -119,9 +130,8 @@ Judge::Squares Judge::top_k_squares(std::span<const float> actual, std::span<con
     Squares squares;
     for (size_t i = 0; i < k; ++i) {
         const double index = actual[i];
-        const bool is_new_index = index >= 0 && index < static_cast<double>(input.size()) &&
-                                  index == std::floor(index) &&
-                                  std::ranges::count(actual.first(i), actual[i]) == 0;
+        const bool is_new_index =
+            is_index(index, input.size()) && std::ranges::count(actual.first(i), actual[i]) == 0;
         if (!is_new_index || (reads_exact_input_ && index != expected[i])) {
             throw Mismatch(fmt::format("top_k, {}: place {} has index {}, not {}", where, i, index,
                                        expected[i]));
@@ -130,6 +140,35 @@ Judge::Squares Judge::top_k_squares(std::span<const float> actual, std::span<con
         squares.add(actual[k + i], input[static_cast<size_t>(index)]);
     }
     squares.add(actual[2 * k], expected[2 * k]);
+    return squares;
+}
+
+Judge::Squares Judge::sample_squares(std::span<const float> actual, Row expected, Row logits,
+                                     const bp_sampling &sampling, const std::string &where) {
+    const double choice = actual[0];
+    if (!is_index(choice, logits.size())) {
+        throw Mismatch(fmt::format("sample, {}: its choice, {}, is no token", where, choice));
+    }
+    Squares squares{.exact = 1}; // both numbers may happen to be near zero
+    if (std::isnan(expected[1])) {
+        if (!std::isnan(actual[1])) {
+            throw Mismatch(fmt::format("sample, {}: a logit is NaN or no token is left, and yet "
+                                       "the second element is a number",
+                                       where));
+        }
+        return squares;
+    }
+    const auto token = static_cast<uint32_t>(choice);
+    if (choice != expected[0] && !may_choose(logits, sampling, token)) {
+        throw Mismatch(fmt::format(
+            "sample, {}: it chose token {} (logit {:g}), not {} (logit {:g}), with temperature {}, "
+            "top_k {}, top_p {}, min_p {}, draw {}, {} adjustments and {} mask",
+            where, token, logits[token], expected[0], expected[1], sampling.temperature,
+            sampling.top_k, sampling.top_p, sampling.min_p, sampling.draw,
+            sampling.adjustment_count, sampling.mask ? "a" : "no"));
+    }
+    squares.add(actual[1], logits[token]);
+    squares.add(actual[2], expected[2]);
     return squares;
 }
 

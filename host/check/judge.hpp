@@ -30,7 +30,7 @@ public:
     // `actual` holds the first rows of the output, and `exact` every value of the graph. Throws
     // Mismatch, as does finish.
     void compare(std::span<const float> actual, const std::vector<Matrix> &exact,
-                 const std::string &step_name);
+                 const std::string &step_name, std::span<const bp_sampling> sampling = {});
 
     // Judges the short rows, and returns the largest error so far as a share of the tolerance.
     double finish();
@@ -44,6 +44,8 @@ private:
 
     Squares top_k_squares(std::span<const float> actual, std::span<const double> expected,
                           std::span<const double> input, const std::string &where) const;
+    static Squares sample_squares(std::span<const float> actual, Row expected, Row logits,
+                                  const bp_sampling &sampling, const std::string &where);
     void judge(const Squares &squares, const std::string &where);
 
     bp_node node_;

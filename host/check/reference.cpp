@@ -10,6 +10,7 @@
 #include "backplane/decode.h"
 #include "backplane/helpers.h"
 #include "reference_layers.hpp"
+#include "reference_sampling.hpp"
 
 namespace backplane::check {
 namespace {
@@ -157,7 +158,8 @@ void Reference::copy_page(uint32_t cache, uint32_t from, uint32_t to) {
     states_[cache][to] = states_[cache][from];
 }
 
-std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step) {
+std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
+                                   std::span<const bp_sampling> sampling) {
     std::vector<Matrix> values(graph.values.size());
     for (size_t port = 0; port < graph.inputs.size(); ++port) {
         const bp_value &shape = graph.values[graph.inputs[port]];
@@ -224,6 +226,8 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step) {
                                       state_of);
         case BP_OP_GATED_DELTA_RULE:
             return gated_delta_rule(x(0), {x(1), x(2), w(0), w(1)}, node, state_of);
+        case BP_OP_SAMPLE:
+            return sample(x(0), sampling);
         }
         throw std::invalid_argument(fmt::format("operation {} has no reference", node.op));
     };

@@ -26,7 +26,8 @@ public:
     // Returns every value of the graph, by index, and leaves step.outputs alone. The caller
     // replaces each BP_PREVIOUS_CHOICE by its token, since among near ties the choice is the
     // device's.
-    std::vector<Matrix> run(const Graph &graph, const bp_step &step);
+    std::vector<Matrix> run(const Graph &graph, const bp_step &step,
+                            std::span<const bp_sampling> sampling = {});
 
 private:
     using Page = std::array<CacheSlot, BP_PAGE_TOKENS>;

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include <fmt/core.h>
 
 #include "backplane/helpers.h"
+#include "reference_sampling.hpp"
 
 namespace backplane::check {
 namespace {
@@ -48,16 +50,25 @@ uint32_t row_count(const bp_value &value, const Step &step) {
     return value.rows == BP_ROWS_SELECTED ? step.selected.size() : step.tokens.size();
 }
 
-// Returns the best index in each row of the last top-k node, and the device's own if it gave one.
+bool samples(const Graph &graph) {
+    return graph.nodes.back().op == BP_OP_SAMPLE;
+}
+
+// Returns the number of outputs if the value is none of them.
+size_t port_of(const Graph &graph, uint32_t value) {
+    return std::ranges::find(graph.outputs, value) - graph.outputs.begin();
+}
+
+// Returns what BP_PREVIOUS_CHOICE means for each row: the device's own choice, if it gave one.
 std::vector<int32_t> choices_of(const Graph &graph, const std::vector<Matrix> &exact,
                                 const Step &step, const std::vector<std::vector<float>> &outputs) {
-    const auto node =
-        std::ranges::find(graph.nodes.rbegin(), graph.nodes.rend(), BP_OP_TOP_K, &bp_node::op);
+    const auto node = std::ranges::find(graph.nodes.rbegin(), graph.nodes.rend(),
+                                        samples(graph) ? BP_OP_SAMPLE : BP_OP_TOP_K, &bp_node::op);
     if (node == graph.nodes.rend()) {
         return {};
     }
     const Matrix &best = exact[node->output];
-    const size_t port = std::ranges::find(graph.outputs, node->output) - graph.outputs.begin();
+    const size_t port = port_of(graph, node->output);
     std::vector<int32_t> choices(best.rows);
     for (size_t r = 0; r < best.rows; ++r) {
         const bool is_delivered = port < outputs.size() && r < step.output_rows[port];
@@ -153,6 +164,7 @@ Graph Trial::take_new_part() {
 }
 
 size_t Trial::compile(const GraphLimits &limits) {
+    sample();
     Graph graph = take_new_part();
     graph.limits = limits;
     const bp_graph view = graph.view();
@@ -285,10 +297,12 @@ Step Trial::step(const std::vector<Chunk> &chunks) {
         step.inputs.push_back(random_.normal(size_t{row_count(shape, step)} * shape.width));
     }
     step.output_rows.assign(graph.outputs.size(), UINT32_MAX);
+    step.sampling.resize(samples(graph) ? step.selected.size() : 0);
     return step;
 }
 
 void Trial::submit(Step step) {
+    sample();
     const Graph &graph = current_->graph;
     Submission &submission = current_->in_flight.emplace_back();
     std::vector<float *> outputs;
@@ -301,39 +315,70 @@ void Trial::submit(Step step) {
     }
     submission.step = step;
     current_->program.submit(LentStep(std::move(step), outputs).view());
+    owes_sampling_ = samples(graph);
 }
 
-void Trial::wait() {
-    const Graph &graph = current_->graph;
+void Trial::sample() {
+    if (std::exchange(owes_sampling_, false)) {
+        current_->program.sample(LentSampling(current_->in_flight.back().step.sampling).view());
+    }
+}
+
+Trial::Outputs Trial::wait() {
+    if (steps_in_flight() == 1) {
+        sample();
+    }
     current_->program.wait();
-    auto [step, outputs, copies_after] = std::move(current_->in_flight.front());
+    sample();
+    Submission submission = std::move(current_->in_flight.front());
     current_->in_flight.pop_front();
 
+    const Graph &graph = current_->graph;
+    Step &step = submission.step;
     for (int32_t &token : step.tokens) {
         token = token < 0 ? current_->choices.at(BP_PREVIOUS_CHOICE(token)) : token;
     }
-    const std::vector<Matrix> exact = reference_.run(graph, LentStep(step).view());
-    for (const auto &[cache, from, to] : copies_after) {
+    const LentSampling sampling(step.sampling);
+    std::vector<Matrix> exact = reference_.run(graph, LentStep(step).view(), sampling.view());
+    for (const auto &[cache, from, to] : submission.copies_after) {
         reference_.copy_page(cache, from, to);
     }
+    judge_outputs(submission, exact, sampling.view());
+    current_->choices = choices_of(graph, exact, step, submission.outputs);
+    return std::move(submission.outputs);
+}
 
+void Trial::judge_outputs(const Submission &submission, std::vector<Matrix> &exact,
+                          std::span<const bp_sampling> sampling) {
+    const Graph &graph = current_->graph;
+    const Step &step = submission.step;
     const std::string name = fmt::format("a step of {} tokens from position {}", step.tokens.size(),
                                          step.positions.front());
-    for (size_t port = 0; port < outputs.size(); ++port) {
-        const std::span<const float> output = outputs[port];
-        const size_t wanted = step.output_rows[port] * exact[graph.outputs[port]].width;
-        if (!std::ranges::all_of(output.subspan(wanted), [](float x) { return std::isnan(x); })) {
+    const auto delivered = [&](size_t port) {
+        const size_t count = step.output_rows[port] * exact[graph.outputs[port]].width;
+        return std::span(submission.outputs[port]).first(count);
+    };
+    for (size_t port = 0; port < graph.outputs.size(); ++port) {
+        if (!std::ranges::all_of(
+                std::span(submission.outputs[port]).subspan(delivered(port).size()),
+                [](float x) { return std::isnan(x); })) {
             throw Mismatch(fmt::format("output {} of {} was written past the {} rows asked for",
                                        port, name, step.output_rows[port]));
         }
-        current_->judges[port].compare(output.first(wanted), exact, name);
+        // A choice depends on the last bits of the logits, so it is judged on the device's own.
+        const bp_node &last = graph.nodes.back();
+        if (const size_t logits = port_of(graph, last.inputs[0]);
+            samples(graph) && graph.outputs[port] == last.output && logits < port) {
+            std::ranges::copy(delivered(logits), exact[last.inputs[0]].elements.begin());
+            exact[last.output] = check::sample(exact[last.inputs[0]], sampling);
+        }
+        current_->judges[port].compare(delivered(port), exact, name, sampling);
     }
-    current_->choices = choices_of(graph, exact, step, outputs);
 }
 
-void Trial::run(Step step) {
+Trial::Outputs Trial::run(Step step) {
     submit(std::move(step));
-    wait();
+    return wait();
 }
 
 void Trial::run_every_size(const std::function<void(Step &)> &adjust) {

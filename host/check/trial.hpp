@@ -71,15 +71,23 @@ public:
     // Makes a program of the nodes, inputs and outputs added since the last, and returns its
     // number. Steps go to that program, until `use` names another.
     size_t compile(const GraphLimits &limits = default_limits);
-    void use(size_t program) { current_ = &programs_.at(program); }
+    void use(size_t program) {
+        sample();
+        current_ = &programs_.at(program);
+    }
 
     // Lengthens the sequences, and returns a step with random tokens and inputs that selects every
-    // row, in random order, and wants every output.
+    // row, in random order, and wants every output. If the graph samples, each row is greedy.
     Step step(const std::vector<Chunk> &chunks);
 
+    using Outputs = std::vector<std::vector<float>>;
+
+    // A step's rows are sampled as late as the ABI allows, unless the case calls `sample` sooner.
     void submit(Step step);
-    void wait();
-    void run(Step step);
+    void sample();
+    Outputs wait();
+    Outputs run(Step step);
+    size_t steps_in_flight() const { return current_->in_flight.size(); }
 
     // Runs one sequence through steps of all the sizes at which kernels change paths.
     void run_every_size(const std::function<void(Step &)> &adjust = {});
@@ -113,7 +121,7 @@ private:
     // The reference runs a step only when it is waited for, so later copies wait with it.
     struct Submission {
         Step step;
-        std::vector<std::vector<float>> outputs;
+        Outputs outputs;
         std::vector<PageCopy> copies_after;
     };
 
@@ -128,6 +136,8 @@ private:
     WeightId add_weight(const bp_weight_info &info, WeightData data);
     Graph take_new_part();
     bp_weight *load_weight(uint32_t index);
+    void judge_outputs(const Submission &submission, std::vector<Matrix> &exact,
+                       std::span<const bp_sampling> sampling);
     uint32_t take_page();
     uint32_t copy_page(uint32_t page, uint32_t cache_kind);
     bool has_cache(uint32_t kind) const;
@@ -144,6 +154,7 @@ private:
     std::map<uint32_t, Cache> caches_;
     std::deque<CheckedProgram> programs_;
     CheckedProgram *current_ = nullptr;
+    bool owes_sampling_ = false; // for the newest step of the current program
 };
 
 } // namespace backplane::check

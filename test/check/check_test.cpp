@@ -8,6 +8,7 @@
 #include "mock_plugins.hpp"
 #include "random_data.hpp"
 #include "reference.hpp"
+#include "reference_sampling.hpp"
 #include "testing.hpp"
 
 using namespace backplane;
@@ -154,6 +155,52 @@ TEST_CASE_METHOD(Worksheet, "the reference's delta rule fades, and corrects what
                                .decay_rates = weight(1, {-1}),
                                .step_biases = weight(1, {0})}),
            {4, -6});
+}
+
+TEST_CASE("the reference samples in the order of rank, after each filter") {
+    // The tokens rank as 1, 3, 0, 2, with chances of 0.4, 0.3, 0.2 and 0.1.
+    Matrix logits(1, 4);
+    logits.elements = {std::log(2.0), std::log(4.0), 0, std::log(3.0)};
+    const auto chances = [&](const Sampling &sampling, const std::vector<double> &expected) {
+        const std::vector<double> actual = probabilities(logits.row(0), sampling.view());
+        for (size_t token = 0; token < 4; ++token) {
+            CHECK_THAT(actual[token], WithinAbs(expected[token], 1e-6));
+        }
+    };
+    chances({{.temperature = 1, .top_p = 1}}, {0.2, 0.4, 0.1, 0.3});
+    chances({{.temperature = 0.5F, .top_k = 2, .top_p = 1}}, {0, 0.64, 0, 0.36});
+    chances({{.temperature = 0.5F, .top_p = 0.65F}}, {0, 0.64, 0, 0.36});
+    chances({{.temperature = 1, .top_k = 2, .top_p = 0.55F}}, {0, 1, 0, 0});
+    chances({{.temperature = 1, .top_p = 1, .min_p = 0.4F}}, {2 / 9.0, 4 / 9.0, 0, 3 / 9.0});
+    chances({{.temperature = 1, .top_p = 1}, {{1, 0, 2, 0}, {2, -ln3, 2, -3 * ln3}}, {0b0111}},
+            {2 / 7.0, 2 / 7.0, 3 / 7.0, 0});
+
+    const auto row_for = [&](const Sampling &sampling) {
+        return sample(logits, std::array{sampling.view()}).elements;
+    };
+    for (const auto &[draw, token] : {std::pair(0.39F, 1), {0.41F, 3}, {0.89F, 0}, {0.91F, 2}}) {
+        const std::vector<double> row = row_for({{.temperature = 1, .top_p = 1, .draw = draw}});
+        CHECK(row[0] == token);
+        CHECK(row[1] == logits.elements[token]);
+        CHECK_THAT(row[2], WithinAbs(std::log(10.0), 1e-9));
+    }
+    CHECK(row_for({{.draw = 0.9F}, {{1, -INFINITY, 1, 0}}})[0] == 3);
+    CHECK(std::isnan(row_for({{}, {}, {0}})[1]));
+}
+
+TEST_CASE("a sampled token may differ from the reference's only within the tolerance") {
+    const std::vector<double> equal(4);
+    const auto allowed = [&](float top_p, float draw) {
+        std::vector<uint32_t> tokens = {0, 1, 2, 3};
+        std::erase_if(tokens, [&](uint32_t token) {
+            return !may_choose(equal, {.temperature = 1, .top_p = top_p, .draw = draw}, token);
+        });
+        return tokens;
+    };
+    CHECK(allowed(1, 0.50005F) == std::vector<uint32_t>{1, 2});
+    CHECK(allowed(1, 0.5002F) == std::vector<uint32_t>{2});
+    CHECK(allowed(0.5F, 0.9F) == std::vector<uint32_t>{1, 2});
+    CHECK(allowed(0.4998F, 0.9F) == std::vector<uint32_t>{1});
 }
 
 TEST_CASE("random weights of every type have the size that keeps a matmul's output near 1") {

@@ -1,11 +1,16 @@
 backplane_add_library(models
     architectures/architectures.cpp
+    architectures/attention.cpp
     architectures/feed_forward.cpp
     architectures/gemma.cpp
     architectures/gemma4.cpp
+    architectures/glm4.cpp
     architectures/gpt2.cpp
     architectures/gpt_oss.cpp
+    architectures/granite.cpp
+    architectures/lfm2.cpp
     architectures/llama.cpp
+    architectures/olmo2.cpp
     architectures/phi3.cpp
     architectures/qwen35.cpp
     architectures/rope.cpp

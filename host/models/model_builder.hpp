@@ -33,6 +33,8 @@ public:
         return keys_.find<T>(prefixed(key)).value_or(fallback);
     }
 
+    bool has_parameter(std::string_view key) const { return keys_.contains(prefixed(key)); }
+
     uint32_t context() const { return context_; } // that was asked for, or else the model's
     uint32_t layer_count() const { return result_.layer_count; }
     uint32_t head_size() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 
 #include <fmt/format.h>
@@ -245,6 +246,24 @@ Tensor alternate_rows(Tensor source, uint64_t run, uint64_t first) {
             fmt::format("pairs of runs of {} rows", run));
     return picked_rows(std::move(source), rows / 2,
                        [=](uint64_t row) { return (2 * (row / run) + first) * run + row % run; });
+}
+
+Tensor ungrouped_rows(Tensor source, uint64_t groups, std::vector<uint64_t> runs, size_t first,
+                      size_t count) {
+    std::vector<uint64_t> starts = {0}; // of the runs in a group, and of the next group
+    std::partial_sum(runs.begin(), runs.end(), std::back_inserter(starts));
+    const uint64_t rows = row_count(source);
+    require(groups != 0 && rows % groups == 0 && rows / groups == starts.back(), source,
+            fmt::format("{} groups of {} rows", groups, starts.back()));
+    const auto pick = [=](uint64_t row) {
+        size_t run = first;
+        for (; row >= groups * runs[run]; ++run) {
+            row -= groups * runs[run];
+        }
+        return row / runs[run] * starts.back() + starts[run] + row % runs[run];
+    };
+    return picked_rows(std::move(source), groups * (starts.at(first + count) - starts[first]),
+                       pick);
 }
 
 } // namespace backplane

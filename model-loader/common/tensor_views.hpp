@@ -49,4 +49,9 @@ Tensor row_range(Tensor source, uint64_t first, uint64_t count);
 // Takes every other run of `run` rows, beginning with run `first`, which is 0 or 1.
 Tensor alternate_rows(Tensor source, uint64_t run, uint64_t first);
 
+// The source is `groups` groups of rows, each with one run of every length in `runs`. This takes
+// run `first` of all groups, then the next run of all groups, and so on for `count` runs.
+Tensor ungrouped_rows(Tensor source, uint64_t groups, std::vector<uint64_t> runs, size_t first,
+                      size_t count);
+
 } // namespace backplane

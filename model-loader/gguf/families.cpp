@@ -9,6 +9,7 @@
 #include "file_error.hpp"
 #include "tensor_layouts.hpp"
 #include "text_steps.hpp"
+#include "yarn.hpp"
 
 namespace backplane {
 namespace {
@@ -156,6 +157,23 @@ bool has_factor_for_yarn(const Model &model) {
     return has_scaling_factor(model) && (type.empty() || type == "yarn");
 }
 
+// Ollama writes the key even where the model has no scaling.
+bool declares_plain_rope(const Model &model) {
+    const auto type = value_of<std::string>(model, "rope.scaling.type");
+    return has_key(model, "rope.scaling.type") && (type.empty() || type == "default");
+}
+
+// Converters copy OLMo 3's attention_factor, which includes YaRN's own scale, to one of two keys.
+bool has_whole_yarn_scale(const Model &model) {
+    return has_byte_level_bpe(model) && has_factor_for_yarn(model) &&
+           (has_key(model, "rope.scaling.attn_factor") ||
+            has_key(model, "rope.scaling.yarn_attn_factor"));
+}
+
+bool has_base(const Model &model) {
+    return has_key(model, "rope.freq_base");
+}
+
 bool has_long_rope(const Model &model) {
     return model.find_tensor("rope_factors_long.weight") != nullptr;
 }
@@ -194,6 +212,10 @@ bool is_embedding_gemma(const Model &model) {
     return model.find_tensor("dense.0.weight") != nullptr;
 }
 
+bool is_lfm2_colbert(const Model &model) {
+    return model.find_tensor("dense_2.weight") != nullptr;
+}
+
 // ---- Values that depend on the file ------------------------------------------------------------
 
 // The 27B models of Gemma 2 and 3 scale their scores by this, and not by the size of a head.
@@ -204,6 +226,17 @@ Value scale_by_share_of_width(const Model &model) {
 
 Value whole_head(const Model &model) {
     return Value::of(value_of<uint32_t>(model, "attention.key_length"));
+}
+
+Value global_base(const Model &model) {
+    return Value::of(value_of<float>(model, "rope.freq_base"));
+}
+
+Value scale_beyond_yarns(const Model &model) {
+    const float whole = std::max(value_of<float>(model, "rope.scaling.attn_factor"),
+                                 value_of<float>(model, "rope.scaling.yarn_attn_factor"));
+    const double own = yarn_scale(value_of<float>(model, "rope.scaling.factor"));
+    return Value::of(static_cast<float>(whole / own));
 }
 
 Value llama3_end_of_turn(const Model &model) {
@@ -270,11 +303,45 @@ const std::vector<Family> &known_families() {
                           is_early_llama3_without_end_of_turn},
                          {"tokenizer.ggml.pre", "llama-bpe", is_early_llama3}},
          .layouts = {split_attention_matrices}},
+        {.names = {"mistral3"},
+         .other_keys = {{"rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"},
+                        {"rope.scaling.beta_slow", "rope.scaling.yarn_beta_slow"},
+                        {"rope.scaling.mscale_all_dim", "rope.scaling.yarn_log_multiplier"},
+                        {"rope.scaling_beta", "attention.temperature_scale"}},
+         .corrections = {{"rope.dimension_count", whole_head, rotates_share_of_width},
+                         {"rope.scaling.type", "none", declares_plain_rope},
+                         {"tokenizer.ggml.pre", "tekken", lacks_pre_tokenizer}},
+         .layouts = {split_attention_matrices}},
+        {.names = {"granite", "granitemoe"},
+         .defaults = {{"expert_weights_norm", true}},
+         .required =
+             {{"attention.scale"}, {"embedding_scale"}, {"residual_scale"}, {"logit_scale"}},
+         .layouts = {split_attention_matrices}},
+        {.names = {"olmo2"},
+         .ollamas_name = "olmo3",
+         .defaults = {{"rope.freq_base_swa", global_base, has_base},
+                      {"attention.sliding_window_pattern", 4U}},
+         .corrections = {{"rope.scaling.attn_factor", scale_beyond_yarns, has_whole_yarn_scale},
+                         {"tokenizer.ggml.pre", "dbrx", lacks_pre_tokenizer}},
+         .layouts = {split_attention_matrices}},
+        {.names = {"glm4"},
+         .required = {{"rope.dimension_count"}},
+         .layouts = {split_attention_matrices}},
+        {.names = {"lfm2"},
+         .defaults = {{"attention.causal", false, is_lfm2_colbert}},
+         .corrections = {{"tokenizer.ggml.pre", "lfm2", lacks_pre_tokenizer}}},
         {.names = {"qwen2", "qwen3", "qwen3moe"},
          .other_keys = {{"norm_top_k_prob", "expert_weights_norm"}},
          .defaults = {{"expert_weights_norm", true}},
          .corrections = {{"tokenizer.ggml.pre", "qwen2", lacks_pre_tokenizer}},
          .layouts = {split_attention_matrices}},
+        {.names = {"qwen3next"},
+         .other_keys = {{"norm_top_k_prob", "expert_weights_norm"}},
+         .defaults = {{"expert_weights_norm", true}, {"ssm.v_head_reordered", false}},
+         .corrections = {{"tokenizer.ggml.pre", "qwen2", lacks_pre_tokenizer}},
+         .required = {{"attention.key_length"}, {"rope.dimension_count"}},
+         .other_tensors = {{"ssm_dt", "ssm_dt.bias"}},
+         .layouts = {split_delta_net_matrices}},
         {.names = {"qwen35", "qwen35moe"},
          .other_keys = {{"norm_top_k_prob", "expert_weights_norm"}},
          .defaults = {{"expert_weights_norm", true}, {"ssm.v_head_reordered", true}},

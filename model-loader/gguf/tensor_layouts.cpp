@@ -107,6 +107,22 @@ void split_alternating_experts(Model &model) {
     });
 }
 
+void split_delta_net_matrices(Model &model) {
+    replace_layer_tensors(model, [&](const Tensor &joined, std::string_view name) {
+        if (name != "ssm_in.weight") {
+            return std::vector<Tensor>();
+        }
+        const uint64_t heads = model.metadata.get<uint32_t>("qwen3next.ssm.group_count");
+        const uint64_t key = model.metadata.get<uint32_t>("qwen3next.ssm.state_size");
+        const uint64_t values =
+            model.metadata.get<uint32_t>("qwen3next.ssm.inner_size") / std::max<uint64_t>(heads, 1);
+        const std::vector runs = {key, key, values, values};
+        return std::vector{
+            under_name(ungrouped_rows(joined, heads, runs, 0, 3), "attn_qkv", ".weight"),
+            under_name(ungrouped_rows(joined, heads, runs, 3, 1), "attn_gate", ".weight")};
+    });
+}
+
 void drop_tokens_without_embeddings(Model &model) {
     const Tensor *embeddings = model.find_tensor("token_embd.weight");
     if (!embeddings || embeddings->shape.size() != 2) {

@@ -21,6 +21,9 @@ void split_attention_matrices(Model &model);
 // Cuts each ffn_gate_up_exps in which the outputs of gate and up take turns.
 void split_alternating_experts(Model &model);
 
+// Cuts each ssm_in of Qwen3-Next's first files into attn_qkv and attn_gate.
+void split_delta_net_matrices(Model &model);
+
 // Ollama's Gemma 3 lists a token for images beyond the last row of its embeddings.
 void drop_tokens_without_embeddings(Model &model);
 

@@ -2,9 +2,13 @@ backplane_add_library(huggingface
     decoder.cpp
     folder.cpp
     gemma.cpp
+    glm4.cpp
     gpt2.cpp
     gpt_oss.cpp
+    granite.cpp
+    lfm2.cpp
     llama.cpp
+    olmo.cpp
     qwen.cpp
     qwen35.cpp
     rope_settings.cpp

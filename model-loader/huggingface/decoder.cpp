@@ -36,9 +36,16 @@ void check_layer_settings(const JsonNode &config, bool has_heads_by_layer) {
     }
 }
 
-Rearrange half_of_rows(uint64_t half) {
-    return
-        [=](const Tensor &joined) { return alternate_rows(joined, row_count(joined) / 2, half); };
+// Transformers pairs element i of a head with element i + head_size / 2. So in each head, row i
+// becomes row 2i, and row i + head_size / 2 becomes row 2i + 1.
+Rearrange interleave(uint64_t heads, uint64_t head_size) {
+    return [=](const Tensor &tensor) {
+        require_heads(tensor, row_count(tensor), heads, head_size);
+        return picked_rows(tensor, heads * head_size, [=](uint64_t row) {
+            const uint64_t place = row % head_size;
+            return row - place + place / 2 + place % 2 * (head_size / 2);
+        });
+    };
 }
 
 } // namespace
@@ -137,6 +144,31 @@ Architecture Decoder::finish(std::vector<TensorRule> own) const {
             .buffers = {".rotary_emb.inv_freq"},
             .derived_tensors = translate_rope(config_, keys_, head_size, defaults_),
             .ties_embeddings = defaults_.ties_embeddings};
+}
+
+std::vector<TensorRule> with_adjacent_pairs(const Decoder &decoder, std::vector<TensorRule> rules) {
+    rules.push_back({"layers.*.self_attn.q_proj", "blk.*.attn_q",
+                     interleave(decoder.heads, decoder.head_size)});
+    rules.push_back({"layers.*.self_attn.k_proj", "blk.*.attn_k",
+                     interleave(decoder.kv_heads, decoder.head_size)});
+    return rules;
+}
+
+std::vector<TensorRule> with_query_key_norms(std::vector<TensorRule> rules) {
+    rules.push_back({"layers.*.self_attn.q_norm", "blk.*.attn_q_norm"});
+    rules.push_back({"layers.*.self_attn.k_norm", "blk.*.attn_k_norm"});
+    return rules;
+}
+
+Rearrange half_of_rows(uint64_t half) {
+    return
+        [=](const Tensor &joined) { return alternate_rows(joined, row_count(joined) / 2, half); };
+}
+
+// The source has the shape [taps, 1, channels].
+Tensor taps_as_matrix(Tensor taps) {
+    taps.shape = {taps.shape[0], taps.element_count() / taps.shape[0]};
+    return widened_to_f32(std::move(taps));
 }
 
 std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules) {

@@ -55,6 +55,18 @@ private:
     DecoderDefaults defaults_;
 };
 
+// Adds the rules for models whose GGUF files pair neighbouring elements of a head for RoPE.
+std::vector<TensorRule> with_adjacent_pairs(const Decoder &decoder, std::vector<TensorRule> rules);
+
+// Adds the rules for the norms of queries and keys.
+std::vector<TensorRule> with_query_key_norms(std::vector<TensorRule> rules = {});
+
+// Takes the first half of a matrix's rows, or with 1 the second.
+Rearrange half_of_rows(uint64_t half);
+
+// Gives the taps of a convolution in which each channel sees only itself as a matrix.
+Tensor taps_as_matrix(Tensor taps);
+
 // Adds the rules for experts under "mlp.experts", stored one by one or all together.
 std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules);
 
@@ -78,7 +90,10 @@ void require_heads(const Tensor &tensor, uint64_t length, uint64_t heads, uint64
 std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uint32_t head_size,
                                    const DecoderDefaults &defaults);
 
-// Sets the RoPE of Gemma's layers with a window.
-void translate_local_rope(const JsonNode &config, const Keys &keys);
+// Sets the RoPE of the layers with a window, in the models where they have their own.
+void translate_local_rope(const JsonNode &config, const Keys &keys, double usual_base);
+
+// Returns the settings of RoPE, of the layers without a window where the two kinds differ.
+JsonNode rope_of(const JsonNode &config);
 
 } // namespace backplane::huggingface

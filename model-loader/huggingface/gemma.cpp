@@ -72,35 +72,11 @@ void set_global_heads(const JsonNode &config, const Keys &keys, const std::vecto
     keys.set("attention.head_count_kv", kv_heads);
 }
 
-} // namespace
-
-Architecture translate_gemma2(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder = gemma_decoder(config, keys, {.context = 8192, .window = 4096});
-    decoder.set_window(decoder.sliding_layers(all_but_every(2)));
-    set_query_scale(config, keys);
-    keys.set("attn_logit_softcapping", soft_cap(config, "attn_logit_softcapping", 50));
-    keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 30));
-    return with_shifted_norms(decoder.finish(with_norm_rules({})));
-}
-
-Architecture translate_gemma3(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder =
-        gemma_decoder(config, keys, {.context = 131072, .window = 4096, .rope_base = 1e6});
-    decoder.set_window(
-        decoder.sliding_layers(all_but_every(config["sliding_window_pattern"].size_or(6))));
-    translate_local_rope(config, keys);
-    set_query_scale(config, keys);
-    keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 0));
-    return with_shifted_norms(decoder.finish(with_norm_rules({
-        {"layers.*.self_attn.q_norm", "blk.*.attn_q_norm"},
-        {"layers.*.self_attn.k_norm", "blk.*.attn_k_norm"},
-    })));
-}
-
-Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
-    Decoder decoder = gemma_decoder(
-        config, keys,
-        {.context = 131072, .window = 512, .rope_base = 1e6, .has_heads_by_layer = true});
+Architecture gemma4(const JsonNode &config, const Keys &keys, DecoderDefaults own,
+                    uint32_t layer_input_width) {
+    own.rope_base = 1e6;
+    own.has_heads_by_layer = true;
+    Decoder decoder = gemma_decoder(config, keys, own);
     if (const JsonNode rope = config["rope_parameters"]["full_attention"]; !rope) {
         throw rope.must_be("the RoPE of the layers without a window");
     }
@@ -108,11 +84,10 @@ Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
     slides.back() = false; // Transformers overrules layer_types here.
     decoder.set_window(slides);
     set_global_heads(config, keys, slides, decoder);
-    translate_local_rope(config, keys);
+    translate_local_rope(config, keys, 10000);
     keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 0));
     keys.set("attention.shared_kv_layers", count_or(config["num_kv_shared_layers"], 0));
-    keys.set("embedding_length_per_layer_input",
-             count_or(config["hidden_size_per_layer_input"], 256));
+    keys.set("embedding_length_per_layer_input", layer_input_width);
 
     if (config["use_double_wide_mlp"].flag_or(false)) { // in the layers that share a cache
         const auto hidden = static_cast<int32_t>(config["intermediate_size"].size());
@@ -125,9 +100,7 @@ Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
         decoder.set_experts(config["num_experts"], config["top_k_experts"],
                             config["moe_intermediate_size"]);
     }
-    return decoder.finish(with_norm_rules({
-        {"layers.*.self_attn.q_norm", "blk.*.attn_q_norm"},
-        {"layers.*.self_attn.k_norm", "blk.*.attn_k_norm"},
+    return decoder.finish(with_norm_rules(with_query_key_norms({
         {"layers.*.layer_scalar", "blk.*.layer_output_scale.weight"},
 
         {"embed_tokens_per_layer", "per_layer_token_embd"},
@@ -145,7 +118,38 @@ Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
         {"layers.*.pre_feedforward_layernorm_2", "blk.*.pre_ffw_norm_2"},
         {"layers.*.post_feedforward_layernorm_1", "blk.*.post_ffw_norm_1"},
         {"layers.*.post_feedforward_layernorm_2", "blk.*.post_ffw_norm_2"},
-    }));
+    })));
+}
+
+} // namespace
+
+Architecture translate_gemma2(const JsonNode &config, const Keys &keys) {
+    const Decoder decoder = gemma_decoder(config, keys, {.context = 8192, .window = 4096});
+    decoder.set_window(decoder.sliding_layers(all_but_every(2)));
+    set_query_scale(config, keys);
+    keys.set("attn_logit_softcapping", soft_cap(config, "attn_logit_softcapping", 50));
+    keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 30));
+    return with_shifted_norms(decoder.finish(with_norm_rules({})));
+}
+
+Architecture translate_gemma3(const JsonNode &config, const Keys &keys) {
+    const Decoder decoder =
+        gemma_decoder(config, keys, {.context = 131072, .window = 4096, .rope_base = 1e6});
+    decoder.set_window(
+        decoder.sliding_layers(all_but_every(config["sliding_window_pattern"].size_or(6))));
+    translate_local_rope(config, keys, 10000);
+    set_query_scale(config, keys);
+    keys.set("final_logit_softcapping", soft_cap(config, "final_logit_softcapping", 0));
+    return with_shifted_norms(decoder.finish(with_norm_rules(with_query_key_norms())));
+}
+
+Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
+    return gemma4(config, keys, {.context = 131072, .window = 512},
+                  count_or(config["hidden_size_per_layer_input"], 256));
+}
+
+Architecture translate_gemma4_unified(const JsonNode &config, const Keys &keys) {
+    return gemma4(config, keys, {.context = 262144, .window = 1024}, 0);
 }
 
 } // namespace backplane::huggingface

@@ -1,30 +1,14 @@
-// Translates Llama and its closest relatives: Mistral, Mixtral, SmolLM3, Phi-3 and Phi-4.
+// Translates Llama and its closest relatives: Mistral, Ministral, Mixtral, SmolLM3, Phi-3 and
+// Phi-4.
 #include <algorithm>
 
 #include "decoder.hpp"
-#include "tensor_views.hpp"
 
 namespace backplane::huggingface {
 namespace {
 
-// Transformers pairs element i of a head with element i + head_size / 2. So in each head, row i
-// becomes row 2i, and row i + head_size / 2 becomes row 2i + 1.
-Rearrange interleave(uint64_t heads, uint64_t head_size) {
-    return [=](const Tensor &tensor) {
-        require_heads(tensor, row_count(tensor), heads, head_size);
-        return picked_rows(tensor, heads * head_size, [=](uint64_t row) {
-            const uint64_t place = row % head_size;
-            return row - place + place / 2 + place % 2 * (head_size / 2);
-        });
-    };
-}
-
 Architecture finish(const Decoder &decoder, std::vector<TensorRule> rules = {}) {
-    rules.push_back({"layers.*.self_attn.q_proj", "blk.*.attn_q",
-                     interleave(decoder.heads, decoder.head_size)});
-    rules.push_back({"layers.*.self_attn.k_proj", "blk.*.attn_k",
-                     interleave(decoder.kv_heads, decoder.head_size)});
-    return decoder.finish(std::move(rules));
+    return decoder.finish(with_adjacent_pairs(decoder, std::move(rules)));
 }
 
 } // namespace
@@ -41,6 +25,30 @@ Architecture translate_mistral(const JsonNode &config, const Keys &keys) {
         decoder.set_window_everywhere();
     }
     return finish(decoder);
+}
+
+Architecture translate_ministral3(const JsonNode &config, const Keys &keys) {
+    const Decoder decoder(config, keys,
+                          {.context = 262144, .kv_heads = 8, .head_size = 128, .epsilon = 1e-5});
+    decoder.set_window_everywhere();
+    const JsonNode rope = rope_of(config);
+    keys.set("attention.temperature_scale",
+             static_cast<float>(rope["llama_4_scaling_beta"].number(0, 1000)));
+    keys.set("rope.scaling.original_context_length",
+             rope["original_max_position_embeddings"].size());
+    return finish(decoder);
+}
+
+// This is a language model of either of those two types, with a tower for images.
+Architecture translate_mistral3(const JsonNode &config, const Keys &keys) {
+    const std::string type = config["model_type"].text_or("mistral");
+    if (type != "mistral" && type != "ministral3") {
+        throw config["model_type"].unsupported("the types known here are mistral and ministral3");
+    }
+    Architecture architecture =
+        (type == "mistral" ? translate_mistral : translate_ministral3)(config, keys);
+    architecture.ties_embeddings = true;
+    return architecture;
 }
 
 Architecture translate_mixtral(const JsonNode &config, const Keys &keys) {

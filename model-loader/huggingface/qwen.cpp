@@ -6,13 +6,6 @@
 namespace backplane::huggingface {
 namespace {
 
-std::vector<TensorRule> head_norms() {
-    return {
-        {"layers.*.self_attn.q_norm", "blk.*.attn_q_norm"},
-        {"layers.*.self_attn.k_norm", "blk.*.attn_k_norm"},
-    };
-}
-
 void set_qwen_window(const JsonNode &config, const Decoder &decoder) {
     const JsonNode is_used = config["use_sliding_window"];
     const bool has_window = is_used.flag_or(false) && decoder.window() != 0;
@@ -40,7 +33,7 @@ Architecture translate_qwen3(const JsonNode &config, const Keys &keys) {
     const Decoder decoder(config, keys,
                           {.context = 32768, .kv_heads = 32, .head_size = 128, .window = 4096});
     set_qwen_window(config, decoder);
-    return decoder.finish(head_norms());
+    return decoder.finish(with_query_key_norms());
 }
 
 Architecture translate_qwen3_moe(const JsonNode &config, const Keys &keys) {
@@ -51,7 +44,7 @@ Architecture translate_qwen3_moe(const JsonNode &config, const Keys &keys) {
     decoder.set_experts(config[config["num_experts"] ? "num_experts" : "num_local_experts"],
                         config["num_experts_per_tok"], config["moe_intermediate_size"]);
     keys.set("expert_weights_norm", config["norm_topk_prob"].flag_or(false));
-    return decoder.finish(with_expert_rules(head_norms()));
+    return decoder.finish(with_expert_rules(with_query_key_norms()));
 }
 
 } // namespace backplane::huggingface

@@ -1,4 +1,4 @@
-// Translates Qwen 3.5, dense and with experts.
+// Translates Qwen3-Next and Qwen 3.5, dense and with experts.
 #include <algorithm>
 #include <cmath>
 
@@ -8,8 +8,8 @@
 namespace backplane::huggingface {
 namespace {
 
-// Transformers keeps the value heads of each key head together. GGUF has the first of each key
-// head, then the second of each, and so on.
+// Transformers keeps the value heads of each key head together. For Qwen 3.5, GGUF has the first of
+// each key head, then the second of each, and so on.
 struct ValueHeads {
     uint64_t count;
     uint64_t key_heads;
@@ -43,12 +43,6 @@ struct ValueHeads {
     }
 };
 
-// The source has the shape [taps, 1, channels], which says that each channel sees only itself.
-Tensor as_matrix(Tensor taps) {
-    taps.shape = {taps.shape[0], taps.element_count() / taps.shape[0]};
-    return widened_to_f32(std::move(taps));
-}
-
 uint32_t attention_interval(const JsonNode &config) {
     std::vector<bool> attends;
     for (const JsonNode &type : layer_types(config)) {
@@ -68,7 +62,8 @@ std::vector<int32_t> rope_sections(const JsonNode &config) {
     return sections[0] != 0 ? sections : std::vector{11, 11, 10, 0};
 }
 
-Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &decoder,
+// `tiles` says whether the value heads are reordered.
+Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &decoder, bool tiles,
                     std::vector<TensorRule> rules) {
     const uint32_t key_size = config["linear_key_head_dim"].size_or(128);
     const uint32_t value_size = config["linear_value_head_dim"].size_or(128);
@@ -83,19 +78,30 @@ Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &dec
     keys.set("ssm.time_step_rank", value_heads);
     keys.set("ssm.inner_size", value_heads * value_size);
     keys.set("full_attention_interval", attention_interval(config));
-    keys.set("rope.dimension_sections", rope_sections(config));
+    if (tiles) {
+        keys.set("rope.dimension_sections", rope_sections(config));
+    } else { // Qwen3-Next joins the matrices, and keeps the rows of each key head together.
+        const uint64_t values = uint64_t{value_heads / key_heads} * value_size;
+        const auto runs = [=](size_t first, size_t count) {
+            return [=](const Tensor &joined) {
+                return ungrouped_rows(joined, key_heads, {key_size, key_size, values, values},
+                                      first, count);
+            };
+        };
+        rules.push_back({"layers.*.linear_attn.in_proj_qkvz", "blk.*.attn_qkv", runs(0, 3)});
+        rules.push_back({"layers.*.linear_attn.in_proj_qkvz", "blk.*.attn_gate", runs(3, 1)});
+        rules.push_back({"layers.*.linear_attn.in_proj_ba", "blk.*.ssm_ba"});
+    }
 
-    const ValueHeads heads{value_heads, key_heads};
+    const ValueHeads heads{value_heads, tiles ? key_heads : value_heads};
     const Rearrange each = heads.rows(1);
     const Rearrange after_keys = heads.rows(value_size, uint64_t{2} * key_heads * key_size);
-    const auto taps = [=](Tensor stored) { return after_keys(as_matrix(std::move(stored))); };
+    const auto taps = [=](Tensor stored) { return after_keys(taps_as_matrix(std::move(stored))); };
     const auto rates = [=](Tensor logs) {
         return each(with_values(std::move(logs), [](float log) { return -std::exp(log); }));
     };
     rules.insert(rules.end(),
                  {
-                     {"layers.*.self_attn.q_norm", "blk.*.attn_q_norm"},
-                     {"layers.*.self_attn.k_norm", "blk.*.attn_k_norm"},
                      {"layers.*.post_attention_layernorm", "blk.*.post_attention_norm"},
                      {"layers.*.linear_attn.in_proj_qkv", "blk.*.attn_qkv", after_keys},
                      {"layers.*.linear_attn.in_proj_z", "blk.*.attn_gate", heads.rows(value_size)},
@@ -107,7 +113,22 @@ Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &dec
                      {"layers.*.linear_attn.norm", "blk.*.ssm_norm", std::identity()},
                      {"layers.*.linear_attn.out_proj", "blk.*.ssm_out", heads.columns(value_size)},
                  });
-    return with_shifted_norms(decoder.finish(std::move(rules)));
+    return with_shifted_norms(decoder.finish(with_query_key_norms(std::move(rules))));
+}
+
+Architecture with_experts(const JsonNode &config, const Keys &keys, bool tiles) {
+    const Decoder decoder(
+        config, keys, {.context = 32768, .kv_heads = 2, .head_size = 256, .rotated_share = 0.25});
+    decoder.set_experts(config["num_experts"], config["num_experts_per_tok"],
+                        config["moe_intermediate_size"]);
+    keys.set("expert_shared_feed_forward_length", config["shared_expert_intermediate_size"].size());
+    return finish(config, keys, decoder, tiles,
+                  with_expert_rules({
+                      {"layers.*.mlp.shared_expert_gate", "blk.*.ffn_gate_inp_shexp"},
+                      {"layers.*.mlp.shared_expert.gate_proj", "blk.*.ffn_gate_shexp"},
+                      {"layers.*.mlp.shared_expert.up_proj", "blk.*.ffn_up_shexp"},
+                      {"layers.*.mlp.shared_expert.down_proj", "blk.*.ffn_down_shexp"},
+                  }));
 }
 
 } // namespace
@@ -115,22 +136,16 @@ Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &dec
 Architecture translate_qwen35(const JsonNode &config, const Keys &keys) {
     const Decoder decoder(
         config, keys, {.context = 32768, .kv_heads = 4, .head_size = 256, .rotated_share = 0.25});
-    return finish(config, keys, decoder, {});
+    return finish(config, keys, decoder, true, {});
 }
 
 Architecture translate_qwen35_moe(const JsonNode &config, const Keys &keys) {
-    const Decoder decoder(
-        config, keys, {.context = 32768, .kv_heads = 2, .head_size = 256, .rotated_share = 0.25});
-    decoder.set_experts(config["num_experts"], config["num_experts_per_tok"],
-                        config["moe_intermediate_size"]);
-    keys.set("expert_shared_feed_forward_length", config["shared_expert_intermediate_size"].size());
-    return finish(config, keys, decoder,
-                  with_expert_rules({
-                      {"layers.*.mlp.shared_expert_gate", "blk.*.ffn_gate_inp_shexp"},
-                      {"layers.*.mlp.shared_expert.gate_proj", "blk.*.ffn_gate_shexp"},
-                      {"layers.*.mlp.shared_expert.up_proj", "blk.*.ffn_up_shexp"},
-                      {"layers.*.mlp.shared_expert.down_proj", "blk.*.ffn_down_shexp"},
-                  }));
+    return with_experts(config, keys, true);
+}
+
+Architecture translate_qwen3_next(const JsonNode &config, const Keys &keys) {
+    keys.set("expert_weights_norm", config["norm_topk_prob"].flag_or(true));
+    return with_experts(config, keys, false);
 }
 
 } // namespace backplane::huggingface

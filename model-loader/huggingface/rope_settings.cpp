@@ -5,16 +5,10 @@
 #include <numbers>
 
 #include "tensor_views.hpp"
+#include "yarn.hpp"
 
 namespace backplane::huggingface {
 namespace {
-
-// Transformers 5 gathers in rope_parameters what was rope_theta and rope_scaling before.
-JsonNode rope_of(const JsonNode &config) {
-    const bool has_scaling = !config["rope_scaling"].members().empty();
-    const JsonNode rope = config[has_scaling ? "rope_scaling" : "rope_parameters"];
-    return rope["full_attention"] ? rope["full_attention"] : rope;
-}
 
 JsonNode rope_type_of(const JsonNode &rope) {
     return rope[rope["rope_type"] ? "rope_type" : "type"];
@@ -80,9 +74,6 @@ Tensor proportional_divisors(const JsonNode &rope, uint32_t head_size) {
 }
 
 void set_yarn(const JsonNode &rope, const Stretch &stretch, const Keys &keys) {
-    if (rope["mscale"] && rope["mscale_all_dim"]) {
-        throw rope["mscale_all_dim"].unsupported();
-    }
     keys.set("rope.scaling.type", "yarn");
     keys.set("rope.scaling.factor", static_cast<float>(stretch.factor));
     keys.set("rope.scaling.original_context_length", stretch.original);
@@ -92,10 +83,19 @@ void set_yarn(const JsonNode &rope, const Stretch &stretch, const Keys &keys) {
              static_cast<float>(rope["beta_slow"].positive_number_or(1)));
     keys.set("rope.scaling.yarn_truncate", rope["truncate"].flag_or(true));
 
-    // This replaces YaRN's own scale, which GGUF's factor multiplies.
+    // These replace YaRN's own scale, which GGUF's factor multiplies.
+    const auto set_scale = [&](double scale) {
+        keys.set("rope.scaling.attn_factor",
+                 static_cast<float>(scale / yarn_scale(stretch.factor)));
+    };
+    const auto weight = [&](std::string_view key) {
+        return rope[key] ? rope[key].number(0, 1000) : 0;
+    };
     if (const JsonNode scale = rope["attention_factor"]) {
-        const double own = 1 + 0.1 * std::log(std::max(stretch.factor, 1.0));
-        keys.set("rope.scaling.attn_factor", static_cast<float>(scale.positive_number() / own));
+        set_scale(scale.positive_number());
+    } else if (weight("mscale") != 0 && weight("mscale_all_dim") != 0) {
+        set_scale(yarn_scale(stretch.factor, weight("mscale")) /
+                  yarn_scale(stretch.factor, weight("mscale_all_dim")));
     }
 }
 
@@ -136,6 +136,13 @@ uint32_t rotated_count(const JsonNode &share, uint32_t head_size, double usual) 
 
 } // namespace
 
+// Transformers 5 gathers in rope_parameters what was rope_theta and rope_scaling before.
+JsonNode rope_of(const JsonNode &config) {
+    const bool has_scaling = !config["rope_scaling"].members().empty();
+    const JsonNode rope = config[has_scaling ? "rope_scaling" : "rope_parameters"];
+    return rope["full_attention"] ? rope["full_attention"] : rope;
+}
+
 std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uint32_t head_size,
                                    const DecoderDefaults &defaults) {
     const JsonNode rope = rope_of(config);
@@ -172,12 +179,12 @@ std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uin
     return {};
 }
 
-void translate_local_rope(const JsonNode &config, const Keys &keys) {
+void translate_local_rope(const JsonNode &config, const Keys &keys, double usual_base) {
     const JsonNode rope = config["rope_parameters"]["sliding_attention"];
     if (rope_type_of(rope).text_or("default") != "default") {
         throw rope_type_of(rope).unsupported();
     }
-    const double base = config["rope_local_base_freq"].positive_number_or(10000);
+    const double base = config["rope_local_base_freq"].positive_number_or(usual_base);
     keys.set("rope.freq_base_swa", static_cast<float>(rope["rope_theta"].positive_number_or(base)));
 }
 

@@ -115,9 +115,9 @@ std::vector<Tensor> translated(const Model &model, const Architecture &architect
 } // namespace
 
 TensorUse use_of(std::string_view name, const Architecture &architecture) {
-    constexpr std::string_view towers[] = {"audio_tower.",  "embed_audio.",
-                                           "embed_vision.", "vision_tower.",
-                                           "visual.",       "multi_modal_projector."};
+    constexpr std::string_view towers[] = {
+        "audio_tower.", "embed_audio.",           "embed_vision.",   "vision_tower.",
+        "visual.",      "multi_modal_projector.", "vision_embedder."};
     name = without_wrappers(name);
     if (std::ranges::any_of(towers, [&](auto tower) { return name.starts_with(tower); })) {
         return TensorUse::other_tower;

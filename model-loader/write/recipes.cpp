@@ -34,8 +34,9 @@ bool contains(std::string_view name, std::string_view part) {
 // These are a tiny share of a model. They are added to activations, scale them, or choose experts.
 bool stays_f32(const Tensor &tensor) {
     return tensor.element_count() == tensor.shape[0] || tensor.name.ends_with(".bias") ||
-           std::ranges::any_of(std::array{"position_embd", "_norm.", "ffn_gate_inp", "conv1d"},
-                               [&](const char *part) { return contains(tensor.name, part); });
+           std::ranges::any_of(
+               std::array{"position_embd", "_norm.", "ffn_gate_inp", "conv1d", ".conv."},
+               [&](const char *part) { return contains(tensor.name, part); });
 }
 
 // These are the first and the last eighth of the layers, and every third of those between.

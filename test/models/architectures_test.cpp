@@ -39,9 +39,10 @@ Names recorded_cases() {
     return names;
 }
 
-// Those with experts, a window, shared caches or recurrent layers.
-const Names unusual_cases = {"mixtral", "mistral_window", "gemma4",     "gemma4_moe",
-                             "gpt_oss", "qwen3_5",        "qwen3_5_moe"};
+// Those with experts, a window, shared caches, recurrent layers or factors by position.
+const Names unusual_cases = {"mixtral", "mistral_window", "gemma4",      "gemma4_moe",
+                             "gpt_oss", "qwen3_5",        "qwen3_5_moe", "qwen3_next",
+                             "lfm2",    "olmo3",          "ministral3",  "granite_moe_shared"};
 
 struct Seeded : TestDevices {
     Engine start(const Model &model, std::vector<Device> devices, EngineOptions options) const {
@@ -287,6 +288,16 @@ TEST_CASE("a model that does not hold together is refused with the cause") {
     CHECK_THAT(refusal("qwen3_5", "qwen35.ssm.conv_kernel", 3U), has_text("ssm_conv1d"));
 }
 
+TEST_CASE("a folder that needs an operation that we lack is refused by name") {
+    CHECK_THROWS_WITH(
+        with_changes("granite4", {{"layer_types", {"attention", "mamba", "mamba", "attention"}}}),
+        has_text("'mamba'") && has_text("Mamba-2"));
+    CHECK_THROWS_WITH(with_changes("granite4", {{"layer_types", nullptr}}), has_text("Mamba-2"));
+    CHECK_THROWS_WITH(with_changes("lfm2", {{"conv_bias", true}}), has_text("conv_bias"));
+    CHECK_THROWS_WITH(with_changes("mistral3", {{"text_config", {{"model_type", "mistral4"}}}}),
+                      has_text("'mistral4'"));
+}
+
 TEST_CASE("each architecture holds together at a size that a fuzzer can start from") {
     const Json smallest = Json::parse(R"({
         "vocab_size": 259, "hidden_size": 2, "intermediate_size": 2, "num_hidden_layers": 2,
@@ -300,7 +311,7 @@ TEST_CASE("each architecture holds together at a size that a fuzzer can start fr
         config.erase("quantization_config"); // whose blocks are longer than these rows
         Json &text = config.contains("text_config") ? config["text_config"] : config;
         for (const auto &[key, value] : smallest.items()) {
-            if (text.contains(key)) {
+            if (text.contains(key) && text[key] != 0) {
                 text[key] = value;
             }
         }

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine.hpp"
+#include "huggingface/safetensors.hpp"
 #include "seeded_model.hpp"
 #include "tensor_views.hpp"
 #include "test_devices.hpp"
@@ -229,6 +230,50 @@ TEST_CASE_METHOD(Published, "Ollama's Qwen, Gemma 4 and Mistral have their own f
     CHECK(file_predicts_as(model, seeded_case("mistral")));
 }
 
+TEST_CASE_METHOD(Published, "Ollama's Ministral 3, Mistral Small 3 and LFM2 have their own forms") {
+    Model model = without_keys(seeded_case("ministral3"), {"rope.scaling.attn_factor"});
+    CHECK_FALSE(file_predicts_as(model, seeded_case("ministral3")));
+    model.metadata.set("mistral3.rope.scaling.mscale_all_dim", 1.0f);
+    respell_keys(model, "mistral3.attention.temperature_scale", "mistral3.rope.scaling_beta");
+    CHECK(file_predicts_as(model, seeded_case("ministral3")));
+
+    model = seeded_case("mistral3");
+    model.metadata.set("mistral3.rope.scaling.type", "");
+    model.metadata.set("mistral3.rope.scaling.factor", 0.0f);
+    CHECK(file_predicts_as(model, seeded_case("mistral3")));
+
+    model = seeded_case("lfm2");
+    respell_tensors(model, "token_embd_norm", "output_norm");
+    CHECK(file_predicts_as(model, seeded_case("lfm2")));
+}
+
+TEST_CASE_METHOD(Published, "converters give OLMo 3 its whole attention_factor") {
+    const std::string key = GENERATE("attn_factor", "yarn_attn_factor");
+    Model model =
+        without_keys(seeded_case("olmo3"), {"rope.scaling.attn_factor", "rope.freq_base_swa",
+                                            "attention.sliding_window_pattern"});
+    model.metadata.erase("tokenizer.backplane.steps");
+    model.metadata.set("olmo2.rope.scaling." + key, 1.25f);
+    model.metadata.set("general.architecture", "olmo3");
+    respell_keys(model, "olmo2.", "olmo3.");
+    CHECK(file_predicts_as(model, seeded_case("olmo3")));
+}
+
+TEST_CASE_METHOD(Published, "the first files of Qwen3-Next join the inputs of the delta rule") {
+    const TemporaryDirectory folder;
+    write_seeded_folder(case_config("qwen3_next"), folder.path());
+    const auto is_joined = [](std::string_view name) {
+        return name.ends_with("0.linear_attn.in_proj_qkvz.weight");
+    };
+    Model model = seeded_case("qwen3_next");
+    std::erase_if(model.tensors, [](const Tensor &tensor) {
+        return tensor.name == "blk.0.attn_qkv.weight" || tensor.name == "blk.0.attn_gate.weight";
+    });
+    model.tensors.push_back(read_safetensors(folder.path(), {}, is_joined).tensors.at(0));
+    model.tensors.back().name = "blk.0.ssm_in.weight";
+    CHECK(file_predicts_as(model, seeded_case("qwen3_next")));
+}
+
 TEST_CASE_METHOD(Published, "Ollama can say that neighbouring heads of Qwen 3.5 share a key") {
     Model grouped = seeded_case("qwen3_5");
     grouped.metadata.set("qwen35.ssm.v_head_reordered", false);
@@ -281,6 +326,12 @@ TEST_CASE("a key that could only be guessed is asked for by name") {
         {"qwen3", "attention.layer_norm_rms_epsilon"},
         {"qwen2_yarn", "rope.scaling.factor"},
         {"qwen3_5", "rope.dimension_count"},
+        {"qwen3_next", "rope.dimension_count"},
+        {"glm4", "rope.dimension_count"},
+        {"granite", "attention.scale"},
+        {"granite", "residual_scale"},
+        {"ministral3", "rope.scaling.original_context_length"},
+        {"olmo3", "attention.sliding_window"},
         {"gemma3", "attention.sliding_window"},
         {"gemma4", "attention.sliding_window"},
         {"gemma4", "attention.sliding_window_pattern"},

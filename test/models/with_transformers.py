@@ -47,6 +47,15 @@ QUANTIZED_TOLERANCE = 4e-2
 # Two experts are tied if their scores differ by less than one product may err.
 TIE = FLOAT_TOLERANCE / 2
 
+# The converter needs these as Granite 4 and Gemma 4 were published, not as transformers saves them.
+PUBLISHED_KEYS = [
+    "layer_types",
+    "global_head_dim",
+    "num_global_key_value_heads",
+    "hidden_size_per_layer_input",
+    "moe_intermediate_size",
+]
+
 Choice = tuple[int, int]  # a layer with experts, and a position
 
 
@@ -90,7 +99,7 @@ def generate(build: Path, name: str, work: Path) -> tuple[Path, torch.nn.Module]
 
 def log_probabilities(model: torch.nn.Module, tokens: list[int]) -> torch.Tensor:
     """With keys and values in f16, as we cache them. Rounding can change a choice of expert."""
-    code = sys.modules[type(model).__module__]
+    code = sys.modules[type(model.get_decoder()).__module__]
     attend = code.eager_attention_forward
 
     def attend_in_f16(
@@ -149,16 +158,18 @@ def convert(folder: Path, seeded: Path, output: Path) -> Path:
     converter = conversion.get_model_class(config_of(folder)["architectures"][0])
     if converter.supports_mtp_export:
         converter.no_mtp = True
-    writer = converter(folder, gguf.LlamaFileType.ALL_F32, output, eager=True)
 
-    # It knows only the vocabularies of published models, and only their spelling of Gemma 4's
-    # heads, which transformers no longer keeps.
+    config = config_of(seeded)
+    settings = converter.load_hparams(folder, False)
+    for key, value in config.get("text_config", config).items():
+        if key in PUBLISHED_KEYS:
+            settings.get("text_config", settings)[key] = value
+    writer = converter(folder, gguf.LlamaFileType.ALL_F32, output, eager=True, hparams=settings)
+    writer = getattr(writer, "impl", writer)  # Mistral 3's hands its work on
+
+    # It knows only the vocabularies of published models.
     writer.set_vocab = writer._set_vocab_gpt2
     writer.get_vocab_base_pre = lambda _: "gpt-2"
-    config = config_of(seeded)
-    for key, value in config.get("text_config", config).items():
-        if key in ("global_head_dim", "num_global_key_value_heads"):
-            writer.hparams[key] = value
     writer.write()
     return output
 

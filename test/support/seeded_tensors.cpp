@@ -21,6 +21,7 @@ public:
 
 private:
     bool is(std::string_view family) const { return type_.starts_with(family); }
+    bool has_delta_nets() const { return is("qwen3_5") || is("qwen3_next"); }
     bool has(std::string_view flag) const { return config_[flag].flag_or(false); }
     uint64_t size(std::string_view key) const { return config_[key].size(); }
     uint64_t count(std::string_view key) const {
@@ -45,7 +46,7 @@ private:
     }
 
     void norm(const std::string &name, uint64_t length, double gain = 1) {
-        const bool adds_one = is("gemma2") || is("gemma3") || is("qwen3_5");
+        const bool adds_one = is("gemma2") || is("gemma3") || has_delta_nets();
         add(name + ".weight", {length}, adds_one ? gain - 1 : gain, 0.3 * gain);
     }
 
@@ -77,12 +78,12 @@ private:
         const std::string root = whole_["text_config"] ? "model.language_model." : "model.";
         const uint64_t layers = size("num_hidden_layers");
         const uint64_t tokens = size("vocab_size");
-        if (!whole_["tie_word_embeddings"].flag_or(is("gemma") || is("smollm3"))) {
+        if (!whole_["tie_word_embeddings"].flag_or(is("gemma") || is("smollm3") || is("lfm2"))) {
             linear("lm_head", width_, tokens);
         }
         prefix_ = root;
         linear("embed_tokens", width_, tokens);
-        norm("norm", width_);
+        norm(is("lfm2") ? "embedding_norm" : "norm", width_);
         if (const uint64_t each = count("hidden_size_per_layer_input")) {
             matrices("embed_tokens_per_layer.weight", {tokens, layers * each}, each);
             linear("per_layer_model_projection", width_, layers * each);
@@ -91,9 +92,13 @@ private:
 
         for (uint64_t layer = 0; layer < layers; ++layer) {
             prefix_ = fmt::format("{}layers.{}.", root, layer);
-            const std::string type = is("gemma4") || is("qwen3_5") ? layer_type(layer) : "";
+            if (is("lfm2")) {
+                lfm2_layer(layer_type(layer) == "conv");
+                continue;
+            }
+            const std::string type = is("gemma4") || has_delta_nets() ? layer_type(layer) : "";
             const bool shares_cache = layers - layer <= count("num_kv_shared_layers");
-            norm("input_layernorm", width_);
+            norm(is("olmo") ? "post_feedforward_layernorm" : "input_layernorm", width_);
             type == "linear_attention" ? delta_net()
                                        : attention(type == "full_attention", shares_cache);
             norm("post_attention_layernorm", width_);
@@ -102,6 +107,10 @@ private:
                 norm("pre_feedforward_layernorm", width_);
                 norm("post_feedforward_layernorm", width_);
             }
+            if (is("glm4")) {
+                norm("post_self_attn_layernorm", width_);
+                norm("post_mlp_layernorm", width_);
+            }
             if (is("gemma4")) {
                 gemma4_extras();
             }
@@ -109,7 +118,7 @@ private:
     }
 
     std::string layer_type(uint64_t layer) const {
-        if (const JsonNode types = config_["layer_types"]; types || !is("qwen3_5")) {
+        if (const JsonNode types = config_["layer_types"]; types || !has_delta_nets()) {
             return types.members().at(layer).text();
         }
         const bool attends = (layer + 1) % size("full_attention_interval") == 0;
@@ -126,20 +135,21 @@ private:
             head *
             config_[values_are_keys ? "num_global_key_value_heads" : "num_key_value_heads"].size_or(
                 heads);
-        const bool biased = config_["attention_bias"].flag_or(is("gpt_oss"));
+        const bool biased = config_["attention_bias"].flag_or(is("gpt_oss") || is("glm4"));
         const bool inputs_biased = biased || is("qwen2");
-        const bool normalizes = is("qwen3") || is("gemma3") || is("gemma4");
+        const bool normalizes = is("qwen3") || is("gemma3") || is("gemma4") || is("olmo");
         constexpr double sharpness = 2; // the deviation of the scores
 
-        linear("self_attn.o_proj", heads * head, width_, biased);
+        linear("self_attn.o_proj", heads * head, width_, biased && !is("glm4"));
         if (is("phi3")) {
             linear("self_attn.qkv_proj", width_, heads * head + 2 * keys);
             return;
         }
-        linear("self_attn.q_proj", width_, heads * head * (is("qwen3_5") ? 2 : 1), inputs_biased,
+        linear("self_attn.q_proj", width_, heads * head * (has_delta_nets() ? 2 : 1), inputs_biased,
                sharpness);
         if (normalizes) {
-            norm("self_attn.q_norm", head, sharpness / (is("gemma4") ? std::sqrt(head) : 1));
+            norm("self_attn.q_norm", is("olmo") ? heads * head : head,
+                 sharpness / (is("gemma4") ? std::sqrt(head) : 1));
         }
         if (is("gpt_oss")) {
             add("self_attn.sinks", {heads}, 3, 2);
@@ -149,7 +159,7 @@ private:
         }
         linear("self_attn.k_proj", width_, keys, inputs_biased);
         if (normalizes) {
-            norm("self_attn.k_norm", head);
+            norm("self_attn.k_norm", is("olmo") ? keys : head);
         }
         if (!values_are_keys) {
             linear("self_attn.v_proj", width_, keys, inputs_biased);
@@ -162,15 +172,55 @@ private:
         const uint64_t all =
             2 * size("linear_num_key_heads") * size("linear_key_head_dim") + values;
         const uint64_t taps = size("linear_conv_kernel_dim");
-        linear("linear_attn.in_proj_qkv", width_, all);
-        linear("linear_attn.in_proj_z", width_, values);
-        linear("linear_attn.in_proj_a", width_, heads);
-        linear("linear_attn.in_proj_b", width_, heads);
+        if (is("qwen3_next")) {
+            linear("linear_attn.in_proj_qkvz", width_, all + values);
+            linear("linear_attn.in_proj_ba", width_, 2 * heads);
+        } else {
+            linear("linear_attn.in_proj_qkv", width_, all);
+            linear("linear_attn.in_proj_z", width_, values);
+            linear("linear_attn.in_proj_a", width_, heads);
+            linear("linear_attn.in_proj_b", width_, heads);
+        }
         matrices("linear_attn.conv1d.weight", {all, 1, taps}, taps);
         add("linear_attn.A_log", {heads}, -2.5, 2.5); // heads that remember 1 to 200 tokens
         add("linear_attn.dt_bias", {heads}, 0, 1);
         add("linear_attn.norm.weight", {values / heads}, 1, 0.3);
         linear("linear_attn.out_proj", values, width_);
+    }
+
+    void lfm2_layer(bool convolves) {
+        norm("operator_norm", width_);
+        if (convolves) {
+            const uint64_t taps = size("conv_L_cache");
+            linear("conv.in_proj", width_, 3 * width_);
+            matrices("conv.conv.weight", {width_, 1, taps}, taps);
+            linear("conv.out_proj", width_, width_);
+        } else {
+            const uint64_t head = config_["head_dim"].size_or(width_ / size("num_attention_heads"));
+            linear("self_attn.q_proj", width_, head * size("num_attention_heads"));
+            linear("self_attn.k_proj", width_, head * size("num_key_value_heads"));
+            linear("self_attn.v_proj", width_, head * size("num_key_value_heads"));
+            linear("self_attn.out_proj", head * size("num_attention_heads"), width_);
+            norm("self_attn.q_layernorm", head, 2);
+            norm("self_attn.k_layernorm", head);
+        }
+        norm("ffn_norm", width_);
+        linear("feed_forward.w1", width_, size("intermediate_size"));
+        linear("feed_forward.w2", size("intermediate_size"), width_);
+        linear("feed_forward.w3", width_, size("intermediate_size"));
+    }
+
+    void granite_experts() {
+        if (const uint64_t experts = count("num_local_experts")) {
+            const uint64_t hidden = size("intermediate_size");
+            linear("block_sparse_moe.router.layer", width_, experts);
+            matrices("block_sparse_moe.input_linear.weight", {experts, 2 * hidden, width_}, width_);
+            matrices("block_sparse_moe.output_linear.weight", {experts, width_, hidden}, hidden);
+        }
+        if (const uint64_t hidden = count("shared_intermediate_size")) {
+            linear("shared_mlp.input_linear", width_, 2 * hidden);
+            linear("shared_mlp.output_linear", hidden, width_);
+        }
     }
 
     void gated(const std::string &name, uint64_t hidden) {
@@ -202,7 +252,9 @@ private:
     }
 
     void feed_forward(bool is_double) {
-        if (is("phi3")) {
+        if (is("granitemoe")) {
+            granite_experts();
+        } else if (is("phi3") || is("glm4")) {
             linear("mlp.gate_up_proj", width_, 2 * size("intermediate_size"));
             linear("mlp.down_proj", size("intermediate_size"), width_);
         } else if (is("mixtral")) {
@@ -218,7 +270,7 @@ private:
             for (uint64_t expert = 0; expert < size("num_experts"); ++expert) {
                 gated(fmt::format("mlp.experts.{}", expert), size("moe_intermediate_size"));
             }
-        } else if (is("qwen3_5_moe")) {
+        } else if (is("qwen3_5_moe") || is("qwen3_next")) {
             linear("mlp.gate", width_, size("num_experts"));
             joined_experts("mlp.experts");
             linear("mlp.shared_expert_gate", width_, 1);

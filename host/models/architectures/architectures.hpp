@@ -23,9 +23,14 @@ Architecture find_architecture(std::string_view name);
 ValueId gemma2(ModelBuilder &g);
 ValueId gemma3(ModelBuilder &g);
 ValueId gemma4(ModelBuilder &g);
+ValueId glm4(ModelBuilder &g);
 ValueId gpt2(ModelBuilder &g);
 ValueId gpt_oss(ModelBuilder &g);
+ValueId granite(ModelBuilder &g);
+ValueId lfm2(ModelBuilder &g);
 ValueId llama(ModelBuilder &g);
+ValueId mistral3(ModelBuilder &g);
+ValueId olmo2(ModelBuilder &g);
 ValueId phi3(ModelBuilder &g);
 ValueId qwen2(ModelBuilder &g);
 ValueId qwen3(ModelBuilder &g);
@@ -46,14 +51,29 @@ struct Rope {
 // Builds plain, linear, YaRN, Llama 3's or long RoPE from the model's rope.* keys and divisors.
 Rope model_rope(ModelBuilder &g, uint32_t pairing);
 
-// Gemma's layers with a window have a base of their own, and are never scaled.
+// In Gemma and OLMo, the layers with a window have a base of their own, and are never scaled.
 Rope local_rope(ModelBuilder &g, uint32_t pairing);
+
+// ---- The attention of the current layer, in attention.cpp --------------------------------------
+
+// Says what happens to the queries and keys between their matrices and attention, in this order.
+struct QueryKeySteps {
+    bool has_norms = false;     // over each head or the whole row, as long as their gains are
+    ValueId query_factors;      // [T, 1], or none
+    const Rope *rope = nullptr; // null for a layer without positions
+};
+
+// Returns the results of all heads, before the output matrix.
+ValueId attend(ModelBuilder &g, ValueId x, const QueryKeySteps &steps);
 
 // ---- The gated feed-forward network of the current layer, in feed_forward.cpp -----------------
 
 // Returns down(activation(gate(x)) * up(x)). A shared expert's names end in the `suffix` "_shexp".
 ValueId gated_network(ModelBuilder &g, ValueId x, uint32_t activation,
                       std::string_view suffix = {});
+
+// Works like gated_network(), where ffn_up holds the rows of the gate and then its own.
+ValueId joined_gated_network(ModelBuilder &g, ValueId x, uint32_t activation);
 
 bool has_experts(const ModelBuilder &g);
 

@@ -34,6 +34,13 @@ ValueId gated_network(ModelBuilder &g, ValueId x, uint32_t activation, std::stri
     return g.linear(g.gated_activation(gate, up, activation), fmt::format(".ffn_down{}", suffix));
 }
 
+ValueId joined_gated_network(ModelBuilder &g, ValueId x, uint32_t activation) {
+    const auto hidden = g.parameter<uint32_t>("feed_forward_length");
+    const ValueId gate = g.linear_part(x, ".ffn_up", 0, hidden);    // [T, F]
+    const ValueId up = g.linear_part(x, ".ffn_up", hidden, hidden); // [T, F]
+    return g.linear(g.gated_activation(gate, up, activation), ".ffn_down");
+}
+
 bool has_experts(const ModelBuilder &g) {
     return g.has(".ffn_gate_inp.weight");
 }

@@ -17,17 +17,10 @@ ValueId gemma(ModelBuilder &g, bool is_gemma3) {
     x = g.scale(x, std::sqrt(static_cast<float>(g.width(x))));
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
-        const AttentionShape shape = g.attention_shape();
-        const Rope &rope = shape.is_local ? local : global;
-        const auto positioned = [&](ValueId heads, std::string_view norm) {
-            return rope(g, is_gemma3 ? g.rms_norm(heads, norm) : heads);
-        };
+        const Rope &rope = g.attention_shape().is_local ? local : global;
 
-        ValueId h = g.rms_norm(x, ".attn_norm");                              // [T, D]
-        const ValueId q = positioned(g.linear(h, ".attn_q"), ".attn_q_norm"); // [T, H*d]
-        const ValueId k = positioned(g.linear(h, ".attn_k"), ".attn_k_norm"); // [T, G*d]
-        const ValueId v = g.linear(h, ".attn_v");                             // [T, G*d]
-        h = g.needed_rows(g.self_attention(q, k, v, shape));                  // [T, H*d]
+        ValueId h = g.rms_norm(x, ".attn_norm");                                  // [T, D]
+        h = g.needed_rows(attend(g, h, {.has_norms = is_gemma3, .rope = &rope})); // [T, H*d]
         x = g.needed_rows(x);
         x = g.add(x, g.rms_norm(g.linear(h, ".attn_output"), ".post_attention_norm")); // [T, D]
 

@@ -1,7 +1,11 @@
 // LLaMA (Touvron et al., 2023) and its successors: RMS norm before each block, rotary positions,
 // grouped-query attention, and a SwiGLU feed-forward network. Mistral (Jiang et al., 2023) adds a
 // sliding window, and Mixtral (Jiang et al., 2024) experts.
+#include <cmath>
+#include <cstring>
+
 #include "architectures.hpp"
+#include "tensor_views.hpp"
 
 namespace backplane {
 namespace {
@@ -10,6 +14,7 @@ struct LlamaVariant {
     uint32_t pairing; // which elements of a head RoPE turns together
     bool has_qk_norm = false;
     uint32_t nope_period = 0; // the last of each so many layers has no RoPE
+    ValueId query_factors;
 };
 
 ValueId llama_like(ModelBuilder &g, const LlamaVariant &variant) {
@@ -19,16 +24,11 @@ ValueId llama_like(ModelBuilder &g, const LlamaVariant &variant) {
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
         const bool has_rope = variant.nope_period == 0 || (layer + 1) % variant.nope_period != 0;
-        const auto positioned = [&](ValueId heads, std::string_view norm) {
-            heads = variant.has_qk_norm ? g.rms_norm(heads, norm) : heads;
-            return has_rope ? rope(g, heads) : heads;
-        };
+        const QueryKeySteps steps{variant.has_qk_norm, variant.query_factors,
+                                  has_rope ? &rope : nullptr};
 
-        ValueId h = g.rms_norm(x, ".attn_norm");                              // [T, D]
-        const ValueId q = positioned(g.linear(h, ".attn_q"), ".attn_q_norm"); // [T, H*d]
-        const ValueId k = positioned(g.linear(h, ".attn_k"), ".attn_k_norm"); // [T, G*d]
-        const ValueId v = g.linear(h, ".attn_v");                             // [T, G*d]
-        h = g.needed_rows(g.self_attention(q, k, v, g.attention_shape()));    // [T, H*d]
+        ValueId h = g.rms_norm(x, ".attn_norm"); // [T, D]
+        h = g.needed_rows(attend(g, h, steps));  // [T, H*d]
         x = g.needed_rows(x);
         x = g.add(x, g.linear(h, ".attn_output")); // [T, D]
 
@@ -39,10 +39,40 @@ ValueId llama_like(ModelBuilder &g, const LlamaVariant &variant) {
     return g.logits(g.rms_norm(x, "output_norm")); // [S, V]
 }
 
+// Returns 1 + slope * log(1 + floor(position / period)) for each token: [T, 1].
+ValueId factors_by_position(ModelBuilder &g, double slope, uint32_t period) {
+    const Tensor table{.name = "query factors",
+                       .shape = {1, g.parameter<uint32_t>("context_length")}};
+    const auto read = [=](uint64_t first, uint64_t count, std::byte *out) {
+        for (uint64_t row = 0; row < count; ++row) {
+            const uint64_t periods = (first + row) / period;
+            const auto factor = static_cast<float>(1 + slope * std::log1p(periods));
+            std::memcpy(out + row * sizeof factor, &factor, sizeof factor);
+        }
+    };
+    return g.embed_positions(g.add_weight(computed(table, sizeof(float), read)));
+}
+
 } // namespace
 
 ValueId llama(ModelBuilder &g) {
     return llama_like(g, {.pairing = BP_ROPE_ADJACENT});
+}
+
+// Ministral 3 and Devstral 2 sharpen the attention of tokens beyond their original context, as
+// Llama 4 does. Mistral Small 3 does not.
+ValueId mistral3(ModelBuilder &g) {
+    LlamaVariant variant{.pairing = BP_ROPE_ADJACENT};
+    if (const float slope = g.parameter("attention.temperature_scale", 0.0f); slope != 0) {
+        const auto period = g.parameter<uint32_t>("rope.scaling.original_context_length");
+        if (period == 0) {
+            throw std::invalid_argument("its rope.scaling.original_context_length is 0");
+        }
+        if (g.context() > period) {
+            variant.query_factors = factors_by_position(g, slope, period);
+        }
+    }
+    return llama_like(g, variant);
 }
 
 // Qwen 2 and 2.5 (Yang et al., 2024) add biases to the queries, keys and values.

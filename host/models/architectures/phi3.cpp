@@ -6,7 +6,6 @@ namespace backplane {
 
 ValueId phi3(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_HALVES);
-    const auto hidden = g.parameter<uint32_t>("feed_forward_length");
 
     ValueId x = g.embed(g.tensor("token_embd.weight")); // [T, D]
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
@@ -23,10 +22,8 @@ ValueId phi3(ModelBuilder &g) {
         x = g.needed_rows(x);
         x = g.add(x, g.linear(h, ".attn_output")); // [T, D]
 
-        h = g.rms_norm(x, ".ffn_norm");                                 // [T, D]
-        const ValueId gate = g.linear_part(h, ".ffn_up", 0, hidden);    // [T, F]
-        const ValueId up = g.linear_part(h, ".ffn_up", hidden, hidden); // [T, F]
-        x = g.add(x, g.linear(g.gated_activation(gate, up, BP_ACTIVATION_SILU), ".ffn_down"));
+        h = g.rms_norm(x, ".ffn_norm");                               // [T, D]
+        x = g.add(x, joined_gated_network(g, h, BP_ACTIVATION_SILU)); // [T, D]
     }
 
     g.begin_output();

@@ -1,5 +1,6 @@
-// Qwen 3.5, dense and with experts: three recurrent layers of the gated delta rule (Yang, Kautz and
-// Hatamizadeh, 2024) to each layer of attention, whose output is gated (Qiu et al., 2025).
+// Qwen3-Next and Qwen 3.5, dense and with experts: three recurrent layers of the gated delta rule
+// (Yang, Kautz and Hatamizadeh, 2024) to each layer of attention, whose output is gated (Qiu et
+// al., 2025).
 #include "architectures.hpp"
 
 namespace backplane {
@@ -18,12 +19,23 @@ ValueId gated_attention(ModelBuilder &g, ValueId x, const Rope &rope) {
     return g.gated_activation(gate, g.self_attention(q, k, v, shape), BP_ACTIVATION_SIGMOID);
 }
 
+// Qwen3-Next has one matrix for the strengths and the steps. Its rows are those of the first key
+// head's values in both, then those of the second's, and so on.
+ValueId for_each_value_head(ModelBuilder &g, ValueId x, std::string_view name, uint32_t turn) {
+    if (!g.has(".ssm_ba.weight")) {
+        return g.linear(x, name);
+    }
+    const uint32_t key_heads = std::max(g.parameter<uint32_t>("ssm.group_count"), 1U);
+    return g.linear_alternate(x, ".ssm_ba", g.parameter<uint32_t>("ssm.time_step_rank") / key_heads,
+                              turn);
+}
+
 // The queries and keys have Hk heads of size dk here, and the values Hv heads of size dv.
 ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
-    ValueId qkv = g.linear(x, ".attn_qkv");             // [T, 2*Hk*dk + Hv*dv]
-    const ValueId gate = g.linear(x, ".attn_gate");     // [T, Hv*dv]
-    const ValueId steps = g.linear(x, ".ssm_alpha");    // [T, Hv]
-    const ValueId strengths = g.linear(x, ".ssm_beta"); // [T, Hv]
+    ValueId qkv = g.linear(x, ".attn_qkv");                              // [T, 2*Hk*dk + Hv*dv]
+    const ValueId gate = g.linear(x, ".attn_gate");                      // [T, Hv*dv]
+    const ValueId steps = for_each_value_head(g, x, ".ssm_alpha", 1);    // [T, Hv]
+    const ValueId strengths = for_each_value_head(g, x, ".ssm_beta", 0); // [T, Hv]
 
     const auto taps = g.parameter<uint32_t>("ssm.conv_kernel");
     const CacheId recent = g.state_cache(taps - 1, g.width(qkv));

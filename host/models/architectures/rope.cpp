@@ -6,6 +6,8 @@
 
 #include <fmt/core.h>
 
+#include "yarn.hpp"
+
 namespace backplane {
 namespace {
 
@@ -88,7 +90,8 @@ Rope model_rope(ModelBuilder &g, uint32_t pairing) {
         std::ranges::for_each(frequencies, [&](double &frequency) { frequency /= factor; });
     } else if (scaling == "yarn") {
         stretch_by_yarn(g, frequencies, base, factor);
-        scale *= 1 + 0.1 * std::log(std::max(factor, 1.0));
+        scale *= yarn_scale(factor) /
+                 yarn_scale(factor, g.parameter("rope.scaling.yarn_log_multiplier", 0.0f));
     } else if (scaling != "none" && scaling != "longrope") {
         throw std::invalid_argument(fmt::format(
             "its RoPE scaling is '{}', and the known ones are linear, yarn and longrope", scaling));

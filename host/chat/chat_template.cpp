@@ -1,17 +1,25 @@
 #include "chat_template.hpp"
 
 #include <algorithm>
-#include <array>
 #include <stdexcept>
 
 #include "jinja/template.hpp"
 #include "saved_text.hpp"
+#include "template_input.hpp"
+#include "tool_set.hpp"
 #include "utf8.hpp"
 
 namespace backplane {
 namespace {
 
 using jinja::Text;
+
+// The conversations that try a template out are a few words long.
+constexpr uint64_t max_probe_steps = 500'000;
+
+// This follows the text that is to be continued, to show where the template has put it. Its space
+// is lost if the template trims messages.
+constexpr std::string_view continuation_mark = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 std::string own_template(const Metadata &metadata) {
     auto source = metadata.find<std::string>("tokenizer.chat_template");
@@ -35,31 +43,8 @@ void check_is_text(std::string_view source) {
     }
 }
 
-Text quotation(std::string_view text) {
-    return Text(text, true);
-}
-
-// Some templates make a control token of the role: '<|' + role + '|>'
-Text role_text(std::string_view role) {
-    constexpr std::array usual = {"system", "developer", "user", "assistant", "tool"};
-    return Text(role, std::ranges::find(usual, role) == usual.end());
-}
-
-jinja::Value message_value(const ChatMessage &message) {
-    jinja::Entries fields = {{Text("role"), role_text(message.role)},
-                             {Text("content"), quotation(message.content)}};
-    if (!message.reasoning.empty()) {
-        fields.emplace_back(Text("reasoning_content"), quotation(message.reasoning));
-        fields.emplace_back(Text("thinking"), quotation(message.reasoning)); // for gpt-oss
-    }
-    if (!message.name.empty()) {
-        fields.emplace_back(Text("name"), quotation(message.name));
-    }
-    return fields;
-}
-
 struct VariableValue {
-    jinja::Value operator()(const std::string &text) const { return quotation(text); }
+    jinja::Value operator()(const std::string &text) const { return Text(text, true); }
     jinja::Value operator()(auto number) const { return number; }
 };
 
@@ -76,16 +61,10 @@ jinja::Variables token_variables(const Tokenizer &tokenizer) {
     return variables;
 }
 
-jinja::Variables variables_for(const std::vector<ChatMessage> &messages, const ChatOptions &options,
-                               const Tokenizer &tokenizer) {
-    jinja::Values message_values;
-    for (const ChatMessage &message : messages) {
-        message_values.push_back(message_value(message));
-    }
-    jinja::Variables variables = {{"messages", std::move(message_values)},
-                                  {"add_generation_prompt", options.add_generation_prompt},
-                                  {"tools", nullptr},
-                                  {"documents", nullptr}};
+// Adds all the other variables to those of the conversation.
+jinja::Variables all_variables(jinja::Variables variables, bool adds_generation_prompt,
+                               const ChatOptions &options, const Tokenizer &tokenizer) {
+    variables.insert({{"add_generation_prompt", adds_generation_prompt}, {"documents", nullptr}});
     // The caller's variables take the place of the other special tokens, as in transformers.
     jinja::Variables tokens = token_variables(tokenizer);
     variables.insert(tokens.extract("bos_token"));
@@ -101,7 +80,7 @@ jinja::Variables variables_for(const std::vector<ChatMessage> &messages, const C
 }
 
 std::vector<int32_t> tokens_of(const Text &text, const Tokenizer &tokenizer,
-                               std::span<const int32_t> markers) {
+                               std::span<const int32_t> markers, size_t context) {
     const auto is_the_templates = [&](size_t offset, size_t length) {
         return !text.has_quoted_bytes(offset, length);
     };
@@ -109,7 +88,8 @@ std::vector<int32_t> tokens_of(const Text &text, const Tokenizer &tokenizer,
         tokenizer.encode(text.bytes(), {.add_bos = false,
                                         .parse_special = true,
                                         .allows_control = is_the_templates,
-                                        .more_markers = markers});
+                                        .more_markers = markers,
+                                        .context = context});
 
     // The template may write a BOS, even twice, and the tokenizer may want one.
     if (const auto bos = tokenizer.bos()) {
@@ -118,36 +98,130 @@ std::vector<int32_t> tokens_of(const Text &text, const Tokenizer &tokenizer,
             tokens.insert(tokens.erase(tokens.begin(), rest), *bos);
         }
     }
+    check_fits(tokens.size(), context);
     return tokens;
+}
+
+bool ends_in_open_answer(const std::vector<ChatMessage> &messages, const ChatOptions &options) {
+    return options.continues_last_message && !messages.empty() &&
+           messages.back().role == "assistant" && messages.back().tool_calls.empty();
+}
+
+Text cut_at_continuation(const Text &text) {
+    const size_t end = text.bytes().rfind(jinja::strip(continuation_mark, jinja::Side::right));
+    if (end == Text::npos) {
+        throw std::invalid_argument("the chat template leaves out the last message, so that cannot "
+                                    "be continued; end with a message of the user");
+    }
+    const bool is_trimmed = !text.bytes().substr(end).starts_with(continuation_mark);
+    const Text start = text.part(0, end);
+    return is_trimmed ? jinja::strip(start, jinja::Side::right) : start;
 }
 
 } // namespace
 
+struct ChatTemplate::Parts {
+    Parts(std::string_view source, Tokenizer given_tokenizer)
+        : parsed(source), tokenizer(std::move(given_tokenizer)),
+          markers(tokenizer.markers_in(source)) {
+        traits = probe_template(source, [&](jinja::Variables variables) {
+            try {
+                return std::string(
+                    parsed
+                        .render(all_variables(std::move(variables), true, {}, tokenizer),
+                                max_probe_steps)
+                        .bytes());
+            } catch (const jinja::Error &) {
+                return std::string();
+            }
+        });
+    }
+
+    Text render(std::span<const ChatMessage> messages, const ChatOptions &options,
+                bool adds_generation_prompt) const;
+    Text write(const std::vector<ChatMessage> &messages, const ChatOptions &options) const;
+
+    jinja::Template parsed;
+    Tokenizer tokenizer;
+    std::vector<int32_t> markers; // that the template spells
+    TemplateTraits traits;
+};
+
+Text ChatTemplate::Parts::render(std::span<const ChatMessage> messages, const ChatOptions &options,
+                                 bool adds_generation_prompt) const {
+    Text text = parsed.render(all_variables(conversation_variables(messages, options.tools, traits),
+                                            adds_generation_prompt, options, tokenizer));
+
+    // Gemma 4's template closes a turn that has both text and calls, and then opens no other.
+    if (adds_generation_prompt && !messages.empty() && messages.back().role == "tool" &&
+        text.bytes().ends_with("<turn|>\n")) {
+        text.append("<|turn>model\n");
+    }
+    return text;
+}
+
+Text ChatTemplate::Parts::write(const std::vector<ChatMessage> &messages,
+                                const ChatOptions &options) const {
+    if (is_continued(messages, options)) {
+        std::vector<ChatMessage> marked = messages;
+        marked.back().content += continuation_mark;
+        return cut_at_continuation(render(marked, options, false));
+    }
+    if (ends_in_open_answer(messages, options)) { // which is empty
+        return render(std::span(messages).first(messages.size() - 1), options, true);
+    }
+    return render(messages, options, options.add_generation_prompt);
+}
+
 ChatTemplate::ChatTemplate(const Metadata &metadata, Tokenizer tokenizer)
     : ChatTemplate(own_template(metadata), std::move(tokenizer)) {}
 
-ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
-    : tokenizer_(std::move(tokenizer)) {
+ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer) {
     check_is_text(source);
     try {
-        template_ = std::make_shared<const jinja::Template>(source);
+        parts_ = std::make_shared<const Parts>(source, std::move(tokenizer));
     } catch (const jinja::Error &error) {
         throw std::runtime_error(fmt::format(
             "the chat template cannot be used: {}; give another with --chat-template-file",
             error.what()));
     }
-    markers_ = tokenizer_.markers_in(source);
 }
 
-TextPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages,
-                               const ChatOptions &options) const {
+TextPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages, const ChatOptions &options,
+                               size_t context) const {
+    check_tools(options);
+    if (!options.tools.empty() && !parts_->traits.format &&
+        options.tool_choice != ToolChoice::none) {
+        throw std::invalid_argument(
+            "the model's chat template has no format of tool calls that Backplane knows; leave the "
+            "tools out, use a model that calls tools, or give another template with "
+            "--chat-template-file");
+    }
     try {
-        const Text text = template_->render(variables_for(messages, options, tokenizer_));
-        return {std::string(text.bytes()), tokens_of(text, tokenizer_, markers_)};
+        const Text text = parts_->write(messages, options);
+        if (!options.tools.empty() && options.tool_choice != ToolChoice::none &&
+            text.bytes().find(options.tools.back().name) == Text::npos) {
+            throw tool_error(options.tools.back(),
+                             "the chat template leaves it out with these messages");
+        }
+        std::vector<int32_t> tokens = tokens_of(text, parts_->tokenizer, parts_->markers, context);
+        return {std::string(text.bytes()), std::move(tokens)};
     } catch (const jinja::Error &error) {
         throw std::invalid_argument(
             fmt::format("the chat template fails on these messages: {}", error.what()));
     }
+}
+
+std::shared_ptr<const ToolSet> ChatTemplate::tools_for(const ChatOptions &options) const {
+    if (options.tools.empty() || !parts_->traits.format) {
+        return nullptr;
+    }
+    return std::make_shared<const ToolSet>(*parts_->traits.format, options, parts_->tokenizer);
+}
+
+bool is_continued(const std::vector<ChatMessage> &messages, const ChatOptions &options) {
+    return ends_in_open_answer(messages, options) &&
+           !(messages.back().content.empty() && messages.back().reasoning.empty());
 }
 
 } // namespace backplane

@@ -2,34 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
+#include "messages.hpp"
 #include "tokenizer.hpp"
 
 namespace backplane {
 
-namespace jinja {
-class Template;
-}
-
-struct ChatMessage {
-    std::string role;
-    std::string content;
-    std::string reasoning; // what an assistant thought before it answered; may be empty
-    std::string name;      // of the speaker; may be empty
-};
-
-struct ChatOptions {
-    using Variable = std::variant<bool, int64_t, double, std::string>;
-
-    bool add_generation_prompt = true;         // end with the opening of the assistant's turn
-    std::map<std::string, Variable> variables; // such as enable_thinking and reasoning_effort
-};
+class ToolSet;
 
 // A prompt as its author or a template wrote it, and as the model reads it.
 struct TextPrompt {
@@ -47,15 +30,22 @@ public:
     ChatTemplate(std::string_view source, Tokenizer tokenizer);
 
     // The tokens open with one BOS if the template writes it or the tokenizer wants it. No byte of
-    // a message becomes part of a marker. Throws std::invalid_argument if the template
-    // refuses this conversation or fails on it.
-    TextPrompt apply(const std::vector<ChatMessage> &messages,
-                     const ChatOptions &options = {}) const;
+    // a message or a tool becomes part of a marker. Throws std::invalid_argument if the template
+    // refuses this conversation or cannot offer its tools, and PromptTooLong for more than
+    // `context` tokens.
+    TextPrompt apply(const std::vector<ChatMessage> &messages, const ChatOptions &options = {},
+                     size_t context = SIZE_MAX) const;
+
+    // Returns the tools of options that apply() has taken, ready for reading and constraining the
+    // answer, or null if there are none.
+    std::shared_ptr<const ToolSet> tools_for(const ChatOptions &options) const;
 
 private:
-    std::shared_ptr<const jinja::Template> template_;
-    Tokenizer tokenizer_;
-    std::vector<int32_t> markers_; // that the template spells
+    struct Parts;
+    std::shared_ptr<const Parts> parts_;
 };
+
+// Returns whether the prompt will end inside the last message.
+bool is_continued(const std::vector<ChatMessage> &messages, const ChatOptions &options);
 
 } // namespace backplane

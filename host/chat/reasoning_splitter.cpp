@@ -1,61 +1,33 @@
 #include "reasoning_splitter.hpp"
 
 #include <algorithm>
-#include <array>
 #include <utility>
+
+#include "partial_match.hpp"
 
 namespace backplane {
 namespace {
 
-struct Tags {
-    std::string_view opening;
-    std::string_view closing;
-};
-
-constexpr std::array<Tags, 3> known_tags = {{
-    {"<think>", "</think>"},
-    {"[THINK]", "[/THINK]"},
-    {"<|channel>thought", "<channel|>"},
-}};
-
-constexpr std::string_view spaces = " \t\r\n";
-
-size_t leading_spaces(std::string_view text) {
-    return std::min(text.find_first_not_of(spaces), text.size());
-}
-
-std::string_view without_trailing_spaces(std::string_view text) {
-    return text.substr(0, text.find_last_not_of(spaces) + 1);
-}
+constexpr std::string_view channel_start = "<|start|>assistant";
 
 bool is_part_of_a_tag(std::string_view spelling) {
-    return std::ranges::any_of(known_tags, [&](const Tags &tags) {
+    return std::ranges::any_of(reasoning_tags, [&](const ReasoningTags &tags) {
         return tags.opening.starts_with(spelling) || tags.closing == spelling;
     });
 }
 
-// Returns where `tag` is in `text`, or else where it may be if more text follows.
-size_t possible_start(std::string_view text, std::string_view tag) {
-    size_t start = text.find(tag);
-    if (start == std::string_view::npos) {
-        start = text.size() - std::min(text.size(), tag.size());
-        while (!tag.starts_with(text.substr(start))) {
-            ++start;
-        }
-    }
-    return start;
-}
-
 } // namespace
 
-ReasoningSplitter::ReasoningSplitter(Tokenizer tokenizer, std::string_view prompt)
-    : tokenizer_(std::move(tokenizer)) {
+ReasoningSplitter::ReasoningSplitter(Tokenizer tokenizer, std::string_view prompt,
+                                     std::shared_ptr<const ToolSet> tools)
+    : tokenizer_(std::move(tokenizer)), tools_(std::move(tools)) {
     prompt = without_trailing_spaces(prompt);
-    if (prompt.ends_with("<|start|>assistant")) {
+    if (prompt.ends_with(channel_start)) {
+        closing_tag_ = "<|end|>";
         has_channels_ = true;
         enter(Place::channel_header);
     }
-    for (const Tags &tags : known_tags) {
+    for (const ReasoningTags &tags : reasoning_tags) {
         if (prompt.ends_with(tags.opening)) {
             closing_tag_ = tags.closing;
             enter(Place::reasoning);
@@ -66,11 +38,12 @@ ReasoningSplitter::ReasoningSplitter(Tokenizer tokenizer, std::string_view promp
 ReplyText ReasoningSplitter::push(int32_t token) {
     // Vocabularies differ on whether a tag is a control token, which has no piece.
     const std::string spelling = tokenizer_.spelling(token);
-    if (has_channels_ && follow_channels(spelling)) {
-        return {};
+    if (!has_channels_ || !follow_channels(token, spelling)) {
+        const bool seeks_tags = !has_channels_ && place_ != Place::answer;
+        std::string piece =
+            seeks_tags && is_part_of_a_tag(spelling) ? spelling : tokenizer_.piece(token);
+        held_ += place_ == Place::reasoning ? piece : marked(token, piece);
     }
-    const bool seeks_tags = !has_channels_ && place_ != Place::answer;
-    held_ += seeks_tags && is_part_of_a_tag(spelling) ? spelling : tokenizer_.piece(token);
 
     ReplyText text;
     if (place_ == Place::start) {
@@ -98,27 +71,49 @@ ReplyText ReasoningSplitter::finish() {
 
 // A reply of gpt-oss is a series of <|channel|>NAME<|message|>TEXT<|end|><|start|>assistant.
 // Returns whether the token belongs to this frame.
-bool ReasoningSplitter::follow_channels(std::string_view spelling) {
-    if (spelling == "<|end|>") {
+bool ReasoningSplitter::follow_channels(int32_t token, const std::string &spelling) {
+    if (spelling == closing_tag_) {
         held_.clear();
         enter(Place::channel_header);
-    } else if (place_ != Place::channel_header) {
+        return true;
+    }
+    if (place_ != Place::channel_header) {
         return false;
-    } else if (spelling == "<|message|>") {
-        const bool is_analysis = held_.find("<|channel|>analysis") != std::string::npos;
-        held_.clear();
-        enter(is_analysis ? Place::reasoning : Place::answer);
-    } else {
-        held_ += spelling;
+    }
+    held_ += marked(token, spelling);
+    if (spelling == "<|message|>") {
+        end_header();
     }
     return true;
+}
+
+void ReasoningSplitter::end_header() {
+    const std::string header = std::exchange(held_, {});
+    is_in_call_ = tools_ && header.find("to=functions.") != std::string::npos;
+    if (is_in_call_) { // The opening of the reply's first header is in the prompt.
+        const size_t start = header.find(channel_start);
+        for (const Step &step : tools_->opening) {
+            held_ += step.text;
+        }
+        held_ += header.substr(start == std::string::npos ? 0 : start + channel_start.size());
+    }
+    const bool is_analysis = header.find("<|channel|>analysis") != std::string::npos;
+    enter(is_analysis && !is_in_call_ ? Place::reasoning : Place::answer);
+}
+
+std::string ReasoningSplitter::marked(int32_t token, std::string text) const {
+    return tools_ ? tools_->marked(token, std::move(text)) : text;
+}
+
+bool ReasoningSplitter::may_be_closing() const {
+    return !without_trailing_spaces(held_).empty();
 }
 
 void ReasoningSplitter::look_for_opening() {
     const size_t start = leading_spaces(held_);
     const std::string_view text = std::string_view(held_).substr(start);
     bool may_follow = false;
-    for (const Tags &tags : known_tags) {
+    for (const ReasoningTags &tags : reasoning_tags) {
         if (text.starts_with(tags.opening)) {
             held_.erase(0, start + tags.opening.size());
             closing_tag_ = tags.closing;

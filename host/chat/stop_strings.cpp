@@ -15,11 +15,15 @@ StopStrings::StopStrings(const std::vector<std::string> &stops) {
 }
 
 std::string StopStrings::finish() {
+    for (Search &search : searches_) {
+        search.matched.clear();
+        search.offsets.clear();
+    }
     return std::exchange(held_, {});
 }
 
 std::string StopStrings::advance(std::string_view bytes, bool is_control_token) {
-    if (has_stopped_) {
+    if (has_stopped()) {
         return {};
     }
     const size_t start = released_ + held_.size();
@@ -34,8 +38,10 @@ std::string StopStrings::advance(std::string_view bytes, bool is_control_token) 
                 offsets.push_back(is_control_token ? start : start + i);
             }
         }
-        if (const size_t found = matched.find(stop); found != std::string::npos) {
-            first_whole = std::min(first_whole, offsets[found]);
+        if (const size_t found = matched.find(stop);
+            found != std::string::npos && offsets[found] < first_whole) {
+            first_whole = offsets[found];
+            met_ = stop;
         }
         size_t unmatched = 0;
         while (!stop.starts_with(std::string_view(matched).substr(unmatched))) {
@@ -48,9 +54,8 @@ std::string StopStrings::advance(std::string_view bytes, bool is_control_token) 
         }
     }
 
-    has_stopped_ = first_whole != SIZE_MAX;
-    std::string text = held_.substr(0, (has_stopped_ ? first_whole : first_partial) - released_);
-    held_.erase(0, has_stopped_ ? held_.size() : text.size());
+    std::string text = held_.substr(0, (has_stopped() ? first_whole : first_partial) - released_);
+    held_.erase(0, has_stopped() ? held_.size() : text.size());
     released_ += text.size();
     return text;
 }

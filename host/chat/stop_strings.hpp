@@ -14,13 +14,17 @@ public:
     // Empty strings are ignored.
     explicit StopStrings(const std::vector<std::string> &stops);
 
-    bool has_stopped() const { return has_stopped_; }
+    bool has_stopped() const { return !met_.empty(); }
+
+    // Returns the stop string that has ended the text, or an empty one.
+    const std::string &met() const { return met_; }
 
     // Each returns the text that is now sure to come before any stop string.
     std::string push(std::string_view text) { return advance(text, false); }
     std::string push_control_token(std::string_view name) { return advance(name, true); }
 
-    // Returns the text that was held back because a stop string might have begun with it.
+    // Returns the text that was held back because a stop string might have begun with it. The
+    // search then starts afresh.
     std::string finish();
 
 private:
@@ -35,7 +39,7 @@ private:
     std::vector<Search> searches_;
     std::string held_;
     size_t released_ = 0; // how many bytes of the printed text come before `held_`
-    bool has_stopped_ = false;
+    std::string met_;
 };
 
 } // namespace backplane

@@ -10,15 +10,6 @@ namespace {
 // This keeps the seeds of one request's answers far from those that people give to other requests.
 constexpr uint32_t seed_stride = 0x9e3779b9;
 
-// A step that did not return all the logits has sampled among the tokens that it ranked.
-float logit_of(int32_t token, const Prediction &prediction) {
-    if (!prediction.logits().empty()) {
-        return prediction.logits()[token];
-    }
-    const std::vector<Candidate> ranked = prediction.all();
-    return std::ranges::find(ranked, token, &Candidate::id)->logit;
-}
-
 // Turns what the scheduler reports of one answer into events.
 class Answer {
 public:
@@ -29,22 +20,27 @@ public:
         for (const int32_t token : request.resumed) {
             decoder_.push(token);
         }
+        resumed_reasoning_tokens_ = decoder_.reasoning_tokens();
+        if (request.scores_prompt) {
+            prompt_scores_.emplace();
+        }
+    }
+
+    void add_prompt_token(int32_t id, const Prediction &prediction) {
+        prompt_scores_->tokens.push_back(scored(id, prediction));
     }
 
     // Returns whether the answer goes on.
     bool add(int32_t id, const Prediction &prediction) {
+        send_prompt_scores();
         count_token();
         has_ended_ = tokenizer_.ends_generation(id);
+        Token token = logprobs_ ? scored(id, prediction) : Token{.sampled = {id}};
         if (has_ended_) {
+            end_token_ = logprobs_ ? std::optional(std::move(token)) : std::nullopt;
             return false;
         }
-        Token token{.sampled = {id}, .text = decoder_.push(id)};
-        if (logprobs_) {
-            token.sampled.logprob = prediction.log_probability(logit_of(id, prediction));
-            for (const Candidate &candidate : prediction.candidates(*logprobs_)) {
-                token.top.push_back({candidate.id, prediction.log_probability(candidate.logit)});
-            }
-        }
+        token.text = decoder_.push(id);
         return on_event_(std::move(token)) && !decoder_.has_stopped();
     }
 
@@ -52,12 +48,36 @@ public:
         usage_.cached_tokens = outcome.cached_tokens;
         usage_.drafted_tokens = outcome.drafted_tokens;
         usage_.accepted_tokens = outcome.accepted_tokens;
+        usage_.reasoning_tokens = decoder_.reasoning_tokens() - resumed_reasoning_tokens_;
+        if (!outcome.error) {
+            send_prompt_scores();
+        }
         ReplyText text = decoder_.finish(); // which may complete a stop string
-        on_event_(Finished{reason_for(outcome), std::move(text), usage_, outcome.error});
+        on_event_(Finished{.reason = reason_for(outcome),
+                           .text = std::move(text),
+                           .usage = usage_,
+                           .error = outcome.error,
+                           .stop = decoder_.stop(),
+                           .ends_with_calls = has_ended_ && decoder_.has_whole_calls(),
+                           .end_token = std::move(end_token_)});
     }
 
 private:
     using Clock = std::chrono::steady_clock;
+
+    Token scored(int32_t id, const Prediction &prediction) const {
+        Token token{.sampled = {id, prediction.score(id)}};
+        for (const Candidate &candidate : prediction.candidates(logprobs_.value_or(0))) {
+            token.top.push_back({candidate.id, prediction.log_probability(candidate.logit)});
+        }
+        return token;
+    }
+
+    void send_prompt_scores() {
+        if (prompt_scores_) {
+            on_event_(*std::exchange(prompt_scores_, std::nullopt));
+        }
+    }
 
     void count_token() {
         const double seconds = std::chrono::duration<double>(Clock::now() - arrival_).count();
@@ -82,6 +102,9 @@ private:
     std::function<bool(Event)> on_event_;
     ReplyDecoder decoder_;
     std::optional<size_t> logprobs_;
+    std::optional<PromptScores> prompt_scores_; // until they are sent
+    std::optional<Token> end_token_;
+    size_t resumed_reasoning_tokens_ = 0;
     Usage usage_;
     Clock::time_point arrival_ = Clock::now();
     bool has_ended_ = false;
@@ -124,9 +147,30 @@ private:
 
 LoadedModel::LoadedModel(const OpenedModel &opened, Engine &engine, size_t capacity)
     : opened_(opened), engine_(engine),
+      constraints_(std::async(std::launch::deferred,
+                              [&opened, &engine] {
+                                  return ReplyConstraints(opened.tokenizer(), opened.end_tokens(),
+                                                          engine.vocabulary_size());
+                              })),
       queue_(
           engine, [&opened](int32_t token) { return opened.tokenizer().ends_generation(token); },
           capacity) {}
+
+ReplyConstraints::Maker LoadedModel::constraints_for(const Request &request) const {
+    const ReplyRules rules{request.grammar, request.reasoning_budget};
+    if (!ReplyConstraints::are_needed(request.reply, rules)) {
+        return [] { return nullptr; };
+    }
+    return
+        [&request, start = constraints_.get().prepare(request.prompt.text, request.reply, rules)] {
+            std::unique_ptr<Constraint> constraint = start();
+            for (const int32_t token : request.resumed) {
+                constraint->mask();
+                constraint->accept(token);
+            }
+            return constraint;
+        };
+}
 
 std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> requests,
                                                       size_t answers_each,
@@ -136,6 +180,7 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
         std::vector<int32_t> prompt = request.prompt.tokens;
         prompt.insert(prompt.end(), request.resumed.begin(), request.resumed.end());
         SamplingOptions sampling = opened_.sampling_for(request);
+        const ReplyConstraints::Maker make_constraint = constraints_for(request);
 
         for (size_t repeat = 0; repeat < answers_each; ++repeat, sampling.seed += seed_stride) {
             const auto answer = std::make_shared<Answer>(request, opened_.tokenizer(),
@@ -143,10 +188,14 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
             queued.push_back({.prompt = prompt,
                               .max_tokens = request.max_tokens,
                               .sampling = sampling,
+                              .constraint = make_constraint(),
                               .candidates = request.logprobs.value_or(0),
                               .cache_scope = request.cache_scope,
                               .on_token = std::bind_front(&Answer::add, answer),
                               .on_end = std::bind_front(&Answer::finish, answer)});
+            if (request.scores_prompt) {
+                queued.back().on_prompt_token = std::bind_front(&Answer::add_prompt_token, answer);
+            }
         }
     }
     return queue_.add(std::move(queued));
@@ -176,7 +225,7 @@ Finished LoadedModel::generate(const Request &request,
         }
         bool has_event = false;
         queue_.work_until([&] { return (has_event = events->pop(event)) || must_cancel(); });
-        if (!has_event) {
+        if (!has_event || std::holds_alternative<PromptScores>(event)) {
             continue;
         }
         if (Finished *finished = std::get_if<Finished>(&event)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "opened_model.hpp"
+#include "reply_constraint.hpp"
 #include "request_queue.hpp"
 
 namespace backplane {
@@ -20,7 +21,8 @@ public:
     RequestQueue &queue() { return queue_; }
 
     // Queues `answers_each` answers to each request, numbered in that order, and returns at once.
-    // It throws as RequestQueue::add does. The handler runs within a step, so it must not wait.
+    // It throws as RequestQueue::add does, and std::invalid_argument for a grammar or a tool that
+    // cannot be enforced. The handler runs within a step, so it must not wait.
     std::vector<RequestQueue::Ticket> submit(std::span<const Request> requests, size_t answers_each,
                                              const EventHandler &on_event);
 
@@ -31,8 +33,11 @@ public:
                       const std::function<bool()> &is_cancelled = {});
 
 private:
+    ReplyConstraints::Maker constraints_for(const Request &request) const;
+
     const OpenedModel &opened_;
     const Engine &engine_;
+    std::shared_future<ReplyConstraints> constraints_; // is made at its first use
     RequestQueue queue_;
 };
 

@@ -27,12 +27,25 @@ OpenedModel::OpenedModel(Model model, std::optional<std::string> template_source
     });
 }
 
-TextPrompt OpenedModel::raw_prompt(std::string text) const {
-    std::vector<int32_t> tokens = tokenizer_.encode(text, {.parse_special = true});
+TextPrompt OpenedModel::raw_prompt(std::string text, size_t context) const {
+    std::vector<int32_t> tokens =
+        tokenizer_.encode(text, {.parse_special = true, .context = context});
     if (const auto bos = tokenizer_.bos(); bos && tokens.empty()) {
         tokens = {*bos};
     }
     return {std::move(text), std::move(tokens)};
+}
+
+Request OpenedModel::chat_request(Request request, const std::vector<ChatMessage> &messages,
+                                  const ChatOptions &options, size_t context) const {
+    if (request.grammar && is_continued(messages, options)) {
+        throw std::invalid_argument("a last message of the assistant cannot be continued under a "
+                                    "schema or a grammar; leave one of them out");
+    }
+    request.prompt = chat_template().apply(messages, options, context);
+    request.reply.splits_reasoning = true;
+    request.reply.tools = chat_template().tools_for(options);
+    return request;
 }
 
 SamplingOptions OpenedModel::sampling_for(const Request &request) const {
@@ -43,6 +56,10 @@ SamplingOptions OpenedModel::sampling_for(const Request &request) const {
     std::ranges::copy(tokenizer_.suppressed(), std::back_inserter(options.banned));
     if (request.ignores_end_tokens) {
         std::ranges::copy(end_tokens_.get(), std::back_inserter(options.banned));
+    }
+    if (const auto &tools = request.reply.tools;
+        tools && tools->choice == ToolChoice::none && tools->trigger()) {
+        options.banned.push_back(*tools->trigger());
     }
     return options;
 }

@@ -3,6 +3,7 @@
 
 #include <future>
 
+#include "infill.hpp"
 #include "model.hpp"
 #include "request.hpp"
 
@@ -21,12 +22,27 @@ public:
     const Model &model() const { return model_; }
     const Tokenizer &tokenizer() const { return tokenizer_; }
 
+    // Returns the tokens that end a text, in ascending order.
+    const std::vector<int32_t> &end_tokens() const { return end_tokens_.get(); }
+
     // Throws std::runtime_error if the model has no template that can be used.
     const ChatTemplate &chat_template() const { return chat_template_.get(); }
 
     // Makes a prompt of raw text, in which the names of control tokens stand for those tokens. An
-    // empty text gives the BOS token, or no tokens if the model has none.
-    TextPrompt raw_prompt(std::string text) const;
+    // empty text gives the BOS token, or no tokens if the model has none. This and the next two
+    // throw PromptTooLong for more than `context` tokens, and do so quickly for far more.
+    TextPrompt raw_prompt(std::string text, size_t context = SIZE_MAX) const;
+
+    // Returns `request` with the prompt that asks for the next answer, and with the options that
+    // keep the reasoning and the calls of tools apart from it. Throws std::invalid_argument for
+    // messages or tools that cannot be used, and as chat_template() does.
+    Request chat_request(Request request, const std::vector<ChatMessage> &messages,
+                         const ChatOptions &options, size_t context = SIZE_MAX) const;
+
+    // Throws std::invalid_argument if the model cannot fill in the middle of a text.
+    TextPrompt infill_prompt(const Infill &infill, size_t context = SIZE_MAX) const {
+        return make_infill_prompt(infill, model_.metadata, tokenizer_, context);
+    }
 
     // Returns the request's sampling options, with its seed and every token that it may not sample.
     SamplingOptions sampling_for(const Request &request) const;

@@ -28,6 +28,14 @@ struct Request {
     // If this is set, each Token event has its log-probability, and this many of the most likely
     // tokens.
     std::optional<size_t> logprobs;
+    bool scores_prompt = false; // gives a PromptScores event, with as many tokens as `logprobs`
+
+    // The answer must follow this grammar. It holds from the end of the reasoning on, if that is
+    // split off, and does not apply to calls of tools.
+    std::optional<GrammarSource> grammar;
+
+    // Reasoning that has this many tokens is ended for the model, which then answers.
+    std::optional<size_t> reasoning_budget;
 };
 
 // The log-probability is the model's own, before biases, penalties and temperature.
@@ -43,12 +51,18 @@ struct Token {
     ReplyText text;               // what this token completes, which may be nothing
 };
 
+// Comes before the first Token event. Only LoadedModel::submit passes it on.
+struct PromptScores {
+    std::vector<Token> tokens; // all but the first, which nothing predicts; their `text` is empty
+};
+
 enum class FinishReason { end_token, stop_string, max_tokens, context_full, cancelled };
 
 struct Usage {
     size_t prompt_tokens = 0;
     size_t cached_tokens = 0;    // of the prompt, which did not have to be computed
     size_t generated_tokens = 0; // including one that ended the text
+    size_t reasoning_tokens = 0; // of the generated ones
     size_t drafted_tokens = 0;
     size_t accepted_tokens = 0;    // of the drafted ones, each of which saved a step
     double prompt_seconds = 0;     // from the request's arrival to its first token
@@ -61,8 +75,12 @@ struct Finished {
     ReplyText text; // what was held back until now
     Usage usage;
     std::exception_ptr error; // if it is set, the answer failed and `reason` means nothing
+
+    std::string stop;               // the stop string that the answer met
+    bool ends_with_calls = false;   // the model has written whole calls, and waits for the results
+    std::optional<Token> end_token; // the one that ended the text, if `logprobs` was set
 };
 
-using Event = std::variant<Token, Finished>;
+using Event = std::variant<Token, Finished, PromptScores>;
 
 } // namespace backplane

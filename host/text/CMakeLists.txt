@@ -8,6 +8,7 @@ backplane_add_library(text
     jinja/expression_parser.cpp
     jinja/filters.cpp
     jinja/functions.cpp
+    jinja/json_reader.cpp
     jinja/lexer.cpp
     jinja/methods.cpp
     jinja/operators.cpp
@@ -23,6 +24,7 @@ backplane_add_library(text
     sentencepiece.cpp
     special_tokens.cpp
     string_index.cpp
+    token_limit.cpp
     tokenizer.cpp
     unicode_forms.cpp
     utf8_stream.cpp
@@ -30,4 +32,4 @@ backplane_add_library(text
     word_splitter.cpp)
 target_link_libraries(backplane_text
     PUBLIC backplane_loader
-    PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+    PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -34,16 +34,18 @@ public:
         }
     }
 
-    void encode(Stretch stretch, std::vector<int32_t> &tokens) const override {
+    void encode(Stretch stretch, const WordSplitter::Visitor &check,
+                std::vector<int32_t> &tokens) const override {
         PairMerger merger(rank_in(merges_));
         splitter_.split(stretch, [&](std::string_view word) {
+            const std::string known = has_byte_.all() ? "" : known_bytes_of(word);
+            const std::string_view mergeable = has_byte_.all() ? word : known;
+            check(mergeable);
             if (const auto id =
                     keeps_known_words_ ? vocabulary_.find(word, TokenType::normal) : std::nullopt) {
                 tokens.push_back(*id);
-            } else if (has_byte_.all()) {
-                append_merged(word, merger, tokens);
             } else {
-                append_merged(known_bytes_of(word), merger, tokens);
+                append_merged(mergeable, merger, tokens);
             }
         });
     }

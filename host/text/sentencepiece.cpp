@@ -48,11 +48,13 @@ public:
         }
     }
 
-    void encode(Stretch stretch, std::vector<int32_t> &tokens) const override {
+    void encode(Stretch stretch, const WordSplitter::Visitor &check,
+                std::vector<int32_t> &tokens) const override {
         PairMerger merger(rank());
         splitter_.split(stretch, [&](std::string_view rest) {
             while (!rest.empty()) {
                 const std::string_view word = first_word(rest);
+                check(word);
                 for (const std::string_view symbol : merger.merge(word)) {
                     append_symbol(symbol, tokens);
                 }

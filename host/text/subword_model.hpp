@@ -15,8 +15,10 @@ class SubwordModel {
 public:
     virtual ~SubwordModel() = default;
 
-    // Appends the tokens of text that holds no special token.
-    virtual void encode(Stretch stretch, std::vector<int32_t> &tokens) const = 0;
+    // Appends the tokens of text that holds no special token. `check` sees each word before it is
+    // merged, spelled as tokens are, and may throw.
+    virtual void encode(Stretch stretch, const WordSplitter::Visitor &check,
+                        std::vector<int32_t> &tokens) const = 0;
 
     // The same for a part of a token's spelling, which is merged as it is.
     virtual void encode_spelling(std::string_view spelling, std::vector<int32_t> &tokens) const = 0;

@@ -1,6 +1,7 @@
 #include "tokenizer.hpp"
 
 #include <algorithm>
+#include <future>
 #include <stdexcept>
 #include <utility>
 
@@ -15,6 +16,13 @@ namespace {
 
 // Spelled for merging, a text usually grows up to threefold, and offsets into it have 32 bits.
 constexpr size_t max_text_bytes = size_t{1} << 30;
+
+// A prompt that exceeds the context by no more than this is counted to its end, because clients
+// use the count to decide how much to drop.
+constexpr size_t counted_excess = 16384;
+
+// A shorter word is merged in less time than it takes to prepare a TokenCountBound.
+constexpr size_t long_word_bytes = 65536;
 
 std::unique_ptr<SubwordModel> make_subword_model(const Metadata &metadata,
                                                  const Vocabulary &vocabulary) {
@@ -114,6 +122,7 @@ struct Tokenizer::Parts {
         suppressed = listed_ids(metadata, "tokenizer.ggml.suppress_tokens", vocabulary);
         name_tokens(metadata);
         find_markers();
+        bound = std::async(std::launch::deferred, [this] { return TokenCountBound(vocabulary); });
     }
 
     std::string piece(int32_t id) const;
@@ -133,6 +142,7 @@ struct Tokenizer::Parts {
     bool adds_bos = false;
     bool adds_eos = false;
     std::vector<NamedToken> named_tokens;
+    std::shared_future<TokenCountBound> bound; // is made at its first use
 
     // Each is in ascending order.
     std::vector<int32_t> endings;
@@ -259,15 +269,24 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
     };
     std::vector<int32_t> tokens;
     std::vector<int32_t> merged;
-    for (size_t done = 0; done < text.size();) {
+    const WordSplitter::Visitor check = [&](std::string_view word) {
+        size_t count = tokens.size() + merged.size();
+        if (word.size() > long_word_bytes && count + word.size() > options.context) {
+            count += parts_->bound.get().min_tokens(word);
+        }
+        if (count > options.context && count - options.context > counted_excess) {
+            throw PromptTooLong(std::nullopt, options.context);
+        }
+    };
+    for (size_t done = 0; done < text.size(); check({})) {
         const auto special = parts_->special_tokens.find_first(text, done, counts);
         const size_t plain_end = special ? special->start : text.size();
         if (plain_end > done) {
-            merged.clear();
-            parts_->model->encode({text.substr(done, plain_end - done), done == 0}, merged);
+            parts_->model->encode({text.substr(done, plain_end - done), done == 0}, check, merged);
             for (const int32_t id : merged) {
                 parts_->append_as_text(id, options, tokens);
             }
+            merged.clear();
         }
         if (!special) {
             break;
@@ -283,6 +302,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
     if (options.add_eos && parts_->adds_eos && parts_->eos) {
         tokens.push_back(*parts_->eos);
     }
+    check_fits(tokens.size(), options.context);
     return tokens;
 }
 
@@ -292,6 +312,20 @@ std::string Tokenizer::piece(int32_t id) const {
 
 std::string Tokenizer::spelling(int32_t id) const {
     return parts_->vocabulary.contains(id) ? parts_->spelling(id) : "";
+}
+
+bool Tokenizer::is_marker(int32_t id) const {
+    return parts_->vocabulary.contains(id) &&
+           (parts_->vocabulary.type(id) == TokenType::control || parts_->is_marker(id, {}));
+}
+
+std::optional<int32_t> Tokenizer::find(std::string_view name) const {
+    return parts_->vocabulary.find(name);
+}
+
+std::optional<int32_t> Tokenizer::find_marker(std::string_view name) const {
+    const auto id = find(name);
+    return id && is_marker(*id) ? id : std::nullopt;
 }
 
 size_t Tokenizer::size() const {

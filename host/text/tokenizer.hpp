@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "metadata.hpp"
+#include "token_limit.hpp"
 
 namespace backplane {
 
@@ -29,6 +30,10 @@ public:
 
         // Only if the model wants one after every text. Never for a prompt, which it would end.
         bool add_eos = false;
+
+        // A text of more tokens than this throws PromptTooLong. One of far more does so before it
+        // is tokenized whole.
+        size_t context = SIZE_MAX;
     };
 
     // A special token under the name that a chat template knows it by, such as "pad_token".
@@ -49,6 +54,13 @@ public:
 
     // Like piece(), but control tokens give their names.
     std::string spelling(int32_t id) const;
+
+    // Returns whether the token gives a prompt its structure (see markers.hpp).
+    bool is_marker(int32_t id) const;
+
+    // These return the token that the vocabulary spells so. The second finds only a marker.
+    std::optional<int32_t> find(std::string_view name) const;
+    std::optional<int32_t> find_marker(std::string_view name) const;
 
     size_t size() const;
     std::optional<int32_t> bos() const;

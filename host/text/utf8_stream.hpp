@@ -15,6 +15,8 @@ public:
     // Returns what was held back.
     std::string finish();
 
+    bool is_inside_character() const { return !held_.empty(); }
+
 private:
     std::string held_;
 };

@@ -20,12 +20,13 @@ BuildRequires:  ninja-build
 BuildRequires:  cmake(fmt)
 BuildRequires:  cmake(nlohmann_json)
 BuildRequires:  cmake(tomlplusplus)
-BuildRequires:  cpp-httplib-devel
+BuildRequires:  boost-devel
 BuildRequires:  pkgconfig(libcrypto)
 BuildRequires:  pkgconfig(libcurl)
 BuildRequires:  pkgconfig(libedit)
 BuildRequires:  pkgconfig(libpcre2-8)
 BuildRequires:  pkgconfig(libutf8proc)
+BuildRequires:  pkgconfig(zlib)
 BuildRequires:  vulkan-headers
 BuildRequires:  vulkan-volk-devel
 %if %{with mpi}

@@ -149,7 +149,7 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
 TEST_CASE("only the helpers load the libraries of networks") {
     SKIP_ON_WINDOWS("it reads ELF files");
     const std::string needed = run_program({"readelf", "--dynamic", build_path("bin/host")}).out;
-    CHECK_THAT(needed, has_text("libc.so") && !has_text("curl") && !has_text("httplib") &&
+    CHECK_THAT(needed, has_text("libc.so") && !has_text("curl") && !has_text("libz.") &&
                            !has_text("libmpi"));
 }
 

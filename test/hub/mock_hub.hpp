@@ -5,39 +5,64 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include <fmt/format.h>
-#include <httplib.h>
 #include <openssl/sha.h>
+
+#include "http_server.hpp"
 
 namespace backplane::test {
 
+using server::HttpRequest;
+using server::HttpResponse;
+using HttpHandler = std::function<void(const HttpRequest &, HttpResponse &)>;
+using HttpHeaders = std::map<std::string, std::string>;
+
+// Answers GET and HEAD through the handler, one request at a time, and any other method with 400.
+// A response with the header "Transfer-Encoding" is sent without its length.
 class LoopbackServer {
 public:
-    explicit LoopbackServer(const httplib::Server::Handler &handler) {
-        server_.Get(".*", handler);
-        port_ = server_.bind_to_any_port("127.0.0.1");
-        if (port_ < 0) {
-            throw std::runtime_error("cannot listen on loopback");
-        }
-        thread_ = std::thread([this] { server_.listen_after_bind(); });
-        while (!server_.is_running()) {
-            std::this_thread::yield();
-        }
+    explicit LoopbackServer(const HttpHandler &handler) {
+        server_.start([handler](HttpRequest request, auto responder) {
+            return std::make_shared<Exchange>(handler, std::move(request), std::move(responder));
+        });
     }
 
-    ~LoopbackServer() {
-        server_.stop();
-        thread_.join();
-    }
-
-    std::string url() const { return fmt::format("http://127.0.0.1:{}", port_); }
+    std::string url() const { return server_.url(); }
 
 private:
-    httplib::Server server_;
-    int port_ = 0;
-    std::thread thread_;
+    struct Exchange : server::HttpExchange {
+        Exchange(HttpHandler given, HttpRequest asked, std::shared_ptr<server::HttpResponder> back)
+            : handler(std::move(given)), request(std::move(asked)), responder(std::move(back)) {}
+
+        bool on_headers() override {
+            HttpResponse response{.content_type = "application/octet-stream"};
+            if (request.method == "GET" || request.method == "HEAD") {
+                handler(request, response);
+            } else {
+                response.status = 400;
+            }
+            if (response.headers.contains("Transfer-Encoding")) {
+                responder->begin_stream(std::move(response));
+                responder->end_stream("");
+            } else {
+                responder->send(std::move(response));
+            }
+            return false;
+        }
+
+        void on_body(std::string /*body*/) override {}
+        void on_error(int status, const std::string &text) override {
+            responder->send({text, status});
+        }
+        void on_leave() override {}
+
+        HttpHandler handler;
+        HttpRequest request;
+        std::shared_ptr<server::HttpResponder> responder;
+    };
+
+    server::HttpServer server_{"127.0.0.1", 0};
 };
 
 class MockHub {
@@ -53,12 +78,12 @@ public:
         bool has_tree = false; // which comes in pages of two files
         bool has_siblings = true;
         // Every answer has these. The default spares the tests the waits between tries.
-        httplib::Headers headers = {{"Retry-After", "0"}};
+        HttpHeaders headers = {{"Retry-After", "0"}};
 
         // Each answers one request, in turn, in place of the hub or the store. One that is empty
         // lets its request pass. The store uses none up for HEAD.
-        std::deque<httplib::Server::Handler> hub_faults;
-        std::deque<httplib::Server::Handler> store_faults;
+        std::deque<HttpHandler> hub_faults;
+        std::deque<HttpHandler> store_faults;
 
         std::vector<std::string> downloads; // "NAME", or "NAME bytes=3-"
         int hub_requests = 0;
@@ -88,18 +113,15 @@ public:
     }
 
     // Makes a fault that sends exactly this, whatever range was asked for.
-    static httplib::Server::Handler answer(int status, const std::string &body = "",
-                                           const httplib::Headers &headers = {}) {
-        return [=](const httplib::Request &request, httplib::Response &response) {
-            ignore_ranges(request);
+    static HttpHandler answer(int status, const std::string &body = "",
+                              const HttpHeaders &headers = {}) {
+        return [=](const HttpRequest &, HttpResponse &response) {
             response.status = status;
             response.body = body;
-            response.headers.insert(headers.begin(), headers.end());
+            for (const auto &[name, value] : headers) {
+                response.headers[name] = value;
+            }
         };
-    }
-
-    static void ignore_ranges(const httplib::Request &request) {
-        const_cast<httplib::Request &>(request).ranges.clear(); // httplib would honour them
     }
 
 private:
@@ -107,12 +129,12 @@ private:
         return name.ends_with(".gguf") || name.ends_with(".safetensors");
     }
 
-    static bool answer_with_fault(std::deque<httplib::Server::Handler> &faults,
-                                  const httplib::Request &request, httplib::Response &response) {
+    static bool answer_with_fault(std::deque<HttpHandler> &faults, const HttpRequest &request,
+                                  HttpResponse &response) {
         if (faults.empty()) {
             return false;
         }
-        const httplib::Server::Handler fault = faults.front();
+        const HttpHandler fault = faults.front();
         faults.pop_front();
         if (fault) {
             fault(request, response);
@@ -120,8 +142,10 @@ private:
         return fault != nullptr;
     }
 
-    void answer_with_tree(const httplib::Request &request, httplib::Response &response) const {
-        const size_t first = std::stoul('0' + request.get_param_value("cursor"));
+    void answer_with_tree(const HttpRequest &request, HttpResponse &response) const {
+        const size_t cursor = request.target.find("cursor=");
+        const size_t first =
+            cursor == std::string::npos ? 0 : std::stoul(request.target.substr(cursor + 7));
         std::vector<std::string> entries = {R"({"type": "directory", "path": "folder"})"};
         size_t index = 0;
         for (const auto &[name, contents] : state_.files) {
@@ -137,16 +161,16 @@ private:
         }
         if (first + 2 < state_.files.size()) {
             // Like a mirror's, the link leads to another server.
-            response.set_header("Link", fmt::format(R"(<{}{}?cursor={}>; rel="next")", store_.url(),
-                                                    request.path, first + 2));
+            response.headers["Link"] = fmt::format(R"(<{}{}?cursor={}>; rel="next")", store_.url(),
+                                                   request.path, first + 2);
         }
-        response.set_content(fmt::format("[{}]", fmt::join(entries, ",")), "application/json");
+        response.body = fmt::format("[{}]", fmt::join(entries, ","));
     }
 
-    void answer_as_hub(const httplib::Request &request, httplib::Response &response) {
+    void answer_as_hub(const HttpRequest &request, HttpResponse &response) {
         const std::scoped_lock lock(mutex_);
         ++state_.hub_requests;
-        state_.hub_authorization = request.get_header_value("Authorization");
+        state_.hub_authorization = request.header("authorization").value_or("");
         const std::string resolve = "/org/model/resolve/" + state_.commit + "/";
         response.headers = state_.headers;
         if (answer_with_fault(state_.hub_faults, request, response)) {
@@ -165,46 +189,56 @@ private:
             if (!state_.has_siblings) {
                 siblings.clear();
             }
-            response.set_content(fmt::format(R"({{"sha": "{}", "siblings": [{}]}})", state_.commit,
-                                             fmt::join(siblings, ",")),
-                                 "application/json");
+            response.body = fmt::format(R"({{"sha": "{}", "siblings": [{}]}})", state_.commit,
+                                        fmt::join(siblings, ","));
         } else if (request.path.starts_with(resolve)) {
             const std::string name = request.path.substr(resolve.size());
             const std::string &contents = state_.files.at(name);
             const std::string etag =
                 state_.forced_etag.empty() ? etag_of(name, contents) : state_.forced_etag;
-            response.set_header("X-Linked-Etag", '"' + etag + '"');
-            response.set_header("X-Linked-Size", std::to_string(std::max<uint64_t>(
-                                                     contents.size(), state_.forced_size)));
-            response.set_redirect(store_.url() + "/" + request.target.substr(resolve.size()));
+            response.status = 302;
+            response.headers["X-Linked-Etag"] = '"' + etag + '"';
+            response.headers["X-Linked-Size"] =
+                std::to_string(std::max<uint64_t>(contents.size(), state_.forced_size));
+            response.headers["Location"] =
+                store_.url() + "/" + request.target.substr(resolve.size());
         } else {
             response.status = 404;
         }
     }
 
-    void answer_as_store(const httplib::Request &request, httplib::Response &response) {
+    void answer_as_store(const HttpRequest &request, HttpResponse &response) {
         const std::scoped_lock lock(mutex_);
         const std::string name = request.path.substr(1);
-        state_.store_authorization += request.get_header_value("Authorization");
+        state_.store_authorization += request.header("authorization").value_or("");
         response.headers = state_.headers;
+        const std::string range = request.header("range").value_or(""); // "bytes=3-"
         if (request.method == "GET") {
-            const std::string range = request.get_header_value("Range");
             state_.downloads.push_back(range.empty() ? name : name + " " + range);
             if (answer_with_fault(state_.store_faults, request, response)) {
                 return;
             }
         }
-        if (!state_.serves_ranges) {
-            ignore_ranges(request);
+        if (!state_.files.contains(name)) {
+            response.status = 404;
+            return;
         }
         const std::string &contents = state_.files.at(name);
-        response.set_header("ETag", "\"of-the-store\"");
-        response.set_content_provider(contents.size(), "application/octet-stream",
-                                      [contents, limit = state_.bytes_per_answer](
-                                          size_t offset, size_t length, httplib::DataSink &sink) {
-                                          sink.write(&contents[offset], std::min(length, limit));
-                                          return length <= limit;
-                                      });
+        response.headers["ETag"] = "\"of-the-store\"";
+        size_t start = 0;
+        if (state_.serves_ranges && !range.empty()) {
+            start = std::stoul(range.substr(range.find('=') + 1));
+            if (start >= contents.size()) {
+                response.status = 416;
+                return;
+            }
+            response.status = 206;
+            response.headers["Content-Range"] =
+                fmt::format("bytes {}-{}/{}", start, contents.size() - 1, contents.size());
+        }
+        response.body = contents.substr(start, state_.bytes_per_answer);
+        response.headers["Content-Length"] = std::to_string(contents.size() - start);
+        response.headers["Connection"] = "close";
     }
 
     std::mutex mutex_;

@@ -164,7 +164,7 @@ TEST_CASE_METHOD(Pull, "killing pull ends its download") {
     const int signal = GENERATE(SIGTERM, SIGKILL);
     // A helper that lived on would hold the lock through this wait, and then fetch the file.
     hub.state()->headers = {{"Retry-After", "30"}};
-    hub.state()->store_faults = {[&](const httplib::Request &, httplib::Response &response) {
+    hub.state()->store_faults = {[&](const HttpRequest &, HttpResponse &response) {
         ::kill(std::stoi(read_file(home / "pid")), signal);
         response.status = 503;
     }};

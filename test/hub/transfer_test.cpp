@@ -35,15 +35,9 @@ TEST_CASE_METHOD(Pull, "an answer of the wrong length or range leaves the partia
     const auto range = [](const std::string &body, const std::string &header) {
         return MockHub::answer(206, body, {{"Content-Range", header}});
     };
-    const auto web_page = [](const httplib::Request &request, httplib::Response &response) {
-        MockHub::ignore_ranges(request);
-        response.set_chunked_content_provider("text/html", [](size_t, httplib::DataSink &sink) {
-            sink.write("<html>", 6);
-            sink.done();
-            return true;
-        });
-    };
-    const std::vector<std::pair<httplib::Server::Handler, std::string>> faults = {
+    const auto web_page = MockHub::answer(
+        200, "<html>", {{"Content-Type", "text/html"}, {"Transfer-Encoding", "chunked"}});
+    const std::vector<std::pair<HttpHandler, std::string>> faults = {
         {MockHub::answer(200, "<html>"), "has 6 bytes, not 10"},
         {MockHub::answer(200, "3456789"), "has 7 bytes, not 10"},
         {range("2345678", "bytes 2-8/10"), "range 'bytes 2-8/10'"},
@@ -131,10 +125,8 @@ TEST_CASE_METHOD(Pull, "the wait before a retry doubles, unless the server names
 
 TEST_CASE_METHOD(Pull, "a server that stays silent is given up after the variable's time") {
     std::promise<void> end_of_test;
-    const LoopbackServer silent(
-        [ended = end_of_test.get_future().share()](const httplib::Request &, httplib::Response &) {
-            ended.wait();
-        });
+    const LoopbackServer silent([ended = end_of_test.get_future().share()](
+                                    const HttpRequest &, HttpResponse &) { ended.wait(); });
     const auto redirect = MockHub::answer(302, "", {{"Location", silent.url()}});
     SECTION("for the listing") {
         options.environment["HF_HUB_ETAG_TIMEOUT"] = "1";
@@ -154,7 +146,7 @@ TEST_CASE_METHOD(Pull, "a server that stays silent is given up after the variabl
 }
 
 TEST_CASE_METHOD(Pull, "a proxy's error is named, without its password") {
-    // httplib answers 400 to CONNECT and 407, from the handler, to GET.
+    // It answers 400 to CONNECT, and 407 to GET.
     const LoopbackServer proxy(MockHub::answer(407));
     std::string address = proxy.url().substr(7);
     std::string variable = "https_proxy";

@@ -1,5 +1,7 @@
 # Beast compiles slowly, so it has a target of its own that includes nothing else of the project.
-find_package(Boost 1.74 REQUIRED CONFIG)
+# It is only headers, so a cross build uses those of the building machine.
+find_path(BOOST_INCLUDE_DIRECTORY boost/beast.hpp REQUIRED)
 
 backplane_add_library(http http_server.cpp)
-target_link_libraries(backplane_http PRIVATE Boost::headers Threads::Threads)
+target_include_directories(backplane_http SYSTEM PRIVATE "${BOOST_INCLUDE_DIRECTORY}")
+target_link_libraries(backplane_http PRIVATE Threads::Threads)

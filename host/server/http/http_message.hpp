@@ -12,6 +12,7 @@ constexpr size_t max_body_bytes = 16 << 20;
 
 struct HttpRequest {
     std::string method;
+    std::string target;                         // as it was sent
     std::string path;                           // decoded, and without the query
     std::map<std::string, std::string> headers; // by their names in lower case
     std::string body;

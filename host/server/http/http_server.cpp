@@ -56,7 +56,8 @@ std::string path_of(std::string_view target) {
 
 HttpRequest plain_request(const http::request_header<> &header) {
     HttpRequest request{.method = std::string(header.method_string()),
-                        .path = path_of({header.target().data(), header.target().size()})};
+                        .target = std::string(header.target())};
+    request.path = path_of(request.target);
     for (const auto &field : header) {
         std::string name(field.name_string());
         std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });

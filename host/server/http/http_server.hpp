@@ -31,6 +31,7 @@ class HttpResponder {
 public:
     virtual ~HttpResponder() = default;
 
+    // The response's own headers take the place of those that the server would write.
     virtual void send(HttpResponse response) = 0;
 
     // These send a response piece by piece. The body of `response` is the first piece.

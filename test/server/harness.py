@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import resource
 import subprocess
 import tempfile
 import threading
@@ -26,6 +27,10 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if "BACKPLANE_"
     "XDG_CONFIG_HOME": scratch.name,
     "XDG_CACHE_HOME": scratch.name,
 }
+
+# Some tests open thousands of connections.
+MAX_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_FILES, MAX_FILES))
 
 SCRIPTED = SCRATCH / "scripted.gguf"
 scripted_model.write(SCRIPTED)

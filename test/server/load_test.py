@@ -11,7 +11,17 @@ import time
 import unittest
 from pathlib import Path
 
-from harness import BUILD, ENVIRONMENT, SCRATCH, SCRIPTED, Server, events, serve_command, wait_until
+from harness import (
+    BUILD,
+    ENVIRONMENT,
+    MAX_FILES,
+    SCRATCH,
+    SCRIPTED,
+    Server,
+    events,
+    serve_command,
+    wait_until,
+)
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "1", "max_tokens": 3, "temperature": 0}
@@ -20,9 +30,6 @@ SMALL_CACHE = ["-c", "65536", "--cache-tokens", "65536"]
 IS_SANITIZED = not re.search(
     r"^BACKPLANE_SANITIZE:STRING=$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE
 )
-
-MAX_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_FILES, MAX_FILES))
 
 
 def limited(limits, *flags):

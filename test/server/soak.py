@@ -1,25 +1,31 @@
-"""64 clients at once, some of which leave early: no error, no one else's text, and flat memory.
+"""2,000 connections, of which 500 stream and the rest are idle or crawl: no error, no one else's
+text, flat memory, and /health within 100 ms.
 
-The cache is small, so that requests also wait, step back and push each other's prefixes out.
+The cache is small, so that requests also wait, are preempted and evict each other's prefixes.
 """
 
 import argparse
+import asyncio
+import http.client
+import json
 import random
 import re
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from harness import DATA, STORIES, Server, events, wait_until
+from harness import DATA, MAX_FILES, STORIES, Server, wait_until
 
-CLIENTS = 64
+STREAMS = 500
+IDLERS = 750
+CRAWLERS = 750
 TOKENS = 150
-
-# glibc's caches of freed blocks, one for each thread, fill slowly and would pass for a leak.
-NO_THREAD_CACHES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-MOST_GROWTH = 1 << 20
+MAX_HEALTH_SECONDS = 0.1
+MAX_GROWTH = 0.05  # of the resident memory, from the first half of the run to the second
 
 # Batches add in other orders than one sequence alone, which can tip a choice as close as this.
 TIE = 0.02
@@ -45,27 +51,122 @@ def check(tokens: list[str], alone: dict) -> str:
     return "equal"
 
 
-def client(server: Server, answers: dict, seed: int, deadline: float) -> Counter:
-    chance = random.Random(seed)
-    counts = Counter()
-    while time.monotonic() < deadline:
-        prompt = chance.choice(PROMPTS)
-        kind = chance.choice(["whole", "streamed", "streamed", "left"])
-        wanted = chance.randrange(TOKENS) if kind == "left" else TOKENS
+def http_request(body: dict) -> bytes:
+    text = json.dumps(body)
+    return f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+
+
+async def read_body(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Yields each chunk of a successful response, or all of one that has no chunks."""
+    head = await reader.readuntil(b"\r\n\r\n")
+    if not head.startswith(b"HTTP/1.1 200"):
+        raise AssertionError(head + await reader.read(1000))
+    if length := re.search(rb"Content-Length: (\d+)", head):
+        yield await reader.readexactly(int(length[1]))
+        return
+    while size := int(await reader.readline(), 16):
+        yield (await reader.readexactly(size + 2))[:-2]
+    await reader.readline()
+
+
+async def read_tokens(reader: asyncio.StreamReader) -> AsyncIterator[str]:
+    async for piece in read_body(reader):
+        for line in piece.splitlines():
+            if line not in (b"", b"data: [DONE]"):
+                choice = json.loads(line.removeprefix(b"data: "))["choices"][0]
+                for token in (choice["logprobs"] or {"tokens": []})["tokens"]:
+                    yield token
+
+
+class Clients:
+    """Each method is one client, which connects again whenever its connection has ended."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.counts: Counter[str] = Counter()
+        self.alone = {
+            prompt: server.call("/v1/completions", request(prompt))[1]["choices"][0]["logprobs"]
+            for prompt in PROMPTS
+        }
+
+    @asynccontextmanager
+    async def connection(self) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+        reader, writer = await asyncio.open_connection(self.server.host, self.server.port)
+        with closing(writer):
+            yield reader, writer
+
+    async def take_answer(self, reader: asyncio.StreamReader, prompt: str, wanted: int) -> None:
+        """Leaves the rest unread, if fewer tokens are wanted than a whole answer has."""
         tokens = []
-        if kind == "whole":
-            answer = server.call("/v1/completions", request(prompt))[1]
-            tokens = answer["choices"][0]["logprobs"]["tokens"]
-        else:
-            with server.open("/v1/completions", request(prompt, stream=True)) as response:
-                for event in events(response):
-                    tokens += event["choices"][0]["logprobs"]["tokens"]
-                    if kind == "left" and len(tokens) >= wanted:
-                        break
-        if len(tokens) < wanted:
+        async for token in read_tokens(reader):
+            tokens.append(token)
+            if len(tokens) == wanted < TOKENS:
+                break
+        if len(tokens) != wanted:
             raise AssertionError(f"{len(tokens)} tokens came instead of {wanted}")
-        counts.update([kind, check(tokens, answers[prompt])])
-    return counts
+        self.counts[check(tokens, self.alone[prompt])] += 1
+
+    async def stream(self, chance: random.Random) -> None:
+        while True:
+            async with self.connection() as (reader, writer):
+                for wanted in [TOKENS] * chance.randrange(4) + [chance.randrange(1, TOKENS)]:
+                    prompt = chance.choice(PROMPTS)
+                    writer.write(http_request(request(prompt, stream=True)))
+                    await self.take_answer(reader, prompt, wanted)
+                    self.counts["streamed" if wanted == TOKENS else "left"] += 1
+
+    async def idle(self, _chance: random.Random) -> None:
+        while True:
+            async with self.connection() as (reader, _):
+                if unasked := await reader.read():
+                    raise AssertionError(f"an idle connection got {unasked!r}")
+                self.counts["idled out"] += 1
+
+    async def crawl(self, chance: random.Random) -> None:
+        """Sends a little each second. A few requests are whole in time, and the rest get 408."""
+        while True:
+            async with self.connection() as (reader, writer):
+                prompt = chance.choice(PROMPTS)
+                data = http_request(request(prompt))
+                is_in_time = chance.random() < 0.05
+                step = len(data) // 10 if is_in_time else chance.choice([1, 3])
+                for start in range(0, len(data) if is_in_time else 25 * step, step):
+                    await asyncio.sleep(chance.uniform(0.5, 1.5))
+                    writer.write(data[start : start + step])
+                if is_in_time:
+                    await self.take_answer(reader, prompt, TOKENS)
+                elif not (answer := await reader.read()).startswith(b"HTTP/1.1 408"):
+                    raise AssertionError(f"a request that never ended got {answer!r}")
+                self.counts["crawled" if is_in_time else "timed out"] += 1
+
+    async def run(self, seconds: float) -> list[int]:
+        """Returns the server's resident bytes after each tenth of the time."""
+        kinds = [self.stream] * STREAMS + [self.idle] * IDLERS + [self.crawl] * CRAWLERS
+        sizes = []
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(kind(random.Random(seed))) for seed, kind in enumerate(kinds)
+            ]
+            for _ in range(10):
+                await asyncio.sleep(seconds / 10)
+                sizes.append(resident_bytes(self.server))
+            for task in tasks:
+                task.cancel()
+        return sizes
+
+
+def time_health(host: str, port: int, seconds: float) -> list[float]:
+    """Runs in a process of its own, so that it times the server and not the other clients."""
+    times = []
+    deadline = time.monotonic() + seconds
+    while (start := time.monotonic()) < deadline:
+        with closing(http.client.HTTPConnection(host, port, timeout=60)) as connection:
+            connection.request("GET", "/health")
+            if (status := connection.getresponse().status) != 200:
+                raise AssertionError(f"/health gave {status}")
+        times.append(time.monotonic() - start)
+        time.sleep(0.1)
+    return sorted(times)
 
 
 def resident_bytes(server: Server) -> int:
@@ -80,29 +181,27 @@ def main() -> int:
     if not (DATA and STORIES.exists()):
         print("Test skipped: BACKPLANE_TEST_DATA names no folder")
         return 0
+    if MAX_FILES < 4096:
+        print("Test skipped: the hard limit on open files is below 4,096")
+        return 0
 
-    flags = ["-c", "512", "--cache-tokens", "8192"]
     with (
-        Server(*flags, model=STORIES, environment=NO_THREAD_CACHES) as server,
-        ThreadPoolExecutor(CLIENTS) as pool,
+        Server("-c", "512", "--cache-tokens", "65536", model=STORIES) as server,
+        ProcessPoolExecutor(1) as pool,
     ):
-        answers = {
-            prompt: server.call("/v1/completions", request(prompt))[1]["choices"][0]["logprobs"]
-            for prompt in PROMPTS
-        }
-        deadline = time.monotonic() + seconds
-        clients = [pool.submit(client, server, answers, seed, deadline) for seed in range(CLIENTS)]
-        sizes = []
-        for _ in range(10):
-            time.sleep(seconds / 10)
-            sizes.append(resident_bytes(server))
-        print(dict(sum((each.result() for each in clients), Counter())))
+        clients = Clients(server)
+        health = pool.submit(time_health, server.host, server.port, seconds)
+        sizes = asyncio.run(clients.run(seconds))
+        times = health.result()
         wait_until(lambda: server.metric("held_tokens") == 0)
+        print(dict(clients.counts))
         for name in ("generated_tokens_total", "cached_tokens_total", "preemptions_total"):
             print(name, int(server.metric(name)))
 
     print("resident MiB:", *(f"{size / (1 << 20):.1f}" for size in sizes))
-    return 0 if max(sizes[5:]) - max(sizes[:5]) <= MOST_GROWTH else 1
+    print(f"/health, ms: median {times[len(times) // 2] * 1e3:.1f}, longest {times[-1] * 1e3:.1f}")
+    is_flat = max(sizes[5:]) <= (1 + MAX_GROWTH) * max(sizes[:5])
+    return 0 if is_flat and times[-1] <= MAX_HEALTH_SECONDS and clients.counts["streamed"] else 1
 
 
 if __name__ == "__main__":

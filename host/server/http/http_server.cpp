@@ -509,6 +509,7 @@ error_code HttpServer::Listener::listen(const tcp::endpoint &address) {
         }
         acceptor_.bind(address);
         acceptor_.listen();
+        acceptor_.non_blocking(true);
         endpoint = acceptor_.local_endpoint();
         return {};
     } catch (const boost::system::system_error &error) {
@@ -560,9 +561,16 @@ void HttpServer::Listener::accept() {
             make_room();
             return;
         }
-        const auto connection = std::make_shared<Connection>(*this, std::move(socket));
-        const auto place = connections_.insert(connections_.end(), connection);
-        connection->guarded([&] { connection->start(place); });
+        // A burst is taken whole, since each turn of a busy server would otherwise admit only one.
+        while (!error) {
+            const auto connection = std::make_shared<Connection>(*this, std::move(socket));
+            const auto place = connections_.insert(connections_.end(), connection);
+            connection->guarded([&] { connection->start(place); });
+            if (connections_.size() >= limits.connections) {
+                break;
+            }
+            socket = acceptor_.accept(error);
+        }
         accept();
     });
 }

@@ -131,10 +131,6 @@ server::ServedModel describe(LoadedModel &loaded, const Registry &registry,
     served.start_time = std::time(nullptr);
     served.defaults.max_tokens =
         flags.max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(flags.max_tokens);
-    for (int32_t id = 0; static_cast<size_t>(id) < served.tokenizer().size(); ++id) {
-        served.max_token_bytes =
-            std::max(served.max_token_bytes, served.tokenizer().spelling(id).size());
-    }
     return served;
 }
 

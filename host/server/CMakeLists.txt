@@ -7,12 +7,21 @@ backplane_add_library(server
     api.cpp
     client.cpp
     completion.cpp
-    completion_request.cpp
     content_encoding.cpp
     json.cpp
     metrics.cpp
-    reply.cpp
-    routes.cpp
+    protocols/anthropic_messages.cpp
+    protocols/chat_completions.cpp
+    protocols/completions.cpp
+    protocols/json_writer.cpp
+    protocols/llama_server.cpp
+    protocols/ollama.cpp
+    protocols/openai.cpp
+    protocols/parameters.cpp
+    protocols/replies.cpp
+    protocols/response_store.cpp
+    protocols/responses.cpp
+    protocols/routes.cpp
     server_process_${system}.cpp
     worker_pool.cpp)
 target_link_libraries(backplane_server

@@ -1,19 +1,22 @@
 #include "json.hpp"
 
-#include <fmt/core.h>
+#include <cmath>
+
+#include <fmt/format.h>
 
 #include "api_error.hpp"
 
 namespace backplane::server {
 namespace {
 
-constexpr int max_depth = 32;
+// Each level of a schema takes two levels of JSON.
+constexpr int max_depth = 128;
 
 // What a message quotes of a request is cut to this.
 constexpr size_t max_quote_bytes = 200;
 
 // A parsed value takes many times the memory of its text, so the shape is measured first.
-void check_shape(const std::string &body) {
+void check_shape(std::string_view body) {
     int depth = 0;
     size_t values = 0;
     bool in_string = false;
@@ -51,12 +54,16 @@ bool is_within(const Json &value, int64_t min, int64_t max) {
     if (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX) {
         return false;
     }
-    return value.is_number_integer() && value.get<int64_t>() >= min && value.get<int64_t>() <= max;
+    // Front ends with sliders write 40 as 40.0.
+    const bool is_whole =
+        value.is_number_integer() || (value.is_number() && std::abs(value.get<double>()) < 0x1p63 &&
+                                      std::trunc(value.get<double>()) == value.get<double>());
+    return is_whole && value.get<int64_t>() >= min && value.get<int64_t>() <= max;
 }
 
 } // namespace
 
-Json parse_body(const std::string &body) {
+Json parse_body(std::string_view body) {
     check_shape(body);
     try {
         return Json::parse(body);
@@ -92,6 +99,21 @@ float Field::number(double min, double max) const {
     return value_.get<float>();
 }
 
+size_t Field::one_of(std::initializer_list<std::string_view> names) const {
+    const auto found = std::ranges::find(names, text());
+    if (found == names.end()) {
+        refuse(fmt::format("is '{:.40}', which is not supported; use {}", text(),
+                           fmt::join(names, " or ")),
+               "unsupported_value");
+    }
+    return found - names.begin();
+}
+
+std::string Field::object_text() const {
+    expect(value_.is_object(), "an object");
+    return to_text(value_);
+}
+
 std::vector<int32_t> Field::tokens(size_t vocabulary_size) const {
     expect(value_.is_array(), "an array of token ids");
     const int64_t last = static_cast<int64_t>(vocabulary_size) - 1;
@@ -118,28 +140,26 @@ std::vector<Field> Field::elements(size_t max) const {
     return fields;
 }
 
-std::vector<std::pair<std::string, Field>> Field::members() const {
+void Field::for_each_member(const std::function<void(const std::string &, Field)> &visit) const {
     expect(value_.is_object(), "an object");
-    std::vector<std::pair<std::string, Field>> fields;
     for (const auto &[key, value] : value_.get_ref<const Json::object_t &>()) {
         if (!value.is_null()) {
-            fields.emplace_back(key, member(key, value));
+            visit(key, member(key, value));
         }
     }
-    return fields;
 }
 
-std::optional<Field> Field::find(const std::string &key) {
+std::optional<Field> Field::find(std::string_view key) {
     expect(value_.is_object(), "an object");
-    looked_for_.insert(key);
-    const auto found = value_.find(key);
-    if (found == value_.end() || found->is_null()) {
+    const auto found = value_.find(std::string(key));
+    if (found == value_.end()) {
         return std::nullopt;
     }
-    return member(key, *found);
+    looked_for_.emplace_back(key);
+    return found->is_null() ? std::nullopt : std::optional(member(key, *found));
 }
 
-Field Field::require(const std::string &key) {
+Field Field::require(std::string_view key) {
     const std::optional<Field> found = find(key);
     if (!found) {
         member(key, value_).refuse("is missing", "missing_required_parameter");
@@ -147,12 +167,28 @@ Field Field::require(const std::string &key) {
     return *found;
 }
 
-void Field::refuse_other_members() const {
-    for (const auto &[key, value] : value_.get_ref<const Json::object_t &>()) {
-        if (!looked_for_.contains(key) && !value.is_null() && value != Json::array()) {
-            member(key, value).refuse_as_unsupported();
-        }
+bool Field::flag(std::string_view key, bool fallback) {
+    const auto field = find(key);
+    return field ? field->boolean() : fallback;
+}
+
+std::string Field::text_or_empty(std::string_view key) {
+    const auto field = find(key);
+    return field ? field->text() : std::string();
+}
+
+void Field::ignore(std::initializer_list<std::string_view> keys) {
+    for (const std::string_view key : keys) {
+        find(key);
     }
+}
+
+void Field::refuse_other_members() const {
+    for_each_member([&](const std::string &key, const Field &field) {
+        if (std::ranges::count(looked_for_, key) == 0 && field.json() != Json::array()) {
+            field.refuse_as_unsupported();
+        }
+    });
 }
 
 void Field::refuse(const std::string &problem, const std::string &code) const {
@@ -170,8 +206,8 @@ void Field::expect(bool holds, const std::string &expected) const {
     }
 }
 
-Field Field::member(const std::string &key, const Json &value) const {
-    return Field(value, (path_.empty() ? "" : path_ + ".") + key.substr(0, max_quote_bytes));
+Field Field::member(std::string_view key, const Json &value) const {
+    return Field(value, (path_.empty() ? "" : path_ + ".").append(key.substr(0, max_quote_bytes)));
 }
 
 } // namespace backplane::server

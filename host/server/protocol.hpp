@@ -17,9 +17,8 @@ struct ServedModel {
     std::string name;
     Request defaults; // its `max_tokens` is a limit that no request can raise
     ChatOptions default_chat_options;
-    size_t max_token_bytes = 0; // the length of the vocabulary's longest token
-    std::string devices;        // as JSON
-    int64_t start_time = 0;     // in seconds since 1970
+    std::string devices;    // as JSON
+    int64_t start_time = 0; // in seconds since 1970
 
     const Tokenizer &tokenizer() const { return loaded.opened().tokenizer(); }
     uint32_t context() const { return loaded.engine().context(); }

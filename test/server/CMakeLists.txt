@@ -1,5 +1,5 @@
 backplane_add_test(server
-    SOURCES http_server_test.cpp threads_test.cpp
+    SOURCES http_server_test.cpp response_store_test.cpp threads_test.cpp
     LIBRARIES backplane_server backplane_tiny_model
     DEPENDS cpu-baseline mock-gpu)
 

@@ -67,7 +67,7 @@ class OneServer(Case):
             "stop": [7, [7], ["a"] * 65, "a" * 1025],
             "stream": ["yes"],
             "logprobs": [True, 21],
-            "logit_bias": [[], {"x": 1}, {"9999": 1}, {"5": 101}],
+            "logit_bias": [[5], {"x": 1}, {"9999": 1}, {"5": 101}],
             "presence_penalty": [3],
             "model": [4],
         }
@@ -85,16 +85,16 @@ class OneServer(Case):
             ([], "'messages' is empty"),
             ([7], "'messages[0]' must be an object, not 7"),
             ([{"role": "user"}], "'messages[0].content' is missing"),
-            ([{"role": "tool", "content": ""}], "'messages[0].role' is 'tool'"),
+            ([{"role": "critic", "content": ""}], "'messages[0].role' is 'critic'"),
             ([{"role": "user", "content": [image]}], "'messages[0].content[0].type'"),
-            ([{"role": "assistant", "tool_calls": [{}]}], "'messages[0].tool_calls'"),
+            ([{"role": "assistant", "tool_calls": [{}]}], "'messages[0].tool_calls[0].function'"),
             ([{"role": "user", "content": "forbidden"}], "not in this house"),
         ):
             with self.subTest(messages):
                 self.assert_error(self.server.call(CHAT, {"messages": messages}), 400, cause)
 
     def test_deep_nesting_and_too_many_values(self) -> None:
-        self.assert_error(self.server.call(TEXT, b"[" * 1_000_000), 400, "nested more than 32")
+        self.assert_error(self.server.call(TEXT, b"[" * 1_000_000), 400, "nested more than 128")
         self.assert_error(self.server.call(TEXT, b"[" + b"{}," * 2_000_000), 400, "values")
         self.assertEqual(self.server.call(TEXT, {"prompt": '\\"' + "[" * 99})[0], 200)
 
@@ -120,7 +120,7 @@ class OneServer(Case):
         for path, body, cause in (
             (TEXT, {"prompt": "a" * 256}, "257 tokens"),
             (TEXT, {"prompt": [5] * 300, "stream": True}, "300 tokens"),
-            (TEXT, {"prompt": "a" * 100_000}, "100000 bytes"),
+            (TEXT, {"prompt": "a" * 100_000}, "is too long"),
             (CHAT, {"messages": [{"role": "user", "content": "a" * 300}]}, "304 tokens"),
         ):
             answer = self.server.call(path, body)

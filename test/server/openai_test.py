@@ -241,14 +241,9 @@ class Parameters(Case):
 
     def test_what_is_unsupported_is_refused_by_name(self) -> None:
         for create, name, value in (
-            (self.chat, "tools", [{"type": "function", "function": {"name": "f"}}]),
-            (self.chat, "tool_choice", "required"),
-            (self.chat, "response_format", {"type": "json_object"}),
             (self.chat, "modalities", ["audio"]),
             (self.chat, "web_search_options", {}),
-            (lambda **given: self.complete("1", **given), "suffix", "end"),
             (lambda **given: self.complete("1", **given), "best_of", 2),
-            (lambda **given: self.complete("1", logprobs=1, **given), "echo", True),
         ):
             with self.subTest(name), self.assertRaises(openai.BadRequestError) as raised:
                 create(**{name: value})

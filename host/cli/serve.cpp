@@ -10,6 +10,7 @@
 #include "engine_flags.hpp"
 #include "file_error.hpp"
 #include "log.hpp"
+#include "memory_reserve.hpp"
 #include "sampling_flags.hpp"
 #include "server_process.hpp"
 #include "template_flags.hpp"
@@ -162,6 +163,7 @@ bool serve(server::HttpServer &http, server::ServedModel model, server::Access a
                         "memory (ulimit -u, ulimit -v, or the container's)",
                         error.code().message()));
     }
+    server::keep_memory_reserve();
     log_info("listening on " + http.url());
     server::wait_for_stop_request();
 

@@ -9,6 +9,7 @@ backplane_add_library(server
     completion.cpp
     content_encoding.cpp
     json.cpp
+    memory_reserve.cpp
     metrics.cpp
     protocols/anthropic_messages.cpp
     protocols/chat_completions.cpp

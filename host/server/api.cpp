@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "content_encoding.hpp"
+#include "memory_reserve.hpp"
 
 namespace backplane::server {
 namespace {
@@ -144,6 +145,7 @@ private:
 
     void read() {
         if (!is_taken_.exchange(true)) {
+            restore_memory_reserve();
             handle(std::move(request_));
             expectation_.reset();
         }

@@ -1,8 +1,5 @@
 #include "worker_pool.hpp"
 
-#include <cstdio>
-#include <cstdlib>
-
 namespace backplane::server {
 
 WorkerPool::WorkerPool(size_t threads) {
@@ -48,13 +45,7 @@ void WorkerPool::work() {
         if (has_more) {
             changed_.notify_one();
         }
-        try {
-            task();
-        } catch (const std::exception &error) {
-            std::fprintf(stderr, "error: the server cannot go on (%s); give it more memory\n",
-                         error.what());
-            std::_Exit(EXIT_FAILURE);
-        }
+        task();
     }
 }
 

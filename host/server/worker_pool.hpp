@@ -12,8 +12,7 @@ namespace backplane::server {
 
 class WorkerPool {
 public:
-    // A task handles its own errors. One that throws ends the process with a message and status 1,
-    // since that happens only when not even an error can be allocated.
+    // A task handles its own errors. One that throws ends the process.
     using Task = std::function<void()>;
 
     // Throws std::system_error if a thread cannot start.

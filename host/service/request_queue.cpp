@@ -47,7 +47,7 @@ std::vector<RequestQueue::Ticket> RequestQueue::add(std::vector<GenerationReques
         arrivals_.reserve(2 * size);
     }
     for (size_t i = 0; i < requests.size(); ++i) {
-        arrivals_.push_back({tickets[i], &added[tickets[i]], std::move(requests[i])});
+        arrivals_.push_back({tickets[i], tickets[0], &added[tickets[i]], std::move(requests[i])});
     }
     entries_.merge(added);
     places_taken_ += requests.size();
@@ -165,11 +165,20 @@ void RequestQueue::update_scheduler(std::unique_lock<std::mutex> &lock) {
     std::vector<Arrival> arrivals = std::exchange(arrivals_, {});
     const std::vector<Ticket> cancellations = std::exchange(cancellations_, {});
     lock.unlock();
+
+    // Once one request has failed for lack of memory, those that came with it get none either.
+    Outcome failure;
     for (Arrival &arrival : arrivals) {
+        failure.error = arrival.ticket == arrival.first ? nullptr : failure.error;
         try {
-            arrival.entry->scheduled = scheduler_.add(std::move(arrival.request));
+            if (!failure.error) {
+                arrival.entry->scheduled = scheduler_.add(std::move(arrival.request));
+            }
         } catch (const std::exception &) {
-            end(arrival.ticket, {.error = std::current_exception()});
+            failure.error = std::current_exception();
+        }
+        if (failure.error) {
+            end(arrival.ticket, failure);
         }
     }
     for (const Ticket ticket : cancellations) {

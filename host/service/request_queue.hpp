@@ -94,6 +94,7 @@ private:
 
     struct Arrival {
         Ticket ticket;
+        Ticket first; // of the requests that were added with it
         Entry *entry;
         GenerationRequest request;
     };

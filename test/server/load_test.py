@@ -119,14 +119,16 @@ class Load(unittest.TestCase):
 
     @unittest.skipIf(IS_SANITIZED, "sanitizers end a program whose allocation fails")
     def test_a_request_without_memory_fails_alone(self):
-        with Server("-c", "64") as server:
-            self.assert_serves(server)
-            status = Path(f"/proc/{server.process.pid}/status").read_text()
-            limit = (int(re.search(r"VmData:\s*(\d+)", status)[1]) << 10) + (40 << 20)
-            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, limit))
-            code, answer = server.call(TEXT, SHORT | {"metadata": {"a": "b" * (15 << 20)}})
-            self.assertEqual((code, answer["error"]["code"]), (503, "out_of_memory"))
-            self.assert_serves(server)
+        # Memory runs out in one large allocation, or in one of very many small ones.
+        for value in ("b" * (15 << 20), dict.fromkeys(map(str, range(900_000)), 0)):
+            with self.subTest(type(value)), Server("-c", "64") as server:
+                self.assert_serves(server)
+                status = Path(f"/proc/{server.process.pid}/status").read_text()
+                limit = (int(re.search(r"VmData:\s*(\d+)", status)[1]) << 10) + (40 << 20)
+                resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, limit))
+                code, answer = server.call(TEXT, SHORT | {"metadata": {"a": value}})
+                self.assertEqual((code, answer["error"]["code"]), (503, "out_of_memory"))
+                self.assert_serves(server)
 
     def test_each_request_has_one_line_without_its_text(self):
         with Server(*SMALL_CACHE) as server:

@@ -6,3 +6,7 @@ set_target_properties(read-bandwidth PROPERTIES
 
 add_test(NAME "bench: the comparison's arithmetic"
     COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/compare_test.py")
+
+add_executable(mask-bench mask_bench.cpp)
+target_link_libraries(mask-bench PRIVATE backplane_grammar nlohmann_json::nlohmann_json)
+set_target_properties(mask-bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/bin")

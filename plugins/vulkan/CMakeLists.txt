@@ -55,7 +55,8 @@ macro(add_matmul_shader name file)
 endmacro()
 
 foreach(name attend attend_single convolve delta_rule elementwise embed merge_splits prepare route
-        sort_choices store_keys sum_choices top_k)
+        sample_begin sample_collect sample_cut sample_scores sample_weigh sort_choices
+        store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
 add_matmul_shader(columns columns.comp)
@@ -88,7 +89,7 @@ cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
 add_library(backplane_vulkan_common STATIC
     api.cpp attention_dispatches.cpp flight.cpp gpu.cpp handover.cpp hardware.cpp
     linear_dispatches.cpp pipelines.cpp plan.cpp product_blocks.cpp program.cpp
-    recurrent_dispatches.cpp registration.cpp row_dispatches.cpp session.cpp settings.cpp
+    recurrent_dispatches.cpp registration.cpp row_dispatches.cpp sampler.cpp session.cpp settings.cpp
     step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 backplane_add_system_sources(backplane_vulkan_common system)
 target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)

@@ -26,11 +26,6 @@ Flight::Flight(Gpu &gpu, Pipelines &pipelines)
 
 void Flight::begin(size_t upload_bytes, size_t download_bytes) {
     wait();
-    const auto reserve = [&](Buffer &buffer, size_t bytes, Buffer::Place place) {
-        if (bytes > buffer.size()) {
-            buffer = Buffer(gpu_, std::bit_ceil(std::max<size_t>(bytes, 64 << 10)), place);
-        }
-    };
     reserve(uploads_, upload_bytes, Buffer::Place::kUpload);
     reserve(downloads_, download_bytes, Buffer::Place::kDownload);
 
@@ -41,6 +36,17 @@ void Flight::begin(size_t upload_bytes, size_t download_bytes) {
     waiting_.clear();
     begin_commands();
     transfer_barrier();
+}
+
+void Flight::renew_uploads(size_t bytes) {
+    std::swap(uploads_, other_uploads_);
+    reserve(uploads_, bytes, Buffer::Place::kUpload);
+}
+
+void Flight::reserve(Buffer &buffer, size_t bytes, Buffer::Place place) const {
+    if (bytes > buffer.size()) {
+        buffer = Buffer(gpu_, std::bit_ceil(std::max<size_t>(bytes, 64 << 10)), place);
+    }
 }
 
 void Flight::begin_commands() {
@@ -60,6 +66,9 @@ void Flight::begin_commands() {
 }
 
 void Flight::submit_commands(VkFence fence) {
+    for (const auto &command : std::exchange(waiting_, {})) {
+        command();
+    }
     check(api_.vkEndCommandBuffer(commands_), "record commands");
     gpu_.submit(commands_, fence);
 }
@@ -108,10 +117,7 @@ void Flight::count_work(uint64_t multiplications) {
     work_ += multiplications;
     if (work_ >= kSubmissionWork) {
         work_ = 0;
-        record([this] {
-            submit_commands(VK_NULL_HANDLE);
-            begin_commands();
-        });
+        record([this] { flush(); });
     }
 }
 
@@ -152,11 +158,13 @@ std::vector<double> Flight::seconds() const {
     return since_first;
 }
 
+void Flight::flush() {
+    submit_commands(VK_NULL_HANDLE);
+    begin_commands();
+}
+
 void Flight::submit() {
     transfer_barrier();
-    for (const auto &command : std::exchange(waiting_, {})) {
-        command();
-    }
     submit_commands(fence_.get());
     is_submitted_ = true;
 }

@@ -19,6 +19,10 @@ public:
     // these sizes.
     void begin(size_t upload_bytes = 0, size_t download_bytes = 0);
 
+    // Changes to a second staging buffer of at least this size, since commands that have been
+    // submitted may still read the first. Call it at most once after `begin`.
+    void renew_uploads(size_t bytes);
+
     std::byte *uploads() const { return uploads_.mapping(); }
     const std::byte *downloads() const { return downloads_.mapping(); }
 
@@ -60,6 +64,9 @@ public:
     // Until `wait`.
     void keep(std::shared_ptr<const void> object) { kept_.push_back(std::move(object)); }
 
+    // Lets the device start on the commands so far. More may follow, and then `submit`.
+    void flush();
+
     void submit();
     void wait();
 
@@ -77,6 +84,7 @@ private:
 
     void record_dispatch(VkPipeline pipeline, const Grid &grid, const void *arguments,
                          uint32_t size);
+    void reserve(Buffer &buffer, size_t bytes, Buffer::Place place) const;
     void begin_commands();
     void submit_commands(VkFence fence);
     void record_barrier(VkPipelineStageFlags stages, VkAccessFlags accesses);
@@ -87,6 +95,7 @@ private:
     Owned<VkCommandPool> pool_;
     Owned<VkFence> fence_;
     Buffer uploads_;
+    Buffer other_uploads_;
     Buffer downloads_;
     std::vector<std::shared_ptr<const void>> kept_;
 

@@ -3,6 +3,7 @@
 #include "api.hpp"
 #include "backplane/strips.hpp"
 #include "product_blocks.hpp"
+#include "sampler.hpp"
 #include "shader_arguments.hpp"
 #include "step_data.hpp"
 
@@ -73,6 +74,9 @@ Plan::Plan(const bp_graph &graph)
         } else if (node.op == BP_OP_TOP_K) {
             other_floats =
                 std::max(other_floats, rows * kMostTopKSlices * shapes[node.output].width);
+        } else if (node.op == BP_OP_SAMPLE) {
+            const size_t row_bytes = Sampler::row_work_bytes(shapes[node.inputs[0]].width);
+            other_floats = std::max(other_floats, rows * row_bytes / sizeof(float));
         }
     }
 

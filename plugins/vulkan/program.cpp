@@ -1,6 +1,7 @@
 #include "program.hpp"
 
 #include <cstring>
+#include <utility>
 
 #include "backplane/formats.hpp"
 #include "product_blocks.hpp"
@@ -18,7 +19,7 @@ constexpr uint32_t kOperations[] = {
     BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
     BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
     BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
-    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE};
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE};
 // clang-format on
 
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
@@ -116,13 +117,20 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     session.reserve_scratch(plan_.scratch_bytes);
 
     Assembly assembly{hardware, graph, weights, caches, frequencies_};
+    if (const bp_node *node = plugin::sampling_node(graph)) {
+        sampling_node_ = *node;
+        sampler_.emplace(session.gpu(), plan_.shapes[node->inputs[0]].width);
+    }
     for (const plugin::Phase &phase : plan_.phases) {
+        meters_.emplace_back(graph, phase);
+        if (sampler_ && &phase == &plan_.phases.back()) {
+            break;
+        }
         assembly.received = plan_.handovers.received(recorders_.size());
         assembly.given = plan_.handovers.of_value(phase.writes.front());
         assembly.tail = phase.tail;
         recorders_.push_back(std::visit(
             [&](const auto &work) { return make_recorder(assembly, work); }, phase.work));
-        meters_.emplace_back(graph, phase);
     }
 }
 
@@ -148,35 +156,56 @@ void Program::submit(const bp_step &step) {
     }
     flight.begin(upload_bytes, download_bytes);
 
-    std::vector<bp_span> *spans = is_profiled_ ? &span_log_.submit() : nullptr;
-    const auto end_span = [&](const bp_span &span) {
-        spans->push_back(span);
-        flight.timestamp();
-    };
-    if (spans) {
-        flight.reserve_timestamps(static_cast<uint32_t>(recorders_.size()) + 3);
+    if (is_profiled_) {
+        pending.spans = &span_log_.submit();
+        flight.reserve_timestamps(static_cast<uint32_t>(meters_.size()) + 3);
         flight.timestamp();
     }
 
     send(step, data, flight);
-    if (spans) {
-        end_span({.name = "upload", .kind = BP_SPAN_TRANSFER, .bytes = upload_bytes});
-    }
+    pending.end_span({.name = "upload", .kind = BP_SPAN_TRANSFER, .bytes = upload_bytes});
     const Frame frame{flight, plan_, step, data, session_.scratch().address(), choices_.address()};
     for (size_t phase = 0; phase < recorders_.size(); ++phase) {
         recorders_[phase](frame);
-        if (spans || plan_.waves.ends_wave(phase)) { // a profile times each phase apart
+        if (pending.spans || plan_.waves.ends_wave(phase)) { // a profile times each phase apart
             flight.barrier();
         }
-        if (spans) {
-            end_span(meters_[phase].span(step));
+        if (pending.spans) {
+            pending.end_span(meters_[phase].span(step));
         }
     }
-    fetch(pending);
-    if (spans) {
-        end_span({.name = "download", .kind = BP_SPAN_TRANSFER, .bytes = download_bytes});
+    fetch(pending, false);
+    pending.end_span({.name = "download", .kind = BP_SPAN_TRANSFER, .bytes = download_bytes});
+    if (sampler_) {
+        pending.sampling_span = meters_.back().span(step);
+        flight.flush();
+    } else {
+        flight.submit();
     }
-    flight.submit();
+}
+
+// The logits have been downloaded by now, and no node reads them later. So they can be overwritten.
+void Program::sample(std::span<const bp_sampling> rows) {
+    const Pending &pending = pending_.back();
+    if (!rows.empty()) {
+        const Buffer &scratch = session_.scratch();
+        const bp_node &node = sampling_node_.value();
+        sampler_->record(*pending.flight, rows,
+                         {.scores = scratch.address(plan_.offsets[node.inputs[0]]),
+                          .work = scratch.address(plan_.workspace_offset),
+                          .results = scratch.address(plan_.offsets[node.output]),
+                          .choices = choices_.address()});
+        fetch(pending, true);
+    }
+    pending.end_span(pending.sampling_span);
+    pending.flight->submit();
+}
+
+void Program::Pending::end_span(const bp_span &span) const {
+    if (spans) {
+        spans->push_back(span);
+        flight->timestamp();
+    }
 }
 
 void Program::wait() {
@@ -218,12 +247,19 @@ void Program::send(const bp_step &step, const StepData &data, Flight &flight) co
     flight.transfer_barrier();
 }
 
-void Program::fetch(const Pending &pending) const {
-    pending.flight->transfer_barrier();
+void Program::fetch(const Pending &pending, bool is_sampled) const {
+    const uint32_t sampled = sampling_node_ ? sampling_node_->output : BP_NONE;
+    bool has_waited = false;
     size_t staged = 0;
     for (size_t port = 0; port < outputs_.size(); ++port) {
         const size_t bytes = pending.destinations[port].size_bytes();
-        pending.flight->download(session_.scratch(), plan_.offsets[outputs_[port]], staged, bytes);
+        if (bytes > 0 && (outputs_[port] == sampled) == is_sampled) {
+            if (!std::exchange(has_waited, true)) {
+                pending.flight->transfer_barrier();
+            }
+            pending.flight->download(session_.scratch(), plan_.offsets[outputs_[port]], staged,
+                                     bytes);
+        }
         staged += bytes;
     }
 }

@@ -1,11 +1,12 @@
 // A graph as a list of recorders. A step is recorded anew, which costs little while the one before
-// it runs, and in decode is one submission.
+// it runs, and in decode is one submission, with a second for BP_OP_SAMPLE.
 #pragma once
 
 #include <deque>
 
 #include "backplane/extensions.hpp"
 #include "dispatches.hpp"
+#include "sampler.hpp"
 
 namespace backplane::vulkan {
 
@@ -23,6 +24,7 @@ public:
     Program &operator=(const Program &) = delete;
 
     void submit(const bp_step &step);
+    void sample(std::span<const bp_sampling> rows);
     void wait();
 
     void start_profile();
@@ -32,11 +34,17 @@ private:
     struct Pending {
         std::unique_ptr<Flight> flight;
         std::vector<std::span<float>> destinations;
+        std::vector<bp_span> *spans = nullptr; // only while profiling
+        bp_span sampling_span{};
+
+        void end_span(const bp_span &span) const;
     };
 
     size_t input_bytes(const bp_step &step, size_t port) const;
     void send(const bp_step &step, const StepData &data, Flight &flight) const;
-    void fetch(const Pending &pending) const;
+
+    // Downloads either the output that is sampled, or all the others.
+    void fetch(const Pending &pending, bool is_sampled) const;
 
     Session &session_;
     Plan plan_;
@@ -47,6 +55,8 @@ private:
     std::vector<Recorder> recorders_; // by phase, like `meters_`
     std::vector<plugin::PhaseMeter> meters_;
     Buffer choices_;
+    std::optional<bp_node> sampling_node_; // it is the last phase, and has no recorder
+    std::optional<Sampler> sampler_;
     std::deque<Pending> pending_; // the oldest first
 
     bool is_profiled_ = false;

@@ -27,8 +27,12 @@ Recorder embedding(const Assembly &assembly, const bp_node &node) {
 }
 
 Recorder top_k(const Assembly &assembly, const bp_node &node) {
-    const bool chooses = node.output == plugin::last_top_k(assembly.graph);
-    return [=](const Frame &frame) {
+    const bool chooses = node.output == plugin::choice_value(assembly.graph);
+    return [=, needed = plugin::NeededRows(assembly.graph, node.output)](const Frame &frame) {
+        const uint32_t rows = needed.in(frame.step);
+        if (rows == 0) {
+            return;
+        }
         const uint32_t width = frame.width(node.inputs[0]);
         const TopKArguments arguments{
             .values = frame.value(node.inputs[0]),
@@ -38,10 +42,9 @@ Recorder top_k(const Assembly &assembly, const bp_node &node) {
             .width = width,
             .count = node.parameters.top_k.count,
             .slice_count = std::min(kMostTopKSlices, divide_up(width, 8 * kRowThreads))};
-        frame.flight.dispatch({"top_k", {VK_FALSE}},
-                              {arguments.slice_count, frame.rows(node.output), 1}, arguments);
+        frame.flight.dispatch({"top_k", {VK_FALSE}}, {arguments.slice_count, rows, 1}, arguments);
         frame.flight.barrier();
-        frame.flight.dispatch({"top_k", {VK_TRUE}}, {1, frame.rows(node.output), 1}, arguments);
+        frame.flight.dispatch({"top_k", {VK_TRUE}}, {1, rows, 1}, arguments);
     };
 }
 

@@ -227,4 +227,41 @@ struct TopKArguments {
     uint32_t slice_count;
 };
 
+constexpr uint32_t kScoresEach = 8; // for each invocation in a slice of a row that is sampled
+constexpr uint32_t kScoreBins = 1024;
+constexpr uint32_t kListLength = 4096;
+constexpr uint32_t kCutTopK = 1, kCutTopP = 2, kCutDraw = 4;
+
+// These are the sizes of `Work` without its summaries, and of each of those.
+constexpr uint32_t kSampleWorkBytes = 64 + 8 * (kScoreBins + kListLength);
+constexpr uint32_t kSliceSummaryBytes = 24;
+
+struct SamplingRow {
+    uint32_t cuts;
+    uint32_t top_k;
+    float top_p;
+    float draw;
+    float inverse_temperature;
+    float widest_span;
+    float min_p_gap;
+    float top_p_gap;
+    float draw_gap;
+    uint32_t adjustments;
+    uint32_t slice_starts;
+    uint32_t mask;
+    uint32_t group_maxima;
+    uint32_t padding[3];
+};
+
+struct SampleArguments {
+    Address scores;
+    Address options;
+    Address work;
+    Address results;
+    Address choices;
+    uint32_t width;
+    uint32_t work_words;
+    uint32_t span;
+};
+
 } // namespace backplane::vulkan

@@ -2,6 +2,7 @@
 // Top-k in two dispatches. In the first each workgroup ranks a slice of a row, and leaves a list
 // in the form of BP_OP_TOP_K; the second ranks what those lists hold.
 #include "common.glsl"
+#include "keys.glsl"
 
 layout(constant_id = 0) const bool kMerges = false;
 layout(local_size_x = kRowThreads) in;
@@ -15,16 +16,6 @@ layout(push_constant) uniform Arguments {
     uint count;
     uint slice_count;
 } args;
-
-// Keys order as elements do: by x, and among equals by y, which falls as the index rises. Zero is
-// no element.
-uvec2 make_key(float value, uint index) {
-    return uvec2(order_of(value), ~index);
-}
-
-bool is_below(uvec2 a, uvec2 b) {
-    return a.x < b.x || (a.x == b.x && a.y < b.y);
-}
 
 shared uvec2 shares[kRowThreads];
 

@@ -159,12 +159,13 @@ Judge::Squares Judge::sample_squares(std::span<const float> actual, Row expected
         return squares;
     }
     const auto token = static_cast<uint32_t>(choice);
-    if (choice != expected[0] && !may_choose(logits, sampling, token)) {
+    if ((choice != expected[0] || actual[3] != expected[3]) &&
+        !(is_index(actual[3], 2) && may_choose(logits, sampling, token, actual[3] == 1))) {
         throw Mismatch(fmt::format(
-            "sample, {}: it chose token {} (logit {:g}), not {} (logit {:g}), with temperature {}, "
-            "top_k {}, top_p {}, min_p {}, draw {}, {} adjustments and {} mask",
-            where, token, logits[token], expected[0], expected[1], sampling.temperature,
-            sampling.top_k, sampling.top_p, sampling.min_p, sampling.draw,
+            "sample, {}: it chose token {} (logit {:g}, last element {}), not {} ({:g}, {}), with "
+            "temperature {}, top_k {}, top_p {}, min_p {}, draw {}, {} adjustments and {} mask",
+            where, token, logits[token], actual[3], expected[0], expected[1], expected[3],
+            sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.draw,
             sampling.adjustment_count, sampling.mask ? "a" : "no"));
     }
     squares.add(actual[1], logits[token]);

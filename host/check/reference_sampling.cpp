@@ -100,7 +100,7 @@ double rounding_of(double logit, const bp_adjustment &adjustment) {
 } // namespace
 
 Matrix sample(const Matrix &logits, std::span<const bp_sampling> rows) {
-    Matrix y(logits.rows, 3);
+    Matrix y(logits.rows, 4);
     for (size_t r = 0; r < logits.rows; ++r) {
         const Row x = logits.row(r);
         const bool has_nan = std::ranges::any_of(x, [](double e) { return std::isnan(e); });
@@ -109,6 +109,7 @@ Matrix sample(const Matrix &logits, std::span<const bp_sampling> rows) {
         y.row(r)[0] = choice;
         y.row(r)[1] = ranking.empty() ? NAN : x[choice];
         y.row(r)[2] = log_sum_exp(x);
+        y.row(r)[3] = !ranking.empty() && kept(ranking, rows[r], 0).size() > 1;
     }
     return y;
 }
@@ -126,7 +127,7 @@ std::vector<double> probabilities(Row logits, const bp_sampling &sampling) {
 // A later place follows from a larger draw and from more tokens kept, so the places that are
 // allowed form one run. Rounding can also move adjusted tokens past their neighbours, so the chosen
 // one and the others are each tried at both ends of what it can do.
-bool may_choose(Row logits, const bp_sampling &sampling, uint32_t token) {
+bool may_choose(Row logits, const bp_sampling &sampling, uint32_t token, bool had_several) {
     const std::vector<double> exact = scores_of(logits, sampling);
     constexpr std::pair<int, int> leans[] = {{0, 0}, {1, 1}, {-1, -1}, {1, -1}, {-1, 1}};
     for (const auto &[own, others] : std::span(leans, sampling.adjustment_count == 0 ? 1 : 5)) {
@@ -142,7 +143,8 @@ bool may_choose(Row logits, const bp_sampling &sampling, uint32_t token) {
         const size_t place =
             std::ranges::find(ranking, token, &RankedToken::token) - ranking.begin();
         if (place < ranking.size() && place >= drawn_place(ranking, sampling, -1) &&
-            place <= drawn_place(ranking, sampling, 1)) {
+            place <= drawn_place(ranking, sampling, 1) &&
+            (kept(ranking, sampling, had_several ? 1 : -1).size() > 1) == had_several) {
             return true;
         }
     }

@@ -249,7 +249,7 @@ void check_distribution(Trial &trial, const bp_sampling &filters) {
         }
         const std::vector<float> results = trial.run(std::move(step)).at(0);
         for (size_t r = 0; r < rows; ++r) {
-            ++counts.at(static_cast<size_t>(results[3 * r]));
+            ++counts.at(static_cast<size_t>(results[4 * r]));
         }
     }
     const std::vector<double> chances =

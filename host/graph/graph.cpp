@@ -292,7 +292,7 @@ ValueId GraphBuilder::top_k(ValueId x, uint32_t count) {
 ValueId GraphBuilder::sample(ValueId logits) {
     check_shape(BP_OP_SAMPLE, logits, {BP_ROWS_SELECTED, width(logits)});
     check_choice(BP_OP_SAMPLE, 1, width(logits));
-    return append(BP_OP_SAMPLE, {BP_ROWS_SELECTED, 3}, {logits});
+    return append(BP_OP_SAMPLE, {BP_ROWS_SELECTED, 4}, {logits});
 }
 
 ValueId GraphBuilder::scale_rows(ValueId x, ValueId factor) {

@@ -133,22 +133,39 @@ private:
         out_ = out;
         merge_summaries();
         out[2] = summary_.highest + std::log(summary_.total);
+        out[3] = 0;
 
-        const float *best_block = std::max_element(block_maxima_, block_maxima_ + block_count_);
-        const float *block = scores_ + (best_block - block_maxima_) * kScoreBlock;
-        const float *best = std::max_element(block, block + kScoreBlock);
-        best_ = {*best, static_cast<uint32_t>(best - scores_)};
+        best_ = find_best();
         if (summary_.has_nan || best_.score == -INFINITY) {
             choose(0);
             out[1] = NAN;
         } else if (sampling.temperature == 0 || sampling.top_k == 1 || best_.score == INFINITY) {
             choose(best_.token);
         } else {
+            second_ = find_second();
             binning_ = {.last = {-FLT_MAX, width_}};
             is_listed_ =
                 limits_count() && sampling.top_k <= std::min(kMaxListedTopK, block_count_ / 2);
             enter(Cut::kTopK);
         }
+    }
+
+    ScoredToken find_best() const {
+        const float *best_block = std::max_element(block_maxima_, block_maxima_ + block_count_);
+        const float *block = scores_ + (best_block - block_maxima_) * kScoreBlock;
+        const float *best = std::max_element(block, block + kScoreBlock);
+        return {*best, static_cast<uint32_t>(best - scores_)};
+    }
+
+    // The best token is hidden for a moment.
+    ScoredToken find_second() {
+        float &maximum = block_maxima_[best_.token / kScoreBlock];
+        const float *block = scores_ + best_.token - best_.token % kScoreBlock;
+        scores_[best_.token] = -INFINITY;
+        maximum = *std::max_element(block, block + kScoreBlock);
+        const ScoredToken second = find_best();
+        maximum = scores_[best_.token] = best_.score;
+        return second;
     }
 
     void merge_summaries() {
@@ -179,6 +196,7 @@ private:
         if (cut_ == Cut::kDraw) {
             const ScoredToken least{best_.score + std::log(sampling_.min_p), width_};
             binning_.last = std::min(binning_.last, least, ranks_before);
+            out_[3] = ranks_before(binning_.last, second_) ? 0 : 1;
         }
         binning_.floor = std::max(binning_.last.score, floor_of_cut());
 
@@ -278,6 +296,7 @@ private:
     float *out_ = nullptr;
     LogitSummary summary_{};
     ScoredToken best_{};
+    ScoredToken second_{};
     bool is_listed_ = false; // one list holds every token that top-k can keep
 
     // These describe the cut that is being made.

@@ -183,7 +183,10 @@ TEST_CASE("the reference samples in the order of rank, after each filter") {
         CHECK(row[0] == token);
         CHECK(row[1] == logits.elements[token]);
         CHECK_THAT(row[2], WithinAbs(std::log(10.0), 1e-9));
+        CHECK(row[3] == 1);
     }
+    CHECK(row_for({{.temperature = 1, .top_p = 0.3F}})[3] == 0);
+    CHECK(row_for({})[3] == 0);
     CHECK(row_for({{.draw = 0.9F}, {{1, -INFINITY, 1, 0}}})[0] == 3);
     CHECK(std::isnan(row_for({{}, {}, {0}})[1]));
 }
@@ -193,7 +196,8 @@ TEST_CASE("a sampled token may differ from the reference's only within the toler
     const auto allowed = [&](float top_p, float draw) {
         std::vector<uint32_t> tokens = {0, 1, 2, 3};
         std::erase_if(tokens, [&](uint32_t token) {
-            return !may_choose(equal, {.temperature = 1, .top_p = top_p, .draw = draw}, token);
+            return !may_choose(equal, {.temperature = 1, .top_p = top_p, .draw = draw}, token,
+                               true);
         });
         return tokens;
     };
@@ -201,6 +205,9 @@ TEST_CASE("a sampled token may differ from the reference's only within the toler
     CHECK(allowed(1, 0.5002F) == std::vector<uint32_t>{2});
     CHECK(allowed(0.5F, 0.9F) == std::vector<uint32_t>{1, 2});
     CHECK(allowed(0.4998F, 0.9F) == std::vector<uint32_t>{1});
+    CHECK(may_choose(equal, {.temperature = 1, .top_p = 0.25005F}, 0, false));
+    CHECK_FALSE(may_choose(equal, {.temperature = 1, .top_p = 0.2502F}, 0, false));
+    CHECK_FALSE(may_choose(equal, {.temperature = 1, .top_p = 0.2498F}, 0, true));
 }
 
 TEST_CASE("random weights of every type have the size that keeps a matmul's output near 1") {

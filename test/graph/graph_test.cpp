@@ -122,7 +122,7 @@ TEST_CASE("sampling takes selected rows, and is the last node of its subgraph") 
                       has_text("cannot hold the indices"));
 
     const ValueId logits = builder.input(8, BP_ROWS_SELECTED);
-    CHECK(builder.width(builder.sample(logits)) == 3);
+    CHECK(builder.width(builder.sample(logits)) == 4);
     CHECK_THROWS_WITH(builder.top_k(logits, 1), has_text("top_k: it follows sample"));
 
     builder.begin_subgraph();

@@ -194,12 +194,12 @@ enum {
      *  3. The first s.top_k stay, or all if that is 0.
      *  4. If s.top_p < 1, the fewest stay whose sum of exp(z) reaches s.top_p of the sum after 3.
      *  5. Those stay whose z is at least the best z + log(s.min_p).
-     *  6. The choice is the first token at which the running sum of exp(z / s.temperature) exceeds
-     *     s.draw times the whole sum.
+     *  6. The choice is the first of them at which the running sum of exp(z / s.temperature)
+     *     exceeds s.draw times the whole sum.
      *
-     * y has 3 elements: the choice, its element of x0, and log(sum(exp(x0))). If no token is left
-     * after 1, or x0 holds something that is not a number, the choice is any index in range and the
-     * second element is not a number. */
+     * y has 4 elements: the choice; its element of x0; log(sum(exp(x0))); and 1 if step 6 had
+     * several tokens to draw from, or else 0. If no token is left after 1, or x0 holds a NaN, the
+     * choice is any index in range, the second element is NaN, and the others may be anything. */
     BP_OP_SAMPLE = 23,
 };
 

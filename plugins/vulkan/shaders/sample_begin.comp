@@ -50,7 +50,7 @@ void main() {
     const float lowest = value_of(joined.lowest);
     const float highest = value_of(joined.highest);
     if (thread == 0) {
-        args.results.at[3 * gl_WorkGroupID.y + 2] = floatBitsToUint(total == 0 ? highest : highest + log(total));
+        args.results.at[kResults * gl_WorkGroupID.y + 2] = floatBitsToUint(total == 0 ? highest : highest + log(total));
         work.best = best;
         work.lowest = lowest;
         work.highest = highest;
@@ -59,7 +59,7 @@ void main() {
     const bool has_choice = best == uvec2(0) || best.x > kHighestOrder;
     Cut cut = Cut(uvec2(kLowestOrder, 0), has_choice ? 0 : options.cuts, 0.0, 0.0, 0.0);
     if (cut.pending == 0) {
-        choose(best);
+        choose(best, false);
     } else {
         if (options.group_maxima != 0) {
             cut.last.x = max(cut.last.x, floor_of_top_k(options));

@@ -29,6 +29,8 @@ void main() {
         }
     }
 
+    const uvec2 best = work.best;
+    bool has_rival = false;
     const uint end = min((gl_WorkGroupID.x + 1) * args.span, args.width);
     for (uint begin = gl_WorkGroupID.x * args.span; begin < end; begin += kSlice) {
         uvec2 keys[kScoresEach];
@@ -36,6 +38,7 @@ void main() {
         uint found = 0;
         [[unroll]] for (uint i = 0; i < kScoresEach; ++i) {
             found |= uint(is_in_bin(cut, keys[i], wanted)) << i;
+            has_rival = has_rival || (!is_below(keys[i], cut.last) && keys[i] != best);
         }
         if (found != 0) {
             uint place = atomicAdd(work.list_length, bitCount(found));
@@ -45,5 +48,8 @@ void main() {
                 }
             }
         }
+    }
+    if (has_rival) {
+        work.has_rival = 1;
     }
 }

@@ -132,6 +132,7 @@ void main() {
     collected_bin = work.bin;
     is_complete = work.list_length <= kListLength;
     candidate_count = is_complete ? work.list_length : args.width;
+    bool has_rival = work.has_rival != 0;
 
     do {
         const float inverse_temperature = inverse_temperature_of(cut);
@@ -142,6 +143,7 @@ void main() {
             survey(low, high, best, inverse_temperature);
             if (is_first && is_listed) {
                 target = target_of(cut, sum);
+                has_rival = few_count > 1;
             }
             if (few_count <= kThreads) {
                 break;
@@ -151,7 +153,7 @@ void main() {
         cut.last = pick_among_few(target, best, inverse_temperature);
         cut.pending -= current_cut(cut);
         if (cut.pending == 0) {
-            choose(cut.last);
+            choose(cut.last, has_rival);
         } else {
             enter(cut, value_of(best.x), work.lowest, work.highest);
         }

@@ -72,6 +72,8 @@ layout(buffer_reference, std430, buffer_reference_align = 16) buffer Work {
     uint bin;
     uint list_length; // beyond kListLength, the list is incomplete
     uvec2 below_floor;
+    uint has_rival; // whether a token other than the best has stayed
+    uint padding;
     uvec2 bins[kScoreBins];
     uvec2 list[kListLength];
     SliceSummary slices[];
@@ -88,7 +90,8 @@ layout(push_constant) uniform Arguments {
     uint span;       // the tokens of a workgroup in sample_weigh and sample_collect
 } args;
 
-const uint kOptionWords = 16;
+const uint kOptionWords = 16; // of a row, like the next
+const uint kResults = 4;
 
 Options row_options() {
     return Options(uvec2(advanced(args.options, gl_WorkGroupID.y * kOptionWords)));
@@ -220,6 +223,7 @@ void leave(Cut cut) {
         work.bin = 0;
         work.list_length = 0;
         work.below_floor = uvec2(0);
+        work.has_rival = 0;
     }
 }
 
@@ -243,11 +247,12 @@ uint logit_of(uint token) {
 }
 
 // A key of zero stands for no choice.
-void choose(uvec2 key) {
+void choose(uvec2 key, bool had_rival) {
     if (gl_LocalInvocationID.x == 0) {
         const uint token = key == uvec2(0) ? 0 : ~key.y;
         args.choices.at[gl_WorkGroupID.y] = token;
-        args.results.at[3 * gl_WorkGroupID.y] = floatBitsToUint(float(token));
-        args.results.at[3 * gl_WorkGroupID.y + 1] = key == uvec2(0) ? kNan : logit_of(token);
+        args.results.at[kResults * gl_WorkGroupID.y] = floatBitsToUint(float(token));
+        args.results.at[kResults * gl_WorkGroupID.y + 1] = key == uvec2(0) ? kNan : logit_of(token);
+        args.results.at[kResults * gl_WorkGroupID.y + 3] = floatBitsToUint(float(had_rival));
     }
 }

@@ -14,7 +14,8 @@ const fs::path lavapipe = BACKPLANE_LAVAPIPE;
 
 // Lavapipe takes seconds to compile each case's shaders. These have a product, attention and a
 // choice of tokens, whose lanes all work together, in steps of every size.
-const Words sample_of_cases = {"matmul q8_0 160 x 37", "attention sinks", "top_k 5 of 172"};
+const Words sample_of_cases = {"matmul q8_0 160 x 37", "attention sinks", "top_k 5 of 172",
+                               "sample of 32003, tied"};
 const Words all_cases = {""};
 
 struct Lavapipe : VulkanMachine {
@@ -133,6 +134,11 @@ TEST_CASE_METHOD(Lavapipe, "the path of integer dot products conforms with the s
 TEST_CASE_METHOD(Lavapipe, "norms and experts conform when they hand their results over") {
     SKIP_WITHOUT_LAVAPIPE();
     check_conformance({"chain post-norms q8_0, wide", "chain experts q4_0 clamped"});
+}
+
+TEST_CASE_METHOD(Lavapipe, "sampling conforms with masks and adjustments, and a step ahead") {
+    SKIP_WITHOUT_LAVAPIPE();
+    check_conformance({"sample of 151936", "sample of 7,", "sample beside", "sample a step ahead"});
 }
 
 TEST_CASE_METHOD(Lavapipe, "a trained model gives the expected tokens, with no help from the CPU") {

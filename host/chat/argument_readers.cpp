@@ -21,19 +21,43 @@ size_t escape_length(std::string_view text) {
     return is_pair ? 12 : 6;
 }
 
+std::string json_constant(std::string_view word) {
+    const auto constant =
+        std::ranges::find(Parameter::constants, word, &Parameter::Constant::python);
+    return std::string(constant == std::end(Parameter::constants) ? word : constant->json);
+}
+
+std::string json_punctuation(char punctuation) {
+    switch (punctuation) {
+    case '(':
+        return "{";
+    case ')':
+        return "}";
+    case '=':
+    case ':':
+        return ": ";
+    case ',':
+        return ", ";
+    default:
+        return {punctuation};
+    }
+}
+
 } // namespace
 
 bool ObjectReader::read(std::string_view &text, std::string &json) {
-    return quote_.empty() ? read_json(text, json) : read_quoted(text, json);
+    return notation_ == ToolFormat::Notation::json ? read_json(text, json) : read_other(text, json);
 }
 
 void ObjectReader::follow(char punctuation) {
-    if (punctuation == '{' || punctuation == '[') {
+    if (punctuation == '{' || punctuation == '[' || punctuation == '(') {
         brackets_ += punctuation;
-    } else if (punctuation == '}' || punctuation == ']') {
+    } else if (punctuation == '}' || punctuation == ']' || punctuation == ')') {
         brackets_.pop_back();
     }
-    expects_key_ = (punctuation == '{' || punctuation == ',') && brackets_.back() == '{';
+    const char with_bare_keys = notation_ == ToolFormat::Notation::quoted ? '{' : '(';
+    expects_bare_key_ = brackets_.ends_with(with_bare_keys) &&
+                        (punctuation == with_bare_keys || punctuation == ',');
 }
 
 bool ObjectReader::read_json(std::string_view &text, std::string &json) {
@@ -55,49 +79,66 @@ bool ObjectReader::read_json(std::string_view &text, std::string &json) {
     return false;
 }
 
-bool ObjectReader::read_quoted(std::string_view &text, std::string &json) {
-    while (!is_in_string_ || read_string(text, json)) {
-        text.remove_prefix(leading_spaces(text));
-        if (text.starts_with(quote_)) {
+bool ObjectReader::read_other(std::string_view &text, std::string &json) {
+    const bool is_python = notation_ == ToolFormat::Notation::keywords;
+    while (true) {
+        if (is_in_string_) {
+            if (!(is_python ? read_python_string(text, json) : read_bare_string(text, json))) {
+                return false;
+            }
             text.remove_prefix(quote_.size());
             json += '"';
-            is_in_string_ = true;
+        }
+        text.remove_prefix(leading_spaces(text));
+        if ((is_in_string_ = open_string(text))) {
+            json += '"';
             continue;
         }
-        const bool is_key = expects_key_ && !text.starts_with('}');
-        const size_t end = text.find_first_of(is_key ? ":" : "{}[],");
+        const bool is_key = expects_bare_key_ && !text.starts_with(is_python ? ')' : '}');
+        const size_t end = text.find_first_of(is_key ? (is_python ? "=" : ":") : "{}[](),:");
         if (end == std::string_view::npos) {
             return false;
         }
         const std::string_view word = without_trailing_spaces(text.substr(0, end));
-        if (is_key && !word.empty()) {
-            json += json_string(word);
-        } else {
-            json += word == "None" ? "null" : word;
-        }
         const char punctuation = text[end];
         text.remove_prefix(end + 1);
-        json += punctuation;
-        json += punctuation == ':' || punctuation == ',' ? " " : "";
+        json += is_key && !word.empty() ? json_string(word) : json_constant(word);
+        json += json_punctuation(punctuation);
         follow(punctuation);
         if (brackets_.empty()) {
             return true;
         }
     }
-    return false;
 }
 
-// Returns whether the string has ended.
-bool ObjectReader::read_string(std::string_view &text, std::string &json) {
+bool ObjectReader::open_string(std::string_view &text) {
+    if (notation_ == ToolFormat::Notation::keywords) {
+        quote_ = text.starts_with('\'') ? "'" : "\"";
+    }
+    const bool opens = text.starts_with(quote_);
+    text.remove_prefix(opens ? quote_.size() : 0);
+    return opens;
+}
+
+// These two return whether they have reached the closing quote.
+bool ObjectReader::read_bare_string(std::string_view &text, std::string &json) {
     const size_t end = possible_start(text, quote_);
     json += json_escaped(text.substr(0, end));
     text.remove_prefix(end);
-    if (text.starts_with(quote_)) {
-        text.remove_prefix(quote_.size());
-        json += '"';
-        is_in_string_ = false;
+    return text.starts_with(quote_);
+}
+
+bool ObjectReader::read_python_string(std::string_view &text, std::string &json) {
+    while (true) {
+        const std::string_view plain = text.substr(0, text.find_first_of(quote_ + '\\'));
+        json += json_escaped(plain);
+        text.remove_prefix(plain.size());
+        if (!text.starts_with('\\') || text.size() < 2) {
+            return text.starts_with(quote_);
+        }
+        json += text[1] == '\'' ? "'" : text.substr(0, 2); // The other escapes are JSON's too.
+        text.remove_prefix(2);
     }
-    return !is_in_string_;
 }
 
 std::string CustomInputReader::push(std::string_view json) {

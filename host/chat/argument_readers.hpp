@@ -4,29 +4,34 @@
 #include <string>
 #include <string_view>
 
+#include "tool_format.hpp"
+
 namespace backplane {
 
-// Reads one object in the notation `json` or `quoted`.
+// Reads one object in any notation but `members`. JSON is passed on as it is.
 class ObjectReader {
 public:
-    // `quote` is empty for JSON, which is passed on as it is.
-    explicit ObjectReader(std::string_view quote) : quote_(quote) {}
+    ObjectReader(ToolFormat::Notation notation, std::string_view quote)
+        : notation_(notation), quote_(quote) {}
 
     // Moves what it can from the start of `text` to the end of `json`. Returns whether the object
-    // has ended. The first text must begin with its brace.
+    // has ended. The first text must begin with its bracket.
     bool read(std::string_view &text, std::string &json);
 
 private:
     bool read_json(std::string_view &text, std::string &json);
-    bool read_quoted(std::string_view &text, std::string &json);
-    bool read_string(std::string_view &text, std::string &json);
+    bool read_other(std::string_view &text, std::string &json);
+    bool open_string(std::string_view &text);
+    bool read_bare_string(std::string_view &text, std::string &json);
+    bool read_python_string(std::string_view &text, std::string &json);
     void follow(char punctuation);
 
-    std::string_view quote_;
+    ToolFormat::Notation notation_;
+    std::string quote_;    // that ends a string
     std::string brackets_; // that are open
     bool is_in_string_ = false;
     bool is_escaped_ = false;
-    bool expects_key_ = false;
+    bool expects_bare_key_ = false;
 };
 
 // Takes the JSON of an object with one string, and gives the text of that string.

@@ -105,8 +105,8 @@ std::string ReasoningSplitter::marked(int32_t token, std::string text) const {
     return tools_ ? tools_->marked(token, std::move(text)) : text;
 }
 
-bool ReasoningSplitter::may_be_closing() const {
-    return !without_trailing_spaces(held_).empty();
+std::string_view ReasoningSplitter::start_of_closing_tag() const {
+    return std::string_view(held_).substr(leading_spaces(held_));
 }
 
 void ReasoningSplitter::look_for_opening() {

@@ -47,7 +47,7 @@ public:
 
     // These three describe the reasoning that is under way.
     std::string_view closing_tag() const { return closing_tag_; }
-    bool may_be_closing() const;
+    std::string_view start_of_closing_tag() const; // as far as the text so far may be that
     bool is_inside_character() const { return reasoning_.is_inside_character(); }
 
 private:

@@ -170,15 +170,19 @@ private:
         if (plan_->budget && forced_.empty() && reasoning_tokens_ >= *plan_->budget &&
             (!splitter_.is_inside_character() ||
              reasoning_tokens_ - *plan_->budget >= max_continuation_bytes)) {
-            const std::vector<int32_t> closing = model_.tokenizer_.encode(
-                splitter_.closing_tag(), {.add_bos = false, .parse_special = true});
+            std::string_view tag = splitter_.closing_tag();
+            if (!model_.tokenizer_.find_marker(tag)) {
+                tag.remove_prefix(splitter_.start_of_closing_tag().size());
+            }
+            const std::vector<int32_t> closing =
+                model_.tokenizer_.encode(tag, {.add_bos = false, .parse_special = true});
             forced_.assign(closing.begin(), closing.end());
         }
     }
 
     // A token that ends a tag of plain text must not begin the answer too, unseen by any grammar.
     Mask reasoning_mask() {
-        if (!splitter_.may_be_closing()) {
+        if (splitter_.start_of_closing_tag().empty()) {
             return model_.all_but_ends_;
         }
         mask_ = model_.all_but_ends_;

@@ -26,6 +26,7 @@ struct Turn {
     std::vector<ToolCall> calls{};
     std::string call_id{};
     Text tools{};
+    std::string metadata{};
 };
 using Turns = std::vector<Turn>;
 
@@ -119,6 +120,19 @@ jinja::Value arguments_value(const ToolCall &call) {
     return jinja::Entries{{Text(key), quoted_text(call.arguments)}};
 }
 
+// The formats of templates that write no calls have JSON or keywords.
+Text arguments_text(const ToolCall &call, const ToolFormat &format) {
+    const jinja::Value arguments = arguments_value(call);
+    if (format.notation == ToolFormat::Notation::json) {
+        return jinja::to_json(arguments, {});
+    }
+    std::vector<Text> keywords;
+    for (const auto &[key, value] : arguments.entries()) {
+        keywords.push_back(Text(key.text()).append("=").append(jinja::to_json(value, {})));
+    }
+    return Text("(").append(jinja::join(keywords, Text(", "))).append(")");
+}
+
 void write_calls_as_content(Turn &turn, const ToolFormat *format) {
     if (!format) {
         throw std::invalid_argument(
@@ -130,15 +144,35 @@ void write_calls_as_content(Turn &turn, const ToolFormat *format) {
         turn.content.append(&call == turn.calls.data() ? "" : format->separator)
             .append(fill_pattern(format->calls.front(), [&](Step::Kind kind) {
                 return kind == Step::Kind::name ? quoted_text(call.name)
-                                                : jinja::to_json(arguments_value(call), {});
+                                                : arguments_text(call, *format);
             }));
     }
     turn.content.append(format->closing);
     turn.calls.clear();
 }
 
+// Takes turns of at most one call each.
+Turns with_calls_as_metadata(Turns turns) {
+    Turns result;
+    for (Turn &turn : turns) {
+        const std::vector<ToolCall> calls = std::exchange(turn.calls, {});
+        turn.role = turn.role == "tool" ? "observation" : turn.role;
+        if (calls.empty() || !turn.content.empty()) {
+            result.push_back(std::move(turn));
+        }
+        for (const ToolCall &call : calls) {
+            result.push_back({.role = "assistant",
+                              .content = jinja::to_json(arguments_value(call), {}),
+                              .metadata = call.name});
+        }
+    }
+    return result;
+}
+
 void adapt_calls(Turns &turns, const TemplateTraits &traits) {
-    if (traits.writes_calls && !traits.writes_parallel_calls) {
+    if (traits.uses_metadata) {
+        turns = with_calls_as_metadata(with_single_calls(std::move(turns)));
+    } else if (traits.writes_calls && !traits.writes_parallel_calls) {
         turns = with_single_calls(std::move(turns));
     }
     for (Turn &turn : turns) {
@@ -278,6 +312,7 @@ jinja::Value turn_value(Turn turn) {
     add("thinking", quoted_text(turn.reasoning)); // for gpt-oss
     add("name", quoted_text(turn.name));
     add("tool_call_id", quoted_text(turn.call_id));
+    add("metadata", quoted_text(turn.metadata));
     add("tools", std::move(turn.tools));
     if (!turn.calls.empty()) {
         jinja::Values calls;

@@ -31,6 +31,8 @@ struct TemplateTraits {
     bool writes_parallel_calls = true;
     bool writes_text_and_reasoning = true; // in one message with a call
     bool writes_results = true;
+    bool uses_metadata =
+        false; // a call is a message with the tool's name as `metadata`, as in GLM-4
 };
 
 // Returns the variables `messages` and `tools`, in which all that the caller wrote is quoted.

@@ -16,9 +16,11 @@ bool contains_in_order(std::string_view text, std::initializer_list<std::string_
     });
 }
 
-std::string without_gaps(std::string text) {
-    std::erase_if(text,
-                  [](char byte) { return gap_characters.find(byte) != std::string_view::npos; });
+// Templates of one format differ in their white space and their quotes.
+std::string skeleton_of(std::string text) {
+    std::erase_if(text, [](char byte) {
+        return std::string_view(" \t\r\n'\"").find(byte) != std::string_view::npos;
+    });
     return text;
 }
 
@@ -28,11 +30,14 @@ public:
         : source_(source), render_(render) {}
 
     TemplateTraits run() {
-        if (!shows({question_}, {"probe-question"})) { // Nothing can be learned from this one.
+        const bool works_alone = shows({question_}, {"probe-question"}); // Some must have tools.
+        if (works_alone) {
+            probe_roles();
+        }
+        const bool lists_tools = probe_tool_list();
+        if (!works_alone && !lists_tools) { // Nothing can be learned from this one.
             return traits_;
         }
-        probe_roles();
-        const bool lists_tools = probe_tool_list();
         probe_calls();
         traits_.format = find_format(lists_tools);
         if (traits_.format && !lists_tools) {
@@ -88,8 +93,12 @@ private:
         ChatMessage result{"tool", "probe-result"};
         traits_.needs_short_ids = text_of({question_, call, result}).empty();
         call.tool_calls.front().id = "probe0001";
+        traits_.uses_metadata = true;
+        traits_.uses_metadata =
+            shows({question_, call, result}, {"probe-question", "probe_called", "probe-result"}) &&
+            contains_in_order(source_, {"metadata"});
         traits_.writes_results = shows({question_, call, result}, {"probe-result"});
-        exchange_ = without_gaps(text_of({question_, call, result}));
+        exchange_ = skeleton_of(text_of({question_, call, result}));
         traits_.allows_user_after_result = !text_of({question_, call, result, question_}).empty();
         traits_.writes_calls = contains_in_order(exchange_, {"probe-first"});
         if (!traits_.writes_calls) {
@@ -118,8 +127,8 @@ private:
             if (format.notation == ToolFormat::Notation::members) {
                 return fill_pattern(format.member, std::bind_front(fill, format));
             }
-            return jinja::Text(format.quote.empty()
-                                   ? R"({"key": "probe-first"})"
+            return jinja::Text(format.notation == ToolFormat::Notation::keywords
+                                   ? "(key=probe-first)"
                                    : fmt::format("{{key:{0}probe-first{0}}}", format.quote));
         }
     }
@@ -138,7 +147,7 @@ private:
             const jinja::Text text =
                 fill_pattern(fmt::format("{}{}{}", opening, call, format.closing),
                              std::bind_front(fill, format));
-            return contains_in_order(exchange_, {without_gaps(std::string(text.bytes()))});
+            return contains_in_order(exchange_, {skeleton_of(std::string(text.bytes()))});
         });
     }
 
@@ -158,7 +167,7 @@ private:
     const ChatMessage question_{"user", "probe-question"};
     TemplateTraits traits_; // as far as they are known; each probe is adapted to them
     std::vector<Tool> tools_;
-    std::string exchange_; // a call and its result, without white space
+    std::string exchange_; // the skeleton of a call and its result
 };
 
 } // namespace

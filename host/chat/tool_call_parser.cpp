@@ -16,7 +16,7 @@ void push_steps(const ToolSet::Steps &steps, std::vector<const Step *> &path) {
 } // namespace
 
 ToolCallParser::ToolCallParser(std::shared_ptr<const ToolSet> tools) : tools_(std::move(tools)) {
-    if (tools_->opening.empty()) {
+    if (tools_->format.place == ToolFormat::Place::start) {
         add_calls({});
     }
 }
@@ -104,10 +104,11 @@ bool ToolCallParser::read_placeholder(const Step &step, const Path &path) {
     const size_t gap = step.follows_gap ? leading_spaces(rest_) : 0;
     const std::string_view text = rest_.substr(gap);
     if (step.kind == Step::Kind::arguments) {
-        if (text.starts_with('{')) {
+        const bool has_keywords = tools_->format.notation == ToolFormat::Notation::keywords;
+        if (text.starts_with(has_keywords ? '(' : '{')) {
             take(gap);
             begin_call();
-            object_.emplace(tools_->quote);
+            object_.emplace(tools_->format.notation, tools_->quote);
             pass(step);
         } else if (!text.empty()) {
             give_up();
@@ -126,11 +127,7 @@ bool ToolCallParser::read_placeholder(const Step &step, const Path &path) {
     if (step.kind == Step::Kind::name) {
         tool_ = tools_->find(name);
     } else if (step.kind == Step::Kind::key) {
-        static const Parameter undeclared;
-        parameter_ = tool_->parameters.find(name);
-        parameter_ = parameter_ ? parameter_ : &undeclared;
-        add_arguments((member_count_++ == 0 ? "" : ", ") + json_string(tools_->unmarked(name)) +
-                      ": ");
+        begin_member(tools_->unmarked(name));
     }
     if (tool_) {
         pass(step);
@@ -169,6 +166,7 @@ bool ToolCallParser::read_value(const Path &path) {
     }
     if (has_ended) {
         add_arguments(std::exchange(streams_string_, false) ? "\"" : "");
+        is_repeated_member_ = false;
         pass(*path.back());
     }
     return has_ended;
@@ -187,7 +185,7 @@ void ToolCallParser::unfold_paths() {
     if (paths_.front().empty()) { // A call has ended.
         paths_ = {{nullptr}};
         push_steps(tools_->closing, paths_.front());
-        if (!tools_->separator.empty()) {
+        if (tools_->allows_parallel_calls) {
             add_calls(tools_->separator);
         }
     }
@@ -240,14 +238,22 @@ void ToolCallParser::begin_call() {
     output_.calls.push_back({call_count_++, tool_->tool.name, "", tool_->tool.is_custom});
     is_in_arguments_ = true;
     custom_input_ = {};
-    member_count_ = 0;
+    keys_.clear();
     tentative_.clear();
+}
+
+void ToolCallParser::begin_member(const std::string &key) {
+    static const Parameter undeclared;
+    const Parameter *declared = tool_->parameters.find(key);
+    parameter_ = declared ? declared : &undeclared;
+    is_repeated_member_ = !keys_.insert(key).second;
+    add_arguments((keys_.size() == 1 ? "" : ", ") + json_string(key) + ": ");
 }
 
 void ToolCallParser::add_arguments(std::string_view json) {
     const bool is_custom = tool_->tool.is_custom;
     std::string text = is_custom ? custom_input_.push(json) : std::string(json);
-    if (!text.empty()) {
+    if (!text.empty() && !is_repeated_member_) {
         output_ += {.calls = {{call_count_ - 1, "", std::move(text), is_custom}}};
     }
     tentative_.clear();

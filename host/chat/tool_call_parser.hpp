@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 
 #include "argument_readers.hpp"
 #include "tool_set.hpp"
@@ -40,6 +41,7 @@ private:
     std::string_view take(size_t length);
     void give_up();
     void begin_call();
+    void begin_member(const std::string &key);
     void add_arguments(std::string_view json);
 
     std::shared_ptr<const ToolSet> tools_;
@@ -58,7 +60,8 @@ private:
     CustomInputReader custom_input_;
 
     // These serve the notation `members`.
-    size_t member_count_ = 0;
+    std::set<std::string> keys_; // of the call so far
+    bool is_repeated_member_ = false;
     const Parameter *parameter_ = nullptr;
     bool streams_string_ = false;
     size_t searched_ = 0; // how many bytes of a value that is held back are known not to end it

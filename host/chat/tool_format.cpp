@@ -35,7 +35,12 @@ std::vector<ToolFormat> describe_formats() {
          .separator = "\n<tool_call>",
          .notation = members,
          .member = "\n<parameter=$key>\n$value\n</parameter>"},
-        {.name = "GLM",
+        {.name = "GLM-4",
+         .place = start,
+         .opening = "<|assistant|>",
+         .calls = {"$name\n$arguments"},
+         .separator = "<|assistant|>"},
+        {.name = "GLM-4.5",
          .opening = "<tool_call>",
          .calls = {"$name$arguments\n</tool_call>"},
          .separator = "\n<tool_call>",
@@ -76,6 +81,19 @@ std::vector<ToolFormat> describe_formats() {
          .separator = ", ",
          .closing = "]<|/tool_call|>",
          .signs = {"<|/tool|>"}},
+        {.name = "LFM2",
+         .opening = "<|tool_call_start|>[",
+         .calls = {"$name$arguments"},
+         .separator = ", ",
+         .closing = "]<|tool_call_end|>",
+         .notation = keywords,
+         .signs = {"List of tools: "}},
+        {.name = "OLMo 3",
+         .opening = "<function_calls>",
+         .calls = {"$name$arguments"},
+         .separator = "\n",
+         .closing = "</function_calls>",
+         .notation = keywords},
         {.name = "Llama 3",
          .place = start,
          .calls =
@@ -129,7 +147,7 @@ std::vector<Step> steps_of(std::string_view pattern) {
     std::vector<Step> steps;
     while (true) {
         const size_t start = pattern.find_first_not_of(gap_characters);
-        if (start == std::string_view::npos) { // The next pattern begins with punctuation.
+        if (start == std::string_view::npos) {
             return steps;
         }
         const std::string space(pattern.substr(0, start));

@@ -17,13 +17,14 @@ namespace backplane {
 struct ToolFormat {
     enum class Place {
         anywhere, // the first word of the opening may follow any text
-        start,    // a reply is a call only if it begins as one does
+        start,    // the same, but a reply that begins with a call needs no opening
         header,   // the header of a message names the tool, as in gpt-oss
     };
     enum class Notation {
         json,
-        quoted,  // JSON with bare keys, and with unescaped strings between two of `quote`
-        members, // `member` for each argument, where a string is bare and any other value is JSON
+        quoted,   // JSON with bare keys, and with unescaped strings between two of `quote`
+        members,  // `member` for each argument, where a string is bare and any other value is JSON
+        keywords, // Python's, in parentheses: (key="text", other=True)
     };
 
     std::string_view name;

@@ -1,6 +1,7 @@
 #include "tool_grammar.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include <fmt/format.h>
 
@@ -35,7 +36,7 @@ public:
         }
         const std::string call = define("call", any_of(forms));
         std::string calls = call;
-        if (!tools_.separator.empty()) {
+        if (tools_.allows_parallel_calls) {
             calls += fmt::format(" ({} {})*", item(tools_.separator), call);
         }
         calls += fmt::format(" {} GAP?", item(tools_.closing));
@@ -79,16 +80,19 @@ private:
         if (tools_.format.place == ToolFormat::Place::header) { // The prompt may have the opening.
             return fmt::format("({})? {}", item(opening), calls);
         }
+        const bool may_open_reply = tools_.format.place == ToolFormat::Place::start;
         if (!allows_text) {
-            return fmt::format("{} {} {}", opening.empty() ? "" : "GAP?", item(opening), calls);
+            return may_open_reply ? calls : fmt::format("GAP? {} {}", item(opening), calls);
         }
-        if (tools_.format.place == ToolFormat::Place::start) {
-            return fmt::format("{} | {}", define("TEXT", "ANY & ~(" + call_heads() + " ANY)"),
-                               calls);
+        std::string text = may_open_reply ? fmt::format("ANY & ~({} ANY)", call_heads()) : "ANY";
+        if (opening.empty()) {
+            return fmt::format("{} | {}", define("TEXT", text), calls);
         }
-        const std::string text =
-            define("TEXT", fmt::format("ANY & ~(ANY {} ANY)", word(opening.front().text)));
-        return fmt::format("{} ({} {})?", text, item(opening), calls);
+        if (is_text(opening.first(1))) {
+            text += fmt::format(" & ~(ANY {} ANY)", word(opening.front().text));
+        }
+        return fmt::format("{} ({} {})?{}", define("TEXT", text), item(opening), calls,
+                           may_open_reply ? " | " + calls : "");
     }
 
     // Returns a terminal for each text that the parser takes for the start of a call.
@@ -99,11 +103,11 @@ private:
         }
         std::vector<std::string> heads;
         for (const StepSpan steps : tools_.calls) {
-            const StepSpan head = steps.first(position_of(Step::Kind::arguments, steps));
+            const StepSpan head = steps.first(position_of(Step::Kind::arguments, steps) + 1);
             const size_t after_name = position_of(Step::Kind::name, steps) + 1;
             if (is_text(head)) {
-                heads.push_back(fmt::format("{} {} {}", item(head.first(after_name)), any_of(names),
-                                            item(head.subspan(after_name))));
+                heads.push_back(fmt::format(R"({} {} {} "{{")", item(head.first(after_name)),
+                                            any_of(names), item(head.subspan(after_name))));
             }
         }
         return any_of(heads);
@@ -132,6 +136,8 @@ private:
             return "%json " + schema;
         case ToolFormat::Notation::quoted:
             return fmt::format("%json {} {}", word(tools_.quote), schema);
+        case ToolFormat::Notation::keywords:
+            return keywords_of(entry.parameters);
         default:
             return members_of(entry.parameters);
         }
@@ -154,25 +160,65 @@ private:
         case ToolFormat::Notation::quoted:
             return fmt::format(R"("{{{}:" {} {} {} "}}")", custom_parameter, word(tools_.quote),
                                input, word(tools_.quote));
+        case ToolFormat::Notation::keywords:
+            return fmt::format(R"lark("({}=\"" %escaped {} "\")")lark", custom_parameter, input);
         default:
             return member_of(json_string(custom_parameter), input);
         }
     }
 
-    std::string members_of(const ToolParameters &parameters) {
-        std::string members = R"("")";
-        std::string other_keys = R"(/[^<>\n]+/)";
+    // Returns a terminal for the keys that match `pattern` and that the schema does not name.
+    std::string other_keys(const ToolParameters &parameters, std::string pattern) {
         for (const Parameter &parameter : parameters.named) {
-            const std::string key = json_string(parameter.name);
-            members += fmt::format(" ({}){}", member_of(key, value_of(parameter)),
-                                   parameter.is_required ? "" : "?");
-            other_keys += " & ~" + key;
+            pattern += " & ~" + json_string(parameter.name);
+        }
+        return define("KEY", pattern);
+    }
+
+    // Models write these in any order, and one that was passed over must not be lost. So optional
+    // members may stand anywhere among the required ones, and the parser drops any that repeats.
+    std::string members_of(const ToolParameters &parameters) {
+        std::vector<std::string> required;
+        std::vector<std::string> optional;
+        for (const Parameter &parameter : parameters.named) {
+            (parameter.is_required ? required : optional)
+                .push_back(member_of(json_string(parameter.name), value_of(parameter)));
         }
         if (parameters.others) {
-            members += fmt::format(
-                " ({})*", member_of(define("KEY", other_keys), value_of(*parameters.others)));
+            optional.push_back(
+                member_of(other_keys(parameters, R"(/[^<>\n]+/)"), value_of(*parameters.others)));
+        }
+        const std::string filler =
+            optional.empty() ? R"("")" : define("optional", any_of(optional)) + "*";
+        std::string members = filler;
+        for (const std::string &member : required) {
+            members += fmt::format(" {} {}", member, filler);
         }
         return members;
+    }
+
+    // From the last parameter back, `first` has the arguments if none came before them, and `later`
+    // has them with a comma before each.
+    std::string keywords_of(const ToolParameters &parameters) {
+        std::string first = R"("")";
+        std::string later;
+        const auto keyword = [&](const std::string &key, const Parameter &parameter) {
+            return define("keyword", fmt::format(R"({} "=" {})", key, value_of(parameter)));
+        };
+        if (parameters.others) {
+            const std::string other =
+                keyword(other_keys(parameters, "/[A-Za-z_][A-Za-z0-9_]*/"), *parameters.others);
+            later = fmt::format(R"(("," GAP? {})*)", other);
+            first = fmt::format("({} {})?", other, later);
+        }
+        for (const Parameter &parameter : parameters.named | std::views::reverse) {
+            const std::string given = keyword(json_string(parameter.name), parameter);
+            first = define("first", fmt::format("{} {}{}", given, later,
+                                                parameter.is_required ? "" : " | " + first));
+            later = define("later", fmt::format(R"(("," GAP? {}){} {})", given,
+                                                parameter.is_required ? "" : "?", later));
+        }
+        return fmt::format(R"lark("(" GAP? {} GAP? ")")lark", first);
     }
 
     std::string member_of(std::string_view key, std::string_view value) const {
@@ -193,7 +239,8 @@ private:
             }
         }
         if ((parameter.types & Parameter::string_type) != 0) {
-            choices.push_back(bare_string(parameter));
+            choices.push_back(tools_.member.empty() ? python_string(parameter)
+                                                    : bare_string(parameter));
         }
         if (!parameter.first_bytes().empty()) {
             choices.push_back("%json " + parameter.json_schema);
@@ -202,7 +249,7 @@ private:
     }
 
     std::string bare_string(const Parameter &parameter) {
-        std::string text = parameter.has_only_types ? "ANY" : "%string " + parameter.schema;
+        std::string text = parameter.has_only_types ? "ANY" : "%string " + parameter.string_schema;
         const StepSpan steps = tools_.member;
         if (const StepSpan ending = steps.subspan(position_of(Step::Kind::value, steps) + 1);
             is_text(ending)) {
@@ -212,6 +259,18 @@ private:
         for (const char byte : parameter.has_only_types ? "" : parameter.first_bytes()) {
             text += fmt::format(R"( & ~("{}" ANY))", byte);
         }
+        return string_terminal(text);
+    }
+
+    std::string python_string(const Parameter &parameter) {
+        const std::string single_quoted =
+            string_terminal(parameter.has_only_types ? R"(/([^'\\]|\\[\\'"nrt])*/)"
+                                                     : fmt::format(R"(%string {} & /[^'\\]*/)",
+                                                                   parameter.string_schema));
+        return fmt::format(R"("'" {} "'" | %json {})", single_quoted, parameter.string_schema);
+    }
+
+    std::string string_terminal(const std::string &text) {
         std::string &name = strings_[text];
         return name.empty() ? name = define("STRING", text) : name;
     }
@@ -223,6 +282,24 @@ private:
     std::map<std::string, std::string> strings_; // the names of terminals, by their bodies
 };
 
+// Returns the error of the tools, with the name of the one that causes it. Halving finds that.
+std::invalid_argument blame(const ToolSet &tools, std::span<const ToolSet::Entry> entries,
+                            const std::invalid_argument &error, const GrammarCompiler &compiler) {
+    if (entries.size() == 1) {
+        return tool_error(entries.front().tool, error.what());
+    }
+    for (const auto half :
+         {entries.first(entries.size() / 2), entries.subspan(entries.size() / 2)}) {
+        try {
+            compiler.compile(CallGrammarWriter(tools, half).write(false));
+        } catch (const std::invalid_argument &error_of_half) {
+            return blame(tools, half, error_of_half, compiler);
+        }
+    }
+    return std::invalid_argument(
+        fmt::format("the tools cannot be used together: {}", error.what()));
+}
+
 } // namespace
 
 std::string lark_word(std::string_view word, std::optional<int32_t> token) {
@@ -233,16 +310,8 @@ std::shared_ptr<const Grammar> compile_calls(const ToolSet &tools, bool allows_t
                                              const GrammarCompiler &compiler) {
     try {
         return compiler.compile(CallGrammarWriter(tools, tools.entries).write(allows_text));
-    } catch (const std::invalid_argument &error_of_all) {
-        for (const ToolSet::Entry &entry : tools.entries) {
-            try {
-                compiler.compile(CallGrammarWriter(tools, {&entry, 1}).write(false));
-            } catch (const std::invalid_argument &error) {
-                throw tool_error(entry.tool, error.what());
-            }
-        }
-        throw std::invalid_argument(
-            fmt::format("the tools cannot be used together: {}", error_of_all.what()));
+    } catch (const std::invalid_argument &error) {
+        throw blame(tools, tools.entries, error, compiler);
     }
 }
 

@@ -267,13 +267,17 @@ void split_into_members(const Schema &root, const ToolFormat &format, ToolParame
     const auto describe = [&](const std::string &name, const Schema &schema) {
         const auto [types, is_all] = finder.find(schema);
         Schema alone = standing_alone(schema, root);
-        Parameter parameter{
-            .name = name, .schema = alone.dump(), .types = types, .has_only_types = is_all};
+        Parameter parameter{.name = name, .types = types, .has_only_types = is_all};
+        if ((types & Parameter::string_type) != 0) {
+            alone["type"] = "string";
+            parameter.string_schema = alone.dump();
+        }
         if (!parameter.first_bytes().empty()) {
             alone["type"] = bracketed_and_number_types(types);
             parameter.json_schema = alone.dump();
         }
-        if ((bytes += parameter.schema.size()) > max_split_schema_bytes) {
+        if ((bytes += parameter.string_schema.size() + parameter.json_schema.size()) >
+            max_split_schema_bytes) {
             throw std::invalid_argument("its parameters, each with what it refers to, exceed the "
                                         "limit of 16 MiB; make the schema smaller");
         }
@@ -284,7 +288,9 @@ void split_into_members(const Schema &root, const ToolFormat &format, ToolParame
     for (const auto &[name, schema] : properties.get_ref<const Schema::object_t &>()) {
         Parameter parameter = describe(name, schema);
         parameter.is_required = std::find(required.begin(), required.end(), name) != required.end();
-        if (name.find_first_of("<>\n") != std::string::npos ||
+        if (name.empty() ||
+            name.find_first_of(format.member.empty() ? "=()'\" \t\r\n" : "<>\n") !=
+                std::string::npos ||
             (parameter.is_required && parameter.types == 0)) {
             throw std::invalid_argument(fmt::format(
                 "this model cannot write the property '{:.200}'; change its name or schema", name));
@@ -350,10 +356,12 @@ ToolParameters::ToolParameters(const Tool &tool, const ToolFormat &format) try {
     root["type"] = "object";
     if (!root.contains("additionalProperties") &&
         std::ranges::none_of(joint_keywords, [&](const char *key) { return root.contains(key); })) {
+        const bool is_open = !root.contains("properties");
         root["properties"] = named_properties(root);
-        root["additionalProperties"] = false;
+        root["additionalProperties"] = is_open;
     }
-    if (format.notation == ToolFormat::Notation::members) {
+    if (format.notation == ToolFormat::Notation::members ||
+        format.notation == ToolFormat::Notation::keywords) {
         split_into_members(root, format, *this);
     } else if (format.notation == ToolFormat::Notation::quoted) {
         for_each_object(root, sort_bare_keys);

@@ -15,8 +15,8 @@ std::string_view shown_parameters(const Tool &tool);
 // Returns the text in JSON's quotes, which are also Lark's.
 std::string json_string(std::string_view text);
 
-// One argument, in a format that writes a string bare. There, only the schema tells the string "1"
-// from the number.
+// One argument, in a format that writes each by itself. Where a string is bare, only the schema
+// tells the string "1" from the number.
 struct Parameter {
     enum Type : unsigned {
         string_type = 1,
@@ -50,8 +50,11 @@ struct Parameter {
 
     std::string name;
     bool is_required = false;
-    std::string schema;         // stands alone, with all that it refers to
-    std::string json_schema;    // the same, for only its numbers, arrays and objects
+
+    // Each of these stands alone, with all that it refers to.
+    std::string string_schema; // admits only its strings
+    std::string json_schema;   // admits only its numbers, arrays and objects
+
     unsigned types = any_type;  // those that a valid value may have
     bool has_only_types = true; // every value of those types is valid
 };
@@ -63,11 +66,11 @@ struct ToolParameters {
     // Returns null if the tool has no such parameter.
     const Parameter *find(std::string_view name) const;
 
-    // The schema of all the arguments. Unless the tool's own says otherwise, it admits only the
-    // properties that it names.
+    // The schema of all the arguments. If the tool's own lists properties and is silent on others,
+    // this admits no others.
     std::string schema;
 
-    // These are set for the notation `members`.
+    // These are set for the notations `members` and `keywords`.
     std::vector<Parameter> named;
     std::optional<Parameter> others;
 };

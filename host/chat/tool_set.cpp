@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "partial_match.hpp"
+
 namespace backplane {
 namespace {
 
@@ -15,7 +17,8 @@ constexpr size_t max_tool_name_bytes = 256;
 
 ToolSet::ToolSet(const ToolFormat &given_format, const ChatOptions &options,
                  const Tokenizer &tokenizer)
-    : format(given_format), choice(options.tool_choice) {
+    : format(given_format), choice(options.tool_choice),
+      allows_parallel_calls(options.allows_parallel_calls && !format.separator.empty()) {
     for (const Tool &tool : options.tools) {
         if (choice != ToolChoice::none &&
             (options.allowed_tools.empty() ||
@@ -30,8 +33,10 @@ ToolSet::ToolSet(const ToolFormat &given_format, const ChatOptions &options,
     opening = fit(format.opening, tokenizer);
     for (const std::string_view call : format.calls) {
         calls.push_back(fit(call, tokenizer));
+        calls.back().front().follows_gap |=
+            without_trailing_spaces(format.separator) != format.separator;
     }
-    separator = fit(options.allows_parallel_calls ? format.separator : "", tokenizer);
+    separator = fit(format.separator, tokenizer);
     closing = fit(format.closing, tokenizer);
     member = fit(format.member, tokenizer);
     for (const Step &step : fit(format.quote, tokenizer)) {

@@ -40,11 +40,12 @@ public:
 
     const ToolFormat &format;
     ToolChoice choice;
+    bool allows_parallel_calls;
     std::vector<Entry> entries; // is empty if the choice is `none`
 
     Steps opening;
     std::vector<Steps> calls;
-    Steps separator; // is empty if only one call may be made
+    Steps separator;
     Steps closing;
     Steps member;
     std::string quote;

@@ -183,12 +183,13 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
         const ReplyConstraints::Maker make_constraint = constraints_for(request);
 
         for (size_t repeat = 0; repeat < answers_each; ++repeat, sampling.seed += seed_stride) {
+            const std::shared_ptr<Constraint> constraint = make_constraint();
             const auto answer = std::make_shared<Answer>(request, opened_.tokenizer(),
                                                          std::bind_front(on_event, queued.size()));
             queued.push_back({.prompt = prompt,
                               .max_tokens = request.max_tokens,
                               .sampling = sampling,
-                              .constraint = make_constraint(),
+                              .constraint = constraint,
                               .candidates = request.logprobs.value_or(0),
                               .cache_scope = request.cache_scope,
                               .on_token = std::bind_front(&Answer::add, answer),

@@ -16,6 +16,7 @@ constexpr KnownToken token_table[] = {
     {"<｜end▁of▁sentence｜>"}, {"<|EOT|>"},                                        // DeepSeek
     {"<|END_OF_TURN_TOKEN|>"}, {"<end_of_utterance>"},                             // Command R, SmolVLM
     {"[EOT]"}, {"[EOS]"}, {"[e~["}, {"<EOT>"}, {"_<EOT>"},                         // Kimi, MiniMax
+    {"<|observation|>"},                                                           // GLM
 
     // These keep their type. Qwen has the first as a plain word, and Code Llama's merges make the
     // second.

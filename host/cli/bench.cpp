@@ -88,21 +88,24 @@ private:
         }
     }
 
-    // Greedy, and like `run` a step ahead where that pays.
+    // Makes the calls that the scheduler makes for greedy requests, a step ahead where that pays.
     void decode(uint32_t sequences, uint32_t steps) {
         std::vector<int32_t> tokens = random_tokens(sequences);
         std::vector<Feed> feeds;
         for (uint32_t sequence = 0; sequence < sequences; ++sequence) {
             feeds.push_back({sequence, {&tokens[sequence], 1}});
         }
-        const uint32_t lead = engine_.can_run_ahead() ? 1 : 0;
-        for (uint32_t step = 0; steps > 0 && step < steps + lead; ++step) {
-            if (step < steps) {
-                engine_.submit(feeds);
+        const bool runs_ahead = engine_.can_run_ahead();
+        for (uint32_t step = 0; step < steps; ++step) {
+            engine_.start(feeds);
+            if (runs_ahead && step != 0) {
+                engine_.wait();
             }
-            const auto predictions = step >= lead ? engine_.wait() : std::vector<Prediction>();
+            engine_.sample_greedily();
+            const auto predictions =
+                runs_ahead && step + 1 < steps ? std::vector<Prediction>() : engine_.wait();
             for (uint32_t row = 0; row < sequences; ++row) {
-                tokens[row] = lead != 0 ? BP_PREVIOUS_CHOICE(row) : predictions[row].best();
+                tokens[row] = runs_ahead ? BP_PREVIOUS_CHOICE(row) : predictions[row].best();
             }
         }
     }

@@ -19,8 +19,8 @@
 namespace backplane {
 namespace {
 
-// More would gain little, since a step of this many is bound by arithmetic on any device.
-constexpr uint32_t max_sequences_per_step = 64;
+// So many answers share a step on any machine, and more do as far as memory is to spare.
+constexpr uint32_t least_sequences_per_step = 64;
 
 constexpr uint32_t max_queue = 65536;
 
@@ -191,8 +191,9 @@ void serve_command(CommandLine &line) {
     const OpenedModel opened(flags.model.load(), server_flags.chat.read_file());
     check_template(opened, server_flags.chat);
 
-    options.sequences = std::min({max_sequences_per_step, server_flags.queue,
+    options.sequences = std::min({least_sequences_per_step, server_flags.queue,
                                   options.batch != 0 ? options.batch : UINT32_MAX});
+    options.wanted_sequences = server_flags.queue;
     options.shares_cache = true;
     options.candidates = BP_MAX_TOP_K;
     RunningModel running = flags.start(opened.model());

@@ -35,6 +35,7 @@ void adopt_first_ranks(const World &world, EngineOptions &options) {
     adopt(options.context);
     adopt(options.batch);
     adopt(options.sequences);
+    adopt(options.wanted_sequences);
     adopt(options.predictions);
     adopt(options.shares_cache);
     adopt(options.cache_tokens);
@@ -56,6 +57,7 @@ Stage::Stage(const World &world, const ModelGraph &model, std::vector<Device> de
     : world_(world) {
 
     adopt_first_ranks(world, options);
+    options.samples_on_device = false; // only rank 0 knows how a request samples
     const auto [claims, own] = world.among_neighbours(hardware_names(devices));
     devices = own_devices(devices, claims, own);
 
@@ -96,12 +98,16 @@ void Stage::load(const std::vector<Device> &devices, EngineOptions options) {
     Placement placement;
     const std::vector<Json> sizes = world_.agree([&] {
         placement = place(slice_.model, devices, options);
-        return Json{{"context", placement.context}, {"cache", placement.cache_tokens}};
+        return Json{{"context", placement.context},
+                    {"cache", placement.cache_tokens},
+                    {"sequences", placement.graph.limits.max_sequences}};
     });
     options.context = least(sizes, "context");
     options.cache_tokens = least(sizes, "cache");
+    options.sequences = least(sizes, "sequences");
     world_.agree([&] {
-        if (options.context != placement.context ||
+        if (std::exchange(options.wanted_sequences, 0) != 0 ||
+            options.context != placement.context ||
             options.cache_tokens != placement.cache_tokens) {
             placement = place(slice_.model, devices, options);
         }

@@ -25,6 +25,17 @@ uint32_t max_verified_tokens(Speculation speculation, const std::vector<Device> 
     return static_cast<uint32_t>(tokens);
 }
 
+// Pages and devices may be left in any state once a step is under way, so a lack of memory must not
+// look like the one that changes nothing.
+template <class Work>
+void past_return(Work work) {
+    try {
+        work();
+    } catch (const std::bad_alloc &) {
+        throw std::runtime_error("the host ran out of memory in the middle of a step");
+    }
+}
+
 } // namespace
 
 Engine::Engine(const Model &model, const std::vector<Device> &devices, const EngineOptions &options)
@@ -45,10 +56,17 @@ Engine::Engine(const Model &model, const std::vector<Device> &devices, const Eng
 Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
     : vocabulary_size_(model.vocabulary_size()),
       top_k_width_(model.graph.values[model.graph.output(top_k_port)].width),
+      sample_width_(model.graph.values[model.graph.output(sample_port)].width),
       short_context_(model.short_context), subgraphs_(model.graph.subgraphs),
       executor_(make_executor(model)), capacity_(executor_->capacity()),
       sequences_(model.page_groups, capacity_.page_counts, batch()) {
     results_.resize(std::max(2U, capacity_.stages));
+    arrays_.tokens.reserve(batch());
+    for (auto *array : {&arrays_.positions, &arrays_.sequences, &arrays_.selected}) {
+        array->reserve(batch());
+    }
+    arrays_.copies.reserve(max_sequences() * sequences_.group_count());
+    arrays_.greedy.assign(max_predictions(), greedy_sampling);
 }
 
 std::string Engine::summary() const {
@@ -81,31 +99,36 @@ void Engine::check_tokens(std::span<const int32_t> tokens, uint32_t choices) con
     }
 }
 
-void Engine::submit(std::span<const Feed> feeds, Logits logits, uint32_t subgraph) {
+void Engine::start(std::span<const Feed> feeds, uint32_t subgraph) {
     check(feeds, subgraph);
-    bp_step step = append(feeds);
-    Results &results = results_[submitted_ % results_.size()];
-    results.subgraph = subgraph;
-    results.rows = step.selected_count;
-
-    const Subgraph &ports = subgraphs_[subgraph];
-    arrays_.output_rows.assign(ports.outputs.size(), 0);
-    arrays_.outputs.assign(ports.outputs.size(), nullptr);
-    const auto ask_for = [&](const char *port, uint32_t rows, size_t width,
-                             std::vector<float> &matrix) {
-        matrix.resize(rows * width);
-        const size_t index = ports.output_index(port);
-        arrays_.output_rows[index] = rows;
-        arrays_.outputs[index] = matrix.data();
-    };
-    ask_for(logits_port, logits == Logits::all ? results.rows : 0, vocabulary_size(),
-            results.logits);
-    ask_for(top_k_port, results.rows, top_k_width_, results.top_k);
-    step.output_rows = arrays_.output_rows.data();
-    step.outputs = arrays_.outputs.data();
-
-    executor_->submit(subgraph, step);
+    reserve(feeds, subgraph, results_[submitted_ % results_.size()]);
+    past_return([&] { executor_->submit(subgraph, append(feeds)); });
     ++submitted_;
+    awaits_sampling_ = samples();
+}
+
+void Engine::sample(std::span<const bp_sampling> rows) {
+    if (!samples()) {
+        return;
+    }
+    if (!awaits_sampling_ || rows.size() != results_[(submitted_ - 1) % results_.size()].rows) {
+        throw std::logic_error("a step needs one sampling for each prediction");
+    }
+    awaits_sampling_ = false;
+    past_return([&] { executor_->sample(rows); });
+}
+
+void Engine::sample_greedily() {
+    sample(std::span(arrays_.greedy).first(results_[(submitted_ - 1) % results_.size()].rows));
+}
+
+void Engine::submit(std::span<const Feed> feeds, Logits logits, uint32_t subgraph) {
+    std::vector<Feed> asking(feeds.begin(), feeds.end());
+    for (Feed &feed : asking) {
+        feed.logits = logits;
+    }
+    start(asking, subgraph);
+    sample_greedily();
 }
 
 std::vector<Prediction> Engine::wait() {
@@ -115,20 +138,24 @@ std::vector<Prediction> Engine::wait() {
 }
 
 std::vector<Prediction> Engine::wait_unchecked() {
-    if (waited_ == submitted_) {
+    if (submitted_ - waited_ <= (awaits_sampling_ ? 1U : 0U)) {
         throw std::logic_error("no step is in flight");
     }
-    const Results &results = results_[waited_++ % results_.size()];
-    executor_->wait();
-
-    const size_t logit_count = results.logits.empty() ? 0 : vocabulary_size();
+    const Results &results = results_[waited_ % results_.size()];
     std::vector<Prediction> predictions;
+    predictions.reserve(results.rows);
     for (size_t row = 0; row < results.rows; ++row) {
-        const auto top_k = std::span(results.top_k).subspan(row * top_k_width_, top_k_width_);
-        predictions.emplace_back(top_k,
-                                 std::span(results.logits).subspan(row * logit_count, logit_count));
+        predictions.emplace_back(results.top_k.row(row), results.logits.row(row),
+                                 results.sample.row(row));
     }
+    ++waited_;
+    past_return([&] { executor_->wait(); });
     return predictions;
+}
+
+std::span<const float> Engine::Output::row(size_t index) const {
+    return index < rows ? std::span(numbers).subspan(index * width, width)
+                        : std::span<const float>();
 }
 
 Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, Logits logits,
@@ -156,23 +183,26 @@ void Engine::check(std::span<const Feed> feeds, uint32_t subgraph) const {
     const Results &previous = results_[(submitted_ - 1) % results_.size()];
     size_t tokens = 0;
     size_t predictions = 0;
+    bool is_malformed = false;
     std::vector<Growth> growths;
+    growths.reserve(feeds.size());
     for (const Feed &feed : feeds) {
         check_tokens(feed.tokens,
                      can_run_ahead() && previous.subgraph == subgraph ? previous.rows : 0);
-        if (feed.tokens.empty() || feed.predictions > feed.tokens.size() ||
-            std::ranges::count(feeds, feed.sequence, &Feed::sequence) > 1) {
-            throw std::logic_error(
-                "a feed needs its own sequence, and a token for each prediction");
-        }
+        is_malformed |= feed.tokens.empty() || feed.predictions > feed.tokens.size();
         require_context(feed.sequence, feed.tokens.size());
         growths.push_back({feed.sequence, feed.tokens.size()});
         tokens += feed.tokens.size();
         predictions += feed.predictions;
     }
-    if (subgraph >= subgraph_count() || tokens == 0 || tokens > batch() ||
+    std::ranges::sort(growths, {}, &Growth::sequence);
+    if (is_malformed ||
+        std::ranges::adjacent_find(growths, {}, &Growth::sequence) != growths.end()) {
+        throw std::logic_error("a feed needs its own sequence, and a token for each prediction");
+    }
+    if (awaits_sampling_ || subgraph >= subgraph_count() || tokens == 0 || tokens > batch() ||
         feeds.size() > max_sequences() || submitted_ - waited_ == results_.size() ||
-        predictions > capacity_.limits.max_selected) {
+        predictions > max_predictions()) {
         throw std::logic_error("the step exceeds the engine's limits");
     }
     if (!sequences_.has_room(growths)) {
@@ -187,18 +217,54 @@ void Engine::require_context(uint32_t sequence, size_t token_count) const {
     }
 }
 
+// Allocates all that the step needs of the host's memory.
+void Engine::reserve(std::span<const Feed> feeds, uint32_t subgraph, Results &results) {
+    uint32_t rows = 0;
+    uint32_t ranked_rows = 0;
+    uint32_t logit_rows = 0;
+    arrays_.page_stride = 0;
+    for (const Feed &feed : feeds) {
+        rows += feed.predictions;
+        if (feed.predictions != 0) {
+            ranked_rows = feed.logits >= Logits::ranked || !samples() ? rows : ranked_rows;
+            logit_rows = feed.logits == Logits::all ? rows : logit_rows;
+        }
+        sequences_.reserve({feed.sequence, feed.tokens.size()});
+        const auto end = static_cast<uint32_t>(length(feed.sequence) + feed.tokens.size());
+        arrays_.page_stride = std::max(arrays_.page_stride, pages_for(end));
+    }
+    arrays_.page_tables.resize(sequences_.group_count() * feeds.size() * arrays_.page_stride);
+
+    const Subgraph &ports = subgraphs_[subgraph];
+    arrays_.output_rows.assign(ports.outputs.size(), 0);
+    arrays_.outputs.assign(ports.outputs.size(), nullptr);
+    const auto ask_for = [&](const char *port, uint32_t count, size_t width, Output &output) {
+        output.numbers.resize(std::max(output.numbers.size(), count * width));
+        output.rows = count;
+        output.width = width;
+        const size_t index = ports.output_index(port);
+        arrays_.output_rows[index] = count;
+        arrays_.outputs[index] = output.numbers.data();
+    };
+    ask_for(logits_port, logit_rows, vocabulary_size_, results.logits);
+    ask_for(top_k_port, ranked_rows, top_k_width_, results.top_k);
+    ask_for(sample_port, samples() ? rows : 0, sample_width_, results.sample);
+    results.subgraph = subgraph;
+    results.rows = rows;
+}
+
 bp_step Engine::append(std::span<const Feed> feeds) {
     StepArrays &arrays = arrays_;
     for (auto *array : {&arrays.positions, &arrays.sequences, &arrays.selected}) {
         array->clear();
     }
     arrays.tokens.clear();
+    arrays.copies.clear();
 
-    std::vector<PageCopy> copies;
     for (uint32_t index = 0; index < feeds.size(); ++index) {
         const Feed &feed = feeds[index];
         const uint32_t start = sequences_.length(feed.sequence);
-        sequences_.grow({feed.sequence, feed.tokens.size()}, copies);
+        sequences_.grow({feed.sequence, feed.tokens.size()}, arrays.copies);
         for (uint32_t i = 0; i < feed.tokens.size(); ++i) {
             if (feed.tokens.size() - i <= feed.predictions) {
                 arrays.selected.push_back(static_cast<uint32_t>(arrays.tokens.size()));
@@ -208,11 +274,11 @@ bp_step Engine::append(std::span<const Feed> feeds) {
             arrays.sequences.push_back(index);
         }
     }
-    for (const auto &[group, from, to] : copies) {
+    for (const auto &[group, from, to] : arrays.copies) {
         executor_->copy_page(group, from, to);
     }
 
-    const uint32_t page_stride = write_page_tables(feeds);
+    write_page_tables(feeds);
     for (const Feed &feed : feeds) {
         sequences_.slide_windows(feed.sequence);
     }
@@ -220,29 +286,25 @@ bp_step Engine::append(std::span<const Feed> feeds) {
             .token_count = static_cast<uint32_t>(arrays.tokens.size()),
             .sequence_count = static_cast<uint32_t>(feeds.size()),
             .selected_count = static_cast<uint32_t>(arrays.selected.size()),
-            .page_stride = page_stride,
+            .page_stride = arrays.page_stride,
             .tokens = arrays.tokens.data(),
             .positions = arrays.positions.data(),
             .sequences = arrays.sequences.data(),
             .selected = arrays.selected.data(),
-            .page_tables = arrays.page_tables.data()};
+            .page_tables = arrays.page_tables.data(),
+            .output_rows = arrays.output_rows.data(),
+            .outputs = arrays.outputs.data()};
 }
 
-// Writes the tables as [group][feed][page], and returns their stride.
-uint32_t Engine::write_page_tables(std::span<const Feed> feeds) {
-    uint32_t stride = 0;
-    for (const Feed &feed : feeds) {
-        stride = std::max(stride, pages_for(length(feed.sequence)));
-    }
-    arrays_.page_tables.resize(sequences_.group_count() * feeds.size() * stride);
+// Writes the tables as [group][feed][page].
+void Engine::write_page_tables(std::span<const Feed> feeds) {
     uint32_t *row = arrays_.page_tables.data();
     for (size_t group = 0; group < sequences_.group_count(); ++group) {
         for (const Feed &feed : feeds) {
             std::ranges::copy(sequences_.pages(feed.sequence, group), row);
-            row += stride;
+            row += arrays_.page_stride;
         }
     }
-    return stride;
 }
 
 } // namespace backplane

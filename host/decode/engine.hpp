@@ -12,14 +12,21 @@
 
 namespace backplane {
 
+// How much of a row the host gets besides the sampled token: no more, the ranked tokens, or those
+// and all the logits. Where the device does not sample, every row is ranked.
+enum class Logits { best_only, ranked, all };
+
 // Tokens to append to one sequence.
 struct Feed {
     uint32_t sequence = 0;
     std::span<const int32_t> tokens;
     uint32_t predictions = 1; // after how many of the last tokens one is wanted
+
+    // The feeds before this one get as much too, so those that want the most should come first.
+    Logits logits = Logits::best_only;
 };
 
-enum class Logits { best_only, all };
+constexpr bp_sampling greedy_sampling{.top_p = 1};
 
 class Engine {
 public:
@@ -32,6 +39,7 @@ public:
     uint32_t context() const { return capacity_.context; }
     uint32_t batch() const { return capacity_.limits.max_tokens; }
     uint32_t max_sequences() const { return capacity_.limits.max_sequences; }
+    uint32_t max_predictions() const { return capacity_.limits.max_selected; }
     uint32_t stage_count() const { return capacity_.stages; }
     uint32_t ranked_count() const { return top_k_width_ / 2; }
     uint32_t vocabulary_size() const { return vocabulary_size_; }
@@ -70,13 +78,25 @@ public:
         return sequences_.truncate(sequence, length);
     }
 
-    // Queues one step of at most batch() tokens, for different sequences. Two may be in flight,
-    // or one for each stage. A step that breaks a limit throws, and changes nothing.
+    // Returns whether the device samples. If not, `sample` does nothing.
+    bool samples() const { return capacity_.samples; }
+
+    // Begins a step of at most batch() tokens, for different sequences. Two may be in flight, or
+    // one for each stage. If the step breaks a limit, or std::bad_alloc is thrown, nothing has
+    // changed.
+    void start(std::span<const Feed> feeds, uint32_t subgraph = 0);
+
+    // Completes that step with a sampling for each prediction. The step before it may be waited for
+    // first, so that the samplings can depend on its tokens.
+    void sample(std::span<const bp_sampling> rows);
+    void sample_greedily();
+
+    // Starts a step in which every feed gets `logits`, and samples greedily.
     void submit(std::span<const Feed> feeds, Logits logits = Logits::best_only,
                 uint32_t subgraph = 0);
 
     // Returns the predictions of the oldest step, in the order of its feeds. They are valid until
-    // the second submit after that step's. Throws if one is not a number.
+    // the second start after that step's. Throws if one is not a number.
     std::vector<Prediction> wait();
 
     // Leaves that check to the caller, who may want to end only the sequence that fails it.
@@ -99,25 +119,40 @@ private:
         std::vector<uint32_t> sequences;
         std::vector<uint32_t> selected;
         std::vector<uint32_t> page_tables;
+        uint32_t page_stride = 0;
         std::vector<uint32_t> output_rows;
         std::vector<float *> outputs;
+        std::vector<PageCopy> copies;
+        std::vector<bp_sampling> greedy; // one for each row that a step can have
+    };
+
+    // The first rows of one port.
+    struct Output {
+        std::span<const float> row(size_t index) const;
+
+        uint32_t rows = 0;
+        size_t width = 0;
+        std::vector<float> numbers; // which never shrinks
     };
 
     struct Results {
         uint32_t subgraph = 0;
         uint32_t rows = 0;
-        std::vector<float> logits; // empty unless asked for
-        std::vector<float> top_k;
+        Output logits;
+        Output top_k;
+        Output sample;
     };
 
     void check(std::span<const Feed> feeds, uint32_t subgraph) const;
     void check_tokens(std::span<const int32_t> tokens, uint32_t choices) const;
     void require_context(uint32_t sequence, size_t token_count) const;
+    void reserve(std::span<const Feed> feeds, uint32_t subgraph, Results &results);
     bp_step append(std::span<const Feed> feeds);
-    uint32_t write_page_tables(std::span<const Feed> feeds);
+    void write_page_tables(std::span<const Feed> feeds);
 
     uint32_t vocabulary_size_;
     uint32_t top_k_width_;
+    uint32_t sample_width_;
     uint32_t short_context_;
     std::vector<Subgraph> subgraphs_;
     std::vector<Results> results_; // before the executor, which may write to them until it ends
@@ -128,6 +163,7 @@ private:
     uint32_t max_draft_length_ = 0;
     uint64_t submitted_ = 0;
     uint64_t waited_ = 0;
+    bool awaits_sampling_ = false; // the newest step does
 };
 
 } // namespace backplane

@@ -1,13 +1,33 @@
-// Chooses the next token. The filters have llama.cpp's defaults and order: biases, penalties,
-// top-k, top-p, min-p, and only then temperature.
+// Works out how each token of an answer is sampled. The filters have llama.cpp's defaults and
+// order: biases, penalties, top-k, top-p, min-p, and only then temperature.
 #pragma once
 
 #include <map>
+#include <memory>
 #include <random>
+#include <unordered_map>
 
+#include "backplane/graph.h"
 #include "prediction.hpp"
 
 namespace backplane {
+
+// Numbers to add to the logits of some tokens. All copies share one list.
+class Biases {
+public:
+    Biases() = default;
+    Biases(const std::map<int32_t, float> &by_token);
+    Biases(std::initializer_list<std::pair<const int32_t, float>> pairs)
+        : Biases(std::map(pairs)) {}
+
+    // Returns them by rising token.
+    std::span<const bp_adjustment> list() const {
+        return list_ ? *list_ : std::span<const bp_adjustment>();
+    }
+
+private:
+    std::shared_ptr<const std::vector<bp_adjustment>> list_;
+};
 
 struct SamplingOptions {
     float temperature = 0.8f; // 0 or less takes the best
@@ -22,32 +42,53 @@ struct SamplingOptions {
     // Taken from the logit of each token that the sampler has chosen: once, and for each time.
     float presence_penalty = 0;
     float frequency_penalty = 0;
-    std::map<int32_t, float> biases; // added to logits
-};
+    Biases biases;
 
-class Sampler {
-public:
-    explicit Sampler(SamplingOptions options);
-
-    // Returns how many of the model's best tokens `choose` must see.
-    size_t candidates_needed() const;
+    bool has_penalties() const {
+        return repeat_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+    }
 
     // Returns whether the sampled token will be the model's best token, unless that is banned.
-    bool is_greedy() const { return options_.temperature <= 0 && !changes_logits(); }
+    bool takes_best() const {
+        return temperature <= 0 && !has_penalties() && biases.list().empty();
+    }
 
-    // `history` is the sequence so far, with its prompt.
-    int32_t choose(const Prediction &prediction, std::span<const int32_t> history);
+    // Returns how many of the model's best tokens the host must see to sample.
+    size_t candidates_needed() const;
+};
+
+// Follows one answer. A token costs it the same however long the answer is.
+class Sampler {
+public:
+    Sampler(const SamplingOptions &options, uint32_t vocabulary_size,
+            std::span<const int32_t> prompt);
+
+    // Returns how to sample the next token, without a mask. It is valid until `accept`.
+    bp_sampling next() const;
+
+    // Moves on by the token that was sampled. `text` is the prompt and the answer before that
+    // token.
+    void accept(const Sampled &sampled, std::span<const int32_t> text);
 
 private:
-    bool changes_logits() const;
-    size_t candidates_kept() const;
-    void change_logits(std::vector<Candidate> &candidates, std::span<const int32_t> history) const;
-    void cut_tail(std::vector<Candidate> &sorted) const;
-    int32_t draw(const std::vector<Candidate> &sorted);
+    struct Counts {
+        uint32_t recent = 0; // within the window of the repeat penalty
+        uint32_t chosen = 0; // in the answer
+    };
+
+    bool penalizes_repeats() const {
+        return options_.repeat_penalty != 1 && options_.repeat_window != 0;
+    }
+    bp_adjustment &adjustment_of(int32_t token);
+    void penalize(int32_t token);
+    void draw();
 
     SamplingOptions options_;
+    uint32_t vocabulary_size_;
     std::mt19937 random_;
-    std::map<int32_t, uint32_t> times_chosen_;
+    float draw_ = 0;
+    std::vector<bp_adjustment> adjustments_; // by rising token
+    std::unordered_map<int32_t, Counts> counts_;
 };
 
 // Returns EngineOptions::candidates for requests that all sample with these options, and that ask

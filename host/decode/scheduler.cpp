@@ -4,11 +4,21 @@
 #include <stdexcept>
 #include <utility>
 
+#include "host_sampling.hpp"
+
 namespace backplane {
 namespace {
 
-// Computing fewer tokens than this twice costs less than one more step.
-constexpr size_t min_shared_tokens = 32;
+// This bounds the logits that a step copies for the scores of prompts. A row can take a megabyte.
+constexpr size_t max_scored_logit_rows = 64;
+
+// With this bias a device chooses the token, and so tells its logit.
+constexpr float decisive_bias = 1e30f;
+
+double seconds_between(std::chrono::steady_clock::time_point first,
+                       std::chrono::steady_clock::time_point last) {
+    return std::chrono::duration<double>(last - first).count();
+}
 
 } // namespace
 
@@ -33,27 +43,27 @@ Scheduler::Ticket Scheduler::add(GenerationRequest request) {
     }
     const size_t length = text.tokens.size();
     const size_t room = engine_.context() + 1 - length; // the last token needs no place there
-    Job job{
-        .ticket = next_ticket_,
-        .sampler = Sampler(request.sampling),
-        .text = std::move(text),
-        .prompt_length = length,
-        .max_length = length + std::min(request.max_tokens, room),
-        .outcome = {request.max_tokens <= room ? StopReason::length : StopReason::context_full}};
-    job.request = std::move(request);
-    waiting_.push_back(std::move(job));
+    std::list<Job> added;
+    added.push_back(
+        {.ticket = next_ticket_,
+         .text = std::move(text),
+         .prompt_length = length,
+         .max_length = length + std::min(request.max_tokens, room),
+         .scored_length = request.on_prompt_token ? 1 : length,
+         .constrained_length = length,
+         .outcome = {request.max_tokens <= room ? StopReason::length : StopReason::context_full},
+         .sequence = sequences_.unused_number()});
+    added.back().request = std::move(request);
+    jobs_[next_ticket_] = added.begin();
+    waiting_.splice(waiting_.end(), added);
     return next_ticket_++;
 }
 
 void Scheduler::cancel(Ticket ticket) {
-    for (std::list<Job> *jobs : {&running_, &waiting_}) {
-        if (const auto job = std::ranges::find(*jobs, ticket, &Job::ticket); job != jobs->end()) {
-            if (jobs == &running_) {
-                suspend(*job);
-            }
-            job->outcome.reason = StopReason::asked;
-            end(*job);
-        }
+    if (const auto found = jobs_.find(ticket); found != jobs_.end()) {
+        Job &job = *found->second;
+        job.outcome.reason = StopReason::asked;
+        end(job);
     }
 }
 
@@ -61,140 +71,50 @@ Scheduler::Load Scheduler::load() const {
     Load load = totals_;
     load.running = running_.size();
     load.waiting = waiting_.size();
-    for (const Job &job : running_) {
-        load.held_tokens += sequences_.length(job.sequence);
-    }
     return load;
 }
 
+// A step is sampled once it is the oldest, since only then are the tokens before it known. Where
+// the device runs ahead, it computes that step's logits meanwhile.
 void Scheduler::step() {
-    const auto start = may_draft() ? std::optional(clock_()) : std::nullopt;
-    const uint64_t drafted_before = totals_.drafted_tokens;
-    while (can_queue_step() && run(schedule())) {
-    }
-    if (!in_flight_.empty()) {
-        deliver();
-    }
-    if (start) {
-        drafter_->record_step(static_cast<uint32_t>(totals_.drafted_tokens - drafted_before),
-                              std::chrono::duration<double>(clock_() - *start).count());
-    }
-}
-
-// ---- Starting requests ----
-
-void Scheduler::admit() {
-    size_t pending = 0;
-    for (const Job &job : running_) {
-        pending += std::max<size_t>(pending_count(job), 1);
-    }
-    while (!waiting_.empty() && running_.size() < engine_.max_sequences() &&
-           pending < engine_.batch()) {
-        Job &job = waiting_.front();
-        if (job.length() == job.max_length) {
-            end(job);
-        } else if (start(job)) {
-            pending += pending_count(job);
-            running_.splice(running_.end(), waiting_, waiting_.begin());
-        } else {
-            break;
+    try {
+        const auto start = may_draft() ? std::optional(clock_()) : std::nullopt;
+        const uint64_t drafted_before = totals_.drafted_tokens;
+        do {
+            sample();
+        } while (can_queue_step() && run(schedule()));
+        if (!in_flight_.empty()) {
+            deliver();
+            sample();
         }
-    }
-}
-
-bool Scheduler::start(Job &job) {
-    job.text.subgraph = engine_.subgraph_for(job.length());
-    PrefixMatch match = prefixes_.find(job.text);
-    for (const Job &other : running_) {
-        match.consider(sequences_, other.sequence, other.text);
-    }
-    if (should_follow_another(match)) {
-        return false;
-    }
-    job.sequence = match.length == 0 ? sequences_.unused_number() : sequences_.copy(match.sequence);
-    sequences_.truncate(job.sequence, match.length);
-
-    // Every answer must have room for one more page, or the new job would be preempted at once.
-    const auto near_growth = [&](const Job &growing) {
-        const size_t end = std::min(growing.length() + BP_PAGE_TOKENS, growing.max_length - 1);
-        return Growth{growing.sequence, end - sequences_.length(growing.sequence)};
-    };
-    std::vector growths = {near_growth(job)};
-    std::ranges::transform(running_, std::back_inserter(growths), near_growth);
-    if (!running_.empty() && !make_room(growths)) {
-        suspend(job);
-        return false;
-    }
-
-    job.checkpoints = choose_checkpoints(match);
-    if (!std::exchange(job.has_started, true)) {
-        job.outcome.cached_tokens = match.length;
-        totals_.cached_tokens += match.length;
-        totals_.prompt_tokens += job.length();
-    }
-    return true;
-}
-
-// Returns whether a running job is about to compute much more of this prompt.
-bool Scheduler::should_follow_another(const PrefixMatch &match) {
-    for (Job &other : running_) {
-        const size_t common =
-            std::min(common_length(match.prompt, other.text), match.prompt.tokens.size() - 1);
-        if (common > sequences_.length(other.sequence) &&
-            common >= match.length + min_shared_tokens) {
-            if (needs_checkpoints_) {
-                other.checkpoints.insert(common);
-            }
-            return true;
+        if (start) {
+            drafter_->record_step(static_cast<uint32_t>(totals_.drafted_tokens - drafted_before),
+                                  seconds_between(*start, clock_()));
         }
+    } catch (const std::bad_alloc &) {
+        shed_load();
     }
-    return false;
 }
 
-// A template may rewrite an earlier turn, so the next prompt of a conversation is only sure to
-// share the whole turns. The first turn is the system's, which other conversations share too.
-std::set<size_t> Scheduler::choose_checkpoints(const PrefixMatch &match) const {
-    if (!needs_checkpoints_) {
-        return {};
-    }
-    const auto prompt = std::span(match.prompt.tokens).first(match.prompt.tokens.size() - 1);
-    const auto through_last_turn =
-        prompt.rend() - std::ranges::find_if(prompt.rbegin(), prompt.rend(), ends_turn_);
-    const auto through_first_turn = std::ranges::find_if(prompt, ends_turn_) - prompt.begin() + 1;
+// ---- Schedule ----
 
-    std::set lengths = {prompt.size(), static_cast<size_t>(through_last_turn)};
-    for (const size_t shared : {static_cast<size_t>(through_first_turn), match.common}) {
-        if (shared >= match.length + min_shared_tokens && shared < prompt.size()) {
-            lengths.insert(shared);
-        }
-    }
-    return lengths;
-}
-
-bool Scheduler::make_room(std::span<const Growth> growths) {
-    while (!sequences_.has_room(growths)) {
-        if (!prefixes_.evict_page()) {
-            return false;
-        }
-    }
-    return true;
-}
-
-// ---- Schedule, run, deliver ----
-
-// Each stage can have a step in flight. A single stage may run one more step ahead, which assumes
-// that each answer takes its best token. A recurrent state could not take a wrong one back, and a
-// draft can only follow a token that is known.
+// Each stage can have a step in flight, and a single stage may run one more step ahead. A draft can
+// only follow a token that is known. A device that cannot sample goes on with its best token, and
+// a recurrent state could not take that back if it were banned.
 bool Scheduler::can_queue_step() {
     if (in_flight_.size() != 1 || engine_.stage_count() != 1) {
         return in_flight_.size() < engine_.stage_count();
     }
-    return std::ranges::all_of(in_flight_.front(), [&](const Row &row) {
-        return !row.job ||
-               (engine_.can_run_ahead() && !row.drafted && row.job->sampler.is_greedy() &&
-                (row.job->request.sampling.banned.empty() || !sequences_.has_state()) &&
-                draft_length(*row.job) == 0);
-    });
+    return engine_.can_run_ahead() && std::ranges::all_of(in_flight_[0].rows, [&](const Row &row) {
+               if (!row.job || row.kind == Row::Kind::prompt) {
+                   return true;
+               }
+               const GenerationRequest &request = row.job->request;
+               const bool takes_best = request.sampling.takes_best() && !request.constraint &&
+                                       (request.sampling.banned.empty() || !sequences_.has_state());
+               return (engine_.samples() || takes_best) && !row.drafted &&
+                      draft_length(*row.job) == 0;
+           });
 }
 
 // Returns how many tokens each running job adds in the next step, and finds the pages for them. A
@@ -210,152 +130,343 @@ std::vector<Growth> Scheduler::schedule() {
             break;
         }
     }
-    while (!make_room(growths)) {
+    // An eviction may also spare a job the copy of a page that it shared, so the need is counted
+    // again.
+    while (!make_room(sequences_.pages_needed(growths)) && !sequences_.has_room(growths)) {
+        Job &youngest = running_.back();
         if (running_.size() > 1) {
-            requeue(running_.back());
+            requeue(youngest);
             ++totals_.preemptions;
         } else { // One text always fits, unless its memory was lent.
-            Job &job = running_.front();
-            job.outcome.error = std::make_exception_ptr(std::runtime_error(
+            youngest.outcome.error = std::make_exception_ptr(std::runtime_error(
                 "the text has outgrown the memory that this runtime's models share; free one of "
                 "them, or shorten the text"));
-            suspend(job);
-            end(job);
+            end(youngest);
         }
         growths.pop_back();
     }
     return growths;
 }
 
-// Each job of the subgraph gets a token, and the rest of the batch goes to the oldest prompts. With
-// several stages the answers take turns in as many groups, so that every stage has work. Where
-// there are jobs of several subgraphs, those are the groups.
+// Each answer of the subgraph gets a token, and prompts get the rest of the batch. With several
+// stages the answers take turns in as many groups, so that every stage has work. Where there are
+// jobs of several subgraphs, those are the groups.
 std::vector<Growth> Scheduler::share_batch() {
     const auto takes_part = [&](const Job &job) { return job.text.subgraph == subgraph_; };
     const size_t groups = std::ranges::all_of(running_, takes_part) ? engine_.stage_count() : 1;
     size_t answers_left = (running_.size() + groups - 1) / groups;
-    size_t spare = engine_.batch() - running_.size();
+    size_t answer_tokens = 0;
+    std::vector<std::pair<const Job *, Growth *>> prompts;
     std::vector<Growth> growths;
+    growths.reserve(running_.size()); // so that the prompts can point into it
     for (const Job &job : running_) {
-        size_t &count = growths.emplace_back(Growth{job.sequence, 0}).tokens;
+        Growth &growth = growths.emplace_back(Growth{job.sequence, 0});
         if (!takes_part(job)) {
             continue;
         }
         if (const size_t pending = pending_count(job); pending == 0) {
-            count = engine_.can_run_ahead() && room_ahead(job) != 0 ? 1 : 0;
+            growth.tokens = engine_.can_run_ahead() && room_ahead(job) != 0 ? 1 : 0;
         } else if (pending > 1) {
-            const size_t held = sequences_.length(job.sequence);
-            const auto next = job.checkpoints.upper_bound(held);
-            count = std::min(next == job.checkpoints.end() ? pending : *next - held, 1 + spare);
-            spare -= count - 1;
+            prompts.emplace_back(&job, &growth);
         } else if (answers_left != 0) {
-            count = 1 + draft_length(job);
+            growth.tokens = 1 + draft_length(job);
             --answers_left;
         }
+        answer_tokens += growth.tokens;
+    }
+    if (!prompts.empty()) {
+        share_among_prompts(prompts, answer_tokens);
     }
     return growths;
 }
 
-// Queues the step. Returns false if it has nothing to compute.
+// The oldest prompt is sure of half of the tokens, and the rest goes to the shortest first. The
+// step is kept brief if an answer waits for it, or could begin after it.
+void Scheduler::share_among_prompts(std::span<std::pair<const Job *, Growth *>> prompts,
+                                    size_t answer_tokens) const {
+    const auto [oldest, oldest_growth] = prompts.front();
+    std::ranges::stable_sort(prompts, {},
+                             [&](const auto &prompt) { return pending_count(*prompt.first); });
+    size_t tokens_left = engine_.batch() - answer_tokens;
+    const size_t brief = budget_.prompt_tokens(answer_tokens, tokens_left);
+    if (running_.size() > prompts.size() ||
+        (prompts.size() > 1 && pending_count(*prompts.front().first) <= brief)) {
+        tokens_left = brief;
+    }
+
+    // A prompt that is scored needs a row for each token, and every job is sure of one row.
+    size_t rows_left = engine_.max_predictions() - answer_tokens - prompts.size();
+    const auto give = [&](const Job &job, Growth &growth, size_t limit) {
+        const size_t held = sequences_.length(job.sequence);
+        const auto checkpoint = job.checkpoints.upper_bound(held);
+        const size_t end = checkpoint == job.checkpoints.end() ? job.length() : *checkpoint;
+        size_t count = std::min(end - held - growth.tokens, limit);
+        if (job.is_scoring() && count != 0) {
+            if (logits_for(job, 1) == Logits::all) {
+                rows_left = std::min(rows_left, max_scored_logit_rows);
+            }
+            const size_t own_row = growth.tokens == 0 ? 1 : 0;
+            count = std::min(count, own_row + rows_left);
+            rows_left -= count - own_row;
+        }
+        growth.tokens += count;
+        tokens_left -= count;
+    };
+    give(*oldest, *oldest_growth, (tokens_left + 1) / 2);
+    for (const auto &[job, growth] : prompts) {
+        give(*job, *growth, tokens_left);
+    }
+}
+
+// ---- Run ----
+
+// Starts the step. Returns false if it has nothing to compute.
 bool Scheduler::run(std::span<const Growth> growths) {
+    struct Share {
+        Job *job;
+        size_t count;
+        Logits logits;
+    };
+    std::vector<Share> shares;
+    shares.reserve(growths.size());
+    for (auto growth = growths.begin(); Job & job : running_) {
+        if (const size_t count = growth++->tokens; count != 0) {
+            shares.push_back({&job, count, logits_for(job, count)});
+        }
+    }
+    if (shares.empty()) {
+        return false;
+    }
+    if (!std::ranges::is_sorted(shares, std::greater(), &Share::logits)) {
+        std::ranges::stable_sort(shares, std::greater(), &Share::logits);
+    }
+
     std::vector<int32_t> tokens;
     tokens.reserve(engine_.batch()); // so that the feeds can point into it
     std::vector<Feed> feeds;
-    std::vector<Row> rows;
-    Logits logits = Logits::best_only;
-    for (auto growth = growths.begin(); Job & job : running_) {
-        const size_t count = growth++->tokens;
-        if (count == 0) {
-            continue;
+    feeds.reserve(shares.size());
+    Step &step = in_flight_.emplace_back(Step{.begun = clock_()});
+    try {
+        for (const auto &[job, count, logits] : shares) {
+            feeds.emplace_back(write_feed(*job, count, tokens, step)).logits = logits;
         }
-        const size_t first_row = rows.size();
-        const size_t pending = pending_count(job);
-        const auto known = std::span(job.text.tokens).last(pending).first(std::min(count, pending));
-        tokens.insert(tokens.end(), known.begin(), known.end());
-        if (pending == 0) {
-            const std::vector<Row> &awaited = in_flight_.back();
-            tokens.push_back(
-                BP_PREVIOUS_CHOICE(std::ranges::find(awaited, &job, &Row::job) - awaited.begin()));
-        } else if (count > pending) {
-            const auto length = static_cast<uint32_t>(count - pending);
-            for (const int32_t token : drafter_->draft(job.text.tokens, length)) {
-                tokens.push_back(token);
-                rows.push_back({&job, token});
-            }
-            totals_.drafted_tokens += length;
-            job.outcome.drafted_tokens += length;
-        }
-        if (count >= pending) {
-            rows.push_back({&job});
-            if (std::max(job.sampler.candidates_needed(), job.request.candidates) >
-                engine_.ranked_count()) {
-                logits = Logits::all;
-            }
-        }
-        feeds.push_back({job.sequence, std::span(tokens).last(count),
-                         static_cast<uint32_t>(rows.size() - first_row)});
+        engine_.start(feeds, subgraph_);
+    } catch (...) {
+        in_flight_.pop_back();
+        throw;
     }
-    if (feeds.empty()) {
-        return false;
-    }
-    engine_.submit(feeds, logits, subgraph_);
-    in_flight_.push_back(std::move(rows));
     totals_.computed_tokens += tokens.size();
     ++totals_.steps;
 
-    for (Job &job : running_) {
-        if (job.checkpoints.erase(sequences_.length(job.sequence)) != 0) {
+    for (uint32_t index = 0; const Row &row : step.rows) {
+        row.job->last_row = index++;
+        if (row.drafted) {
+            ++totals_.drafted_tokens;
+            ++row.job->outcome.drafted_tokens;
+        }
+    }
+    for (const Share &share : shares) {
+        Job &job = *share.job;
+        if (!job.checkpoints.empty() &&
+            job.checkpoints.erase(sequences_.length(job.sequence)) != 0) {
             prefixes_.save(job.sequence, job.text);
         }
     }
+    count_held_tokens();
     return true;
 }
+
+// Appends the job's next `count` tokens to `tokens`, and their predictions to the step.
+Feed Scheduler::write_feed(Job &job, size_t count, std::vector<int32_t> &tokens, Step &step) {
+    const size_t first_row = step.rows.size();
+    const size_t held = sequences_.length(job.sequence);
+    const size_t pending = job.length() - held;
+    const auto known = std::span(job.text.tokens).subspan(held, std::min(count, pending));
+    tokens.insert(tokens.end(), known.begin(), known.end());
+    (pending > 1 ? step.prompt_tokens : step.answer_tokens) += count;
+
+    for (size_t position = held + 1;
+         job.is_scoring() && position <= held + count && position < job.prompt_length; ++position) {
+        step.rows.push_back({&job, Row::Kind::prompt, position});
+    }
+    if (count >= pending) {
+        step.rows.push_back({&job, Row::Kind::answer});
+    }
+    if (pending == 0) {
+        tokens.push_back(BP_PREVIOUS_CHOICE(job.last_row));
+    } else if (count > pending) {
+        for (const int32_t token :
+             drafter_->draft(job.text.tokens, static_cast<uint32_t>(count - pending))) {
+            tokens.push_back(token);
+            step.rows.back().drafted = token;
+            step.rows.push_back({&job, Row::Kind::after_draft});
+        }
+    }
+    return {job.sequence, std::span(tokens).last(count),
+            static_cast<uint32_t>(step.rows.size() - first_row)};
+}
+
+// Returns how much the host must see of the job's rows in a step with `count` of its tokens.
+Logits Scheduler::logits_for(const Job &job, size_t count) const {
+    const GenerationRequest &request = job.request;
+    const bool has_draft = count > 1 && count > pending_count(job);
+    size_t needed = request.candidates;
+    if (!engine_.samples() || (has_draft && !samples_drafts_on_device(job))) {
+        needed = request.constraint || job.is_scoring()
+                     ? SIZE_MAX
+                     : std::max(needed, request.sampling.candidates_needed());
+    }
+    if (needed > engine_.ranked_count()) {
+        return Logits::all;
+    }
+    return needed != 0 ? Logits::ranked : Logits::best_only;
+}
+
+// ---- Sample ----
+
+// Works out how each row of the oldest step is sampled, unless that has been done.
+void Scheduler::sample() {
+    if (in_flight_.empty() || in_flight_.front().is_sampled) {
+        return;
+    }
+    const std::vector<Row> &rows = in_flight_.front().rows;
+    std::vector<Job *> constrained;
+    for (const Row &row : rows) {
+        if (row.job && row.kind == Row::Kind::answer) {
+            row.job->sampling = row.job->sampler->next();
+            if (row.job->request.constraint) {
+                constrained.push_back(row.job);
+            }
+        }
+    }
+    if (!constrained.empty()) {
+        mask_workers_.run(constrained.size(), [&](size_t index) {
+            try {
+                prepare_sampling(*constrained[index]);
+            } catch (...) {
+                constrained[index]->outcome.error = std::current_exception();
+            }
+        });
+        for (Job *job : constrained) {
+            if (job->outcome.error) {
+                end(*job);
+            }
+        }
+    }
+
+    if (engine_.samples()) {
+        std::vector<bp_sampling> samplings(rows.size(), greedy_sampling);
+        std::vector<bp_adjustment> decisive(rows.size());
+        for (size_t index = 0; index < rows.size(); ++index) {
+            const auto &[job, kind, position, drafted] = rows[index];
+            if (job && kind != Row::Kind::prompt) {
+                if (kind == Row::Kind::answer || samples_drafts_on_device(*job)) {
+                    samplings[index] = job->sampling;
+                }
+            } else if (job) {
+                const auto token = static_cast<uint32_t>(job->text.tokens[position]);
+                decisive[index] = {token, decisive_bias, 1, 0};
+                samplings[index].adjustments = &decisive[index];
+                samplings[index].adjustment_count = token < engine_.vocabulary_size() ? 1 : 0;
+            }
+        }
+        engine_.sample(samplings);
+    }
+    in_flight_.front().is_sampled = true;
+}
+
+// Several threads may call this at once, for different jobs.
+void Scheduler::prepare_sampling(Job &job) const {
+    job.sampling = job.sampler->next();
+    if (Constraint *constraint = job.request.constraint.get()) {
+        while (job.constrained_length < job.length()) {
+            constraint->accept(job.text.tokens[job.constrained_length++]);
+        }
+        const std::span<const uint32_t> mask = constraint->mask();
+        if (!mask.empty() && mask.size() * 32 < engine_.vocabulary_size()) {
+            throw std::logic_error("a constraint's mask does not cover the vocabulary");
+        }
+        job.sampling.mask = mask.empty() ? nullptr : mask.data();
+    }
+}
+
+// A draw, a penalty or a mask depends on the tokens before it. So the host samples the rows after a
+// drafted token, each once that token has proved right.
+bool Scheduler::samples_drafts_on_device(const Job &job) const {
+    const SamplingOptions &options = job.request.sampling;
+    return engine_.samples() && options.temperature <= 0 && !options.has_penalties() &&
+           !job.request.constraint;
+}
+
+// ---- Deliver ----
 
 // The step stays in flight meanwhile, so that a rejected draft can forget its later rows.
 void Scheduler::deliver() {
     const std::vector<Prediction> predictions = engine_.wait_unchecked();
+    const Step &step = in_flight_.front();
+    const auto now = clock_();
+    budget_.record(step.answer_tokens, step.prompt_tokens,
+                   seconds_between(std::max(step.begun, std::exchange(last_delivery_, now)), now));
     for (size_t index = 0; index < predictions.size(); ++index) {
-        if (const Row row = in_flight_.front()[index]; row.job) {
-            deliver_row(*row.job, row.drafted, predictions[index]);
+        if (const Row row = step.rows[index]; row.job) {
+            deliver_row(row, predictions[index]);
         }
     }
     in_flight_.pop_front();
+    count_held_tokens();
 }
 
-// The sampler sees the same predictions in the same order as it would without drafts.
-void Scheduler::deliver_row(Job &job, std::optional<int32_t> drafted,
-                            const Prediction &prediction) {
+void Scheduler::deliver_row(const Row &row, const Prediction &prediction) {
+    Job &job = *row.job;
     try {
         prediction.check();
-        const int32_t token = job.sampler.choose(prediction, job.text.tokens);
-        // Without a draft, a step that runs ahead may have assumed the best token.
-        if (token != drafted.value_or(prediction.best())) {
-            forget_rows(job);
-            sequences_.truncate(job.sequence, job.length());
-        }
-        job.text.tokens.push_back(token);
-        ++totals_.generated_tokens;
-        if (!job.request.on_token(token, prediction)) {
-            job.outcome.reason = StopReason::asked;
-        } else if (job.length() < job.max_length) {
-            if (token == drafted) {
-                ++totals_.accepted_tokens;
-                ++job.outcome.accepted_tokens;
+        if (row.kind == Row::Kind::prompt) {
+            if (row.position == job.scored_length) { // a preempted job may have seen it before
+                job.request.on_prompt_token(job.text.tokens[job.scored_length++], prediction);
             }
-            if (engine_.subgraph_for(job.length()) != job.text.subgraph) {
-                requeue(job); // to compute its whole text again, as a long one
-            }
-            return;
-        }
-        if (drafted) { // the cache keeps what it would have without drafts
-            sequences_.truncate(job.sequence, job.length() - 1);
+        } else if (job.length() == job.max_length || !add_token(job, row, prediction)) {
+            end(job);
+        } else if (engine_.subgraph_for(job.length()) != job.text.subgraph) {
+            requeue(job); // to compute its whole text again, as a long one
         }
     } catch (...) {
-        job.outcome.error = std::current_exception();
-        sequences_.truncate(job.sequence, 0);
+        fail(job, std::current_exception());
     }
-    suspend(job);
-    end(job);
+}
+
+// Returns whether the answer goes on. Its sampler and its constraint see the same predictions and
+// tokens in the same order as they would without drafts.
+bool Scheduler::add_token(Job &job, const Row &row, const Prediction &prediction) {
+    const bool follows_draft = row.kind == Row::Kind::after_draft;
+    const bool is_sampled = follows_draft ? samples_drafts_on_device(job) : engine_.samples();
+    if (follows_draft && !is_sampled) {
+        prepare_sampling(job);
+    }
+    const Sampled sampled =
+        is_sampled ? prediction.sampled() : sample_on_host(job.sampling, prediction);
+    const int32_t token = sampled.token;
+
+    // Without a draft, a step that runs ahead has gone on with the device's choice.
+    if (row.drafted ? token != row.drafted : !engine_.samples() && token != prediction.best()) {
+        forget_rows(job);
+        sequences_.truncate(job.sequence, job.length());
+    }
+    job.sampler->accept(sampled, job.text.tokens);
+    job.text.tokens.push_back(token);
+    ++totals_.generated_tokens;
+    if (!job.request.on_token(token, prediction)) {
+        job.outcome.reason = StopReason::asked;
+    } else if (job.length() < job.max_length) {
+        if (token == row.drafted) {
+            ++totals_.accepted_tokens;
+            ++job.outcome.accepted_tokens;
+        }
+        return true;
+    }
+    if (row.drafted) { // the cache keeps what it would have without drafts
+        sequences_.truncate(job.sequence, job.length() - 1);
+    }
+    return false;
 }
 
 // ---- Drafts ----
@@ -389,32 +500,60 @@ uint32_t Scheduler::draft_length(const Job &job) {
 // Makes a running job the next to start.
 void Scheduler::requeue(Job &job) {
     suspend(job);
-    waiting_.splice(waiting_.begin(), running_,
-                    std::ranges::find(running_, job.ticket, &Job::ticket));
+    waiting_.splice(waiting_.begin(), running_, jobs_.at(job.ticket));
+    job.is_running = false;
 }
 
 // Leaves the job's pages to the prefix cache, where they are free for anyone who needs them.
 void Scheduler::suspend(Job &job) {
     forget_rows(job);
+    totals_.held_tokens -= std::min<size_t>(totals_.held_tokens, sequences_.length(job.sequence));
+    sequences_.truncate(job.sequence, job.length()); // without a draft that is still in flight
+    prefixes_.remove_running(job.sequence);
     prefixes_.save(job.sequence, job.text);
     sequences_.truncate(job.sequence, 0);
 }
 
+// Ends the job, and keeps nothing of it.
+void Scheduler::fail(Job &job, std::exception_ptr error) {
+    job.outcome.error = std::move(error);
+    sequences_.truncate(job.sequence, 0);
+    end(job);
+}
+
+// Answers a failed allocation that belongs to a step as a whole. The youngest of the jobs that need
+// the most of each row pays for it.
+void Scheduler::shed_load() {
+    const auto need = [&](const Job &job) { return logits_for(job, 1); };
+    if (!running_.empty()) {
+        fail(*std::ranges::max_element(running_.rbegin(), running_.rend(), {}, need),
+             std::current_exception());
+    } else if (!waiting_.empty()) {
+        fail(waiting_.front(), std::current_exception());
+    }
+}
+
 void Scheduler::forget_rows(const Job &job) {
-    for (std::vector<Row> &rows : in_flight_) {
-        for (Row &row : rows) {
-            row.job = row.job == &job ? nullptr : row.job;
+    for (Step &step : in_flight_) {
+        for (Row &row : step.rows) {
+            if (row.job == &job) {
+                row.job = nullptr;
+            }
         }
     }
 }
 
 void Scheduler::end(Job &job) {
+    suspend(job);
+    std::list<Job> ended;
+    ended.splice(ended.end(), job.is_running ? running_ : waiting_,
+                 jobs_.extract(job.ticket).mapped());
+    if (running_.empty()) {
+        totals_.held_tokens = 0;
+    }
     if (job.request.on_end) {
         job.request.on_end(job.outcome);
     }
-    const auto is_it = [ticket = job.ticket](const Job &other) { return other.ticket == ticket; };
-    running_.remove_if(is_it);
-    waiting_.remove_if(is_it);
 }
 
 // ---- Lengths ----
@@ -427,8 +566,15 @@ size_t Scheduler::pending_count(const Job &job) const {
 // Returns how many tokens a step may add beyond those that are known. The last token of an answer
 // needs no step, and a short text may not outgrow its subgraph.
 size_t Scheduler::room_ahead(const Job &job) const {
-    return std::min<size_t>(job.max_length - 1, engine_.max_length(job.text.subgraph)) -
-           job.length();
+    const size_t end = std::min<size_t>(job.max_length - 1, engine_.max_length(job.text.subgraph));
+    return end - std::min(end, job.length());
+}
+
+void Scheduler::count_held_tokens() {
+    totals_.held_tokens = 0;
+    for (const Job &job : running_) {
+        totals_.held_tokens += sequences_.length(job.sequence);
+    }
 }
 
 } // namespace backplane

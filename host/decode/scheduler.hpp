@@ -1,4 +1,4 @@
-// Continues many texts at once. Every step is scheduled, run and delivered.
+// Continues many texts at once. Every step is scheduled, run, sampled and delivered.
 #pragma once
 
 #include <chrono>
@@ -6,11 +6,14 @@
 #include <list>
 #include <optional>
 #include <set>
+#include <unordered_map>
 
 #include "engine.hpp"
 #include "generation.hpp"
 #include "prefix_cache.hpp"
 #include "prompt_lookup.hpp"
+#include "step_budget.hpp"
+#include "worker_pool.hpp"
 
 namespace backplane {
 
@@ -44,7 +47,7 @@ public:
     // The engine's sequences must be empty, and are so again when the scheduler is gone. A model
     // with a window or a recurrent state can go on only from a checkpoint. One is saved at the end
     // of each answer; and, given `ends_turn`, at the end of each prompt, after the prompt's first
-    // and last turn, and where it parts from another. `clock` times steps for the drafter.
+    // and last turn, and where it parts from another. `clock` times the steps.
     explicit Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn = {},
                        Clock clock = std::chrono::steady_clock::now,
                        std::unique_ptr<Drafter> drafter = std::make_unique<PromptLookup>());
@@ -53,7 +56,7 @@ public:
     Scheduler(const Scheduler &) = delete;
     Scheduler &operator=(const Scheduler &) = delete;
 
-    // Throws as Engine::check_prompt does.
+    // Throws std::bad_alloc or as Engine::check_prompt does, and has then changed nothing.
     Ticket add(GenerationRequest request);
 
     // Ends the request now, for the reason `asked`. A request that has ended is left alone.
@@ -62,57 +65,103 @@ public:
     bool is_idle() const { return running_.empty() && waiting_.empty() && in_flight_.empty(); }
     Load load() const;
 
-    // Waits for one step, and calls the handlers. It throws only if a device fails, and may not be
-    // called after that.
+    // Waits for one step, and calls the handlers. A failed allocation ends one request. It throws
+    // only if a device fails, and may not be called after that.
     void step();
 
 private:
     struct Job {
         Ticket ticket;
         GenerationRequest request;
-        Sampler sampler;
         PrefixKey text; // its tokens are the prompt, and then those that were chosen
         size_t prompt_length;
         size_t max_length;
+        size_t scored_length;      // of the prompt, for `on_prompt_token`
+        size_t constrained_length; // of the text, which the constraint has accepted
         Outcome outcome;
-        bool has_started = false;
+        std::optional<Sampler> sampler; // made when the job first starts
+        bool is_running = false;
+
+        // These hold only while the job waits.
+        std::optional<size_t> uncached_length; // at the last look
+        Prefix awaited;                        // which a running job is about to compute
 
         // These hold only while the job runs.
         uint32_t sequence = 0;
         std::set<size_t> checkpoints; // the lengths at which the sequence is to be saved
+        uint32_t last_row = 0;        // in the newest step that has a row of it
+        bp_sampling sampling{};       // of its next token, once that is prepared
 
         size_t length() const { return text.tokens.size(); }
+        bool is_scoring() const { return scored_length < prompt_length; }
+        size_t bias_count() const { return request.sampling.biases.list().size(); }
     };
 
     // One prediction of a step in flight.
     struct Row {
-        Job *job;                       // null once the job no longer awaits it
-        std::optional<int32_t> drafted; // the token that the step has in the predicted place
+        enum class Kind { prompt, answer, after_draft };
+
+        Job *job; // null once the job no longer awaits it
+        Kind kind;
+        size_t position;                // of the token that is predicted
+        std::optional<int32_t> drafted; // the token that the step has in that place
     };
 
+    struct Step {
+        std::vector<Row> rows;
+        size_t answer_tokens = 0;
+        size_t prompt_tokens = 0;
+        std::chrono::steady_clock::time_point begun;
+        bool is_sampled = false;
+    };
+
+    // What the running jobs have yet to take, which decides whether another may start.
+    struct Backlog {
+        size_t tokens = 0;
+        size_t longest_prompt = 0;
+        size_t short_tokens = 0; // without the prompts that are about as long as the longest
+        size_t biases = 0;
+        std::vector<size_t> pages; // by group
+    };
+
+    // These are in scheduler_admission.cpp.
     void admit();
-    bool start(Job &job);
-    bool should_follow_another(const PrefixMatch &match);
-    std::set<size_t> choose_checkpoints(const PrefixMatch &match) const;
-    bool make_room(std::span<const Growth> growths);
+    Backlog measure_backlog() const;
+    bool may_overtake(Job &job, const Backlog &backlog);
+    PrefixMatch find_prefix(Job &job);
+    bool start(Job &job, const PrefixMatch &match, Backlog &backlog);
+    Growth near_growth(const Job &job) const;
+    std::set<size_t> choose_checkpoints(const Job &job, const PrefixMatch &match) const;
+    bool make_room(std::span<const size_t> pages);
 
     bool can_queue_step();
     std::vector<Growth> schedule();
     std::vector<Growth> share_batch();
+    void share_among_prompts(std::span<std::pair<const Job *, Growth *>> prompts,
+                             size_t answer_tokens) const;
     bool run(std::span<const Growth> growths);
+    Feed write_feed(Job &job, size_t count, std::vector<int32_t> &tokens, Step &step);
+    Logits logits_for(const Job &job, size_t count) const;
+    void sample();
+    void prepare_sampling(Job &job) const;
+    bool samples_drafts_on_device(const Job &job) const;
     void deliver();
-    void deliver_row(Job &job, std::optional<int32_t> drafted, const Prediction &prediction);
+    void deliver_row(const Row &row, const Prediction &prediction);
+    bool add_token(Job &job, const Row &row, const Prediction &prediction);
 
     bool may_draft() const;
     uint32_t draft_length(const Job &job);
 
     void requeue(Job &job);
     void suspend(Job &job);
+    void fail(Job &job, std::exception_ptr error);
+    void shed_load();
     void forget_rows(const Job &job);
     void end(Job &job);
 
     size_t pending_count(const Job &job) const;
     size_t room_ahead(const Job &job) const;
+    void count_held_tokens();
 
     Engine &engine_;
     Sequences &sequences_;
@@ -121,10 +170,14 @@ private:
     std::unique_ptr<Drafter> drafter_;
     PrefixCache prefixes_;
     bool needs_checkpoints_;
-    std::list<Job> running_; // the oldest first
+    std::list<Job> running_; // in the order of their start
     std::list<Job> waiting_;
-    std::deque<std::vector<Row>> in_flight_; // the oldest step first
-    uint32_t subgraph_ = 0;                  // of the step that was scheduled last
+    std::unordered_map<Ticket, std::list<Job>::iterator> jobs_; // of both lists
+    std::deque<Step> in_flight_;                                // the oldest first
+    uint32_t subgraph_ = 0;                                     // of the last step scheduled
+    std::chrono::steady_clock::time_point last_delivery_;
+    StepBudget budget_;
+    WorkerPool mask_workers_;
     Ticket next_ticket_ = 0;
     Load totals_;
 };

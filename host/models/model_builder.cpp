@@ -287,6 +287,7 @@ ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
     refuse_unused_scales();
     output(logits, logits_port);
     output(top_k(logits, std::min(candidate_count, width(logits))), top_k_port);
+    output(sample(logits), sample_port);
     result_.node_layers.resize(graph().nodes.size(), layer_);
     if (result_.short_context != 0) {
         copy_first_subgraph(short_replacement_.first, short_replacement_.second);

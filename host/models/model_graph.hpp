@@ -15,9 +15,10 @@ struct PageGroup {
     bool operator==(const PageGroup &) const = default;
 };
 
-// The output ports of a language model. Both have a row for each selected token.
+// The output ports of a language model. Each has a row for each selected token.
 constexpr const char *logits_port = "logits";
 constexpr const char *top_k_port = "top_k";
+constexpr const char *sample_port = "sample";
 
 struct ModelGraph {
     Graph graph;                        // without limits or page counts

@@ -33,6 +33,13 @@ struct EngineOptions {
     // With this, a shared cache whose size is left open is as large as for a single sequence.
     bool sizes_cache_for_one = false;
 
+    // With a shared cache, up to so many sequences share a step as far as memory is to spare.
+    // Unlike `sequences`, this never shortens the context or moves a layer.
+    uint32_t wanted_sequences = 0;
+
+    // Without this, the host samples even where the device could.
+    bool samples_on_device = true;
+
     bp_type cache_type = BP_TYPE_F16; // of keys and values; or BP_TYPE_Q8_0
 
     // So many of the last layers leave the CPU, with the output head as one. By default all that

@@ -2,6 +2,7 @@
 // processes.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Capacity {
 
     uint32_t stages = 1;        // how many steps can be worked on at the same time
     bool can_run_ahead = false; // whether a token may be BP_PREVIOUS_CHOICE, and that pays
+    bool samples = false;       // whether steps end with BP_OP_SAMPLE
 };
 
 class Executor {
@@ -33,6 +35,10 @@ public:
     // A step has the ports of its subgraph.
     virtual void submit(uint32_t subgraph, const bp_step &step) = 0;
     virtual void wait() = 0;
+
+    // Completes the step that was submitted last, as bp_plugin.sample does. It is called only if
+    // the capacity says that steps sample.
+    virtual void sample(std::span<const bp_sampling> /*rows*/) {}
 
     // Copies the page in every cache of the group, after the steps submitted so far.
     virtual void copy_page(uint32_t group, uint32_t from, uint32_t to) = 0;

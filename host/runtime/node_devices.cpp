@@ -39,6 +39,9 @@ std::vector<uint32_t> assign_nodes(const Graph &graph, std::span<const uint32_t>
     };
 
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
+        if (graph.nodes[i].op == BP_OP_SAMPLE) {
+            continue;
+        }
         uint32_t &device = entry_of(i);
         if (device == BP_NONE) {
             const LayerDevices &layer = layers[node_layers[i]];
@@ -49,6 +52,10 @@ std::vector<uint32_t> assign_nodes(const Graph &graph, std::span<const uint32_t>
         }
     }
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
+        if (graph.nodes[i].op == BP_OP_SAMPLE) {
+            result[i] = result[i - 1];
+            continue;
+        }
         result[i] = entry_of(i);
         if (result[i] == cpu && !devices[cpu].supports(view, graph.nodes[i])) {
             throw std::runtime_error(fmt::format(

@@ -1,9 +1,9 @@
 // The pages of one group of caches, with a reference count for each.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
-#include <queue>
 #include <vector>
 
 namespace backplane {
@@ -11,7 +11,11 @@ namespace backplane {
 // The lowest page that is free goes first, so that memory is touched only when it is needed.
 class PagePool {
 public:
-    explicit PagePool(uint32_t size) : size_(size) {}
+    // No later call allocates, so none can fail half way.
+    explicit PagePool(uint32_t size) : size_(size) {
+        references_.reserve(size);
+        freed_.reserve(size);
+    }
 
     uint32_t size() const { return size_; }
     size_t free_count() const { return size_ - references_.size() + freed_.size(); }
@@ -24,8 +28,9 @@ public:
             references_.push_back(1);
             return static_cast<uint32_t>(references_.size() - 1);
         }
-        const uint32_t page = freed_.top();
-        freed_.pop();
+        std::ranges::pop_heap(freed_, std::greater());
+        const uint32_t page = freed_.back();
+        freed_.pop_back();
         references_[page] = 1;
         return page;
     }
@@ -34,14 +39,15 @@ public:
 
     void release(uint32_t page) {
         if (--references_[page] == 0) {
-            freed_.push(page);
+            freed_.push_back(page);
+            std::ranges::push_heap(freed_, std::greater());
         }
     }
 
 private:
     uint32_t size_;
     std::vector<uint32_t> references_; // of every page that was ever taken
-    std::priority_queue<uint32_t, std::vector<uint32_t>, std::greater<>> freed_;
+    std::vector<uint32_t> freed_;      // a heap with the lowest on top
 };
 
 } // namespace backplane

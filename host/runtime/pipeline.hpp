@@ -23,6 +23,7 @@ public:
     // Takes the route that suits the step's size.
     void submit(uint32_t subgraph, const bp_step &step) override;
     void wait() override;
+    void sample(std::span<const bp_sampling> rows) override { in_flight_.back()->sample(rows); }
 
     void copy_page(uint32_t group, uint32_t from, uint32_t to) override;
     bool can_touch_new_pages() const override;

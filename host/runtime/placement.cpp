@@ -26,6 +26,15 @@ constexpr uint32_t max_cached_tokens = 1 << 24;
 constexpr uint32_t tokens_per_state = 4096;
 constexpr uint32_t least_states = 4;
 
+// A seat is what one more sequence in a step needs: a row of logits, a recurrent state, and this
+// many pages for a short text. All rows of logits must fit one buffer of any device.
+constexpr uint32_t pages_per_seat = 4;
+constexpr uint32_t max_logits = 1 << 27;
+
+// A shared cache takes this much of the memory that is left beside one context, its seats included.
+constexpr double cache_share = 1.0 / 2;
+constexpr double seat_share = 1.0 / 3;
+
 // For drivers, the host's own needs, and other programs.
 constexpr double usable_memory = 0.95;
 
@@ -118,7 +127,11 @@ public:
         if (options_.context == 0) {
             choice.context = std::min(choice.context, max_tokens);
         }
-        choice.spare_pages = spare_pages(choice, max_tokens);
+        if (options_.shares_cache && !choice.keep_in_place) {
+            const std::vector<uint64_t> least = needed_bytes(arrange(choice), cpu_ + 1);
+            add_seats(choice, max_tokens, least);
+            add_spare_pages(choice, max_tokens, least);
+        }
         Placement placement = arrange(choice);
         placement.bytes = needed_bytes(placement, cpu_ + 1);
         return placement;
@@ -132,6 +145,7 @@ private:
         bool streams = false;
         bool keep_in_place = false;
         uint32_t spare_pages = 0; // of a shared cache, beyond one context
+        uint32_t seats = 0;
     };
 
     uint32_t wanted_context() const {
@@ -196,6 +210,7 @@ private:
     bool keeps_devices(const Choice &choice) const {
         Choice least = choice;
         least.spare_pages = 0;
+        least.seats = 0;
         if (options_.context == 0) {
             least.context = std::min(choice.context, least_context);
         }
@@ -245,36 +260,74 @@ private:
         return result;
     }
 
-    // Returns how many sequences the cache is sized for.
-    uint32_t cached_sequences() const {
-        return options_.sizes_cache_for_one && options_.cache_tokens == 0 ? 1 : options_.sequences;
+    uint32_t sequences(const Choice &choice) const {
+        return std::max(options_.sequences, choice.seats);
     }
 
-    // Takes half of the memory that is left, but no more than gives every sequence a whole context,
-    // and no more than the devices accept.
-    uint32_t spare_pages(Choice choice, uint32_t max_tokens) const {
-        if (!options_.shares_cache || options_.cache_tokens != 0 || choice.keep_in_place) {
-            return 0;
+    // Returns how many sequences the cache is sized for.
+    uint32_t cached_sequences(const Choice &choice) const {
+        return options_.sizes_cache_for_one && options_.cache_tokens == 0 ? 1 : sequences(choice);
+    }
+
+    uint32_t batch(const Choice &choice) const {
+        const bool uses_gpu = (choice.gpu_layers > 0 || choice.streams) && devices_[0].is_gpu();
+        return options_.batch != 0 ? options_.batch : uses_gpu ? 2048 : 512;
+    }
+
+    // Returns whether the devices accept the choice, and it takes at most that share of the memory
+    // that is left beside the `least` bytes.
+    bool can_spare(const Choice &choice, std::span<const uint64_t> least, double share) const {
+        if (!keeps_devices(choice)) {
+            return false;
+        }
+        const std::vector<uint64_t> needed = needed_bytes(arrange(choice), cpu_ + 1);
+        for (uint32_t index = 0; index <= cpu_; ++index) {
+            const uint64_t left =
+                std::max(usable_bytes(choice, index), least[index]) - least[index];
+            if (needed[index] > least[index] && static_cast<double>(needed[index] - least[index]) >
+                                                    share * static_cast<double>(left)) {
+                return false;
+            }
+        }
+        return true;
+    }
+
+    // Half of each step stays for prompts.
+    void add_seats(Choice &choice, uint32_t max_tokens, std::span<const uint64_t> least) const {
+        const uint32_t pages = pages_for(choice.context);
+        const bool is_open = options_.cache_tokens == 0;
+        const auto with_seats = [&](uint32_t seats) {
+            Choice tried = choice;
+            tried.seats = seats;
+            const uint32_t seated_pages = seats * std::min(pages, pages_per_seat);
+            tried.spare_pages = is_open ? std::max(seated_pages, pages) - pages : 0;
+            return tried;
+        };
+        const uint32_t limit = std::min(
+            {options_.wanted_sequences, batch(choice) / 2, max_logits / model_.vocabulary_size(),
+             is_open ? pages_for(std::min(max_tokens, max_cached_tokens)) / pages_per_seat
+                     : pages_for(options_.cache_tokens)});
+        choice = with_seats(greatest_passing(0, limit, [&](uint32_t seats) {
+            return can_spare(with_seats(seats), least, seat_share);
+        }));
+    }
+
+    // Adds no more than gives every sequence a whole context.
+    void add_spare_pages(Choice &choice, uint32_t max_tokens,
+                         std::span<const uint64_t> least) const {
+        if (options_.cache_tokens != 0) {
+            return;
         }
         const uint64_t pages = pages_for(choice.context);
         const uint64_t limit = pages_for(std::min(max_tokens, max_cached_tokens));
         const uint64_t wanted =
-            std::max(pages, std::min(pages * cached_sequences(), limit)) - pages;
-        const std::vector<uint64_t> without = needed_bytes(arrange(choice), cpu_ + 1);
-        return greatest_passing(0, static_cast<uint32_t>(wanted), [&](uint32_t spare) {
-            choice.spare_pages = spare;
-            if (!keeps_devices(choice)) {
-                return false;
-            }
-            const std::vector<uint64_t> with = needed_bytes(arrange(choice), cpu_ + 1);
-            for (uint32_t index = 0; index <= cpu_; ++index) {
-                if (with[index] > without[index] &&
-                    2 * with[index] - without[index] > usable_bytes(choice, index)) {
-                    return false;
-                }
-            }
-            return true;
-        });
+            std::max(pages, std::min(pages * cached_sequences(choice), limit)) - pages;
+        choice.spare_pages = greatest_passing(choice.spare_pages, static_cast<uint32_t>(wanted),
+                                              [&](uint32_t spare) {
+                                                  Choice tried = choice;
+                                                  tried.spare_pages = spare;
+                                                  return can_spare(tried, least, cache_share);
+                                              });
     }
 
     uint32_t shared_pages(const Choice &choice) const {
@@ -289,31 +342,29 @@ private:
         if (options_.shares_cache) {
             whole = shared_pages(choice);
             holders = std::clamp(whole / pages_for(std::min(tokens_per_state, choice.context)),
-                                 least_states, least_states + 2 * cached_sequences());
+                                 least_states, least_states + 2 * cached_sequences(choice));
         }
         if (group.kind == BP_CACHE_STATE) {
-            return holders;
+            return choice.seats == 0 ? holders : std::max(holders, choice.seats + least_states);
         }
 
         // A sequence's window and its new tokens may each end in the middle of a page.
-        const uint64_t windows =
-            uint64_t{pages_for(group.window) + 2} * holders + pages_for(limits.max_tokens);
+        const uint64_t windows = std::max<uint64_t>(uint64_t{pages_for(group.window) + 2} * holders,
+                                                    pages_per_seat * choice.seats) +
+                                 pages_for(limits.max_tokens);
         return group.window == 0 ? whole
                                  : static_cast<uint32_t>(std::min<uint64_t>(whole, windows));
     }
 
     Graph sized_graph(const Choice &choice) const {
         Graph graph = model_.graph;
-        const uint32_t default_batch =
-            (choice.gpu_layers > 0 || choice.streams) && devices_[0].is_gpu() ? 2048 : 512;
-        const uint32_t batch = options_.batch != 0 ? options_.batch : default_batch;
         const uint32_t max_tokens = static_cast<uint32_t>(std::max<uint64_t>(
-            options_.sequences,
-            std::min<uint64_t>(batch, uint64_t{choice.context} * cached_sequences())));
+            sequences(choice), std::min<uint64_t>(batch(choice), uint64_t{choice.context} *
+                                                                     cached_sequences(choice))));
         graph.limits = {.max_tokens = max_tokens,
                         .max_selected =
-                            std::clamp(options_.predictions, options_.sequences, max_tokens),
-                        .max_sequences = options_.sequences,
+                            std::clamp(options_.predictions, sequences(choice), max_tokens),
+                        .max_sequences = sequences(choice),
                         .max_pages = pages_for(choice.context),
                         .page_table_count = static_cast<uint32_t>(model_.page_groups.size())};
 
@@ -352,11 +403,28 @@ private:
                                            placement.graph.subgraph_of(node.output) == 0 &&
                                            node_devices[i] != layers[model_.node_layers[i]].device;
         }
-        placement.parts = partition(placement.graph, node_devices);
+        placement.parts = cut(placement.graph, node_devices);
         if (choice.streams) {
             add_streaming(placement, std::move(node_devices));
         }
         return placement;
+    }
+
+    // Partitions the graph, and leaves BP_OP_SAMPLE out where the host samples. The CPU must know
+    // the operation too, since it takes any part that its device refuses later.
+    std::vector<Part> cut(const Graph &graph, std::span<const uint32_t> node_devices) const {
+        std::vector<Part> parts = partition(graph, node_devices);
+        const bp_graph view = graph.view();
+        for (Part &part : parts) {
+            const bp_node &last = part.nodes.back();
+            if (last.op == BP_OP_SAMPLE &&
+                !(options_.samples_on_device && devices_[part.device].supports(view, last) &&
+                  devices_[cpu_].supports(view, last))) {
+                std::erase(part.outputs, last.output);
+                part.nodes.pop_back();
+            }
+        }
+        return parts;
     }
 
     // Attention stays with its cache, only plain matrices can stream, and the few selected rows are
@@ -394,7 +462,7 @@ private:
             for (const uint32_t matrix : matrices) {
                 graph.weights[matrix].hints |= BP_WEIGHT_STREAM;
             }
-            placement.streaming_parts = partition(graph, node_devices);
+            placement.streaming_parts = cut(graph, node_devices);
             placement.stream_from = from;
         }
     }
@@ -432,7 +500,7 @@ private:
         if (devices_[index].info.memory_total == 0) {
             return UINT64_MAX;
         }
-        const bool is_generous = choice.spare_pages != 0 ||
+        const bool is_generous = choice.spare_pages != 0 || choice.seats != 0 ||
                                  (options_.context == 0 && choice.context > comfortable_context);
         return static_cast<uint64_t>(usable_memory *
                                      (is_generous ? free_[index].unclaimed : free_[index].now));

@@ -16,6 +16,7 @@ public:
     // `step` has the whole subgraph's inputs and outputs. Only the last part runs on after the
     // call, so a token can name the previous choice only where there is just one.
     void submit(const bp_step &step);
+    void sample(std::span<const bp_sampling> rows) { programs_.back().sample(rows); }
     void wait();
 
     // Tells `profile` of all later steps.

@@ -1,6 +1,7 @@
 #include "sequences.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "placement.hpp"
 
@@ -64,6 +65,9 @@ bool Sequences::can_rewind(uint32_t sequence, size_t length) const {
 
 uint32_t Sequences::truncate(uint32_t sequence, size_t length) {
     if (const uint32_t held = this->length(sequence); length >= held) {
+        if (held == 0) {
+            sequences_.erase(sequence); // which may have been reserved
+        }
         return held;
     }
     const uint32_t kept = can_rewind(sequence, length) ? static_cast<uint32_t>(length) : 0;
@@ -85,7 +89,7 @@ uint32_t Sequences::truncate(uint32_t sequence, size_t length) {
 uint32_t Sequences::copy(uint32_t sequence) {
     const uint32_t number = unused_number();
     if (length(sequence) != 0) {
-        const Sequence &made = sequences_[number] = sequences_.at(sequence);
+        const Sequence &made = sequences_.emplace(number, sequences_.at(sequence)).first->second;
         for (size_t group = 0; group < groups_.size(); ++group) {
             const auto &[pages, first_held] = made.tables[group];
             for (const uint32_t page : std::span(pages).subspan(first_held)) {
@@ -96,29 +100,47 @@ uint32_t Sequences::copy(uint32_t sequence) {
     return number;
 }
 
-bool Sequences::must_copy_last_page(uint32_t sequence, size_t group) const {
-    const uint32_t held = length(sequence);
+bool Sequences::must_copy_last_page(const Sequence &sequence, size_t group) const {
+    const uint32_t held = sequence.length;
     return (groups_[group].is_state() ? held : held % BP_PAGE_TOKENS) != 0 &&
-           groups_[group].pool.is_shared(pages(sequence, group).back());
+           groups_[group].pool.is_shared(sequence.tables[group].pages.back());
 }
 
-bool Sequences::has_room(std::span<const Growth> growths) const {
-    for (size_t index = 0; index < groups_.size(); ++index) {
-        const Group &group = groups_[index];
-        // A window slides on after each step.
-        const size_t max_tokens = group.window == 0 ? SIZE_MAX : size_t{group.window} + batch_;
-        size_t needed = 0;
-        for (const auto &[sequence, tokens] : growths) {
-            const uint32_t held = length(sequence);
-            needed +=
-                group.table_size(held + std::min(tokens, max_tokens)) - group.table_size(held);
-            needed += tokens != 0 && must_copy_last_page(sequence, index) ? 1 : 0;
-        }
-        if (needed > (allows_new_pages_ ? group.pool.free_count() : group.pool.reusable_count())) {
-            return false;
+std::vector<size_t> Sequences::pages_needed(std::span<const Growth> growths) const {
+    std::vector<size_t> needed(groups_.size());
+    const Sequence empty;
+    for (const auto &[number, tokens] : growths) {
+        const auto found = sequences_.find(number);
+        const Sequence &sequence = found == sequences_.end() ? empty : found->second;
+        for (size_t index = 0; tokens != 0 && index < groups_.size(); ++index) {
+            const Group &group = groups_[index];
+            // A window slides on after each step.
+            const size_t max_tokens = group.window == 0 ? SIZE_MAX : size_t{group.window} + batch_;
+            needed[index] += group.table_size(sequence.length + std::min(tokens, max_tokens)) -
+                             group.table_size(sequence.length) +
+                             (must_copy_last_page(sequence, index) ? 1 : 0);
         }
     }
-    return true;
+    return needed;
+}
+
+std::optional<size_t> Sequences::short_group(std::span<const size_t> needed) const {
+    for (size_t group = 0; group < groups_.size(); ++group) {
+        const PagePool &pool = groups_[group].pool;
+        if (needed[group] > (allows_new_pages_ ? pool.free_count() : pool.reusable_count())) {
+            return group;
+        }
+    }
+    return std::nullopt;
+}
+
+void Sequences::reserve(const Growth &growth) {
+    Sequence &sequence = sequences_[growth.sequence];
+    sequence.tables.resize(groups_.size());
+    for (size_t group = 0; group < groups_.size(); ++group) {
+        sequence.tables[group].pages.reserve(
+            std::bit_ceil(groups_[group].table_size(sequence.length + growth.tokens)));
+    }
 }
 
 void Sequences::grow(const Growth &growth, std::vector<PageCopy> &copies) {
@@ -127,7 +149,7 @@ void Sequences::grow(const Growth &growth, std::vector<PageCopy> &copies) {
     for (uint32_t group = 0; group < groups_.size(); ++group) {
         PagePool &pool = groups_[group].pool;
         std::vector<uint32_t> &pages = grown.tables[group].pages;
-        if (must_copy_last_page(growth.sequence, group)) {
+        if (must_copy_last_page(grown, group)) {
             copies.push_back({group, pages.back(), pool.take()});
             pool.release(pages.back());
             pages.back() = copies.back().to;

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <optional>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "model_graph.hpp"
@@ -44,6 +45,11 @@ public:
     size_t group_count() const { return groups_.size(); }
     const PagePool &pool(size_t group) const { return groups_[group].pool; }
 
+    // Returns whether the group has a page for every position, unlike a window or a state.
+    bool keeps_whole_texts(size_t group) const {
+        return !groups_[group].is_state() && groups_[group].window == 0;
+    }
+
     // Without a state, the last token can be taken back; without a window too, any number.
     bool has_state() const;
     bool has_window() const;
@@ -62,11 +68,21 @@ public:
     // Returns the number of a new sequence that shares all the pages.
     uint32_t copy(uint32_t sequence);
 
-    // Returns whether the free pages are enough for all of these.
-    bool has_room(std::span<const Growth> growths) const;
+    // Returns how many free pages of each group these take together.
+    std::vector<size_t> pages_needed(std::span<const Growth> growths) const;
+
+    // Returns a group that has fewer free pages than `needed` says, if there is one.
+    std::optional<size_t> short_group(std::span<const size_t> needed) const;
+
+    bool has_room(std::span<const Growth> growths) const {
+        return !short_group(pages_needed(growths));
+    }
 
     // While this is false, pages that have never been used do not count as free.
     void allow_new_pages(bool allows) { allows_new_pages_ = allows; }
+
+    // Allocates what `grow` needs of the host's memory, so that it cannot fail.
+    void reserve(const Growth &growth);
 
     // There must be room. Adds to `copies` what has to be done before the new tokens are written.
     void grow(const Growth &growth, std::vector<PageCopy> &copies);
@@ -93,11 +109,11 @@ private:
         std::vector<Table> tables; // by group
     };
 
-    bool must_copy_last_page(uint32_t sequence, size_t group) const;
+    bool must_copy_last_page(const Sequence &sequence, size_t group) const;
 
     std::vector<Group> groups_;
     uint32_t batch_;
-    std::map<uint32_t, Sequence> sequences_; // none is empty
+    std::unordered_map<uint32_t, Sequence> sequences_;
     uint32_t next_number_ = 0;
     bool allows_new_pages_ = true;
 };

@@ -65,7 +65,8 @@ TEST_CASE("only the residual stream crosses between the layers of a Llama") {
     CHECK(graph.graph.values[first.leaving[0]].width ==
           model.metadata.get<uint32_t>("llama.embedding_length"));
     CHECK(last.arriving == first.leaving);
-    CHECK(last.leaving == Bounds{graph.graph.output("logits"), graph.graph.output("top_k")});
+    CHECK(last.leaving == Bounds{graph.graph.output("logits"), graph.graph.output("top_k"),
+                                 graph.graph.output("sample")});
     CHECK(first.model.graph.nodes.size() + last.model.graph.nodes.size() ==
           graph.graph.nodes.size());
 }

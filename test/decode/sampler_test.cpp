@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "host_sampling.hpp"
 #include "sampler.hpp"
 #include "testing.hpp"
 
@@ -20,11 +21,50 @@ SamplingOptions no_filters() {
 
 std::vector<int32_t> draws(const SamplingOptions &options, size_t count,
                            const std::vector<float> &logits = five_logits,
-                           const std::vector<int32_t> &history = {}) {
-    Sampler sampler(options);
-    std::vector<int32_t> tokens(count);
-    std::ranges::generate(tokens, [&] { return sampler.choose({{}, logits}, history); });
-    return tokens;
+                           std::vector<int32_t> text = {}) {
+    Sampler sampler(options, static_cast<uint32_t>(logits.size()), text);
+    for (size_t drawn = 0; drawn < count; ++drawn) {
+        const Sampled sampled = sample_on_host(sampler.next(), {{}, logits});
+        sampler.accept(sampled, text);
+        text.push_back(sampled.token);
+    }
+    return {text.end() - static_cast<ptrdiff_t>(count), text.end()};
+}
+
+// Follows the manual word for word, and takes a number from `random` only if it has a choice.
+int32_t draw_by_sorting(const SamplingOptions &options, const std::vector<float> &logits,
+                        std::span<const int32_t> text, size_t prompt_length, std::mt19937 &random) {
+    std::vector<Candidate> kept;
+    for (int32_t id = 0; id < std::ssize(logits); ++id) {
+        float z = logits[id];
+        if (std::ranges::count(text.last(std::min<size_t>(text.size(), options.repeat_window)),
+                               id)) {
+            z = z > 0 ? z / options.repeat_penalty : z * options.repeat_penalty;
+        }
+        if (const auto times = std::ranges::count(text.subspan(prompt_length), id)) {
+            z -= options.presence_penalty + options.frequency_penalty * static_cast<float>(times);
+        }
+        kept.push_back({id, z});
+    }
+    std::ranges::sort(kept, Candidate::is_better);
+    kept.resize(options.top_k == 0 ? kept.size() : options.top_k);
+    const auto sums = [&](double temperature) {
+        std::vector<double> running;
+        for (double sum = 0; const Candidate &candidate : kept) {
+            running.push_back(sum += std::exp((candidate.logit - kept[0].logit) / temperature));
+        }
+        return running;
+    };
+    if (const std::vector<double> plain = sums(1); options.top_p < 1) {
+        kept.resize(std::ranges::lower_bound(plain, options.top_p * plain.back()) - plain.begin() +
+                    1);
+    }
+    while (kept.back().logit < kept[0].logit + std::log(options.min_p)) {
+        kept.pop_back();
+    }
+    const std::vector<double> warm = sums(options.temperature);
+    const double share = kept.size() == 1 ? 0 : std::ldexp(static_cast<double>(random()), -32);
+    return kept[std::ranges::upper_bound(warm, share * warm.back()) - warm.begin()].id;
 }
 
 // Each count must lie within four standard deviations, so a weight of 0 is never drawn.
@@ -96,6 +136,33 @@ TEST_CASE("the seed decides the draws") {
     CHECK(draws(options, 50) != first);
 }
 
+TEST_CASE("a seed gives the tokens that sorting the whole vocabulary gives") {
+    const SamplingOptions options = GENERATE(values<SamplingOptions>({
+        {.seed = 1},
+        {.top_k = 0, .seed = 2},
+        {.temperature = 3, .top_k = 0, .top_p = 1, .min_p = 0, .seed = 3},
+        {.temperature = 2, .top_k = 300, .top_p = 0.999f, .min_p = 0, .seed = 4},
+        {.repeat_penalty = 1.5f, .repeat_window = 7, .seed = 5},
+        {.seed = 6, .presence_penalty = 1, .frequency_penalty = 0.5f},
+    }));
+    std::mt19937 noise;
+    std::mt19937 random(options.seed);
+    std::vector<int32_t> text = {0, 1, 2, 1};
+    std::vector<float> logits(700);
+    Sampler sampler(options, 700, text);
+    for (int step = 0; step < 100; ++step) {
+        // The first few tokens are the likely ones, and many logits are equal.
+        for (size_t id = 0; id < logits.size(); ++id) {
+            logits[id] = static_cast<float>(noise() % 64) / 4 - (id < 10 ? 2 : 14);
+        }
+        const Sampled sampled = sample_on_host(sampler.next(), {{}, logits});
+        CAPTURE(options.seed, step);
+        REQUIRE(sampled.token == draw_by_sorting(options, logits, text, 4, random));
+        sampler.accept(sampled, text);
+        text.push_back(sampled.token);
+    }
+}
+
 TEST_CASE("a temperature of 0 takes the best, and the lower id among equals") {
     CHECK(draws({.temperature = 0}, 20, {1, 3, 3, 2}) == std::vector(20, 1));
 }
@@ -126,14 +193,18 @@ TEST_CASE("the candidates that a sampler asks for give the draws of all the logi
     SamplingOptions options = no_filters();
     options.top_k = 2;
     options.banned = {3};
-    Sampler sampler(options);
-    REQUIRE(sampler.candidates_needed() == 3);
+    Sampler sampler(options, 5, {});
+    REQUIRE(options.candidates_needed() == 3);
 
     const float top_three[] = {
         1, 3, 4, five_logits[1], five_logits[3], five_logits[4], std::log(20.0f)};
     std::vector<int32_t> tokens(100);
-    std::ranges::generate(tokens, [&] { return sampler.choose({top_three, {}}, {}); });
+    std::ranges::generate(tokens, [&] {
+        const Sampled sampled = sample_on_host(sampler.next(), {top_three, {}});
+        sampler.accept(sampled, {});
+        return sampled.token;
+    });
     CHECK(tokens == draws(options, 100));
 
-    CHECK(Sampler({.repeat_penalty = 1.1f}).candidates_needed() == SIZE_MAX);
+    CHECK(SamplingOptions{.repeat_penalty = 1.1f}.candidates_needed() == SIZE_MAX);
 }

@@ -3,9 +3,9 @@
 #include <deque>
 #include <set>
 
-#include "pipeline.hpp"
 #include "seeded_model.hpp"
 #include "tiny_engine.hpp"
+#include "watched_engine.hpp"
 
 using namespace backplane;
 using namespace backplane::test;
@@ -99,50 +99,23 @@ struct Scheduling : Tiny {
 // Each kind of page group: whole contexts, windows, and recurrent states.
 const std::vector<std::string> kinds_of_memory = {"qwen3", "gemma2", "qwen3_5"};
 
-// Computes each step at once, but lets as many be in flight as a chain of three processes would.
-class ThreeStages final : public Executor {
-public:
-    ThreeStages(const ModelGraph &model, const std::vector<Device> &cpu,
-                const EngineOptions &options)
-        : pipeline_(place(model, cpu, options), model.sources, cpu, options.threads) {}
-
-    Capacity capacity() const override {
-        Capacity capacity = pipeline_.capacity();
-        capacity.stages = 3;
-        return capacity;
-    }
-    void submit(uint32_t subgraph, const bp_step &step) override {
-        pipeline_.submit(subgraph, step);
-        pipeline_.wait();
-        ++in_flight_;
-    }
-    void wait() override { depths.push_back(in_flight_--); }
-    void copy_page(uint32_t group, uint32_t from, uint32_t to) override {
-        pipeline_.copy_page(group, from, to);
-    }
-    bool can_touch_new_pages() const override { return has_memory; }
-    std::vector<std::string> device_ids() const override { return {}; }
-    std::string summary() const override { return {}; }
-    void start_profile(Profile &) override {}
-
-    Pages depths; // how many steps were in flight at each wait
-    bool has_memory = true;
-
-private:
-    Pipeline pipeline_;
-    uint32_t in_flight_ = 0;
+struct ChainedEngine : WatchedEngine {
+    ChainedEngine(const Scheduling &fixture, const EngineOptions &options)
+        : WatchedEngine(fixture.model, fixture.cpu(), options, 3) {}
 };
 
-struct ChainedEngine {
-    ChainedEngine(const Scheduling &fixture, const EngineOptions &options)
-        : engine(build_model_graph(fixture.model, 1), [&](const ModelGraph &model) {
-              auto executor = std::make_unique<ThreeStages>(model, fixture.cpu(), options);
-              stages = executor.get();
-              return executor;
+// A scheduler whose clock goes by the work done, as on a device that reads so many tokens a second
+// and takes as long for a step as for 8 tokens.
+struct TimedScheduler : TestScheduler {
+    TimedScheduler(WatchedEngine &watched, double tokens_per_second)
+        : TestScheduler(watched.engine, {}, [&watched, tokens_per_second] {
+              double tokens = 0;
+              for (const WatchedPipeline::Step &step : watched.pipeline->steps) {
+                  tokens += 8 + step.tokens;
+              }
+              return std::chrono::steady_clock::time_point(std::chrono::microseconds(
+                  static_cast<int64_t>(1e6 * tokens / tokens_per_second)));
           }) {}
-
-    ThreeStages *stages = nullptr;
-    Engine engine;
 };
 
 } // namespace
@@ -201,6 +174,7 @@ TEST_CASE("a state is one page, which is copied when it is saved and cannot rewi
 }
 
 TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what is kept") {
+    const bool samples = GENERATE(false, true);
     Client plain(words(50));
     const Tokens greedy = greedy_tokens(alone, plain.prompt, 30);
     REQUIRE(std::set(greedy.begin(), greedy.end()).size() > 4);
@@ -224,7 +198,7 @@ TEST_CASE_METHOD(Scheduling, "running ahead changes neither the tokens nor what 
     Client guessed = plain;
     TestScheduler(alone).generate(plain.request(max_tokens));
 
-    Engine engine(model, gpus(), {.candidates = 2, .threads = 1});
+    Engine engine(model, gpus(), {.candidates = 2, .threads = 1, .samples_on_device = samples});
     TestScheduler scheduler(engine);
     GenerationRequest request = guessed.request(max_tokens);
     size_t steps_ahead = 0;
@@ -259,6 +233,66 @@ TEST_CASE_METHOD(Scheduling, "answers go on in the steps that a long prompt take
     CHECK(early.tokens.size() == 1 + 150 / 15);
     check(early);
     check(late);
+}
+
+TEST_CASE("a slow device cuts a long prompt short while others wait, and a fast one does not") {
+    Scheduling fixture(tiny_model(2048));
+    WatchedEngine watched(fixture.model, fixture.cpu(),
+                          {.sequences = 4, .threads = 1, .shares_cache = true});
+    const bool is_slow = GENERATE(false, true);
+    TimedScheduler scheduler(watched, is_slow ? 500 : 30000);
+    const auto largest_step = [&] {
+        return std::ranges::max(watched.pipeline->steps, {}, &WatchedPipeline::Step::tokens).tokens;
+    };
+    Client brief(fixture.words(10));
+    Client lengthy(fixture.words(1600));
+
+    SECTION("beside an answer") {
+        scheduler.add(brief.request(60));
+        scheduler.step();
+        scheduler.generate(lengthy.request(1));
+        // 75 tokens take 0.15 seconds on the slow one.
+        CHECK(largest_step() <= (is_slow ? 75 : 512));
+        CHECK(largest_step() >= (is_slow ? 60 : 512));
+        fixture.check(brief);
+    }
+    SECTION("alone, until a short request comes") {
+        Client next_lengthy(fixture.words(1600));
+        scheduler.add(lengthy.request(1));
+        scheduler.add(next_lengthy.request(1));
+        scheduler.step();
+        CHECK(largest_step() == 512);
+        scheduler.add(brief.request(1));
+        scheduler.step();
+        CHECK(brief.outcome);
+        CHECK((watched.pipeline->steps.back().tokens <= 75) == is_slow);
+        scheduler.step();
+        CHECK(watched.pipeline->steps.back().tokens == 512);
+        scheduler.drain();
+        fixture.check(brief);
+    }
+    fixture.check(lengthy);
+}
+
+TEST_CASE("hundreds of answers share their steps where memory is to spare") {
+    const std::string memory = GENERATE(from_range(kinds_of_memory));
+    CAPTURE(memory);
+    Scheduling fixture(seeded_case(memory));
+    WatchedEngine watched(
+        fixture.model, fixture.gpus({4096}),
+        {.sequences = 64, .threads = 1, .shares_cache = true, .wanted_sequences = 1024});
+    TestScheduler scheduler(watched.engine, ends_turn);
+    std::deque<Client> clients;
+    while (clients.size() < 512) {
+        scheduler.add(clients.emplace_back(fixture.words(3)).request(3));
+    }
+    scheduler.drain();
+    CHECK(std::ranges::count(watched.pipeline->steps, 512U, &WatchedPipeline::Step::sequences) >=
+          2);
+    CHECK(scheduler.load().preemptions == 0);
+    for (size_t index = 0; index < clients.size(); index += 37) {
+        fixture.check(clients[index]);
+    }
 }
 
 TEST_CASE_METHOD(Scheduling, "a prompt that is cancelled half way is not computed again") {
@@ -469,7 +503,7 @@ TEST_CASE_METHOD(Scheduling,
     ChainedEngine chain(*this, {.batch = 16, .sequences = 6, .threads = 1, .shares_cache = true});
     const Tokens prompt = words(100);
     check_as_alone(chain.engine.prefill(0, prompt, Logits::all), prompt);
-    CHECK(std::exchange(chain.stages->depths, {}) == Pages{3, 3, 3, 3, 3, 2, 1});
+    CHECK(std::exchange(chain.pipeline->depths, {}) == Pages{3, 3, 3, 3, 3, 2, 1});
     chain.engine.truncate(0, 0);
 
     TestScheduler scheduler(chain.engine);
@@ -478,7 +512,7 @@ TEST_CASE_METHOD(Scheduling,
         scheduler.add(clients.emplace_back(words(5)).request(50));
     }
     scheduler.drain();
-    CHECK(std::ranges::count(chain.stages->depths, 3U) >= 3 * 45);
+    CHECK(std::ranges::count(chain.pipeline->depths, 3U) >= 3 * 45);
     for (const Client &client : clients) {
         CHECK(client.tokens.size() == 50);
         check(client);
@@ -502,7 +536,7 @@ TEST_CASE("without memory for new pages, old ones are reused, and only a longer 
     answer({&first});
 
     // The three pages that were used hold either of the short texts, but not both.
-    chain.stages->has_memory = false;
+    chain.pipeline->has_memory = false;
     Client short_one(fixture.words(100));
     Client long_one(fixture.words(300));
     Client other_short_one(fixture.words(100));
@@ -513,7 +547,7 @@ TEST_CASE("without memory for new pages, old ones are reused, and only a longer 
     CHECK_THROWS_WITH(std::rethrow_exception(long_one.outcome->error),
                       has_text("free one of them"));
 
-    chain.stages->has_memory = true;
+    chain.pipeline->has_memory = true;
     Client again(long_one.prompt);
     answer({&again});
     fixture.check(again);

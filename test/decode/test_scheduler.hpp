@@ -8,6 +8,11 @@ namespace backplane::test {
 struct TestScheduler : Scheduler {
     using Scheduler::Scheduler;
 
+    // Its clock stands still, so that the machine's load cannot change the steps.
+    explicit TestScheduler(Engine &engine, std::function<bool(int32_t)> ends_turn = {})
+        : Scheduler(engine, std::move(ends_turn),
+                    [] { return std::chrono::steady_clock::time_point(); }) {}
+
     void drain() {
         while (!is_idle()) {
             step();

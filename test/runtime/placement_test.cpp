@@ -191,6 +191,28 @@ TEST_CASE_METHOD(LongModel, "a cache can be sized for one sequence, and be share
     CHECK(place(graph, devices, options).cache_tokens == 2 * context);
 }
 
+TEST_CASE_METHOD(LongModel, "more sequences share a step only out of memory that is to spare") {
+    const auto placed = [&](uint64_t mebibytes, uint32_t wanted, uint32_t cache_tokens = 0) {
+        return place(graph, gpus({mebibytes}),
+                     {.context = 16384,
+                      .sequences = 8,
+                      .shares_cache = true,
+                      .cache_tokens = cache_tokens,
+                      .wanted_sequences = wanted});
+    };
+    CHECK(placed(4096, 600).graph.limits.max_sequences == 600);
+    CHECK(placed(4096, 5000).graph.limits.max_sequences == 1024);      // half of the batch
+    CHECK(placed(4096, 600, 16384).graph.limits.max_sequences == 256); // a page for each
+
+    const Placement small = placed(40, 600);
+    const Placement without = placed(40, 0);
+    CHECK(small.graph.limits.max_sequences > 8);
+    CHECK(small.graph.limits.max_sequences < 200);
+    CHECK(small.layer_counts == without.layer_counts);
+    CHECK_THAT(static_cast<double>(small.bytes[0]),
+               WithinAbs(static_cast<double>(without.bytes[0]), 1 << 16));
+}
+
 TEST_CASE_METHOD(LongModel, "GPUs share the layers by their free memory, or as asked") {
     CHECK(plan(gpus({3000, 2000})).layer_counts == Numbers{3, 2, 0});
     CHECK(plan(gpus({3000, 2000}), {.split = {1, 4}}).layer_counts == Numbers{1, 4, 0});

@@ -28,7 +28,7 @@ endif()
 # toolkit is linked. Private names hold a hash of the source's path, so the compiler is told one that
 # is the same in every directory.
 set(modules attention_decode attention_prefill cache convolution delta_rule experts linear_large
-    linear_single linear_small router rows top_k weights)
+    linear_single linear_small router rows sample top_k weights)
 set(fatbins "")
 foreach(module IN LISTS modules)
     foreach(kind native portable)
@@ -53,8 +53,8 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
 add_library(backplane_cuda_common STATIC
     attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
     expert_launches.cpp expert_plan.cpp linear_launches.cpp plan.cpp program.cpp
-    recurrent_launches.cpp registration.cpp row_launches.cpp session.cpp settings.cpp step_timer.cpp
-    weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
+    recurrent_launches.cpp registration.cpp row_launches.cpp sampler.cpp session.cpp settings.cpp
+    step_timer.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 if(WIN32)
     # The macros of <windows.h> must reach no other file.
     set_source_files_properties(driver.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

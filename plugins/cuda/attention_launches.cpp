@@ -1,4 +1,5 @@
-// An attention phase: one kernel in decode, and otherwise one to store and one to attend.
+// An attention phase. Where each sequence has one token it is one kernel. Otherwise one kernel
+// stores the keys and values, and each sequence then takes decode or prefill attention.
 #include "launches.hpp"
 
 namespace backplane::cuda {
@@ -34,9 +35,11 @@ public:
         head_groups_ = decode_head_groups(info, query_width);
 
         const std::string size = std::to_string(fixed_.padded_size);
-        decode_ = assembly.kernel(
-            "attention_decode",
-            (fixed_.is_quantized ? "attention_decode_quantized_" : "attention_decode_") + size);
+        const std::string form = (fixed_.is_quantized ? "quantized_" : "") + size;
+        decode_ = assembly.kernel("attention_decode", "attention_decode_" + form);
+        if (fixed_.padded_size <= kLargestBatchedHead) {
+            batched_ = assembly.kernel("attention_decode", "attention_batched_" + form);
+        }
         prefill_ = assembly.kernel("attention_prefill", "attention_prefill_" + size);
         store_ = assembly.kernel("cache", "store_keys");
         widen_ = assembly.kernel("cache", "widen_pages");
@@ -51,22 +54,39 @@ public:
         arguments.query_rotation = query_rope_.in(frame);
         arguments.key_rotation = key_rope_.in(frame);
         arguments.out = frame.value(node_.output);
-        if (frame.run_count == 0) {
-            decode(frame, arguments);
-        } else {
+        if (frame.longest_sequence == 1) {
+            decode(frame, arguments, frame.token_count);
+            return;
+        }
+        normalize_heads(frame, arguments);
+        if (arguments.keys) {
+            const uint32_t blocks = divide_up(fixed_.head_count * fixed_.padded_size, kRowThreads);
+            frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
+            arguments.keys = nullptr;
+        }
+        if (frame.decoded_count > 0) {
+            arguments.decoded_tokens = frame.step.decoded_tokens;
+            decode(frame, arguments, frame.decoded_count);
+        }
+        if (frame.run_count > 0) {
             prefill(frame, arguments);
         }
     }
 
 private:
-    void decode(const Frame &frame, AttentionArguments &arguments) const {
+    void decode(const Frame &frame, AttentionArguments &arguments, uint32_t tokens) const {
         arguments.partials = frame.workspace<float>();
         arguments.arrivals = frame.counters;
-        const uint32_t splits = decode_splits(frame.token_count * head_groups_, max_pages_,
-                                              frame.session.card().multiprocessors());
-        frame.session.launch(
-            decode_, {{frame.token_count, head_groups_, splits}, kAttentionWarps * kWarpSize},
-            arguments);
+        const uint32_t multiprocessors = frame.session.card().multiprocessors();
+        if (batched_.function && tokens * head_groups_ > 2 * multiprocessors) {
+            frame.session.launch(batched_,
+                                 {{tokens, head_groups_, 1}, kBatchedAttentionWarps * kWarpSize},
+                                 arguments);
+            return;
+        }
+        const uint32_t splits = decode_splits(tokens * head_groups_, max_pages_, multiprocessors);
+        frame.session.launch(decode_, {{tokens, head_groups_, splits}, kAttentionWarps * kWarpSize},
+                             arguments);
     }
 
     void normalize_heads(const Frame &frame, AttentionArguments &arguments) const {
@@ -78,25 +98,21 @@ private:
                 out.floats = normalized;
                 normalizers_[i](frame, std::exchange(*inputs[i], normalized), out);
                 normalized += size_t{out.rows} * out.width;
+                arguments.norms[i] = {};
             }
         }
     }
 
     void prefill(const Frame &frame, AttentionArguments &arguments) const {
-        normalize_heads(frame, arguments);
-        if (arguments.keys) {
-            const uint32_t blocks = divide_up(fixed_.head_count * fixed_.padded_size, kRowThreads);
-            frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
-        }
         if (arguments.is_quantized) {
-            constexpr uint32_t kMaxShares = 128; // of all sequences: one for each multiprocessor
+            constexpr uint32_t kMaxShares = 128; // of all prompts: one for each multiprocessor
             arguments.widened = frame.workspace<uint16_t>();
-            frame.session.launch(
-                widen_,
-                {{std::min(max_pages_, divide_up(kMaxShares, frame.step.sequence_count)),
-                  fixed_.head_count, frame.step.sequence_count},
-                 kRowThreads},
-                arguments);
+            const uint32_t prompts = std::min(frame.run_count, frame.step.sequence_count);
+            frame.session.launch(widen_,
+                                 {{std::min(max_pages_, divide_up(kMaxShares, prompts)),
+                                   fixed_.head_count, frame.step.sequence_count},
+                                  kRowThreads},
+                                 arguments);
             arguments.cache = arguments.widened;
             arguments.is_quantized = false;
         }
@@ -121,6 +137,7 @@ private:
     AttentionArguments fixed_{};
     uint32_t head_groups_ = 0;
     Kernel decode_;
+    Kernel batched_;
     Kernel prefill_;
     Kernel store_;
     Kernel widen_;

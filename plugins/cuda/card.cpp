@@ -12,6 +12,9 @@ Card::Card(const Driver &driver, CUdevice device, const CardSettings &settings)
       shared_bytes_(context_.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)),
       portable_(settings.portable) {
     if (settings.shared_memory != 0) {
+        // The machine code for cards with a copy engine counts on all of their shared memory.
+        portable_ |= settings.shared_memory < shared_bytes_ &&
+                     context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
         shared_bytes_ = std::min(shared_bytes_, settings.shared_memory);
     }
     const Context::Scope scope(context_);
@@ -56,6 +59,8 @@ Kernel Card::kernel(const std::string &module, const std::string &name) {
                                     dynamic_bytes),
           "give a kernel its shared memory");
     return kernels_[name] = {.function = function,
+                             .max_threads = static_cast<uint32_t>(
+                                 attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
                              .max_shared_bytes = static_cast<uint32_t>(dynamic_bytes),
                              .is_modern = attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90};
 }

@@ -15,6 +15,7 @@ struct CardSettings {
 
 struct Kernel {
     CUfunction function = nullptr;
+    uint32_t max_threads = 0; // of a block, as its launch bounds have it
     uint32_t max_shared_bytes = 0;
 
     // Compiled for compute capability 9.0 or later: it waits for its predecessor itself, and its

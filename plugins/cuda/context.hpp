@@ -86,6 +86,7 @@ public:
     // Makes it at least this large. The contents are not kept.
     std::byte *reserve(const Context &context, size_t bytes);
     std::byte *data() const { return static_cast<std::byte *>(memory_.get()); }
+    size_t size() const { return size_; }
 
 private:
     Owned<void *> memory_;

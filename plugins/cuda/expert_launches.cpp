@@ -32,13 +32,16 @@ public:
         if (out.rows == 0) {
             return;
         }
+        // While few choices meet at an expert, sorting them costs more than it saves.
         if (shape_.weights.columns % 4 == 0 &&
-            (out.rows == 1 || out.rows * shape_.chosen <= shape_.weights.depth)) {
+            (out.rows == 1 || 4 * out.rows * shape_.chosen <= 3 * shape_.weights.depth)) {
             multiply_single(frame, out);
             return;
         }
         const ExpertPlan plan(shape_, out.rows);
-        const Routing routing = sort(frame, plan);
+        Routing routing = unsorted(frame);
+        routing.batches = frame.workspace<Batch>(plan.batches_offset);
+        routing.order = frame.workspace<uint32_t>(plan.order_offset);
         const ValueForms in = gather(frame, plan, routing);
 
         const float *residual = frame.floats(projection_.residual);
@@ -85,31 +88,29 @@ private:
         frame.session.launch(narrow ? narrow_sum_ : single_, shape, arguments);
     }
 
-    Routing sort(const Frame &frame, const ExpertPlan &plan) const {
-        Routing routing = unsorted(frame);
-        if (plan.batch_size > 1) {
-            routing.batches = frame.workspace<Batch>(plan.batches_offset);
-            routing.order = frame.workspace<uint32_t>(plan.order_offset);
-            const uint32_t experts = shape_.weights.depth;
-            frame.session.launch(
-                sort_, {{1, 1, 1}, kSortThreads, static_cast<uint32_t>(sizeof(uint32_t) * experts)},
-                SortArguments{routing, plan.choice_count, plan.batch_size, plan.batch_count});
-        }
-        return routing;
-    }
-
+    // Sorts the choices into batches, and makes the operand.
     ValueForms gather(const Frame &frame, const ExpertPlan &plan, const Routing &routing) const {
+        const SortArguments sort{routing, plan.choice_count, plan.batch_size, plan.batch_count};
+        const auto sort_bytes = static_cast<uint32_t>(sizeof(uint32_t) * shape_.weights.depth);
+        const bool by_batch = plan.batch_size == kBlockTokens;
+        if (by_batch) {
+            frame.session.launch(sort_, {{1, 1, 1}, kSortThreads, sort_bytes}, sort);
+        }
         ValueForms in{.rows = plan.operand_rows, .width = shape_.weights.columns};
         frame.place_operand(in, frame.plan.workspace_offset);
-        const uint32_t warps = std::min(divide_up(in.width, kSlabColumns), kMaxGatherWarps);
-        frame.session.launch(gather_, {{divide_up(in.rows, 8U), 1, 1}, warps * kWarpSize},
-                             GatherArguments{.routing = routing,
-                                             .in = frame.floats(projection_.matmul.inputs[0]),
-                                             .rows = plan.input_rows,
-                                             .width = shape_.weights.columns,
-                                             .operand = frame.workspace<uint32_t>(),
-                                             .scales = in.scales,
-                                             .by_batch = plan.batch_size == kBlockTokens});
+        const uint32_t blocks = divide_up(in.rows, 8U);
+        frame.session.launch(
+            gather_,
+            by_batch
+                ? LaunchShape{{blocks, 1, 1}, std::min(slab_count(), kMaxGatherWarps) * kWarpSize}
+                : LaunchShape{{blocks + 1, 1, 1}, kMaxGatherWarps * kWarpSize, sort_bytes},
+            GatherArguments{.sort = sort,
+                            .in = frame.floats(projection_.matmul.inputs[0]),
+                            .rows = plan.input_rows,
+                            .width = shape_.weights.columns,
+                            .operand = frame.workspace<uint32_t>(),
+                            .scales = in.scales,
+                            .by_batch = by_batch});
         return in;
     }
 

@@ -7,11 +7,7 @@
 namespace backplane::cuda {
 namespace {
 
-uint32_t choose_batch_size(uint32_t tokens, uint32_t choices, uint32_t experts) {
-    // While few choices meet at an expert, sorting them costs more than it saves.
-    if (tokens == 1 || 2 * choices <= experts) {
-        return 1;
-    }
+uint32_t choose_batch_size(uint32_t choices, uint32_t experts) {
     // A large batch, however empty, takes about as long as two small ones.
     return choices <= 2 * kSmallBatch * experts ? kSmallBatch : kBlockTokens;
 }
@@ -25,7 +21,7 @@ ExpertShape::ExpertShape(const bp_graph &graph, const bp_node &matmul)
 
 ExpertPlan::ExpertPlan(const ExpertShape &shape, uint32_t tokens)
     : choice_count(tokens * shape.chosen), input_rows(shape.sums ? choice_count : tokens),
-      batch_size(choose_batch_size(tokens, choice_count, shape.weights.depth)),
+      batch_size(choose_batch_size(choice_count, shape.weights.depth)),
       // Each expert can have one batch that is not full.
       batch_count(std::min(choice_count, choice_count / batch_size + shape.weights.depth)),
       operand_rows(batch_size == kBlockTokens ? batch_count * kBlockTokens : input_rows), bytes(0) {

@@ -19,7 +19,7 @@ struct ExpertPlan {
 
     uint32_t choice_count;
     uint32_t input_rows;
-    uint32_t batch_size; // 1, kSmallBatch or kBlockTokens
+    uint32_t batch_size; // kSmallBatch or kBlockTokens
     uint32_t batch_count;
     uint32_t operand_rows;
 

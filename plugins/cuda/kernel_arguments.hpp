@@ -98,10 +98,14 @@ struct StepArrays {
     const uint32_t *sequences;
     const uint32_t *sequence_starts; // the first token of each, and then the count of tokens
     const uint32_t *selected;
-    const uint32_t *query_runs; // first token and token count; see AttentionArguments
+
+    // Each sequence takes one kind of attention. Both lists are empty where all have one token.
+    const uint32_t *decoded_tokens; // of the sequences with at most kMaxDecodedTokens
+    const uint32_t *query_runs;     // of the others: first token and token count; see kRunTokens
+
     const uint32_t *page_stride;
     const uint32_t *page_tables;
-    int32_t *choices; // of the last top-k
+    int32_t *choices; // what BP_PREVIOUS_CHOICE refers to
     uint32_t sequence_count;
 };
 
@@ -141,7 +145,7 @@ struct Routing {
     uint32_t chosen;
     uint32_t choices_per_input; // how many consecutive choices read the same row
 
-    // Both are null where each choice is a batch of its own.
+    // Both are null in the kernel for one token, which takes each choice by itself.
     Batch *batches;
     uint32_t *order;
 };
@@ -180,9 +184,9 @@ struct LinearArguments {
     uint32_t split_count;
 };
 
-constexpr uint32_t kLargeWarps = 8;
-constexpr uint32_t kLargeTilesPerWarp = 2;
-constexpr uint32_t kLargeRows = kLargeWarps * kLargeTilesPerWarp * kTileRows;
+constexpr uint32_t kLargeTiles = 16;
+constexpr uint32_t kLargeRows = kLargeTiles * kTileRows;
+constexpr uint32_t kJoinTiles = kLargeTiles / 2; // a warp for each
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
 constexpr uint32_t kMaxSmallWarps = 16;
 constexpr uint32_t kMaxSingleWarps = 32;
@@ -200,9 +204,9 @@ constexpr uint32_t kMaxExperts = 8192;
 constexpr uint32_t kScoredTokens = 8;
 
 struct ScoreArguments {
-    Matmul matmul; // without a gate
-    const float *in;
-    uint32_t width;
+    Matmul matmul;         // without a gate
+    RowInput in;           // a row for each token, of any width
+    float *normalized;     // gets the input after its norm; may be null
     uint32_t block_tokens; // at most kScoredTokens
 };
 
@@ -223,7 +227,7 @@ struct SortArguments {
 };
 
 struct GatherArguments {
-    Routing routing;
+    SortArguments sort;
     const float *in;
     uint32_t rows;
     uint32_t width;
@@ -336,6 +340,7 @@ struct AttentionArguments {
     uint16_t *widened; // room for a quantized cache as f16
 
     // Decode: the blocks of a token split its context, and the last to finish merges.
+    const uint32_t *decoded_tokens; // null for all tokens of the step
     float *partials;
     uint32_t *arrivals;
 };
@@ -346,8 +351,17 @@ constexpr uint32_t cached_head_halves(uint32_t padded_size, bool is_quantized) {
 }
 
 constexpr uint32_t kAttentionWarps = 8;
+
+// Where decode has more blocks than the card holds, smaller ones hide more of each other's waiting.
+constexpr uint32_t kBatchedAttentionWarps = 4;
+constexpr uint32_t kLargestBatchedHead = 128;
+
 constexpr uint32_t kPrefillQueries = 16 * kAttentionWarps;
 constexpr uint32_t kMaxSplits = 32;
+
+// A sequence with this few tokens in a step, such as one with a draft, takes decode attention for
+// each. That splits a long context over the card, which prefill attention cannot.
+constexpr uint32_t kMaxDecodedTokens = 8;
 
 // The query heads of one block in decode, which is as many as the tensor cores take.
 constexpr uint32_t kDecodeHeads = 8;
@@ -421,6 +435,47 @@ struct TopKArguments {
     int32_t *choices; // may be null
     TopKSlice *slices;
     uint32_t *arrivals;
+};
+
+// ---- Sampling
+
+constexpr uint32_t kSampleWidth = 4; // of its result
+constexpr uint32_t kSampleThreads = 1024;
+constexpr uint32_t kSampleGroup = 128; // logits, of which the best stands for all
+constexpr uint32_t kMaxSampleSlices = kWarpSize;
+
+// A bp_sampling, with its arrays on the card.
+struct RowSampling {
+    float temperature;
+    uint32_t top_k;
+    float top_p;
+    float min_p;
+    float draw;
+    uint32_t adjustment_count;
+    bp_adjustment *adjustments;
+    const uint32_t *mask;
+};
+
+// The sum of exp(logit) over some logits is total * exp(highest).
+struct ExponentialSum {
+    float highest;
+    float total;
+};
+
+struct alignas(16) SampleSlice {
+    ExponentialSum original;
+    ExponentialSum adjusted;
+};
+
+struct SampleArguments {
+    float *logits; // which it changes
+    uint32_t width;
+    const RowSampling *rows;
+    SampleSlice *slices;
+    unsigned long long *group_keys;
+    uint32_t *arrivals;
+    int32_t *choices;
+    float *out;
 };
 
 } // namespace backplane::cuda

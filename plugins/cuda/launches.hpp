@@ -18,7 +18,9 @@ struct Frame {
     uint32_t *counters;
     uint32_t token_count;
     uint32_t selected_count;
-    uint32_t run_count;        // of StepArrays::query_runs; 0 where each sequence has one token
+    uint32_t ranked_count;     // the rows of the last top-k that are needed
+    uint32_t decoded_count;    // of StepArrays::decoded_tokens
+    uint32_t run_count;        // of StepArrays::query_runs
     uint32_t longest_sequence; // in tokens
 
     ValueForms value(uint32_t index) const {
@@ -78,7 +80,7 @@ struct Assembly {
     const Plan &plan;
     const std::vector<Weight *> &weights;
     const std::vector<Cache *> &caches;
-    uint32_t last_top_k; // the value whose best indices the next step may name
+    uint32_t last_top_k; // a value
 
     plugin::NormTail tail; // of the phase that is being made
     std::vector<Launch> launches;

@@ -1,4 +1,4 @@
-// A linear phase: its input as an f16 operand, then its products, up to four in one launch.
+// A linear phase: its input as an f16 operand, then its matmuls, up to four in one launch.
 #include "launches.hpp"
 
 namespace backplane::cuda {
@@ -51,24 +51,11 @@ uint32_t team_bits(uint32_t warps, uint32_t units, uint32_t slab_count, bool is_
     return best;
 }
 
-// The kernel for one token does an RMS norm itself, unless a router needs the result too.
-std::optional<RowInput> own_norm(const Assembly &assembly, const plugin::FusedLinear &fused) {
-    const auto scores = [&](const auto &projection) {
-        return scores_experts(assembly.plan.values, projection);
-    };
-    if (!fused.norm || fused.norm->op != BP_OP_RMS_NORM ||
-        std::ranges::any_of(fused.projections, scores)) {
-        return {};
-    }
-    return RowInput{.gain = assembly.vector(fused.norm->weights[0]),
-                    .epsilon = fused.norm->parameters.norm.epsilon};
-}
-
 class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
-          normalize_(make_normalizer(assembly, fused.norm)), own_norm_(own_norm(assembly, fused)),
+          normalize_(make_normalizer(assembly, fused.norm)),
           single_{assembly.kernel("linear_single", "linear_16x1"),
                   assembly.kernel("linear_single", "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
@@ -76,7 +63,8 @@ public:
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
           four_octets_(assembly.kernel("linear_small", "linear_32x32")),
           large_(assembly.kernel("linear_large", "linear_large")),
-          join_(assembly.kernel("linear_large", "join_splits")),
+          join_{assembly.kernel("linear_large", "join_splits_8"),
+                assembly.kernel("linear_large", "join_splits_32")},
           score_(assembly.kernel("router", "score_experts")) {
         const auto factor = [&](const bp_node &matmul) {
             Weight *weight = assembly.weights[matmul.weights[0]];
@@ -95,13 +83,22 @@ public:
                             .residual = projection.residual,
                             .output = projection.output});
         }
+
+        // The routers' kernel and that for one token can each do an RMS norm, but cannot share one.
+        if (fused.norm && fused.norm->op == BP_OP_RMS_NORM &&
+            (routers_.empty() || matmuls_.empty())) {
+            own_norm_ = RowInput{.gain = assembly.vector(fused.norm->weights[0]),
+                                 .epsilon = fused.norm->parameters.norm.epsilon};
+            normalized_ =
+                assembly.plan.values[fused.norm->output].is_stored ? fused.norm->output : BP_NONE;
+        }
     }
 
     void operator()(const Frame &frame) const {
         ValueForms in = frame.value(input_);
         const float *floats = std::exchange(in.floats, nullptr);
         const bool is_single = in.rows == 1 && in.width % 4 == 0;
-        const bool launches_norm = normalizes_ && !(is_single && own_norm_);
+        const bool launches_norm = normalizes_ && !(own_norm_ && (is_single || matmuls_.empty()));
         const bool needs_operand = !is_single && !in.operand && !matmuls_.empty();
         if (launches_norm && (is_single || !routers_.empty())) {
             in.floats = routers_.empty() ? frame.workspace<float>()
@@ -138,7 +135,9 @@ public:
         };
 
         for (const PlannedMatmul &router : routers_) {
-            launch_router(frame.session, {matmul_of(router), row.floats, in.width});
+            launch_router(frame.session,
+                          {matmul_of(router), row,
+                           normalized_ == BP_NONE ? nullptr : frame.value(normalized_).floats});
         }
         for (size_t first = 0; in.rows > 0 && first < matmuls_.size(); first += kMaxMatmuls) {
             LinearArguments arguments{.operand = in.operand,
@@ -166,7 +165,8 @@ private:
         const uint32_t tiles = divide_up(out.width, kTileRows);
         arguments.block_tokens = std::clamp(
             divide_up(out.rows * tiles, session.card().multiprocessors()), 1U, kScoredTokens);
-        const uint32_t warps = std::min(kMaxSmallWarps, divide_up(arguments.width, kSlabColumns));
+        const uint32_t warps =
+            std::min(kMaxSmallWarps, divide_up(arguments.in.width, kSlabColumns));
         session.launch(score_,
                        {{divide_up(out.rows, arguments.block_tokens), tiles, 1}, warps * kWarpSize},
                        arguments);
@@ -204,9 +204,15 @@ private:
         arguments.split_count = shape.grid[2];
         frame.session.launch(large_, shape, arguments);
         if (arguments.split_count > 1) {
-            shape.grid[2] =
-                kLargeTilesPerWarp * divide_up(std::min(arguments.tokens, kBlockTokens), 8U);
-            frame.session.launch(join_, {shape.grid, shape.threads}, arguments);
+            // Its blocks take more tokens where they would not all run at once.
+            const auto depth = [&](uint32_t tokens) {
+                return kLargeTiles / kJoinTiles *
+                       divide_up(std::min(arguments.tokens, kBlockTokens), tokens);
+            };
+            const bool is_wide = shape.grid[0] * shape.grid[1] * depth(8) >
+                                 3 * frame.session.card().multiprocessors();
+            shape.grid[2] = depth(is_wide ? 32 : 8);
+            frame.session.launch(join_[is_wide], {shape.grid, kJoinTiles * kWarpSize}, arguments);
         }
     }
 
@@ -214,6 +220,7 @@ private:
     bool normalizes_;
     Normalizer normalize_;
     std::optional<RowInput> own_norm_;
+    uint32_t normalized_ = BP_NONE; // the result of that norm, if later phases read it
     std::vector<PlannedMatmul> matmuls_;
     std::vector<PlannedMatmul> routers_;
     std::array<Kernel, 2> single_; // both for blocks of one tile and of two
@@ -221,7 +228,7 @@ private:
     Kernel two_octets_;
     Kernel four_octets_;
     Kernel large_;
-    Kernel join_;
+    std::array<Kernel, 2> join_;
     Kernel score_;
 };
 
@@ -276,8 +283,13 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
     const uint32_t resident =
         (arguments.tokens > 16 ? 1 : 2) * kMaxSmallWarps; // on a multiprocessor
     const uint32_t share = std::bit_floor(resident * card.multiprocessors() / (blocks * batches));
+
+    // Experts have short rows, and a warp needs a few slabs to make up for its start.
+    const uint32_t least = !arguments.routing.routes         ? resident / 4
+                           : arguments.matmuls[0].gate.tiles ? 4
+                                                             : 2;
     const uint32_t warps =
-        std::min(std::clamp(share, resident / 4, kMaxSmallWarps), 2 * arguments.slab_count);
+        std::min(std::clamp(share, least, kMaxSmallWarps), 2 * arguments.slab_count);
     return {{blocks, batches, 1},
             warps * kWarpSize,
             static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)};
@@ -287,7 +299,7 @@ LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kern
     const uint32_t blocks = deal_rows(arguments, kLargeRows, kLargeRows / 2);
     arguments.stage_count = stage_count(kernel, kLargeStageBytes);
     LaunchShape shape{
-        {batches, blocks, 1}, kLargeWarps * kWarpSize, arguments.stage_count * kLargeStageBytes};
+        {batches, blocks, 1}, kernel.max_threads, arguments.stage_count * kLargeStageBytes};
     if (arguments.routing.routes) {
         std::swap(shape.grid[0], shape.grid[1]);
     }

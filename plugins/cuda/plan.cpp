@@ -51,6 +51,34 @@ const plugin::FusedLinear *with_router(const std::vector<PlannedValue> &values,
     return linear && std::ranges::any_of(linear->projections, scores) ? linear : nullptr;
 }
 
+// A norm that experts read too is a phase of its own. The router's kernel can do that norm and
+// store its result, which saves a launch.
+std::vector<plugin::Phase> join_norms_to_routers(const bp_graph &graph,
+                                                 std::vector<plugin::Phase> phases) {
+    for (size_t i = 0; i + 2 < phases.size(); ++i) {
+        const auto *norm = std::get_if<bp_node>(&phases[i].work);
+        auto *linear = std::get_if<plugin::FusedLinear>(&phases[i + 1].work);
+        if (!norm || norm->op != BP_OP_RMS_NORM || phases[i].tail.residual != BP_NONE ||
+            phases[i].tail.factor != 1 || !linear || linear->norm ||
+            linear->input != norm->output || linear->projections.size() != 1) {
+            continue;
+        }
+        const plugin::Projection &router = linear->projections.front();
+        const uint32_t width = bp_graph_value(&graph, norm->output)->width;
+        if (router.matmul.op == BP_OP_MATMUL && !router.gate && router.residual == BP_NONE &&
+            bp_graph_weight(&graph, norm->weights[0])->columns == width &&
+            operation_of(phases[i + 2]) == BP_OP_ROUTE_EXPERTS &&
+            phases[i + 2].reads.front() == router.output) {
+            linear->norm = *norm;
+            linear->input = norm->inputs[0];
+            phases[i + 1].reads = {linear->input};
+            phases[i + 1].writes.push_back(norm->output);
+            phases.erase(phases.begin() + static_cast<ptrdiff_t>(i));
+        }
+    }
+    return phases;
+}
+
 std::vector<PlannedValue> choose_forms(const bp_graph &graph,
                                        const std::vector<plugin::Phase> &phases) {
     std::vector<PlannedValue> values(graph.values.count);
@@ -73,6 +101,7 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
         for (const uint32_t value : phase.writes) {
             values[value].is_operand = can_write_operand(phase, values[value].shape) &&
                                        bp_find_port(&graph.outputs, value) == BP_NONE;
+            values[value].is_stored = true;
             values[value].is_scaled = operation_of(phase) != BP_OP_ATTENTION;
         }
     }
@@ -162,8 +191,10 @@ size_t partial_bytes(uint32_t padded_size) {
 }
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
-    : phases(plugin::fuse(
-          graph, {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true})),
+    : phases(join_norms_to_routers(
+          graph,
+          plugin::fuse(graph,
+                       {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true}))),
       values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
@@ -202,6 +233,12 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             const size_t rows = bp_max_row_count(&out, &graph);
             workspace = std::max(workspace, rows * kMaxTopKSlices * sizeof(TopKSlice));
             counter_count = std::max(counter_count, rows);
+        } else if (node.op == BP_OP_SAMPLE) {
+            const size_t groups = divide_up(values[node.inputs[0]].shape.width, kSampleGroup);
+            workspace =
+                std::max(workspace, graph.max_selected * (kMaxSampleSlices * sizeof(SampleSlice) +
+                                                          groups * sizeof(uint64_t)));
+            counter_count = std::max<size_t>(counter_count, graph.max_selected);
         } else if (node.op == BP_OP_ROPE &&
                    angle_offsets.emplace(node.weights[0], scratch_bytes).second) {
             const size_t pair_count = bp_graph_weight(&graph, node.weights[0])->columns;

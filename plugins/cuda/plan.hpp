@@ -16,6 +16,7 @@ struct PlannedValue {
     bool is_operand = false;
     bool is_scaled = true; // as an operand
 
+    bool is_stored = false; // or it exists only inside a phase
     bool chooses_experts = false;
 };
 

@@ -20,20 +20,6 @@ size_t max_step_bytes(const bp_graph &graph) {
                       size_t{graph.page_table_count} * graph.max_sequences * graph.max_pages);
 }
 
-// See StepArrays::query_runs.
-std::vector<uint32_t> query_runs(const bp_step &step) {
-    std::vector<uint32_t> runs;
-    for (uint32_t token = 0; step.token_count > step.sequence_count && token < step.token_count;
-         ++token) {
-        if (token == 0 || step.sequences[token] != step.sequences[token - 1] ||
-            runs.back() == kRunTokens) {
-            runs.insert(runs.end(), {token, 0});
-        }
-        ++runs.back();
-    }
-    return runs;
-}
-
 std::vector<uint32_t> sequence_starts(const bp_step &step) {
     std::vector<uint32_t> starts(step.sequence_count + 1);
     for (uint32_t token = 0; token < step.token_count; ++token) {
@@ -42,6 +28,26 @@ std::vector<uint32_t> sequence_starts(const bp_step &step) {
     return starts;
 }
 
+// Each sequence's kind of attention, as StepArrays has it.
+struct AttentionLists {
+    std::vector<uint32_t> decoded_tokens;
+    std::vector<uint32_t> query_runs;
+
+    explicit AttentionLists(std::span<const uint32_t> starts) {
+        for (size_t i = 0; starts.back() >= starts.size() && i + 1 < starts.size(); ++i) {
+            const uint32_t end = starts[i + 1];
+            const bool is_short = end - starts[i] <= kMaxDecodedTokens;
+            for (uint32_t token = starts[i]; token < end; token += is_short ? 1 : kRunTokens) {
+                if (is_short) {
+                    decoded_tokens.push_back(token);
+                } else {
+                    query_runs.insert(query_runs.end(), {token, std::min(kRunTokens, end - token)});
+                }
+            }
+        }
+    }
+};
+
 // The plugin declines every operation that is not named here.
 // clang-format off
 constexpr uint32_t kOperations[] = {
@@ -49,7 +55,7 @@ constexpr uint32_t kOperations[] = {
     BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
     BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
     BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
-    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE};
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE};
 // clang-format on
 
 // Returns whether a node keeps to the limits that some operations have.
@@ -108,10 +114,18 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
 
     Assembly assembly{session, graph, plan_, weights, caches, plugin::last_top_k(graph)};
+    if (const bp_node *node = plugin::sampling_node(graph)) {
+        sampler_.emplace(session, *node);
+    }
+    if (assembly.last_top_k != BP_NONE) {
+        ranked_rows_.emplace(graph, assembly.last_top_k);
+    }
     for (const plugin::Phase &phase : plan_.phases) {
         const size_t begin = assembly.launches.size();
         assembly.tail = phase.tail;
-        std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
+        if (!sampler_ || &phase != &plan_.phases.back()) {
+            std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
+        }
         metered_.push_back({{graph, phase}, begin, assembly.launches.size()});
     }
     launches_ = std::move(assembly.launches);
@@ -125,7 +139,7 @@ void Program::submit(const bp_step &step) {
     if (timer_) {
         queue_timed(step, flight);
     } else {
-        const Frame frame = send_step(step, flight);
+        const Frame &frame = frame_.emplace(send_step(step, flight));
         send_inputs(step, flight);
         if (can_replay_ && frame.run_count == 0) {
             replay(frame);
@@ -134,6 +148,22 @@ void Program::submit(const bp_step &step) {
         }
         fetch_outputs(step, flight);
     }
+    if (!sampler_) {
+        end_step(flight);
+    }
+}
+
+void Program::sample(std::span<const bp_sampling> rows) {
+    const Context::Scope scope(session_.context());
+    Flight &flight = flights_.back();
+    sampler_->launch(*frame_, rows, flight);
+    if (timer_) {
+        timer_->end_span(sample_span_);
+    }
+    end_step(flight);
+}
+
+void Program::end_step(const Flight &flight) const {
     check(session_.driver().cuEventRecord(flight.done.get(), session_.stream()), "queue a step");
 }
 
@@ -144,10 +174,8 @@ void Program::wait() {
     if (timer_) {
         timer_->collect();
     }
-    const auto *from = reinterpret_cast<const float *>(flight.outputs.data());
-    for (const std::span<float> destination : flight.destinations) {
-        std::copy_n(from, destination.size(), destination.data());
-        from += destination.size();
+    for (const auto &[from, to] : flight.deliveries) {
+        std::copy_n(from, to.size(), to.data());
     }
     session_.return_flight(std::move(flight));
     flights_.pop_front();
@@ -156,7 +184,7 @@ void Program::wait() {
 // Never replayed, since each step in flight needs events of its own.
 void Program::queue_timed(const bp_step &step, Flight &flight) {
     timer_->begin_step();
-    const Frame frame = send_step(step, flight);
+    const Frame &frame = frame_.emplace(send_step(step, flight));
     const size_t sent =
         step_bytes(step.token_count, step.selected_count,
                    size_t{page_table_count_} * step.sequence_count * step.page_stride) +
@@ -166,7 +194,11 @@ void Program::queue_timed(const bp_step &step, Flight &flight) {
         for (size_t i = phase.begin; i < phase.end; ++i) {
             launches_[i](frame);
         }
-        timer_->end_span(phase.meter.span(step));
+        if (sampler_ && &phase == &metered_.back()) {
+            sample_span_ = phase.meter.span(step);
+        } else {
+            timer_->end_span(phase.meter.span(step));
+        }
     }
     const size_t fetched = fetch_outputs(step, flight);
     timer_->end_span({.name = "copy from the card", .kind = BP_SPAN_TRANSFER, .bytes = fetched});
@@ -174,8 +206,8 @@ void Program::queue_timed(const bp_step &step, Flight &flight) {
 
 // Only the page tables, which come last, change their size between steps that share a capture.
 Frame Program::send_step(const bp_step &step, Flight &flight) {
-    const std::vector<uint32_t> runs = query_runs(step);
     const std::vector<uint32_t> starts = sequence_starts(step);
+    const auto [decoded, runs] = AttentionLists(starts);
     const size_t page_entries =
         step.page_tables ? size_t{page_table_count_} * step.sequence_count * step.page_stride : 0;
     std::byte *packed = flight.arrays.reserve(
@@ -190,6 +222,7 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
                             .sequences = pack(step.sequences, step.token_count),
                             .sequence_starts = pack(starts.data(), starts.size()),
                             .selected = pack(step.selected, step.selected_count),
+                            .decoded_tokens = pack(decoded.data(), decoded.size()),
                             .query_runs = pack(runs.data(), runs.size()),
                             .page_stride = pack(&step.page_stride, 1),
                             .page_tables = pack(step.page_tables, page_entries),
@@ -209,6 +242,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
             .counters = counters_.pointer<uint32_t>(),
             .token_count = step.token_count,
             .selected_count = step.selected_count,
+            .ranked_count = ranked_rows_ ? ranked_rows_->in(step) : 0,
+            .decoded_count = static_cast<uint32_t>(decoded.size()),
             .run_count = static_cast<uint32_t>(runs.size() / 2),
             .longest_sequence = longest_sequence};
 }
@@ -236,19 +271,26 @@ size_t Program::send_inputs(const bp_step &step, Flight &flight) {
 }
 
 size_t Program::fetch_outputs(const bp_step &step, Flight &flight) {
-    flight.destinations.clear();
+    const auto destination = [&](size_t i) {
+        return std::span(step.outputs[i],
+                         size_t{step.output_rows[i]} * plan_.values[outputs_[i]].shape.width);
+    };
     size_t total = 0;
     for (size_t i = 0; i < outputs_.size(); ++i) {
-        const size_t count = size_t{step.output_rows[i]} * plan_.values[outputs_[i]].shape.width;
-        total += flight.destinations.emplace_back(step.outputs[i], count).size_bytes();
+        total += destination(i).size_bytes();
     }
-    std::byte *pinned = flight.outputs.reserve(session_.context(), total);
+    auto *pinned = reinterpret_cast<float *>(flight.outputs.reserve(session_.context(), total));
+    flight.deliveries.clear();
     for (size_t i = 0; i < outputs_.size(); ++i) {
-        if (const size_t bytes = flight.destinations[i].size_bytes()) {
+        const std::span<float> to = destination(i);
+        if (sampler_ && outputs_[i] == sampler_->output()) {
+            flight.deliveries.push_back({Sampler::results(*frame_, flight), to});
+        } else if (!to.empty()) {
             const CUdeviceptr from = session_.scratch().address(plan_.values[outputs_[i]].offset);
-            check(session_.driver().cuMemcpyDtoHAsync(pinned, from, bytes, session_.stream()),
+            check(session_.driver().cuMemcpyDtoHAsync(pinned, from, to.size_bytes(),
+                                                      session_.stream()),
                   "fetch an output");
-            pinned += bytes;
+            flight.deliveries.push_back({std::exchange(pinned, pinned + to.size()), to});
         }
     }
     return total;
@@ -261,7 +303,8 @@ void Program::launch_all(const Frame &frame) const {
 }
 
 void Program::replay(const Frame &frame) {
-    const std::pair counts{frame.token_count, frame.selected_count};
+    const std::array counts{frame.token_count, frame.selected_count, frame.ranked_count,
+                            frame.step.sequence_count, frame.longest_sequence};
     if (captured_scratch_ != session_.scratch().address() ||
         (captures_.size() == kMaxCaptures && !captures_.contains(counts))) {
         captures_.clear(); // the driver keeps one that is still running until it ends

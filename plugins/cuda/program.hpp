@@ -1,10 +1,11 @@
 // A graph as a list of launches. A step is one copy up, the launches, and the copies back; in
-// decode the launches are captured once, and replayed as one CUDA graph.
+// decode the launches are captured once, and replayed as one CUDA graph. Sampling follows apart.
 #pragma once
 
 #include <deque>
 
-#include "launches.hpp"
+#include "backplane/survey.hpp"
+#include "sampler.hpp"
 #include "step_timer.hpp"
 
 namespace backplane::cuda {
@@ -23,6 +24,7 @@ public:
     Program &operator=(const Program &) = delete;
 
     void submit(const bp_step &step);
+    void sample(std::span<const bp_sampling> rows);
     void wait();
 
     void start_profile() { timer_.emplace(session_); }
@@ -30,6 +32,7 @@ public:
 
 private:
     void queue_timed(const bp_step &step, Flight &flight);
+    void end_step(const Flight &flight) const;
     Frame send_step(const bp_step &step, Flight &flight);
 
     // Both return the bytes that they copy.
@@ -48,16 +51,21 @@ private:
     std::vector<Launch> launches_;
     bool can_replay_ = true;
 
+    std::optional<Sampler> sampler_;
+    std::optional<Frame> frame_;                    // of the newest step
+    std::optional<plugin::NeededRows> ranked_rows_; // of the last top-k
+
     DeviceMemory step_arrays_;
     DeviceMemory choices_;
     DeviceMemory counters_;
     std::deque<Flight> flights_; // the oldest first
 
-    // By the counts of tokens and selected rows. They hold addresses in the session's scratch.
-    std::map<std::pair<uint32_t, uint32_t>, Owned<CUgraphExec>> captures_;
+    // By the counts in a Frame. They hold addresses in the session's scratch.
+    std::map<std::array<uint32_t, 5>, Owned<CUgraphExec>> captures_;
     CUdeviceptr captured_scratch_ = 0;
 
     std::vector<plugin::MeteredPhase> metered_;
+    bp_span sample_span_{};
     std::optional<StepTimer> timer_; // only while profiling
 };
 

@@ -17,11 +17,13 @@ Launch embedding(Assembly &assembly, const bp_node &node) {
 }
 
 Launch top_k(Assembly &assembly, const bp_node &node) {
-    const bool chooses = node.output == assembly.last_top_k;
+    const bool is_last = node.output == assembly.last_top_k;
+    const bool chooses = node.output == plugin::choice_value(assembly.graph);
     return [=, kernel = assembly.kernel("top_k", "top_k")](const Frame &frame) {
         const ValueForms in = frame.value(node.inputs[0]);
         const uint32_t slices = std::min(kMaxTopKSlices, divide_up(in.width, 8 * kRowThreads));
-        frame.session.launch(kernel, {{in.rows, slices, 1}, kRowThreads},
+        frame.session.launch(kernel,
+                             {{is_last ? frame.ranked_count : in.rows, slices, 1}, kRowThreads},
                              TopKArguments{.in = in.floats,
                                            .width = in.width,
                                            .count = node.parameters.top_k.count,

@@ -14,6 +14,7 @@ Session::Session(const bp_device &device, const bp_session_options &options)
     : card_(*static_cast<Card *>(device.context)), readers_(options) {
     const Context::Scope scope(context());
     stream_ = make_stream(context());
+    side_stream_ = make_stream(context());
     for (Staging &staging : staging_) {
         staging.copied = make_event(context());
     }
@@ -69,6 +70,11 @@ void Session::upload(CUdeviceptr to, const bp_weight_source &source, size_t row_
     check(driver().cuMemcpyHtoDAsync(to, staging.memory.data(), bytes, stream()),
           "upload a weight");
     check(driver().cuEventRecord(staging.copied.get(), stream()), "upload a weight");
+}
+
+void Session::copy_beside(CUdeviceptr to, const void *from, size_t bytes) {
+    check(driver().cuMemcpyHtoDAsync(to, from, bytes, side_stream_.get()), "send a step");
+    check(driver().cuStreamSynchronize(side_stream_.get()), "send a step");
 }
 
 void Session::launch_untyped(const Kernel &kernel, const LaunchShape &shape, void *arguments) {

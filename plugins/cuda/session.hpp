@@ -21,10 +21,19 @@ struct LaunchShape {
 
 // The host's side of a step that is under way.
 struct Flight {
+    // An output, in pinned memory and where the host wants it.
+    struct Delivery {
+        const float *from;
+        std::span<float> to;
+    };
+
     PinnedMemory arrays;
     PinnedMemory inputs;
     PinnedMemory outputs;
-    std::vector<std::span<float>> destinations;
+    PinnedMemory sampling; // the parameters of BP_OP_SAMPLE
+    DeviceMemory sampling_on_card;
+    PinnedMemory samples; // its results
+    std::vector<Delivery> deliveries;
     Owned<CUevent> done;
 };
 
@@ -63,6 +72,9 @@ public:
     void upload(CUdeviceptr to, const bp_weight_source &source, size_t row_bytes, size_t first_row,
                 size_t rows);
 
+    // Copies from pinned memory beside the queued work, and returns once the bytes have arrived.
+    void copy_beside(CUdeviceptr to, const void *from, size_t bytes);
+
     // Room on the card for rows that are yet to be repacked.
     const DeviceMemory &landing(size_t bytes);
 
@@ -81,6 +93,7 @@ private:
 
     Card &card_;
     Owned<CUstream> stream_;
+    Owned<CUstream> side_stream_;
     DeviceMemory scratch_;
     DeviceMemory landing_;
     std::vector<Flight> idle_flights_;

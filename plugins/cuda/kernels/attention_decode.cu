@@ -1,26 +1,23 @@
-// Attention for steps in which each sequence has one token, with RoPE and the write to the cache.
+// Attention for the sequences that have one token in a step, or a few. Where all have one, it also
+// does the norms of heads and the write to the cache.
 //
 // It takes as long as reading the cache does, so keys and values go straight into registers, as the
 // tensor cores' left operand. The query heads that share the cached head are the right one's
 // columns.
 //
-// The context is split over blocks, and a block takes its part in rounds of 8 chunks of 32
-// positions. Each warp scores one chunk. Then each sums the values of all eight for its own
-// elements of the head, so the warps have no results to merge.
+// The context is split over blocks, and a block takes its part in rounds, with a chunk of 32
+// positions for each warp. Each warp scores its chunk. Then each sums the values of all chunks for
+// its own elements of the head, so the warps have no results to merge.
 #include "cache.cuh"
 #include "tensor_cores.cuh"
 
 namespace backplane::cuda {
 namespace {
 
-constexpr uint32_t kThreads = kAttentionWarps * kWarpSize;
-constexpr uint32_t kHalfBlock = kThreads / 2;
 constexpr uint32_t kChunk = 32;
-constexpr uint32_t kRound = kAttentionWarps * kChunk;
-constexpr uint32_t kRoundPages = kRound / kPage;
 
-// Merging splits takes about as long as a round does.
-constexpr uint32_t kLeastSplitPages = 2 * kRoundPages;
+// Merging splits takes about as long as a round of four pages does.
+constexpr uint32_t kSplitPages = 4;
 
 // A softmax before its division, for one query head.
 template <int Size>
@@ -31,11 +28,12 @@ struct Partial {
 };
 
 // What the warps tell each other of their chunks.
+template <uint32_t Warps>
 struct RoundWeights {
-    static constexpr uint32_t kPitch = kRound + 32;     // spreads the heads over the banks
+    static constexpr uint32_t kPitch = Warps * kChunk + 32; // spreads the heads over the banks
     alignas(16) uint16_t weights[kDecodeHeads][kPitch]; // relative to the highest of their chunk
-    float2 highest[kAttentionWarps][kDecodeHeads / 2];
-    float2 totals[kAttentionWarps][kDecodeHeads / 2];
+    float2 highest[Warps][kDecodeHeads / 2];
+    float2 totals[Warps][kDecodeHeads / 2];
 };
 
 // Over the lanes that have the same place in their quads.
@@ -52,11 +50,16 @@ BP_DEVICE float2 reduce_quads(float2 x, Combine combine) {
 // A lane always loads 16 bytes, one row of an 8x8 matrix. So lane t of a quad has elements 8t to
 // 8t + 7 of each 32 of a key, and slots 8t to 8t + 7 of a chunk's values. It reads the queries and
 // the weights in the order that matches, and has the sums of heads 2t and 2t + 1.
-template <int Size, bool IsQuantized>
+template <int Size, bool IsQuantized, uint32_t Warps>
 class BlockSoftmax {
 public:
-    // Registers hold this many elements of a warp's keys, or 16 elements of all the round's values.
+    static constexpr uint32_t kRound = Warps * kChunk;
+    static constexpr uint32_t kRoundPages = kRound / kPage;
+
+    // Registers hold this many elements of a warp's keys, or its spans of 16 elements of all the
+    // round's values.
     static constexpr int kHeld = Size < 128 ? Size : 128;
+    static constexpr int kSpans = kHeld > 16 * Warps ? kHeld / (16 * Warps) : 1;
     static constexpr int kPasses = Size / kHeld;
 
     BP_DEVICE BlockSoftmax(const AttentionArguments &args, const CachedHead &cached,
@@ -83,15 +86,16 @@ public:
         }
     }
 
-    // Loads the first keys again in the warp that has the position which this step has stored.
+    // Loads the first keys again in the warps whose positions this step may have stored.
     BP_DEVICE void reload_newest_keys() {
-        if (position_ - (begin_ + warp_ * kChunk) < kChunk) {
+        const uint32_t earlier = args_.decoded_tokens ? kMaxDecodedTokens - 1 : 0;
+        if (position_ - (begin_ + warp_ * kChunk) < kChunk + earlier) {
             load_keys(0);
         }
     }
 
     // The first keys must have been asked for. All threads of the block call it.
-    BP_DEVICE void add_round(const uint4 *queries, RoundWeights &round) {
+    BP_DEVICE void add_round(const uint4 *queries, RoundWeights<Warps> &round) {
         float scores[2][4] = {};
         for (int pass = 0; pass < kPasses && has_chunk(warp_); ++pass) {
             if (pass > 0) {
@@ -129,8 +133,8 @@ public:
             body(2 * quad_lane() + head, head == 0 ? highest_.x : highest_.y,
                  head == 0 ? total_.x : total_.y, [&](auto take) {
                      BP_UNROLL
-                     for (int i = 0; i < 2 * kPasses; ++i) {
-                         take(i / 2 * kHeld + 16 * warp_ + i % 2 * 8 + quad_index(),
+                     for (int i = 0; i < 2 * kPasses * kSpans; ++i) {
+                         take(first_element(i / 2) + i % 2 * 8 + quad_index(),
                               weighted_[i / 2][i % 2 * 2 + head]);
                      }
                  });
@@ -155,29 +159,32 @@ private:
     }
 
     BP_DEVICE bool has_chunk(uint32_t chunk) const { return begin_ + chunk * kChunk < end_; }
-    BP_DEVICE bool has_elements() const {
-        return kHeld == 16 * kAttentionWarps || 16 * warp_ < kHeld;
-    }
+    BP_DEVICE bool has_elements() const { return kHeld >= 16 * Warps || 16 * warp_ < kHeld; }
 
+    // Spans are counted through all passes.
+    BP_DEVICE uint32_t first_element(int span) const { return 16 * (span * Warps + warp_); }
+
+    // Slots past the end are not read.
     BP_DEVICE void load_values(int pass) {
-        const uint32_t element = pass * kHeld + 16 * warp_;
-        const uint32_t first_row =
-            kPage * Size / 8 + element / 8 * kPage + 8 * quad_lane() + quad_index();
         BP_UNROLL
         for (int index = 0; index < kRoundPages && has_elements() && has_chunk(2 * index);
              ++index) {
             const PageReader<IsQuantized> page = reader(index);
             BP_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                held_[4 * index + i] =
-                    page.value_row(first_row + i / 2 * kChunk + i % 2 * kPage,
-                                   i / 2 * kChunk + 8 * quad_lane(), element + i % 2 * 8);
+            for (int i = 0; i < 4 * kSpans; ++i) {
+                const uint32_t slot = i % 4 / 2 * kChunk + 8 * quad_lane();
+                const uint32_t element = first_element(pass * kSpans + i / 4) + i % 2 * 8;
+                held_[4 * (i / 4 * kRoundPages + index) + i % 4] =
+                    begin_ + index * kPage + slot < end_
+                        ? page.value_row((Size + element) / 8 * kPage + slot + quad_index(), slot,
+                                         element)
+                        : uint4{};
             }
         }
     }
 
     // Score i of a lane is that of position i / 2 * 8 + its quad's index, and of head i % 2.
-    BP_DEVICE void share_weights(float (&scores)[2][4], RoundWeights &round) const {
+    BP_DEVICE void share_weights(float (&scores)[2][4], RoundWeights<Warps> &round) const {
         const uint32_t first = warp_ * kChunk + quad_index();
         if (args_.soft_cap != 0) {
             BP_UNROLL
@@ -212,13 +219,14 @@ private:
     }
 
     // Each quad works out the share of one chunk.
-    BP_DEVICE void add_values(const RoundWeights &round) {
-        const float2 own = round.highest[quad_index()][quad_lane()];
+    BP_DEVICE void add_values(const RoundWeights<Warps> &round) {
+        const float2 own = round.highest[quad_index() % Warps][quad_lane()];
         const float2 highest =
             reduce_quads({fmaxf(own.x, highest_.x), fmaxf(own.y, highest_.y)}, Highest{});
         const float2 share = {two_to(own.x - highest.x), two_to(own.y - highest.y)};
         const float2 shrink = {two_to(highest_.x - highest.x), two_to(highest_.y - highest.y)};
-        const float2 own_total = round.totals[quad_index()][quad_lane()];
+        const float2 own_total =
+            quad_index() < Warps ? round.totals[quad_index()][quad_lane()] : float2{};
         const float2 total = reduce_quads({own_total.x * share.x, own_total.y * share.y}, Sum{});
         highest_ = highest;
         total_ = {total_.x * shrink.x + total.x, total_.y * shrink.y + total.y};
@@ -229,23 +237,27 @@ private:
                 load_values(pass);
             }
             BP_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                weighted_[pass][i] *= i % 2 == 0 ? shrink.x : shrink.y;
+            for (int i = 0; i < 4 * kSpans; ++i) {
+                weighted_[pass * kSpans + i / 4][i % 4] *= i % 2 == 0 ? shrink.x : shrink.y;
             }
             BP_UNROLL
-            for (int chunk = 0; chunk < kAttentionWarps; ++chunk) {
+            for (int chunk = 0; chunk < Warps; ++chunk) {
                 if (chunk % 2 == 0 && !has_chunk(chunk)) {
                     break;
                 }
-                float sums[4] = {};
-                multiply_rows(sums, held_[2 * chunk], held_[2 * chunk + 1],
-                              reinterpret_cast<const uint4 *>(
-                                  round.weights[quad_index()])[4 * chunk + quad_lane()]);
+                const uint4 weights = reinterpret_cast<const uint4 *>(
+                    round.weights[quad_index()])[4 * chunk + quad_lane()];
                 const float shares[] = {__shfl_sync(kAllLanes, share.x, 4 * chunk + quad_lane()),
                                         __shfl_sync(kAllLanes, share.y, 4 * chunk + quad_lane())};
                 BP_UNROLL
-                for (int i = 0; i < 4; ++i) {
-                    weighted_[pass][i] += sums[i] * shares[i % 2];
+                for (int span = 0; span < kSpans; ++span) {
+                    const uint4 *values = held_ + 2 * (span * Warps + chunk);
+                    float sums[4] = {};
+                    multiply_rows(sums, values[0], values[1], weights);
+                    BP_UNROLL
+                    for (int i = 0; i < 4; ++i) {
+                        weighted_[pass * kSpans + span][i] += sums[i] * shares[i % 2];
+                    }
                 }
             }
         }
@@ -260,7 +272,7 @@ private:
     uint32_t page_;
     uint32_t next_page_;
     uint4 held_[16];
-    float weighted_[kPasses][4] = {};
+    float weighted_[kPasses * kSpans][4] = {};
     float2 highest_ = {kBelowAnyScore, kBelowAnyScore};
     float2 total_ = {};
 };
@@ -315,7 +327,7 @@ BP_DEVICE float inverse_rms(const float *head, uint32_t size, float epsilon) {
 // Half of the block stores the token's key and value. `page` is the head's keys at `position`.
 // Neither this function nor the next has a branch between its loads, so that they take the time of
 // one.
-template <int Size, bool IsQuantized, bool HasNorms>
+template <int Size, bool IsQuantized, uint32_t HalfBlock, bool HasNorms>
 BP_DEVICE void store_newest(const AttentionArguments &args, uint16_t *page, uint32_t token,
                             uint32_t position, uint32_t head) {
     HeadFactors of_key;
@@ -331,8 +343,8 @@ BP_DEVICE void store_newest(const AttentionArguments &args, uint16_t *page, uint
         of_value = {args.norms[2].gain, __shfl_sync(kAllLanes, own, 4)};
     }
     BP_UNROLL
-    for (uint32_t first = 0; first < Size; first += kHalfBlock) {
-        store_element(args, page, token, position, head, first + threadIdx.x % kHalfBlock, Size,
+    for (uint32_t first = 0; first < Size; first += HalfBlock) {
+        store_element(args, page, token, position, head, first + threadIdx.x % HalfBlock, Size,
                       IsQuantized, of_key, of_value);
     }
 }
@@ -340,10 +352,10 @@ BP_DEVICE void store_newest(const AttentionArguments &args, uint16_t *page, uint
 // The other half brings `Heads` queries into shared memory as f16, `pitch` apart. The last head
 // stands in for those that the group lacks. The columns of further heads hold anything, and are
 // never written out.
-template <int Size, uint32_t Heads, bool HasNorm>
+template <int Size, uint32_t HalfBlock, uint32_t Heads, bool HasNorm>
 BP_DEVICE void stage_queries(const AttentionArguments &args, uint32_t token, uint32_t first_head,
                              uint32_t head_count, uint16_t *queries, uint32_t pitch) {
-    constexpr uint32_t kHeadStride = Size < kHalfBlock ? kHalfBlock / Size : 1;
+    constexpr uint32_t kHeadStride = Size < HalfBlock ? HalfBlock / Size : 1;
     const float *first = query_head(args, token, first_head);
     const auto head_of = [&](uint32_t member) {
         return first + min(member, head_count - 1) * args.head_size;
@@ -352,7 +364,7 @@ BP_DEVICE void stage_queries(const AttentionArguments &args, uint32_t token, uin
         HasNorm ? inverse_rms<Size>(head_of(quad_index()), args.head_size, args.norms[0].epsilon)
                 : 1;
     BP_UNROLL
-    for (uint32_t part = 0; part < Size; part += kHalfBlock) {
+    for (uint32_t part = 0; part < Size; part += HalfBlock) {
         const uint32_t element = part + threadIdx.x % Size;
         const QueryElement query(args, token, element);
         const auto member_of = [](uint32_t i) { return threadIdx.x / Size + i * kHeadStride; };
@@ -371,12 +383,17 @@ BP_DEVICE void stage_queries(const AttentionArguments &args, uint32_t token, uin
     }
 }
 
-// Grid: tokens; cached heads, again for every kDecodeHeads of a group; splits.
-template <int Size, bool IsQuantized>
+// Grid: tokens; cached heads, again for every kDecodeHeads of a group; splits, which only blocks
+// of all the warps take.
+template <int Size, bool IsQuantized, uint32_t Warps>
 BP_DEVICE void attention_decode(const AttentionArguments &args) {
-    using Softmax = BlockSoftmax<Size, IsQuantized>;
+    using Softmax = BlockSoftmax<Size, IsQuantized, Warps>;
+    constexpr uint32_t kThreads = Warps * kWarpSize;
+    constexpr uint32_t kHalfBlock = kThreads / 2;
+    constexpr uint32_t kRound = Softmax::kRound;
+    constexpr bool kCanSplit = Warps == kAttentionWarps;
     release_next_kernel();
-    const uint32_t token = blockIdx.x;
+    const uint32_t token = args.decoded_tokens ? args.decoded_tokens[blockIdx.x] : blockIdx.x;
     const uint32_t head = blockIdx.y % args.head_count;
     const uint32_t heads_before = blockIdx.y / args.head_count * kDecodeHeads;
     const uint32_t head_count = min(kDecodeHeads, args.group_size - heads_before);
@@ -386,24 +403,30 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     const uint32_t position = args.step.positions[token];
     const uint32_t first_page = oldest_visible(args, position) / kPage;
     const uint32_t page_count = position / kPage + 1 - first_page;
-    const uint32_t split_pages = page_count <= kLeastSplitPages
+    const uint32_t split_pages = !kCanSplit || page_count <= 2 * kSplitPages
                                      ? page_count
-                                     : max(kRoundPages, divide_up(page_count, gridDim.z));
-    const uint32_t split_count = divide_up(page_count, split_pages);
+                                     : max(kSplitPages, divide_up(page_count, gridDim.z));
+    const uint32_t split_count = kCanSplit ? divide_up(page_count, split_pages) : 1;
     if (blockIdx.z >= split_count) {
         return;
     }
     const uint32_t begin = (first_page + blockIdx.z * split_pages) * kPage;
     const uint32_t end = min(begin + split_pages * kPage, position + 1);
 
-    // Earlier steps have written all of the cache but the newest position. The first keys go into
-    // registers, and the rest of the first two rounds into the L2 cache.
+    // Earlier steps have written all of the cache but the newest positions. The first keys go into
+    // registers, and the rest of the first two rounds into the L2 cache. Small blocks keep
+    // the memory busy without that.
     const CachedHead cached(args, token, head);
     Softmax softmax(args, cached, position, begin, end);
     softmax.load_keys(0);
     if (const uint32_t at = begin + warp_index() * kPage;
-        at < end && (end - begin <= 2 * kRound || at < begin + kRound)) {
-        prefetch_range(cached.keys(at), cached_head_halves(Size, IsQuantized) * sizeof(uint16_t));
+        kCanSplit && at < end && (end - begin <= 2 * kRound || at < begin + kRound)) {
+        const uint16_t *page = cached.keys(at);
+        if (IsQuantized || at >= begin + kRound) {
+            prefetch_lines(page, cached_head_halves(Size, IsQuantized) * sizeof(uint16_t));
+        } else if (at + lane_index() % 8 * 8 < end) { // a line has eight slots of eight elements
+            prefetch_lines(page + kPage * Size, kPage * Size * sizeof(uint16_t));
+        }
     }
     uint16_t *newest_page = cached.keys(position);
     BP_UNROLL
@@ -415,11 +438,11 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     await_previous_kernel();
 
     __shared__ uint4 queries[kDecodeHeads * Softmax::kQueryPitch];
-    __shared__ RoundWeights rounds[2];
+    __shared__ RoundWeights<Warps> rounds[2];
     const auto stage = [&]<uint32_t Heads, bool HasNorm>() {
-        stage_queries<Size, Heads, HasNorm>(args, token, first_head, head_count,
-                                            reinterpret_cast<uint16_t *>(queries),
-                                            8 * Softmax::kQueryPitch);
+        stage_queries<Size, kHalfBlock, Heads, HasNorm>(args, token, first_head, head_count,
+                                                        reinterpret_cast<uint16_t *>(queries),
+                                                        8 * Softmax::kQueryPitch);
     };
     if (threadIdx.x < kHalfBlock) {
         if (args.norms[0].gain) {
@@ -431,9 +454,11 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
         }
     } else if (args.keys && end == position + 1 && threadIdx.x - kHalfBlock < Size) {
         if (args.norms[1].gain || args.norms[2].gain) {
-            store_newest<Size, IsQuantized, true>(args, newest_page, token, position, head);
+            store_newest<Size, IsQuantized, kHalfBlock, true>(args, newest_page, token, position,
+                                                              head);
         } else {
-            store_newest<Size, IsQuantized, false>(args, newest_page, token, position, head);
+            store_newest<Size, IsQuantized, kHalfBlock, false>(args, newest_page, token, position,
+                                                               head);
         }
     }
     __syncthreads();
@@ -466,7 +491,7 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
         return;
     }
 
-    const uint32_t head_group = token * gridDim.y + blockIdx.y;
+    const uint32_t head_group = blockIdx.x * gridDim.y + blockIdx.y;
     auto *by_split =
         reinterpret_cast<Partial<Size> *>(args.partials) + head_group * gridDim.z * kDecodeHeads;
     softmax.for_each_head([&](uint32_t member, float highest, float total, auto for_each_element) {
@@ -493,17 +518,19 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
 
 } // namespace
 
-#define BP_ATTENTION_DECODE(size, blocks)                                                          \
-    BP_KERNEL(attention_decode_##size, AttentionArguments, kThreads, blocks) {                     \
-        attention_decode<size, false>(args);                                                       \
+#define BP_ATTENTION_DECODE(name, size, warps, blocks)                                             \
+    BP_KERNEL(name##_##size, AttentionArguments, (warps) * kWarpSize, blocks) {                    \
+        attention_decode<size, false, warps>(args);                                                \
     }                                                                                              \
-    BP_KERNEL(attention_decode_quantized_##size, AttentionArguments, kThreads, blocks) {           \
-        attention_decode<size, true>(args);                                                        \
+    BP_KERNEL(name##_quantized_##size, AttentionArguments, (warps) * kWarpSize, blocks) {          \
+        attention_decode<size, true, warps>(args);                                                 \
     }
 
-BP_ATTENTION_DECODE(64, 2)
-BP_ATTENTION_DECODE(128, 2)
-BP_ATTENTION_DECODE(256, 2)
-BP_ATTENTION_DECODE(512, 1)
+BP_ATTENTION_DECODE(attention_decode, 64, kAttentionWarps, 2)
+BP_ATTENTION_DECODE(attention_decode, 128, kAttentionWarps, 2)
+BP_ATTENTION_DECODE(attention_decode, 256, kAttentionWarps, 2)
+BP_ATTENTION_DECODE(attention_decode, 512, kAttentionWarps, 1)
+BP_ATTENTION_DECODE(attention_batched, 64, kBatchedAttentionWarps, 4)
+BP_ATTENTION_DECODE(attention_batched, 128, kBatchedAttentionWarps, 4)
 
 } // namespace backplane::cuda

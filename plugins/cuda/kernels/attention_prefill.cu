@@ -1,4 +1,4 @@
-// Flash attention for steps in which a sequence has several tokens.
+// Flash attention for the sequences that have many tokens in a step.
 //
 // A block takes 128 queries that read the same cached head: consecutive tokens, with all the query
 // heads of each. Pages of keys and of values stream through shared memory in turn. Where a head
@@ -126,6 +126,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
             return cached.keys((first_page + index / kPageStages) * kPage) +
                    (stage < kParts ? stage : kParts + own_part) * kPage * kPart;
         });
+    ring.start();
 
     Query queries[2] = {query_at(16 * warp_index() + quad_index()),
                         query_at(16 * warp_index() + quad_index() + 8)};

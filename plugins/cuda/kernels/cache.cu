@@ -16,11 +16,14 @@ BP_KERNEL(store_keys, AttentionArguments, kRowThreads, 1) {
     }
 }
 
-// Copies the pages that a step sees from a quantized cache into one of f16, since the tensor cores
+// Copies the pages that prefill sees from a quantized cache into one of f16, since the tensor cores
 // take their right operand from memory as it is. Grid: shares of the pages; heads; sequences.
 BP_KERNEL(widen_pages, AttentionArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t *starts = args.step.sequence_starts + blockIdx.z;
+    if (starts[1] - starts[0] <= kMaxDecodedTokens) {
+        return;
+    }
     const CachedHead cached(args, starts[0], blockIdx.y);
     const uint32_t first_page = oldest_visible(args, args.step.positions[starts[0]]) / kPage;
     const uint32_t last_page = args.step.positions[starts[1] - 1] / kPage;

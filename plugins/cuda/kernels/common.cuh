@@ -64,6 +64,13 @@ BP_DEVICE void prefetch_range(const void *begin, uint32_t bytes) {
 #endif
 }
 
+// The same, a line for each lane. On Hopper this does not hold up the copy engine.
+BP_DEVICE void prefetch_lines(const void *begin, uint32_t bytes) {
+    for (uint32_t offset = 128 * lane_index(); offset < bytes; offset += 128 * kWarpSize) {
+        prefetch_line(static_cast<const char *>(begin) + offset);
+    }
+}
+
 BP_DEVICE half2 as_half2(uint32_t word) {
     return *reinterpret_cast<half2 *>(&word);
 }

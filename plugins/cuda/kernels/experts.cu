@@ -29,15 +29,12 @@ BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
     }
 }
 
-} // namespace
-
-// One block. The order within an expert varies from run to run, which changes no result.
+// For a whole block. The order within an expert varies from run to run, which changes no result.
 // Shared memory: a word for each expert.
-BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
-    begin_kernel();
+BP_DEVICE void sort(const SortArguments &args) {
     auto *by_expert = reinterpret_cast<uint32_t *>(shared_memory);
     const auto for_each = [](uint32_t count, auto body) {
-        for (uint32_t i = threadIdx.x; i < count; i += kSortThreads) {
+        for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
             body(i);
         }
         __syncthreads();
@@ -54,19 +51,32 @@ BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
              [&](uint32_t choice) { args.routing.order[take_place(choice)] = choice; });
 }
 
+} // namespace
+
+BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
+    begin_kernel();
+    sort(args);
+}
+
 // Grid: eight rows of the operand, whose slabs the warps deal out. The results of rows that no
-// choice fills are never written.
+// choice fills are never written. Where the rows do not depend on the batches, one more block
+// sorts the choices.
 BP_KERNEL(gather_inputs, GatherArguments, kMaxGatherWarps *kWarpSize, 2) {
     begin_kernel();
+    if (!args.by_batch && blockIdx.x == gridDim.x - 1) {
+        sort(args.sort);
+        return;
+    }
+    const Routing &routing = args.sort.routing;
     const uint32_t slot = 8 * blockIdx.x + quad_index();
     const Batch batch =
-        args.by_batch ? args.routing.batches[slot / kBlockTokens] : Batch{.count = args.rows};
+        args.by_batch ? routing.batches[slot / kBlockTokens] : Batch{.count = args.rows};
     const uint32_t member = args.by_batch ? slot % kBlockTokens : slot;
     if (member - quad_index() >= batch.count) {
         return;
     }
     const uint32_t real_member = min(member, batch.count - 1);
-    const uint32_t row = args.by_batch ? input_row(args.routing, batch, real_member) : real_member;
+    const uint32_t row = args.by_batch ? input_row(routing, batch, real_member) : real_member;
     const uint32_t slab_count = divide_up(args.width, kSlabColumns);
     const uint32_t warps = blockDim.x / kWarpSize;
 

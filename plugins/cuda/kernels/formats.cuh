@@ -60,11 +60,10 @@ struct QuantizedSlab : SlabQuants<Type> {
     }
 };
 
-// A slab of floats takes many registers, so most kernels load its words as they use them.
+// A slab of floats takes many registers, so kernels load its words as they use them.
 enum class FloatLoads {
     kCached,
-    kOnce, // past the L1 cache, which is faster for one token and slower for more
-    kHeld, // ahead of their use, if they have 16 bits
+    kOnce, // past the L1 cache, which is faster for one token and on Hopper's large matmul
 };
 
 // The elements of the upper row in their order, then those of the lower.
@@ -76,24 +75,15 @@ struct FloatSlab {
     static constexpr int kWords = kSize.own / (4 * kWarpSize);
     static constexpr int kScaledPairs = kLanePairs;
 
-    static constexpr bool kIsHeld = Loads == FloatLoads::kHeld && kWords == 2 * kLanePairs;
-
     const uint4 *planes;
-    LaneWords<kWords> held;
 
     static BP_DEVICE Scaling scaling(int /*row*/, int /*pair*/) { return {1, 0}; }
 
     BP_DEVICE void load(const std::byte *tile, uint32_t slab, uint32_t /*slab_count*/) {
         planes = reinterpret_cast<const uint4 *>(tile + slab * kSize.own) + lane_index();
-        if constexpr (kIsHeld) {
-            held.load(tile + slab * kSize.own);
-        }
     }
 
     BP_DEVICE uint32_t word(int index) const {
-        if constexpr (kIsHeld) {
-            return held.words[index];
-        }
         const uint4 *from = planes + index / 4 * kWarpSize;
         const uint4 four = Loads == FloatLoads::kOnce ? load_four_once(from) : __ldg(from);
         return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;

@@ -1,18 +1,29 @@
 // Matmuls with many tokens, which take as long as the tensor cores do.
 //
 // A block multiplies 256 rows by 128 tokens. The tokens stream through shared memory a slab at a
-// time, while each warp expands its two tiles of weights in registers. In a gated matmul the later
-// four warps have the gate's rows. Where that makes too few blocks for the card, several split the
-// slabs, and join_splits adds up their sums.
+// time, while each warp expands its tiles of weights in registers. In a gated matmul the later
+// half of the warps have the gate's rows. Where that makes too few blocks for the card, several
+// split the slabs, and join_splits adds up their sums.
 #include "matmul.cuh"
 #include "stage_ring.cuh"
 
 namespace backplane::cuda {
 namespace {
 
-constexpr int kTiles = kLargeTilesPerWarp;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// One warp issues too few instructions to expand weights as fast as these tensor cores take them,
+// so there are many warps. The ring leaves room to stage all results at once.
+constexpr int kTiles = 1;
+constexpr uint32_t kStagedTokens = kBlockTokens;
+#else
+// Two tiles share each load of tokens from shared memory.
+constexpr int kTiles = 2;
+constexpr uint32_t kStagedTokens = 32;
+#endif
+
 constexpr int kOctets = kBlockTokens / 8;
-constexpr uint32_t kThreads = kLargeWarps * kWarpSize;
+constexpr uint32_t kWarps = kLargeTiles / kTiles;
+constexpr uint32_t kThreads = kWarps * kWarpSize;
 constexpr uint32_t kWarpRows = kTiles * kTileRows;
 constexpr uint32_t kRows = kLargeRows;
 
@@ -26,8 +37,6 @@ struct SlabRange {
     uint32_t end;
 };
 
-// Half a slab at a time leaves registers for the next slab.
-constexpr int kSteps = kSlabSteps / 2;
 constexpr uint32_t kOctetBytes = sizeof(uint32_t) * kOctetWords;
 
 // Past the end of the range it loads the last slab again.
@@ -35,72 +44,76 @@ template <class Slab>
 BP_DEVICE void load_slab(Slab &slab, const std::byte *tile, uint32_t index, uint32_t slab_count,
                          SlabRange range) {
     slab.load(tile, min(index, range.end - 1), slab_count);
-    prefetch_range(tile + min(index + kPrefetchSlabs, range.end - 1) * Slab::kSize.own,
-                   Slab::kSize.own);
+    if (index + kPrefetchSlabs < range.end) {
+        prefetch_lines(tile + (index + kPrefetchSlabs) * Slab::kSize.own, Slab::kSize.own);
+    }
     __syncwarp();
 }
 
-template <class Slab>
-BP_DEVICE void expand(const Slab &slab, int first_step, uint4 (&left)[kSteps]) {
+template <class Slab, int Steps>
+BP_DEVICE void expand(const Slab &slab, int first_step, uint4 (&left)[Steps]) {
     BP_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
+    for (int step = 0; step < Steps; ++step) {
         left[step] = fragment(slab, first_step + step);
     }
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr FloatLoads kFloatLoads = FloatLoads::kHeld;
+constexpr FloatLoads kFloatLoads = FloatLoads::kOnce;
 
-// A warp expands half a slab of one tile while the tensor cores multiply the half before.
-template <int Octets, class Slab, class Ring>
-BP_DEVICE void multiply_octets(Slab (&slabs)[kTiles], const std::byte *const (&tiles)[kTiles],
-                               uint32_t slab_count, SlabRange range, Ring &ring, Sums &sums) {
+// Returns for how many octets of tokens there is an instruction.
+BP_DEVICE uint32_t octets_for(uint32_t tokens) {
+    return tokens <= 32 ? 4 : tokens <= 48 ? 6 : tokens <= 64 ? 8 : tokens <= 96 ? 12 : 16;
+}
+
+// While one group of four warps multiplies, the other three expand their weights.
+template <class Slab, class Ring>
+BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count,
+                        SlabRange range, uint32_t octets, Ring &ring, Sums &sums) {
+    Slab slab;
+    load_slab(slab, tiles[0], range.begin, slab_count, range);
     pin(sums);
-    uint4 left[2][kSteps];
-    const uint32_t zero = slab_count >> 31;
-    for (uint32_t slab = range.begin; slab < range.end; ++slab) {
-        uint32_t right = 0;
-        BP_UNROLL
-        for (int i = 0; i < 2 * kTiles; ++i) {
-            expand(slabs[i / 2], i % 2 * kSteps, left[i % 2]);
-            if constexpr (Slab::kType == BP_TYPE_F16) {
-                // ptxas would put plain copies between the matmuls, and then wait for each of
-                // those.
-                BP_UNROLL
-                for (uint4 &words : left[i % 2]) {
-                    words = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
-                }
-            }
-            if (i == 0) {
-                await_matmuls<0>();
-                if (slab != range.begin) {
-                    ring.release();
-                }
-                right = ring.acquire(slab - range.begin);
-            }
-            start_matmuls<Octets>(sums[i / 2], left[i % 2], right + i % 2 * kSteps * 2 * kCoreBytes,
-                                  kOctetBytes);
-            if (i % 2 != 0) {
-                load_slab(slabs[i / 2], tiles[i / 2], slab + 1, slab_count, range);
-            }
-            await_matmuls<1>();
+#pragma unroll 1
+    for (uint32_t index = range.begin; index < range.end; ++index) {
+        uint4 left[kSlabSteps];
+        expand(slab, 0, left);
+        const uint32_t right = ring.acquire(index - range.begin);
+        const auto run = [&]<int Octets>() {
+            start_matmuls<Octets>(sums[0], left, right, kOctetBytes);
+            load_slab(slab, tiles[0], index + 1, slab_count, range);
+            await_matmuls<0>();
+        };
+        if (octets == 16) {
+            run.template operator()<16>();
+        } else if (octets == 8) {
+            run.template operator()<8>();
+        } else if (octets == 4) {
+            run.template operator()<4>();
+        } else if (octets == 6) {
+            run.template operator()<6>();
+        } else {
+            run.template operator()<12>();
         }
+        pin(sums);
+        ring.release();
     }
-    await_matmuls<0>();
-    pin(sums);
 }
 
 #else
 
 constexpr FloatLoads kFloatLoads = FloatLoads::kCached;
 
-#endif
+// Returns how many octets of tokens are multiplied.
+BP_DEVICE uint32_t octets_for(uint32_t tokens) {
+    return tokens <= kBlockTokens / 2 ? kOctets / 2 : kOctets;
+}
 
-// With `is_half`, only the first half of the block's tokens exist.
 template <class Slab, class Ring>
 BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count,
-                        SlabRange range, bool is_half, Ring &ring, Sums &sums) {
+                        SlabRange range, uint32_t octets, Ring &ring, Sums &sums) {
+    // Half a slab at a time leaves registers for the next slab.
+    constexpr int kSteps = kSlabSteps / 2;
     Slab slabs[kTiles];
     const auto load = [&](uint32_t slab) {
         BP_UNROLL
@@ -109,14 +122,6 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
         }
     };
     load(range.begin);
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (is_half) {
-        multiply_octets<kOctets / 2>(slabs, tiles, slab_count, range, ring, sums);
-    } else {
-        multiply_octets<kOctets>(slabs, tiles, slab_count, range, ring, sums);
-    }
-#else
     for (uint32_t slab = range.begin; slab < range.end; ++slab) {
         uint32_t right = 0;
         BP_UNROLL
@@ -131,19 +136,21 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
             } else {
                 load(slab + 1);
             }
-            multiply_shared(sums, left, right + first * 2 * kCoreBytes, kOctetBytes, is_half);
+            multiply_shared(sums, left, right + first * 2 * kCoreBytes, kOctetBytes,
+                            octets < kOctets);
         }
         ring.release();
     }
-#endif
 }
 
-// A thread's four sums for one tile and eight tokens, in the split `split` of the blocks `team`.
-BP_DEVICE float4 *partial_sums(const LinearArguments &args, uint32_t team, uint32_t split,
-                               uint32_t tile, uint32_t octet) {
-    const uint32_t block = team * args.split_count + split;
+#endif
+
+// A lane's four sums for one of a block's tiles and eight tokens, in the split `split`.
+BP_DEVICE float4 *partial_sums(const LinearArguments &args, uint32_t split, uint32_t tile,
+                               uint32_t octet) {
+    const uint32_t block = (blockIdx.y * gridDim.x + blockIdx.x) * args.split_count + split;
     return reinterpret_cast<float4 *>(args.partial_sums) +
-           ((block * kTiles + tile) * kOctets + octet) * kThreads + threadIdx.x;
+           ((block * kOctets + octet) * kLargeTiles + tile) * kWarpSize + lane_index();
 }
 
 BP_DEVICE void write_partial_sums(const LinearArguments &args, uint32_t tokens, const Sums &sums) {
@@ -151,14 +158,16 @@ BP_DEVICE void write_partial_sums(const LinearArguments &args, uint32_t tokens, 
     for (int i = 0; i < kTiles * kOctets; ++i) {
         const float(&own)[4] = sums[i / kOctets][i % kOctets];
         if (8 * (i % kOctets) < tokens) {
-            *partial_sums(args, blockIdx.y * gridDim.x + blockIdx.x, blockIdx.z, i / kOctets,
+            *partial_sums(args, blockIdx.z, threadIdx.x / kWarpSize * kTiles + i / kOctets,
                           i % kOctets) = {own[0], own[1], own[2], own[3]};
         }
     }
 }
 
 // Results pass through shared memory, where gates meet their rows and writes become contiguous.
+// Each crew of eight warps then writes a pass of them at a time.
 constexpr uint32_t kPassTokens = 32;
+constexpr uint32_t kCrewThreads = 8 * kWarpSize;
 constexpr uint32_t kPitch = kRows + 4; // spreads a quad's tokens over the banks
 
 // These follow the staged results in shared memory.
@@ -168,49 +177,40 @@ struct TokenScales {
 };
 
 BP_DEVICE TokenScales &token_scales() {
-    return *reinterpret_cast<TokenScales *>(shared_memory + sizeof(float) * kPassTokens * kPitch);
+    return *reinterpret_cast<TokenScales *>(shared_memory + sizeof(float) * kStagedTokens * kPitch);
 }
 
-// Each thread finds two of them before the matmuls, and holds them in registers until the ring is
-// no longer read.
-struct OwnTokenScales {
-    float sums;
-    float inverse_output;
-
-    // `first_input` is the operand's row for the first token of the batch.
-    BP_DEVICE OwnTokenScales(const LinearArguments &args, const Matmul &matmul, Batch batch,
-                             uint32_t first_input, bool writes_scales) {
-        const uint32_t member = min(threadIdx.x % kBlockTokens, batch.count - 1);
-        const float scale = args.scales ? args.scales[first_input + member] : 1;
-        const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
-        const float output_scale = ranges.output_scale(matmul, scale * kScaledBound);
+// `first_input` is the operand's row for the first token of the batch. It waits until no warp
+// reads the ring any more.
+BP_DEVICE void find_token_scales(const LinearArguments &args, const Matmul &matmul, Batch batch,
+                                 uint32_t first_input, bool writes_scales) {
+    const uint32_t member = min(threadIdx.x % kBlockTokens, batch.count - 1);
+    const float scale = args.scales ? args.scales[first_input + member] : 1;
+    const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
+    const float output_scale = ranges.output_scale(matmul, scale * kScaledBound);
+    __syncthreads();
+    if (threadIdx.x < kBlockTokens) {
+        token_scales().sums[0][threadIdx.x] = scale * ranges.main.scale;
+        token_scales().sums[1][threadIdx.x] = scale * ranges.gate.scale;
+        token_scales().inverse_output[threadIdx.x] = inverse_of_power(output_scale);
         if (writes_scales) {
             matmul.out.scales[batch.first + member] = output_scale;
         }
-        sums = scale * (threadIdx.x < kBlockTokens ? ranges.main.scale : ranges.gate.scale);
-        inverse_output = inverse_of_power(output_scale);
     }
+}
 
-    BP_DEVICE void share() const {
-        __syncthreads();
-        token_scales().sums[threadIdx.x / kBlockTokens][threadIdx.x % kBlockTokens] = sums;
-        if (threadIdx.x < kBlockTokens) {
-            token_scales().inverse_output[threadIdx.x] = inverse_output;
-        }
-    }
-};
-
-// Registers cannot be indexed, so each pass has its own code.
-BP_DEVICE void stage_results(const Sums &sums, uint32_t pass, const float *scales, float *staged) {
+// Registers cannot be indexed, so each batch of staged tokens has its own code.
+BP_DEVICE void stage_results(const Sums &sums, uint32_t first_token, const float *scales,
+                             float *staged) {
     float *corner =
         staged + 2 * quad_lane() * kPitch + threadIdx.x / kWarpSize * kWarpRows + quad_index();
     BP_UNROLL
-    for (int first = 0; first < kOctets; first += kPassTokens / 8) {
-        if (8 * first != pass * kPassTokens) {
+    for (int first = 0; first < kOctets; first += kStagedTokens / 8) {
+        if (8 * first != first_token) {
             continue;
         }
         BP_UNROLL
-        for (int octet = 0; octet < kPassTokens / 8; ++octet) {
+        for (int octet = 0; octet < kStagedTokens / 8; ++octet) {
             const float2 scale =
                 reinterpret_cast<const float2 *>(scales + 8 * (first + octet))[quad_lane()];
             BP_UNROLL
@@ -230,11 +230,9 @@ public:
     // It asks for the residuals. `first_row` counts in the matmul, and `staged_row` in the block.
     BP_DEVICE ResultWriter(const Matmul &matmul, const uint32_t *order, Batch pass,
                            uint32_t first_row, uint32_t staged_row)
-        : matmul_(matmul), pass_(pass),
-          member_(matmul.out.operand ? quad_index() : threadIdx.x / kWarpSize),
-          staged_row_(staged_row + (matmul.out.operand
-                                        ? 32 * quad_lane() + threadIdx.x / kWarpSize * 4
-                                        : 4 * lane_index())),
+        : matmul_(matmul), pass_(pass), member_(matmul.out.operand ? quad_index() : crew_warp()),
+          staged_row_(staged_row +
+                      (matmul.out.operand ? 32 * quad_lane() + crew_warp() * 4 : 4 * lane_index())),
           row_(first_row + staged_row_),
           is_real_(row_ < matmul.out.width && !(matmul.gate.tiles && staged_row != 0)) {
         BP_UNROLL
@@ -303,6 +301,8 @@ public:
 private:
     static constexpr int kTokens = kPassTokens / 8;
 
+    static BP_DEVICE uint32_t crew_warp() { return threadIdx.x % kCrewThreads / kWarpSize; }
+
     BP_DEVICE size_t index(int i) const { return size_t{tokens_[i]} * matmul_.out.width + row_; }
 
     BP_DEVICE void for_each_token(auto body) const {
@@ -356,7 +356,7 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
 
     uint32_t block = has_experts ? blockIdx.x : blockIdx.y;
     const Matmul &matmul = find_matmul(args, block);
-    const uint32_t team_size = matmul.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
+    const uint32_t team_size = matmul.gate.tiles ? kWarps / 2 : kWarps;
     const PackedMatrix &matrix = warp_index() < team_size ? matmul.main : matmul.gate;
     const std::byte *tiles[kTiles];
     BP_UNROLL
@@ -370,24 +370,26 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     const uint32_t slab_bytes = slab_size(matrix.type).own;
     BP_UNROLL
     for (const std::byte *tile : tiles) {
-        prefetch_range(tile + range.begin * slab_bytes,
+        prefetch_lines(tile + range.begin * slab_bytes,
                        min(kPrefetchSlabs, range.end - range.begin) * slab_bytes);
     }
-    prefetch_line(matrix.range);
-    await_previous_kernel();
-
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
                               (size_t{token_block} * args.slab_count + range.begin) * kSlabWords;
-    const bool is_half = batch.count <= kBlockTokens / 2;
+    const uint32_t octets = octets_for(batch.count);
     auto ring = make_ring<kLargeStageBytes>(
         args.stage_count, range.end - range.begin,
-        [=](uint32_t slab) { return operand + slab * kSlabWords; },
-        is_half ? kLargeStageBytes / 2 : kLargeStageBytes);
-    const OwnTokenScales own_scales(args, matmul, batch, first_token,
-                                    matmul.out.scales && block == 0);
+        [=](uint32_t slab) { return operand + slab * kSlabWords; }, octets * kOctetBytes);
+    await_previous_kernel();
+    ring.start();
+    if (gridDim.z == 1 && threadIdx.x < batch.count) { // for find_token_scales
+        prefetch_near(threadIdx.x == 0 ? matmul.main.range : Ranges::of_gate(matmul));
+        if (args.scales) {
+            prefetch_near(args.scales + first_token + threadIdx.x);
+        }
+    }
     Sums sums = {};
     with_slab_type<kFloatLoads>(matrix.type, [&]<class Slab>(Slab) {
-        multiply<Slab>(tiles, args.slab_count, range, is_half, ring, sums);
+        multiply<Slab>(tiles, args.slab_count, range, octets, ring, sums);
     });
     if (gridDim.z > 1) {
         write_partial_sums(args, batch.count, sums);
@@ -398,78 +400,115 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     if (matmul.residual && !has_experts) {
         prefetch_residuals(matmul, batch, first_row);
     }
-    own_scales.share();
+    find_token_scales(args, matmul, batch, first_token, matmul.out.scales && block == 0);
     const float *scales = token_scales().sums[warp_index() >= team_size];
     auto *staged = reinterpret_cast<float *>(shared_memory);
 #pragma unroll 1
-    for (uint32_t done = 0; done < batch.count; done += kPassTokens) {
-        const Batch pass{batch.expert, batch.first + done, min(kPassTokens, batch.count - done)};
-        const ResultWriter lower(matmul, args.routing.order, pass, first_row, 0);
-        const ResultWriter upper(matmul, args.routing.order, pass, first_row, kRows / 2);
+    for (uint32_t first = 0; first < batch.count; first += kStagedTokens) {
         __syncthreads();
-        stage_results(sums, done / kPassTokens, scales, staged);
+        stage_results(sums, first, scales, staged);
         __syncthreads();
-        lower.write(staged);
-        upper.write(staged);
+#pragma unroll 1
+        for (uint32_t done = first + threadIdx.x / kCrewThreads * kPassTokens;
+             done < min(batch.count, first + kStagedTokens);
+             done += kThreads / kCrewThreads * kPassTokens) {
+            const Batch pass{batch.expert, batch.first + done,
+                             min(kPassTokens, batch.count - done)};
+            const ResultWriter lower(matmul, args.routing.order, pass, first_row, 0);
+            const ResultWriter upper(matmul, args.routing.order, pass, first_row, kRows / 2);
+            lower.write(staged + (done - first) * kPitch);
+            upper.write(staged + (done - first) * kPitch);
+        }
+        if (kStagedTokens == kBlockTokens) { // which tells the compiler that the sums are dead
+            break;
+        }
     }
 }
 
-// Grid: the blocks of tokens and of rows that linear_large had; eight tokens, again for each tile
-// of a warp. A thread adds the sums of the same thread there, always in the same order.
-BP_KERNEL(join_splits, LinearArguments, kThreads, 1) {
+namespace {
+
+// Grid: the blocks of tokens and of rows that linear_large had; `Octets` times eight tokens, again
+// for each half of the tiles. A lane adds the sums of the same lane there, always in the same
+// order.
+template <int Octets>
+BP_DEVICE void join_splits(const LinearArguments &args) {
+    constexpr int kCount = 4 * Octets;
     release_next_kernel();
     uint32_t block = blockIdx.y;
     const Matmul &matmul = find_matmul(args, block);
-    const uint32_t team_size = matmul.gate.tiles ? kLargeWarps / 2 : kLargeWarps;
-    const uint32_t warp = threadIdx.x / kWarpSize;
-    const uint32_t tile = blockIdx.z % kTiles;
-    const uint32_t octet = blockIdx.z / kTiles;
-    const uint32_t first_token = blockIdx.x * kBlockTokens + 8 * octet + 2 * quad_lane();
-    const uint32_t first_row =
-        ((block * team_size + warp) * kTiles + tile) * kTileRows + quad_index();
+    const uint32_t tile_count = matmul.gate.tiles ? kLargeTiles / 2 : kLargeTiles;
+    const uint32_t tile = blockIdx.z % 2 * kJoinTiles + threadIdx.x / kWarpSize;
+    const uint32_t first_octet = blockIdx.z / 2 * Octets;
+    const uint32_t first_token = blockIdx.x * kBlockTokens + 8 * first_octet + 2 * quad_lane();
+    const uint32_t first_row = (block * tile_count + tile) * kTileRows + quad_index();
     const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
     await_previous_kernel();
-    if (warp >= team_size || first_token >= args.tokens) {
+    if (tile >= tile_count || first_token >= args.tokens) {
         return;
     }
 
-    const auto token_of = [&](int i) { return min(first_token + i % 2, args.tokens - 1); };
-    const auto row_of = [&](int i) { return min(first_row + i / 2 * 8, matmul.out.width - 1); };
-    float scales[4];
-    float residuals[4];
+    const auto token_of = [&](int i) { return first_token + i / 4 * 8 + i % 2; };
+    const auto real_token = [&](int i) { return min(token_of(i), args.tokens - 1); };
+    const auto row_of = [&](int i) { return min(first_row + i % 4 / 2 * 8, matmul.out.width - 1); };
+    float scales[kCount];
+    float residuals[kCount];
     BP_UNROLL
-    for (int i = 0; i < 4; ++i) {
-        scales[i] = args.scales ? args.scales[token_of(i)] : 1;
-        residuals[i] = residual(matmul, token_of(i), row_of(i));
+    for (int i = 0; i < kCount; ++i) {
+        scales[i] = args.scales ? args.scales[real_token(i)] : 1;
+        residuals[i] = residual(matmul, real_token(i), row_of(i));
     }
-    const auto add_splits = [&](uint32_t offset, float scale, float(&sums)[4]) {
-        float4 total = {};
-#pragma unroll 4
+    const auto add_splits = [&](uint32_t own_tile, float scale, float(&sums)[kCount]) {
+#pragma unroll(8 / Octets)
         for (uint32_t split = 0; split < args.split_count; ++split) {
-            const float4 four =
-                partial_sums(args, blockIdx.y * gridDim.x + blockIdx.x, split, tile, octet)[offset];
-            total = {total.x + four.x, total.y + four.y, total.z + four.z, total.w + four.w};
+            BP_UNROLL
+            for (int octet = 0; octet < Octets; ++octet) {
+                const float4 four = *partial_sums(args, split, own_tile, first_octet + octet);
+                sums[4 * octet] += four.x;
+                sums[4 * octet + 1] += four.y;
+                sums[4 * octet + 2] += four.z;
+                sums[4 * octet + 3] += four.w;
+            }
         }
-        memcpy(sums, &total, sizeof total);
         BP_UNROLL
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < kCount; ++i) {
             sums[i] *= scale * scales[i];
         }
     };
-    float sums[4];
-    float gates[4] = {};
-    add_splits(0, ranges.main.scale, sums);
+    float sums[kCount] = {};
+    float gates[kCount] = {};
+    add_splits(tile, ranges.main.scale, sums);
     if (matmul.gate.tiles) {
-        add_splits(kThreads / 2, ranges.gate.scale, gates);
+        add_splits(tile + tile_count, ranges.gate.scale, gates);
     }
     finish(matmul, row_of, sums, gates);
-    BP_UNROLL
-    for (int i = 0; i < 4; ++i) {
-        if (first_token + i % 2 < args.tokens && first_row + i / 2 * 8 < matmul.out.width) {
-            write(matmul.out, token_of(i), row_of(i), sums[i] + residuals[i],
-                  ranges.output_scale(matmul, scales[i] * kScaledBound));
+    const auto for_each_result = [&](auto body) {
+        BP_UNROLL
+        for (int i = 0; i < kCount; ++i) {
+            if (token_of(i) < args.tokens && first_row + i % 4 / 2 * 8 < matmul.out.width) {
+                body(i);
+            }
         }
+    };
+    if (const ValueForms &out = matmul.out; out.floats) {
+        for_each_result([&](int i) {
+            out.floats[size_t{token_of(i)} * out.width + row_of(i)] = sums[i] + residuals[i];
+        });
+    } else {
+        for_each_result([&](int i) {
+            write(out, token_of(i), row_of(i), sums[i],
+                  ranges.output_scale(matmul, scales[i] * kScaledBound));
+        });
     }
+}
+
+} // namespace
+
+// Named for the tokens of a block.
+BP_KERNEL(join_splits_8, LinearArguments, kJoinTiles *kWarpSize, 3) {
+    join_splits<1>(args);
+}
+BP_KERNEL(join_splits_32, LinearArguments, kJoinTiles *kWarpSize, 3) {
+    join_splits<4>(args);
 }
 
 } // namespace backplane::cuda

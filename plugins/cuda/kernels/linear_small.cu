@@ -71,7 +71,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     uint32_t scaled_row = threadIdx.x; // whose scale this thread fetches
     if constexpr (HasExperts) {
         await_previous_kernel(); // the weights are not known before
-        batch = batch_at(args.routing, blockIdx.y);
+        batch = args.routing.batches[blockIdx.y];
         if (batch.count == 0) {
             return;
         }
@@ -98,6 +98,13 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
         Slab slabs[Tiles];
         load_slabs(slabs, tiles, team.member, args.slab_count);
+        // The scales that slabs share lie apart from them.
+        if ((Octets > 1 || HasExperts) && team.member == 0) {
+            for (const std::byte *tile : tiles) {
+                prefetch_lines(tile + args.slab_count * Slab::kSize.own,
+                               args.slab_count / 2 * Slab::kSize.shared);
+            }
+        }
         await_previous_kernel();
         if (args.scales && threadIdx.x < batch.count) {
             start_copy(scales + threadIdx.x, args.scales + scaled_row);

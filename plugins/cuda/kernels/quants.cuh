@@ -38,11 +38,23 @@ struct LaneWords {
     }
 };
 
-// Returns four levels from `first` on, each a byte and made unsigned.
+// Returns the sign that the eight levels from `first` on share, or 0 if they do not.
+constexpr int sign_of_levels(bp_type type, int first) {
+    bool has[] = {false, false};
+    for (int i = first; i < first + 8; ++i) {
+        const int level = formats::format_of(type).levels[i];
+        has[0] |= level < 0;
+        has[1] |= level > 0 || level == -128;
+    }
+    return has[0] == has[1] ? 0 : has[0] ? -1 : 1;
+}
+
+// Returns the magnitudes of four levels from `first` on, a byte each.
 constexpr uint32_t level_word(bp_type type, int first) {
     uint32_t word = 0;
     for (int i = 0; i < 4; ++i) {
-        word |= static_cast<uint32_t>(formats::format_of(type).levels[first + i] + 128) << 8 * i;
+        const int level = formats::format_of(type).levels[first + i];
+        word |= static_cast<uint32_t>(level < 0 ? -level : level) << 8 * i;
     }
     return word;
 }
@@ -53,7 +65,7 @@ constexpr uint32_t level_word(bp_type type, int first) {
 // A quant is a low field of 2, 4 or 8 bits, and a top field of what remains. A row has n words for
 // a field of n bits, and a pair is at bit `pair * n` of their halves. The low fields of both rows
 // come before the top ones. Quants of 8 bits are made unsigned, and indices of levels are nibbles
-// in the order of their columns.
+// in the order of `bytes`.
 template <bp_type Type>
 struct SlabQuants {
     static constexpr bool kIsQuantized = true;
@@ -94,7 +106,7 @@ struct SlabQuants {
         const uint32_t word = own.words[kLowBits * row + pair * kLowBits / 16];
         const int at = pair * kLowBits % 16;
         if constexpr (kHasLevels) {
-            return biased_bytes(look_up(word, at / 8), pair % 2);
+            return __byte_perm(look_up(word, pair % 2), 0x64, at < 8 ? 0x4240 : 0x4341);
         } else if constexpr (kBits == 8) {
             return __byte_perm(word, 0x64, at == 0 ? 0x4240 : 0x4341);
         } else if constexpr (kTopBits == 0) {
@@ -117,9 +129,7 @@ struct SlabQuants {
 
     BP_DEVICE uint32_t bytes(int row, int index) const {
         if constexpr (kHasLevels) {
-            const uint32_t word = own.words[kLowBits * row + index / 2];
-            return __byte_perm(look_up(word, 0), look_up(word, 1),
-                               index % 2 == 0 ? 0x5140 : 0x7362);
+            return look_up(own.words[kLowBits * row + index / 2], index % 2);
         } else {
             const int place = kOddFactor != 1 ? index % 2 * 4 : 0;
             const uint32_t low = field_bytes<kLowBits>(kLowBits * row, index, place) &
@@ -170,15 +180,16 @@ private:
         return at % 8 >= place ? word >> (at % 8 - place) : word << (place - at % 8);
     }
 
-    // The levels of the nibbles in one half of a word. A permutation picks among eight bytes, so
-    // each half of the table gives a candidate, and a nibble's top bit decides between the two.
+    // The levels of the nibbles in one half of a word, each 128 too large. A permutation picks
+    // among eight bytes, or with a nibble's top bit gives the sign of one. Magnitudes have no sign,
+    // so each half of the table gives zeros for the nibbles of the other.
     static BP_DEVICE uint32_t look_up(uint32_t nibbles, int half) {
+        constexpr int kSigns[] = {sign_of_levels(Type, 0), sign_of_levels(Type, 8)};
+        static_assert(kSigns[0] != 0 && kSigns[1] != 0);
         constexpr uint32_t kTable[] = {level_word(Type, 0), level_word(Type, 4),
                                        level_word(Type, 8), level_word(Type, 12)};
-        const uint32_t within = (nibbles & 0x77777777) >> 16 * half;
-        const uint32_t which = insert(nibbles >> 1, 0x44444444, 0x32103210) >> 16 * half;
-        return permute(permute(kTable[0], kTable[1], within), permute(kTable[2], kTable[3], within),
-                       which);
+        return 0x80808080 + kSigns[0] * permute(kTable[0], kTable[1], nibbles >> 16 * half) +
+               kSigns[1] * permute(kTable[2], kTable[3], (nibbles ^ 0x88888888) >> 16 * half);
     }
 };
 

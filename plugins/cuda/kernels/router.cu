@@ -5,12 +5,13 @@
 
 namespace backplane::cuda {
 
-// Grid: blocks of tokens; tiles. The warps deal out the slabs.
+// Grid: blocks of tokens; tiles. The warps deal out the slabs, and a norm divides their sums.
 BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
     release_next_kernel();
     const Matmul &matmul = args.matmul;
+    const RowInput &in = args.in;
     const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.y);
-    const uint32_t slab_count = divide_up(args.width, kSlabColumns);
+    const uint32_t slab_count = divide_up(in.width, kSlabColumns);
     const uint32_t first_token = blockIdx.x * args.block_tokens;
     const uint32_t tokens = min(args.block_tokens, matmul.out.rows - first_token);
     const uint32_t warp = warp_index();
@@ -18,8 +19,11 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
 
     const float scale = matmul.main.range->scale;
 
-    __shared__ float by_warp[kMaxSmallWarps][kScoredTokens][kTileRows];
+    // After the sums of a token's rows comes that of its squares.
+    constexpr uint32_t kSums = kTileRows + 1;
+    __shared__ float by_warp[kMaxSmallWarps][kScoredTokens][kSums];
     for (uint32_t index = warp; index < slab_count; index += warps) {
+        const uint32_t first_column = index * kSlabColumns + 32 * quad_lane();
         float2 weights[2][kLanePairs];
         with_slab_type(matmul.main.type, [&]<class Slab>(Slab slab) {
             slab.load(tile, index, slab_count);
@@ -29,36 +33,77 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
                     exact_pair(slab, i / kLanePairs, i % kLanePairs);
             }
         });
+        float x[2 * kLanePairs];
+        if (in.gain) {
+            load_lane_columns(in.gain, in.width, first_column, x);
+            BP_UNROLL
+            for (int i = 0; i < 2 * kLanePairs; ++i) {
+                weights[i / kLanePairs][i % kLanePairs].x *= x[i % kLanePairs * 2];
+                weights[i / kLanePairs][i % kLanePairs].y *= x[i % kLanePairs * 2 + 1];
+            }
+        }
         await_previous_kernel();
+        if (quad_index() > 0 && quad_index() < tokens && first_column < in.width) {
+            prefetch_near(in.floats + size_t{first_token + quad_index()} * in.width + first_column);
+        }
 
         for (uint32_t token = 0; token < tokens; ++token) {
-            float x[2 * kLanePairs];
-            load_lane_columns(args.in + size_t{first_token + token} * args.width, args.width,
-                              index * kSlabColumns + 32 * quad_lane(), x);
-            BP_UNROLL
-            for (int row = 0; row < 2; ++row) {
-                float sum = 0;
+            load_lane_columns(in.floats + size_t{first_token + token} * in.width, in.width,
+                              first_column, x);
+            const auto add_dot = [&](uint32_t place, bool is_writer, auto pair_at) {
+                float2 sums = {};
                 BP_UNROLL
                 for (int pair = 0; pair < kLanePairs; ++pair) {
-                    sum +=
-                        weights[row][pair].x * x[2 * pair] + weights[row][pair].y * x[2 * pair + 1];
+                    sums.x += pair_at(pair).x * x[2 * pair];
+                    sums.y += pair_at(pair).y * x[2 * pair + 1];
                 }
-                sum = reduce_lanes<4>(sum, Sum{});
-                if (quad_lane() == 0) {
-                    float &kept = by_warp[warp][token][8 * row + quad_index()];
+                const float sum = reduce_lanes<4>(sums.x + sums.y, Sum{});
+                if (is_writer) {
+                    float &kept = by_warp[warp][token][place];
                     kept = index == warp ? sum : kept + sum;
                 }
-            }
+            };
+            add_dot(quad_index(), quad_lane() == 0, [&](int pair) { return weights[0][pair]; });
+            add_dot(8 + quad_index(), quad_lane() == 0, [&](int pair) { return weights[1][pair]; });
+            add_dot(kTileRows, lane_index() == 0,
+                    [&](int pair) { return float2{x[2 * pair], x[2 * pair + 1]}; });
         }
     }
     __syncthreads();
+
+    const auto total = [&](uint32_t token, uint32_t place) {
+        return add_up(&by_warp[0][token][place], kScoredTokens * kSums, warps, false).x;
+    };
+    const auto inverse_rms = [&](uint32_t token) {
+        return in.gain ? rsqrtf(__fdividef(total(token, kTileRows), in.width) + in.epsilon) : 1;
+    };
     for (uint32_t i = threadIdx.x; i < tokens * kTileRows; i += blockDim.x) {
-        const float sum = add_up(&by_warp[0][0][0] + i, kScoredTokens * kTileRows, warps, false).x;
+        const float sum = total(i / kTileRows, i % kTileRows) * inverse_rms(i / kTileRows) * scale;
         const uint32_t token = first_token + i / kTileRows;
         const uint32_t row = blockIdx.y * kTileRows + i % kTileRows;
         if (row < matmul.out.width) {
             matmul.out.floats[size_t{token} * matmul.out.width + row] =
-                residual(matmul, token, row) + finish(matmul, row, sum * scale, 0);
+                residual(matmul, token, row) + finish(matmul, row, sum, 0);
+        }
+    }
+
+    // The tiles deal out the slabs of the normalized rows. The last warps are idle, so they begin.
+    const uint32_t own_slabs = divide_up(slab_count, gridDim.y);
+    for (uint32_t i = warps - 1 - warp; args.normalized && i < tokens * own_slabs; i += warps) {
+        const uint32_t first = (blockIdx.y * own_slabs + i / tokens) * kSlabColumns + lane_index();
+        const size_t row_start = size_t{first_token + i % tokens} * in.width;
+        float gained[kSlabColumns / kWarpSize];
+        BP_UNROLL
+        for (uint32_t j = 0; j < kSlabColumns / kWarpSize; ++j) {
+            const uint32_t column = min(first + j * kWarpSize, in.width - 1);
+            gained[j] = in.floats[row_start + column] * in.gain[column];
+        }
+        const float inverse = inverse_rms(i % tokens);
+        BP_UNROLL
+        for (uint32_t j = 0; j < kSlabColumns / kWarpSize; ++j) {
+            if (first + j * kWarpSize < in.width) {
+                args.normalized[row_start + first + j * kWarpSize] = gained[j] * inverse;
+            }
         }
     }
 }

@@ -19,10 +19,6 @@ BP_DEVICE float share_of(const Routing &routing, uint32_t token, uint32_t rank) 
     return routing.routes[(2 * token + 1) * routing.chosen + rank];
 }
 
-BP_DEVICE Batch batch_at(const Routing &routing, uint32_t index) {
-    return routing.batches ? routing.batches[index] : Batch{expert_of(routing, index), index, 1};
-}
-
 // The row of the output for one member of a batch: a choice or, without experts, a token.
 BP_DEVICE uint32_t output_row(const uint32_t *order, const Batch &batch, uint32_t member) {
     return order ? order[batch.first + member] : batch.first + member;

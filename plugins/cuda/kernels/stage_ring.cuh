@@ -1,6 +1,7 @@
 // Streams contiguous pieces of global memory through a ring of stages in shared memory, ahead of
 // the block that works on them. Every thread makes the same calls:
 //
+//     ring.start();
 //     for (uint32_t i = 0; i < count; ++i) {
 //         const uint32_t address = ring.acquire(i);
 //         ...
@@ -35,11 +36,18 @@ public:
                 initialize(drained(stage), blockDim.x / kWarpSize);
             }
             asm volatile("fence.proxy.async;" ::: "memory");
-            for (uint32_t i = 0; i < min(stage_count, count); ++i) {
+        }
+        __syncthreads();
+    }
+
+    // Nothing is read before this call, so the ring can be made while the kernel before still runs.
+    BP_DEVICE void start() const {
+        if (threadIdx.x == 0) {
+#pragma unroll 1
+            for (uint32_t i = 0; i < min(stage_count_, count_); ++i) {
                 fill(i, i);
             }
         }
-        __syncthreads();
     }
 
     // Refills the stage of two pieces ago, which the slowest warp has most likely left.
@@ -68,16 +76,21 @@ public:
     }
 
 private:
-    static BP_DEVICE uint32_t address(uint32_t stage) {
-        return shared_address(shared_memory) + stage * Bytes;
+    // The compiler would compute an address anew at each use, from a register that is slow to read.
+    static BP_DEVICE uint32_t kept_address(const void *pointer) {
+        return __shfl_sync(kAllLanes, shared_address(pointer), 0);
     }
 
-    static BP_DEVICE uint32_t filled(uint32_t stage) {
-        __shared__ uint64_t barriers[2 * kMaxStages];
-        return shared_address(&barriers[2 * stage]);
+    static BP_DEVICE uint64_t *barriers() {
+        __shared__ uint64_t all[2 * kMaxStages];
+        return all;
     }
 
-    static BP_DEVICE uint32_t drained(uint32_t stage) { return filled(stage) + sizeof(uint64_t); }
+    BP_DEVICE uint32_t address(uint32_t stage) const { return stages_ + stage * Bytes; }
+    BP_DEVICE uint32_t filled(uint32_t stage) const {
+        return barriers_ + 2 * stage * sizeof(uint64_t);
+    }
+    BP_DEVICE uint32_t drained(uint32_t stage) const { return filled(stage) + sizeof(uint64_t); }
 
     static BP_DEVICE void initialize(uint32_t barrier, uint32_t arrivals) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -105,6 +118,8 @@ private:
     uint32_t count_;
     Source source_;
     uint32_t bytes_;
+    uint32_t stages_ = kept_address(shared_memory);
+    uint32_t barriers_ = kept_address(barriers());
     uint32_t stage_ = 0;
     uint32_t parity_ = 0;
 };
@@ -116,9 +131,9 @@ template <uint32_t Bytes, class Source>
 class StageRing {
 public:
     BP_DEVICE StageRing(uint32_t /*stage_count*/, uint32_t count, Source source, uint32_t bytes)
-        : count_(count), source_(source), bytes_(bytes) {
-        fill(0);
-    }
+        : count_(count), source_(source), bytes_(bytes) {}
+
+    BP_DEVICE void start() const { fill(0); }
 
     BP_DEVICE uint32_t acquire(uint32_t index) {
         await_copies();

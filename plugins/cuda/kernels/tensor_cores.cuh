@@ -17,27 +17,40 @@ constexpr uint32_t kCoreBytes = 128;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 #define BP_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define BP_SUMS_16(i) BP_SUMS_4(i), BP_SUMS_4(i + 1), BP_SUMS_4(i + 2), BP_SUMS_4(i + 3)
+#define BP_SUMS_8(i) BP_SUMS_4(i), BP_SUMS_4(i + 1)
+#define BP_SUMS_16(i) BP_SUMS_8(i), BP_SUMS_8(i + 2)
+
+// The names of so many sums in an instruction.
+#define BP_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define BP_NAMES_24 BP_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define BP_NAMES_32 BP_NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define BP_NAMES_48                                                                                \
+    BP_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define BP_NAMES_64                                                                                \
+    BP_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+
+#define BP_GROUP_MATMUL(columns, sum_names, factor_names, ...)                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 {" sum_names        \
+                 "}, " factor_names ", 1, 1, 1, 0;"                                                \
+                 : __VA_ARGS__                                                                     \
+                 : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right))
 
 // Four warps multiply together, each with its own left operand, and do not wait for the result.
 template <int Pieces>
 BP_DEVICE void start_group_matmul(float (*sums)[4], uint4 left, uint64_t right) {
-    if constexpr (Pieces == 8) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
-                     "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, "
-                     "%31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-                     : BP_SUMS_16(0), BP_SUMS_16(4)
-                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));
+    if constexpr (Pieces == 4) {
+        BP_GROUP_MATMUL(32, BP_NAMES_16, "{%16, %17, %18, %19}, %20", BP_SUMS_16(0));
+    } else if constexpr (Pieces == 6) {
+        BP_GROUP_MATMUL(48, BP_NAMES_24, "{%24, %25, %26, %27}, %28", BP_SUMS_16(0), BP_SUMS_8(4));
+    } else if constexpr (Pieces == 8) {
+        BP_GROUP_MATMUL(64, BP_NAMES_32, "{%32, %33, %34, %35}, %36", BP_SUMS_16(0), BP_SUMS_16(4));
+    } else if constexpr (Pieces == 12) {
+        BP_GROUP_MATMUL(96, BP_NAMES_48, "{%48, %49, %50, %51}, %52", BP_SUMS_16(0), BP_SUMS_16(4),
+                        BP_SUMS_16(8));
     } else {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-                     "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, "
-                     "%31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, "
-                     "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, "
-                     "%61, %62, %63}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                     : BP_SUMS_16(0), BP_SUMS_16(4), BP_SUMS_16(8), BP_SUMS_16(12)
-                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));
+        static_assert(Pieces == 16);
+        BP_GROUP_MATMUL(128, BP_NAMES_64, "{%64, %65, %66, %67}, %68", BP_SUMS_16(0), BP_SUMS_16(4),
+                        BP_SUMS_16(8), BP_SUMS_16(12));
     }
 }
 

@@ -60,7 +60,8 @@ BP_DEVICE void pack_quantized(const RepackArguments &args, const std::byte *sour
             uint32_t bits = 0;
             for (int i = 0; i < 2 * pairs; ++i) {
                 const uint32_t field = quant(2 * pairs * index + i) >> first & ((1 << count) - 1);
-                bits |= field << (Slab::kHasLevels ? i * count : i / 2 * count + i % 2 * 16);
+                bits |= field << (Slab::kHasLevels ? i / 4 * 4 + i % 2 * 8 + i % 4 / 2 * 16
+                                                   : i / 2 * count + i % 2 * 16);
             }
             *reinterpret_cast<uint32_t *>(word(first_word + lower * count + index)) = bits;
         }

@@ -66,6 +66,8 @@ TEST_CASE_METHOD(EmulatedMachine, "the kernels conform on an emulated card") {
                           "long context",
                           "delta_rule",
                           "top_k",
+                          "sample a step",
+                          "sample beside",
                           "range"};
     for (const std::string &filter : BACKPLANE_TEST_FULL ? Words{""} : sample) {
         check_conformance(filter);

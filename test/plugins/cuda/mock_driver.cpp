@@ -343,7 +343,11 @@ CUresult cuMemFree(CUdeviceptr address) {
 
 CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned /*flags*/) {
     NEEDS_CONTEXT()
-    return make(memory, bytes);
+    RETURN_ON_ERROR(make(memory, bytes))
+
+    // Kernels write some of their results here, and like all others those read as 4.
+    std::fill_n(static_cast<float *>(*memory), bytes / sizeof(float), 4.0F);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemFreeHost(void *memory) {
@@ -398,7 +402,9 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
     NEEDS_CONTEXT(function_of(function).module)
-    *value = attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION ? number("CAPABILITY", 90) : 0;
+    *value = attribute == CU_FUNC_ATTRIBUTE_PTX_VERSION             ? number("CAPABILITY", 90)
+             : attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 256
+                                                                    : 0;
     return CUDA_SUCCESS;
 }
 

@@ -72,6 +72,9 @@ inline float __fdividef(float a, float b) {
 inline int __float2int_rn(float x) {
     return static_cast<int>(std::lrint(x));
 }
+inline uint32_t __float2uint_rn(float x) {
+    return static_cast<uint32_t>(std::llrint(x));
+}
 inline uint32_t __float_as_uint(float x) {
     return std::bit_cast<uint32_t>(x);
 }
@@ -122,6 +125,13 @@ inline half2 __hsub2(half2 a, half2 b) {
 }
 
 // ---- Bits
+
+inline int __ffs(uint32_t word) {
+    return __builtin_ffs(static_cast<int>(word));
+}
+inline int __clzll(unsigned long long word) {
+    return std::countl_zero(word);
+}
 
 inline uint32_t insert(uint32_t bits, uint32_t mask, uint32_t others) {
     return (bits & mask) | others;
@@ -174,6 +184,10 @@ inline uint32_t atomicAdd(uint32_t *word, uint32_t more) {
 inline uint32_t atomicMax(uint32_t *word, uint32_t other) {
     return std::exchange(*word, max(*word, other));
 }
+template <class Word>
+Word atomicExch(Word *word, Word other) {
+    return std::exchange(*word, other);
+}
 inline uint32_t atomicInc(uint32_t *word, uint32_t most) {
     return std::exchange(*word, *word >= most ? 0 : *word + 1);
 }
@@ -199,6 +213,15 @@ inline uint32_t warp_highest_word(uint32_t word) {
         word = max(word, words[0]);
     }
     return word;
+}
+inline uint32_t __ballot_sync(uint32_t /*mask*/, bool yes) {
+    const uint32_t own = yes;
+    uint32_t votes = 0;
+    uint32_t lane = 0;
+    for (const auto &words : emulator::exchange(&own, sizeof own).words) {
+        votes |= words[0] << lane++;
+    }
+    return votes;
 }
 inline void __syncwarp() {
     __shfl_sync(0, 0, 0);

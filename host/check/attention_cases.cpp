@@ -58,6 +58,25 @@ void check_long_context(Trial &trial, const Layer &layer) {
     trial.run(trial.step({{&deep, 4}, {&shallow, 1}}));
 }
 
+// Sequences of different lengths take one token or a draft, which may reach into the next page.
+void check_batch(Trial &trial, const Layer &layer) {
+    add_layer(trial, layer);
+    trial.compile();
+    std::vector<Sequence> sequences(8);
+    for (Sequence &sequence : sequences) {
+        for (const uint32_t length = 20 + trial.random().below(280); sequence.length < length;) {
+            trial.run(trial.step({{&sequence, std::min(length - sequence.length, 128U)}}));
+        }
+    }
+    for (const uint32_t max_tokens : {1, 8, 8, 12, 1}) {
+        std::vector<Chunk> chunks;
+        for (Sequence &sequence : sequences) {
+            chunks.push_back({&sequence, 1 + trial.random().below(max_tokens)});
+        }
+        trial.run(trial.step(chunks));
+    }
+}
+
 void check_many_sequences(Trial &trial) {
     add_layer(trial, {});
     trial.compile();
@@ -183,6 +202,13 @@ void add_attention_cases(Cases &cases) {
     });
     cases.add("attention long context, long window",
               [](Trial &trial) { check_long_context(trial, {.cache_heads = 1, .window = 600}); });
+    cases.add("attention batch with drafts, many heads", [](Trial &trial) {
+        check_batch(trial, {.head_size = 8, .cache_heads = 36, .group_size = 1});
+    });
+    cases.add("attention q8_0 batch with drafts", [](Trial &trial) {
+        check_batch(trial,
+                    {.head_size = 80, .cache_heads = 8, .group_size = 1, .type = BP_TYPE_Q8_0});
+    });
     cases.add("attention many sequences", check_many_sequences);
     cases.add("attention large scores", check_large_scores);
     cases.add("attention copy_page behind a step in flight", check_copy_behind_a_step);

@@ -114,6 +114,19 @@ void check_router(Trial &trial, const Mixture &m, bool normalizes) {
     trial.run_every_size();
 }
 
+// The router and the experts read the same norm, as in most models. Every expert is chosen.
+void check_shared_norm(Trial &trial, const Mixture &m) {
+    GraphBuilder &g = trial.builder();
+    const ValueId h = g.rms_norm(g.input(m.columns), trial.gain(m.columns), 1e-5F);
+    const ValueId scores = g.matmul(h, trial.matrix(m.type, m.columns, m.experts));
+    const ValueId routing = g.route_experts(scores, {m.experts});
+    const ValueId wide = g.expert_matmul(h, routing, stack(trial, m, m.columns, m.rows));
+    g.output(scores);
+    g.output(g.expert_sum(wide, routing, stack(trial, m, m.rows, m.rows)));
+    trial.compile();
+    trial.run_every_size();
+}
+
 } // namespace
 
 void add_expert_cases(Cases &cases) {
@@ -133,6 +146,11 @@ void add_expert_cases(Cases &cases) {
     cases.add("chain router f32, wide", [](Trial &trial) {
         check_router(trial, {.columns = 2210, .rows = 8, .experts = 19}, false);
     });
+    cases.add("chain router f32, whose norm the experts share", [](Trial &trial) {
+        check_shared_norm(trial, {.columns = 2210, .rows = 8, .experts = 19});
+    });
+    cases.add("chain router q8_0, whose norm the experts share",
+              [](Trial &trial) { check_shared_norm(trial, {.type = BP_TYPE_Q8_0, .rows = 32}); });
     cases.add("chain router q8_0, after a norm",
               [](Trial &trial) { check_router(trial, {.type = BP_TYPE_Q8_0, .rows = 32}, true); });
     for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q4_0}) {

@@ -18,6 +18,7 @@
 #include "seeded_tensors.hpp"
 #include "tensor_views.hpp"
 #include "test_files.hpp"
+#include "token_spelling.hpp"
 
 namespace backplane::test {
 namespace {
@@ -114,6 +115,28 @@ private:
     std::map<std::pair<bp_type, long>, std::vector<std::byte>> rings_;
 };
 
+// A server's benchmark must stream text, so each token that pads the vocabulary becomes a word of
+// its own. So does each byte above 127, since llama-server fails an answer that is not UTF-8.
+void give_tokens_words(Metadata &metadata) {
+    constexpr size_t letters = 26;
+    const StringList &old = metadata.get_strings("tokenizer.ggml.tokens");
+    std::vector<int32_t> types = *metadata.find_array<int32_t>("tokenizer.ggml.token_type");
+    StringList tokens;
+    for (size_t id = 0; id < old.size(); ++id) {
+        std::string text(old[id]);
+        if (types[id] == static_cast<int32_t>(TokenType::unused) || (id > 127 && id < 256)) {
+            types[id] = static_cast<int32_t>(TokenType::normal);
+            text = id % 2 == 0 ? "\u0120" : ""; // A byte-level vocabulary spells a space so.
+            for (size_t rest = id; rest != 0; rest /= letters) {
+                text += static_cast<char>('a' + rest % letters);
+            }
+        }
+        tokens.push_back(text);
+    }
+    metadata.set("tokenizer.ggml.tokens", std::move(tokens));
+    metadata.set("tokenizer.ggml.token_type", types);
+}
+
 } // namespace
 
 bp_type weight_type_named(std::string_view name) {
@@ -138,6 +161,7 @@ void write_seeded_gguf(std::string_view config, const std::filesystem::path &pat
                        uint64_t seed) {
     Model model = unstored_model(config, seed);
     model.metadata.set("general.name", path.stem().string());
+    give_tokens_words(model.metadata);
 
     const auto is_experts = [](const Tensor &tensor) {
         return tensor.name.ends_with("_exps.weight");

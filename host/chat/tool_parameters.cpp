@@ -15,6 +15,7 @@ namespace {
 using Schema = nlohmann::ordered_json;
 
 constexpr int max_reference_depth = 64;
+constexpr size_t max_parameters = 4096;
 constexpr size_t max_split_schema_bytes = size_t{16} << 20; // of all of one tool's parameters
 
 // With one of these, `properties` alone does not tell which arguments may be given together.
@@ -238,7 +239,12 @@ void sort_bare_keys(Schema &object) {
 // Returns the properties of an object's schema, and then any that are only required.
 Schema named_properties(const Schema &object) {
     Schema properties = object.value("properties", Schema::object());
-    for (const Schema &name : object.value("required", Schema::array())) {
+    const Schema required = object.value("required", Schema::array());
+    if (std::max(properties.size(), required.size()) > max_parameters) {
+        throw std::invalid_argument(fmt::format(
+            "it has more parameters than the limit of {}; leave some out", max_parameters));
+    }
+    for (const Schema &name : required) {
         properties.emplace(name.get<std::string>(),
                            object.value("additionalProperties", Schema::object()));
     }
@@ -354,6 +360,11 @@ ToolParameters::ToolParameters(const Tool &tool, const ToolFormat &format) try {
         throw std::invalid_argument("its schema must describe an object");
     }
     root["type"] = "object";
+    for (const char *keyword : {"properties", "required"}) { // Go's clients send null for none.
+        if (root.contains(keyword) && root[keyword].is_null()) {
+            root.erase(keyword);
+        }
+    }
     if (!root.contains("additionalProperties") &&
         std::ranges::none_of(joint_keywords, [&](const char *key) { return root.contains(key); })) {
         const bool is_open = !root.contains("properties");

@@ -146,12 +146,10 @@ private:
 } // namespace
 
 LoadedModel::LoadedModel(const OpenedModel &opened, Engine &engine, size_t capacity)
-    : opened_(opened), engine_(engine),
-      constraints_(std::async(std::launch::deferred,
-                              [&opened, &engine] {
-                                  return ReplyConstraints(opened.tokenizer(), opened.end_tokens(),
-                                                          engine.vocabulary_size());
-                              })),
+    : opened_(opened), engine_(engine), constraints_([&opened, &engine] {
+          return ReplyConstraints(opened.tokenizer(), opened.end_tokens(),
+                                  engine.vocabulary_size());
+      }),
       queue_(
           engine, [&opened](int32_t token) { return opened.tokenizer().ends_generation(token); },
           capacity) {}

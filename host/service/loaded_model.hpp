@@ -37,7 +37,7 @@ private:
 
     const OpenedModel &opened_;
     const Engine &engine_;
-    std::shared_future<ReplyConstraints> constraints_; // is made at its first use
+    Lazy<ReplyConstraints> constraints_;
     RequestQueue queue_;
 };
 

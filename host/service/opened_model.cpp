@@ -20,12 +20,11 @@ std::vector<int32_t> find_end_tokens(const Tokenizer &tokenizer) {
 
 OpenedModel::OpenedModel(Model model, std::optional<std::string> template_source)
     : model_(std::move(model)), tokenizer_(model_.metadata),
-      end_tokens_(std::async(std::launch::deferred, find_end_tokens, tokenizer_)) {
-    chat_template_ = std::async(std::launch::deferred, [this, source = std::move(template_source)] {
-        return source ? ChatTemplate(*source, tokenizer_)
-                      : ChatTemplate(model_.metadata, tokenizer_);
-    });
-}
+      chat_template_([this, source = std::move(template_source)] {
+          return source ? ChatTemplate(*source, tokenizer_)
+                        : ChatTemplate(model_.metadata, tokenizer_);
+      }),
+      end_tokens_([this] { return find_end_tokens(tokenizer_); }) {}
 
 TextPrompt OpenedModel::raw_prompt(std::string text, size_t context) const {
     std::vector<int32_t> tokens =

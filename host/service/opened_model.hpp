@@ -1,9 +1,8 @@
 // A model with its tokenizer and chat template, before its weights go to any device.
 #pragma once
 
-#include <future>
-
 #include "infill.hpp"
+#include "lazy.hpp"
 #include "model.hpp"
 #include "request.hpp"
 
@@ -57,8 +56,8 @@ private:
     Tokenizer tokenizer_;
 
     // Both are computed at their first use, since a plain `run` needs neither.
-    std::shared_future<ChatTemplate> chat_template_;
-    std::shared_future<std::vector<int32_t>> end_tokens_;
+    Lazy<ChatTemplate> chat_template_;
+    Lazy<std::vector<int32_t>> end_tokens_;
 };
 
 } // namespace backplane

@@ -1,11 +1,11 @@
 #include "tokenizer.hpp"
 
 #include <algorithm>
-#include <future>
 #include <stdexcept>
 #include <utility>
 
 #include "file_error.hpp"
+#include "lazy.hpp"
 #include "markers.hpp"
 #include "special_tokens.hpp"
 #include "subword_model.hpp"
@@ -122,7 +122,6 @@ struct Tokenizer::Parts {
         suppressed = listed_ids(metadata, "tokenizer.ggml.suppress_tokens", vocabulary);
         name_tokens(metadata);
         find_markers();
-        bound = std::async(std::launch::deferred, [this] { return TokenCountBound(vocabulary); });
     }
 
     std::string piece(int32_t id) const;
@@ -142,7 +141,7 @@ struct Tokenizer::Parts {
     bool adds_bos = false;
     bool adds_eos = false;
     std::vector<NamedToken> named_tokens;
-    std::shared_future<TokenCountBound> bound; // is made at its first use
+    Lazy<TokenCountBound> bound{[this] { return TokenCountBound(vocabulary); }};
 
     // Each is in ascending order.
     std::vector<int32_t> endings;

@@ -404,7 +404,7 @@ TEST_CASE("the schema tells the type of a bare value") {
         "<tool_call><function=f><parameter=x y>\n1\n</parameter></function></tool_call>";
     CHECK(chat.refused_part(free_key) == "");
     CHECK(chat.read(free_key) == R"(¦¦f {"x y": 1})");
-    chat.options.tools = {{"f", "", R"({"type": "object"})"}};
+    chat.options.tools = {{"f", "", R"({"type": "object", "required": null})"}};
     CHECK(chat.refused_part(free_key) == "");
 }
 

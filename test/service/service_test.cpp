@@ -1,3 +1,5 @@
+#include <cmath>
+#include <future>
 #include <latch>
 
 #include "../decode/tiny_engine.hpp"
@@ -88,6 +90,78 @@ TEST_CASE_METHOD(Service, "a cancelled request frees its place at once, and stil
 
     loaded.queue().stop();
     CHECK_THROWS_AS(loaded.submit(requests, 1, note), QueueClosed);
+}
+
+TEST_CASE_METHOD(Service, "the scores of a prompt come first, and are those of its logits") {
+    Engine engine(model, cpu(), {.threads = 1, .shares_cache = true});
+    LoadedModel loaded(opened, engine);
+    const Tokens prompt = random_tokens(6);
+    Request request = greedy(prompt, GENERATE(0, 1));
+    request.logprobs = 2;
+    request.scores_prompt = true;
+    std::vector<Event> events;
+    loaded.submit({&request, 1}, 1, [&](size_t, Event event) {
+        events.push_back(std::move(event));
+        return true;
+    });
+    loaded.queue().work_until([&] { return events.size() == 2 + request.max_tokens; });
+
+    const std::vector<Token> &scores = std::get<PromptScores>(events.front()).tokens;
+    REQUIRE(scores.size() == prompt.size() - 1);
+    for (size_t index = 0; index < scores.size(); ++index) {
+        alone.truncate(0, 0);
+        const Prediction prediction =
+            alone.prefill(0, std::span(prompt).first(index + 1), Logits::all);
+        double sum = 0;
+        for (const float logit : prediction.logits()) {
+            sum += std::exp(logit);
+        }
+        const int32_t id = prompt[index + 1];
+        CHECK(scores[index].sampled.id == id);
+        CHECK_THAT(scores[index].sampled.logprob,
+                   WithinAbs(prediction.logits()[id] - std::log(sum), BP_TOLERANCE_ATTENTION));
+        REQUIRE(scores[index].top.size() == 2);
+        CHECK(scores[index].top.front().id == prediction.best());
+    }
+}
+
+TEST_CASE("an answer follows its grammar after the reasoning, also when it is resumed") {
+    Model model = tiny_model();
+    StringList tokens = model.metadata.get_strings("tokenizer.ggml.tokens");
+    StringList renamed;
+    for (size_t id = 0; id < tokens.size(); ++id) {
+        renamed.push_back(id == 0 ? "</think>" : tokens[id]);
+    }
+    model.metadata.set("tokenizer.ggml.tokens", renamed);
+    model.metadata.set("tokenizer.ggml.eos_token_id", 2U);
+    const Tiny tiny(model);
+    const OpenedModel opened(model);
+    Engine engine(model, tiny.cpu(), {.threads = 1, .shares_cache = true});
+    LoadedModel loaded(opened, engine);
+
+    Request request{.prompt = {"<think>", {4, 5}},
+                    .reply = {.splits_reasoning = true},
+                    .logprobs = 0,
+                    .grammar = GrammarSource{GrammarSource::Kind::regex, "yes"},
+                    .reasoning_budget = 3};
+    request.sampling.biases = std::map<int32_t, float>{{0, -100.0f}}; // It would reason for ever.
+    ReplyText text;
+    const auto add = [&](const Token &token) {
+        text += token.text;
+        return true;
+    };
+    const Finished finished = loaded.generate(request, add);
+    CHECK(text.answer == "yes");
+    CHECK(finished.reason == FinishReason::end_token);
+    CHECK(finished.usage.reasoning_tokens == 4);
+    REQUIRE(finished.end_token);
+    CHECK(finished.end_token->sampled.id == 2);
+
+    text = {};
+    request.resumed = {4, 0, *opened.tokenizer().find("y")};
+    request.reply.stops = {"zz", "s"};
+    CHECK(loaded.generate(request, add).stop == "s");
+    CHECK(text.answer == "e");
 }
 
 TEST_CASE("a model's recommended sampling is read whatever types its keys have") {

@@ -1,34 +1,21 @@
 """Every supported parameter, through OpenAI's own client, on a model whose logits are known."""
 
-import importlib.util
 import json
-import sys
 import unittest
 from collections import Counter
 from pathlib import Path
 
+from agent_tools import CHAT_TOOLS, QUESTION, agent_server, chat_loop, openai_client, require
 from harness import DATA, STORIES, Server
-from scripted_model import LOGITS, TOKENS, WIDE_TEXT, log_probabilities, token_id
+from scripted_model import LOGITS, TOKENS, VERDICT, WIDE_TEXT, log_probabilities, token_id
 
-if not importlib.util.find_spec("openai"):
-    print("Test skipped: Python lacks the package openai, which ./dev test installs")
-    sys.exit()
+require("openai")
 
-import openai
+import openai  # noqa: E402
 
 HI = [{"role": "user", "content": "hi"}]
 EXTENSIONS = {"top_k", "min_p", "repeat_penalty", "repetition_penalty", "repeat_last_n"}
-EXTENSIONS |= {"ignore_eos", "chat_template_kwargs"}
-
-
-def connect(server: Server, key: str = "secret") -> openai.OpenAI:
-    """Straight to the server, whatever proxy the environment names."""
-    return openai.OpenAI(
-        base_url=f"{server.url}/v1",
-        api_key=key,
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-    )
+EXTENSIONS |= {"ignore_eos", "chat_template_kwargs", "grammar", "json_schema", "reasoning_budget"}
 
 
 def penalized_text(presence: float = 0, frequency: float = 0) -> str:
@@ -48,7 +35,7 @@ class Case(unittest.TestCase):
     @classmethod
     def setUpClass(cls) -> None:
         cls.server = cls.enterClassContext(Server("-c", "1024", "--api-key", "secret"))
-        cls.client = cls.enterClassContext(connect(cls.server))
+        cls.client = cls.enterClassContext(openai_client(cls.server))
 
     def create(self, endpoint: object, **parameters: object) -> object:
         extra = {name: parameters.pop(name) for name in EXTENSIONS & set(parameters)}
@@ -200,6 +187,82 @@ class Parameters(Case):
         self.assertEqual(texts([count, wide]), [" one two three", "日"])
         self.assertEqual(texts(wide, echo=True), ["#日"])
 
+    def test_an_echo_scores_the_prompt(self) -> None:
+        # After "!" the model ends the text, and programs that score an echo count on that entry.
+        pieces = ["<s>", "1", " one", " two", " four", "!", "<|end|>"]
+        ids = [token_id(piece) for piece in pieces]
+        exact = [log_probabilities(piece)[id] for piece, id in zip(pieces, ids[1:], strict=False)]
+        asked = {"echo": True, "logprobs": 1, "max_tokens": 1, "n": 2}
+        for choice in self.complete([ids[:-1]] * 2, **asked).choices:
+            scores = choice.logprobs
+            self.assertEqual((choice.text, scores.tokens), ("1 one two four!", pieces))
+            self.assertEqual(scores.text_offset, [0, 0, 1, 5, 9, 14, 15])
+            self.assertEqual((scores.token_logprobs[0], scores.top_logprobs[0]), (None, None))
+            for got, expected in zip(scores.token_logprobs[1:], exact, strict=True):
+                self.assertAlmostEqual(got, expected, 3)
+            self.assertEqual(set(scores.top_logprobs[4]), {" three", " four"})
+
+        chunks = [c.choices[0] for c in self.complete(ids[:-1], stream=True, **asked | {"n": 1})]
+        self.assertEqual([token for c in chunks for token in c.logprobs.tokens], pieces)
+        (alone,) = self.complete("é1", echo=True, logprobs=0, max_tokens=0).choices
+        self.assertEqual((alone.text, alone.logprobs.text_offset), ("é1", [0, 0, 1, 1]))
+
+    def test_timings(self) -> None:
+        self.complete("timed 1")
+        with_usage = {"stream": True, "stream_options": {"include_usage": True}}
+        for asked in ({}, {"stream": True}, with_usage):
+            answer = self.complete("timed 1", max_tokens=9, **asked)
+            timings = (list(answer)[-1] if asked else answer).timings
+            counts = [timings[name] for name in ("cache_n", "prompt_n", "predicted_n")]
+            self.assertEqual(counts, [9, 1, 9])
+            for phase in ("prompt", "predicted"):
+                each = timings[f"{phase}_ms"] / timings[f"{phase}_n"]
+                self.assertAlmostEqual(timings[f"{phase}_per_token_ms"] / each, 1)
+                self.assertAlmostEqual(timings[f"{phase}_per_second"] * each, 1000)
+
+    def test_a_schema_keeps_the_order_of_its_properties(self) -> None:
+        values = {"zebra": 1, "mole": "dark", "ant": [True]}
+        properties = {name: {"const": value} for name, value in values.items()}
+        schema = {"type": "object", "properties": properties, "required": list(values)}
+        schema["additionalProperties"] = False
+        for asked in (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "a", "schema": schema},
+                }
+            },
+            {"response_format": {"type": "json_object", "schema": schema}},
+            {"json_schema": schema},
+            {"json_schema": schema, "reasoning_effort": "high"},
+        ):
+            (choice,) = self.chat(max_tokens=500, **asked).choices
+            self.assertEqual(list(json.loads(choice.message.content).items()), [*values.items()])
+            self.assertEqual(choice.finish_reason, "stop")
+
+    def test_any_object_and_a_grammar(self) -> None:
+        closing = {str(token_id("}")): 100}
+        answer = self.chat(response_format={"type": "json_object"}, logit_bias=closing)
+        self.assertEqual(json.loads(answer.choices[0].message.content), {})
+        grammar = 'root ::= " one" " two" (" four" | " heads")'
+        self.assertEqual(self.texts("1", grammar=grammar), [" one two four"])
+
+    def test_a_format_that_cannot_be_followed_is_refused(self) -> None:
+        for asked, cause in (
+            ({"grammar": "root ::= missing"}, "missing"),
+            ({"grammar": 'root ::= "a"', "json_schema": {}}, "only one"),
+            ({"response_format": {"type": "yaml"}}, "'response_format.type' is 'yaml'"),
+            ({"tools": CHAT_TOOLS}, "tools"),  # This template has none.
+        ):
+            with self.subTest(asked), self.assertRaisesRegex(openai.BadRequestError, cause):
+                self.chat(**asked)
+
+    def test_a_reasoning_budget(self) -> None:
+        asked = {"reasoning_effort": "high", "max_tokens": 40}
+        self.assertEqual(self.chat(**asked).choices[0].message.reasoning_content, "hmm")
+        message = self.chat(reasoning_budget=0, **asked).choices[0].message
+        self.assertNotIn("reasoning_content", message.to_dict())
+
     def test_content_as_parts_and_every_role(self) -> None:
         parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "<|end|>"}]
         given = [
@@ -241,9 +304,11 @@ class Parameters(Case):
 
     def test_what_is_unsupported_is_refused_by_name(self) -> None:
         for create, name, value in (
+            (self.chat, "functions", [{"name": "f"}]),
             (self.chat, "modalities", ["audio"]),
             (self.chat, "web_search_options", {}),
             (lambda **given: self.complete("1", **given), "best_of", 2),
+            (lambda **given: self.complete("1", suffix="2", **given), "echo", True),
         ):
             with self.subTest(name), self.assertRaises(openai.BadRequestError) as raised:
                 create(**{name: value})
@@ -251,8 +316,78 @@ class Parameters(Case):
             self.assertEqual((error.param, error.code), (name, "unsupported_parameter"))
 
     def test_a_wrong_key(self) -> None:
-        with connect(self.server, "guess") as client, self.assertRaises(openai.AuthenticationError):
-            client.models.list()
+        with self.assertRaises(openai.AuthenticationError):
+            openai_client(self.server, "guess").models.list()
+
+
+class Tools(Case):
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.server = cls.enterClassContext(agent_server())
+        cls.client = cls.enterClassContext(openai_client(cls.server))
+
+    def ask(self, cue: str, **parameters: object) -> object:
+        messages = [{"role": "user", "content": cue}]
+        answer = self.chat(
+            messages=messages, **{"tools": CHAT_TOOLS, "max_tokens": 300} | parameters
+        )
+        openai.types.chat.ChatCompletion.model_validate(answer.to_dict())
+        return answer.choices[0]
+
+    def names(self, cue: str, **parameters: object) -> list[str]:
+        return [call.function.name for call in self.ask(cue, **parameters).message.tool_calls or []]
+
+    def test_a_loop_of_two_tools(self) -> None:
+        for stream in (False, True):
+            self.assertEqual(chat_loop(self.client, QUESTION, stream), VERDICT)
+
+    def test_a_call_has_no_content_and_streams_its_arguments(self) -> None:
+        choice = self.ask("@")
+        self.assertEqual((choice.message.content, choice.finish_reason), (None, "tool_calls"))
+        messages = [{"role": "user", "content": "@"}]
+        chunks = list(self.chat(messages=messages, tools=CHAT_TOOLS, stream=True))
+        for chunk in chunks:
+            openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
+        first, *rest = [call for c in chunks for call in c.choices[0].delta.tool_calls or []]
+        self.assertEqual((first.type, first.function.name), ("function", "find_city"))
+        self.assertEqual({(call.id, call.function.name) for call in rest}, {(None, None)})
+        arguments = "".join(call.function.arguments for call in (first, *rest))
+        self.assertEqual(json.loads(arguments), {"person": "Ada"})
+
+    def test_text_and_parallel_calls(self) -> None:
+        message = self.ask("+").message
+        self.assertEqual(message.content.strip(), "Let me see.")
+        self.assertEqual(len({call.id for call in message.tool_calls}), 2)
+        self.assertEqual(self.names("+"), ["find_city", "get_weather"])
+        self.assertEqual(self.names("+", parallel_tool_calls=False), ["find_city"])
+
+    def test_every_tool_choice(self) -> None:
+        empty = {"type": "object", "properties": {}, "additionalProperties": False}
+        ring = {"type": "function", "function": {"name": "ring", "parameters": empty}}
+        allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [ring]}}
+        self.assertEqual(self.names("=", tool_choice="auto"), [])
+        self.assertEqual(self.names("@", tool_choice="none"), [])
+        self.assertEqual(self.names("=", tools=[ring], tool_choice="required")[0], "ring")
+        self.assertEqual(self.names("@", tools=[*CHAT_TOOLS, ring], tool_choice=ring), ["ring"])
+        self.assertEqual(self.names("@", tools=[*CHAT_TOOLS, ring], tool_choice=allowed)[0], "ring")
+        for tools, choice in ((CHAT_TOOLS, ring), ([], "required")):
+            with self.assertRaisesRegex(openai.BadRequestError, "'tool_choice"):
+                self.ask("@", tools=tools, tool_choice=choice)
+
+    def test_a_custom_tool(self) -> None:
+        grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": 'a"b'}}
+        tool = {"type": "custom", "custom": {"name": "quote", "format": grammar}}
+        (call,) = self.ask("=", tools=[tool], tool_choice=tool).message.tool_calls
+        self.assertEqual(
+            (call.type, call.custom.name, call.custom.input), ("custom", "quote", 'a"b')
+        )
+
+    def test_a_call_that_is_cut_short(self) -> None:
+        self.assertEqual(self.ask("@", max_tokens=1).finish_reason, "length")
+
+    def test_a_last_message_of_the_assistant_is_continued(self) -> None:
+        messages = [*HI, {"role": "assistant", "content": "Well,"}]
+        self.assertEqual(self.chat(messages=messages).choices[0].message.content, " world!")
 
 
 class TrainedModel(unittest.TestCase):
@@ -260,7 +395,7 @@ class TrainedModel(unittest.TestCase):
     def test_it_gives_the_text_that_other_programs_give(self) -> None:
         models = json.loads((Path(DATA) / "expected.json").read_text())["models"]
         (known,) = (model for model in models if model["path"] == f"models/{STORIES.name}")
-        with Server(model=STORIES) as server, connect(server) as client:
+        with Server(model=STORIES) as server, openai_client(server) as client:
             answer = client.completions.create(
                 model="any", prompt=known["prompt"], temperature=0, max_tokens=32, n=4
             )

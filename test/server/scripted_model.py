@@ -11,10 +11,20 @@ from pathlib import Path
 CONTROL = ["<s>", "</s>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"]
 WORDS = ["Hello", " world", " one", " two", " three", " four", " heads", " tails", " edge", "hmm"]
 TAGS = ["<think>", "</think>"]
+# The answers of an agent. Each call is two tokens, so that its arguments come in pieces.
+FIND_CITY = ['<tool_call>\n{"name": "find_city", "arguments": {"person": "A', 'da"}}\n</tool_call>']
+GET_WEATHER = [
+    '<tool_call>\n{"name": "get_weather", "arguments": {"city": "',
+    'OSLO"}}\n</tool_call>',
+]
+TEXT_AND_CALL = ["Let me see.\n", "".join(FIND_CITY) + "\n"]
+VERDICT = "It rains in Oslo."
+PHRASES = [*FIND_CITY, *GET_WEATHER, *TEXT_AND_CALL, VERDICT]
 TOKENS = [
     b"<unk>",
     *(word.encode() for word in CONTROL + WORDS + TAGS),
     *(bytes([byte]) for byte in range(256)),
+    *(phrase.encode() for phrase in PHRASES),
 ]
 WIDTH = 288
 UNLIKELY = -20.0
@@ -25,6 +35,38 @@ TEMPLATE = (
     "{{ '<|' + message.role + '|>' + message.content + '<|end|>' }}{% endfor %}"
     "<|assistant|>{{ opening }}{% if enable_thinking %}<think>{% endif %}"
 )
+# This template has tools in the form of Qwen 2.5. Each of the assistant's turns opens with the last
+# character of the message before it, which so decides the answer.
+AGENT_TEMPLATE = """\
+{{- bos_token }}
+{%- if tools %}
+    {{- '<|system|><tools>' }}
+    {%- for tool in tools %}{{ tool | tojson }}{% endfor %}
+    {{- '</tools><|end|>' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- if message.role == 'assistant' %}
+        {{- '<|assistant|>' + messages[loop.index0 - 1].content[-1:] }}
+        {%- if message.reasoning_content %}
+            {{- '<think>' + message.reasoning_content + '</think>' }}
+        {%- endif %}
+        {{- message.content }}
+        {%- for call in message.tool_calls or [] %}
+            {{- '\\n' if message.content or not loop.first }}
+            {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+            {{- call.function.arguments | tojson + '}\\n</tool_call>' }}
+        {%- endfor %}
+    {%- elif message.role == 'tool' %}
+        {{- '<|user|><tool_response>' + message.content + '</tool_response>' }}
+    {%- else %}
+        {{- '<|' + message.role + '|>' + message.content }}
+    {%- endif %}
+    {{- '<|end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|assistant|>' + messages[-1].content[-1:] }}
+    {%- if enable_thinking %}{{ '<think>' }}{% endif %}
+{%- endif %}"""
 WIDE_TEXT = "日語🙂"
 BROKEN_BYTES = b'\xff\xe2"\x00\xc3'
 ESCAPES = "\x1b]0;T\x07\u009b\r\x08\x7f".encode() + b"\x9d\t\n"
@@ -36,6 +78,11 @@ def token_id(piece: str | bytes) -> int:
 
 def make_table() -> list[list[float]]:
     table = [[UNLIKELY - index / 64 for index in range(len(TOKENS))] for _ in TOKENS]
+
+    # Where a grammar leaves it the choice, the model gets on with the answer.
+    for row in table:
+        for piece in ("<think>", *"\t\n\r "):
+            row[token_id(piece)] += UNLIKELY
 
     def chain(*pieces: str | bytes, logit: float = 10.0) -> None:
         for index, piece in enumerate(pieces[1:]):
@@ -50,6 +97,11 @@ def make_table() -> list[list[float]]:
     chain("$", "o", "k", "<|system|>", "X", "Y", "</s>")
     chain("<think>", "&", logit=-10.0)
     chain("&", *(bytes([byte]) for byte in ESCAPES), "</s>")
+    chain("@", *FIND_CITY, "<|end|>")
+    chain("O", *GET_WEATHER, "<|end|>")
+    chain("N", VERDICT, "<|end|>")
+    chain("+", *TEXT_AND_CALL, GET_WEATHER[0])
+    chain("=", "Hello")
     for before in ("?", " heads", " tails", " edge"):
         for side, probability in ((" heads", 0.5), (" tails", 0.3), (" edge", 0.2)):
             chain(before, side, logit=10 + math.log(probability))
@@ -82,7 +134,15 @@ def packed_value(value: bool | int | float | str | list[str] | list[int]) -> byt
 
 
 def write(path: Path, template: str | None = TEMPLATE, keys: dict | None = None) -> None:
-    words = [word.replace(" ", "▁") for word in CONTROL + WORDS + TAGS]
+    names = [
+        "<unk>",
+        *CONTROL,
+        *WORDS,
+        *TAGS,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *PHRASES,
+    ]
+    types = [2] + [3] * len(CONTROL) + [1] * len(WORDS) + [4] * len(TAGS) + [6] * 256
     metadata = {
         "general.architecture": "llama",
         "llama.block_count": 1,
@@ -93,10 +153,8 @@ def write(path: Path, template: str | None = TEMPLATE, keys: dict | None = None)
         "llama.attention.layer_norm_rms_epsilon": 1e-12,
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.add_space_prefix": False,
-        "tokenizer.ggml.tokens": ["<unk>", *words, *(f"<0x{byte:02X}>" for byte in range(256))],
-        "tokenizer.ggml.token_type": (
-            [2] + [3] * len(CONTROL) + [1] * len(WORDS) + [4] * len(TAGS) + [6] * 256
-        ),
+        "tokenizer.ggml.tokens": [name.replace(" ", "▁") for name in names],
+        "tokenizer.ggml.token_type": types + [1] * len(PHRASES),
     } | ({"tokenizer.chat_template": template} if template else {})
     metadata |= keys or {}
 

@@ -1,0 +1,70 @@
+"""Each route of Ollama's API, through Ollama's own client, on a model whose answers are known."""
+
+import json
+import unittest
+
+from agent_tools import QUESTION, agent_server, ollama_loop, require
+from scripted_model import VERDICT
+
+require("ollama")
+
+import ollama  # noqa: E402
+
+HELLO = "Hello, world!"
+HI = [{"role": "user", "content": "="}]
+
+
+class Ollama(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.server = cls.enterClassContext(agent_server())
+        cls.client = cls.enterClassContext(ollama.Client(cls.server.url, trust_env=False))
+
+    def test_chat(self):
+        answer = self.client.chat("any", HI, keep_alive="5m", options={"num_ctx": 4096})
+        self.assertEqual((answer.message.content, answer.done_reason), (HELLO, "stop"))
+        self.assertEqual((answer.prompt_eval_count, answer.eval_count), (6, 5))
+        pieces = list(self.client.chat("any", HI, stream=True, think=True))
+        self.assertEqual([piece.done for piece in pieces], [False] * (len(pieces) - 1) + [True])
+        self.assertEqual("".join(piece.message.thinking or "" for piece in pieces), "hmm")
+        self.assertEqual("".join(piece.message.content for piece in pieces), HELLO)
+
+    def test_a_loop_of_two_tools(self):
+        for stream in (False, True):
+            self.assertEqual(ollama_loop(self.client, QUESTION, stream), VERDICT)
+
+    def test_generate(self):
+        answer = self.client.generate("any", "=", system="ab")
+        self.assertEqual((answer.response, answer.prompt_eval_count), (HELLO, 10))
+        raw = self.client.generate("any", "1", raw=True, options={"num_predict": 2})
+        self.assertEqual((raw.response, raw.done_reason), (" one two", "length"))
+        pieces = self.client.generate("any", "=", stream=True, options={"stop": ["!"]})
+        self.assertEqual("".join(piece.response for piece in pieces), HELLO[:-1])
+
+    def test_a_format(self):
+        answer = self.client.chat("any", HI, format={"const": {"a": 1}})
+        self.assertEqual(json.loads(answer.message.content), {"a": 1})
+        start = self.client.generate("any", "=", format="json", options={"num_predict": 1})
+        self.assertEqual(start.response, "{")
+
+    def test_a_request_without_a_prompt_only_loads(self):
+        self.assertEqual(self.client.generate("any").done_reason, "load")
+        self.assertEqual(self.client.chat("any").done_reason, "load")
+
+    def test_the_description_of_the_model(self):
+        for (model,) in (self.client.list().models, self.client.ps().models):
+            self.assertEqual((model.model, model.details.family), ("agent.gguf", "llama"))
+        shown = self.client.show("any")
+        self.assertEqual(shown.capabilities, ["completion", "tools", "thinking"])
+        self.assertEqual(shown.modelinfo["llama.context_length"], 16384)
+        self.assertRegex(self.server.call("/api/version")[1]["version"], r"^\d+\.\d+\.\d+$")
+
+    def test_what_is_unsupported_is_refused_by_name(self):
+        with self.assertRaisesRegex(ollama.ResponseError, "'options.mirostat' is not supported"):
+            self.client.chat("any", HI, options={"mirostat": 2})
+        with self.assertRaisesRegex(ollama.ResponseError, "'images' is not supported"):
+            self.client.generate("any", "=", images=[b"image"])
+
+
+if __name__ == "__main__":
+    unittest.main()

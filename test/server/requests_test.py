@@ -1,0 +1,218 @@
+"""Requests as front ends, editors and agents send them, and what they may cost."""
+
+import json
+import re
+import unittest
+from pathlib import Path
+
+import scripted_model
+from agent_tools import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, agent_server
+from harness import SCRATCH, Server
+from scripted_model import token_id
+
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+HI = {"messages": [{"role": "user", "content": "="}]}
+HELLO = "Hello, world!"
+TURNS = 20
+
+
+class Case(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.server = cls.enterClassContext(agent_server())
+
+    def call(self, path, body):
+        status, answer = self.server.call(path, body)
+        self.assertEqual(status, 200, answer)
+        return answer
+
+    def content(self, **fields):
+        return self.call(CHAT, HI | fields)["choices"][0]["message"]["content"]
+
+
+class FrontEnds(Case):
+    def test_every_slider_at_the_value_that_turns_it_off(self):
+        sliders = json.loads("""{
+            "top_k": 40.0, "max_tokens": 100.0, "seed": -1.0, "n": 1.0, "best_of": 1,
+            "typical_p": 1.0, "tfs_z": 1, "top_a": 0, "top_n_sigma": -1, "min_keep": 0,
+            "mirostat": 0.0, "mirostat_tau": 5, "mirostat_eta": 0.1, "dynatemp_range": 0,
+            "dynatemp_exponent": 1, "xtc_probability": 0, "xtc_threshold": 0.1, "dry_multiplier": 0,
+            "dry_base": 1.75, "dry_allowed_length": 2, "dry_penalty_last_n": -1,
+            "dry_sequence_breakers": ["\\n"], "adaptive_target": -1, "adaptive_decay": 0.9,
+            "samplers": ["penalties", "dry", "top_k", "top_p", "min_p", "xtc", "temperature"],
+            "logit_bias": [], "grammar": "", "n_probs": 0, "lora": []}""")
+        self.assertEqual(self.content(**sliders), HELLO)
+        self.assertEqual(self.content(max_tokens=2.0), "Hello,")
+
+    def test_a_sampler_that_we_lack_is_refused_by_name(self):
+        lacking = {"mirostat": 2, "typical_p": 0.9, "top_n_sigma": 1, "dry_multiplier": 0.8}
+        lacking |= {"adaptive_target": 0, "samplers": "tkp", "of_no_server": 1}
+        for name, value in lacking.items():
+            status, answer = self.server.call(CHAT, HI | {name: value})
+            self.assertEqual((status, answer["error"]["param"]), (400, name))
+
+    def test_a_sampler_that_the_list_leaves_out_is_off(self):
+        tosses = {"prompt": "?", "temperature": 1, "seed": 1, "top_k": 1, "max_tokens": 60}
+        for samplers, sides in ((["top_k", "temperature"], 1), (["min_p", "temperature"], 3)):
+            text = self.call(TEXT, tosses | {"samplers": samplers})["choices"][0]["text"]
+            self.assertEqual(len(set(text.split())), sides)
+
+    def test_bookkeeping_is_passed_over(self):
+        mark = {"cache_control": {"type": "ephemeral"}}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "="} | mark]},
+            {"role": "assistant", "content": HELLO, "refusal": None, "annotations": [], "id": "a"},
+            {"role": "user", "content": "="} | mark,
+        ]
+        fields = {"keep_alive": "10m", "verbosity": "low", "prompt_cache_options": {"ttl": "30m"}}
+        self.assertEqual(self.content(messages=messages, **fields), HELLO)
+
+    def test_of_a_key_that_comes_twice_the_last_counts(self):
+        body = b'{"max_tokens": 1, "prompt": "1", "max_tokens": 2}'
+        self.assertEqual(self.call(TEXT, body)["choices"][0]["text"], " one two")
+
+    def test_apply_template(self):
+        messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
+        prompt = self.call("/apply-template", {"messages": messages})["prompt"]
+        self.assertEqual(prompt, "<s><|system|>a<|end|><|user|>b<|end|><|assistant|>b")
+        prompt = self.call("/apply-template", HI | {"tools": CHAT_TOOLS})["prompt"]
+        self.assertIn(json.dumps(CHAT_TOOLS[1]), prompt)
+
+
+class Editors(Case):
+    @classmethod
+    def setUpClass(cls):
+        roles = {"pre": "<|system|>", "suf": "<|user|>", "mid": "<|assistant|>"}
+        keys = {f"tokenizer.ggml.fim_{role}_token_id": token_id(t) for role, t in roles.items()}
+        scripted_model.write(SCRATCH / "coder.gguf", None, keys)
+        cls.server = cls.enterClassContext(
+            Server("--temp", "0", "-c", "256", model=SCRATCH / "coder.gguf")
+        )
+
+    def infill(self, **fields):
+        return self.call("/infill", {"input_prefix": "ab", "input_suffix": "c"} | fields)
+
+    def test_infill_and_suffix(self):
+        answer = self.infill()  # <s> PRE a b SUF c MID
+        self.assertEqual((answer["content"], answer["stop_type"]), (HELLO, "eos"))
+        self.assertEqual((answer["tokens_evaluated"], answer["tokens_predicted"]), (7, 5))
+        answer = self.call(TEXT, {"prompt": "ab", "suffix": "c"})
+        self.assertEqual(answer["choices"][0]["text"], HELLO)
+        self.assertEqual(answer["usage"]["prompt_tokens_details"]["cached_tokens"], 6)
+
+        answer = self.infill(prompt="1", n_predict=2, input_extra=[{"filename": "f", "text": "d"}])
+        self.assertEqual((answer["content"], answer["stop_type"]), (" one two", "limit"))
+        self.assertGreater(answer["tokens_evaluated"], 8)
+
+    def test_a_stream(self):
+        body = {"input_prefix": "", "input_suffix": "", "stream": True, "stop": ["!"]}
+        with self.server.open("/infill", body) as response:
+            *pieces, last = (json.loads(line[6:]) for line in response if line.strip())
+        self.assertEqual("".join(piece["content"] for piece in pieces), HELLO[:-1])
+        self.assertEqual((last["stop"], last["stopping_word"]), (True, "!"))
+
+    def test_an_indent_and_chosen_fields(self):
+        grammar = 'root ::= "a\\n  b\\n c\\n  d"'
+        fields = ["content", "timings/cache_n", "none"]
+        answer = self.infill(grammar=grammar, n_indent=2, response_fields=fields)
+        self.assertEqual((list(answer), answer["content"]), (fields[:2], "a\n  b\n "))
+
+    def test_a_model_without_such_tokens_says_so(self):
+        with agent_server() as server:
+            status, answer = server.call(TEXT, {"prompt": "a", "suffix": "b"})
+        self.assertEqual(status, 400)
+        self.assertIn("middle", answer["error"]["message"])
+
+
+class Agents(Case):
+    """Each turn of these conversations adds a call, its result, and at times a reminder."""
+
+    SYSTEM = "Keep to the tools. " * 10
+
+    def turns(self):
+        for turn in range(TURNS):
+            reminder = f"Reminder {turn}" if turn % 3 == 0 else None
+            yield f"call_{turn}", {"person": f"P{turn}"}, f"Result {turn}. " * 10, reminder
+
+    def assert_cached(self, counts):
+        """`counts` has the tokens of each prompt, and those of them that came from the cache."""
+        seen = sum(prompt for prompt, _ in counts[:-1])
+        self.assertEqual(len(counts), TURNS)
+        self.assertGreater(counts[-1][0], 3 * counts[0][0])
+        self.assertGreaterEqual(sum(cached for _, cached in counts[1:]), 0.95 * seen)
+
+    def test_chat_completions(self):
+        messages = [{"role": "system", "content": "1" + self.SYSTEM}, *HI["messages"]]
+        counts = []
+        for call, arguments, result, reminder in self.turns():
+            usage = self.call(CHAT, {"messages": messages, "tools": CHAT_TOOLS, "max_tokens": 4})[
+                "usage"
+            ]
+            counts.append((usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]))
+            function = {"name": "find_city", "arguments": json.dumps(arguments)}
+            messages += [
+                {"role": "assistant", "tool_calls": [{"id": call, "function": function}]},
+                {"role": "tool", "tool_call_id": call, "content": result},
+                *([{"role": "system", "content": reminder}] if reminder else []),
+            ]
+        self.assert_cached(counts)
+
+    def test_responses(self):
+        body = {"instructions": "2" + self.SYSTEM, "tools": RESPONSES_TOOLS, "max_output_tokens": 4}
+        items = [*HI["messages"]]
+        counts = []
+        for call, arguments, result, reminder in self.turns():
+            usage = self.call("/v1/responses", body | {"input": items})["usage"]
+            counts.append((usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]))
+            function = {"name": "find_city", "arguments": json.dumps(arguments)}
+            items += [
+                {"type": "function_call", "call_id": call} | function,
+                {"type": "function_call_output", "call_id": call, "output": result},
+                *([{"role": "developer", "content": reminder}] if reminder else []),
+            ]
+        self.assert_cached(counts)
+
+    def test_messages_with_a_changing_header(self):
+        messages = [*HI["messages"]]
+        counts = []
+        for turn, (call, arguments, result, reminder) in enumerate(self.turns()):
+            header = f"x-anthropic-billing-header: cc_version=2.1.0; cch={turn * 7919:05x};"
+            system = [{"type": "text", "text": text} for text in (header, "3" + self.SYSTEM)]
+            body = {"system": system, "messages": messages, "tools": ANTHROPIC_TOOLS}
+            usage = self.call("/v1/messages?beta=true", body | {"max_tokens": 4})["usage"]
+            cached = usage["cache_read_input_tokens"]
+            counts.append((usage["input_tokens"] + cached, cached))
+            use = {"type": "tool_use", "id": call, "name": "find_city", "input": arguments}
+            done = {"type": "tool_result", "tool_use_id": call, "content": result}
+            messages += [
+                {"role": "assistant", "content": [use]},
+                {"role": "user", "content": [done]},
+                *([{"role": "system", "content": reminder}] if reminder else []),
+            ]
+        self.assert_cached(counts)
+
+
+class Costs(Case):
+    def peak_bytes(self):
+        status = Path(f"/proc/{self.server.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+    def test_many_choices_with_log_probabilities(self):
+        body = {"messages": [{"role": "user", "content": "1"}], "n": 128, "max_tokens": 100}
+        self.call(CHAT, body)
+        before = self.peak_bytes()
+        with self.server.open(CHAT, body | {"logprobs": True, "top_logprobs": 20}) as response:
+            answer = response.read()
+        self.assertEqual(answer.count(b'"logprob"'), 128 * 100 * 21)
+        self.assertLess(self.peak_bytes() - before, 4 * len(answer))
+
+    def test_what_each_prompt_copies_is_limited(self):
+        body = {"prompt": ["a"] * 200, "grammar": f'root ::= "{"a" * 100_000}"'}
+        status, answer = self.server.call(TEXT, body)
+        self.assertEqual(status, 400)
+        self.assertIn("more than 16 MiB", answer["error"]["message"])
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 namespace backplane {
 namespace {
@@ -19,11 +20,10 @@ constexpr double branch_worth = 8;
 
 // Keys are ordered by the first position at which they differ, so those that share a beginning are
 // neighbours.
-bool precedes(const PrefixKey &a, const PrefixKey &b) {
+bool precedes(const PrefixKey &a, const PrefixKey &b, size_t common) {
     if (a.subgraph != b.subgraph || a.scope != b.scope) {
         return std::tie(a.subgraph, a.scope) < std::tie(b.subgraph, b.scope);
     }
-    const size_t common = common_length(a, b);
     if (common == a.tokens.size() || common == b.tokens.size()) {
         return a.tokens.size() < b.tokens.size();
     }
@@ -37,9 +37,8 @@ bool precedes(const PrefixKey &a, const PrefixKey &b) {
 }
 
 // Whole blocks go through memcmp, which is many times as fast as a loop that may end anywhere.
-size_t common_tokens(std::span<const int32_t> a, std::span<const int32_t> b) {
+size_t common_tokens(std::span<const int32_t> a, std::span<const int32_t> b, size_t same) {
     constexpr size_t block = 128;
-    size_t same = 0;
     while (same + block <= std::min(a.size(), b.size()) &&
            std::memcmp(&a[same], &b[same], block * sizeof(int32_t)) == 0) {
         same += block;
@@ -57,21 +56,35 @@ void PrefixKey::append(const Span &span) {
     tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
 }
 
-size_t common_length(const PrefixKey &a, const PrefixKey &b) {
+size_t common_length(const PrefixKey &a, const PrefixKey &b, size_t known) {
     if (a.scope != b.scope || a.subgraph != b.subgraph) {
         return 0;
     }
     const auto [in_a, in_b] = std::ranges::mismatch(a.digests, b.digests);
-    return std::min({common_tokens(a.tokens, b.tokens),
+    return std::min({common_tokens(a.tokens, b.tokens, known),
                      in_a == a.digests.end() ? SIZE_MAX : in_a->first,
                      in_b == b.digests.end() ? SIZE_MAX : in_b->first});
 }
 
 // ---- The order of the keys ----
 
-size_t PrefixCache::position_of(const PrefixKey &key) const {
-    const auto key_of = [](const Place &place) -> const PrefixKey & { return place.entry->key; };
-    return std::ranges::lower_bound(order_, key, precedes, key_of) - order_.begin();
+// Every key between the two bounds of the search shares what both of those do.
+PrefixCache::Gap PrefixCache::gap_for(const PrefixKey &key) const {
+    Gap gap;
+    for (size_t end = order_.size(); gap.position < end;) {
+        const size_t middle = std::midpoint(gap.position, end);
+        const PrefixKey &other = order_[middle].entry->key;
+        const auto common = static_cast<uint32_t>(
+            common_length(other, key, std::min(gap.common_before, gap.common_after)));
+        if (precedes(other, key, common)) {
+            gap.position = middle + 1;
+            gap.common_before = common;
+        } else {
+            end = middle;
+            gap.common_after = common;
+        }
+    }
+    return gap;
 }
 
 size_t PrefixCache::position_of(Entries::iterator entry) const {
@@ -83,33 +96,28 @@ size_t PrefixCache::position_of(Entries::iterator entry) const {
 // until that returns false or nothing is shared.
 template <class Visit>
 void PrefixCache::visit_nearest(const PrefixKey &key, Visit visit) const {
-    size_t after = position_of(key);
+    auto [after, common_before, common_after] = gap_for(key);
     size_t before = after; // one beyond the next place in that direction
-    size_t common_before = before == 0 ? 0 : common_length(key, order_[before - 1].entry->key);
-    size_t common_after = after == order_.size() ? 0 : common_length(key, order_[after].entry->key);
     for (bool goes_on = true; goes_on && (common_before != 0 || common_after != 0);) {
         if (common_before >= common_after) {
             goes_on = visit(order_[--before], common_before);
-            common_before = std::min<size_t>(common_before, order_[before].common);
+            common_before = std::min(common_before, order_[before].common);
         } else {
             goes_on = visit(order_[after++], common_after);
             common_after =
-                after == order_.size() ? 0 : std::min<size_t>(common_after, order_[after].common);
+                after == order_.size() ? 0 : std::min(common_after, order_[after].common);
         }
     }
 }
 
 // There must be room in `order_`, so that this cannot fail.
 void PrefixCache::insert(Entries::iterator entry, uint32_t length) {
-    const size_t position = position_of(entry->key);
-    const auto common_with = [&](size_t other) {
-        return static_cast<uint32_t>(common_length(entry->key, order_[other].entry->key));
-    };
+    const auto [position, common_before, common_after] = gap_for(entry->key);
     if (position < order_.size()) {
-        order_[position].common = common_with(position);
+        order_[position].common = common_after;
     }
     order_.insert(order_.begin() + static_cast<ptrdiff_t>(position),
-                  {entry, position == 0 ? 0 : common_with(position - 1), length});
+                  {entry, common_before, length});
 }
 
 void PrefixCache::erase(size_t position) {

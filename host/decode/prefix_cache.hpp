@@ -23,8 +23,9 @@ struct PrefixKey {
     std::map<size_t, std::string> digests;
 };
 
-// Returns the number of first tokens that have the same pages under both keys.
-size_t common_length(const PrefixKey &a, const PrefixKey &b);
+// Returns the number of first tokens that have the same pages under both keys. The first `known`
+// tokens are not compared again.
+size_t common_length(const PrefixKey &a, const PrefixKey &b, size_t known = 0);
 
 // Computing fewer tokens than this twice costs less than one more step.
 constexpr size_t min_shared_tokens = 32;
@@ -87,7 +88,14 @@ private:
         uint32_t length; // of a saved sequence; 0 for a running one
     };
 
-    size_t position_of(const PrefixKey &key) const;
+    // Where a key belongs in that order, and what it shares with its two neighbours.
+    struct Gap {
+        size_t position = 0;
+        uint32_t common_before = 0;
+        uint32_t common_after = 0;
+    };
+
+    Gap gap_for(const PrefixKey &key) const;
     size_t position_of(Entries::iterator entry) const;
     template <class Visit>
     void visit_nearest(const PrefixKey &key, Visit visit) const;

@@ -12,6 +12,13 @@ constexpr size_t long_prompt_ratio = 4;
 // Each running job has its own copy of its biases, and a step sends them all to the device.
 constexpr size_t max_running_biases = 1 << 20;
 
+// Copying a shared page takes a GPU about as long as this many tokens of a large step. Most prompts
+// share their first token or two with any other.
+constexpr size_t page_copy_tokens = 4;
+
+// The host takes some 20 microseconds to start a request, and the device should not wait for it.
+constexpr size_t max_starts_per_step = 128;
+
 // A template's opening of an answer is no longer than this.
 constexpr size_t max_opening_tokens = 16;
 
@@ -28,8 +35,9 @@ void Scheduler::admit() {
         return;
     }
     Backlog backlog = measure_backlog();
-    for (auto next = waiting_.begin();
-         next != waiting_.end() && running_.size() < engine_.max_sequences();) {
+    const size_t max_running =
+        std::min<size_t>(engine_.max_sequences(), running_.size() + max_starts_per_step);
+    for (auto next = waiting_.begin(); next != waiting_.end() && running_.size() < max_running;) {
         Job &job = *next++;
         const bool is_full = backlog.tokens >= engine_.batch();
         if (is_full && (backlog.short_tokens >= engine_.batch() ||
@@ -99,7 +107,8 @@ PrefixMatch Scheduler::find_prefix(Job &job) {
 
 // Returns false if the pages are too few.
 bool Scheduler::start(Job &job, const PrefixMatch &match, Backlog &backlog) {
-    const size_t cached = match.start.length;
+    const size_t cached =
+        running_.empty() || match.start.length >= page_copy_tokens ? match.start.length : 0;
     job.sequence = cached == 0 ? sequences_.unused_number() : sequences_.copy(match.start.sequence);
     sequences_.truncate(job.sequence, cached);
 

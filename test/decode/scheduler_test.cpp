@@ -284,7 +284,7 @@ TEST_CASE("hundreds of answers share their steps where memory is to spare") {
     TestScheduler scheduler(watched.engine, ends_turn);
     std::deque<Client> clients;
     while (clients.size() < 512) {
-        scheduler.add(clients.emplace_back(fixture.words(3)).request(3));
+        scheduler.add(clients.emplace_back(fixture.words(3)).request(5));
     }
     scheduler.drain();
     CHECK(std::ranges::count(watched.pipeline->steps, 512U, &WatchedPipeline::Step::sequences) >=

@@ -8,7 +8,7 @@ namespace backplane::test {
 
 // With several stages it computes each step at once, but lets as many be in flight as a chain of
 // processes would.
-class WatchedPipeline final : public Executor {
+class WatchedPipeline : public Executor {
 public:
     struct Step {
         uint32_t tokens;

@@ -37,23 +37,21 @@ Scheduler::~Scheduler() {
 
 Scheduler::Ticket Scheduler::add(GenerationRequest request) {
     engine_.check_prompt(request.prompt);
-    PrefixKey text{.scope = request.cache_scope};
+    std::list<Job> added(1);
+    Job &job = added.back();
+    job.text.scope = request.cache_scope;
     for (const Span &span : std::exchange(request.prompt.spans, {})) {
-        text.append(span);
+        job.text.append(span);
     }
-    const size_t length = text.tokens.size();
+    const size_t length = job.length();
     const size_t room = engine_.context() + 1 - length; // the last token needs no place there
-    std::list<Job> added;
-    added.push_back(
-        {.ticket = next_ticket_,
-         .text = std::move(text),
-         .prompt_length = length,
-         .max_length = length + std::min(request.max_tokens, room),
-         .scored_length = request.on_prompt_token ? 1 : length,
-         .constrained_length = length,
-         .outcome = {request.max_tokens <= room ? StopReason::length : StopReason::context_full},
-         .sequence = sequences_.unused_number()});
-    added.back().request = std::move(request);
+    job.ticket = next_ticket_;
+    job.prompt_length = job.constrained_length = length;
+    job.max_length = length + std::min(request.max_tokens, room);
+    job.scored_length = request.on_prompt_token ? 1 : length;
+    job.outcome.reason = request.max_tokens <= room ? StopReason::length : StopReason::context_full;
+    job.sequence = sequences_.unused_number();
+    job.request = std::move(request);
     jobs_[next_ticket_] = added.begin();
     waiting_.splice(waiting_.end(), added);
     return next_ticket_++;
@@ -78,7 +76,8 @@ Scheduler::Load Scheduler::load() const {
 // the device runs ahead, it computes that step's logits meanwhile.
 void Scheduler::step() {
     try {
-        const auto start = may_draft() ? std::optional(clock_()) : std::nullopt;
+        const bool is_timed = may_draft();
+        const auto start = is_timed ? clock_() : std::chrono::steady_clock::time_point();
         const uint64_t drafted_before = totals_.drafted_tokens;
         do {
             sample();
@@ -87,9 +86,9 @@ void Scheduler::step() {
             deliver();
             sample();
         }
-        if (start) {
+        if (is_timed) {
             drafter_->record_step(static_cast<uint32_t>(totals_.drafted_tokens - drafted_before),
-                                  seconds_between(*start, clock_()));
+                                  seconds_between(start, clock_()));
         }
     } catch (const std::bad_alloc &) {
         shed_load();

@@ -7,7 +7,7 @@ backplane_add_test(text
 find_program(BACKPLANE_JINJA_PYTHON python3 HINTS /usr/bin REQUIRED)
 backplane_add_test(templates
     SOURCES jinja_test.cpp
-    LIBRARIES backplane_text nlohmann_json::nlohmann_json)
+    LIBRARIES backplane_chat nlohmann_json::nlohmann_json)
 target_compile_definitions(test-templates PRIVATE
     "PYTHON_WITH_JINJA=\"${BACKPLANE_JINJA_PYTHON}\""
     "RENDER_WITH_JINJA=\"${CMAKE_CURRENT_SOURCE_DIR}/render_with_jinja.py\"")

@@ -3,6 +3,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "../chat/byte_vocabulary.hpp"
+#include "chat_template.hpp"
+#include "jinja/json_reader.hpp"
 #include "jinja/template.hpp"
 #include "testing.hpp"
 
@@ -13,39 +16,12 @@ using jinja::Template;
 using jinja::Text;
 using Json = nlohmann::ordered_json;
 
-jinja::Value value_of(const Json &json) {
-    jinja::Values items;
-    jinja::Entries entries;
-    switch (json.type()) {
-    case Json::value_t::array:
-        for (const Json &item : json) {
-            items.push_back(value_of(item));
-        }
-        return items;
-    case Json::value_t::object:
-        for (const auto &member : json.items()) {
-            entries.emplace_back(Text(member.key()), value_of(member.value()));
-        }
-        return entries;
-    case Json::value_t::string:
-        return Text(json.get<std::string>(), true);
-    case Json::value_t::boolean:
-        return json.get<bool>();
-    case Json::value_t::number_float:
-        return json.get<double>();
-    case Json::value_t::null:
-        return nullptr;
-    default:
-        return json.get<int64_t>();
-    }
-}
-
 std::string render(const std::string &source, const Json &json = Json::object(),
                    uint64_t steps = jinja::max_steps) {
     keep_fuzz_seed("jinja", source);
     jinja::Variables variables;
     for (const auto &member : json.items()) {
-        variables[member.key()] = value_of(member.value());
+        variables[member.key()] = jinja::from_json(member.value().dump()).value();
     }
     return std::string(Template(source).render(variables, steps).bytes());
 }
@@ -54,8 +30,7 @@ bool has_jinja() {
     return run_program({PYTHON_WITH_JINJA, "-c", "import jinja2"}).status == 0;
 }
 
-// Returns how many renderings succeeded.
-size_t compare_with_python(const std::vector<std::string> &folders) {
+Json cases_from_python(const std::vector<std::string> &folders) {
     // Templates print the date, so both sides get a time zone in which it is noon.
     const std::time_t hour = std::time(nullptr) / 3600 % 24;
     set_variable("TZ", fmt::format("UTC{:+}", hour - 12));
@@ -65,9 +40,13 @@ size_t compare_with_python(const std::vector<std::string> &folders) {
     command.insert(command.end(), folders.begin(), folders.end());
     const RunResult python = run_program(command);
     REQUIRE(python.err == "");
+    return Json::parse(python.out);
+}
 
+// Returns how many renderings succeeded.
+size_t compare_with_python(const std::vector<std::string> &folders) {
     size_t successes = 0;
-    for (const Json &entry : Json::parse(python.out)) {
+    for (const Json &entry : cases_from_python(folders)) {
         for (const Json &rendering : entry.at("renderings")) {
             const std::string source = entry.at("source");
             const Json &variables = rendering.at("variables");
@@ -114,6 +93,46 @@ TEST_CASE("published chat templates render byte for byte as in Python") {
         folders.emplace_back(more);
     }
     CHECK(compare_with_python(folders) >= 90);
+}
+
+// Takes the variables that transformers would give a template.
+std::string chat_prompt(const std::string &source, const Json &variables) {
+    std::vector<ChatMessage> messages;
+    for (const Json &given : variables.at("messages")) {
+        ChatMessage &message =
+            messages.emplace_back(ChatMessage{given.at("role"), given.at("content")});
+        message.tool_call_id = given.value("tool_call_id", "");
+        for (const Json &call : given.value("tool_calls", Json::array())) {
+            const Json &function = call.at("function");
+            message.tool_calls.push_back(
+                {call.at("id"), function.at("name"), function.at("arguments").dump()});
+        }
+    }
+    const Json &function = variables.at("tools").at(0).at("function");
+    const Tool tool{function.at("name"), function.at("description"),
+                    function.at("parameters").dump()};
+    return ChatTemplate(source, Tokenizer(vocabulary())).apply(messages, {.tools = {tool}}).text;
+}
+
+TEST_CASE("tools, calls and results are in the prompt as Python writes them") {
+    SKIP_WITHOUT_TEST_DATA();
+    SKIP_ON_WINDOWS("it needs the Python of the building machine");
+    SKIP_UNLESS(has_jinja(), "Python has no jinja2");
+    size_t count = 0;
+    for (const Json &entry : cases_from_python({data_path("chat-templates")})) {
+        const std::string source = entry.at("source");
+        for (const Json &rendering : entry.at("renderings")) {
+            const Json &variables = rendering.at("variables");
+            if (!variables.at("tools").is_null() &&
+                source.find("tool_calls") != std::string::npos) {
+                INFO(entry.at("name").dump());
+                CHECK(chat_prompt(source, variables) ==
+                      rendering.at("expected").get<std::string>());
+                ++count;
+            }
+        }
+    }
+    CHECK(count >= 10);
 }
 
 TEST_CASE("a template may have been saved on Windows") {

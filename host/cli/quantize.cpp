@@ -26,15 +26,15 @@ std::string type_names() {
     return names + "or copy";
 }
 
-// None for `copy`.
-std::optional<bp_type> parse_type(const std::string &text) {
+// Returns null for `copy`.
+const Recipe *parse_type(const std::string &text) {
     const std::string name = lower_case(text);
     if (name == "copy") {
-        return std::nullopt;
+        return nullptr;
     }
     for (const Recipe &recipe : known_recipes()) {
         if (name == lower_case(recipe.name) || name + "_m" == lower_case(recipe.name)) {
-            return recipe.type;
+            return &recipe;
         }
     }
     throw UsageError(fmt::format("cannot write the type '{}'; choose {}", text, type_names()));
@@ -78,7 +78,9 @@ void quantize_command(CommandLine &line) {
     line.option("-t,--threads", "N", threads, "Threads to use (default: one for each processor)");
     line.parse();
 
-    options.type = parse_type(type);
+    const Recipe *recipe = parse_type(type);
+    options.type = recipe ? std::optional(recipe->type) : std::nullopt;
+    options.is_small = recipe && recipe->is_small;
     options.threads = threads.value_or(common.settings.count("threads"));
     if (options.threads == 0) {
         options.threads = std::thread::hardware_concurrency();
@@ -92,7 +94,7 @@ void quantize_command(CommandLine &line) {
     quantize_until_interrupted(model, output, options);
 
     const uint64_t bytes = std::filesystem::file_size(output);
-    const std::string type_name = options.type ? lower_case(recipe_of(*options.type).name) : "copy";
+    const std::string type_name = recipe ? lower_case(recipe->name) : "copy";
     if (common.json) {
         print_json({{"path", output.string()}, {"type", type_name}, {"bytes", bytes}});
     } else {

@@ -116,12 +116,20 @@ bool encode(bp_type type, std::span<const float> values, std::byte *out) {
     case BP_TYPE_Q5_1:
         return encode_each<BP_TYPE_Q5_1>(values, largest_f16, out,
                                          encode_with_offset<bp_block_q5_1, 32>);
+    case BP_TYPE_Q2_K:
+        return encode_each<BP_TYPE_Q2_K>(values, 8 * largest_f16, out, encode_q2_k);
+    case BP_TYPE_Q3_K:
+        return encode_each<BP_TYPE_Q3_K>(values, 16 * largest_f16, out, encode_q3_k);
     case BP_TYPE_Q4_K:
         return encode_each<BP_TYPE_Q4_K>(values, 16 * largest_f16, out, encode_q4_k);
     case BP_TYPE_Q5_K:
         return encode_each<BP_TYPE_Q5_K>(values, 16 * largest_f16, out, encode_q5_k);
     case BP_TYPE_Q6_K:
         return encode_each<BP_TYPE_Q6_K>(values, 16 * largest_f16, out, encode_q6_k);
+    case BP_TYPE_IQ4_XS:
+        return encode_each<BP_TYPE_IQ4_XS>(values, 16 * largest_f16, out, encode_iq4_xs);
+    case BP_TYPE_IQ4_NL:
+        return encode_each<BP_TYPE_IQ4_NL>(values, 16 * largest_f16, out, encode_iq4_nl);
     }
     throw std::invalid_argument("weights cannot be encoded as this type");
 }

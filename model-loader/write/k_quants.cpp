@@ -1,4 +1,4 @@
-// A block has groups, and each group a grid of evenly spaced levels. The search has two rounds:
+// A block has groups, and each group a grid of levels. The search has two rounds:
 // the best grid of each group alone, which sets the block's scales; then the best of the nearby
 // grids that whole multiples of those scales can express.
 #include "encode.hpp"
@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <tuple>
 #include <utility>
 
 #include "backplane/decode.h"
@@ -19,6 +20,18 @@ struct Grid {
     float step = 0;
     float minimum = 0;
 };
+
+float inverse_of(Grid grid) {
+    return std::isnormal(grid.step) ? 1 / grid.step : 0;
+}
+
+float root_mean_square(const float *values, int count) {
+    float squares = 0;
+    for (int i = 0; i < count; ++i) {
+        squares += values[i] * values[i];
+    }
+    return std::sqrt(squares / static_cast<float>(count));
+}
 
 // Keeps the candidate with the least error, and the first of equals.
 template <class Candidate>
@@ -39,15 +52,11 @@ template <int Length, int Lowest, int Highest>
 class Group {
 public:
     explicit Group(const float *values) : x_(values) {
-        float squares = 0;
-        for (int i = 0; i < Length; ++i) {
-            squares += x_[i] * x_[i];
-        }
-        const float typical = std::sqrt(squares / Length);
+        const float typical = root_mean_square(x_, Length);
         for (int i = 0; i < Length; ++i) {
             // With 64 levels little is lost by favouring the largest more, and they tend to meet
             // the largest activations.
-            w_[i] = has_minimum ? typical + std::abs(x_[i]) : x_[i] * x_[i];
+            w_[i] = Highest - Lowest < 63 ? typical + std::abs(x_[i]) : x_[i] * x_[i];
             sum_w_ += w_[i];
             sum_wx_ += w_[i] * x_[i];
         }
@@ -84,8 +93,6 @@ private:
         double wqq;
         double wqx;
     };
-
-    static float inverse_of(Grid grid) { return std::isnormal(grid.step) ? 1 / grid.step : 0; }
 
     static int level_of(float value, float minimum, float inverse) {
         // Counted from the lowest level, where truncation rounds down.
@@ -139,6 +146,68 @@ private:
     double sum_wx_ = 0;
 };
 
+// Holds a group of IQ4_XS or IQ4_NL, whose levels are not evenly spaced. It works like Group.
+class UnevenGroup {
+public:
+    explicit UnevenGroup(const float *values)
+        : x_(values), typical_(root_mean_square(values, length)) {}
+
+    // Returns the number of the level.
+    int level(int i, Grid grid) const { return nearest(x_[i] * inverse_of(grid)); }
+
+    double error(Grid grid) const {
+        const auto [wqq, wqx] = sums_on(grid);
+        return grid.step * (grid.step * wqq - 2 * wqx);
+    }
+
+    // The largest value is tried near either end of the levels.
+    Grid search() const {
+        const auto [least, most] = std::minmax_element(x_, x_ + length);
+        const float largest = -*least > *most ? *least : *most;
+        Best<Grid> best;
+        for (const float end :
+             {-127.f, -122.f, -132.f, -117.f, -138.f, -110.f, -104.f, 113.f, 108.f, 119.f}) {
+            const auto [wqq, wqx] = sums_on({largest / end});
+            const double step = wqq > 0 ? wqx / wqq : 0;
+            best.offer({static_cast<float>(step)}, -step * wqx);
+        }
+        return best.candidate;
+    }
+
+private:
+    static constexpr int length = 32;
+    static constexpr std::array<int8_t, 16> levels = BP_IQ4_LEVELS;
+
+    static int nearest(float position) {
+        // The borders between levels are multiples of a half, so a table of halves is exact.
+        static constexpr auto table = [] {
+            std::array<uint8_t, 512> numbers{};
+            for (int half = 0; half < 512; ++half) {
+                for (size_t next = 1; next < levels.size(); ++next) {
+                    numbers[half] += half - 256 >= levels[next - 1] + levels[next];
+                }
+            }
+            return numbers;
+        }();
+        return table[static_cast<size_t>(std::clamp(2 * position + 256, 0.0f, 511.0f))];
+    }
+
+    std::pair<double, double> sums_on(Grid grid) const {
+        double wqq = 0;
+        double wqx = 0;
+        for (int i = 0; i < length; ++i) {
+            const double w = typical_ + std::abs(x_[i]);
+            const double q = levels[level(i, grid)];
+            wqq += w * q * q;
+            wqx += w * q * x_[i];
+        }
+        return {wqq, wqx};
+    }
+
+    const float *x_;
+    float typical_;
+};
+
 // Rounds away from zero, so that a scale too small for f16's full precision still reaches.
 bp_f16 scale_for(float wanted) {
     const bp_f16 nearest = bp_f32_to_f16(wanted);
@@ -169,25 +238,38 @@ void pack_group(int group, int factor, int minimum, uint8_t *groups) {
     }
 }
 
-template <class Encoded, int Highest>
-Encoded encode_with_minimums(std::span<const float, 256> values) {
-    constexpr int largest_multiple = 63;
-    const auto groups = groups_of<Group<32, 0, Highest>, 32>(values, std::make_index_sequence<8>());
-    std::array<Grid, 8> ideal;
+// Holds a block before its numbers are packed.
+template <size_t Length>
+struct Fit {
+    static constexpr size_t group_count = 256 / Length;
+
+    bp_f16 scale = 0;
+    bp_f16 minimum_scale = 0;
+    std::array<int, group_count> factors{};
+    std::array<int, group_count> minimums{};
+    std::array<int, 256> levels{};
+};
+
+template <size_t Length, int Highest>
+Fit<Length> fit_with_minimums(std::span<const float, 256> values, int largest_multiple) {
+    constexpr size_t count = Fit<Length>::group_count;
+    const auto groups =
+        groups_of<Group<Length, 0, Highest>, Length>(values, std::make_index_sequence<count>());
+    std::array<Grid, count> ideal;
     std::ranges::transform(groups, ideal.begin(), [](const auto &group) { return group.search(); });
 
-    Encoded block{
-        .scale = scale_for(std::ranges::max(ideal, {}, &Grid::step).step / largest_multiple),
-        .minimum_scale =
-            scale_for(std::ranges::max(ideal, {}, &Grid::minimum).minimum / largest_multiple)};
-    const float scale = bp_f16_to_f32(block.scale);
-    const float minimum_scale = bp_f16_to_f32(block.minimum_scale);
+    const auto largest = static_cast<float>(largest_multiple);
+    Fit<Length> fit{.scale = scale_for(std::ranges::max(ideal, {}, &Grid::step).step / largest),
+                    .minimum_scale =
+                        scale_for(std::ranges::max(ideal, {}, &Grid::minimum).minimum / largest)};
+    const float scale = bp_f16_to_f32(fit.scale);
+    const float minimum_scale = bp_f16_to_f32(fit.minimum_scale);
     const auto grid_of = [&](int factor, int minimum) {
         return Grid{scale * static_cast<float>(factor),
                     minimum_scale * static_cast<float>(minimum)};
     };
 
-    for (int g = 0; g < 8; ++g) {
+    for (size_t g = 0; g < count; ++g) {
         Best<std::pair<int, int>> best;
         for (const int factor : multiples_near(ideal[g].step, scale, 0, largest_multiple)) {
             for (const int minimum :
@@ -195,11 +277,50 @@ Encoded encode_with_minimums(std::span<const float, 256> values) {
                 best.offer({factor, minimum}, groups[g].error(grid_of(factor, minimum)));
             }
         }
-        const auto [factor, minimum] = best.candidate;
-        pack_group(g, factor, minimum, block.groups);
-        const Grid grid = grid_of(factor, minimum);
+        std::tie(fit.factors[g], fit.minimums[g]) = best.candidate;
+        const Grid grid = grid_of(fit.factors[g], fit.minimums[g]);
+        for (size_t i = 0; i < Length; ++i) {
+            fit.levels[g * Length + i] = groups[g].level(i, grid);
+        }
+    }
+    return fit;
+}
+
+// The factors are from `lowest` to -lowest - 1.
+template <class GroupType, size_t Length>
+Fit<Length> fit_with_signs(std::span<const float, 256> values, int lowest) {
+    constexpr size_t count = Fit<Length>::group_count;
+    const auto groups = groups_of<GroupType, Length>(values, std::make_index_sequence<count>());
+    std::array<float, count> steps{};
+    std::ranges::transform(groups, steps.begin(),
+                           [](const auto &group) { return group.search().step; });
+
+    const float widest = std::ranges::max(steps, {}, [](float step) { return std::abs(step); });
+    Fit<Length> fit{.scale = scale_for(widest / static_cast<float>(lowest))};
+    const float scale = bp_f16_to_f32(fit.scale);
+
+    for (size_t g = 0; g < count; ++g) {
+        Best<int> best;
+        for (const int factor : multiples_near(steps[g], scale, lowest, -lowest - 1)) {
+            best.offer(factor, groups[g].error({scale * static_cast<float>(factor)}));
+        }
+        fit.factors[g] = best.candidate;
+        const Grid grid{scale * static_cast<float>(best.candidate)};
+        for (size_t i = 0; i < Length; ++i) {
+            fit.levels[g * Length + i] = groups[g].level(i, grid);
+        }
+    }
+    return fit;
+}
+
+template <class Encoded, int Highest>
+Encoded encode_with_minimums(std::span<const float, 256> values) {
+    const auto fit = fit_with_minimums<32, Highest>(values, 63);
+    Encoded block{.scale = fit.scale, .minimum_scale = fit.minimum_scale};
+    for (int g = 0; g < 8; ++g) {
+        pack_group(g, fit.factors[g], fit.minimums[g], block.groups);
         for (int i = 0; i < 32; ++i) {
-            const int quant = groups[g].level(i, grid);
+            const int quant = fit.levels[32 * g + i];
             block.nibbles[g / 2 * 32 + i] |= (quant & 15) << (g % 2 * 4);
             if constexpr (Highest > 15) {
                 block.fifth_bits[i] |= (quant >> 4) << g;
@@ -209,7 +330,40 @@ Encoded encode_with_minimums(std::span<const float, 256> values) {
     return block;
 }
 
+// Puts the low two bits of quant i where bp_pair_quant finds them.
+void pack_pair(int i, int quant, uint8_t (&pairs)[2][32]) {
+    pairs[i / 128][i % 32] |= (quant & 3) << (i % 128 / 32 * 2);
+}
+
 } // namespace
+
+bp_block_q2_k encode_q2_k(std::span<const float, 256> values) {
+    const auto fit = fit_with_minimums<16, 3>(values, 15);
+    bp_block_q2_k block{.scale = fit.scale, .minimum_scale = fit.minimum_scale};
+    for (int g = 0; g < 16; ++g) {
+        block.groups[g] = fit.factors[g] | fit.minimums[g] << 4;
+    }
+    for (int i = 0; i < 256; ++i) {
+        pack_pair(i, fit.levels[i], block.pairs);
+    }
+    return block;
+}
+
+bp_block_q3_k encode_q3_k(std::span<const float, 256> values) {
+    const auto fit = fit_with_signs<Group<16, -4, 3>, 16>(values, -32);
+    bp_block_q3_k block{.scale = fit.scale};
+    for (int g = 0; g < 16; ++g) {
+        const int factor = fit.factors[g] + 32;
+        block.factors[g % 8] |= (factor & 15) << (g / 8 * 4);
+        block.factors[8 + g % 4] |= (factor >> 4) << (g / 4 * 2);
+    }
+    for (int i = 0; i < 256; ++i) {
+        const int quant = fit.levels[i] + 4;
+        pack_pair(i, quant, block.pairs);
+        block.third_bits[i % 32] |= (quant >> 2) << (i / 32);
+    }
+    return block;
+}
 
 bp_block_q4_k encode_q4_k(std::span<const float, 256> values) {
     return encode_with_minimums<bp_block_q4_k, 15>(values);
@@ -220,27 +374,37 @@ bp_block_q5_k encode_q5_k(std::span<const float, 256> values) {
 }
 
 bp_block_q6_k encode_q6_k(std::span<const float, 256> values) {
-    const auto groups = groups_of<Group<16, -32, 31>, 16>(values, std::make_index_sequence<16>());
-    std::array<float, 16> steps{};
-    std::ranges::transform(groups, steps.begin(),
-                           [](const auto &group) { return group.search().step; });
+    const auto fit = fit_with_signs<Group<16, -32, 31>, 16>(values, -128);
+    bp_block_q6_k block{.scale = fit.scale};
+    std::ranges::copy(fit.factors, block.factors);
+    for (int i = 0; i < 256; ++i) {
+        const int quant = fit.levels[i] + 32;
+        block.nibbles[i / 128][i % 64] |= (quant & 15) << (i % 128 / 64 * 4);
+        pack_pair(i, quant >> 4, block.top_bits);
+    }
+    return block;
+}
 
-    const float widest = std::ranges::max(steps, {}, [](float step) { return std::abs(step); });
-    bp_block_q6_k block{.scale = scale_for(widest / -128)};
-    const float scale = bp_f16_to_f32(block.scale);
+bp_block_iq4_xs encode_iq4_xs(std::span<const float, 256> values) {
+    const auto fit = fit_with_signs<UnevenGroup, 32>(values, -32);
+    bp_block_iq4_xs block{.scale = fit.scale};
+    for (int g = 0; g < 8; ++g) {
+        const int factor = fit.factors[g] + 32;
+        block.factor_nibbles[g / 2] |= (factor & 15) << (g % 2 * 4);
+        block.factor_tops |= (factor >> 4) << (g * 2);
+        for (int i = 0; i < 32; ++i) {
+            block.nibbles[g][i % 16] |= fit.levels[32 * g + i] << (i / 16 * 4);
+        }
+    }
+    return block;
+}
 
-    for (int g = 0; g < 16; ++g) {
-        Best<int> best;
-        for (const int factor : multiples_near(steps[g], scale, -128, 127)) {
-            best.offer(factor, groups[g].error({scale * static_cast<float>(factor)}));
-        }
-        block.factors[g] = static_cast<int8_t>(best.candidate);
-        const Grid grid{scale * static_cast<float>(best.candidate)};
-        for (int i = 16 * g; i < 16 * (g + 1); ++i) {
-            const int quant = groups[g].level(i % 16, grid) + 32;
-            block.nibbles[i / 128][i % 64] |= (quant & 15) << (i % 128 / 64 * 4);
-            block.top_bits[i / 128][i % 32] |= (quant >> 4) << (i % 128 / 32 * 2);
-        }
+bp_block_iq4_nl encode_iq4_nl(std::span<const float, 32> values) {
+    const UnevenGroup group(values.data());
+    bp_block_iq4_nl block{.scale = scale_for(group.search().step)};
+    const Grid grid{bp_f16_to_f32(block.scale)};
+    for (int i = 0; i < 32; ++i) {
+        block.nibbles[i % 16] |= group.level(i, grid) << (i / 16 * 4);
     }
     return block;
 }

@@ -60,7 +60,7 @@ bool is_too_small_for(const Tensor &tensor, bp_type type) {
 std::vector<Tensor> plan_tensors(const Model &model, const QuantizeOptions &options) {
     std::vector<Tensor> planned = model.tensors;
     if (options.type) {
-        const TypeChooser chooser(model, *options.type, options.pure);
+        const TypeChooser chooser(model, *options.type, options.pure, options.is_small);
         for (Tensor &tensor : planned) {
             const bp_type chosen = chooser.choose(tensor);
             tensor.type = is_too_small_for(tensor, chosen) ? bp_type{BP_TYPE_BF16} : chosen;
@@ -153,7 +153,7 @@ void quantize(const Model &model, const fs::path &output, const QuantizeOptions 
     constexpr uint32_t block_layouts_version = 2;
     Metadata metadata = model.metadata;
     if (options.type) {
-        metadata.set("general.file_type", recipe_of(*options.type).file_type);
+        metadata.set("general.file_type", recipe_of(*options.type, options.is_small).file_type);
     }
     metadata.set("general.quantization_version", block_layouts_version);
 

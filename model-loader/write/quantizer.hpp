@@ -11,7 +11,8 @@ namespace backplane {
 struct QuantizeOptions {
     // This is the type of a recipe (see recipes.hpp), or none to copy every tensor as it is.
     std::optional<bp_type> type = BP_TYPE_Q8_0;
-    bool pure = false; // gives no matrix a finer type
+    bool is_small = false; // asks for Q4_K_S in place of Q4_K_M
+    bool pure = false;     // gives no matrix a finer type
     unsigned threads = 1;
     // One thread at a time calls this, with counts of weights. It may throw, to stop the work.
     std::function<void(uint64_t done, uint64_t total)> progress;

@@ -145,7 +145,7 @@ bp_type weight_type_named(std::string_view name) {
                                   [](unsigned char letter) { return std::tolower(letter); });
     };
     for (const Recipe &recipe : known_recipes()) {
-        if (is_named(recipe.name)) {
+        if (is_named(recipe.name) && !recipe.is_small) {
             return recipe.type;
         }
     }

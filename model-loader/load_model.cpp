@@ -14,7 +14,7 @@ Model read_file(const std::shared_ptr<const InputFile> &file, const LoadOptions 
     // A file cut off inside its magic still counts, and is told that it is incomplete.
     const std::string magic = file->read_magic();
     if (gguf_magic.starts_with(magic)) {
-        Model model = with_other_parts(read_gguf(file), options);
+        Model model = with_other_parts(read_gguf(file, options), options);
         refuse_foreign_gguf(model);
         repair_gguf(model);
         return model;

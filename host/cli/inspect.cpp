@@ -1,3 +1,5 @@
+#include <map>
+
 #include <fmt/format.h>
 
 #include "commands.hpp"
@@ -5,6 +7,7 @@
 #include "console.hpp"
 #include "file_error.hpp"
 #include "json_output.hpp"
+#include "log.hpp"
 #include "model.hpp"
 
 namespace backplane {
@@ -42,17 +45,33 @@ Json value_json(const Value &value) {
     return array;
 }
 
-std::string_view type_in_file(const Tensor &tensor) {
-    return tensor.retired_type.empty() ? bp_traits(tensor.type).name : tensor.retired_type;
+std::string type_in_file(const Tensor &tensor) {
+    return tensor.retired_type.empty() ? tensor.type_name() : std::string(tensor.retired_type);
+}
+
+// Says so on standard error if the model holds types that no backend runs.
+void warn_of_foreign_types(const Model &model) {
+    std::map<std::string, size_t> counts;
+    for (const Tensor &tensor : model.tensors) {
+        if (!bp_traits(tensor.type).name) {
+            ++counts[tensor.type_name()];
+        }
+    }
+    for (const auto &[type, count] : counts) {
+        log_warning(
+            fmt::format("this model cannot be run: type {}, in {} of its tensors, is not supported",
+                        type, count));
+    }
 }
 
 Json model_json(const Model &model) {
     Json tensors = Json::array();
     for (const Tensor &tensor : model.tensors) {
+        const uint64_t bytes = tensor.byte_count();
         tensors.push_back({{"name", tensor.name},
                            {"type", type_in_file(tensor)},
                            {"shape", tensor.shape},
-                           {"bytes", tensor.byte_count()}});
+                           {"bytes", bytes == 0 ? Json() : Json(bytes)}});
     }
     Json metadata = Json::object();
     for (const auto &[key, value] : model.metadata.entries()) {
@@ -90,7 +109,7 @@ void print_model(const Model &model) {
     }
     fmt::print("\n");
     for (const Tensor &tensor : model.tensors) {
-        fmt::print("{:<42} {:<6} [{}]\n", escape_controls(printable(tensor.name)),
+        fmt::print("{:<42} {:<7} [{}]\n", escape_controls(printable(tensor.name)),
                    type_in_file(tensor), fmt::join(tensor.shape, ", "));
     }
 }
@@ -103,7 +122,8 @@ void inspect_command(CommandLine &line) {
     line.positional("MODEL", path, "A model file, or a Hugging Face folder");
     line.parse();
 
-    const Model model = load_model(path, {.map = false});
+    const Model model = load_model(path, {.map = false, .only_describes = true});
+    warn_of_foreign_types(model);
     if (common.json) {
         print_json(model_json(model));
     } else {

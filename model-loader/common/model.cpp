@@ -1,18 +1,40 @@
 #include "model.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include <fmt/format.h>
 
 namespace backplane {
 
+bp_type_traits stored_traits(bp_type type) {
+    static const std::map<bp_type, bp_type_traits> foreign = {
+        {4, {"q4_2", 16, 10}},      {5, {"q4_3", 16, 12}},      {9, {"q8_1", 32, 36}},
+        {15, {"q8_K", 256, 292}},   {16, {"iq2_xxs", 256, 66}}, {17, {"iq2_xs", 256, 74}},
+        {18, {"iq3_xxs", 256, 98}}, {19, {"iq1_s", 256, 50}},   {21, {"iq3_s", 256, 110}},
+        {22, {"iq2_s", 256, 82}},   {24, {"i8", 1, 1}},         {25, {"i16", 1, 2}},
+        {26, {"i32", 1, 4}},        {27, {"i64", 1, 8}},        {28, {"f64", 1, 8}},
+        {29, {"iq1_m", 256, 56}},   {34, {"tq1_0", 256, 54}},   {35, {"tq2_0", 256, 66}},
+        {40, {"nvfp4", 64, 36}},    {41, {"q1_0", 128, 18}},    {42, {"q2_0", 64, 18}},
+        {43, {"f8_e4m3", 1, 1}},
+    };
+    const auto found = foreign.find(type);
+    return found == foreign.end() ? bp_traits(type) : found->second;
+}
+
+std::string Tensor::type_name() const {
+    const char *known = stored_traits(type).name;
+    return known ? known : std::to_string(type);
+}
+
 uint64_t Tensor::element_count() const {
     return std::accumulate(shape.begin(), shape.end(), uint64_t{1}, std::multiplies<>());
 }
 
 uint64_t Tensor::byte_count() const {
-    return bp_row_bytes(type, element_count());
+    const bp_type_traits traits = stored_traits(type);
+    return element_count() / traits.block_length * traits.block_bytes;
 }
 
 std::string Model::container() const {

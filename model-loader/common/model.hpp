@@ -18,6 +18,9 @@
 
 namespace backplane {
 
+// Works like bp_traits, but also knows the types of GGUF files that no backend runs.
+bp_type_traits stored_traits(bp_type type);
+
 struct Tensor {
     std::string name;
     bp_type type = BP_TYPE_F32;
@@ -34,7 +37,8 @@ struct Tensor {
     std::string_view retired_type;
 
     uint64_t element_count() const;
-    uint64_t byte_count() const;
+    uint64_t byte_count() const;   // 0 for a type that stored_traits() does not know
+    std::string type_name() const; // or its number
 };
 
 struct Model {
@@ -59,6 +63,7 @@ struct Model {
 
 struct LoadOptions {
     bool map = true;
+    bool only_describes = false; // A GGUF file may then hold types that no backend runs.
 };
 
 // Opens a file or a Hugging Face folder and checks it, without reading any weight. It is

@@ -1,24 +1,11 @@
 #include "stored_tensor.hpp"
 
-#include <map>
-
 #include <fmt/format.h>
 
 #include "file_error.hpp"
 
 namespace backplane {
 namespace {
-
-std::string name_of_foreign_type(bp_type type) {
-    static const std::map<bp_type, std::string_view> names = {
-        {4, "q4_2"},    {5, "q4_3"},     {9, "q8_1"},   {15, "q8_K"},  {16, "iq2_xxs"},
-        {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"}, {21, "iq3_s"}, {22, "iq2_s"},
-        {24, "i8"},     {25, "i16"},     {26, "i32"},   {27, "i64"},   {28, "f64"},
-        {29, "iq1_m"},  {34, "tq1_0"},   {35, "tq2_0"}, {40, "nvfp4"}, {41, "q1_0"},
-    };
-    const auto found = names.find(type);
-    return found == names.end() ? std::to_string(type) : std::string(found->second);
-}
 
 bool has_sane_size(const std::vector<uint64_t> &shape) {
     // This is beyond any model, and small enough that sums of sizes and offsets cannot overflow.
@@ -35,19 +22,23 @@ bool has_sane_size(const std::vector<uint64_t> &shape) {
 
 } // namespace
 
-void check_tensor_form(const Tensor &tensor, const std::filesystem::path &path) {
-    const bp_type_traits traits = bp_traits(tensor.type);
-    if (!traits.name) {
+void check_tensor_runs(const Tensor &tensor, const std::filesystem::path &path) {
+    if (!bp_traits(tensor.type).name) {
         throw FileError(path,
                         "tensor {} has type {}, which is not supported; download the model as "
                         "Q4_K_M, or as Q2_K, Q3_K_M, IQ4_XS, Q5_K_M, Q6_K, Q8_0 or F16",
-                        quoted_excerpt(tensor.name), name_of_foreign_type(tensor.type));
+                        quoted_excerpt(tensor.name), tensor.type_name());
     }
+}
+
+void check_tensor_form(const Tensor &tensor, const std::filesystem::path &path) {
+    const bp_type_traits traits = stored_traits(tensor.type);
     if (!has_sane_size(tensor.shape) || tensor.shape[0] % traits.block_length != 0) {
         throw FileError(path,
                         "the file is damaged: tensor {} of type {} cannot have the shape [{}]; "
                         "download it again",
-                        quoted_excerpt(tensor.name), traits.name, fmt::join(tensor.shape, ", "));
+                        quoted_excerpt(tensor.name), tensor.type_name(),
+                        fmt::join(tensor.shape, ", "));
     }
 }
 

@@ -11,8 +11,11 @@ namespace backplane {
 constexpr size_t max_tensor_count = size_t{1} << 20;
 constexpr size_t max_tensor_rank = 4;
 
-// Checks that the type is one of ours, that rows are whole blocks and that the size is sane. Only
-// then may byte_count() be trusted.
+// Checks that the type is one that the backends run.
+void check_tensor_runs(const Tensor &tensor, const std::filesystem::path &path);
+
+// Checks that rows are whole blocks and that the size is sane. Only then may byte_count() be
+// trusted.
 void check_tensor_form(const Tensor &tensor, const std::filesystem::path &path);
 
 // Checks that the file is as long as its header says.

@@ -124,7 +124,8 @@ struct TensorRecord {
     uint64_t offset = 0; // from the start of the data
 };
 
-TensorRecord read_tensor_record(FieldReader &header, uint64_t alignment) {
+TensorRecord read_tensor_record(FieldReader &header, uint64_t alignment,
+                                const LoadOptions &options) {
     Tensor tensor{.name = std::string(header.string())};
     const auto rank = header.number<uint32_t>();
     if (rank > max_tensor_rank) {
@@ -135,6 +136,9 @@ TensorRecord read_tensor_record(FieldReader &header, uint64_t alignment) {
         tensor.shape.push_back(header.size());
     }
     tensor.type = header.number<uint32_t>();
+    if (!options.only_describes) {
+        check_tensor_runs(tensor, header.path());
+    }
     check_tensor_form(tensor, header.path());
 
     const auto offset = header.number<uint64_t>();
@@ -146,12 +150,14 @@ TensorRecord read_tensor_record(FieldReader &header, uint64_t alignment) {
 }
 
 std::vector<Tensor> read_tensors(FieldReader &header, uint64_t count, uint64_t alignment,
-                                 const std::shared_ptr<const InputFile> &file) {
+                                 const std::shared_ptr<const InputFile> &file,
+                                 const LoadOptions &options) {
     std::vector<TensorRecord> records;
     std::unordered_set<std::string> names;
     uint64_t data_size = 0;
     for (uint64_t i = 0; i < count; ++i) {
-        const auto &[tensor, offset] = records.emplace_back(read_tensor_record(header, alignment));
+        const auto &[tensor, offset] =
+            records.emplace_back(read_tensor_record(header, alignment, options));
         if (!names.insert(tensor.name).second) {
             throw damaged(header,
                           fmt::format("tensor {} occurs twice", quoted_excerpt(tensor.name)));
@@ -184,7 +190,7 @@ uint64_t gguf_alignment(const Metadata &metadata, const std::filesystem::path &p
     return alignment;
 }
 
-Model read_gguf(const std::shared_ptr<const InputFile> &file) {
+Model read_gguf(const std::shared_ptr<const InputFile> &file, const LoadOptions &options) {
     FieldReader header(*file);
     Model model{.path = file->path(),
                 .format = "gguf",
@@ -194,8 +200,8 @@ Model read_gguf(const std::shared_ptr<const InputFile> &file) {
     const uint64_t key_count = read_count(header, "keys", max_key_count);
 
     model.metadata = read_metadata(header, key_count);
-    model.tensors =
-        read_tensors(header, tensor_count, gguf_alignment(model.metadata, model.path), file);
+    model.tensors = read_tensors(header, tensor_count, gguf_alignment(model.metadata, model.path),
+                                 file, options);
     return model;
 }
 

@@ -19,7 +19,7 @@ constexpr uint64_t round_up(uint64_t size, uint64_t alignment) {
 }
 
 // Reads one file, of version 1 to 3.
-Model read_gguf(const std::shared_ptr<const InputFile> &file);
+Model read_gguf(const std::shared_ptr<const InputFile> &file, const LoadOptions &options);
 
 // A split model is in the files PREFIX-00001-of-00003.gguf and so on. This returns what follows
 // the prefix. `index` counts from 0.

@@ -42,7 +42,7 @@ Model read_part(const Model &named, uint32_t index, const LoadOptions &options) 
     if (!gguf_magic.starts_with(file->read_magic())) {
         throw foreign_part(named, file->path(), "it is not a GGUF file");
     }
-    Model part = read_gguf(file);
+    Model part = read_gguf(file, options);
     if (part.metadata.find<uint32_t>(index_key) != index ||
         part.metadata.find<uint32_t>(count_key) != named.files.size()) {
         throw foreign_part(named, part.path,

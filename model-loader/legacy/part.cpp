@@ -121,6 +121,7 @@ public:
         if (const OldLayout *layout = find_old_layout(container_, tensor.type)) {
             return convert(std::move(tensor), *layout, start);
         }
+        check_tensor_runs(tensor, file_->path());
         check_tensor_form(tensor, file_->path());
         attach_tensor(tensor, file_, start);
         position_ = start + tensor.byte_count();

@@ -209,6 +209,23 @@ TEST_CASE_METHOD(Scratch, "inspect describes a file") {
     CHECK_THAT(failure.err, has_text("is empty"));
 }
 
+TEST_CASE_METHOD(Scratch, "inspect describes a file with types that cannot be run") {
+    GgufBytes gguf = sample().record("grid", {256, 1}, 19, 0).record("future", {7}, 999, 0);
+    gguf.data.resize(50);
+    write_file(path, gguf.file());
+    const RunResult result = run_host({"inspect", path.string(), "--json"});
+    REQUIRE(result.status == 0);
+    const nlohmann::json tensors = nlohmann::json::parse(result.out).at("tensors");
+    CHECK(tensors.at(2) ==
+          nlohmann::json::parse(
+              R"({"name": "grid", "type": "iq1_s", "shape": [256, 1], "bytes": 50})"));
+    CHECK(
+        tensors.at(3) ==
+        nlohmann::json::parse(R"({"name": "future", "type": "999", "shape": [7], "bytes": null})"));
+    CHECK_THAT(result.err, has_text("cannot be run: type iq1_s") && has_text("type 999"));
+    CHECK_THROWS_WITH(load_model(path), has_text("'grid' has type iq1_s"));
+}
+
 TEST_CASE("files that llama.cpp wrote open") {
     SKIP_WITHOUT_TEST_DATA();
     const Model model = load_model(data_path("models/stories260K-f32.gguf"));

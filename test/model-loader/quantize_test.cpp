@@ -104,13 +104,25 @@ TEST_CASE("K-quants lose no more than llama.cpp's") {
                     static_cast<float>((1 + i / 32 % 3) * (i % 97 == 0 ? 4 : 1));
     }
     // The bounds are what its quantize_row_q4_K_ref and the like make of these values.
+    CHECK(relative_error(BP_TYPE_Q2_K, values) <= 0.30235);
+    CHECK(relative_error(BP_TYPE_Q3_K, values) <= 0.16026);
+    CHECK(relative_error(BP_TYPE_IQ4_XS, values) <= 0.08098);
+    CHECK(relative_error(BP_TYPE_IQ4_NL, values) <= 0.08015);
     CHECK(relative_error(BP_TYPE_Q4_K, values) <= 0.07345);
     CHECK(relative_error(BP_TYPE_Q5_K, values) <= 0.03765);
     CHECK(relative_error(BP_TYPE_Q6_K, values) <= 0.01887);
 }
 
 TEST_CASE("K-quants hold blocks that are flat, of one sign, tiny or huge") {
-    const bp_type type = GENERATE(as<bp_type>(), BP_TYPE_Q4_K, BP_TYPE_Q5_K, BP_TYPE_Q6_K);
+    // Evenly spread values are off by up to a fifteenth of their size on an even grid of 16 levels,
+    // and by a third on one of 4. The widest step of IQ4 is 1.5 times an even grid's.
+    const auto [type, bound] = GENERATE(table<bp_type, double>({{BP_TYPE_Q2_K, 1.0 / 3},
+                                                                {BP_TYPE_Q3_K, 1.0 / 7},
+                                                                {BP_TYPE_Q4_K, 0.07},
+                                                                {BP_TYPE_Q5_K, 0.07},
+                                                                {BP_TYPE_Q6_K, 0.07},
+                                                                {BP_TYPE_IQ4_XS, 0.1},
+                                                                {BP_TYPE_IQ4_NL, 0.1}}));
     const auto [scale, offset] = GENERATE(table<float, float>(
         {{0.f, 3.f}, {0.f, -3.f}, {1.f, 5.f}, {1.f, -5.f}, {1e-5f, 0.f}, {1e5f, 0.f}}));
     std::vector<float> values = weights(256);
@@ -118,8 +130,7 @@ TEST_CASE("K-quants hold blocks that are flat, of one sign, tiny or huge") {
         value = scale * value + offset;
     }
     CAPTURE(type, scale, offset);
-    // Evenly spread values are off by up to a fifteenth of their size, on a grid of 16 levels.
-    CHECK(relative_error(type, values) < 0.07);
+    CHECK(relative_error(type, values) < bound);
 
     values.assign(256, 0);
     std::vector<float> decoded(256, 1);
@@ -158,6 +169,40 @@ TEST_CASE_METHOD(Files, "the mixtures spend more bits where llama.cpp's do") {
     const Tensor &experts = tensor_named(q4, "blk.14.ffn_up_exps.weight");
     CHECK(experts.shape == Shape{256, 2, 2});
     CHECK(stored_bytes(experts) == encoded(BP_TYPE_Q4_K, weights(1024)));
+}
+
+TEST_CASE_METHOD(Files, "so do the mixtures of 2 to 4 bits") {
+    GgufBytes gguf;
+    gguf.key("general.architecture", 8, gguf_string("x"))
+        .key("x.block_count", 4, bytes_of(16))
+        .key("x.attention.head_count", 4, bytes_of(8))
+        .key("x.attention.head_count_kv", 4, bytes_of(2));
+    const std::array<std::string, 4> recipes = {"Q2_K", "Q3_K_M", "IQ4_XS", "Q4_K_S"};
+    const std::array<uint32_t, 4> file_types = {10, 12, 30, 14};
+    const std::map<std::string, std::array<std::string, 4>> cases = {
+        {"output.weight", {"q6_K", "q6_K", "q6_K", "q6_K"}},
+        {"token_embd.weight", {"q2_K", "q3_K", "iq4_xs", "q4_K"}},
+        {"blk.1.attn_v.weight", {"q4_K", "q5_K", "q5_K", "q5_K"}},
+        {"blk.4.attn_v.weight", {"q4_K", "q4_K", "q5_K", "q4_K"}},
+        {"blk.4.attn_output.weight", {"q3_K", "q4_K", "iq4_xs", "q4_K"}},
+        {"blk.0.ffn_down.weight", {"q3_K", "q5_K", "q5_K", "q5_K"}},
+        {"blk.1.ffn_down.weight", {"q3_K", "q4_K", "q5_K", "q5_K"}},
+        {"blk.15.ffn_down.weight", {"q3_K", "q4_K", "iq4_xs", "q4_K"}},
+        {"narrow", {"q4_0", "q4_0", "iq4_nl", "q5_0"}},
+    };
+    for (const auto &[name, types] : cases) {
+        gguf.tensor(name, name == "narrow" ? Shape{32, 16} : Shape{256, 2}, weights(512));
+    }
+    write_file(input, gguf.file());
+
+    const size_t index = GENERATE(0, 1, 2, 3);
+    REQUIRE(run_host({"quantize", input, output, recipes[index]}).status == 0);
+    const Model model = load_model(output);
+    CHECK(model.metadata.get<uint32_t>("general.file_type") == file_types[index]);
+    for (const auto &[name, types] : cases) {
+        CAPTURE(recipes[index], name);
+        CHECK(tensor_named(model, name).type_name() == types[index]);
+    }
 }
 
 TEST_CASE_METHOD(Files, "a copy keeps every tensor as it is") {

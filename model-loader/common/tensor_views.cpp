@@ -17,8 +17,8 @@ namespace {
 void require(bool holds, const Tensor &tensor, std::string_view wanted) {
     if (!holds) {
         throw std::invalid_argument(fmt::format("tensor {} is {} [{}], and needs {}", tensor.name,
-                                                bp_traits(tensor.type).name,
-                                                fmt::join(tensor.shape, ", "), wanted));
+                                                tensor.type_name(), fmt::join(tensor.shape, ", "),
+                                                wanted));
     }
 }
 
@@ -181,20 +181,26 @@ Tensor transposed(Tensor source) {
 }
 
 Tensor picked_columns(Tensor source, uint64_t count, Pick pick) {
-    require_floats(source);
+    const uint64_t length = bp_traits(source.type).block_length;
+    for (uint64_t column = 0; column < count && length > 1; ++column) {
+        const uint64_t start = pick(column - column % length);
+        require(count % length == 0 && start % length == 0 &&
+                    pick(column) == start + column % length,
+                source, "a float type, or blocks that can be moved whole");
+    }
     Tensor view = like(source);
     view.shape[0] = count;
-    const auto read = [source = std::move(source), count,
+    const auto read = [source = std::move(source), length, blocks = count / length,
                        pick = std::move(pick)](uint64_t first, uint64_t rows, std::byte *out) {
-        const uint64_t value_bytes = bp_row_bytes(source.type, 1);
+        const uint64_t block_bytes = bp_row_bytes(source.type, length);
         const uint64_t bytes = row_bytes(source);
         std::vector<std::byte> stored(rows * bytes);
         source.read(first * bytes, stored);
-        for (uint64_t column = 0; column < count; ++column) {
-            const uint64_t from = pick(column) * value_bytes;
+        for (uint64_t block = 0; block < blocks; ++block) {
+            const uint64_t from = pick(block * length) / length * block_bytes;
             for (uint64_t row = 0; row < rows; ++row) {
-                std::memcpy(out + (row * count + column) * value_bytes,
-                            &stored.at(row * bytes + from), value_bytes);
+                std::memcpy(out + (row * blocks + block) * block_bytes,
+                            &stored.at(row * bytes + from), block_bytes);
             }
         }
     };

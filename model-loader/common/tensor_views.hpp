@@ -31,7 +31,7 @@ Tensor transposed(Tensor source);
 // Gives the place in the source of a row or column of the view.
 using Pick = std::function<uint64_t(uint64_t index)>;
 
-// The source must have a float type.
+// Of a quantized source, `pick` must take whole blocks.
 Tensor picked_columns(Tensor source, uint64_t count, Pick pick);
 
 // Widens to f32, and takes every other column, beginning with column `first`, which is 0 or 1.

@@ -1,4 +1,5 @@
 backplane_add_library(huggingface
+    band_cache.cpp
     decoder.cpp
     folder.cpp
     gemma.cpp
@@ -6,16 +7,20 @@ backplane_add_library(huggingface
     gpt2.cpp
     gpt_oss.cpp
     granite.cpp
+    integer_matrix.cpp
     lfm2.cpp
     llama.cpp
     olmo.cpp
+    quantization.cpp
     qwen.cpp
     qwen35.cpp
     rope_settings.cpp
     safetensors.cpp
+    sentencepiece_model.cpp
     special_tokens.cpp
     tensor_names.cpp
+    tensor_records.cpp
     tokenizer_files.cpp
-    tokenizer_json.cpp
-    tokenizer_pipeline.cpp)
+    tokenizer_pipeline.cpp
+    vocabulary_files.cpp)
 target_link_libraries(backplane_huggingface PUBLIC backplane_loader_common)

@@ -83,10 +83,6 @@ JsonNode language_config(const JsonNode &config) {
 
 // Sets the hyperparameters, and refuses the settings that cannot be honoured.
 Architecture translate_config(const JsonNode &config, Metadata &metadata) {
-    if (const JsonNode method = config["quantization_config"];
-        method && method["quant_method"].text_or("") != "mxfp4") {
-        throw method.unsupported("download the unquantized model, or a GGUF file");
-    }
     const ModelType &type = type_of(config);
     metadata.set("general.architecture", type.gguf_name);
     return type.translate(language_config(config), {metadata, type.gguf_name});
@@ -136,7 +132,9 @@ uint32_t count_tokens(const Model &model, const JsonNode &declared) {
 
 void check_folder_config(const fs::path &config_json) {
     Metadata unused;
-    translate_config(JsonNode::read(config_json), unused);
+    const JsonNode config = JsonNode::read(config_json);
+    quantization_of(config);
+    translate_config(config, unused);
 }
 
 std::span<const std::string_view> folder_side_files() {
@@ -150,7 +148,8 @@ std::span<const std::string_view> folder_side_files() {
 
 Model read_folder(const fs::path &folder, const LoadOptions &options) {
     return read_folder(folder, [&](const IsWanted &is_wanted) {
-        return read_safetensors(folder, options, is_wanted);
+        return read_safetensors(folder, options, is_wanted,
+                                quantization_of(JsonNode::read(folder / "config.json")));
     });
 }
 

@@ -5,6 +5,7 @@
 
 #include "file.hpp"
 #include "model.hpp"
+#include "quantization.hpp"
 
 namespace backplane {
 
@@ -15,10 +16,11 @@ constexpr const char *shard_index_file = "model.safetensors.index.json";
 // Returns the names of the files that an index lists, sorted and each once.
 std::vector<std::string> shards_in_index(const std::filesystem::path &index);
 
-// Reads a folder's weights. Tensors keep
-// their own names, in the order of shard and name. Those that `is_weight` rejects are left out,
-// whatever their type. NAME_blocks and NAME_scales become the one MXFP4 tensor NAME.
+// Reads a folder's weights. Tensors keep their own names, in the order of shard and name. Those
+// that `is_weight` rejects are left out, whatever their type. The parts of a quantized matrix
+// become one tensor.
 Model read_safetensors(const std::filesystem::path &folder, const LoadOptions &options,
-                       const std::function<bool(std::string_view name)> &is_weight);
+                       const std::function<bool(std::string_view name)> &is_weight,
+                       Quantization quantization = Quantization::none);
 
 } // namespace backplane

@@ -6,7 +6,7 @@
 #include "folder.hpp"
 #include "pre_tokenizers.hpp"
 #include "special_tokens.hpp"
-#include "tokenizer_json.hpp"
+#include "vocabulary_files.hpp"
 
 namespace backplane::huggingface {
 namespace {
@@ -133,9 +133,11 @@ void add_sampling(const JsonNode &generation, Metadata &metadata) {
 
 void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_t token_count,
                          Metadata &metadata) {
-    if (!fs::exists(folder / tokenizer_file)) {
-        throw FileError(folder, "the folder has no tokenizer.json; download it, or have "
-                                "transformers write it with the tokenizer's save_pretrained()");
+    const bool has_json = fs::exists(folder / tokenizer_file);
+    if (!has_json && !fs::exists(folder / sentencepiece_file)) {
+        throw FileError(
+            folder, "the folder has no tokenizer.json or tokenizer.model; download one, or have "
+                    "transformers write it with the tokenizer's save_pretrained()");
     }
     const JsonNode settings = JsonNode::read_if_present(folder / "tokenizer_config.json");
     const JsonNode added_tokens = settings["added_tokens_decoder"];
@@ -145,13 +147,18 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
         special.read(JsonNode::read_if_present(folder / "special_tokens_map.json"));
     }
     Pipeline pipeline =
-        read_tokenizer_json(folder / tokenizer_file, token_count, added_tokens, special, metadata);
+        has_json ? read_tokenizer_json(folder / tokenizer_file, token_count, added_tokens, special,
+                                       metadata)
+                 : read_tokenizer_model(folder, token_count, settings, special, metadata);
     if (const JsonNode space = settings["add_prefix_space"]) {
         pipeline.set_adds_space(space.flag());
     }
     add_steps(pipeline, metadata);
     special.add_class_defaults(settings, config, metadata.get_strings("tokenizer.ggml.tokens"));
     special.store(config, pipeline, metadata);
+    if (!has_json) { // The classes that read such a file put a BOS before each text.
+        pipeline.leading_token = metadata.find<uint32_t>("tokenizer.ggml.bos_token_id");
+    }
     add_text_ends(settings, pipeline, metadata);
     add_chat_templates(folder, settings, metadata);
 }

@@ -82,6 +82,21 @@ TEST_CASE_METHOD(Pull, "every file that the loader reads is fetched") {
     CHECK_THAT(refusal(), has_text("not whole"));
 }
 
+TEST_CASE_METHOD(Pull, "tokenizer.model is fetched only in the place of tokenizer.json") {
+    publish_folder();
+    hub.state()->files["tokenizer.model"] = "pieces";
+    hub.state()->files["added_tokens.json"] = "{}";
+    const bool has_json = GENERATE(true, false);
+    if (!has_json) {
+        hub.state()->files.erase("tokenizer.json");
+    }
+    REQUIRE(pull().status == 0);
+    CHECK(fs::exists(snapshot / "tokenizer.model") == !has_json);
+    CHECK(fs::exists(snapshot / "added_tokens.json") == !has_json);
+    go_offline();
+    CHECK(pull().status == 0);
+}
+
 TEST_CASE_METHOD(Pull, "a folder that cannot be loaded is refused before its weights") {
     publish_folder();
     std::string cause;

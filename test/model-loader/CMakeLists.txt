@@ -1,9 +1,12 @@
 backplane_add_test(loader
     SOURCES folder_test.cpp gguf_test.cpp legacy_test.cpp quantize_test.cpp
+        quantized_folder_test.cpp
     POSIX opening_test.cpp
     WINDOWS opening_windows_test.cpp
     LIBRARIES backplane_text backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS host cpu-baseline cpu-avx2 cpu-avx512)
+target_compile_definitions(test-loader PRIVATE
+    BACKPLANE_QUANTIZED="${CMAKE_CURRENT_SOURCE_DIR}/quantized.json")
 
 if(NOT WIN32)
     add_library(file-shim MODULE file_shim.cpp)

@@ -86,6 +86,39 @@ struct Folder {
     }
 };
 
+// Writes a field of a protocol buffer that holds up to 127 bytes.
+std::string proto_bytes(int number, const std::string &bytes) {
+    return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
+}
+
+// These set model_type to BPE with byte_fallback, and turn remove_extra_whitespaces off.
+const std::string llamas_trainer = "\x18\x02\x98\x02\x01";
+const std::string llamas_normalizer("\x20\x00", 2);
+
+// A folder whose only vocabulary is a tokenizer.model.
+struct SentencePieceFolder : Folder {
+    SentencePieceFolder() {
+        std::filesystem::remove(directory / "tokenizer.json");
+        write_model(llamas_trainer, llamas_normalizer);
+    }
+
+    void write_model(const std::string &trainer, const std::string &normalizer) const {
+        const std::tuple<std::string, float, char> pieces[] = {
+            {"<unk>", 0, 2}, {"<s>", 0, 3}, {"<0x0A>", 0, 6}, {"▁", -3, 1}, {"a", -4, 1},
+            {"b", -5, 1},    {"▁a", -2, 1}, {"ab", -1, 1},    {"[x]", 0, 4}};
+        std::string model;
+        for (const auto &[text, score, type] : pieces) {
+            model +=
+                proto_bytes(1, proto_bytes(1, text) + '\x15' + bytes_of(score) + '\x18' + type);
+        }
+        write("tokenizer.model", model + proto_bytes(2, trainer) + proto_bytes(3, normalizer));
+    }
+
+    Ids encode(std::string_view text) const {
+        return Tokenizer(load().metadata).encode(text, {.add_bos = true, .parse_special = true});
+    }
+};
+
 void check_every_run_of_rows(const Tensor &tensor) {
     const std::string whole = stored_bytes(tensor);
     const size_t row = whole.size() / tensor.shape[1];
@@ -336,6 +369,43 @@ TEST_CASE_METHOD(Folder, "every file that is said to be read beside the weights 
     CHECK_THROWS_WITH(load(), has_text(name) && has_text("beyond the limit"));
 }
 
+TEST_CASE_METHOD(SentencePieceFolder, "a tokenizer.model merges by its scores") {
+    CHECK(encode("ab a\n") == Ids{1, 3, 7, 6, 2});
+    CHECK(encode("a[x]a<s>a") == Ids{1, 6, 8, 4, 1, 4});
+
+    write("added_tokens.json", R"({"<|user|>": 9})");
+    CHECK(encode("a<|user|>a") == Ids{1, 6, 9, 4});
+    write("tokenizer_config.json", R"({"legacy": true, "add_bos_token": false,
+        "added_tokens_decoder": {"9": {"content": "<bot>", "special": true}}})");
+    CHECK(encode("a<bot>a") == Ids{6, 9, 6});
+
+    write_model(llamas_trainer, llamas_normalizer + std::string("\x18\x00", 2)); // no dummy prefix
+    CHECK(encode("a a") == Ids{4, 6});
+
+    write("tokenizer.json", byte_level_tokenizer);
+    CHECK(load().metadata.get<std::string>("tokenizer.ggml.model") == "gpt2");
+}
+
+TEST_CASE_METHOD(SentencePieceFolder, "a tokenizer.model that would be misread is refused") {
+    const std::string whole = read_file(directory / "tokenizer.model");
+    for (size_t size = 1; size < whole.size(); ++size) {
+        write("tokenizer.model", whole.substr(0, size));
+        CHECK_THROWS_WITH(load_model(directory.path()), has_text("tokenizer.model: it is damaged"));
+    }
+    const std::vector<std::array<std::string, 3>> cases = {
+        {"\x18\x01\x98\x02\x01", llamas_normalizer, "model_type BPE"},
+        {"\x18\x02", llamas_normalizer, "byte_fallback"},
+        {llamas_trainer, llamas_normalizer + proto_bytes(2, "map"), "normalization_rule_name"},
+        {llamas_trainer, "\x20\x01", "remove_extra_whitespaces"},
+    };
+    for (const auto &[trainer, normalizer, message] : cases) {
+        write_model(trainer, normalizer);
+        CHECK_THROWS_WITH(load(), has_text(message));
+    }
+    std::filesystem::remove(directory / "tokenizer.model");
+    CHECK_THROWS_WITH(load(), has_text("no tokenizer.json or tokenizer.model"));
+}
+
 // Both documents have the form in which tokenizers 1.0.1 saves the two above.
 TEST_CASE_METHOD(Folder, "version 2.0 of tokenizer.json gives the tokens of version 1.0") {
     patch("tokenizer.json", R"json({"version": "2.0", "model": {"byte_level": true},
@@ -487,7 +557,7 @@ TEST_CASE("settings that would change the result are refused by name") {
         {"config.json", R"({"rope_scaling": {"type": "dynamic"}})",
          "'rope_scaling.type' is 'dynamic'"},
         {"config.json", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
-        {"config.json", R"({"quantization_config": {"quant_method": "awq"}})", "awq"},
+        {"config.json", R"({"quantization_config": {"quant_method": "hqq"}})", "hqq"},
         {"config.json", R"({"tie_word_embeddings": false})", "lm_head.weight is missing"},
         {"config.json", R"({"num_attention_heads": 0})", "an integer from 1"},
         {"config.json", R"({"num_attention_heads": 3})", "3 heads of 8"},

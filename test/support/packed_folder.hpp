@@ -11,7 +11,8 @@ namespace backplane::test {
 constexpr std::string_view packed_separator = "\n-----\n";
 constexpr std::array packed_names = {"config.json",           "tokenizer.json",
                                      "tokenizer_config.json", "generation_config.json",
-                                     "model.safetensors",     "model.safetensors.index.json"};
+                                     "model.safetensors",     "model.safetensors.index.json",
+                                     "tokenizer.model"};
 
 inline void keep_fuzz_seed_of_folder(const std::filesystem::path &folder) {
     std::string packed;

@@ -1,4 +1,4 @@
-#include "tokenizer_json.hpp"
+#include "vocabulary_files.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "folder.hpp"
+#include "sentencepiece_model.hpp"
 #include "token_spelling.hpp"
 
 namespace backplane::huggingface {
@@ -170,6 +172,20 @@ std::vector<float> scores_from_merges(const StringList &tokens, const StringList
     return scores;
 }
 
+void store_vocabulary(TokenTable &table, StringList merges, bool is_sentencepiece,
+                      const SpecialTokens &special, Metadata &metadata) {
+    table.mark_special(special.texts());
+
+    metadata.set("tokenizer.ggml.model", is_sentencepiece ? "llama" : "gpt2");
+    metadata.set("tokenizer.ggml.tokens", table.spellings());
+    if (is_sentencepiece) {
+        metadata.set("tokenizer.ggml.scores",
+                     scores_from_merges(metadata.get_strings("tokenizer.ggml.tokens"), merges));
+    }
+    metadata.set("tokenizer.ggml.token_type", table.types(is_sentencepiece));
+    metadata.set("tokenizer.ggml.merges", std::move(merges));
+}
+
 } // namespace
 
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
@@ -192,16 +208,38 @@ Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_c
     put_added_tokens(added_tokens_of(tokenizer["added_tokens"], more_tokens, table),
                      is_sentencepiece, table, metadata);
     special.read_defaults(tokenizer["role_to_token"]);
-    table.mark_special(special.texts());
+    store_vocabulary(table, std::move(merges), is_sentencepiece, special, metadata);
+    return pipeline;
+}
 
-    metadata.set("tokenizer.ggml.model", is_sentencepiece ? "llama" : "gpt2");
-    metadata.set("tokenizer.ggml.tokens", table.spellings());
-    if (is_sentencepiece) {
-        metadata.set("tokenizer.ggml.scores",
-                     scores_from_merges(metadata.get_strings("tokenizer.ggml.tokens"), merges));
+Pipeline read_tokenizer_model(const std::filesystem::path &folder, uint32_t token_count,
+                              const JsonNode &settings, const SpecialTokens &special,
+                              Metadata &metadata) {
+    const SentencePieceModel model(folder / sentencepiece_file, token_count);
+    TokenTable table(token_count);
+    for (uint32_t id = 0; id < model.pieces.size(); ++id) {
+        table.put(id, model.pieces[id].text, model.pieces[id].type);
     }
-    metadata.set("tokenizer.ggml.token_type", table.types(is_sentencepiece));
-    metadata.set("tokenizer.ggml.merges", std::move(merges));
+    const JsonNode added_tokens = settings["added_tokens_decoder"];
+    put_added_tokens(added_tokens_of({}, added_tokens, table), true, table, metadata);
+    if (!added_tokens) { // Older folders list them in a file of their own.
+        for (const JsonNode &id : JsonNode::read_if_present(folder / added_tokens_file).members()) {
+            if (id.token_id() < token_count && !table.is_taken(id.token_id())) {
+                table.put(id, id.key(),
+                          looks_special(id.key()) ? TokenType::control : TokenType::user_defined);
+            }
+        }
+    }
+    store_vocabulary(table, model.merges(), true, special, metadata);
+
+    const std::string mark(space_mark);
+    Pipeline pipeline{.steps = {{TextStep::Kind::replace, " ", mark}}};
+    if (model.adds_space) { // With `legacy`, text gets one after each special token too.
+        const bool is_legacy = settings["legacy"].flag_or(false);
+        pipeline.steps.push_back(
+            {.kind = is_legacy ? TextStep::Kind::prefix : TextStep::Kind::prefix_first,
+             .text = mark});
+    }
     return pipeline;
 }
 

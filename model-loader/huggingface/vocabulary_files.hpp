@@ -1,4 +1,4 @@
-// Reads the vocabulary in a tokenizer.json.
+// Reads the vocabulary in a tokenizer.json or a tokenizer.model.
 #pragma once
 
 #include "metadata.hpp"
@@ -14,5 +14,10 @@ namespace backplane::huggingface {
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
                              const JsonNode &more_tokens, SpecialTokens &special,
                              Metadata &metadata);
+
+// Does the same for a folder's tokenizer.model. `settings` is its tokenizer_config.json.
+Pipeline read_tokenizer_model(const std::filesystem::path &folder, uint32_t token_count,
+                              const JsonNode &settings, const SpecialTokens &special,
+                              Metadata &metadata);
 
 } // namespace backplane::huggingface

@@ -1,0 +1,26 @@
+// Reads the matrices of AWQ, GPTQ and compressed-tensors, in which a weight is
+// scale * (quant - zero), with a scale and a zero point for each group of columns in a row.
+#pragma once
+
+#include <optional>
+
+#include "band_cache.hpp"
+#include "tensor_records.hpp"
+
+namespace backplane {
+
+struct IntegerMatrix {
+    std::string name;
+    Quantization quantization;
+    Stored quants;
+    Stored scales;
+    std::optional<Stored> zeros;
+    std::optional<Stored> column_groups; // the number of each column's group
+    std::optional<Stored> shape;         // where packing hides it
+};
+
+// Gives the matrix the smallest type that holds each difference quant - zero: Q4_0 or Q8_0 if the
+// zero points are in the middle of the range, and Q5_0 for 4 bits with other zero points.
+Tensor integer_tensor(const IntegerMatrix &matrix, BandCache &cache);
+
+} // namespace backplane

@@ -132,7 +132,7 @@ def with_runner_up(
             experts[swapped[1], k - 1] = experts[swapped[1], k]
         return scores.gather(dim, experts[:, :k]), experts[:, :k]
 
-    with patch.object(torch, "topk", choose):
+    with patch.object(torch, "topk", choose), patch.object(torch.Tensor, "topk", choose):
         return log_probabilities(model, tokens)[EXPORTED_POSITIONS], ties
 
 

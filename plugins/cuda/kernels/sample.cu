@@ -65,6 +65,14 @@ struct Row {
 
     // Tokens that are outside the mask or past the end get -infinity.
     BP_DEVICE void load(uint32_t group, float (&own)[kLaneLogits]) const {
+        if (!mask && group < width / kSampleGroup) {
+            const float *first = logits + token(group, 0);
+            BP_UNROLL
+            for (int i = 0; i < kLaneLogits; ++i) {
+                own[i] = __ldcg(first + i * kWarpSize);
+            }
+            return;
+        }
         BP_UNROLL
         for (int i = 0; i < kLaneLogits; ++i) {
             const uint32_t at = token(group, i);
@@ -130,9 +138,11 @@ BP_DEVICE void adjust(const Row &row, const RowSampling &sampling, uint32_t begi
     __syncthreads();
 }
 
-// Calls body(key) once for each token whose key is at least `lowest`, and for some others.
+// Calls body(key) once for each token whose key lies between two others, and for some more.
 template <class Body>
-BP_DEVICE void for_each_token(const Row &row, Key lowest, Body body) {
+BP_DEVICE void for_each_token(const Row &row, Key highest, Key lowest, Body body) {
+    const float ceiling = value_of(highest);
+    const float floor = value_of(lowest);
     for (uint32_t first = warp_index(); first < row.group_count(); first += kSampleThreads) {
         const uint32_t own_group = first + lane_index() * kWarps;
         uint32_t wanted =
@@ -153,7 +163,9 @@ BP_DEVICE void for_each_token(const Row &row, Key lowest, Body body) {
             for (int i = 0; i < kGroupsInFlight && groups[i] != BP_NONE; ++i) {
                 BP_UNROLL
                 for (int j = 0; j < kLaneLogits; ++j) {
-                    body(make_key(own[i][j], Row::token(groups[i], j)));
+                    if (own[i][j] >= floor && own[i][j] <= ceiling) {
+                        body(make_key(own[i][j], Row::token(groups[i], j)));
+                    }
                 }
             }
         }
@@ -163,14 +175,14 @@ BP_DEVICE void for_each_token(const Row &row, Key lowest, Body body) {
 // The tokens that the filters may keep. Where they are few, they are listed in shared memory.
 class Candidates {
 public:
-    BP_DEVICE Candidates(const Row &row, Key lowest) : row_(row) {
+    BP_DEVICE Candidates(const Row &row, Key best, Key lowest) : row_(row) {
         __shared__ uint32_t count;
         if (threadIdx.x == 0) {
             count = 0;
         }
         __syncthreads();
         uint32_t place = 0;
-        for_each_token(row, lowest, [&](Key key) {
+        for_each_token(row, best, lowest, [&](Key key) {
             // Once the list has overflowed, no thread needs to count on.
             if (key >= lowest && place < kMaxListed) {
                 place = atomicAdd(&count, 1);
@@ -184,9 +196,9 @@ public:
     }
 
     template <class Body>
-    BP_DEVICE void operator()(Key lowest, Body body) const {
+    BP_DEVICE void operator()(Key highest, Key lowest, Body body) const {
         if (count_ > kMaxListed) {
-            for_each_token(row_, lowest, body);
+            for_each_token(row_, highest, lowest, body);
             return;
         }
         for (uint32_t i = threadIdx.x; i < count_; i += kSampleThreads) {
@@ -239,21 +251,63 @@ BP_DEVICE Bins &shared_bins() {
     return bins;
 }
 
+// Cuts a range of keys into at most a bin for each thread, the best first. Keys crowd into a few
+// exponents, so a wide range is cut by value instead, at multiples of a power of two.
+class Cut {
+public:
+    BP_DEVICE Cut(Key highest, Key lowest)
+        : highest_(highest), lowest_(lowest),
+          shift_(max(0, 64 - __clzll(highest - lowest) - static_cast<int>(kBinBits))) {
+        constexpr float kMaxSteps = kSampleThreads - 2;
+        const float span = value_of(highest) - value_of(lowest);
+        if (span > 0.25f && span < kMaxSteps && fabsf(value_of(highest)) < 1024) {
+            steps_ = __uint_as_float(__float_as_uint(kMaxSteps / span) & 0x7f800000);
+            top_ = floorf(value_of(highest) * steps_);
+        }
+    }
+
+    BP_DEVICE Key highest() const { return highest_; }
+    BP_DEVICE Key lowest() const { return lowest_; }
+    BP_DEVICE bool has(Key key) const { return highest_ - key <= highest_ - lowest_; }
+
+    BP_DEVICE uint32_t bin(Key key) const {
+        return steps_ != 0 ? static_cast<uint32_t>(top_ - floorf(value_of(key) * steps_))
+                           : static_cast<uint32_t>((highest_ - key) >> shift_);
+    }
+
+    BP_DEVICE Cut within(uint32_t bin) const {
+        if (steps_ != 0) {
+            const float edge = top_ - static_cast<float>(bin);
+            const float step = inverse_of_power(steps_);
+            return {min(highest_, lowest_key((edge + 1) * step) - 1),
+                    max(lowest_, lowest_key(edge * step))};
+        }
+        const Key highest = highest_ - (Key{bin} << shift_);
+        return {highest, highest - min(highest - lowest_, (Key{1} << shift_) - 1)};
+    }
+
+private:
+    Key highest_;
+    Key lowest_;
+    int shift_;
+    float steps_ = 0; // of value in a unit, where the cut is by value
+    float top_ = 0;
+};
+
 // Goes down the keys from `highest` to `lowest`, and returns the one at which the running sum of
 // their weights reaches the target, or else the last that has any weight. Each round sorts the keys
 // into bins, and the next looks into one of those.
 template <class Keys>
 BP_DEVICE Key search(const Keys &keys, Key highest, Key lowest, Weigher weigh, Target target) {
     Bins &bins = shared_bins();
-    for (;;) {
-        const int shift = max(0, 64 - __clzll(highest - lowest) - static_cast<int>(kBinBits));
+    for (Cut cut(highest, lowest);; cut = cut.within(bins.found)) {
         bins.low[threadIdx.x] = 0;
         bins.high[threadIdx.x] = 0;
         __syncthreads();
-        keys(lowest, [&](Key key) {
-            const uint32_t weight = highest - key <= highest - lowest ? weigh(key) : 0;
+        keys(cut.highest(), cut.lowest(), [&](Key key) {
+            const uint32_t weight = cut.has(key) ? weigh(key) : 0;
             if (weight != 0) {
-                const auto bin = static_cast<uint32_t>((highest - key) >> shift);
+                const uint32_t bin = cut.bin(key);
                 const uint32_t before = atomicAdd(bins.low + bin, weight);
                 if (before + weight < before) {
                     atomicAdd(bins.high + bin, 1);
@@ -286,12 +340,10 @@ BP_DEVICE Key search(const Keys &keys, Key highest, Key lowest, Weigher weigh, T
             bins.only_member = weigh(member) == own ? member : 0;
         }
         __syncthreads();
-        if (bins.only_member != 0 || shift == 0) {
+        if (bins.only_member != 0) {
             return bins.only_member;
         }
         target = {bins.rest_of_target, 0};
-        highest -= Key{bins.found} << shift;
-        lowest = highest - min(highest - lowest, (Key{1} << shift) - 1);
     }
 }
 
@@ -333,12 +385,14 @@ BP_DEVICE Choice draw(const Row &row, const RowSampling &sampling, Key best, flo
         lowest = max(lowest, likely);
     } else if (sampling.top_k <= row.group_count()) {
         // The k best groups have k tokens at least as good as the worst of their keys.
-        const auto group_keys = [&](Key /*lowest*/, auto body) { row.for_each_group_key(body); };
+        const auto group_keys = [&](Key /*highest*/, Key /*lowest*/, auto body) {
+            row.for_each_group_key(body);
+        };
         const Key bound = search(group_keys, best, 1, count, {sampling.top_k, 0});
         lowest = max(lowest, bound);
     }
     lowest = min(lowest, best);
-    const Candidates candidates(row, lowest);
+    const Candidates candidates(row, best, lowest);
 
     // The searches share their code, which is long.
     enum Stage { kTopK, kTopP, kDraw };

@@ -1,6 +1,6 @@
 """Two tools, and the loop that runs them through each protocol's own client.
 
-The second tool needs the result of the first, and only its result answers the question.
+The scripted model calls the second only after the result of the first, and answers only after both.
 """
 
 import importlib.util
@@ -56,12 +56,12 @@ def anthropic_client(server: Server, key: str = "secret") -> "anthropic.Anthropi
 
 def find_city(person: str) -> str:
     """Find the city in which a person lives."""
-    return "OSLO" if person.lower() == "ada" else "nobody has that name"
+    return "Ada lives in OSLO" if person.lower() == "ada" else "nobody has that name"
 
 
 def get_weather(city: str) -> str:
     """Get the current weather in a city."""
-    return "RAIN" if city.lower() == "oslo" else "there is no such city"
+    return "The weather is RAIN" if city.lower() in ("oslo", "bergen") else "there is no such city"
 
 
 def describe(function: Callable[..., str], parameter: str) -> dict:

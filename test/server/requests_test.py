@@ -72,6 +72,11 @@ class FrontEnds(Case):
         body = b'{"max_tokens": 1, "prompt": "1", "max_tokens": 2}'
         self.assertEqual(self.call(TEXT, body)["choices"][0]["text"], " one two")
 
+    def test_a_schema_holds_beside_ignore_eos(self):
+        schema = {"type": "array", "items": {"const": 1}, "minItems": 99}
+        body = {"prompt": "1", "json_schema": schema, "ignore_eos": True, "max_tokens": 6}
+        self.assertEqual(self.call(TEXT, body)["choices"][0]["text"], "[1,1,1")
+
     def test_apply_template(self):
         messages = [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]
         prompt = self.call("/apply-template", {"messages": messages})["prompt"]
@@ -191,6 +196,68 @@ class Agents(Case):
                 *([{"role": "system", "content": reminder}] if reminder else []),
             ]
         self.assert_cached(counts)
+
+
+def spoiled(value):
+    """Yields copies of a document, in each of which one value is wrong or missing."""
+    yield from (None, True, -1.5, "", [], [7], {"type": "?"})
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from (value | {key: other} for other in spoiled(member))
+    elif isinstance(value, list):
+        for index, element in enumerate(value):
+            yield from ([*value[:index], other, *value[index + 1 :]] for other in spoiled(element))
+
+
+class Mistakes(Case):
+    def test_a_wrong_value_anywhere_is_the_clients_fault(self):
+        user, function = HI["messages"][0], {"name": "f", "arguments": "{}"}
+        tool = {"type": "function", "name": "f", "parameters": {}}
+        grammar = {"type": "grammar", "syntax": "regex", "definition": "a"}
+        custom = {"type": "custom", "name": "g", "format": grammar}
+        chat = {
+            "messages": [
+                user,
+                {"role": "assistant", "tool_calls": [{"id": "a", "function": function}]},
+                {"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "b"}]},
+            ],
+            "tools": [{"type": "function", "function": tool}],
+        }
+        responses = {
+            "input": [
+                user,
+                {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+                {"type": "function_call", "call_id": "a", "namespace": "n"} | function,
+                {"type": "function_call_output", "call_id": "a", "output": "b"},
+            ],
+            "tools": [{"type": "namespace", "name": "n", "tools": [tool]}, custom],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [custom]},
+            "text": {"format": {"type": "json_schema", "schema": {}}},
+        }
+        use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": "b", "is_error": True}
+        messages = {
+            "messages": [
+                user,
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, use]},
+                {"role": "user", "content": [result]},
+            ],
+            "tools": [{"name": "f", "input_schema": {}}],
+            "tool_choice": {"type": "tool", "name": "f"},
+            "thinking": {"type": "enabled", "budget_tokens": 1},
+        }
+        ollama = HI | {"options": {"top_k": 1}, "think": True, "format": "json"}
+        with agent_server("-n", "1") as server:
+            for path, body in (
+                (CHAT, chat),
+                ("/v1/responses", responses),
+                ("/v1/messages", messages),
+                ("/api/chat", ollama),
+            ):
+                for index, sent in enumerate([body, *spoiled(body)]):
+                    with server.open(path, json.dumps(sent)) as response:
+                        answer = response.read()
+                    self.assertIn(response.status, (200, 400) if index else (200,), (sent, answer))
 
 
 class Costs(Case):

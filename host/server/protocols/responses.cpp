@@ -105,6 +105,9 @@ private:
             std::string own_name = std::exchange(tool.name, qualified_name(space, tool.name));
             namespaced_tools[tool.name] = {space, std::move(own_name)};
         }
+        if (tools.size() > max_tools) {
+            field.refuse(fmt::format("brings the tools above the limit of {}", max_tools));
+        }
     }
 
     void read_options(Field &body) {

@@ -60,8 +60,7 @@ public:
         }
         normalize_heads(frame, arguments);
         if (arguments.keys) {
-            const uint32_t blocks = divide_up(fixed_.head_count * fixed_.padded_size, kRowThreads);
-            frame.session.launch(store_, {{frame.token_count, blocks, 1}, kRowThreads}, arguments);
+            frame.session.launch(store_, {{divide_up(frame.token_count, 8U), fixed_.head_count * fixed_.padded_size / kWarpSize, 1}, 8 * kWarpSize}, arguments);
             arguments.keys = nullptr;
         }
         if (frame.decoded_count > 0) {

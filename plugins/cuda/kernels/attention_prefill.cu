@@ -3,6 +3,8 @@
 // A block takes 128 queries that read the same cached head: consecutive tokens, with all the query
 // heads of each. Pages of keys and of values stream through shared memory in turn. Where a head
 // has several parts, the block needs all of them for the scores, and sums one part of the values.
+#include <type_traits>
+
 #include "cache.cuh"
 #include "stage_ring.cuh"
 #include "tensor_cores.cuh"
@@ -63,11 +65,111 @@ BP_DEVICE void update_softmax(Query &query, int row, Scores &scores,
     }
 }
 
+// Returns whether heads have no padding, and RoPE turns all of a head or none of it.
+template <int Size>
+BP_DEVICE bool is_regular(const AttentionArguments &args) {
+    const uint32_t pair_count = args.query_rotation.pair_count;
+    return args.head_size == Size && (pair_count == 0 || 2 * pair_count == Size);
+}
+
+// Gives this lane's pair of each eight elements of a regular head, as QueryElement would.
+template <int Size>
+BP_DEVICE void load_regular_query(const AttentionArguments &args, const Query &query,
+                                  uint32_t (&pairs)[Size / 8]) {
+    const Rotation &rotation = args.query_rotation;
+    const auto *floats =
+        reinterpret_cast<const float2 *>(query_head(args, query.token, query.head)) + quad_lane();
+    const float *angles = rotation.angles + query.token * 2 * rotation.pair_count;
+    const float scale = kLog2E * args.scale * (rotation.pair_count != 0 ? rotation.scale : 1);
+    const auto rounded = [&](float first, float second) {
+        const half2 pair = __floats2half2_rn(first * scale, second * scale);
+        return as_word(__hfma2(pair, __float2half2_rn(0), pair)); // which makes an overflow NaN
+    };
+    if (rotation.pair_count != 0 && rotation.pairing == BP_ROPE_HALVES) {
+        BP_UNROLL
+        for (int i = 0; i < Size / 16; ++i) {
+            const float2 a = floats[4 * i];
+            const float2 b = floats[4 * i + Size / 4];
+            const float4 turns = reinterpret_cast<const float4 *>(angles)[4 * i + quad_lane()];
+            pairs[i] = rounded(a.x * turns.x - b.x * turns.y, a.y * turns.z - b.y * turns.w);
+            pairs[i + Size / 16] =
+                rounded(a.x * turns.y + b.x * turns.x, a.y * turns.w + b.y * turns.z);
+        }
+        return;
+    }
+    BP_UNROLL
+    for (int i = 0; i < Size / 8; ++i) {
+        const float2 x = floats[4 * i];
+        const float2 turn = rotation.pair_count != 0
+                                ? reinterpret_cast<const float2 *>(angles)[4 * i + quad_lane()]
+                                : float2{1, 0};
+        pairs[i] = rounded(x.x * turn.x - x.y * turn.y, x.x * turn.y + x.y * turn.x);
+    }
+}
+
+// Brings both queries into registers, as the tensor cores' left operand.
+template <int Size>
+BP_DEVICE void load_queries(const AttentionArguments &args, const Query (&queries)[2],
+                            uint4 (&words)[Size / 16]) {
+    if constexpr (Size == part_size(Size)) {
+        if (is_regular<Size>(args)) {
+            uint32_t pairs[2][Size / 8];
+            load_regular_query<Size>(args, queries[0], pairs[0]);
+            load_regular_query<Size>(args, queries[1], pairs[1]);
+            BP_UNROLL
+            for (int i = 0; i < Size / 8; i += 2) {
+                words[i / 2] = {pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1]};
+            }
+            return;
+        }
+    }
+#pragma unroll(Size > part_size(Size) ? 1 : Size / 16)
+    for (int step = 0; step < Size / 16; ++step) {
+        const auto pair = [&](const Query &query, uint32_t offset) {
+            const uint32_t element = 16 * step + offset + 2 * quad_lane();
+            const float *floats = query_head(args, query.token, query.head);
+            return to_halves(QueryElement(args, query.token, element)(floats),
+                             QueryElement(args, query.token, element + 1)(floats));
+        };
+        words[step] = {pair(queries[0], 0), pair(queries[1], 0), pair(queries[0], 8),
+                       pair(queries[1], 8)};
+    }
+}
+
+// In the large form of an operand, the same pairs of a slab's four runs of 32 columns lie together.
+template <int Pieces>
+BP_DEVICE void write_whole_slabs(const ValueForms &out, uint32_t token, uint32_t first_column,
+                                 int row, float factor, const float (&weighted)[1][Pieces][4]) {
+    constexpr int kRuns = Pieces < 16 ? Pieces / 4 : 4;
+    using Words = std::conditional_t<kRuns == 4, uint4, uint2>;
+    uint32_t *first = reinterpret_cast<uint32_t *>(out.operand) +
+                      operand_word(out, token, first_column + 2 * quad_lane());
+    BP_UNROLL
+    for (int i = 0; i < Pieces / kRuns; ++i) {
+        uint32_t pairs[kRuns];
+        BP_UNROLL
+        for (int run = 0; run < kRuns; ++run) {
+            const float(&sums)[4] = weighted[0][i / 4 * 16 + 4 * run + i % 4];
+            pairs[run] = to_halves(factor * sums[2 * row], factor * sums[2 * row + 1]);
+        }
+        Words words;
+        memcpy(&words, pairs, sizeof words);
+        *reinterpret_cast<Words *>(first + i / 4 * kSlabWords + i % 4 * 4 * kWarpSize) = words;
+    }
+}
+
 template <int Pieces>
 BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int row,
                          uint32_t first_element, const float (&weighted)[1][Pieces][4]) {
     const float factor =
         normalizer(args, query.head, query.highest, reduce_lanes<4>(query.total, Sum{}));
+    if (!args.out.floats && args.out.rows > kMaxSmallTokens && args.head_size == args.padded_size) {
+        if (query.is_real) {
+            write_whole_slabs(args.out, query.token, query.head * args.head_size + first_element,
+                              row, factor, weighted);
+        }
+        return;
+    }
     const bool in_pairs = !args.out.floats && args.head_size % 2 == 0;
     BP_UNROLL
     for (int piece = 0; piece < Pieces; ++piece) {
@@ -131,17 +233,7 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     Query queries[2] = {query_at(16 * warp_index() + quad_index()),
                         query_at(16 * warp_index() + quad_index() + 8)};
     uint4 query_words[Size / 16];
-#pragma unroll(kParts > 1 ? 1 : Size / 16)
-    for (int step = 0; step < Size / 16; ++step) {
-        const auto pair = [&](const Query &query, uint32_t offset) {
-            const uint32_t element = 16 * step + offset + 2 * quad_lane();
-            const float *floats = query_head(args, query.token, query.head);
-            return to_halves(QueryElement(args, query.token, element)(floats),
-                             QueryElement(args, query.token, element + 1)(floats));
-        };
-        query_words[step] = {pair(queries[0], 0), pair(queries[1], 0), pair(queries[0], 8),
-                             pair(queries[1], 8)};
-    }
+    load_queries<Size>(args, queries, query_words);
 
     float weighted[1][kPart / 8][4] = {};
     for (uint32_t page = 0; page < page_count; ++page) {

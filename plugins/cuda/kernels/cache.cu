@@ -3,13 +3,16 @@
 
 namespace backplane::cuda {
 
-// Grid: tokens, and the elements of their padded keys a thread each.
-BP_KERNEL(store_keys, AttentionArguments, kRowThreads, 1) {
+// Grid: eight tokens; 32 elements of their padded keys. Neighbouring lanes have different tokens,
+// whose values lie together. In a quantized cache a warp has the elements that share a scale.
+BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 1) {
     begin_kernel();
-    const uint32_t token = blockIdx.x;
-    const uint32_t index = blockIdx.y * kRowThreads + threadIdx.x;
+    const uint32_t token =
+        8 * blockIdx.x + (args.is_quantized ? threadIdx.x / kWarpSize : threadIdx.x % 8);
+    const uint32_t index =
+        kWarpSize * blockIdx.y + (args.is_quantized ? lane_index() : threadIdx.x / 8);
     const uint32_t head = index / args.padded_size;
-    if (head < args.head_count) {
+    if (token < args.out.rows) {
         const uint32_t position = args.step.positions[token];
         store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
                       index % args.padded_size, args.padded_size, args.is_quantized);

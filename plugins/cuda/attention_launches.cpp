@@ -60,7 +60,11 @@ public:
         }
         normalize_heads(frame, arguments);
         if (arguments.keys) {
-            frame.session.launch(store_, {{divide_up(frame.token_count, 8U), fixed_.head_count * fixed_.padded_size / kWarpSize, 1}, 8 * kWarpSize}, arguments);
+            frame.session.launch(store_,
+                                 {{divide_up(frame.token_count, 8U),
+                                   fixed_.head_count * fixed_.padded_size / kWarpSize, 1},
+                                  8 * kWarpSize},
+                                 arguments);
             arguments.keys = nullptr;
         }
         if (frame.decoded_count > 0) {

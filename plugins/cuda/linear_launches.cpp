@@ -202,6 +202,12 @@ private:
                                       frame.session.card().multiprocessors());
         arguments.partial_sums = frame.scratch<float>(frame.plan.partial_sums_offset);
         arguments.split_count = shape.grid[2];
+
+        // Hopper's kernel is the one with a warp for each tile. Its blocks can share their tokens,
+        // which pays where weights of 16 bits or more leave the L2 cache no time.
+        shape.is_paired = shape.threads == kLargeTiles * kWarpSize && shape.grid[0] >= 4 &&
+                          shape.grid[1] % 2 == 0 &&
+                          !formats::is_quantized(arguments.matmuls[0].main.type);
         frame.session.launch(large_, shape, arguments);
         if (arguments.split_count > 1) {
             // Its blocks take more tokens where they would not all run at once.

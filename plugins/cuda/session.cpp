@@ -82,19 +82,26 @@ void Session::launch_untyped(const Kernel &kernel, const LaunchShape &shape, voi
     if (x == 0 || y == 0 || z == 0) {
         return;
     }
-    CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-    overlap.value.programmaticStreamSerializationAllowed = 1;
-    const CUlaunchConfig config{
-        .gridDimX = x,
-        .gridDimY = y,
-        .gridDimZ = z,
-        .blockDimX = shape.threads,
-        .blockDimY = 1,
-        .blockDimZ = 1,
-        .sharedMemBytes = shape.shared_bytes,
-        .hStream = stream(),
-        .attrs = &overlap,
-        .numAttrs = kernel.is_modern && driver().version >= kOverlappingDriver ? 1U : 0U};
+    CUlaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (kernel.is_modern && driver().version >= kOverlappingDriver) {
+        attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.is_paired) {
+        attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[count++].value.clusterDim = {1, 2, 1};
+    }
+    const CUlaunchConfig config{.gridDimX = x,
+                                .gridDimY = y,
+                                .gridDimZ = z,
+                                .blockDimX = shape.threads,
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = shape.shared_bytes,
+                                .hStream = stream(),
+                                .attrs = attributes,
+                                .numAttrs = count};
     check(driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr),
           "launch a kernel");
 }

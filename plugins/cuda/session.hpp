@@ -17,6 +17,7 @@ struct LaunchShape {
     std::array<uint32_t, 3> grid;
     uint32_t threads;
     uint32_t shared_bytes = 0;
+    bool is_paired = false; // in clusters of two blocks along the grid's second dimension
 };
 
 // The host's side of a step that is under way.

@@ -15,10 +15,12 @@ namespace {
 // so there are many warps. The ring leaves room to stage all results at once.
 constexpr int kTiles = 1;
 constexpr uint32_t kStagedTokens = kBlockTokens;
+constexpr bool kCanPair = true;
 #else
 // Two tiles share each load of tokens from shared memory.
 constexpr int kTiles = 2;
 constexpr uint32_t kStagedTokens = 32;
+constexpr bool kCanPair = false;
 #endif
 
 constexpr int kOctets = kBlockTokens / 8;
@@ -35,6 +37,7 @@ constexpr uint32_t kPrefetchSlabs = 3;
 struct SlabRange {
     uint32_t begin;
     uint32_t end;
+    uint32_t prefetched_end; // 0 where no slab is asked for ahead
 };
 
 constexpr uint32_t kOctetBytes = sizeof(uint32_t) * kOctetWords;
@@ -44,7 +47,7 @@ template <class Slab>
 BP_DEVICE void load_slab(Slab &slab, const std::byte *tile, uint32_t index, uint32_t slab_count,
                          SlabRange range) {
     slab.load(tile, min(index, range.end - 1), slab_count);
-    if (index + kPrefetchSlabs < range.end) {
+    if (index + kPrefetchSlabs < range.prefetched_end) {
         prefetch_lines(tile + (index + kPrefetchSlabs) * Slab::kSize.own, Slab::kSize.own);
     }
     __syncwarp();
@@ -365,8 +368,10 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
         tiles[tile] = tile_at(matrix, matmul.out.width, batch.expert, index);
     }
 
-    const SlabRange range{args.slab_count * blockIdx.z / gridDim.z,
-                          args.slab_count * (blockIdx.z + 1) / gridDim.z};
+    // Where several blocks read the same weights, the L2 cache is too busy for prefetches.
+    const uint32_t end = args.slab_count * (blockIdx.z + 1) / gridDim.z;
+    const SlabRange range{args.slab_count * blockIdx.z / gridDim.z, end,
+                          has_experts || gridDim.x < 4 ? end : 0};
     const uint32_t slab_bytes = slab_size(matrix.type).own;
     BP_UNROLL
     for (const std::byte *tile : tiles) {
@@ -376,12 +381,12 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
                               (size_t{token_block} * args.slab_count + range.begin) * kSlabWords;
     const uint32_t octets = octets_for(batch.count);
-    auto ring = make_ring<kLargeStageBytes>(
+    auto ring = make_ring<kLargeStageBytes, kCanPair>(
         args.stage_count, range.end - range.begin,
         [=](uint32_t slab) { return operand + slab * kSlabWords; }, octets * kOctetBytes);
     await_previous_kernel();
     ring.start();
-    if (gridDim.z == 1 && threadIdx.x < batch.count) { // for find_token_scales
+    if (gridDim.z == 1 && threadIdx.x < batch.count && lane_index() < 2) { // for find_token_scales
         prefetch_near(threadIdx.x == 0 ? matmul.main.range : Ranges::of_gate(matmul));
         if (args.scales) {
             prefetch_near(args.scales + first_token + threadIdx.x);

@@ -43,9 +43,6 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
             }
         }
         await_previous_kernel();
-        if (quad_index() > 0 && quad_index() < tokens && first_column < in.width) {
-            prefetch_near(in.floats + size_t{first_token + quad_index()} * in.width + first_column);
-        }
 
         for (uint32_t token = 0; token < tokens; ++token) {
             load_lane_columns(in.floats + size_t{first_token + token} * in.width, in.width,

@@ -7,6 +7,9 @@
 //         ...
 //         ring.release();
 //     }
+//
+// With `CanPair`, the kernel may be launched in clusters of two blocks that want the same pieces.
+// Each block then fetches half of a piece for both.
 #pragma once
 
 #include "common.cuh"
@@ -25,7 +28,7 @@ namespace backplane::cuda {
 
 // One thread drives the copy engine. Warps meet only through the stages' barriers, so they drift
 // apart, and one's arithmetic overlaps another's use of the tensor cores.
-template <uint32_t Bytes, class Source>
+template <uint32_t Bytes, bool CanPair, class Source>
 class StageRing {
 public:
     BP_DEVICE StageRing(uint32_t stage_count, uint32_t count, Source source, uint32_t bytes)
@@ -33,11 +36,15 @@ public:
         if (threadIdx.x == 0) {
             for (uint32_t stage = 0; stage < stage_count; ++stage) {
                 initialize(filled(stage), 1);
-                initialize(drained(stage), blockDim.x / kWarpSize);
+                initialize(drained(stage), (is_paired() ? 2 : 1) * blockDim.x / kWarpSize);
             }
             asm volatile("fence.proxy.async;" ::: "memory");
         }
-        __syncthreads();
+        if (is_paired()) {
+            asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+        } else {
+            __syncthreads();
+        }
     }
 
     // Nothing is read before this call, so the ring can be made while the kernel before still runs.
@@ -66,7 +73,19 @@ public:
 
     BP_DEVICE void release() {
         __syncwarp();
-        if (lane_index() == 0) {
+        if (is_paired()) {
+            // Only a stage that is filled again concerns the other block, which is then still
+            // there.
+            if (lane_index() < 2 && ++released_ + stage_count_ <= count_) {
+                asm volatile(
+                    "{\n.reg .b32 barrier;\n"
+                    "mapa.shared::cluster.u32 barrier, %0, %1;\n"
+                    "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [barrier];\n}" ::"r"(
+                        drained(stage_)),
+                    "r"(lane_index())
+                    : "memory");
+            }
+        } else if (lane_index() == 0) {
             asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(drained(stage_)) : "memory");
         }
         if (++stage_ == stage_count_) {
@@ -76,6 +95,8 @@ public:
     }
 
 private:
+    static BP_DEVICE bool is_paired() { return CanPair && __clusterSizeInBlocks() == 2; }
+
     // The compiler would compute an address anew at each use, from a register that is slow to read.
     static BP_DEVICE uint32_t kept_address(const void *pointer) {
         return __shfl_sync(kAllLanes, shared_address(pointer), 0);
@@ -108,6 +129,16 @@ private:
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled(stage)),
                      "r"(bytes_)
                      : "memory");
+        if (is_paired()) {
+            const uint32_t offset = __clusterRelativeBlockRank() * bytes_ / 2;
+            asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes."
+                         "multicast::cluster "
+                         "[%0], [%1], %2, [%3], %4;" ::"r"(address(stage) + offset),
+                         "l"(reinterpret_cast<const std::byte *>(source_(index)) + offset),
+                         "r"(bytes_ / 2), "r"(filled(stage)), "h"(uint16_t{3})
+                         : "memory");
+            return;
+        }
         asm volatile("cp.async.bulk." BP_OWN_SHARED_MEMORY ".global.mbarrier::complete_tx::bytes "
                      "[%0], [%1], %2, [%3];" ::"r"(address(stage)),
                      "l"(source_(index)), "r"(bytes_), "r"(filled(stage))
@@ -122,12 +153,13 @@ private:
     uint32_t barriers_ = kept_address(barriers());
     uint32_t stage_ = 0;
     uint32_t parity_ = 0;
+    uint32_t released_ = 0;
 };
 
 #else
 
 // Two stages, which all threads fill.
-template <uint32_t Bytes, class Source>
+template <uint32_t Bytes, bool CanPair, class Source>
 class StageRing {
 public:
     BP_DEVICE StageRing(uint32_t /*stage_count*/, uint32_t count, Source source, uint32_t bytes)
@@ -168,9 +200,9 @@ private:
 
 // `source(index)` gives the address of each of `count` pieces, of which the first `bytes` are
 // wanted.
-template <uint32_t Bytes, class Source>
-BP_DEVICE StageRing<Bytes, Source> make_ring(uint32_t stage_count, uint32_t count, Source source,
-                                             uint32_t bytes = Bytes) {
+template <uint32_t Bytes, bool CanPair = false, class Source>
+BP_DEVICE StageRing<Bytes, CanPair, Source> make_ring(uint32_t stage_count, uint32_t count,
+                                                      Source source, uint32_t bytes = Bytes) {
     return {stage_count, count, source, bytes};
 }
 

@@ -53,6 +53,12 @@ void check_flags(uint32_t flags, uint32_t known) {
     }
 }
 
+void check_enumerator(uint64_t value, uint64_t known_count, std::string_view name) {
+    if (value >= known_count) {
+        throw NewerCaller(fmt::format("the {} {}", name, value));
+    }
+}
+
 void check_size(const void *given, size_t given_size, size_t own_size, std::string_view name) {
     constexpr size_t largest = 4096; // beyond which the size was surely never set
     if (given_size < own_size || given_size > largest) {

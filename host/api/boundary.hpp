@@ -36,6 +36,7 @@ T *&cleared(T **result) {
 }
 
 void check_flags(uint32_t flags, uint32_t known);
+void check_enumerator(uint64_t value, uint64_t known_count, std::string_view name);
 
 // Throws if the caller's struct is smaller than ours, or holds anything but zeros beyond it.
 void check_size(const void *given, size_t given_size, size_t own_size, std::string_view name);

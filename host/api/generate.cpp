@@ -10,6 +10,16 @@ using namespace backplane::api;
 
 namespace {
 
+std::optional<GrammarSource> read_grammar(const bp_request &given) {
+    using Kind = GrammarSource::Kind;
+    constexpr Kind kinds[] = {Kind::gbnf, Kind::json_schema, Kind::lark, Kind::regex};
+    check_enumerator(given.grammar_kind, std::size(kinds), "grammar_kind");
+    if (!given.grammar) {
+        return std::nullopt;
+    }
+    return GrammarSource{kinds[given.grammar_kind], given.grammar};
+}
+
 Request read_request(const bp_request &given, const Tokenizer &tokenizer) {
     check_flags(given.flags, BP_GENERATE_SPLIT_REASONING);
     require(given.prompt || given.prompt_count == 0, "the prompt");
@@ -28,7 +38,8 @@ Request read_request(const bp_request &given, const Tokenizer &tokenizer) {
                      .frequency_penalty = given.frequency_penalty},
         .reply = {.splits_reasoning = (given.flags & BP_GENERATE_SPLIT_REASONING) != 0,
                   .stops = read_strings(given.stop)},
-        .logprobs = given.top_logprobs};
+        .logprobs = given.top_logprobs,
+        .grammar = read_grammar(given)};
     check_sampling(request.sampling);
     if (request.reply.splits_reasoning) { // The prompt may have opened the reasoning.
         for (const int32_t token : request.prompt.tokens) {

@@ -11,6 +11,7 @@ backplane_add_library(commands
     continuation.cpp
     device_listing.cpp
     engine_flags.cpp
+    grammar_flags.cpp
     helper_program_${system}.cpp
     inspect.cpp
     json_output.cpp

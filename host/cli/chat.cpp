@@ -204,7 +204,7 @@ void chat_command(CommandLine &line) {
         conversation.add({"system", *flags.system});
     }
 
-    Request request = flags.continuation.request_for(opened.model());
+    Request request = flags.continuation.request_for(opened);
     request.reply.splits_reasoning = true;
 
     EngineOptions &options = flags.engine.options;

@@ -36,7 +36,7 @@ const char *name_of(FinishReason reason) {
 
 } // namespace
 
-ContinuationFlags::ContinuationFlags(CommandLine &line) : sampling_(line) {
+ContinuationFlags::ContinuationFlags(CommandLine &line) : sampling_(line), grammar_(line) {
     line.add({"-n,--n-predict", "N",
               "Tokens to generate (default: -1, until the text or the context ends)",
               [this](const std::string &text) {
@@ -48,11 +48,12 @@ ContinuationFlags::ContinuationFlags(CommandLine &line) : sampling_(line) {
     line.option("--logprobs", "K", logprobs_, "With --json, the K best tokens of each step");
 }
 
-Request ContinuationFlags::request_for(const Model &model) const {
-    Request request = sampling_.request_for(model);
+Request ContinuationFlags::request_for(const OpenedModel &model) const {
+    Request request = sampling_.request_for(model.model());
     request.max_tokens = max_tokens_;
     request.logprobs = logprobs_ == 0 ? std::nullopt : std::optional<size_t>(logprobs_);
     request.reply.stops = stops_;
+    grammar_.apply(model, request);
     return request;
 }
 

@@ -1,6 +1,7 @@
 // What `run` and `chat` ask for, and how they report the text that they get.
 #pragma once
 
+#include "grammar_flags.hpp"
 #include "json_output.hpp"
 #include "sampling_flags.hpp"
 
@@ -11,10 +12,11 @@ public:
     explicit ContinuationFlags(CommandLine &line);
 
     // Returns the request that the flags describe, which still lacks its prompt.
-    Request request_for(const Model &model) const;
+    Request request_for(const OpenedModel &model) const;
 
 private:
     SamplingFlags sampling_;
+    GrammarFlags grammar_;
     size_t max_tokens_ = SIZE_MAX;
     uint32_t logprobs_ = 0;
     std::vector<std::string> stops_;

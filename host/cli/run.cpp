@@ -23,7 +23,7 @@ void run_command(CommandLine &line) {
     Stopwatch stopwatch;
     std::string text = prompt_options.read();
     const OpenedModel opened(flags.model.load());
-    Request request = wanted.request_for(opened.model());
+    Request request = wanted.request_for(opened);
     request.prompt = opened.raw_prompt(std::move(text));
     request.reply.echoes_prompt = streams;
     if (request.prompt.tokens.empty()) {

@@ -45,17 +45,19 @@ std::optional<IntervalSet> find_character_class(std::string_view name) {
         {"upper", {{'A', 'Z'}}},
         {"word", {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}}},
         {"xdigit", {{'0', '9'}, {'A', 'F'}, {'a', 'f'}}},
-        {"White_Space",
+        {"s", // as ECMAScript has it
+
          {{'\t', '\r'},
           {' ', ' '},
-          {0x85, 0x85},
+
           {0xa0, 0xa0},
           {0x1680, 0x1680},
           {0x2000, 0x200a},
           {0x2028, 0x2029},
           {0x202f, 0x202f},
           {0x205f, 0x205f},
-          {0x3000, 0x3000}}}};
+          {0x3000, 0x3000},
+          {0xfeff, 0xfeff}}}};
     if (const auto found = listed.find(name); found != listed.end()) {
         return found->second;
     }

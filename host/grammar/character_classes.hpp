@@ -9,7 +9,7 @@
 
 namespace backplane::grammar {
 
-// Knows Unicode's general categories, such as L and Lu, White_Space, and POSIX's names for ASCII.
+// Knows Unicode's general categories, such as L and Lu, "s" for \s, and POSIX's names for ASCII.
 std::optional<IntervalSet> find_character_class(std::string_view name);
 
 // Adds the upper and the lower case of each member.

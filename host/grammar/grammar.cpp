@@ -11,6 +11,11 @@ namespace {
 
 std::unique_ptr<const grammar::Rules> compile_rules(const GrammarSource &source,
                                                     const grammar::TokenTable &tokens) {
+    if (source.text.size() > grammar::max_source_bytes) {
+        throw std::invalid_argument(
+            fmt::format("the grammar or schema has {} bytes, above the limit of {} MiB; shorten it",
+                        source.text.size(), grammar::max_source_bytes >> 20));
+    }
     grammar::Workspace workspace(tokens);
     grammar::Symbol start = 0;
     switch (source.kind) {
@@ -67,9 +72,7 @@ struct GrammarCompiler::Parts {
         }
     }
 
-    Tokenizer tokenizer;
-    std::vector<int32_t> end_tokens;
-    size_t vocabulary_size = 0;
+    const grammar::TokenTable tokens;
 
     std::mutex mutex; // guards all that follows
     std::shared_ptr<grammar::SharedLexer> shared;
@@ -79,23 +82,21 @@ struct GrammarCompiler::Parts {
 
 GrammarCompiler::GrammarCompiler(const Tokenizer &tokenizer, std::span<const int32_t> end_tokens,
                                  size_t vocabulary_size)
-    : parts_(new Parts{tokenizer, {end_tokens.begin(), end_tokens.end()}, vocabulary_size}) {}
+    : parts_(new Parts{{tokenizer, end_tokens, vocabulary_size}}) {}
+
+void GrammarCompiler::check(const GrammarSource &source) const {
+    compile_rules(source, parts_->tokens);
+}
 
 std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSource &source) const {
-    if (source.text.size() > grammar::max_source_bytes) {
-        throw std::invalid_argument(
-            fmt::format("the grammar or schema has {} bytes, above the limit of {} MiB; shorten it",
-                        source.text.size(), grammar::max_source_bytes >> 20));
-    }
     if (auto known = parts_->find(source)) {
         return known;
     }
-    if (const std::scoped_lock lock(parts_->mutex); !parts_->shared) {
-        parts_->shared = std::make_shared<grammar::SharedLexer>(
-            grammar::TokenTable(parts_->tokenizer, parts_->end_tokens, parts_->vocabulary_size));
-    }
     // No lock is held here, so a large grammar holds up neither other grammars nor any masks.
-    auto rules = compile_rules(source, parts_->shared->tokens);
+    auto rules = compile_rules(source, parts_->tokens);
+    if (const std::scoped_lock lock(parts_->mutex); !parts_->shared) {
+        parts_->shared = std::make_shared<grammar::SharedLexer>(parts_->tokens);
+    }
     const size_t bytes = source.text.size() + rules->memory_bytes();
     auto compiled = make_grammar(std::move(rules), parts_->shared);
     parts_->keep({source, compiled, bytes});

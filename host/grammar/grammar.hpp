@@ -46,6 +46,9 @@ public:
     // limit, asks for what cannot be enforced, or allows no text at all.
     std::shared_ptr<const Grammar> compile(const GrammarSource &source) const;
 
+    // Throws as compile() does, but does not prepare the vocabulary, which takes far longer.
+    void check(const GrammarSource &source) const;
+
 private:
     struct Parts;
     std::shared_ptr<Parts> parts_;

@@ -24,7 +24,8 @@ void add_times(FormatSources &formats) {
         R"(P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()" + time + ")?|" + time + ")";
 }
 
-// RFC 1123, 4291 and 5321. An address has no quotes or brackets, and all names are ASCII.
+// RFC 1123, 4291 and 5321. An address has no quotes or brackets, and all names are ASCII. No
+// label has two hyphens after its second character, as those in Punycode do.
 void add_addresses(FormatSources &formats) {
     const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
     formats["ipv4"] = "(" + octet + R"(\.){3})" + octet;
@@ -38,7 +39,8 @@ void add_addresses(FormatSources &formats) {
                              : fmt::format("({}:){{{}}}{}", group, after - 2, last_two);
     }
     formats["ipv6"] = ipv6;
-    const std::string label = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?";
+    const std::string label = fmt::format("{0}({1}{{0,2}}{0}|{1}({0}{1}|-{0}){1}{{0,58}}{0})?",
+                                          "[A-Za-z0-9]", "[A-Za-z0-9-]");
     formats["hostname"] = formats["idn-hostname"] = label + R"((\.)" + label + ")*";
     const std::string atom = R"([\w!#$%&'*+/=?^`{|}~-]+)";
     formats["email"] = formats["idn-email"] = atom + R"((\.)" + atom + ")*@" + formats["hostname"];

@@ -149,8 +149,8 @@ Regex JsonNumbers::written(Regex numbers) {
     if (numbers == integers_ || includes(integers_, numbers)) {
         return known->second = numbers == integers_ ? integer : pool_.both(numbers, integer);
     }
-    const Regex small = includes(numbers, fixed(R"(0\.0*[1-9]\d*)"))
-                            ? fixed(R"([1-9](\.\d{1,40})?[eE]-(0?[1-9]|[1-9]\d))")
+    const Regex small = includes(numbers, fixed(R"(0\.0+[1-9]\d*)"))
+                            ? fixed(R"([1-9](\.\d{1,40})?[eE]-(0?[2-9]|[1-9]\d))")
                             : nothing;
     return known->second = pool_.either(pool_.both(numbers, decimal), small);
 }

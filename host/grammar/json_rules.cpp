@@ -13,9 +13,11 @@ namespace {
 
 class JsonRules {
 public:
-    JsonRules(Workspace &workspace, ValueSets &sets, std::optional<Symbol> quote)
+    JsonRules(Workspace &workspace, ValueSets &sets, const SchemaReader &reader,
+              std::optional<Symbol> quote)
         : workspace_(workspace), rules_(workspace.rules), pool_(workspace.pool), sets_(sets),
-          is_json_(!quote), space_(is_json_ ? fixed(R"(( |\r?\n[ \t]{0,64})?)") : empty_text),
+          reader_(reader), is_json_(!quote),
+          space_(is_json_ ? fixed(R"(( |\r?\n[ \t]{0,64})?)") : empty_text),
           quote_(quote.value_or(rules_.text(pool_.bytes("\"")))), comma_(before_space(",")),
           colon_(before_space(is_json_ ? " ?:" : ":")),
           key_start_(is_json_ ? quote_ : rules_.sequence({})),
@@ -107,9 +109,9 @@ private:
         }
         const size_t longest =
             form.rest == no_value ? std::min<size_t>(form.max, form.prefix.size()) : form.max;
-        if (form.compares_elements && longest > 1) {
-            throw std::invalid_argument("the JSON Schema's keyword uniqueItems cannot be enforced, "
-                                        "since a grammar does not compare elements; remove it");
+        if (form.unique_items && longest > 1) {
+            reader_.refuse(*form.unique_items, "this keyword cannot be enforced, since a grammar "
+                                               "does not compare elements; remove it");
         }
         size_t last_distinct = std::max<size_t>(form.prefix.size(), 1);
         for (const ArrayForm::Witness &witness : form.witnesses) {
@@ -308,6 +310,7 @@ private:
     RuleBuilder &rules_;
     RegexPool &pool_;
     ValueSets &sets_;
+    const SchemaReader &reader_;
     const bool is_json_;
     const Regex space_;
     const Symbol quote_;
@@ -330,7 +333,7 @@ Symbol read_json_schema(std::string_view text, Workspace &workspace, std::option
     JsonNumbers numbers(workspace.plain);
     ValueSets sets(quote ? workspace.plain : workspace.escaped, numbers);
     SchemaReader reader(text, sets);
-    return JsonRules(workspace, sets, quote).write(reader.root());
+    return JsonRules(workspace, sets, reader, quote).write(reader.root());
 }
 
 Regex read_schema_strings(std::string_view text, Spelling &spelling) {

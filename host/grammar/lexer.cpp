@@ -1,9 +1,16 @@
 #include "lexer.hpp"
 
 namespace backplane::grammar {
+namespace {
+
+// Most tokens are no longer than this, so states that act alike for as long differ in few tokens.
+constexpr uint32_t min_horizon = 7;
+
+} // namespace
 
 Lexer::Lexer(const TokenTrie &trie) : trie_(trie) {
     const TokenTrie::Node root[] = {TokenTrie::root};
+    pool_.reserve(max_lexer_bytes); // Moving the states would hold up a mask.
     intern_places({});
     intern_places(root);
 }
@@ -115,7 +122,7 @@ void Lexer::compare(TokenTrie::Node node, Regex regex, Regex similar) {
 
 // Returns the relaxed state to which the first bytes of the most tokens lead.
 Lexer::Successor Lexer::usual_successor(Regex regex) {
-    constexpr uint32_t min_horizon = 7; // Most tokens are no longer than this.
+
     const size_t min_tokens = trie_.token_count() / 256;
     std::vector<Successor> successors;
     Successor usual;
@@ -141,27 +148,44 @@ Lexer::Successor Lexer::usual_successor(Regex regex) {
     return usual;
 }
 
-// Most states that allow many tokens soon lead to one that loops, such as the inside of a string.
-// The mask of that one is a slice of the vocabulary that they can all start from.
-const Lexer::Reach *Lexer::find_similar(Regex regex) {
+// A state that allows many tokens is mostly like its relaxed form, or soon leads to one that loops,
+// such as the inside of a string. Returns that state, or `nothing`.
+Regex Lexer::find_similar(Regex regex) {
     Successor usual = usual_successor(regex);
+    if (const RegexPool::Relaxed relaxed = pool_.relaxed(regex);
+        usual.regex != nothing && relaxed.regex != regex && relaxed.horizon > min_horizon) {
+        return relaxed.regex;
+    }
     const size_t shared_tokens = usual.tokens;
     for (int hops = 0; hops < 3 && usual.regex != nothing && usual.regex != regex; ++hops) {
         const Successor next = usual_successor(usual.regex);
         if (next.regex == usual.regex) {
-            if (2 * shared_tokens < next.all_tokens) {
-                return nullptr;
-            }
-            const Reach &similar = reach(usual.regex, token_start);
-            return similar.slice.empty() ? nullptr : &similar;
+            return 2 * shared_tokens < next.all_tokens ? nothing : usual.regex;
         }
         usual = next;
     }
-    return nullptr;
+    return nothing;
 }
 
+void Lexer::make_own_slice(Reach &reach) {
+    std::vector<uint32_t> mask(trie_.mask_words());
+    add_tokens(reach, mask);
+    budget_.spend(mask.size() / 2);
+    reach.slice = arena_.keep<uint32_t>(mask);
+    reach.added = reach.removed = {};
+}
+
+// The mask of a similar state is a slice of the vocabulary that this one can take whole.
 Lexer::Reach Lexer::find_reach(Regex regex, Places from) {
-    const Reach *const similar = from == token_start ? find_similar(regex) : nullptr;
+    constexpr size_t max_depth = 3; // of states that each start from the next
+    const Nesting nesting(depth_);
+    const Regex other = from == token_start && depth_ < max_depth ? find_similar(regex) : nothing;
+    Reach *similar = other != nothing ? &kept_reach(other, token_start) : nullptr;
+    if (similar && similar->slice.empty()) {
+        similar = nullptr;
+    } else if (similar && similar->added.size() + similar->removed.size() > 0) {
+        make_own_slice(*similar);
+    }
     added_.clear();
     removed_.clear();
     ends_.clear();
@@ -188,25 +212,17 @@ Lexer::Reach Lexer::find_reach(Regex regex, Places from) {
     result.ends = ends_.empty() ? nowhere : intern_places(ends_);
 
     // Long lists take more time to apply than a mask of their own.
-    if (added_.size() + removed_.size() <= trie_.mask_words() / 8) {
-        result.added = arena_.keep<int32_t>(added_);
-        result.removed = arena_.keep<int32_t>(removed_);
-        return result;
+    result.added = added_;
+    result.removed = removed_;
+    if (added_.size() + removed_.size() > trie_.mask_words() / 8) {
+        make_own_slice(result);
     }
-    std::vector<uint32_t> mask(result.slice.begin(), result.slice.end());
-    mask.resize(trie_.mask_words());
-    for (const int32_t token : removed_) {
-        clear_token(mask, token);
-    }
-    for (const int32_t token : added_) {
-        set_token(mask, token);
-    }
-    budget_.spend(mask.size() / 2);
-    result.slice = arena_.keep<uint32_t>(mask);
+    result.added = arena_.keep(result.added);
+    result.removed = arena_.keep(result.removed);
     return result;
 }
 
-const Lexer::Reach &Lexer::reach(Regex regex, Places from) {
+Lexer::Reach &Lexer::kept_reach(Regex regex, Places from) {
     budget_.spend(4);
     const uint64_t hash = mix(mix(0, regex), uint64_t{from} << 32 | from);
     const uint32_t known = reach_table_.find(hash, [&](uint32_t index) {
@@ -223,11 +239,11 @@ const Lexer::Reach &Lexer::reach(Regex regex, Places from) {
 void Lexer::add_tokens(const Reach &reach, std::span<uint32_t> mask) {
     budget_.spend((reach.slice.size() + 4 * (reach.added.size() + reach.removed.size())) / 64);
     // What the slice must not add may be in the mask for another reason.
-    removed_.clear();
-    std::ranges::copy_if(reach.removed, std::back_inserter(removed_),
+    to_clear_.clear();
+    std::ranges::copy_if(reach.removed, std::back_inserter(to_clear_),
                          [&](int32_t token) { return !has_token(mask, token); });
     std::ranges::transform(reach.slice, mask, mask.begin(), std::bit_or());
-    for (const int32_t token : removed_) {
+    for (const int32_t token : to_clear_) {
         clear_token(mask, token);
     }
     for (const int32_t token : reach.added) {

@@ -47,7 +47,7 @@ public:
 
     // Tells what an expression does with the rest of each token that goes through one of the
     // places.
-    const Reach &reach(Regex regex, Places from);
+    const Reach &reach(Regex regex, Places from) { return kept_reach(regex, from); }
 
     void add_tokens(const Reach &reach, std::span<uint32_t> mask);
 
@@ -58,9 +58,11 @@ private:
         size_t all_tokens = 0; // those whose first byte leads anywhere
     };
 
+    Reach &kept_reach(Regex regex, Places from);
+    void make_own_slice(Reach &reach);
     Reach find_reach(Regex regex, Places from);
     Successor usual_successor(Regex regex);
-    const Reach *find_similar(Regex regex);
+    Regex find_similar(Regex regex);
     bool walk(TokenTrie::Node node, Regex regex);
     bool enter(TokenTrie::Node node, Edge edge);
     void compare(TokenTrie::Node node, Regex regex, Regex similar);
@@ -75,6 +77,8 @@ private:
     InternTable reach_table_;
     std::vector<std::span<const TokenTrie::Node>> places_;
     InternTable places_table_;
+    size_t depth_ = 0; // of find_reach()
+    std::vector<int32_t> to_clear_;
 
     // A walk collects these.
     std::vector<int32_t> added_;

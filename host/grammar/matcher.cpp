@@ -48,7 +48,7 @@ class Matcher : public Constraint {
 public:
     explicit Matcher(std::shared_ptr<const CompiledGrammar> grammar)
         : grammar_(std::move(grammar)), shared_(grammar_->shared()),
-          chart_(grammar_->rules(), budget_), mask_(shared_.tokens.trie().mask_words()) {}
+          chart_(grammar_->rules(), budget_), mask_(shared_.trie.mask_words()) {}
 
     std::span<const uint32_t> mask() override {
         if (state_ == masked_state_) {
@@ -86,7 +86,7 @@ public:
         const auto lock = begin_work();
         const bool was_complete = state_.row && chart_.accepts(*state_.row);
         const std::vector<Chart::Slot> as_token = slots_for_token(token);
-        const std::string_view piece = shared_.tokens.piece(token);
+        const std::string_view piece = shared_.pieces[token];
         finished_.clear();
         for (const char byte : piece) {
             end_terminals();
@@ -126,7 +126,7 @@ private:
     std::unique_lock<std::mutex> begin_work() {
         std::unique_lock lock(shared_.mutex);
         if (shared_.lexer->memory_bytes() > shared_.max_bytes) {
-            shared_.lexer = std::make_shared<Lexer>(shared_.tokens.trie());
+            shared_.lexer = std::make_shared<Lexer>(shared_.trie);
             ++shared_.generation;
         }
         budget_.renew();

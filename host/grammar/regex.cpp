@@ -6,8 +6,15 @@ namespace {
 
 constexpr size_t steps_per_node = 8;
 
-// Smaller counts have too short a horizon to be worth relaxing.
-constexpr uint32_t min_relaxed_count = 4;
+// Small counts have too short a horizon to be worth relaxing.
+bool is_worth_relaxing(uint32_t min, uint32_t max) {
+    constexpr uint32_t smallest_max = 4;
+    constexpr uint32_t smallest_max_beside_min = 12;
+    if (min >= RegexPool::smallest_relaxed_min) {
+        return min != unbounded;
+    }
+    return max != unbounded && max >= (min == 0 ? smallest_max : smallest_max_beside_min);
+}
 
 uint32_t saturated(uint64_t count) {
     return static_cast<uint32_t>(std::min<uint64_t>(count, unbounded));
@@ -57,7 +64,7 @@ void RegexPool::describe(Node &node) const {
         break;
     case Kind::repeat: {
         const Node &part = include(node.a);
-        node.has_counter = node.b == 0 && node.c >= min_relaxed_count && node.c != unbounded;
+        node.has_counter = is_worth_relaxing(node.b, node.c);
         node.matches_empty = node.b == 0;
         node.min_bytes = saturated(uint64_t{part.min_bytes} * node.b);
         node.max_to_end = saturated(uint64_t{part.max_to_end} + node.min_bytes);

@@ -86,10 +86,14 @@ public:
         uint32_t horizon =
             0; // Within this many bytes, it allows and accepts what the original does.
     };
+    // From this minimum on, x{36} acts like an endless row of x. That is the one state which can
+    // never be finished, so it serves only for comparison.
+    static constexpr uint32_t smallest_relaxed_min = 8;
     Relaxed relaxed(Regex regex) {
         return nodes_[regex].has_counter ? relax(regex, 0) : Relaxed{regex, unbounded};
     }
 
+    void reserve(size_t bytes) { nodes_.reserve(bytes / sizeof(Node)); }
     size_t memory_bytes() const;
 
 private:

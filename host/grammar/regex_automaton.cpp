@@ -114,8 +114,10 @@ std::vector<Edge> RegexPool::derive(Regex regex) {
     case Kind::choice:
         return derive_choice(regex);
     case Kind::repeat: {
-        const Regex rest =
-            repeat(node.a, node.b - (node.b > 0), node.c == unbounded ? unbounded : node.c - 1);
+        const auto one_less = [](uint32_t count) {
+            return count - (count > 0 && count != unbounded);
+        };
+        const Regex rest = repeat(node.a, one_less(node.b), one_less(node.c));
         return merge(edges(node.a), {}, [&](Regex part, Regex) { return concat(part, rest); });
     }
     case Kind::shortest:
@@ -244,13 +246,14 @@ RegexPool::Relaxed RegexPool::relax(Regex regex, int depth) {
     };
     Regex result = regex;
     if (node.kind == Kind::repeat) {
-        result = repeat(node.a, 0);
-        horizon = node.c;
+        const bool is_endless = node.b >= smallest_relaxed_min;
+        result = repeat(node.a, is_endless ? unbounded : node.b);
+        horizon = is_endless ? node.b - 1 : node.c;
     } else if (node.kind == Kind::counted) {
         // The count cannot matter while it leaves room for the shortest way to the end.
         const Node &count = nodes_[node.b];
         const uint32_t needed = nodes_[node.a].max_to_end;
-        if (count.kind == Kind::repeat && count.c > needed) {
+        if (count.kind == Kind::repeat && count.b == 0 && count.c > needed) {
             horizon = count.c - needed;
             result = relax_part(node.a);
         }

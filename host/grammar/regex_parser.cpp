@@ -198,7 +198,7 @@ private:
         }
         in_.go_to(in_.position() + 2);
         const char small = static_cast<char>(letter | 0x20);
-        std::string name = small == 'd' ? "digit" : small == 's' ? "White_Space" : "word";
+        std::string name = small == 'd' ? "digit" : small == 's' ? "s" : "word";
         if (small == 'p' && in_.take("{")) {
             name = in_.take_while([](char c) { return c != '}'; });
             in_.expect("}");

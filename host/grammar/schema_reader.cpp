@@ -292,7 +292,7 @@ ArrayForm SchemaReader::read_array(const JsonValue &schema) {
         form.witnesses.resize(min, {0, set_of(*contained)});
     }
     const JsonValue *unique = find(schema, "uniqueItems", JsonKind::boolean);
-    form.compares_elements = unique && unique->is_true();
+    form.unique_items = unique && unique->is_true() ? unique : nullptr;
     return form;
 }
 

@@ -13,8 +13,10 @@ public:
 
     ValueSet root() { return set_of(document_.root()); }
 
-private:
+    // Throws std::invalid_argument, which says where the keyword is.
     [[noreturn]] void refuse(const JsonValue &keyword, std::string_view problem) const;
+
+private:
     template <class Work>
     auto within(const JsonValue &keyword, Work work);
     const JsonValue *find(const JsonValue &schema, std::string_view name,

@@ -1,26 +1,21 @@
 #include "token_table.hpp"
 
 namespace backplane::grammar {
-namespace {
 
-std::vector<std::string> text_pieces(const Tokenizer &tokenizer,
-                                     std::span<const int32_t> end_tokens, size_t size) {
-    std::vector<std::string> pieces(size);
-    for (int32_t id = 0; static_cast<size_t>(id) < std::min(size, tokenizer.size()); ++id) {
-        if (!tokenizer.is_marker(id) && std::ranges::count(end_tokens, id) == 0 &&
-            !std::ranges::binary_search(tokenizer.suppressed(), id)) {
-            pieces[id] = tokenizer.piece(id);
+TokenTable::TokenTable(const Tokenizer &tokenizer, std::span<const int32_t> end_tokens, size_t size)
+    : tokenizer_(tokenizer), end_tokens_(end_tokens.begin(), end_tokens.end()), size_(size) {
+    std::erase_if(end_tokens_, [&](int32_t id) { return static_cast<size_t>(id) >= size; });
+}
+
+std::vector<std::string> TokenTable::text_pieces() const {
+    std::vector<std::string> pieces(size_);
+    for (int32_t id = 0; static_cast<size_t>(id) < std::min(size_, tokenizer_.size()); ++id) {
+        if (!tokenizer_.is_marker(id) && std::ranges::count(end_tokens_, id) == 0 &&
+            !std::ranges::binary_search(tokenizer_.suppressed(), id)) {
+            pieces[id] = tokenizer_.piece(id);
         }
     }
     return pieces;
-}
-
-} // namespace
-
-TokenTable::TokenTable(const Tokenizer &tokenizer, std::span<const int32_t> end_tokens, size_t size)
-    : tokenizer_(tokenizer), end_tokens_(end_tokens.begin(), end_tokens.end()),
-      pieces_(text_pieces(tokenizer, end_tokens, size)), trie_(pieces_) {
-    std::erase_if(end_tokens_, [&](int32_t id) { return static_cast<size_t>(id) >= size; });
 }
 
 std::optional<uint32_t> TokenTable::find(std::string_view name) const {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "interval_set.hpp"
-#include "token_trie.hpp"
 #include "tokenizer.hpp"
 
 namespace backplane::grammar {
@@ -11,12 +10,11 @@ class TokenTable {
 public:
     TokenTable(const Tokenizer &tokenizer, std::span<const int32_t> end_tokens, size_t size);
 
-    size_t size() const { return pieces_.size(); }
+    size_t size() const { return size_; }
     const std::vector<int32_t> &end_tokens() const { return end_tokens_; }
-    const TokenTrie &trie() const { return trie_; }
 
-    // Is empty for markers and end tokens, which never count as text.
-    std::string_view piece(int32_t token) const { return pieces_[token]; }
+    // Returns the bytes of each token. Markers and end tokens never count as text, and have none.
+    std::vector<std::string> text_pieces() const;
 
     // Returns the token that is spelled `name`, such as "<think>".
     std::optional<uint32_t> find(std::string_view name) const;
@@ -27,8 +25,7 @@ public:
 private:
     Tokenizer tokenizer_;
     std::vector<int32_t> end_tokens_;
-    std::vector<std::string> pieces_;
-    TokenTrie trie_;
+    size_t size_;
 };
 
 } // namespace backplane::grammar

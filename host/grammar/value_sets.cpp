@@ -235,7 +235,7 @@ std::optional<ArrayForm> ValueSets::intersect(const ArrayForm &a, const ArrayFor
                         std::max(a.min, b.min),
                         std::min(a.max, b.max),
                         concatenated(a.witnesses, b.witnesses),
-                        a.compares_elements || b.compares_elements};
+                        a.unique_items ? a.unique_items : b.unique_items};
     const size_t prefix_size = std::max(a.prefix.size(), b.prefix.size());
     for (size_t index = 0; index <= prefix_size; ++index) {
         const ValueSet value = both(a.at(index), b.at(index));
@@ -357,8 +357,8 @@ void ValueSets::subtract(ArrayForm a, const ArrayForm &b, std::vector<ArrayForm>
             piece.rest = both(piece.rest, opposite(witness.value));
         });
     }
-    if (b.compares_elements) {
-        add_piece(2, [](ArrayForm &piece) { piece.compares_elements = true; });
+    if (b.unique_items) {
+        add_piece(2, [&](ArrayForm &piece) { piece.unique_items = b.unique_items; });
     }
 }
 

@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 
+#include "json_document.hpp"
 #include "json_numbers.hpp"
 
 namespace backplane::grammar {
@@ -29,7 +30,7 @@ struct ArrayForm {
     uint32_t min = 0;
     uint32_t max = unbounded;
     std::vector<Witness> witnesses;
-    bool compares_elements = false; // as uniqueItems does, which no grammar can
+    const JsonValue *unique_items = nullptr; // the keyword, if the form depends on one
 };
 
 struct ObjectForm {

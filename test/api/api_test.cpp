@@ -237,6 +237,29 @@ TEST_CASE_METHOD(Library, "the library has stop strings and log-probabilities") 
     CHECK(stopped.outcome.stop == BP_STOP_STRING);
 }
 
+TEST_CASE_METHOD(Library, "the library follows a grammar in each language") {
+    Model with_end = chat_model();
+    with_end.metadata.set("tokenizer.ggml.eos_token_id", uint32_t{30});
+    write_gguf(with_end, path);
+    const auto model = load();
+    const auto text_of = [&](const char *grammar, uint64_t kind) {
+        const Generated result =
+            generate(model.get(), prompt, {.grammar = grammar, .grammar_kind = kind});
+        CHECK(result.outcome.stop == BP_STOP_END);
+        return result.text;
+    };
+    CHECK(text_of(R"(root ::= "cab" " us"{2})", BP_GRAMMAR_GBNF) == "cab us us");
+    CHECK(text_of(R"(start: "sub" /a/~3)", BP_GRAMMAR_LARK) == "subaaa");
+    CHECK(text_of("(bus){2}", BP_GRAMMAR_REGEX) == "busbus");
+
+    // This model has no quotes, digits or brackets.
+    CHECK_THROWS_WITH(text_of(R"({"type": "object"})", BP_GRAMMAR_JSON_SCHEMA),
+                      has_text("no token"));
+    CHECK_THROWS_WITH(text_of(R"({"type": "text"})", BP_GRAMMAR_JSON_SCHEMA), has_text("#/type"));
+    CHECK_THROWS_WITH(text_of("a", 4), has_text("newer library"));
+    CHECK(text_of("c", BP_GRAMMAR_REGEX) == "c");
+}
+
 TEST_CASE_METHOD(Library, "the library keeps its own defaults, but samples no suppressed token") {
     const Ids greedy = generate(load().get(), prompt, {.max_tokens = 16}).tokens;
     Model model = chat_model();

@@ -16,8 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gguf  # type: ignore[import-not-found]
-import llguidance  # type: ignore[import-not-found]
+import gguf
+import llguidance
 
 # It has "masks", and "error" or "compile" and "accepted", as mask_bench.cpp writes them.
 Result = dict[str, Any]
@@ -29,7 +29,7 @@ LLAMA_3_WORDS = (
 )
 
 
-def read_tokenizer(path: Path) -> Any:
+def read_tokenizer(path: Path) -> llguidance.LLTokenizer:
     """Makes llguidance's tokenizer from the GGUF file of Llama 3's vocabulary."""
     fields = gguf.GGUFReader(path).fields
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -65,11 +65,11 @@ def backplane_engine(program: Path, vocabulary: Path, answers: int) -> Engine:
     return run
 
 
-def llguidance_engine(tokenizer: Any) -> Engine:
+def llguidance_engine(tokenizer: llguidance.LLTokenizer) -> Engine:
     mask = array.array("I", [0]) * ((tokenizer.vocab_size + 31) // 32)
     address, words = mask.buffer_info()
 
-    def follow(matcher: Any, tokens: list[int], times: list[int]) -> bool:
+    def follow(matcher: llguidance.LLMatcher, tokens: list[int], times: list[int]) -> bool:
         for token in tokens:
             start = time.thread_time_ns()
             matcher.unsafe_compute_mask_ptr(address, 4 * words)
@@ -120,7 +120,9 @@ def main() -> None:
     parser.add_argument("--sample", type=int, help="run only this many schemas")
     parser.add_argument("--answers", type=int, default=1, help="time this many answers together")
     parser.add_argument("--alone", action="store_true", help="leave out llguidance")
-    parser.add_argument("--verbose", action="store_true", help="name each schema that fails")
+    parser.add_argument(
+        "--verbose", action="store_true", help="name each schema that fails or is slow"
+    )
     arguments = parser.parse_args()
 
     tokenizer = read_tokenizer(arguments.vocabulary)
@@ -146,6 +148,8 @@ def main() -> None:
             outcomes[name][verdict] += 1
             masks[name] += result["masks"]
             compiles[name] += [result["compile"]] if "compile" in result else []
+            if arguments.verbose and (total := sum(result["masks"]) // 10**6) >= 50:
+                print(f"{name}: {file.name}: {len(result['masks'])} masks take {total} ms")
             if arguments.verbose and verdict != "passes":
                 print(f"{name}: {file.name}: {verdict}: {result.get('error', '')}", flush=True)
     for name in engines:

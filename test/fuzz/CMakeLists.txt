@@ -28,6 +28,7 @@ endfunction()
 
 backplane_add_fuzzer(folder backplane_test_support backplane_text)
 backplane_add_fuzzer(gguf backplane_test_support backplane_text)
+backplane_add_fuzzer(grammar backplane_grammar)
 backplane_add_fuzzer(jinja backplane_text)
 backplane_add_fuzzer(legacy backplane_test_support backplane_text)
 backplane_add_fuzzer(text backplane_test_support backplane_text)

@@ -193,6 +193,14 @@ enum {
     BP_GENERATE_SPLIT_REASONING = 1 << 0, /* keep what a chat model thinks out of the text */
 };
 
+/* The language of a request's `grammar`. */
+enum {
+    BP_GRAMMAR_GBNF = 0,
+    BP_GRAMMAR_JSON_SCHEMA = 1,
+    BP_GRAMMAR_LARK = 2,
+    BP_GRAMMAR_REGEX = 3,
+};
+
 typedef struct bp_request {
     uint32_t struct_size;
     uint32_t flags; /* BP_GENERATE_* */
@@ -221,6 +229,11 @@ typedef struct bp_request {
      * NULL. The name of a control token stands for that token. */
     const char *const *stop;
     size_t top_logprobs; /* how many of the most likely tokens each chunk lists */
+
+    /* If this is set, the text must follow it. With BP_GENERATE_SPLIT_REASONING it holds from the
+     * end of the reasoning on. A model keeps its recent grammars compiled. */
+    const char *grammar;
+    uint64_t grammar_kind; /* BP_GRAMMAR_* */
 } bp_request;
 
 enum {

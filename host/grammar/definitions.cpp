@@ -11,11 +11,16 @@ Expression Expression::joined(Kind kind, std::vector<Expression> parts) {
     if (parts.size() == 1) {
         return std::move(parts[0]);
     }
-    return {.kind = kind, .parts = std::move(parts)};
+    size_t depth = 0;
+    for (const Expression &part : parts) {
+        depth = std::max(depth, part.depth);
+    }
+    return {.kind = kind, .parts = std::move(parts), .depth = depth};
 }
 
 Expression Expression::around(Kind kind, Expression part, Counts counts) {
-    Expression result = {.kind = kind, .counts = counts};
+    check_nesting(part.depth + 1);
+    Expression result = {.kind = kind, .counts = counts, .depth = part.depth + 1};
     result.parts.push_back(std::move(part));
     return result;
 }

@@ -24,6 +24,7 @@ struct Expression {
     size_t position = 0; // of a name in the source
     Counts counts;
     std::vector<Expression> parts;
+    size_t depth = 0; // of repetitions and complements, which nest without brackets
 };
 
 class Definitions {

@@ -64,15 +64,10 @@ private:
     }
 
     Expression take_quantifiers(Expression part) {
-        const Nesting nesting(workspace_.depth);
-        nesting.check();
-        skip_space();
-        const auto counts = in_.take_quantifier();
-        if (!counts) {
-            return part;
+        for (skip_space(); const auto counts = in_.take_quantifier(); skip_space()) {
+            part = Expression::around(Expression::Kind::repeat, std::move(part), *counts);
         }
-        return take_quantifiers(
-            Expression::around(Expression::Kind::repeat, std::move(part), *counts));
+        return part;
     }
 
     Expression take_atom() {

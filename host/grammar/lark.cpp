@@ -201,26 +201,27 @@ private:
         return Expression::joined(Expression::Kind::sequence, std::move(parts));
     }
 
-    Expression take_quantifiers(Expression part) {
-        const Nesting nesting(workspace_.depth);
-        nesting.check();
+    // Takes a quantifier, which may also be ~n or ~m..n.
+    std::optional<Counts> take_counts() {
         skip_space();
         const size_t start = in_.position();
-        auto counts = in_.take_quantifier();
-        if (!counts && take("~")) {
-            if (const auto min = in_.take_number()) {
-                counts = {*min, take("..") ? in_.take_number().value_or(0) : *min};
-            }
-        }
-        if (!counts) {
+        const auto min = take("~") ? in_.take_number() : std::nullopt;
+        if (!min) {
             in_.go_to(start);
-            return part;
+            return in_.take_quantifier();
         }
-        if (counts->min > counts->max) {
+        const auto max = take("..") ? in_.take_number() : min;
+        if (!max || *max < *min) {
             in_.fail("the second count of this repetition must not be below the first");
         }
-        return take_quantifiers(
-            Expression::around(Expression::Kind::repeat, std::move(part), *counts));
+        return Counts{*min, *max};
+    }
+
+    Expression take_quantifiers(Expression part) {
+        while (const auto counts = take_counts()) {
+            part = Expression::around(Expression::Kind::repeat, std::move(part), *counts);
+        }
+        return part;
     }
 
     Expression take_atom() {

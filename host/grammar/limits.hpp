@@ -48,6 +48,14 @@ private:
     int64_t left_;
 };
 
+inline void check_nesting(size_t depth) {
+    if (depth > max_nesting) {
+        throw std::invalid_argument(
+            fmt::format("the grammar is nested more than the limit of {} levels deep; flatten it",
+                        max_nesting));
+    }
+}
+
 // Counts one level of a recursion for as long as it lives.
 class Nesting {
 public:
@@ -58,13 +66,7 @@ public:
 
     bool is_too_deep() const { return depth_ > max_nesting; }
 
-    void check() const {
-        if (is_too_deep()) {
-            throw std::invalid_argument(fmt::format(
-                "the grammar is nested more than the limit of {} levels deep; flatten it",
-                max_nesting));
-        }
-    }
+    void check() const { check_nesting(depth_); }
 
 private:
     size_t &depth_;

@@ -187,7 +187,7 @@ Transitions RegexPool::transitions(Regex regex) {
 }
 
 bool RegexPool::matches(Regex regex, std::string_view text) {
-    budget_.spend(text.size());
+    budget_.spend(text.size() + 1);
     for (size_t index = 0; index < text.size() && regex != nothing; ++index) {
         regex = Transitions{edges(regex)}.on(static_cast<uint8_t>(text[index])).target;
     }

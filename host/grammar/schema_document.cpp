@@ -10,7 +10,7 @@
 namespace backplane::grammar {
 namespace {
 
-constexpr size_t max_uri_bytes = 2048;
+constexpr size_t max_uri_bytes = 512; // A longer id is not indexed.
 
 // Resolves a URI that has no fragment against a base, as RFC 3986 does.
 std::string absolute_uri(std::string_view base, std::string_view uri) {

@@ -137,8 +137,9 @@ const Values &ValueSets::values(ValueSet set) {
         throw CycleInProbe();
     }
     if (term.is_being_computed) {
-        throw std::invalid_argument("it refers to itself, with no object or array in between; "
-                                    "remove the $ref that closes the circle");
+        throw std::invalid_argument(
+            "the schema refers to itself, with no object or array in between; "
+            "remove the $ref that closes the circle");
     }
     const Nesting nesting(depth_);
     nesting.check();
@@ -176,7 +177,7 @@ void ValueSets::keep(std::vector<Form> &forms, Form form) {
     }
     if (forms.size() == max_alternatives) {
         throw std::invalid_argument(
-            fmt::format("it lets a value take more than the limit of {} forms; use fewer "
+            fmt::format("the schema lets a value take more than the limit of {} forms; use fewer "
                         "conditions, or alternatives that a required constant tells apart",
                         max_alternatives));
     }
@@ -189,6 +190,7 @@ Regex ValueSets::intersect_strings(Regex a, Regex b) {
 }
 
 ValueSet ValueSets::value_of_other_key(const ObjectForm &form, std::string_view name) {
+    budget_.spend(form.patterns.size());
     ValueSet value = any_value;
     for (const ObjectForm::Pattern &pattern : form.patterns) {
         if (pattern.keys == spelling_.any_text() ||

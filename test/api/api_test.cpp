@@ -239,7 +239,7 @@ TEST_CASE_METHOD(Library, "the library has stop strings and log-probabilities") 
 
 TEST_CASE_METHOD(Library, "the library follows a grammar in each language") {
     Model with_end = chat_model();
-    with_end.metadata.set("tokenizer.ggml.eos_token_id", uint32_t{30});
+    with_end.metadata.set("tokenizer.ggml.eos_token_id", uint32_t{29});
     write_gguf(with_end, path);
     const auto model = load();
     const auto text_of = [&](const char *grammar, uint64_t kind) {

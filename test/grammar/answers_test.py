@@ -1,4 +1,4 @@
-"""A small model at a high temperature answers under many schemas, and every answer must validate."""
+"""A small model answers many schemas at a high temperature. Every answer must validate."""
 
 import json
 import random

@@ -190,6 +190,8 @@ TEST_CASE("a grammar beyond a limit is refused") {
         check_refusal(kind, head + repeated("(", 100'000), "limit of 200 levels");
     }
     check_refusal(Kind::gbnf, "root ::= \"a\"" + repeated("?", 100'000), "limit of 200 levels");
+    check_refusal(Kind::lark, "start: " + repeated("(", 99) + "\"a\"" + repeated("***)", 99),
+                  "limit of 200 levels");
     check_refusal(Kind::json_schema, repeated("{\"not\":", 100'000), "limit of 200 levels");
     check_refusal(Kind::regex, repeated("a?", 2000), "limit of 1000");
     check_refusal(Kind::regex, repeated("a", (4 << 20) + 1), "limit of 4 MiB");

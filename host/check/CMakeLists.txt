@@ -1,13 +1,16 @@
 backplane_add_library(check
     attention_cases.cpp
     check_step.cpp
+    claim_cases.cpp
     conformance.cpp
     contract_cases.cpp
     expert_cases.cpp
     judge.cpp
     matmul_cases.cpp
     model_cases.cpp
+    operation_bench.cpp
     plugin_check.cpp
+    process_watch_${system}.cpp
     random_data.cpp
     range_cases.cpp
     recurrent_cases.cpp
@@ -17,6 +20,8 @@ backplane_add_library(check
     reference_sampling.cpp
     row_cases.cpp
     sampling_cases.cpp
+    size_cases.cpp
+    specimens.cpp
     step_cases.cpp
     trial.cpp
     worker.cpp

@@ -151,6 +151,19 @@ void check_read_only(Trial &trial, bp_type type) {
     trial.run_mixed_batches();
 }
 
+// A rejected draft leaves keys and values past the end of its sequence, which later steps replace.
+void check_rollback(Trial &trial, bp_type type) {
+    add_layer(trial, {.type = type});
+    trial.compile();
+    Sequence sequence;
+    trial.run(trial.step({{&sequence, 58}}));
+    for (const uint32_t kept : {1, 3, 2, 8, 1}) {
+        trial.run(trial.step({{&sequence, 8}}));
+        sequence.length -= 8 - kept;
+    }
+    trial.run(trial.step({{&sequence, 1}}));
+}
+
 void check_two_page_tables(Trial &trial) {
     add_layer(trial, {.window = 40, .page_table = 1});
     add_layer(trial, {.head_size = 128, .cache_heads = 1});
@@ -195,6 +208,7 @@ void add_attention_cases(Cases &cases) {
         cases.add(name + "shared pages",
                   [=](Trial &trial) { check_shared_pages(trial, 128, type); });
         cases.add(name + "copy_page", [=](Trial &trial) { check_shared_pages(trial, 100, type); });
+        cases.add(name + "rollback", [=](Trial &trial) { check_rollback(trial, type); });
         cases.add(name + "read only", [=](Trial &trial) { check_read_only(trial, type); });
     }
     cases.add("attention long context, many heads", [](Trial &trial) {

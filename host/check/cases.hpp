@@ -29,6 +29,7 @@ void add_expert_cases(Cases &cases);
 void add_recurrent_cases(Cases &cases);
 void add_range_cases(Cases &cases);
 void add_sampling_cases(Cases &cases);
+void add_size_cases(Cases &cases);
 void add_step_cases(Cases &cases);
 void add_model_cases(Cases &cases);
 

@@ -1,20 +1,8 @@
 #include "check_step.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace backplane::check {
-namespace {
-
-// Without volatile, the compiler drops stores to memory that is about to be freed.
-template <typename Element>
-void wipe(std::vector<Element> &elements) {
-    static_assert(sizeof(Element) % sizeof(uint32_t) == 0);
-    std::fill_n(reinterpret_cast<volatile uint32_t *>(elements.data()),
-                elements.size() * (sizeof(Element) / sizeof(uint32_t)), 0);
-}
-
-} // namespace
 
 bp_sampling Sampling::view() const {
     bp_sampling row = filters;
@@ -27,17 +15,13 @@ bp_sampling Sampling::view() const {
 LentStep::LentStep(Step step, std::vector<float *> outputs)
     : step_(std::move(step)), outputs_(std::move(outputs)) {
     for (const std::vector<float> &input : step_.inputs) {
-        inputs_.push_back(input.data());
+        inputs_.push_back(input.empty() ? nullptr : input.data());
     }
 }
 
 LentStep::~LentStep() {
-    wipe(step_.tokens);
-    wipe(step_.positions);
-    wipe(step_.sequences);
-    wipe(step_.selected);
-    wipe(step_.page_tables);
-    wipe(step_.output_rows);
+    wipe(step_.tokens, step_.positions, step_.sequences, step_.selected, step_.page_tables,
+         step_.output_rows, inputs_, outputs_);
     for (std::vector<float> &input : step_.inputs) {
         wipe(input);
     }
@@ -52,7 +36,7 @@ bp_step LentStep::view() const {
             .tokens = step_.tokens.data(),
             .positions = step_.positions.data(),
             .sequences = step_.sequences.data(),
-            .selected = step_.selected.data(),
+            .selected = step_.selected.empty() ? nullptr : step_.selected.data(),
             .page_tables = step_.page_tables.data(),
             .inputs = inputs_.data(),
             .output_rows = step_.output_rows.data(),
@@ -68,8 +52,7 @@ LentSampling::LentSampling(std::vector<Sampling> rows) : rows_(std::move(rows)) 
 LentSampling::~LentSampling() {
     wipe(views_);
     for (Sampling &row : rows_) {
-        wipe(row.adjustments);
-        wipe(row.mask);
+        wipe(row.adjustments, row.mask);
     }
 }
 

@@ -1,12 +1,22 @@
 // Defines a step that owns its arrays, so that a case can change any of them.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
 #include "backplane/graph.h"
 
 namespace backplane::check {
+
+// Overwrites what a plugin has only borrowed, which shows up one that still reads it. Without
+// volatile, the compiler drops stores to memory that is about to be freed.
+template <typename... Elements>
+void wipe(std::vector<Elements> &...arrays) {
+    (std::fill_n(reinterpret_cast<volatile char *>(arrays.data()), std::span(arrays).size_bytes(),
+                 0),
+     ...);
+}
 
 // Holds the options of one row. The pointers of `filters` are not used.
 struct Sampling {
@@ -31,8 +41,8 @@ struct Step {
     std::vector<Sampling> sampling;    // by selected row
 };
 
-// Holds a copy of a step in the ABI's form. The destructor wipes it, which shows up a plugin that
-// still reads what it had only borrowed.
+// Holds a copy of a step in the ABI's form. An array without elements is null, and the destructor
+// wipes the others.
 class LentStep {
 public:
     explicit LentStep(Step step, std::vector<float *> outputs = {});

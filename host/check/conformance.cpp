@@ -1,5 +1,6 @@
 #include "conformance.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "cases.hpp"
@@ -37,6 +38,15 @@ CaseResult DeviceCase::run(const Device &device, uint32_t thread_count) const {
     }
 }
 
+DeviceCase rule_case(std::string name, void (*check)(const Device &, uint32_t),
+                     std::function<bool(const Device &)> applies_to) {
+    const auto body = [check](const Device &device, uint32_t thread_count) {
+        check(device, thread_count);
+        return 0.0;
+    };
+    return {std::move(name), body, std::move(applies_to)};
+}
+
 std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
     Cases cases;
     add_row_cases(cases);
@@ -48,8 +58,10 @@ std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
     add_step_cases(cases);
     add_model_cases(cases);
     add_range_cases(cases);
+    add_size_cases(cases);
 
     std::vector<DeviceCase> all = contract_cases();
+    std::ranges::copy(claim_cases(), std::back_inserter(all));
     for (const Case &test : cases.all) {
         all.push_back({test.name, [test](const Device &device, uint32_t thread_count) {
                            Trial trial(device, thread_count, test.name);
@@ -64,7 +76,9 @@ std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
 void run_conformance(const Device &device, const ConformanceOptions &options,
                      const std::function<void(const CaseResult &)> &report) {
     for (const DeviceCase &test : device_cases(options)) {
-        report(test.run(device, options.thread_count));
+        if (test.applies(device)) {
+            report(test.run(device, options.thread_count));
+        }
     }
 }
 

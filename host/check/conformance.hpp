@@ -36,6 +36,11 @@ struct DeviceCase {
     // Returns its largest error over the tolerance, or throws.
     std::function<double(const Device &device, uint32_t thread_count)> body;
 
+    // A case of something optional is left out for a device that does not offer it.
+    std::function<bool(const Device &device)> applies_to;
+
+    bool applies(const Device &device) const { return !applies_to || applies_to(device); }
+
     // It has a session of its own, so one that fails does not disturb the next.
     CaseResult run(const Device &device, uint32_t thread_count) const;
 };
@@ -47,5 +52,12 @@ void run_conformance(const Device &device, const ConformanceOptions &options,
 
 // Returns the cases for the rules of backplane/plugin.h on sizes, lifetimes and errors.
 std::vector<DeviceCase> contract_cases();
+
+// Returns the cases for what a plugin declines, estimates, frees and promises.
+std::vector<DeviceCase> claim_cases();
+
+// Makes a case that has no error to report, but holds or throws.
+DeviceCase rule_case(std::string name, void (*check)(const Device &device, uint32_t thread_count),
+                     std::function<bool(const Device &device)> applies_to = {});
 
 } // namespace backplane::check

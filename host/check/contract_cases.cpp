@@ -16,13 +16,6 @@
 namespace backplane::check {
 namespace {
 
-template <typename... Arguments>
-void require(bool holds, fmt::format_string<Arguments...> problem, Arguments &&...arguments) {
-    if (!holds) {
-        throw Mismatch(fmt::format(problem, std::forward<Arguments>(arguments)...));
-    }
-}
-
 KnownMatmul any_matmul(const Device &device) {
     std::vector<KnownMatmul> matmuls = KnownMatmul::supported_by(device);
     if (matmuls.empty()) {
@@ -83,20 +76,6 @@ void description(const Device &device, uint32_t) {
 void unknown_extension(const Device &device, uint32_t) {
     require(!device.plugin->extension || !device.plugin->extension("backplane.no-such-thing/1"),
             "it offers an extension that does not exist");
-}
-
-void unknown_nodes(const Device &device, uint32_t) {
-    const std::vector<KnownMatmul> matmuls = KnownMatmul::supported_by(device);
-    const Graph known = (matmuls.empty() ? KnownMatmul(BP_TYPE_F32) : matmuls.front()).graph();
-    const auto require_refusal = [&](const char *novelty, const auto &change) {
-        Graph graph = known;
-        change(graph);
-        require(!device.supports(graph.view(), graph.nodes[0]),
-                "it supports a node with {} that no version of the ABI has", novelty);
-    };
-    require_refusal("an operation", [](Graph &graph) { graph.nodes[0].op = 30000; });
-    require_refusal("a flag", [](Graph &graph) { graph.nodes[0].flags = 1U << 31; });
-    require_refusal("a weight type", [](Graph &graph) { graph.weights[0].type = 30000; });
 }
 
 template <typename Struct>
@@ -211,7 +190,6 @@ std::vector<DeviceCase> contract_cases() {
         {"abi table sizes", table_sizes},
         {"abi description of the device", description},
         {"abi unknown extension", unknown_extension},
-        {"abi unknown operations, flags and types", unknown_nodes},
         {"abi longer structs of a later host", longer_structs},
         {"lifetime two sessions at once", two_sessions},
         {"lifetime objects that are never used", unused_objects},
@@ -221,11 +199,7 @@ std::vector<DeviceCase> contract_cases() {
     };
     std::vector<DeviceCase> cases;
     for (const auto &entry : table) {
-        cases.push_back(
-            {entry.first, [body = entry.second](const Device &device, uint32_t threads) {
-                 body(device, threads);
-                 return 0.0;
-             }});
+        cases.push_back(rule_case(entry.first, entry.second));
     }
     return cases;
 }

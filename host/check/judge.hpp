@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include <fmt/core.h>
+
 #include "graph.hpp"
 #include "reference.hpp"
 
@@ -16,6 +18,13 @@ class Mismatch : public std::runtime_error {
 public:
     using std::runtime_error::runtime_error;
 };
+
+template <typename... Arguments>
+void require(bool holds, fmt::format_string<Arguments...> problem, Arguments &&...arguments) {
+    if (!holds) {
+        throw Mismatch(fmt::format(problem, std::forward<Arguments>(arguments)...));
+    }
+}
 
 // Returns how far a value may lie from the exact one. For a single node that is the tolerance in
 // backplane/graph.h. The errors of different nodes are independent, so those of all the nodes that

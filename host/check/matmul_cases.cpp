@@ -127,6 +127,7 @@ void add_type_cases(Cases &cases, bp_type type) {
     constexpr uint32_t in_place = BP_WEIGHT_KEEP_IN_PLACE;
     add_plain("not mapped", shape, {.mapping = Mapping::none});
     add_plain("misaligned", shape, {.mapping = Mapping::misaligned});
+    add_plain("unknown hint", shape, {.hints = 1U << 31});
     add_plain("in place", shape, {.hints = in_place});
     add_plain("in place, misaligned", shape, {.mapping = Mapping::misaligned, .hints = in_place});
     add_plain("in place, not mapped", shape, {.mapping = Mapping::none, .hints = in_place});

@@ -77,6 +77,9 @@ public:
         return can_go_on;
     }
 
+    // Returns whether the plugin was registered and shut down without a failure.
+    bool has_ended_well() const { return is_at(leaving_case) && !has_failed_outside_; }
+
 private:
     bool is_at(const char *name) const { return current_.result.name == name; }
 
@@ -100,6 +103,8 @@ private:
     // Every child registers the plugin and exits, whatever was asked for. A failure there counts.
     void conclude(CaseResult result) {
         result.name = current_.result.name;
+        has_failed_outside_ |=
+            result.outcome == Outcome::failed && (is_at(loading_case) || is_at(leaving_case));
         const bool is_repeated = is_at(loading_case) && begun_ > 0;
         if (result.outcome == Outcome::failed ||
             (worker_.options.selects(result.name) && !is_repeated)) {
@@ -111,6 +116,7 @@ private:
     std::function<void(const PluginResult &)> report_;
     PluginResult current_;
     size_t begun_ = 0;
+    bool has_failed_outside_ = false; // of the cases, in which a failure would come again
 };
 
 } // namespace
@@ -128,12 +134,19 @@ void check_plugin(const fs::path &file, Settings settings, const ConformanceOpti
     for (const char *assignment : {"plugins.probe=false", "plugins.disable="}) {
         settings.assign(assignment);
     }
-    Supervisor supervisor({file, settings, options}, report);
-    if (!may_start_child) {
-        supervisor.run_here();
-        return;
-    }
-    while (supervisor.run_child()) {
+    const auto supervise = [&](const ConformanceOptions &chosen) {
+        Supervisor supervisor({file, settings, chosen}, report);
+        if (!may_start_child) {
+            supervisor.run_here();
+        }
+        while (may_start_child && supervisor.run_child()) {
+        }
+        return supervisor.has_ended_well();
+    };
+
+    // A new process has yet to run the plugin's constructors, and whatever it does only once.
+    if (supervise(options) && options.name.empty() && options.selects(silence_case)) {
+        supervise({.thread_count = options.thread_count, .name = silence_case});
     }
 }
 

@@ -126,6 +126,9 @@ std::vector<std::byte> Random::matrix(const bp_weight_info &info, Quants quants,
                 set_extreme_quants<Type>(block, *this);
             }
             set_size<Type>(block, size, *this);
+            if (quants == Quants::some_zero && at / sizeof block % 3 == 1) {
+                block = {};
+            }
             std::memcpy(&bytes[at], &block, sizeof block);
         }
     });

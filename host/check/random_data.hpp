@@ -17,7 +17,8 @@ using formats::is_quantized;
 
 enum class Quants {
     random,
-    extreme, // all of a block are the lowest or the highest, under the largest factors
+    extreme,   // all of a block are the lowest or the highest, under the largest factors
+    some_zero, // every third block is all zero bits
 };
 
 class Random {

@@ -21,6 +21,7 @@ struct CacheSlot {
 class Reference {
 public:
     void set_weight(uint32_t index, const bp_weight_info &info, std::span<const std::byte> bytes);
+    bool has_weight(uint32_t index) const { return weights_.contains(index); }
     void copy_page(uint32_t cache, uint32_t from, uint32_t to);
 
     // Returns every value of the graph, by index, and leaves step.outputs alone. The caller

@@ -65,6 +65,14 @@ void add_elementwise_cases(Cases &cases) {
     add_elementwise(cases, "add", [](G &g, uint32_t n) { return g.add(g.input(n), g.input(n)); });
     add_elementwise(cases, "multiply",
                     [](G &g, uint32_t n) { return g.multiply(g.input(n), g.input(n)); });
+    cases.add("add a value to itself, twice over", [](Trial &trial) {
+        G &g = trial.builder();
+        const ValueId x = g.input(172);
+        const ValueId doubled = g.add(x, x);
+        g.output(g.add(g.add(g.add(doubled, doubled), x), doubled));
+        trial.compile();
+        trial.run_every_size();
+    });
     add_elementwise(cases, "scale", [](G &g, uint32_t n) { return g.scale(g.input(n), -1.7F); });
     add_elementwise(cases, "soft_cap", [](G &g, uint32_t n) { return g.soft_cap(g.input(n), 30); });
     add_elementwise(cases, "scale_rows",

@@ -1,5 +1,8 @@
 // Checks what a step may ask of any program: some rows, no rows, and a place in a queue.
+#include <fmt/core.h>
+
 #include "cases.hpp"
+#include "specimens.hpp"
 
 namespace backplane::check {
 namespace {
@@ -44,8 +47,7 @@ void run_with_few_rows_selected(Trial &trial) {
     }
 }
 
-void check_two_in_flight(Trial &trial) {
-    compile_matmuls(trial);
+void run_two_in_flight(Trial &trial) {
     Sequence sequence;
     trial.submit(trial.step({{&sequence, 70}}));
     for (const uint32_t token_count : {1, 1, 33, 2, 133, 1}) {
@@ -87,6 +89,55 @@ void check_previous_choice(Trial &trial) {
     trial.wait();
 }
 
+// This needs no operation but the two that make and use the choice.
+void check_choice_of_all_tokens(Trial &trial) {
+    GraphBuilder &g = trial.builder();
+    add_specimen(trial, BP_OP_EMBED);
+    g.output(g.top_k(g.input(SpecimenShape().vocabulary), 2));
+    trial.compile();
+
+    Sequence sequence;
+    trial.submit(trial.step({{&sequence, 3}}));
+    for (uint32_t round = 0; round < 4; ++round) {
+        Step step = trial.step({{&sequence, 3}});
+        step.tokens[round % 3] = BP_PREVIOUS_CHOICE(2 - round % 2);
+        trial.submit(step);
+        trial.wait();
+    }
+    trial.wait();
+}
+
+void check_every_kind_of_step(Trial &trial, uint32_t op) {
+    add_specimen(trial, op, {.rows_kind = BP_ROWS_SELECTED});
+    trial.compile();
+    run_with_some_rows_wanted(trial);
+    run_with_few_rows_selected(trial);
+    run_two_in_flight(trial);
+}
+
+// The programs of a session share its scratch memory, and the later one needs more of it.
+void check_programs_in_flight(Trial &trial) {
+    std::vector<size_t> programs;
+    for (const uint32_t row_width : {64, 512}) {
+        for (const uint32_t op :
+             {BP_OP_EMBED, BP_OP_MATMUL, BP_OP_RMS_NORM, BP_OP_ADD, BP_OP_ROPE}) {
+            add_specimen(trial, op, {.width = row_width});
+        }
+        programs.push_back(trial.compile(Trial::default_limits, Trial::Declined::dropped));
+    }
+    Sequence sequence;
+    for (const uint32_t token_count : {70, 1, 5}) {
+        for (const size_t program : programs) {
+            trial.use(program);
+            trial.submit(trial.step({{&sequence, token_count}}));
+        }
+        for (const size_t program : programs) {
+            trial.use(program);
+            trial.wait();
+        }
+    }
+}
+
 } // namespace
 
 void add_step_cases(Cases &cases) {
@@ -106,9 +157,18 @@ void add_step_cases(Cases &cases) {
         compile_matmuls(trial, BP_ROWS_SELECTED);
         run_with_few_rows_selected(trial);
     });
-    cases.add("step two in flight", check_two_in_flight);
+    cases.add("step two in flight", [](Trial &trial) {
+        compile_matmuls(trial);
+        run_two_in_flight(trial);
+    });
+    for (const uint32_t op : all_operations()) {
+        cases.add(fmt::format("{} in every kind of step", operation_name(op)),
+                  [=](Trial &trial) { check_every_kind_of_step(trial, op); });
+    }
+    cases.add("step of several programs in flight", check_programs_in_flight);
     cases.add("step in flight when its program is destroyed", check_destroyed_in_flight);
     cases.add("step names the previous choice", check_previous_choice);
+    cases.add("step names the previous choice of all tokens", check_choice_of_all_tokens);
 }
 
 } // namespace backplane::check

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
+#include <set>
 #include <utility>
 
 #include <fmt/core.h>
@@ -13,16 +15,10 @@
 namespace backplane::check {
 namespace {
 
-constexpr uint32_t page_count = 64;
 constexpr uint32_t state_table = Trial::default_limits.page_table_count - 1;
 
 // Outputs start out as this, and so do the rows after them, which must stay that way.
 constexpr float unwritten = std::numeric_limits<float>::quiet_NaN();
-
-// Each table numbers the pages differently, which shows up a plugin that reads the wrong one.
-uint32_t page_in_table(uint32_t page, uint32_t table) {
-    return (page + table) % page_count;
-}
 
 // Returns the first position that a token can see through a page table. If nothing uses the table,
 // that lies past all positions.
@@ -81,7 +77,8 @@ std::vector<int32_t> choices_of(const Graph &graph, const std::vector<Matrix> &e
 } // namespace
 
 Trial::Trial(const Device &device, uint32_t thread_count, std::string_view seed)
-    : random_(seed), free_pages_(random_.permutation(page_count)), session_(device, thread_count) {}
+    : random_(seed), free_pages_(random_.permutation(page_count_)), session_(device, thread_count) {
+}
 
 // ---- Weights and caches ------------------------------------------------------------------------
 
@@ -110,14 +107,19 @@ WeightId Trial::frequencies(uint32_t pair_count) {
     return vector(table);
 }
 
+void Trial::use_pages(uint32_t count, std::vector<uint32_t> usable) {
+    page_count_ = count;
+    free_pages_ = usable.empty() ? random_.permutation(count) : std::move(usable);
+}
+
 CacheId Trial::cache(uint32_t head_count, uint32_t head_size, uint32_t page_table, bp_type type) {
     return builder_.cache(
-        {BP_CACHE_ATTENTION, type, head_count, head_size, page_count, page_table});
+        {BP_CACHE_ATTENTION, type, head_count, head_size, page_count_, page_table});
 }
 
 CacheId Trial::state(uint32_t head_count, uint32_t head_size) {
     return builder_.cache(
-        {BP_CACHE_STATE, BP_TYPE_F32, head_count, head_size, page_count, state_table});
+        {BP_CACHE_STATE, BP_TYPE_F32, head_count, head_size, page_count_, state_table});
 }
 
 bool Trial::has_cache(uint32_t kind) const {
@@ -129,11 +131,15 @@ WeightId Trial::add_weight(const bp_weight_info &info, WeightData data) {
     return builder_.weight(fmt::format("weight {}", weight_data_.size() - 1), info);
 }
 
+std::span<const std::byte> Trial::weight_bytes(uint32_t index) const {
+    return std::span(weight_data_[index].storage).subspan(weight_data_[index].offset);
+}
+
 bp_weight *Trial::load_weight(uint32_t index) {
     if (!weights_.contains(index)) {
         const bp_weight_info &info = builder_.graph().weights[index];
         const WeightData &data = weight_data_[index];
-        const std::span bytes = std::span(data.storage).subspan(data.offset);
+        const std::span bytes = weight_bytes(index);
         const uint64_t row_bytes = bp_row_bytes(info.type, info.columns);
         const auto read = [=](uint64_t offset, std::span<std::byte> destination) {
             if (offset % row_bytes != 0 || destination.size() % row_bytes != 0 ||
@@ -143,7 +149,6 @@ bp_weight *Trial::load_weight(uint32_t index) {
             }
             std::ranges::copy(bytes.subspan(offset, destination.size()), destination.begin());
         };
-        reference_.set_weight(index, info, bytes);
         weights_.try_emplace(index, session_, info,
                              WeightSource{builder_.graph().weight_names[index], read,
                                           data.is_mapped ? bytes.data() : nullptr});
@@ -163,21 +168,60 @@ Graph Trial::take_new_part() {
     return part;
 }
 
-size_t Trial::compile(const GraphLimits &limits) {
+// Returns the graph that the device gets.
+Graph Trial::leave_out_declined(Graph &graph, Declined declined) const {
+    const Graph whole = graph;
+    const auto is_declined = [&](const bp_node &node) {
+        return !device().supports(whole.view(), node);
+    };
+    const auto is_in = [](const std::vector<uint32_t> &ports, uint32_t value) {
+        return std::ranges::count(ports, value) != 0;
+    };
+    for (const bp_node &node : whole.nodes | std::views::filter(is_declined)) {
+        const bool is_output = is_in(whole.outputs, node.output);
+        if (node.op == BP_OP_ROUTE_EXPERTS && !is_output && is_in(whole.inputs, node.inputs[0])) {
+            continue;
+        }
+        if (declined == Declined::unsupported || graph.outputs.size() == 1) {
+            throw Unsupported(fmt::format("it declines a node of {}", operation_name(node.op)));
+        }
+        std::erase(graph.outputs, node.output);
+    }
+
+    // What no output needs any more goes too.
+    std::set<uint32_t> needed(graph.outputs.begin(), graph.outputs.end());
+    for (auto node = whole.nodes.rbegin(); node != whole.nodes.rend(); ++node) {
+        if (needed.contains(node->output) || declined == Declined::unsupported) {
+            needed.insert(node->output);
+            needed.insert(std::begin(node->inputs), std::end(node->inputs));
+        }
+    }
+    std::erase_if(graph.nodes, [&](const bp_node &node) { return !needed.contains(node.output); });
+    std::erase_if(graph.inputs, [&](uint32_t value) { return !needed.contains(value); });
+
+    Graph own = graph;
+    std::erase_if(own.nodes, is_declined);
+    for (const bp_node &node : graph.nodes | std::views::filter(is_declined)) {
+        own.inputs.push_back(node.output);
+    }
+    return own;
+}
+
+size_t Trial::compile(const GraphLimits &limits, Declined declined) {
     sample();
     Graph graph = take_new_part();
     graph.limits = limits;
-    const bp_graph view = graph.view();
-    for (const bp_node &node : graph.nodes) {
-        if (!session_.device().supports(view, node)) {
-            throw Unsupported(fmt::format("it declines a node of {}", operation_name(node.op)));
-        }
-    }
+    Graph own = leave_out_declined(graph, declined);
+    Graph stand_ins = graph;
+    std::erase_if(stand_ins.nodes, [&](const bp_node &node) {
+        return std::ranges::count(own.inputs, node.output) == 0;
+    });
+    const bp_graph view = own.view();
     estimate_memory(session_.device(), {&view, 1}); // any figure will do, but a failure will not
 
     std::vector<bp_weight *> weights(graph.weights.size());
     std::vector<bp_cache *> caches(graph.caches.size());
-    for (const bp_node &node : graph.nodes) {
+    for (const bp_node &node : own.nodes) {
         for (const uint32_t index : node.weights) {
             if (index != BP_NONE) {
                 weights[index] = load_weight(index);
@@ -193,13 +237,23 @@ size_t Trial::compile(const GraphLimits &limits) {
     for (const uint32_t value : graph.outputs) {
         judges.emplace_back(graph, value);
     }
-    // The plugin gets a graph that is gone afterwards, and the program keeps a copy.
-    current_ = &programs_.emplace_back(CheckedProgram{
-        .graph = graph, .judges = judges, .program = Program(session_, view, weights, caches)});
+    Program program(session_, view, weights, caches);
+    current_ = &programs_.emplace_back(CheckedProgram{.graph = std::move(graph),
+                                                      .stand_ins = std::move(stand_ins),
+                                                      .judges = std::move(judges),
+                                                      .program = std::move(program)});
+
+    // The plugin has only borrowed these.
+    wipe(own.nodes, own.values, own.weights, own.caches, own.inputs, own.outputs, weights, caches);
     return programs_.size() - 1;
 }
 
 // ---- Sequences and their pages -----------------------------------------------------------------
+
+// Each table numbers the pages differently, which shows up a plugin that reads the wrong one.
+uint32_t Trial::page_in_table(uint32_t page, uint32_t table) const {
+    return (page + table) % page_count_;
+}
 
 uint32_t Trial::take_page() {
     const uint32_t page = free_pages_.at(free_pages_.size() - 1);
@@ -310,11 +364,20 @@ void Trial::submit(Step step) {
         const bp_value &shape = graph.values[graph.outputs[port]];
         const size_t rows = row_count(shape, step);
         step.output_rows[port] = std::min<size_t>(step.output_rows[port], rows);
-        outputs.push_back(
-            submission.outputs.emplace_back((rows + 1) * shape.width, unwritten).data());
+        float *output = submission.outputs.emplace_back((rows + 1) * shape.width, unwritten).data();
+        outputs.push_back(step.output_rows[port] == 0 ? nullptr : output);
     }
     submission.step = step;
-    current_->program.submit(LentStep(std::move(step), outputs).view());
+    if (const Graph &stand_ins = current_->stand_ins; !stand_ins.nodes.empty()) {
+        const std::vector<Matrix> exact = run_reference(stand_ins, step);
+        for (const bp_node &node : stand_ins.nodes) {
+            const std::vector<double> &elements = exact[node.output].elements;
+            step.inputs.emplace_back(elements.begin(), elements.end());
+        }
+    }
+    const LentStep lent(std::move(step), outputs);
+    submission.submitted_at = std::chrono::steady_clock::now();
+    current_->program.submit(lent.view());
     owes_sampling_ = samples(graph);
 }
 
@@ -338,14 +401,25 @@ Trial::Outputs Trial::wait() {
     for (int32_t &token : step.tokens) {
         token = token < 0 ? current_->choices.at(BP_PREVIOUS_CHOICE(token)) : token;
     }
-    const LentSampling sampling(step.sampling);
-    std::vector<Matrix> exact = reference_.run(graph, LentStep(step).view(), sampling.view());
+    std::vector<Matrix> exact = run_reference(graph, step);
     for (const auto &[cache, from, to] : submission.copies_after) {
         reference_.copy_page(cache, from, to);
     }
-    judge_outputs(submission, exact, sampling.view());
+    judge_outputs(submission, exact, LentSampling(step.sampling).view());
     current_->choices = choices_of(graph, exact, step, submission.outputs);
     return std::move(submission.outputs);
+}
+
+// The reference gets a weight only now, since its copy in float64 is large.
+std::vector<Matrix> Trial::run_reference(const Graph &graph, const Step &step) {
+    for (const bp_node &node : graph.nodes) {
+        for (const uint32_t index : node.weights) {
+            if (index != BP_NONE && !reference_.has_weight(index)) {
+                reference_.set_weight(index, graph.weights[index], weight_bytes(index));
+            }
+        }
+    }
+    return reference_.run(graph, LentStep(step).view(), LentSampling(step.sampling).view());
 }
 
 void Trial::judge_outputs(const Submission &submission, std::vector<Matrix> &exact,
@@ -379,6 +453,16 @@ void Trial::judge_outputs(const Submission &submission, std::vector<Matrix> &exa
 Trial::Outputs Trial::run(Step step) {
     submit(std::move(step));
     return wait();
+}
+
+double Trial::time(Step step) {
+    submit(std::move(step));
+    sample();
+    current_->program.wait();
+    const std::chrono::duration<double> taken =
+        std::chrono::steady_clock::now() - current_->in_flight.front().submitted_at;
+    current_->in_flight.pop_front();
+    return taken.count();
 }
 
 void Trial::run_every_size(const std::function<void(Step &)> &adjust) {

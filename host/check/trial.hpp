@@ -3,6 +3,7 @@
 // throws.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <map>
@@ -56,6 +57,7 @@ public:
 
     Trial(const Device &device, uint32_t thread_count, std::string_view seed);
 
+    const Device &device() const { return session_.device(); }
     GraphBuilder &builder() { return builder_; }
     Random &random() { return random_; }
 
@@ -64,13 +66,25 @@ public:
     WeightId gain(uint32_t length) { return vector(random_.normal(length, 1, 0.2F)); }
     WeightId bias(uint32_t length) { return vector(random_.normal(length, 0, 0.5F)); }
     WeightId frequencies(uint32_t pair_count);
+
+    // Gives the caches so many pages, of which sequences get only those listed, or all. Call it
+    // before the first cache is made.
+    void use_pages(uint32_t count, std::vector<uint32_t> usable = {});
     CacheId cache(uint32_t head_count, uint32_t head_size, uint32_t page_table = 0,
                   bp_type type = BP_TYPE_F16);
     CacheId state(uint32_t head_count, uint32_t head_size); // in the last page table
 
     // Makes a program of the nodes, inputs and outputs added since the last, and returns its
     // number. Steps go to that program, until `use` names another.
-    size_t compile(const GraphLimits &limits = default_limits);
+    //
+    // A node that the device declines makes the case unsupported or, among nodes that are all
+    // outputs, can be dropped. Where it only routes for experts, the reference stands in for it, as
+    // the CPU would in a model.
+    enum class Declined { unsupported, dropped };
+    size_t compile(const GraphLimits &limits = default_limits,
+                   Declined declined = Declined::unsupported);
+    const Graph &graph() const { return current_->graph; }
+    Program &program() { return current_->program; }
     void use(size_t program) {
         sample();
         current_ = &programs_.at(program);
@@ -87,6 +101,11 @@ public:
     void sample();
     Outputs wait();
     Outputs run(Step step);
+
+    // Returns the seconds that a step takes. The reference does not see it, and so can judge no
+    // later step that reads a cache.
+    double time(Step step);
+
     size_t steps_in_flight() const { return current_->in_flight.size(); }
 
     // Runs one sequence through steps of all the sizes at which kernels change paths.
@@ -123,10 +142,12 @@ private:
         Step step;
         Outputs outputs;
         std::vector<PageCopy> copies_after;
+        std::chrono::steady_clock::time_point submitted_at;
     };
 
     struct CheckedProgram {
         Graph graph;
+        Graph stand_ins; // its nodes' results follow the graph's inputs on the device
         std::vector<Judge> judges;
         std::deque<Submission> in_flight;
         std::vector<int32_t> choices; // of the last step, by row
@@ -135,6 +156,10 @@ private:
 
     WeightId add_weight(const bp_weight_info &info, WeightData data);
     Graph take_new_part();
+    Graph leave_out_declined(Graph &graph, Declined declined) const;
+    std::span<const std::byte> weight_bytes(uint32_t index) const;
+    std::vector<Matrix> run_reference(const Graph &graph, const Step &step);
+    uint32_t page_in_table(uint32_t page, uint32_t table) const;
     bp_weight *load_weight(uint32_t index);
     void judge_outputs(const Submission &submission, std::vector<Matrix> &exact,
                        std::span<const bp_sampling> sampling);
@@ -147,6 +172,7 @@ private:
     GraphBuilder builder_{default_limits};
     Reference reference_;
     std::deque<WeightData> weight_data_;
+    uint32_t page_count_ = 64;
     std::vector<uint32_t> free_pages_;
 
     Session session_;

@@ -12,6 +12,7 @@ namespace backplane::check {
 
 inline constexpr const char *loading_case = "lifetime registration";
 inline constexpr const char *reloading_case = "lifetime registration after shutdown";
+inline constexpr const char *silence_case = "lifetime silence"; // it needs a worker to itself
 inline constexpr const char *leaving_case = "lifetime shutdown and exit";
 
 // The worker sends these to its supervisor.

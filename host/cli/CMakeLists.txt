@@ -6,6 +6,7 @@ backplane_add_library(commands
     bench.cpp
     chat.cpp
     check_plugin.cpp
+    check_report.cpp
     common_options.cpp
     config.cpp
     continuation.cpp

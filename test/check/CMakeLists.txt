@@ -1,4 +1,4 @@
 backplane_add_test(check
     SOURCES check_test.cpp
     LIBRARIES backplane_check
-    DEPENDS mock-plugin)
+    DEPENDS cpu-baseline mock-plugin)

@@ -279,3 +279,20 @@ TEST_CASE("what a plugin declines is unsupported, not failed") {
     CHECK(check_mock("", "rms_norm").at(0).outcome == Outcome::unsupported);
     CHECK(check_mock("refuses-to-compile", "matmul f32 7").at(0).outcome == Outcome::unsupported);
 }
+
+TEST_CASE("experts are checked on a device that cannot route") {
+    const Registry registry(Settings(),
+                            {.files = {plugin_path("cpu-baseline")}, .scan_directories = false});
+    static const bp_plugin *cpu = nullptr;
+    Device device = registry.devices().at(0);
+    bp_plugin table = *(cpu = device.plugin);
+    table.supports = [](const bp_device *own, const bp_graph *graph, const bp_node *node) {
+        return node->op != BP_OP_ROUTE_EXPERTS && cpu->supports(own, graph, node);
+    };
+    device.plugin = &table;
+    const auto outcome_of = [&](const std::string &name) {
+        return device_cases({.name = name}).at(0).run(device, 1).outcome;
+    };
+    CHECK(outcome_of("expert_sum q4_0") == Outcome::passed);
+    CHECK(outcome_of("route_experts 2 of 8") == Outcome::unsupported);
+}

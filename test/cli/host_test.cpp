@@ -119,6 +119,48 @@ TEST_CASE("check-plugin fails with a plugin that is wrong or gives no device") {
     CHECK_THAT(absent.err, has_text("the mock has no driver; install one"));
 }
 
+TEST_CASE("check-plugin prints a table by operation and type, and fails if nothing passed") {
+    const RunResult table = run_host({"check-plugin", example, "--filter", "with bias"});
+    CHECK(table.status == 0);
+    CHECK_THAT(table.out, has_text("matmul                         1       -            -") &&
+                              has_text("  f32\n") && has_text("q4_0 q4_1") &&
+                              !has_text("with bias"));
+    CHECK_THAT(run_host({"check-plugin", example, "--filter", "with bias", "-v"}).out,
+               has_text("passed       matmul f32 with bias"));
+
+    const RunResult idle = run_host(
+        {"check-plugin", mock, "--filter", "ex", "--set", "mock-plugin.fault=declines-all"});
+    CHECK(idle.status == 1);
+    CHECK_THAT(idle.out, !has_text("0 passed") && has_text("0 failed"));
+    CHECK_THAT(idle.err, has_text("declines every node"));
+}
+
+TEST_CASE("check-plugin finds memory that steps keep") {
+    const RunResult result =
+        run_host({"check-plugin", mock, "--case", "lifetime steps keep no memory", "--set",
+                  "mock-plugin.fault=leaks-in-steps"});
+    SKIP_UNLESS(result.err.find("no case has") == std::string::npos,
+                "the heap is measured only with glibc's own allocator");
+    CHECK(result.status == 1);
+    CHECK_THAT(result.out, has_text("KiB or more after each 100 steps"));
+}
+
+TEST_CASE("check-plugin times operations beside the CPU") {
+    const json report =
+        output_of(run_host_with(cpu_plugins, {"check-plugin", plugin_path("cpu-baseline"),
+                                              "--bench", "--case", "rms_norm", "--json"}));
+    const json &times = report["devices"].at(0)["times"];
+    REQUIRE(times.size() == 3);
+    CHECK(times[2]["tokens"] == 512);
+    CHECK(times[2]["bytes"] == (2 * 512 + 1) * 4096 * sizeof(float));
+    CHECK(times[2]["seconds"] > 0);
+    CHECK(times[2]["cpu_seconds"] > 0);
+
+    const RunResult declined = run_host({"check-plugin", example, "--bench", "--filter", "rope"});
+    CHECK(declined.status == 1);
+    CHECK_THAT(declined.err, has_text("nothing to time"));
+}
+
 TEST_CASE("check-plugin finds broken rules, and gives a command that repeats each failure") {
     const auto [fault, name, reason] = GENERATE(table<std::string, std::string, std::string>({
         {"cut-table", "lifetime registration", "too few"},
@@ -128,6 +170,8 @@ TEST_CASE("check-plugin finds broken rules, and gives a command that repeats eac
         {"ignores-strides", "abi longer structs of a later host", bad_address},
         {"crashes-in-shutdown", "lifetime shutdown and exit", bad_address},
         {"hides-errors", "error a weight cannot be read", "does not pass on"},
+        {"estimates-nothing", "estimate counts each weight and cache once", "grows by 0 MiB"},
+        {"noisy", "lifetime silence", "noise"},
     }));
     const RunResult result =
         run_host({"check-plugin", mock, "--json", "--filter", name.substr(0, name.find(' ')),

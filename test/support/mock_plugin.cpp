@@ -15,6 +15,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <list>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -37,7 +38,8 @@ struct Mock {
     std::vector<bp_device> devices;
     std::vector<const bp_device *> device_pointers;
     std::vector<uint32_t> output_widths; // of the last graph compiled
-    int steps = 0;                       // of that graph
+    std::list<std::vector<char>> kept;
+    int steps = 0; // of that graph
 
     struct {
         bp_plugin known;
@@ -132,6 +134,9 @@ void misbehave_in_entry() {
 bool supports(const bp_device *device, const bp_graph *graph, const bp_node *node) {
     bp_node seen = *node;
     seen.flags = mock.fault == "ignores-flags" ? 0 : seen.flags;
+    if (mock.fault == "declines-all") {
+        return false;
+    }
     return (mock.fault == "claims-sampling" && node->op == BP_OP_SAMPLE) ||
            mock.example->supports(device, graph, &seen);
 }
@@ -169,6 +174,9 @@ bp_status submit(bp_program *program, const bp_step *step, bp_error *error) {
         hang();
     } else if (mock.fault == "noisy") {
         make_noise();
+    }
+    if (mock.fault == "leaks-in-steps") {
+        mock.kept.emplace_back(100);
     }
     const bp_status status = mock.example->submit(program, step, error);
     float *output = step->outputs[0];
@@ -221,6 +229,9 @@ void spoil(bp_plugin &table) {
         table.struct_size = offsetof(bp_plugin, wait);
     } else if (mock.fault == "cut-table") {
         table.struct_size = offsetof(bp_plugin, compile);
+    } else if (mock.fault == "estimates-nothing") {
+        table.estimate = [](const bp_device *, const bp_graph *const *, uint32_t,
+                            bp_memory_estimate *, bp_error *) { return bp_status{BP_OK}; };
     } else if (mock.fault == "no-submit") {
         table.submit = nullptr;
     } else if (mock.fault == "garbage-table") {

@@ -42,12 +42,21 @@ struct Lavapipe : VulkanMachine {
         return output_of(result);
     }
 
+    // The loader tells of its layer only in the first run, since one case requires silence.
     void check_conformance(const Words &filters) const {
+        RunOptions options{.environment = environment};
+        const auto check = [&](const std::string &filter) {
+            return run_host({"check-plugin", plugin_path("vulkan"), "--json", "--filter", filter},
+                            options);
+        };
+        validated(check("abi table sizes"));
+        options.environment.erase("VK_LOADER_DEBUG");
         for (const std::string &filter : filters) {
             CAPTURE(filter);
-            const json report = validated(
-                run_host({"check-plugin", plugin_path("vulkan"), "--json", "--filter", filter},
-                         {.environment = environment}));
+            const RunResult result = check(filter);
+            REQUIRE_THAT(result.out + result.err, !has_text("Validation "));
+            INFO(result.out);
+            const json report = output_of(result);
             CHECK(report["passed"] == report["cases"].size());
         }
     }

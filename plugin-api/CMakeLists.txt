@@ -15,9 +15,18 @@ set(Backplane_PLUGIN_DIR "${CMAKE_INSTALL_LIBDIR}/backplane/plugins" PARENT_SCOP
 backplane_add_plugin(example example/example.c)
 set_target_properties(example PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
 
+find_path(OPENCL_INCLUDE_DIR CL/cl.h)
+mark_as_advanced(OPENCL_INCLUDE_DIR)
+if(OPENCL_INCLUDE_DIR AND NOT WIN32)
+    add_subdirectory(opencl)
+    set_target_properties(opencl PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/examples")
+endif()
+
 install(TARGETS backplane_plugin_api EXPORT BackplaneTargets COMPONENT development)
 install(DIRECTORY include/backplane kit/backplane TYPE INCLUDE COMPONENT development)
 install(FILES BackplanePlugin.cmake exports.map
     DESTINATION "${CMAKE_INSTALL_LIBDIR}/cmake/Backplane" COMPONENT development)
 install(DIRECTORY example/
     DESTINATION "${CMAKE_INSTALL_DATADIR}/backplane/plugin-template" COMPONENT development)
+install(DIRECTORY opencl/
+    DESTINATION "${CMAKE_INSTALL_DATADIR}/backplane/plugin-opencl" COMPONENT development)

@@ -30,8 +30,18 @@ add_test(NAME "plugin-api: the ABI's headers are those that were frozen for its 
 
 backplane_add_test(plugin-api
     SOURCES decode_test.cpp frozen_test.cpp fusion_test.cpp
-    POSIX exports_test.cpp
+    POSIX exports_test.cpp opencl_test.cpp
     LIBRARIES backplane_decode backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline example header-check host ${frozen_plugins})
 set_source_files_properties(decode_test.cpp PROPERTIES
     COMPILE_DEFINITIONS "DECODED_BLOCKS=\"${CMAKE_CURRENT_SOURCE_DIR}/decoded_blocks.txt\"")
+target_compile_definitions(test-plugin-api PRIVATE BACKPLANE_IS_SANITIZED=${is_sanitized})
+if(TARGET opencl)
+    add_dependencies(test-plugin-api opencl)
+    if(BACKPLANE_TEST_FULL AND NOT BACKPLANE_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+        set(name "plugin-api: check-plugin finds each bug that is planted in the OpenCL example")
+        add_test(NAME "${name}" COMMAND Python3::Interpreter -B
+            "${CMAKE_CURRENT_SOURCE_DIR}/planted_bugs_test.py" $<TARGET_FILE:host> "${CMAKE_CXX_COMPILER}")
+        set_tests_properties("${name}" PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 1800)
+    endif()
+endif()

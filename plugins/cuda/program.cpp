@@ -157,6 +157,7 @@ void Program::sample(std::span<const bp_sampling> rows) {
     const Context::Scope scope(session_.context());
     Flight &flight = flights_.back();
     sampler_->launch(*frame_, rows, flight);
+    copy_outputs(flight, true);
     if (timer_) {
         timer_->end_span(sample_span_);
     }
@@ -174,8 +175,8 @@ void Program::wait() {
     if (timer_) {
         timer_->collect();
     }
-    for (const auto &[from, to] : flight.deliveries) {
-        std::copy_n(from, to.size(), to.data());
+    for (const auto &[value, pinned, to] : flight.deliveries) {
+        std::copy_n(pinned, to.size(), to.data());
     }
     session_.return_flight(std::move(flight));
     flights_.pop_front();
@@ -283,17 +284,21 @@ size_t Program::fetch_outputs(const bp_step &step, Flight &flight) {
     flight.deliveries.clear();
     for (size_t i = 0; i < outputs_.size(); ++i) {
         const std::span<float> to = destination(i);
-        if (sampler_ && outputs_[i] == sampler_->output()) {
-            flight.deliveries.push_back({Sampler::results(*frame_, flight), to});
-        } else if (!to.empty()) {
-            const CUdeviceptr from = session_.scratch().address(plan_.values[outputs_[i]].offset);
+        flight.deliveries.push_back({outputs_[i], std::exchange(pinned, pinned + to.size()), to});
+    }
+    copy_outputs(flight, false);
+    return total;
+}
+
+void Program::copy_outputs(const Flight &flight, bool sampled) const {
+    for (const auto &[value, pinned, to] : flight.deliveries) {
+        if (!to.empty() && sampled == (sampler_ && value == sampler_->output())) {
+            const CUdeviceptr from = session_.scratch().address(plan_.values[value].offset);
             check(session_.driver().cuMemcpyDtoHAsync(pinned, from, to.size_bytes(),
                                                       session_.stream()),
                   "fetch an output");
-            flight.deliveries.push_back({std::exchange(pinned, pinned + to.size()), to});
         }
     }
-    return total;
 }
 
 void Program::launch_all(const Frame &frame) const {

@@ -39,6 +39,9 @@ private:
     size_t send_inputs(const bp_step &step, Flight &flight);
     size_t fetch_outputs(const bp_step &step, Flight &flight);
 
+    // Queues the copy of the sampler's output, or of all the others.
+    void copy_outputs(const Flight &flight, bool sampled) const;
+
     void launch_all(const Frame &frame) const;
     void replay(const Frame &frame);
     Owned<CUgraphExec> capture(const Frame &frame) const;

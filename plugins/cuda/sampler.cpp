@@ -43,11 +43,6 @@ const RowSampling *send_rows(Session &session, std::span<const bp_sampling> rows
 Sampler::Sampler(const Session &session, const bp_node &node)
     : node_(node), kernel_(session.card().kernel("sample", "sample")) {}
 
-float *Sampler::results(const Frame &frame, Flight &flight) {
-    return reinterpret_cast<float *>(flight.samples.reserve(
-        frame.session.context(), sizeof(float) * kSampleWidth * frame.selected_count));
-}
-
 void Sampler::launch(const Frame &frame, std::span<const bp_sampling> rows, Flight &flight) const {
     const ValueForms logits = frame.value(node_.inputs[0]);
     if (logits.rows == 0) {
@@ -68,7 +63,7 @@ void Sampler::launch(const Frame &frame, std::span<const bp_sampling> rows, Flig
                             sizeof(SampleSlice) * kMaxSampleSlices * logits.rows),
                         .arrivals = frame.counters,
                         .choices = frame.step.choices,
-                        .out = results(frame, flight)});
+                        .out = frame.value(node_.output).floats});
 }
 
 } // namespace backplane::cuda

@@ -12,9 +12,6 @@ public:
     // Queues the choice of a token in each row.
     void launch(const Frame &frame, std::span<const bp_sampling> rows, Flight &flight) const;
 
-    // The kernel writes straight to pinned memory, so that no copy stands before the next step.
-    static float *results(const Frame &frame, Flight &flight);
-
     uint32_t output() const { return node_.output; }
 
 private:

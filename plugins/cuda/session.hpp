@@ -24,7 +24,8 @@ struct LaunchShape {
 struct Flight {
     // An output, in pinned memory and where the host wants it.
     struct Delivery {
-        const float *from;
+        uint32_t value;
+        float *pinned;
         std::span<float> to;
     };
 
@@ -33,7 +34,6 @@ struct Flight {
     PinnedMemory outputs;
     PinnedMemory sampling; // the parameters of BP_OP_SAMPLE
     DeviceMemory sampling_on_card;
-    PinnedMemory samples; // its results
     std::vector<Delivery> deliveries;
     Owned<CUevent> done;
 };

@@ -343,11 +343,7 @@ CUresult cuMemFree(CUdeviceptr address) {
 
 CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned /*flags*/) {
     NEEDS_CONTEXT()
-    RETURN_ON_ERROR(make(memory, bytes))
-
-    // Kernels write some of their results here, and like all others those read as 4.
-    std::fill_n(static_cast<float *>(*memory), bytes / sizeof(float), 4.0F);
-    return CUDA_SUCCESS;
+    return make(memory, bytes);
 }
 
 CUresult cuMemFreeHost(void *memory) {

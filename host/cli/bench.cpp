@@ -127,7 +127,7 @@ private:
 } // namespace
 
 void bench_command(CommandLine &line) {
-    EngineFlags flags(line);
+    EngineFlags flags(line, /*generates=*/false);
     std::vector<uint32_t> prompts{512};
     std::vector<uint32_t> generations{128};
     std::vector<uint32_t> depths{0};

@@ -4,11 +4,15 @@
 
 #include <fmt/core.h>
 
+#include "draft_model.hpp"
 #include "log.hpp"
 #include "words.hpp"
 
 namespace backplane {
 namespace {
+
+// Without -c, a draft model has a cache of so many tokens, and longer texts get no drafts from it.
+constexpr uint32_t default_draft_context = 16384;
 
 void check_split(const std::vector<double> &split, size_t gpus) {
     const auto used = std::span(split).first(std::min(split.size(), gpus));
@@ -37,13 +41,51 @@ RunningModel::RunningModel(const Model &model, const EngineFlags &flags,
         flags.model.finish_loading(model, rank->own_weights());
     } else {
         check_split(options.split, devices_.size() - 1);
-        engine_ = std::make_unique<Engine>(model, devices_, options);
+        if (flags.draft_path.empty()) {
+            engine_ = std::make_unique<Engine>(model, devices_, options);
+        } else {
+            load_with_draft_model(model, flags, options);
+        }
         flags.model.finish_loading(model);
     }
     log_info(engine_->summary());
     if (profiler_) {
         engine_->start_profile(profiler_->profile());
     }
+}
+
+// The draft model is loaded first, since the other takes what memory is left. The two share their
+// sessions, or the waiting threads of one would take the cores from the other.
+void RunningModel::load_with_draft_model(const Model &model, const EngineFlags &flags,
+                                         EngineOptions options) {
+    draft_model_ =
+        std::make_unique<Model>(load_model(flags.draft_path, flags.model.load_options()));
+    check_same_vocabulary(model, *draft_model_);
+
+    options.sessions = std::make_shared<SharedSessions>();
+    options.looks_up_prompts = options.speculation != Speculation::off;
+    options.speculation = flags.common.settings.boolean("speculation.exact") && devices_.size() == 1
+                              ? Speculation::exact
+                              : Speculation::anywhere;
+    auto draft_engine = std::make_unique<Engine>(
+        *draft_model_, devices_,
+        EngineOptions{.batch = max_draft_model_tokens,
+                      .sequences = std::min(options.sequences, max_drafted_answers),
+                      .threads = options.threads,
+                      .shares_cache = true,
+                      .cache_tokens =
+                          options.context != 0 ? options.context : default_draft_context,
+                      .gpu_layers = options.gpu_layers == 0U ? options.gpu_layers : std::nullopt,
+                      .split = {1},
+                      .sessions = options.sessions});
+    engine_ = std::make_unique<Engine>(model, devices_, options);
+    if (engine_->sequences().has_state()) {
+        throw UsageError(
+            "-md does not work with a recurrent model, whose state cannot take a wrong "
+            "draft back; leave it out");
+    }
+    log_info(fmt::format("drafts by {}: {}", flags.draft_path.string(), draft_engine->summary()));
+    engine_->set_draft_engine(std::move(draft_engine));
 }
 
 void RunningModel::finish() {
@@ -53,16 +95,24 @@ void RunningModel::finish() {
     }
 }
 
-EngineFlags::EngineFlags(CommandLine &line) : cluster(line), common(line), model(line) {
+EngineFlags::EngineFlags(CommandLine &line, bool generates)
+    : cluster(line), common(line), model(line) {
     common.plugins.only_for_default = true;
     line.when_parsed([this] {
         if (options.cache_type != value_type_) {
             throw UsageError("keys and values are cached in one type, so -ctk and -ctv must agree");
         }
+        if (!draft_path.empty() && (cluster.rank || profile)) {
+            throw UsageError("nothing is drafted with --cluster or --profile; leave out -md");
+        }
         if (cluster.rank) {
             cluster.rank->take_place(*this);
         }
     });
+    if (generates) {
+        line.option("-md,--model-draft", "MODEL", draft_path,
+                    "A small model of the same family, whose drafts make answers faster");
+    }
     line.option("-dev,--device", "LIST", device_text,
                 "Devices by id or plugin; `gpu` for any GPU, `none` for the CPU alone");
     line.add({"-t,--threads", "N", "CPU threads (default: the cores that we may use)",

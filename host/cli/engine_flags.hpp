@@ -23,15 +23,19 @@ public:
     void finish();
 
 private:
+    void load_with_draft_model(const Model &model, const EngineFlags &flags, EngineOptions options);
+
     std::optional<Profiler> profiler_;
     Registry registry_;
     std::vector<Device> devices_;
     uint32_t threads_;
+    std::unique_ptr<Model> draft_model_;
     std::unique_ptr<Engine> engine_;
 };
 
 struct EngineFlags {
-    explicit EngineFlags(CommandLine &line);
+    // A command that does not generate text takes no draft model.
+    explicit EngineFlags(CommandLine &line, bool generates = true);
 
     // Says on standard error where the model went.
     RunningModel start(const Model &loaded) const;
@@ -41,6 +45,7 @@ struct EngineFlags {
     ModelOptions model;
     EngineOptions options; // a command adds what it needs before it starts
     std::string device_text;
+    std::filesystem::path draft_path;             // empty for no draft model
     std::optional<std::filesystem::path> profile; // empty for no trace
 
 private:

@@ -71,7 +71,7 @@ Model ModelOptions::load() const {
     if (!path_.empty() && !repository_.empty()) {
         throw UsageError("-m and -hf each name a model; give only one of them");
     }
-    Model model = load_model(path_.empty() ? fetch_model(repository_) : path_, {.map = !no_mmap_});
+    Model model = load_model(path_.empty() ? fetch_model(repository_) : path_, load_options());
     log_info(model.summary());
 
     reads_ = std::make_shared<Reads>(model);

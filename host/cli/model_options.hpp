@@ -21,6 +21,8 @@ public:
     // progress.
     Model load() const;
 
+    LoadOptions load_options() const { return {.map = !no_mmap_}; }
+
     // For when the plugins have their weights: ends the progress, and honours --mlock.
     // `used` names the weights of this process, unless it has them all.
     void finish_loading(const Model &model, std::span<const WeightSource> used = {}) const;

@@ -49,7 +49,7 @@ void score_chunk(Engine &engine, std::span<const int32_t> chunk, Score &score) {
 } // namespace
 
 void perplexity_command(CommandLine &line) {
-    EngineFlags flags(line);
+    EngineFlags flags(line, /*generates=*/false);
     PromptOptions text_options(line);
     uint32_t max_chunks = UINT32_MAX;
     line.option("--chunks", "N", max_chunks,

@@ -1,30 +1,45 @@
-// Proposes how a text goes on. One step verifies a whole draft, so each token of it that is right
-// saves a step, and a wrong one changes nothing.
+// Proposes how texts go on. One step verifies whole drafts, so each token of one that is right
+// saves its answer a step, and a wrong one changes nothing.
 #pragma once
 
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "prefix_cache.hpp"
+
 namespace backplane {
 
 // With the token before them these make 8, which the kernels for small batches take in one pass.
 constexpr uint32_t max_draft_tokens = 7;
 
+// A step of more answers has no arithmetic to spare on any device.
+constexpr uint32_t max_drafted_answers = 16;
+
+struct Draft {
+    uint64_t request;
+    const PrefixKey &text; // which only ever grows for one request
+    uint32_t max_length;
+    std::vector<int32_t> tokens;
+};
+
+// Each call has one Draft for every answer of a step.
 class Drafter {
 public:
     virtual ~Drafter() = default;
 
-    // Returns how many tokens, up to `max_length`, are worth drafting after `text`. It is asked
-    // before every step and must be quick. The text of one `request` only ever grows.
-    virtual uint32_t draft_length(uint64_t request, std::span<const int32_t> text,
-                                  uint32_t max_length) = 0;
+    // Returns whether drafts are likely to pay now. It is asked before every step and must be
+    // quick.
+    virtual bool plan(std::span<const Draft> /*drafts*/) { return true; }
 
-    // Returns that many tokens, for the text that `draft_length` has just seen.
-    virtual std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t length) = 0;
+    // Fills in the tokens of the drafts that `plan` has just seen. Any of them may stay empty.
+    virtual void write(std::span<Draft> drafts) = 0;
 
-    // Learns how long a step of one answer took, with a draft of `length` tokens or of none.
-    virtual void record_step(uint32_t length, double seconds) = 0;
+    // Learns how long a step of answers alone took, with the writing of its `drafted` tokens.
+    virtual void record_step(size_t /*answers*/, size_t /*drafted*/, double /*seconds*/) {}
+
+    // Learns that a request has stopped running. It may not throw.
+    virtual void forget(uint64_t /*request*/, const PrefixKey & /*text*/) {}
 };
 
 } // namespace backplane

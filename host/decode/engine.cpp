@@ -11,11 +11,12 @@
 namespace backplane {
 namespace {
 
-// Returns the length of the longest step with a draft. A device's property `invariant_tokens`
+// Returns the length of the longest step with drafts. A device's property `invariant_tokens`
 // promises that a step of so many tokens of one sequence gives the same bits as one token after the
 // other.
 uint32_t max_verified_tokens(Speculation speculation, const std::vector<Device> &devices) {
-    unsigned long tokens = speculation == Speculation::off ? 1 : 1 + max_draft_tokens;
+    unsigned long tokens =
+        speculation == Speculation::off ? 1 : (1 + max_draft_tokens) * max_drafted_answers;
     for (const Device &device : devices) {
         if (speculation == Speculation::exact) {
             const std::string promise = property_of(device, "invariant_tokens");
@@ -42,15 +43,17 @@ Engine::Engine(const Model &model, const std::vector<Device> &devices, const Eng
     : Engine(build_model_graph(model, options.candidates, options.context),
              [&](const ModelGraph &graph) {
                  EngineOptions widened = options;
-                 widened.predictions = std::max(options.predictions,
-                                                max_verified_tokens(options.speculation, devices));
+                 widened.predictions =
+                     std::max(options.predictions,
+                              std::min(max_verified_tokens(options.speculation, devices),
+                                       1 + max_draft_tokens));
                  return place_and_load(graph, devices, widened);
              }) {
     if (!sequences_.has_state()) { // a state could not take a wrong draft back
-        max_draft_length_ = std::min(max_verified_tokens(options.speculation, devices),
-                                     capacity_.limits.max_selected) -
-                            1;
+        max_verified_tokens_ =
+            std::min(max_verified_tokens(options.speculation, devices), max_predictions());
     }
+    looks_up_prompts_ = options.looks_up_prompts;
 }
 
 Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
@@ -67,6 +70,11 @@ Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
     }
     arrays_.copies.reserve(max_sequences() * sequences_.group_count());
     arrays_.greedy.assign(max_predictions(), greedy_sampling);
+}
+
+uint32_t Engine::max_draft_length(size_t answers) const {
+    const auto each = static_cast<uint32_t>(max_verified_tokens_ / answers);
+    return answers > max_drafted_answers ? 0 : std::clamp(each, 1U, 1 + max_draft_tokens) - 1;
 }
 
 std::string Engine::summary() const {

@@ -44,8 +44,13 @@ public:
     uint32_t ranked_count() const { return top_k_width_ / 2; }
     uint32_t vocabulary_size() const { return vocabulary_size_; }
 
-    // Returns how many drafted tokens a step may have after its first, each with a prediction.
-    uint32_t max_draft_length() const { return max_draft_length_; }
+    // Returns how many drafted tokens each of so many answers may have in a step.
+    uint32_t max_draft_length(size_t answers) const;
+
+    // These are the ways in which a scheduler drafts. The draft engine may be null.
+    bool looks_up_prompts() const { return looks_up_prompts_; }
+    Engine *draft_engine() const { return draft_engine_.get(); }
+    void set_draft_engine(std::unique_ptr<Engine> engine) { draft_engine_ = std::move(engine); }
 
     // The length of a whole text decides which subgraph computes it, as ModelGraph describes. A
     // sequence must take all its steps in one subgraph.
@@ -160,7 +165,9 @@ private:
     Capacity capacity_;
     Sequences sequences_;
     StepArrays arrays_;
-    uint32_t max_draft_length_ = 0;
+    uint32_t max_verified_tokens_ = 1; // of a step with drafts
+    bool looks_up_prompts_ = true;
+    std::unique_ptr<Engine> draft_engine_;
     uint64_t submitted_ = 0;
     uint64_t waited_ = 0;
     bool awaits_sampling_ = false; // the newest step does

@@ -246,14 +246,21 @@ void PrefixCache::touch(Entries::iterator entry) {
 
 // ---- Eviction ----
 
-// Whole texts lose the last page of the one that was used least recently.
-bool PrefixCache::evict(size_t group) {
-    if (saved_.empty()) {
-        return false;
+bool PrefixCache::make_room(std::span<const size_t> pages) {
+    while (const std::optional<size_t> group = sequences_.short_group(pages)) {
+        if (saved_.empty()) {
+            return false;
+        }
+        evict(*group);
     }
+    return true;
+}
+
+// Whole texts lose the last page of the one that was used least recently.
+void PrefixCache::evict(size_t group) {
     if (!sequences_.keeps_whole_texts(group)) {
         drop(least_useful());
-        return true;
+        return;
     }
     const size_t position = position_of(saved_.begin());
     Place &place = order_[position];
@@ -262,7 +269,6 @@ bool PrefixCache::evict(size_t group) {
     if (place.length == 0) {
         drop(position);
     }
-    return true;
 }
 
 // A checkpoint saves the tokens since the one before it in the same text. Dividing those by its age

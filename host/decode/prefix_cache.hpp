@@ -67,9 +67,9 @@ public:
     // Looks at no more than the first `max_length` tokens of the prompt.
     PrefixMatch find(const PrefixKey &prompt, size_t max_length);
 
-    // Gives up what is least useful, in the hope of a free page in that group. Returns false if
-    // nothing is left.
-    bool evict(size_t group);
+    // Gives up what is least useful until so many pages of each group are free. Returns whether
+    // they are.
+    bool make_room(std::span<const size_t> pages);
 
 private:
     struct Entry {
@@ -103,6 +103,7 @@ private:
     void erase(size_t position);
     void add_saved(uint32_t sequence, PrefixKey key);
     void touch(Entries::iterator entry);
+    void evict(size_t group);
     void drop(size_t position);
     size_t least_useful() const;
 

@@ -1,9 +1,9 @@
 // Prompt lookup drafts what followed the last time that the text ended as it does now.
 #pragma once
 
-#include <array>
+#include <map>
 
-#include "drafter.hpp"
+#include "draft_costs.hpp"
 
 namespace backplane {
 
@@ -23,43 +23,29 @@ Repetition find_repetition(std::span<const int32_t> text);
 std::vector<int32_t> draft_after(std::span<const int32_t> text, const Repetition &repetition,
                                  uint32_t count);
 
-// Tracks how often drafts are right and what they cost.
-class DraftStatistics {
+class PromptLookup {
 public:
-    DraftStatistics();
+    PromptLookup();
 
-    // Records whether a repetition predicted the next token, which is known without drafting it.
-    void add_outcome(uint32_t repetition_length, bool was_right);
-    void add_step(uint32_t drafted, double seconds);
+    // Finds the text's repetition, and returns the chances of a draft that follows it.
+    DraftChances chances(const Draft &draft);
 
-    // Returns the length of draft that should give the most tokens a second, or 0 if none pays.
-    uint32_t best_length(uint32_t repetition_length, uint32_t max_length) const;
-
-private:
-    std::array<double, Repetition::longest + 1> chances_{}; // of being right, by length
-    std::array<double, max_draft_tokens + 1> costs_{};      // in plain steps, by length of draft
-    double plain_seconds_ = 0;
-    uint64_t plain_steps_ = 0;
-};
-
-class PromptLookup final : public Drafter {
-public:
-    uint32_t draft_length(uint64_t request, std::span<const int32_t> text,
-                          uint32_t max_length) override;
-    std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t length) override {
-        return draft_after(text, repetition_, length);
-    }
-    void record_step(uint32_t length, double seconds) override {
-        statistics_.add_step(length, seconds);
+    // Writes that many tokens after the repetition that `chances` has just found.
+    void write(Draft &draft, uint32_t length) const {
+        draft.tokens = draft_after(draft.text.tokens, texts_.at(draft.request).repetition, length);
     }
 
-private:
-    DraftStatistics statistics_;
+    void forget(uint64_t request) { texts_.erase(request); }
 
-    // The first `seen_` tokens of that request's text end with this repetition.
-    uint64_t request_ = UINT64_MAX;
-    size_t seen_ = 0;
-    Repetition repetition_;
+private:
+    // The first `length` tokens of a text end with this repetition.
+    struct Seen {
+        size_t length = 0;
+        Repetition repetition;
+    };
+
+    std::array<double, Repetition::longest + 1> chances_{}; // of the next token, by length
+    std::map<uint64_t, Seen> texts_;                        // by request
 };
 
 } // namespace backplane

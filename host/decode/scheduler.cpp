@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "adaptive_drafter.hpp"
 #include "host_sampling.hpp"
 
 namespace backplane {
@@ -15,17 +16,14 @@ constexpr size_t max_scored_logit_rows = 64;
 // With this bias a device chooses the token, and so tells its logit.
 constexpr float decisive_bias = 1e30f;
 
-double seconds_between(std::chrono::steady_clock::time_point first,
-                       std::chrono::steady_clock::time_point last) {
-    return std::chrono::duration<double>(last - first).count();
-}
-
 } // namespace
 
-Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn, Clock clock,
+Scheduler::Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn, StepClock clock,
                      std::unique_ptr<Drafter> drafter)
     : engine_(engine), sequences_(engine.sequences()), ends_turn_(std::move(ends_turn)),
-      clock_(std::move(clock)), drafter_(std::move(drafter)), prefixes_(sequences_),
+      clock_(std::move(clock)),
+      drafter_(drafter ? std::move(drafter) : std::make_unique<AdaptiveDrafter>(engine, clock_)),
+      prefixes_(sequences_),
       needs_checkpoints_(ends_turn_ && (sequences_.has_state() || sequences_.has_window())) {}
 
 Scheduler::~Scheduler() {
@@ -78,6 +76,7 @@ void Scheduler::step() {
     try {
         const bool is_timed = may_draft();
         const auto start = is_timed ? clock_() : std::chrono::steady_clock::time_point();
+        const size_t answers = running_.size();
         const uint64_t drafted_before = totals_.drafted_tokens;
         do {
             sample();
@@ -87,7 +86,7 @@ void Scheduler::step() {
             sample();
         }
         if (is_timed) {
-            drafter_->record_step(static_cast<uint32_t>(totals_.drafted_tokens - drafted_before),
+            drafter_->record_step(answers, totals_.drafted_tokens - drafted_before,
                                   seconds_between(start, clock_()));
         }
     } catch (const std::bad_alloc &) {
@@ -104,16 +103,17 @@ bool Scheduler::can_queue_step() {
     if (in_flight_.size() != 1 || engine_.stage_count() != 1) {
         return in_flight_.size() < engine_.stage_count();
     }
-    return engine_.can_run_ahead() && std::ranges::all_of(in_flight_[0].rows, [&](const Row &row) {
-               if (!row.job || row.kind == Row::Kind::prompt) {
-                   return true;
-               }
-               const GenerationRequest &request = row.job->request;
-               const bool takes_best = request.sampling.takes_best() && !request.constraint &&
-                                       (request.sampling.banned.empty() || !sequences_.has_state());
-               return (engine_.samples() || takes_best) && !row.drafted &&
-                      draft_length(*row.job) == 0;
-           });
+    const auto can_go_on = [&](const Row &row) {
+        if (!row.job || row.kind == Row::Kind::prompt) {
+            return true;
+        }
+        const GenerationRequest &request = row.job->request;
+        const bool takes_best = request.sampling.takes_best() && !request.constraint &&
+                                (request.sampling.banned.empty() || !sequences_.has_state());
+        return (engine_.samples() || takes_best) && !row.drafted;
+    };
+    return engine_.can_run_ahead() && std::ranges::all_of(in_flight_[0].rows, can_go_on) &&
+           plan_drafts().empty();
 }
 
 // Returns how many tokens each running job adds in the next step, and finds the pages for them. A
@@ -121,6 +121,7 @@ bool Scheduler::can_queue_step() {
 std::vector<Growth> Scheduler::schedule() {
     sequences_.allow_new_pages(engine_.can_touch_new_pages());
     admit();
+    write_drafts();
     std::vector<Growth> growths;
     for (uint32_t turn = 0; turn < engine_.subgraph_count(); ++turn) {
         subgraph_ = (subgraph_ + 1) % engine_.subgraph_count();
@@ -131,7 +132,8 @@ std::vector<Growth> Scheduler::schedule() {
     }
     // An eviction may also spare a job the copy of a page that it shared, so the need is counted
     // again.
-    while (!make_room(sequences_.pages_needed(growths)) && !sequences_.has_room(growths)) {
+    while (!prefixes_.make_room(sequences_.pages_needed(growths)) &&
+           !sequences_.has_room(growths)) {
         Job &youngest = running_.back();
         if (running_.size() > 1) {
             requeue(youngest);
@@ -168,7 +170,7 @@ std::vector<Growth> Scheduler::share_batch() {
         } else if (pending > 1) {
             prompts.emplace_back(&job, &growth);
         } else if (answers_left != 0) {
-            growth.tokens = 1 + draft_length(job);
+            growth.tokens = 1 + job.draft.size();
             --answers_left;
         }
         answer_tokens += growth.tokens;
@@ -294,8 +296,7 @@ Feed Scheduler::write_feed(Job &job, size_t count, std::vector<int32_t> &tokens,
     if (pending == 0) {
         tokens.push_back(BP_PREVIOUS_CHOICE(job.last_row));
     } else if (count > pending) {
-        for (const int32_t token :
-             drafter_->draft(job.text.tokens, static_cast<uint32_t>(count - pending))) {
+        for (const int32_t token : job.draft) {
             tokens.push_back(token);
             step.rows.back().drafted = token;
             step.rows.push_back({&job, Row::Kind::after_draft});
@@ -470,28 +471,49 @@ bool Scheduler::add_token(Job &job, const Row &row, const Prediction &prediction
 
 // ---- Drafts ----
 
-// Only an answer that has the engine to itself gets drafts. Beside other requests, a step's spare
-// room is better spent on tokens that are sure to count.
+// Where a prompt waits, a step's spare room is better spent on its tokens, which are sure to count.
 bool Scheduler::may_draft() const {
-    return engine_.max_draft_length() != 0 && running_.size() == 1 && waiting_.empty() &&
-           running_.front().length() > running_.front().prompt_length &&
-           pending_count(running_.front()) <= 1;
+    const auto is_answering = [&](const Job &job) {
+        return job.length() > job.prompt_length && pending_count(job) <= 1 &&
+               job.text.subgraph == running_.front().text.subgraph;
+    };
+    return !running_.empty() && waiting_.empty() &&
+           engine_.max_draft_length(running_.size()) != 0 &&
+           std::ranges::all_of(running_, is_answering);
 }
 
-// A draft evicts nothing from the prefix cache, and frees no page of a window that it may need
-// again.
-uint32_t Scheduler::draft_length(const Job &job) {
+// Returns an empty draft for each running job, or none if the drafter expects no gain. A draft
+// evicts nothing from the prefix cache, and frees no page of a window that it may need again.
+std::vector<Draft> Scheduler::plan_drafts() {
     if (!may_draft()) {
-        return 0;
+        return {};
     }
-    const size_t position = job.length() - 1;
-    auto limit =
-        static_cast<uint32_t>(std::min<size_t>(engine_.max_draft_length(), room_ahead(job)));
-    while (limit != 0 && !(sequences_.windows_stay(position, position + limit) &&
-                           sequences_.has_room(std::array{Growth{job.sequence, 1 + limit}}))) {
-        --limit;
+    std::vector<Draft> drafts;
+    std::vector<Growth> growths;
+    for (const Job &job : running_) {
+        growths.push_back({job.sequence, 1});
     }
-    return drafter_->draft_length(job.ticket, job.text.tokens, limit);
+    for (const Job &job : running_) {
+        const size_t position = job.length() - 1;
+        size_t &tokens = growths[drafts.size()].tokens;
+        tokens += std::min<size_t>(engine_.max_draft_length(running_.size()), room_ahead(job));
+        while (tokens > 1 && !(sequences_.windows_stay(position, position + tokens - 1) &&
+                               sequences_.has_room(growths))) {
+            --tokens;
+        }
+        drafts.push_back({job.ticket, job.text, static_cast<uint32_t>(tokens - 1)});
+    }
+    return drafter_->plan(drafts) ? std::move(drafts) : std::vector<Draft>();
+}
+
+void Scheduler::write_drafts() {
+    std::vector<Draft> drafts = in_flight_.empty() ? plan_drafts() : std::vector<Draft>();
+    if (!drafts.empty()) {
+        drafter_->write(drafts);
+    }
+    for (auto draft = drafts.begin(); Job & job : running_) {
+        job.draft = drafts.empty() ? std::vector<int32_t>() : std::move(draft++->tokens);
+    }
 }
 
 // ---- Stopping requests ----
@@ -508,6 +530,7 @@ void Scheduler::suspend(Job &job) {
     forget_rows(job);
     totals_.held_tokens -= std::min<size_t>(totals_.held_tokens, sequences_.length(job.sequence));
     sequences_.truncate(job.sequence, job.length()); // without a draft that is still in flight
+    drafter_->forget(job.ticket, job.text);
     prefixes_.remove_running(job.sequence);
     prefixes_.save(job.sequence, job.text);
     sequences_.truncate(job.sequence, 0);

@@ -8,10 +8,10 @@
 #include <set>
 #include <unordered_map>
 
+#include "drafter.hpp"
 #include "engine.hpp"
 #include "generation.hpp"
 #include "prefix_cache.hpp"
-#include "prompt_lookup.hpp"
 #include "step_budget.hpp"
 #include "worker_pool.hpp"
 
@@ -26,7 +26,6 @@ namespace backplane {
 class Scheduler {
 public:
     using Ticket = uint64_t;
-    using Clock = std::function<std::chrono::steady_clock::time_point()>;
 
     struct Load {
         size_t running = 0;
@@ -47,10 +46,11 @@ public:
     // The engine's sequences must be empty, and are so again when the scheduler is gone. A model
     // with a window or a recurrent state can go on only from a checkpoint. One is saved at the end
     // of each answer; and, given `ends_turn`, at the end of each prompt, after the prompt's first
-    // and last turn, and where it parts from another. `clock` times the steps.
+    // and last turn, and where it parts from another. `clock` times the steps, and a
+    // `drafter` takes the place of the engine's own ways of drafting.
     explicit Scheduler(Engine &engine, std::function<bool(int32_t token)> ends_turn = {},
-                       Clock clock = std::chrono::steady_clock::now,
-                       std::unique_ptr<Drafter> drafter = std::make_unique<PromptLookup>());
+                       StepClock clock = std::chrono::steady_clock::now,
+                       std::unique_ptr<Drafter> drafter = {});
     ~Scheduler();
 
     Scheduler(const Scheduler &) = delete;
@@ -90,6 +90,7 @@ private:
         uint32_t sequence = 0;
         std::set<size_t> checkpoints; // the lengths at which the sequence is to be saved
         uint32_t last_row = 0;        // in the newest step that has a row of it
+        std::vector<int32_t> draft;   // for the step that is being scheduled
         bp_sampling sampling{};       // of its next token, once that is prepared
 
         size_t length() const { return text.tokens.size(); }
@@ -132,7 +133,6 @@ private:
     bool start(Job &job, const PrefixMatch &match, Backlog &backlog);
     Growth near_growth(const Job &job) const;
     std::set<size_t> choose_checkpoints(const Job &job, const PrefixMatch &match) const;
-    bool make_room(std::span<const size_t> pages);
 
     bool can_queue_step();
     std::vector<Growth> schedule();
@@ -150,7 +150,8 @@ private:
     bool add_token(Job &job, const Row &row, const Prediction &prediction);
 
     bool may_draft() const;
-    uint32_t draft_length(const Job &job);
+    std::vector<Draft> plan_drafts();
+    void write_drafts();
 
     void requeue(Job &job);
     void suspend(Job &job);
@@ -166,7 +167,7 @@ private:
     Engine &engine_;
     Sequences &sequences_;
     std::function<bool(int32_t)> ends_turn_;
-    Clock clock_;
+    StepClock clock_;
     std::unique_ptr<Drafter> drafter_;
     PrefixCache prefixes_;
     bool needs_checkpoints_;

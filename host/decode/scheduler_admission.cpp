@@ -114,7 +114,7 @@ bool Scheduler::start(Job &job, const PrefixMatch &match, Backlog &backlog) {
 
     std::vector<size_t> pages = sequences_.pages_needed(std::array{near_growth(job)});
     std::ranges::transform(pages, backlog.pages, pages.begin(), std::plus());
-    if (!running_.empty() && !make_room(pages)) {
+    if (!running_.empty() && !prefixes_.make_room(pages)) {
         suspend(job);
         return false;
     }
@@ -168,16 +168,6 @@ std::set<size_t> Scheduler::choose_checkpoints(const Job &job, const PrefixMatch
     }
     lengths.erase(lengths.begin(), lengths.upper_bound(first_useful));
     return lengths;
-}
-
-// Evicts cached prefixes until so many pages of each group are free. Returns whether they are.
-bool Scheduler::make_room(std::span<const size_t> pages) {
-    while (const std::optional<size_t> group = sequences_.short_group(pages)) {
-        if (!prefixes_.evict(*group)) {
-            return false;
-        }
-    }
-    return true;
 }
 
 } // namespace backplane

@@ -2,9 +2,18 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
+#include <functional>
 
 namespace backplane {
+
+using StepClock = std::function<std::chrono::steady_clock::time_point()>;
+
+inline double seconds_between(std::chrono::steady_clock::time_point first,
+                              std::chrono::steady_clock::time_point last) {
+    return std::chrono::duration<double>(last - first).count();
+}
 
 class StepBudget {
 public:

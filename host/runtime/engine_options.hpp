@@ -1,16 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "backplane/blocks.h"
 
 namespace backplane {
 
+class Session;
 class Settings;
 
-// Says where a scheduler may draft tokens by prompt lookup.
+// The open sessions, by the id of their device.
+using SharedSessions = std::map<std::string, std::shared_ptr<Session>>;
+
+// Says where a scheduler may draft tokens.
 enum class Speculation {
     off,
     exact, // on devices whose results do not depend on the length of a step
@@ -58,6 +65,11 @@ struct EngineOptions {
     uint32_t stream_from = 0;
 
     Speculation speculation = Speculation::off;
+    bool looks_up_prompts = true; // without this, only a draft model drafts
+
+    // Engines that are given the same sessions share the threads and the scratch memory of each
+    // device. Their calls may then not overlap.
+    std::shared_ptr<SharedSessions> sessions;
 };
 
 // Fills in what the settings decide. Throws std::invalid_argument for too many threads.

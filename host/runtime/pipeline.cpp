@@ -71,7 +71,12 @@ Program Pipeline::load(const Part &part, std::span<const WeightSource> sources,
     const Graph &graph = placement_.graph;
     Residence &home = residences_[part.device];
     if (!home.session) {
-        home.session.emplace(device, threads);
+        std::shared_ptr<Session> &session =
+            placement_.sessions ? (*placement_.sessions)[device.id] : home.session;
+        if (!session) {
+            session = std::make_shared<Session>(device, threads);
+        }
+        home.session = session;
         home.weights.resize(graph.weights.size());
         home.caches.resize(graph.caches.size());
     }

@@ -34,7 +34,7 @@ public:
 private:
     // What one device holds. The lists run parallel to the graph's tables.
     struct Residence {
-        std::optional<Session> session;
+        std::shared_ptr<Session> session;
         std::vector<std::optional<Weight>> weights;
         std::vector<std::optional<Cache>> caches;
     };

@@ -133,6 +133,7 @@ public:
             add_spare_pages(choice, max_tokens, least);
         }
         Placement placement = arrange(choice);
+        placement.sessions = options_.sessions;
         placement.bytes = needed_bytes(placement, cpu_ + 1);
         return placement;
     }

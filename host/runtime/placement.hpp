@@ -30,6 +30,8 @@ struct Placement {
     // Without this, loading fails where a device refuses a part that it had said it supports.
     bool cpu_takes_refused_parts = true;
 
+    std::shared_ptr<SharedSessions> sessions; // those of the options, which may be null
+
     // Whoever loads the model keeps its claims to those bytes here.
     std::vector<std::shared_ptr<MemoryClaim>> claims;
 };

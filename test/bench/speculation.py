@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Time greedy answers with prompt lookup and without, and print a Markdown table.
+"""Time greedy answers with drafts and without, and print a Markdown table.
 
+The drafts come from prompt lookup or, with -md, from that model alone.
 Exits with 1 if the tokens differ. Other arguments go to `host chat`, such as `-t 8`, or on a GPU
 `--set speculation.exact=false`. The model should be a trained one with a chat template.
 """
@@ -27,9 +28,8 @@ def questions() -> dict[str, str]:
     }
 
 
-def answer(command: Sequence[str], drafts: bool) -> dict[str, Any]:
-    setting = f"--set=speculation.enabled={json.dumps(drafts)}"
-    done = subprocess.run([*command, setting], capture_output=True, text=True, check=False)
+def answer(command: Sequence[str]) -> dict[str, Any]:
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(done.stderr)
     return dict(json.loads(done.stdout))
@@ -42,6 +42,7 @@ def speed(answers: Sequence[dict[str, Any]]) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
+    parser.add_argument("-md", "--model-draft")
     parser.add_argument("--host", default=str(SOURCE / "build/bin/host"))
     parser.add_argument("--rounds", type=int, default=3)
     options, others = parser.parse_known_args()
@@ -50,11 +51,15 @@ def main() -> int:
 
     print("| Task | Without, tokens/s | With | Gain | Tokens | Drafted | Accepted | Same |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
+    no_lookup = ["--set=speculation.enabled=false"]
+    drafts = [*no_lookup, "-md", options.model_draft] if options.model_draft else []
     all_same = True
     for task, question in questions().items():
         command = [options.host, "chat", "-m", options.model, "-p", question, "--json"]
         command += ["--temp", "0", "-n", "256", "-c", "2048", *others]
-        turns = [(answer(command, False), answer(command, True)) for _ in range(options.rounds)]
+        turns = [
+            (answer(command + no_lookup), answer(command + drafts)) for _ in range(options.rounds)
+        ]
         plain, drafting = zip(*turns, strict=True)
         is_same = all(each["tokens"] == plain[0]["tokens"] for each in plain + drafting)
         all_same &= is_same

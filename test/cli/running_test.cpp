@@ -69,6 +69,14 @@ TEST_CASE_METHOD(TinyFile, "a text that repeats is drafted, unless the setting i
     CHECK(plain["timings"]["draft_n"] == 0);
 }
 
+TEST_CASE_METHOD(TinyFile,
+                 "a draft model drafts even with prompt lookup off, and changes no token") {
+    const json drafting = run_json({"-md", file, "--set", "speculation.enabled=false"});
+    CHECK(drafting["tokens"] == run_json()["tokens"]);
+    CHECK(drafting["timings"]["draft_n_accepted"] > 0); // its first steps count as free
+    CHECK_THAT(run({"-md", file, "--profile"}).err, has_text("leave out -md"));
+}
+
 TEST_CASE_METHOD(TinyFile, "a seed gives the same text again, and another seed another") {
     const auto text = [&](const char *seed) {
         return run_json({"--temp", "1", "-s", seed})["text"];

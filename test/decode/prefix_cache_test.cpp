@@ -84,8 +84,7 @@ TEST_CASE("the cache finds the longest shared prefix among many entries") {
         sequences.truncate(sequence, 0);
         saved.push_back(std::move(key));
     }
-    while (cache.evict(0)) {
-    }
+    CHECK(cache.make_room(std::array<size_t, 1>{page_count}));
     CHECK(sequences.pool(0).free_count() == page_count);
 }
 

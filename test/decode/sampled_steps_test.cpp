@@ -170,17 +170,13 @@ TEST_CASE_METHOD(Sampling, "drafts change no token under any sampling or constra
     // Drafts the known answer, but for every fifth token.
     struct Informed final : Drafter {
         explicit Informed(const Asker &asker) : known(asker) {}
-        uint32_t draft_length(uint64_t, std::span<const int32_t>, uint32_t max_length) override {
-            return max_length;
-        }
-        std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t length) override {
-            Tokens tokens;
-            for (size_t at = text.size() - known.prompt.size(); tokens.size() < length; ++at) {
+        void write(std::span<Draft> drafts) override {
+            auto &[request, text, max_length, tokens] = drafts[0];
+            for (size_t at = text.tokens.size() - known.prompt.size(); tokens.size() < max_length;
+                 ++at) {
                 tokens.push_back(known.tokens[at] ^ (at % 5 == 0 ? 1 : 0));
             }
-            return tokens;
         }
-        void record_step(uint32_t, double) override {}
         const Asker &known;
     };
     Engine engine(model, GENERATE(false, true) ? gpus() : cpu(),

@@ -1,10 +1,12 @@
-// Prompt lookup. Whatever is drafted and taken back, a request must see the same bits as without
-// it.
+// Drafts. Whatever is drafted and taken back, a request must see the same bits as without them.
 #include <nlohmann/json.hpp>
 
+#include "draft_model.hpp"
+#include "prompt_lookup.hpp"
 #include "quantizer.hpp"
 #include "seeded_model.hpp"
 #include "tiny_engine.hpp"
+#include "watched_engine.hpp"
 
 using namespace backplane;
 using namespace backplane::test;
@@ -105,22 +107,34 @@ TEST_CASE("a draft follows the longest repetition, and of those the latest") {
 }
 
 TEST_CASE("drafts are as long as pays, by how often they are right and what they cost") {
-    DraftStatistics accounts;
+    DraftCosts costs;
+    PromptLookup lookup;
+    PrefixKey text{.tokens = Tokens(20, 1)};
+    const auto best_length = [&](uint32_t max_length) {
+        const DraftChances chances = lookup.chances({0, text, max_length});
+        const DraftPlan plan = costs.best_plan({&chances, 1});
+        return plan.gain > 1.1 ? plan.depth : 0;
+    };
+    // A text that ends in a long repetition goes on as that did, or with a new token.
     const auto run = [&](int steps, bool is_right, const auto &seconds) {
         int drafts = 0;
         for (int step = 0; step < steps; ++step) {
-            const uint32_t length = accounts.best_length(Repetition::longest, 7);
+            const uint32_t length = best_length(7);
             drafts += length != 0 ? 1 : 0;
-            accounts.add_step(length, seconds(length));
-            accounts.add_outcome(Repetition::longest, is_right);
+            costs.add_step(1, length, seconds(length));
+            PrefixKey other = text;
+            lookup.chances({1, other, 7});
+            other.tokens.push_back(is_right ? 1 : 2);
+            lookup.chances({1, other, 7});
+            lookup.forget(1);
         }
         return drafts;
     };
     const auto nearly_free = [](uint32_t length) { return 1 + 0.01 * length; };
     run(100, true, nearly_free);
-    CHECK(accounts.best_length(Repetition::longest, 7) == 7);
-    CHECK(accounts.best_length(Repetition::longest, 2) == 2);
-    CHECK(accounts.best_length(0, 7) == 0);
+    CHECK(best_length(7) == 7);
+    CHECK(best_length(2) == 2);
+    CHECK(lookup.chances({2, {.tokens = {1, 2, 3}}, 7}) == DraftChances{});
 
     SECTION("wrong ones stop, and begin again when they would be right") {
         run(100, false, nearly_free);
@@ -133,16 +147,16 @@ TEST_CASE("drafts are as long as pays, by how often they are right and what they
         CHECK(run(1000, true, dear) < 50);
         CHECK(run(1000, true, nearly_free) > 500);
         run(2000, true, nearly_free); // the longest was the dearest, and is the last to be tried
-        CHECK(accounts.best_length(Repetition::longest, 7) == 7);
+        CHECK(best_length(7) == 7);
     }
     SECTION("they end where the price jumps") {
         run(100, true, [](uint32_t length) { return length <= 3 ? 1.0 : 4.0; });
-        CHECK(accounts.best_length(Repetition::longest, 7) == 3);
+        CHECK(best_length(7) == 3);
     }
     SECTION("one slow step changes nothing") {
-        accounts.add_step(1, 1000);
-        accounts.add_step(7, 1000);
-        CHECK(accounts.best_length(Repetition::longest, 7) >= 6);
+        costs.add_step(1, 1, 1000);
+        costs.add_step(1, 7, 1000);
+        CHECK(best_length(7) >= 6);
     }
 }
 
@@ -193,14 +207,11 @@ TEST_CASE_METHOD(Tiny, "any drafter's tokens count up to the first that is wrong
     // Drafts three tokens of the known text, of which the last is wrong.
     struct Flawed final : Drafter {
         explicit Flawed(Tokens whole) : known(std::move(whole)) {}
-        uint32_t draft_length(uint64_t, std::span<const int32_t>, uint32_t max_length) override {
-            return max_length >= 3 ? 3 : 0;
+        void write(std::span<Draft> drafts) override {
+            if (const size_t next = drafts[0].text.tokens.size(); drafts[0].max_length >= 3) {
+                drafts[0].tokens = {known[next], known[next + 1], known[next + 2] == 0 ? 1 : 0};
+            }
         }
-        std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t) override {
-            const size_t next = text.size();
-            return {known[next], known[next + 1], known[next + 2] == 0 ? 1 : 0};
-        }
-        void record_step(uint32_t, double) override {}
         Tokens known;
     };
     const Tokens prompt = random_tokens(20);
@@ -270,15 +281,139 @@ TEST_CASE_METHOD(Tiny, "nothing is drafted where it could change a result, or sl
         CHECK_FALSE(drafts(model, cpu(), Speculation::exact, {.batch = 1}));
         CHECK(drafts(model, cpu(), Speculation::exact, {.batch = 3}));
     }
-    SECTION("while another answer runs") {
-        Drafting drafting(model, cpu(), Speculation::exact, {.sequences = 2});
-        Answer brief;
-        Answer lengthy;
-        drafting.scheduler.add(Drafting::request(brief, counting(5), 40, monotonous));
-        drafting.scheduler.add(Drafting::request(lengthy, counting(6), 80, monotonous));
+    SECTION("where a step with drafts would be longer than the device's promise") {
+        Drafting drafting(model, cpu(), Speculation::exact, {.sequences = 5});
+        std::vector<Answer> answers(5);
+        for (Answer &answer : answers) {
+            drafting.scheduler.add(Drafting::request(answer, counting(5), 40, monotonous));
+        }
         drafting.scheduler.drain();
-        CHECK(brief.outcome.drafted_tokens == 0);
-        CHECK(lengthy.outcome.accepted_tokens > 0);
-        CHECK(lengthy.tokens == Tokens(80, 5));
+        CHECK(drafting.scheduler.load().drafted_tokens == 0);
     }
+}
+
+TEST_CASE_METHOD(Tiny, "answers that share their steps get drafts too") {
+    const auto [speculation, count] = GENERATE(
+        table<Speculation, uint32_t>({{Speculation::exact, 2}, {Speculation::anywhere, 9}}));
+    Drafting drafting(model, cpu(), speculation, {.sequences = count, .predictions = 64});
+    std::vector<Answer> answers(count);
+    const auto sampling = [](size_t index) {
+        SamplingOptions options = stuttering;
+        options.seed = static_cast<uint32_t>(index);
+        return options;
+    };
+    for (size_t index = 0; index < count; ++index) {
+        drafting.scheduler.add(
+            Drafting::request(answers[index], counting(5 + index), 150, sampling(index)));
+    }
+    while (drafting.scheduler.load().running + drafting.scheduler.load().waiting == count) {
+        drafting.scheduler.step();
+    }
+    CHECK(drafting.scheduler.load().accepted_tokens > 40 * count);
+    drafting.scheduler.drain();
+    Drafting plain(model, cpu(), Speculation::off);
+    for (size_t index = 0; index < count; ++index) {
+        CHECK(answers[index].tokens ==
+              plain.generate(counting(5 + index), 150, sampling(index)).tokens);
+    }
+}
+
+namespace {
+
+// A model with a draft model, and a clock by which a step of that takes `small_cost` of the
+// model's.
+struct DraftedByModel {
+    DraftedByModel(const Model &model, const Model &small, const std::vector<Device> &devices,
+                   double small_cost)
+        : engine(model, devices, options()) {
+        engine.set_draft_engine(
+            std::make_unique<Engine>(build_model_graph(small, 1), [&](const ModelGraph &graph) {
+                auto executor = std::make_unique<WatchedPipeline>(graph, devices, options(), 1);
+                watched = executor.get();
+                return executor;
+            }));
+        scheduler.emplace(engine, nullptr, [this, small_cost] {
+            const double steps = static_cast<double>(scheduler->load().steps) +
+                                 small_cost * static_cast<double>(watched->steps.size());
+            return std::chrono::steady_clock::time_point(
+                std::chrono::microseconds(static_cast<int64_t>(1000 * steps)));
+        });
+    }
+
+    EngineOptions options() const {
+        return {.batch = 32,
+                .sequences = 3,
+                .predictions = 24,
+                .threads = 1,
+                .shares_cache = true,
+                .speculation = Speculation::anywhere,
+                .looks_up_prompts = false,
+                .sessions = sessions};
+    }
+
+    Answer generate(const Tokens &prompt, size_t count, const SamplingOptions &sampling) {
+        Answer answer;
+        scheduler->generate(Drafting::request(answer, prompt, count, sampling));
+        return answer;
+    }
+
+    std::shared_ptr<SharedSessions> sessions = std::make_shared<SharedSessions>();
+    Engine engine;
+    WatchedPipeline *watched = nullptr;
+    std::optional<TestScheduler> scheduler;
+};
+
+} // namespace
+
+TEST_CASE("a model that drafts for itself is always right, alone and in a batch") {
+    Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2")));
+    const bool runs_ahead = GENERATE(false, true);
+    DraftedByModel pair(tiny.model, tiny.model, runs_ahead ? tiny.gpus() : tiny.cpu(), 0.05);
+    CHECK(pair.sessions->size() == 1);
+
+    std::vector<Answer> answers(GENERATE(1, 3));
+    std::vector<Tokens> prompts;
+    for (Answer &answer : answers) {
+        pair.scheduler->add(Drafting::request(answer, prompts.emplace_back(tiny.random_tokens(70)),
+                                              120, {.temperature = 0}));
+    }
+    pair.scheduler->drain();
+    for (size_t index = 0; index < answers.size(); ++index) {
+        const Outcome &outcome = answers[index].outcome;
+        CHECK(answers[index].tokens == greedy_tokens(tiny.alone, prompts[index], 120));
+        CHECK(outcome.accepted_tokens > 50);
+        CHECK(outcome.drafted_tokens <= outcome.accepted_tokens + max_draft_tokens);
+    }
+
+    // Of the next turn, the draft model reads only what is new.
+    Tokens next = prompts[0];
+    next.insert(next.end(), answers[0].tokens.begin(), answers[0].tokens.end());
+    next.push_back(5);
+    pair.watched->steps.clear();
+    CHECK(pair.generate(next, 20, {.temperature = 0}).outcome.accepted_tokens > 0);
+    CHECK(pair.watched->steps.at(0).tokens < 20);
+}
+
+TEST_CASE("a draft model that is wrong or slow changes no token, and costs under 3%") {
+    const auto [name, cost] =
+        GENERATE(table<std::string, double>({{"gemma2", 0.1}, {"qwen3_5", 0.1}, {"qwen3", 1.0}}));
+    CAPTURE(name);
+    const Tiny tiny(seeded_case("qwen3"));
+    const Model small = seeded_case(name);
+    DraftedByModel pair(tiny.model, small, tiny.cpu(), cost);
+    const SamplingOptions sampling{.seed = 3};
+    CHECK(pair.generate(counting(40), 700, sampling).tokens ==
+          Drafting(tiny.model, tiny.cpu(), Speculation::off, {.batch = 32})
+              .generate(counting(40), 700, sampling)
+              .tokens);
+    CHECK_FALSE(pair.watched->steps.empty());
+    CHECK(static_cast<double>(pair.scheduler->load().steps) +
+              cost * static_cast<double>(pair.watched->steps.size()) <
+          1.03 * 700);
+}
+
+TEST_CASE("a draft model must have the model's tokens") {
+    CHECK_NOTHROW(check_same_vocabulary(seeded_case("qwen3"), seeded_case("gemma2")));
+    CHECK_THROWS_WITH(check_same_vocabulary(seeded_case("qwen3"), tiny_model()),
+                      has_text("cannot draft for") && has_text("the same family"));
 }

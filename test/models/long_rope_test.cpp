@@ -69,15 +69,13 @@ struct LongRope : TestDevices {
 struct RecordedDrafter final : Drafter {
     explicit RecordedDrafter(const RecordedAnswer &known) : answer(known) {}
 
-    uint32_t draft_length(uint64_t, std::span<const int32_t>, uint32_t max_length) override {
-        return max_length;
-    }
-    std::vector<int32_t> draft(std::span<const int32_t> text, uint32_t length) override {
+    void write(std::span<Draft> drafts) override {
+        Draft &draft = drafts[0];
         const auto rest =
-            std::span(answer.tokens).subspan(text.size() - answer.prompt.size(), length);
-        return {rest.begin(), rest.end()};
+            std::span(answer.tokens)
+                .subspan(draft.text.tokens.size() - answer.prompt.size(), draft.max_length);
+        draft.tokens.assign(rest.begin(), rest.end());
     }
-    void record_step(uint32_t, double) override {}
 
     const RecordedAnswer &answer;
 };

@@ -26,7 +26,6 @@ const uint @type_constants@;
 #define FORMAT_OF(type) (@format_rows@ 0u)
 ]])
 
-set(glslc_command "${GLSLC}" --target-env=vulkan1.2 -I "${CMAKE_CURRENT_BINARY_DIR}")
 set(shader_outputs "")
 set(shader_cases "")
 
@@ -34,7 +33,8 @@ set(shader_cases "")
 macro(add_shader name file)
     set(output "${CMAKE_CURRENT_BINARY_DIR}/${name}.inc")
     add_custom_command(OUTPUT "${output}"
-        COMMAND ${glslc_command} ${ARGN} -O -Werror -mfmt=c -MD -MF "${output}.d" -o "${output}"
+        COMMAND "${GLSLC}" --target-env=vulkan1.2 -I "${CMAKE_CURRENT_BINARY_DIR}" -O ${ARGN}
+            -Werror -mfmt=c -MD -MF "${output}.d" -o "${output}"
             "${CMAKE_CURRENT_SOURCE_DIR}/shaders/${file}"
         DEPENDS shaders/${file} "${GLSLC}"
         DEPFILE "${output}.d"
@@ -46,9 +46,8 @@ macro(add_shader name file)
 endmacro()
 
 # Drivers compile a matmul in under half the time if it knows only one weight type. The general
-# build is for a gate of another type.
-macro(add_matmul_shader name file)
-    add_shader(${name} ${file} ${ARGN})
+# build, which has the bare name, is for a gate of another type.
+macro(add_shader_per_type name file)
     foreach(type IN LISTS type_ids)
         add_shader(${name}_${type} ${file} -DONLY_TYPE=${type} ${ARGN})
     endforeach()
@@ -59,26 +58,16 @@ foreach(name attend attend_single convolve delta_rule elementwise embed merge_sp
         store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
-add_matmul_shader(columns columns.comp)
-add_matmul_shader(columns_dot columns.comp -DINTEGER_DOT)
+add_shader(columns columns.comp)
+add_shader(columns_dot columns.comp -DINTEGER_DOT)
+add_shader_per_type(columns columns.comp)
+add_shader_per_type(columns_dot columns.comp -DINTEGER_DOT)
+add_shader_per_type(tiles tiles.comp)
 
-# Cooperative matrices need a newer compiler and newer headers than some distributions have.
-execute_process(
-    COMMAND ${glslc_command} -o "${CMAKE_CURRENT_BINARY_DIR}/probe.spv"
-        "${CMAKE_CURRENT_SOURCE_DIR}/shaders/tiles.comp"
-    RESULT_VARIABLE probe_status OUTPUT_QUIET ERROR_QUIET)
-file(STRINGS "${VULKAN_INCLUDE_DIR}/vulkan/vulkan_core.h" headers_know
-    REGEX "^#define VK_KHR_cooperative_matrix ")
-set(definitions BP_PLUGIN_VERSION="${PROJECT_VERSION}")
-if(probe_status EQUAL 0 AND headers_know)
-    message(STATUS "Vulkan plugin: built with integer dot products and cooperative matrices")
-    add_shader(attend_tiles attend_tiles.comp)
-    add_matmul_shader(tiles tiles.comp)
-    list(APPEND definitions BP_VULKAN_MATRICES)
-else()
-    message(STATUS "Vulkan plugin: built with integer dot products; "
-        "cooperative matrices need a newer glslc and newer Vulkan headers")
-endif()
+# These two are left to the driver to optimize. Debian 12's glslc keeps all dead code in a shader with
+# matrices, of which the first would have megabytes, and crashes on the second's arithmetic on them.
+add_shader(tiles tiles.comp -O0)
+add_shader(attend_tiles attend_tiles.comp -O0)
 
 configure_file(shaders.cpp.in shaders.cpp @ONLY)
 set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" PROPERTIES
@@ -88,12 +77,12 @@ cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
 
 add_library(backplane_vulkan_common STATIC
     api.cpp attention_dispatches.cpp flight.cpp gpu.cpp handover.cpp hardware.cpp
-    linear_dispatches.cpp pipelines.cpp plan.cpp product_blocks.cpp program.cpp
+    linear_dispatches.cpp pipelines.cpp plan.cpp portable_matrices.cpp product_blocks.cpp program.cpp
     recurrent_dispatches.cpp registration.cpp row_dispatches.cpp sampler.cpp session.cpp settings.cpp
     step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 backplane_add_system_sources(backplane_vulkan_common system)
 target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)
-target_compile_definitions(backplane_vulkan_common PUBLIC ${definitions})
+target_compile_definitions(backplane_vulkan_common PUBLIC BP_PLUGIN_VERSION="${PROJECT_VERSION}")
 target_include_directories(backplane_vulkan_common PUBLIC .)
 target_include_directories(backplane_vulkan_common SYSTEM PUBLIC
     "${VULKAN_INCLUDE_DIR}" "${volk_directory}")

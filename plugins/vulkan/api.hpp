@@ -7,6 +7,7 @@
 #include <volk.h>
 
 #include "backplane/adapter.hpp"
+#include "matrix_extension.hpp"
 
 namespace backplane::vulkan {
 

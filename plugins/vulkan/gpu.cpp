@@ -73,7 +73,6 @@ Gpu::Gpu(const Hardware &hardware, const bp_host &host) : hardware_(hardware), h
         extensions.push_back(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME);
         chain(info, dot);
     }
-#ifdef BP_VULKAN_MATRICES
     VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrices{
         .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR,
         .cooperativeMatrix = VK_TRUE};
@@ -88,7 +87,6 @@ Gpu::Gpu(const Hardware &hardware, const bp_host &host) : hardware_(hardware), h
         chain(info, matrices);
         chain(info, subgroups);
     }
-#endif
     info.enabledExtensionCount = static_cast<uint32_t>(extensions.size());
     info.ppEnabledExtensionNames = extensions.data();
     check(vkCreateDevice(hardware.handle, &info, nullptr, &device_), "open the GPU");

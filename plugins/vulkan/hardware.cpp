@@ -76,9 +76,7 @@ bool find_queue(Hardware &hardware) {
 // What the shaders for them need: subgroups of 32 that vote and shuffle, and 16x16x16 products of
 // f16 with f32 sums. They also need the Vulkan memory model, and once that is enabled, the atomics
 // of the other shaders need its device scope.
-bool has_matrix_units([[maybe_unused]] VkInstance instance,
-                      [[maybe_unused]] const Hardware &hardware) {
-#ifdef BP_VULKAN_MATRICES
+bool has_matrix_units(VkInstance instance, const Hardware &hardware) {
     const VkPhysicalDevice physical = hardware.handle;
     if (!hardware.has(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME) ||
         !hardware.has(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
@@ -112,9 +110,6 @@ bool has_matrix_units([[maybe_unused]] VkInstance instance,
                shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.BType == shape.AType &&
                shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape.ResultType == shape.CType;
     });
-#else
-    return false;
-#endif
 }
 
 void choose_path(VkInstance instance, Hardware &hardware, const Settings &settings) {

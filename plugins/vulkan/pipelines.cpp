@@ -4,6 +4,8 @@
 #include <random>
 #include <sstream>
 
+#include "portable_matrices.hpp"
+
 namespace backplane::vulkan {
 namespace {
 
@@ -64,14 +66,14 @@ const Pipelines::Future &Pipelines::get(const ShaderVariant &variant) {
 
 Owned<VkPipeline> Pipelines::compile(const ShaderVariant &variant) const {
     const VolkDeviceTable &api = gpu_.api();
-    const std::span code =
+    const std::vector<uint32_t> code = with_portable_matrices(
         variant.type == BP_NONE
             ? shader_code(variant.name)
-            : shader_code(std::string(variant.name) + "_" + std::to_string(variant.type));
+            : shader_code(std::string(variant.name) + "_" + std::to_string(variant.type)));
     const auto module =
         gpu_.make(api.vkCreateShaderModule, api.vkDestroyShaderModule,
                   VkShaderModuleCreateInfo{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                           .codeSize = code.size_bytes(),
+                                           .codeSize = std::span(code).size_bytes(),
                                            .pCode = code.data()},
                   "load a shader");
 

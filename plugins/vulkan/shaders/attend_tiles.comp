@@ -34,8 +34,8 @@ uint own_row; // of the pad; two invocations share a query, each with half of a 
 uint own_half;
 
 uvec4 octets[2 * kLoads]; // the next tile's keys and then its values, on their way
-MATRIX(float16_t, gl_MatrixUseA) queries[kSteps];
-MATRIX(float, gl_MatrixUseAccumulator) weighted[kSteps];
+LEFT_MATRIX queries[kSteps];
+SUM_MATRIX weighted[kSteps];
 float highest = kBelowAnyScore;
 float total = 0; // this invocation's part
 
@@ -56,7 +56,7 @@ void load_queries() {
         subgroupBarrier();
         [[unroll]] for (uint i = 0; i < 4; ++i) {
             if (first + i < kSteps) {
-                coopMatLoad(queries[first + i], pads, pad + 2 * i, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+                LOAD_MATRIX(queries[first + i], pads, pad + 2 * i, kPadPitch, kRowMajor);
             }
         }
         subgroupBarrier();
@@ -96,13 +96,13 @@ void stage_tile() {
 
 void score_into_pad() {
     [[unroll]] for (uint first = 0; first < kTile; first += 16) {
-        MATRIX(float, gl_MatrixUseAccumulator) scores = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
+        SUM_MATRIX scores = SUM_MATRIX(0.0);
         [[unroll]] for (uint step = 0; step < kSteps; ++step) {
-            MATRIX(float16_t, gl_MatrixUseB) right;
-            coopMatLoad(right, keys, first * kPitch + 2 * step, kPitch, gl_CooperativeMatrixLayoutColumnMajor);
-            scores = coopMatMulAdd(queries[step], right, scores);
+            RIGHT_MATRIX right;
+            LOAD_MATRIX(right, keys, first * kPitch + 2 * step, kPitch, kColumnMajor);
+            scores = MULTIPLY_ADD(queries[step], right, scores);
         }
-        coopMatStore(scores, pads, pad + first / 4, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+        STORE_MATRIX(scores, pads, pad + first / 4, kPadPitch, kRowMajor);
     }
     subgroupBarrier();
 }
@@ -113,10 +113,10 @@ void raise_highest(float raised) {
     total *= shrink;
     pads[own_row + 2 * own_half] = pads[own_row + 2 * own_half + 1] = uvec4(floatBitsToUint(shrink));
     subgroupBarrier();
-    MATRIX(float, gl_MatrixUseAccumulator) shrinks;
-    coopMatLoad(shrinks, pads, pad, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+    SUM_MATRIX shrinks;
+    LOAD_MATRIX(shrinks, pads, pad, kPadPitch, kRowMajor);
     [[unroll]] for (uint step = 0; step < kSteps; ++step) {
-        weighted[step] *= shrinks;
+        weighted[step] = MULTIPLY_ELEMENTS(weighted[step], shrinks);
     }
     subgroupBarrier();
 }
@@ -163,12 +163,12 @@ void update_softmax(uint tile_begin, uint position) {
 
 void add_values() {
     [[unroll]] for (uint first = 0; first < kTile; first += 16) {
-        MATRIX(float16_t, gl_MatrixUseA) weights;
-        coopMatLoad(weights, pads, pad + first / 8, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+        LEFT_MATRIX weights;
+        LOAD_MATRIX(weights, pads, pad + first / 8, kPadPitch, kRowMajor);
         [[unroll]] for (uint step = 0; step < kSteps; ++step) {
-            MATRIX(float16_t, gl_MatrixUseB) right;
-            coopMatLoad(right, values, first * kPitch + 2 * step, kPitch, gl_CooperativeMatrixLayoutRowMajor);
-            weighted[step] = coopMatMulAdd(weights, right, weighted[step]);
+            RIGHT_MATRIX right;
+            LOAD_MATRIX(right, values, first * kPitch + 2 * step, kPitch, kRowMajor);
+            weighted[step] = MULTIPLY_ADD(weights, right, weighted[step]);
         }
     }
 }
@@ -186,7 +186,7 @@ void write_queries() {
         subgroupBarrier();
         [[unroll]] for (uint i = 0; i < 2; ++i) {
             if (first + i < kSteps) {
-                coopMatStore(weighted[first + i], pads, pad + 4 * i, kPadPitch, gl_CooperativeMatrixLayoutRowMajor);
+                STORE_MATRIX(weighted[first + i], pads, pad + 4 * i, kPadPitch, kRowMajor);
             }
         }
         subgroupBarrier();
@@ -221,7 +221,7 @@ void main() {
     load_tile(context.begin, context.oldest, context.latest);
     load_queries();
     [[unroll]] for (uint step = 0; step < kSteps; ++step) {
-        weighted[step] = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
+        weighted[step] = SUM_MATRIX(0.0);
     }
     for (uint tile_begin = context.begin; tile_begin < context.end; tile_begin += kTile) {
         barrier();

@@ -26,7 +26,7 @@ const uint kTokensStart = kSide * kPitch;
 shared uvec4 staged[2 * kSide * kPitch];
 shared float token_scales[kSide];
 
-MATRIX(float, gl_MatrixUseAccumulator) sums[kTiles * kTiles]; // [tokens][rows]
+SUM_MATRIX sums[kTiles * kTiles]; // [tokens][rows]
 
 // What this invocation stages: a row of weights, and an octet of four tokens.
 bool is_other_type;
@@ -104,16 +104,14 @@ void stage_fetched() {
 }
 
 // A subgroup's part of one step of 16 columns.
-MATRIX(float16_t, gl_MatrixUseA) weights[kTiles];
-MATRIX(float16_t, gl_MatrixUseB) tokens[kTiles];
+LEFT_MATRIX weights[kTiles];
+RIGHT_MATRIX tokens[kTiles];
 
 void read_step(uint step) {
     const uint octet = 4 * OWN_GROUP + 2 * step;
     [[unroll]] for (uint i = 0; i < kTiles; ++i) {
-        coopMatLoad(weights[i], staged, (OWN_ROWS + 16 * i) * kPitch + octet, kPitch,
-                    gl_CooperativeMatrixLayoutRowMajor);
-        coopMatLoad(tokens[i], staged, kTokensStart + (OWN_TOKENS + 16 * i) * kPitch + octet, kPitch,
-                    gl_CooperativeMatrixLayoutColumnMajor);
+        LOAD_MATRIX(weights[i], staged, (OWN_ROWS + 16 * i) * kPitch + octet, kPitch, kRowMajor);
+        LOAD_MATRIX(tokens[i], staged, kTokensStart + (OWN_TOKENS + 16 * i) * kPitch + octet, kPitch, kColumnMajor);
     }
 }
 
@@ -122,7 +120,7 @@ void multiply_step(uint token_count) {
     [[unroll]] for (uint j = 0; j < kTiles; ++j) {
         if (kBlocks != kSortedBlocks || OWN_TOKENS + 16 * j < token_count) {
             [[unroll]] for (uint i = 0; i < kTiles; ++i) {
-                sums[j * kTiles + i] = coopMatMulAdd(weights[i], tokens[j], sums[j * kTiles + i]);
+                sums[j * kTiles + i] = MULTIPLY_ADD(weights[i], tokens[j], sums[j * kTiles + i]);
             }
         }
     }
@@ -136,9 +134,9 @@ void stage_sums(uint first_token) {
     [[unroll]] for (uint j = 0; j < kTiles; ++j) {
         if (OWN_TOKENS + j / 2 * kPassTokens == first_token) {
             [[unroll]] for (uint i = 0; i < kTiles; ++i) {
-                coopMatStore(sums[j * kTiles + i], staged,
+                STORE_MATRIX(sums[j * kTiles + i], staged,
                              (OWN_GROUP * kPassTokens + j % 2 * 16) * kSumPitch + OWN_ROWS / 4 + 4 * i, kSumPitch,
-                             gl_CooperativeMatrixLayoutColumnMajor);
+                             kColumnMajor);
             }
         }
     }
@@ -209,7 +207,7 @@ void main() {
     }
 
     [[unroll]] for (uint i = 0; i < kTiles * kTiles; ++i) {
-        sums[i] = MATRIX(float, gl_MatrixUseAccumulator)(0.0);
+        sums[i] = SUM_MATRIX(0.0);
     }
     const uint begin = args.group_count * gl_WorkGroupID.z / gl_NumWorkGroups.z;
     const uint end = args.group_count * (gl_WorkGroupID.z + 1) / gl_NumWorkGroups.z;

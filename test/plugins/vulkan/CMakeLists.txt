@@ -1,5 +1,6 @@
 add_library(mock-vulkan MODULE mock_driver.cpp)
 target_include_directories(mock-vulkan SYSTEM PRIVATE "${VULKAN_INCLUDE_DIR}")
+target_include_directories(mock-vulkan PRIVATE "${PROJECT_SOURCE_DIR}/plugins/vulkan")
 target_compile_options(mock-vulkan PRIVATE -O0 -U_FORTIFY_SOURCE)
 set_target_properties(mock-vulkan PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/test/lib")
@@ -11,8 +12,7 @@ backplane_add_test(vulkan
 if(TARGET cuda)
     add_dependencies(test-vulkan cuda mock-cuda)
 endif()
-set_property(SOURCE discovery_test.cpp PROPERTY COMPILE_DEFINITIONS
-    "BACKPLANE_HAS_MATRICES=$<IN_LIST:BP_VULKAN_MATRICES,$<TARGET_PROPERTY:backplane_vulkan_common,COMPILE_DEFINITIONS>>")
+backplane_add_test(vulkan-shaders SOURCES shaders_test.cpp LIBRARIES backplane_vulkan_common)
 
 find_file(BACKPLANE_LAVAPIPE NAMES lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json lvp_icd.json
     PATH_SUFFIXES share/vulkan/icd.d)

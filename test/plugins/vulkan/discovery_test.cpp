@@ -311,7 +311,6 @@ TEST_CASE_METHOD(MockDriver, "a card multiplies with the dot product that it acc
 
 TEST_CASE_METHOD(MockDriver, "the memory model is enabled with its device scope, or not at all") {
     SKIP_WITHOUT_LOADER();
-    SKIP_UNLESS(BACKPLANE_HAS_MATRICES, "the plugin was built without cooperative matrices");
     install("A room=64 mixed matrices no-device-scope");
     CHECK(device("vulkan0")["properties"]["path"] == "dot");
     CHECK(run().status == 0);
@@ -321,6 +320,15 @@ TEST_CASE_METHOD(MockDriver, "the memory model is enabled with its device scope,
     CHECK(device("vulkan0")["properties"]["path"] == "matrix");
     CHECK(run().status == 0);
     CHECK_THAT(read_file(log), has_text("enabled the memory model with device scope"));
+}
+
+TEST_CASE_METHOD(MockDriver, "a card with matrix units reads prompts with portable matrices") {
+    SKIP_WITHOUT_LOADER();
+    install("A room=64 mixed matrices");
+    CHECK(host({"run", "-m", model, "-p", std::string(48, 'a'), "-n", "1"}).status == 0);
+
+    // These are CooperativeMatrixKHR and CooperativeMatrixNV.
+    CHECK_THAT(read_file(log), has_text("capability 6022") && !has_text("capability 5357"));
 }
 
 // At this context each of the four layers has a cache of 16 MiB.

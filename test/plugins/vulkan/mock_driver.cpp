@@ -16,7 +16,7 @@
 //                           largest=N              the MiB of its largest allocation (4096)
 //                           budget                 it reports what is used of its memory
 //                           signed, mixed          the integer dot products that it accelerates
-//                           matrices               it has cooperative matrices, if our headers do
+//                           matrices               it has cooperative matrices
 //                           no-device-scope        its memory model lacks that scope
 //   MOCK_VULKAN_FAIL      FUNCTION=RESULT
 //   MOCK_VULKAN_LOG       a file that hears of every object that is made or destroyed
@@ -31,6 +31,8 @@
 #include <vector>
 
 #include <vulkan/vk_icd.h>
+
+#include "matrix_extension.hpp"
 
 namespace {
 
@@ -311,6 +313,15 @@ VkResult map_memory(VkDevice, VkDeviceMemory handle, VkDeviceSize, VkDeviceSize,
     return VK_SUCCESS;
 }
 
+VkResult create_shader(VkDevice, const VkShaderModuleCreateInfo *info, const void *,
+                       VkShaderModule *shader) {
+    // After its header of five words, a module opens with its OpCapability instructions.
+    for (const uint32_t *word = info->pCode + 5; *word == 0x20011; word += 2) {
+        log("capability " + std::to_string(word[1]));
+    }
+    return create<Object>("vkCreateShaderModule", shader);
+}
+
 VkResult create_pipeline(VkDevice, VkPipelineCache, uint32_t,
                          const VkComputePipelineCreateInfo *info, const void *,
                          VkPipeline *pipeline) {
@@ -322,7 +333,6 @@ VkResult create_pipeline(VkDevice, VkPipelineCache, uint32_t,
     return create<Object>("vkCreateComputePipelines", pipeline);
 }
 
-#ifdef VK_KHR_cooperative_matrix
 VkResult list_matrix_shapes(VkPhysicalDevice, uint32_t *count,
                             VkCooperativeMatrixPropertiesKHR *list) {
     return hand_out({{.MSize = 16,
@@ -335,7 +345,6 @@ VkResult list_matrix_shapes(VkPhysicalDevice, uint32_t *count,
                       .scope = VK_SCOPE_SUBGROUP_KHR}},
                     count, list);
 }
-#endif
 
 template <class Function>
 PFN_vkVoidFunction erased(Function function) {
@@ -419,10 +428,10 @@ PFN_vkVoidFunction find_function(const void *, const char *name) {
         {"vkCreateComputePipelines", erased(create_pipeline)},
         {"vkDestroyPipeline",
          erased([](VkDevice, VkPipeline pipeline, const void *) { destroy<Object>(pipeline); })},
-#ifdef VK_KHR_cooperative_matrix
         {"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR", erased(list_matrix_shapes)},
-#endif
-        PLAIN_OBJECT(ShaderModule),
+        {"vkCreateShaderModule", erased(create_shader)},
+        {"vkDestroyShaderModule",
+         erased([](VkDevice, VkShaderModule shader, const void *) { destroy<Object>(shader); })},
         PLAIN_OBJECT(PipelineLayout),
         PLAIN_OBJECT(PipelineCache),
         PLAIN_OBJECT(CommandPool),

@@ -337,7 +337,7 @@ typedef struct bp_graph {
 /* In bp_step.tokens: the choice in row `row` of the graph's BP_OP_SAMPLE node or, if it has none,
  * the best index in that row of its last BP_OP_TOP_K node, as the previous step of the same program
  * computed it. The host can so queue a step before it has read the last one. The macro is its own
- * inverse. */
+ * inverse. No other token is negative, so a graph with neither node never gets one that is. */
 #define BP_PREVIOUS_CHOICE(row) (-1 - (int32_t)(row))
 
 /* One pass of some tokens through a program: prefill, decode, or both for different sequences.
@@ -350,7 +350,7 @@ typedef struct bp_step {
     uint32_t selected_count;
     uint32_t page_stride; /* at most max_pages, and enough for every position of this step */
 
-    /* Borrowed until submit returns. */
+    /* Borrowed until submit returns. Any array or matrix of a step may be NULL if it is empty. */
     const int32_t *tokens;     /* [token_count] */
     const uint32_t *positions; /* [token_count], index of each token in its sequence */
     const uint32_t *sequences; /* [token_count], from 0 to sequence_count - 1 */
@@ -389,7 +389,7 @@ typedef struct bp_sampling {
     float draw;  /* a random number that is at least 0 and below 1 */
 
     uint32_t adjustment_count;
-    const bp_adjustment *adjustments; /* by rising token, and none twice */
+    const bp_adjustment *adjustments; /* by rising token, and none twice; may be NULL if none */
 
     /* Token t may be chosen if bit t % 32 of word t / 32 is set. NULL allows all. */
     const uint32_t *mask;

@@ -219,7 +219,12 @@ void add_size_cases(Cases &cases) {
             cases.add(fmt::format("{} {}", operation_name(op), what),
                       [=](Trial &trial) { check(trial, op, shape); });
         };
-        if (op != BP_OP_MATMUL) {
+        if (op == BP_OP_GATED_DELTA_RULE) {
+            // A sequence's first row is a multiple of dot(query, key) for each pair of heads. With
+            // one pair, that nearly cancels in some of so many sequences, and 16 bits cannot
+            // resolve it.
+            add("steps of thousands of tokens", {.heads = 4, .cache_heads = 4}, check_large_steps);
+        } else if (op != BP_OP_MATMUL) {
             add("steps of thousands of tokens", {}, check_large_steps);
         }
         if (op == BP_OP_EMBED) {

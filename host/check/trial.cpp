@@ -367,6 +367,7 @@ void Trial::submit(Step step) {
         float *output = submission.outputs.emplace_back((rows + 1) * shape.width, unwritten).data();
         outputs.push_back(step.output_rows[port] == 0 ? nullptr : output);
     }
+    step.sampling.resize(samples(graph) ? step.selected.size() : 0);
     submission.step = step;
     if (const Graph &stand_ins = current_->stand_ins; !stand_ins.nodes.empty()) {
         const std::vector<Matrix> exact = run_reference(stand_ins, step);

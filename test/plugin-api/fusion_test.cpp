@@ -95,7 +95,7 @@ TEST_CASE("a Llama layer becomes five phases") {
         expected.insert(expected.end(), layer.begin(), layer.end());
     }
     expected.insert(expected.end() - 3, 2, "select_rows");
-    expected.insert(expected.end(), {"norm matmul", "top_k"});
+    expected.insert(expected.end(), {"norm matmul", "top_k", "sample"});
     CHECK(phases_of(llama_graph()) == expected);
 }
 

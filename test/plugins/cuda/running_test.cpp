@@ -12,7 +12,7 @@ TEST_CASE_METHOD(MockMachine, "a run names its card, replays its steps and leave
     CHECK(result.status == 0);
     CHECK(result.out == "onceaaaaaaaa\n");
     CHECK_THAT(result.err, has_text("5 of 5 layers on cuda0 (cuda, Mock A); context 256"));
-    CHECK_THAT(read_file(log), has_text("graph launches: 7\n") && has_text("leftovers: 0"));
+    CHECK_THAT(read_file(log), has_text("graph launches: 8\n") && has_text("leftovers: 0"));
 }
 
 TEST_CASE_METHOD(MockMachine, "layers are shared between cards and the CPU as asked") {
@@ -104,7 +104,7 @@ TEST_CASE_METHOD(MockMachine, "a profile times the card's phases and transfers, 
     CHECK(by_name["copy to the card"].size() == 8);
     REQUIRE(by_name["copy from the card"].size() == 8);
     CHECK(by_name["copy from the card"].back()["cat"] == "transfer");
-    CHECK(by_name["copy from the card"].back()["args"]["bytes"] == 3 * sizeof(float));
+    CHECK(by_name["copy from the card"].back()["args"]["bytes"] == 4 * sizeof(float));
 }
 
 TEST_CASE_METHOD(MockMachine, "a profile of a split model says what the card could gain") {

@@ -192,7 +192,7 @@ TextPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages, const C
     check_tools(options);
     if (!options.tools.empty() && !parts_->traits.format &&
         options.tool_choice != ToolChoice::none) {
-        throw std::invalid_argument(
+        throw ToolError(
             "the model's chat template has no format of tool calls that Backplane knows; leave the "
             "tools out, use a model that calls tools, or give another template with "
             "--chat-template-file");

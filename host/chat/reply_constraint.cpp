@@ -51,8 +51,9 @@ struct ReplyConstraints::Plan {
 // it follows every grammar that the reply still fits, and allows what any of them allows.
 class ReplyConstraints::Follower final : public Constraint {
 public:
-    Follower(const ReplyConstraints &model, std::shared_ptr<const Plan> plan)
-        : model_(model), plan_(std::move(plan)), splitter_(plan_->splitter) {
+    Follower(const ReplyConstraints &model, std::shared_ptr<const Plan> plan, GrammarBudget work)
+        : model_(model), plan_(std::move(plan)), work_(std::move(work)),
+          splitter_(plan_->splitter) {
         if (is_reasoning()) {
             check_budget();
         } else {
@@ -125,7 +126,7 @@ private:
 
     void add_branch(const GrammarPointer &grammar) {
         if (grammar && !is_free_) {
-            branches_.push_back({grammar->start()});
+            branches_.push_back({grammar->start(work_)});
         }
     }
 
@@ -196,6 +197,7 @@ private:
 
     const ReplyConstraints &model_;
     std::shared_ptr<const Plan> plan_;
+    GrammarBudget work_;
     ReasoningSplitter splitter_;
     std::vector<Branch> branches_;
     bool is_free_ = false;
@@ -228,7 +230,8 @@ ReplyConstraints::Maker ReplyConstraints::prepare(std::string_view prompt,
                                                   const ReplyRules &rules) const {
     const GrammarPointer answer = rules.grammar ? compiler_.compile(*rules.grammar) : nullptr;
     if (!options.splits_reasoning) {
-        return [answer] { return answer ? answer->start() : nullptr; };
+        return
+            [answer](const GrammarBudget &work) { return answer ? answer->start(work) : nullptr; };
     }
     const std::shared_ptr<const ToolSet> tools = options.callable_tools();
     const auto plan =
@@ -250,7 +253,9 @@ ReplyConstraints::Maker ReplyConstraints::prepare(std::string_view prompt,
                                     "the messages with one that is not the assistant's");
     }
     plan_openings(prompt, *plan);
-    return [this, plan] { return std::make_unique<Follower>(*this, plan); };
+    return [this, plan](const GrammarBudget &work) {
+        return std::make_unique<Follower>(*this, plan, work);
+    };
 }
 
 void ReplyConstraints::plan_openings(std::string_view prompt, Plan &plan) const {

@@ -14,8 +14,8 @@ struct ReplyRules {
 // Makes the constraints for one model. Any thread may use it.
 class ReplyConstraints {
 public:
-    // Gives the constraint of one answer.
-    using Maker = std::function<std::unique_ptr<Constraint>()>;
+    // Gives the constraint of one answer, which draws on the budget of its request.
+    using Maker = std::function<std::unique_ptr<Constraint>(const GrammarBudget &)>;
 
     ReplyConstraints(const Tokenizer &tokenizer, std::span<const int32_t> end_tokens,
                      size_t vocabulary_size);

@@ -16,7 +16,7 @@ using Schema = nlohmann::ordered_json;
 
 constexpr int max_reference_depth = 64;
 constexpr size_t max_parameters = 4096;
-constexpr size_t max_split_schema_bytes = size_t{16} << 20; // of all of one tool's parameters
+constexpr size_t max_split_schema_bytes = size_t{16} << 20; // of all tools of a request
 
 // With one of these, `properties` alone does not tell which arguments may be given together.
 constexpr const char *joint_keywords[] = {"$ref",
@@ -236,7 +236,8 @@ void sort_bare_keys(Schema &object) {
     properties = std::move(sorted);
 }
 
-// Returns the properties of an object's schema, and then any that are only required.
+// Returns the properties of an object's schema, and then any that are only required, with an
+// empty schema.
 Schema named_properties(const Schema &object) {
     Schema properties = object.value("properties", Schema::object());
     const Schema required = object.value("required", Schema::array());
@@ -245,13 +246,21 @@ Schema named_properties(const Schema &object) {
             "it has more parameters than the limit of {}; leave some out", max_parameters));
     }
     for (const Schema &name : required) {
-        properties.emplace(name.get<std::string>(),
-                           object.value("additionalProperties", Schema::object()));
+        properties.emplace(name.get<std::string>(), Schema::object());
     }
     return properties;
 }
 
-void split_into_members(const Schema &root, const ToolFormat &format, ToolParameters &result) {
+void check_split_bytes(size_t bytes) {
+    if (bytes > max_split_schema_bytes) {
+        throw std::invalid_argument(
+            "with it, the parameters of the tools, each with what it refers "
+            "to, exceed the limit of 16 MiB; make the schemas smaller");
+    }
+}
+
+void split_into_members(const Schema &root, const ToolFormat &format, size_t &split_bytes,
+                        ToolParameters &result) {
     const Schema *object = &root;
     for (int depth = 0; depth < max_reference_depth && object->contains("$ref") &&
                         !object->contains("properties") && !object->contains("required");
@@ -269,10 +278,10 @@ void split_into_members(const Schema &root, const ToolFormat &format, ToolParame
     }
 
     TypeFinder finder(root);
-    size_t bytes = 0;
     const auto describe = [&](const std::string &name, const Schema &schema) {
         const auto [types, is_all] = finder.find(schema);
         Schema alone = standing_alone(schema, root);
+        check_split_bytes(split_bytes += alone.dump().size());
         Parameter parameter{.name = name, .types = types, .has_only_types = is_all};
         if ((types & Parameter::string_type) != 0) {
             alone["type"] = "string";
@@ -282,17 +291,19 @@ void split_into_members(const Schema &root, const ToolFormat &format, ToolParame
             alone["type"] = bracketed_and_number_types(types);
             parameter.json_schema = alone.dump();
         }
-        if ((bytes += parameter.string_schema.size() + parameter.json_schema.size()) >
-            max_split_schema_bytes) {
-            throw std::invalid_argument("its parameters, each with what it refers to, exceed the "
-                                        "limit of 16 MiB; make the schema smaller");
-        }
         return parameter;
     };
     const Schema properties = named_properties(*object);
     const Schema required = object->value("required", Schema::array());
+    const Schema *listed = member_of(*object, "properties");
+    const Schema *others = member_of(*object, "additionalProperties");
+    if (others) { // Each name that is only required gets a copy.
+        const size_t copies = properties.size() - (listed ? listed->size() : 0);
+        check_split_bytes(split_bytes + copies * others->dump().size());
+    }
     for (const auto &[name, schema] : properties.get_ref<const Schema::object_t &>()) {
-        Parameter parameter = describe(name, schema);
+        const bool is_other = others && !(listed && listed->contains(name));
+        Parameter parameter = describe(name, is_other ? *others : schema);
         parameter.is_required = std::find(required.begin(), required.end(), name) != required.end();
         if (name.empty() ||
             name.find_first_of(format.member.empty() ? "=()'\" \t\r\n" : "<>\n") !=
@@ -305,8 +316,7 @@ void split_into_members(const Schema &root, const ToolFormat &format, ToolParame
             result.named.push_back(std::move(parameter));
         }
     }
-    if (const Schema *others = member_of(*object, "additionalProperties");
-        others && *others != false) {
+    if (others && *others != false) {
         result.others = describe("", *others);
     }
 }
@@ -354,7 +364,8 @@ std::string Parameter::to_json(std::string_view value) const {
     return is_json && !is_wrong_number ? std::string(value) : json_string(value);
 }
 
-ToolParameters::ToolParameters(const Tool &tool, const ToolFormat &format) try {
+ToolParameters::ToolParameters(const Tool &tool, const ToolFormat &format,
+                               size_t &split_bytes) try {
     Schema root = Schema::parse(shown_parameters(tool));
     if (!root.is_object() || (TypeFinder(root).find(root).set & Parameter::object_type) == 0) {
         throw std::invalid_argument("its schema must describe an object");
@@ -373,7 +384,7 @@ ToolParameters::ToolParameters(const Tool &tool, const ToolFormat &format) try {
     }
     if (format.notation == ToolFormat::Notation::members ||
         format.notation == ToolFormat::Notation::keywords) {
-        split_into_members(root, format, *this);
+        split_into_members(root, format, split_bytes, *this);
     } else if (format.notation == ToolFormat::Notation::quoted) {
         for_each_object(root, sort_bare_keys);
     }

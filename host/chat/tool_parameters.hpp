@@ -61,7 +61,8 @@ struct Parameter {
 
 struct ToolParameters {
     // Throws std::invalid_argument, which names the keyword that the format cannot enforce.
-    ToolParameters(const Tool &tool, const ToolFormat &format);
+    // `split_bytes` counts the schemas of single parameters, over all the tools of a request.
+    ToolParameters(const Tool &tool, const ToolFormat &format, size_t &split_bytes);
 
     // Returns null if the tool has no such parameter.
     const Parameter *find(std::string_view name) const;

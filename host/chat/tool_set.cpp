@@ -10,7 +10,6 @@
 namespace backplane {
 namespace {
 
-constexpr size_t max_tools = 1024;
 constexpr size_t max_tool_name_bytes = 256;
 
 } // namespace
@@ -19,12 +18,13 @@ ToolSet::ToolSet(const ToolFormat &given_format, const ChatOptions &options,
                  const Tokenizer &tokenizer)
     : format(given_format), choice(options.tool_choice),
       allows_parallel_calls(options.allows_parallel_calls && !format.separator.empty()) {
+    size_t split_bytes = 0;
     for (const Tool &tool : options.tools) {
         if (choice != ToolChoice::none &&
             (options.allowed_tools.empty() ||
              std::ranges::count(options.allowed_tools, tool.name) != 0)) {
             try {
-                entries.push_back({tool, ToolParameters(tool, format)});
+                entries.push_back({tool, ToolParameters(tool, format, split_bytes)});
             } catch (const std::invalid_argument &error) {
                 throw tool_error(tool, error.what());
             }
@@ -95,14 +95,14 @@ std::string ToolSet::unmarked(std::string_view text) const {
     return printed.append(text);
 }
 
-std::invalid_argument tool_error(const Tool &tool, std::string_view cause) {
-    return std::invalid_argument(
+ToolError tool_error(const Tool &tool, std::string_view cause) {
+    return ToolError(
         fmt::format("the tool '{:.{}}' cannot be used: {}", tool.name, max_tool_name_bytes, cause));
 }
 
 void check_tools(const ChatOptions &options) {
     if (options.tools.size() > max_tools || options.allowed_tools.size() > max_tools) {
-        throw std::invalid_argument(
+        throw ToolError(
             fmt::format("there are more tools than the limit of {}; leave some out", max_tools));
     }
     std::set<std::string_view> names;
@@ -120,13 +120,13 @@ void check_tools(const ChatOptions &options) {
     }
     for (const std::string &name : options.allowed_tools) {
         if (!names.contains(name)) {
-            throw std::invalid_argument(fmt::format(
+            throw ToolError(fmt::format(
                 "the choice of tools names '{:.{}}', which is not among the tools; add it to them",
                 name, max_tool_name_bytes));
         }
     }
     if (options.tool_choice == ToolChoice::required && names.empty()) {
-        throw std::invalid_argument("a call of a tool is required, but no tools are given");
+        throw ToolError("a call of a tool is required, but no tools are given");
     }
 }
 

@@ -1,10 +1,19 @@
 // The tools that one request lets a model call, with its format of calls fitted to its vocabulary.
 #pragma once
 
+#include <stdexcept>
+
 #include "tokenizer.hpp"
 #include "tool_parameters.hpp"
 
 namespace backplane {
+
+constexpr size_t max_tools = 1024;
+
+// The fault lies with the tools of a request, and not with its messages.
+struct ToolError : std::invalid_argument {
+    using std::invalid_argument::invalid_argument;
+};
 
 // Where the vocabulary has a token for a tag of the format, only that token is the tag. The same
 // characters in other tokens are text. So a reply is read as "marked" text, in which such a token
@@ -63,9 +72,9 @@ private:
 };
 
 // Returns the error with the name of the tool that caused it.
-std::invalid_argument tool_error(const Tool &tool, std::string_view cause);
+ToolError tool_error(const Tool &tool, std::string_view cause);
 
-// Throws std::invalid_argument unless the names of the tools and the choice among them can be used.
+// Throws a ToolError unless the names of the tools and the choice among them can be used.
 void check_tools(const ChatOptions &options);
 
 } // namespace backplane

@@ -4,8 +4,8 @@
 
 namespace backplane::grammar {
 
-Chart::Chart(const Rules &rules, Budget &budget)
-    : rules_(rules), budget_(budget), predicted_(rules.symbols.size()) {
+Chart::Chart(const Rules &rules, Budget &budget, RequestBudget &request)
+    : rules_(rules), budget_(budget), request_(request), predicted_(rules.symbols.size()) {
     moving_ = {{rules.top, rules.alternatives[rules.symbols[rules.top].value], first_row}};
     advance();
 }
@@ -112,12 +112,7 @@ Chart::Row Chart::add_row(bool accepts) {
             }
         }
     }
-    if (completed_.size() + items_.size() > max_chart_items) {
-        throw std::invalid_argument(fmt::format(
-            "the parser needs more than the limit of {} items for this answer; make the "
-            "grammar less ambiguous",
-            max_chart_items));
-    }
+    request_.take_items(items_.size());
     std::ranges::sort(items_, {}, &Item::symbol);
     const std::span<const Item> items = arena_.keep<Item>(items_);
 

@@ -8,6 +8,7 @@
 
 #include <ranges>
 
+#include "request_budget.hpp"
 #include "rules.hpp"
 
 namespace backplane::grammar {
@@ -19,7 +20,7 @@ public:
 
     static constexpr Row first_row = 0;
 
-    Chart(const Rules &rules, Budget &budget);
+    Chart(const Rules &rules, Budget &budget, RequestBudget &request);
 
     // Whether the text up to this row is complete.
     bool accepts(Row row) const { return rows_[row].accepts; }
@@ -65,6 +66,7 @@ private:
 
     const Rules &rules_;
     Budget &budget_;
+    RequestBudget &request_;
     std::vector<RowData> rows_;
     std::vector<SlotData> slots_;
     InternTable table_;

@@ -4,6 +4,7 @@
 
 #include "matcher.hpp"
 #include "regex_parser.hpp"
+#include "request_budget.hpp"
 #include "workspace.hpp"
 
 namespace backplane {
@@ -43,6 +44,10 @@ std::unique_ptr<const grammar::Rules> compile_rules(const GrammarSource &source,
 }
 
 } // namespace
+
+GrammarBudget make_grammar_budget() {
+    return std::make_shared<grammar::RequestBudget>();
+}
 
 struct GrammarCompiler::Parts {
     struct Kept {

@@ -11,6 +11,13 @@
 #include "tokenizer.hpp"
 
 namespace backplane {
+namespace grammar {
+class RequestBudget;
+}
+
+// The answers of one request share a limit on the work of their grammars.
+using GrammarBudget = std::shared_ptr<grammar::RequestBudget>;
+GrammarBudget make_grammar_budget();
 
 struct GrammarSource {
     enum class Kind { json_schema, regex, gbnf, lark };
@@ -31,7 +38,10 @@ public:
 
     // Returns the constraint for one answer. It allows the end tokens wherever the text so far is
     // complete, and nothing else once the text cannot go on.
-    virtual std::unique_ptr<Constraint> start() const = 0;
+    virtual std::unique_ptr<Constraint> start(GrammarBudget budget) const = 0;
+
+    // The same, for an answer that is the only one of its request.
+    std::unique_ptr<Constraint> start() const { return start(make_grammar_budget()); }
 };
 
 // Compiles grammars for one vocabulary, and keeps the most recent ones. It is thread-safe, and

@@ -1,6 +1,7 @@
 // The limits of grammars, which docs/grammars.md states.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
@@ -13,12 +14,27 @@ constexpr size_t max_source_bytes = size_t{4} << 20;
 constexpr size_t max_nesting = 200;       // of brackets, and of references that consume no text
 constexpr size_t max_regex_depth = 1000;  // which bounds the stack while a derivative is taken
 constexpr size_t max_alternatives = 1024; // the forms of object or array that one value may take
-constexpr size_t max_chart_items = size_t{1} << 24; // for one answer
 
 // A step is some tens of nanoseconds or some ten bytes. Counting steps rather than time means that
 // a grammar which works on one machine works on all.
 constexpr int64_t max_compile_steps = 30'000'000;
 constexpr int64_t max_token_steps = 20'000'000; // for one mask, or to move on by one token
+
+// The answers of one request share these.
+struct Allowance {
+    // Nothing is saved up beyond the reserve, so a long cheap text buys no long stall.
+    int64_t after_token(int64_t left) const { return std::min(left + for_token, reserve); }
+
+    int64_t reserve;
+    int64_t for_token;
+};
+constexpr Allowance parser_allowance = {20'000'000, 5'000};
+constexpr Allowance lexer_allowance = {100'000'000, 10'000};
+constexpr Allowance item_allowance = {16'000'000, 500};
+
+// A pattern may reach a new state with every token, which takes a walk through the vocabulary. All
+// answers share what is found, so only the tokens of the longest one add this.
+constexpr int64_t lexer_steps_for_new_state = 500'000;
 
 // What is kept for later answers is dropped beyond these sizes.
 constexpr size_t max_lexer_bytes = size_t{64} << 20;
@@ -41,6 +57,7 @@ public:
         }
     }
 
+    int64_t spent() const { return steps_ - left_; }
     void renew() { left_ = steps_; }
 
 private:

@@ -13,7 +13,7 @@ public:
     CompiledGrammar(std::unique_ptr<const Rules> rules, std::shared_ptr<SharedLexer> shared)
         : rules_(std::move(rules)), shared_(std::move(shared)) {}
 
-    std::unique_ptr<Constraint> start() const override;
+    std::unique_ptr<Constraint> start(GrammarBudget budget) const override;
 
     const Rules &rules() const { return *rules_; }
     SharedLexer &shared() const { return *shared_; }
@@ -46,15 +46,16 @@ void set_tokens(std::span<uint32_t> mask, Interval tokens) {
 // what the grammar describes, and never comes to a dead end.
 class Matcher : public Constraint {
 public:
-    explicit Matcher(std::shared_ptr<const CompiledGrammar> grammar)
-        : grammar_(std::move(grammar)), shared_(grammar_->shared()),
-          chart_(grammar_->rules(), budget_), mask_(shared_.trie.mask_words()) {}
+    Matcher(std::shared_ptr<const CompiledGrammar> grammar, GrammarBudget request)
+        : grammar_(std::move(grammar)), shared_(grammar_->shared()), request_(std::move(request)),
+          chart_(grammar_->rules(), budget_, *request_), mask_(shared_.trie.mask_words()) {}
 
     std::span<const uint32_t> mask() override {
         if (state_ == masked_state_) {
             return mask_;
         }
-        const auto lock = begin_work();
+        const Work work(*this);
+        follow_lexer();
         masked_state_.reset();
         std::ranges::fill(mask_, 0);
         begun_.clear();
@@ -83,7 +84,9 @@ public:
         if (token < 0 || static_cast<size_t>(token) >= shared_.tokens.size()) {
             throw std::invalid_argument(fmt::format("token {} is not in the vocabulary", token));
         }
-        const auto lock = begin_work();
+        const Work work(*this);
+        follow_lexer();
+        request_->add_token(++length_);
         const bool was_complete = state_.row && chart_.accepts(*state_.row);
         const std::vector<Chart::Slot> as_token = slots_for_token(token);
         const std::string_view piece = shared_.pieces[token];
@@ -122,15 +125,36 @@ private:
         bool operator==(const State &) const = default;
     };
 
-    // Takes the lock, and moves to a new lexer if the old one has grown too large.
-    std::unique_lock<std::mutex> begin_work() {
-        std::unique_lock lock(shared_.mutex);
-        if (shared_.lexer->memory_bytes() > shared_.max_bytes) {
-            shared_.lexer = std::make_shared<Lexer>(shared_.trie);
-            ++shared_.generation;
+    // Holds the lexer's lock, and replaces a lexer that has grown too large. The request pays for
+    // the steps that are taken meanwhile, also if they end in an error.
+    class Work {
+    public:
+        explicit Work(Matcher &matcher) : matcher_(matcher), lock_(matcher.shared_.mutex) {
+            matcher.request_->check();
+            SharedLexer &shared = matcher.shared_;
+            if (shared.lexer->memory_bytes() > shared.max_bytes) {
+                shared.lexer = std::make_shared<Lexer>(shared.trie);
+                ++shared.generation;
+            }
+            matcher.budget_.renew();
+            shared.lexer->budget().renew();
         }
-        budget_.renew();
-        shared_.lexer->budget().renew();
+
+        ~Work() {
+            matcher_.request_->charge_steps(matcher_.budget_.spent(),
+                                            matcher_.shared_.lexer->budget().spent());
+        }
+
+        Work(const Work &) = delete;
+        Work &operator=(const Work &) = delete;
+
+    private:
+        Matcher &matcher_;
+        std::scoped_lock<std::mutex> lock_;
+    };
+
+    // Moves the open terminals to the current lexer.
+    void follow_lexer() {
         if (lexer_ != shared_.lexer) {
             std::vector<Regex> copies;
             for (Lexeme &lexeme : state_.open) {
@@ -139,7 +163,6 @@ private:
             masked_state_.reset();
             lexer_ = shared_.lexer;
         }
-        return lock;
     }
 
     template <class Visitor>
@@ -234,6 +257,8 @@ private:
     std::shared_ptr<const CompiledGrammar> grammar_;
     SharedLexer &shared_;
     std::shared_ptr<Lexer> lexer_; // the one to which the expressions of `state_` belong
+    GrammarBudget request_;
+    size_t length_ = 0; // in tokens
     Budget budget_{max_token_steps};
     Chart chart_;
     State state_ = {{}, Chart::first_row};
@@ -245,8 +270,8 @@ private:
     std::set<Beginning> begun_;
 };
 
-std::unique_ptr<Constraint> CompiledGrammar::start() const {
-    return std::make_unique<Matcher>(shared_from_this());
+std::unique_ptr<Constraint> CompiledGrammar::start(GrammarBudget budget) const {
+    return std::make_unique<Matcher>(shared_from_this(), std::move(budget));
 }
 
 } // namespace

@@ -156,8 +156,9 @@ private:
             if (api_.is_stopping_ && !is_own_route_) {
                 std::rethrow_exception(api_.model_.loaded.queue().status().closed);
             }
-            if (!request.body.empty()) {
+            if (const size_t sent = request.body.size(); sent > 0) {
                 unpack_body(request);
+                client_->hold_unpacked(std::max(request.body.size(), sent) - sent);
             }
             const std::string_view rest =
                 std::string_view(request.path).substr(route_->path.size());

@@ -52,6 +52,12 @@ void Client::report(const RequestTotals &totals) {
     totals_ = totals;
 }
 
+void Client::hold_unpacked(size_t bytes) {
+    if (!responder_->hold_unpacked(bytes)) {
+        throw ApiError(429, too_many_bodies);
+    }
+}
+
 void Client::respond(HttpResponse response) {
     send(std::move(response), "");
 }

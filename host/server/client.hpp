@@ -48,6 +48,9 @@ public:
     Clock::time_point arrival() const { return arrival_; }
     void report(const RequestTotals &totals);
 
+    // Counts what unpacking has added to the body. Throws an ApiError if there is no room for it.
+    void hold_unpacked(size_t bytes);
+
     void respond(HttpResponse response);
     void refuse(const ApiError &error);
 

@@ -10,31 +10,83 @@ namespace backplane::server {
 namespace {
 
 // Each level of a schema takes two levels of JSON.
-constexpr int max_depth = 128;
+constexpr size_t max_depth = 128;
 
 // What a message quotes of a request is cut to this.
 constexpr size_t max_quote_bytes = 200;
 
+// Returns whether an integer has another value once it is parsed and written again.
+bool loses_digits(std::string_view integer) {
+    const Json number = Json::parse(integer, nullptr, false);
+    if (!number.is_number_float()) {
+        return false;
+    }
+    const auto significant = [](std::string text) {
+        text.erase(std::min(text.find('e'), text.size()));
+        std::erase(text, '.');
+        return text.erase(text.find_last_not_of('0') + 1);
+    };
+    return significant(to_text(number)) != significant(std::string(integer));
+}
+
+// A schema reaches its grammar through the parsed document, where a long integer is only a double.
+// `keys` lead to the number, and are empty for arrays.
+void check_schema_number(std::string_view number, std::vector<std::string_view> keys) {
+    constexpr std::string_view holders[] = {"format", "input_schema", "json_schema", "parameters",
+                                            "schema"};
+    constexpr std::string_view keywords[] = {
+        "const",   "enum",    "exclusiveMaximum", "exclusiveMinimum",
+        "maximum", "minimum", "multipleOf"};
+    std::erase(keys, "");
+    const auto holder = std::ranges::find_first_of(keys, holders);
+    if (std::find_first_of(holder, keys.end(), std::begin(keywords), std::end(keywords)) !=
+            keys.end() &&
+        number.find_first_of(".eE") == std::string_view::npos && loses_digits(number)) {
+        const std::string path =
+            fmt::format("{:.{}}", fmt::to_string(fmt::join(keys, ".")), max_quote_bytes);
+        throw ApiError(
+            400,
+            fmt::format("'{}' has the integer {:.60}, which neither 64 bits nor a double "
+                        "can hold; round it to 15 digits, or make it a string",
+                        path, number),
+            path, "unsupported_value");
+    }
+}
+
 // A parsed value takes many times the memory of its text, so the shape is measured first.
 void check_shape(std::string_view body) {
-    int depth = 0;
+    constexpr size_t min_long_digits = 19;
+    std::vector<std::string_view> keys; // the latest of each open object or array
+    size_t string_start = 0;
+    size_t string_end = 0;
     size_t values = 0;
     bool in_string = false;
     for (size_t at = 0; at < body.size(); ++at) {
         const char c = body[at];
         if (c == '"') {
             in_string = !in_string;
+            (in_string ? string_start : string_end) = in_string ? at + 1 : at;
         } else if (in_string) {
             at += c == '\\' ? 1 : 0;
         } else if (c == '[' || c == '{') {
-            ++depth;
+            keys.emplace_back();
             ++values;
-        } else if (c == ']' || c == '}') {
-            --depth;
+        } else if ((c == ']' || c == '}') && !keys.empty()) {
+            keys.pop_back();
+        } else if (c == ':' && !keys.empty()) {
+            keys.back() =
+                body.substr(string_start, std::min(string_end - string_start, max_quote_bytes));
+        } else if (c == '-' || (c >= '0' && c <= '9')) {
+            const std::string_view number =
+                body.substr(at, body.find_first_not_of("0123456789+-.eE", at) - at);
+            if (number.size() >= min_long_digits) {
+                check_schema_number(number, keys);
+            }
+            at += number.size() - 1;
         } else if (c == ',') {
             ++values;
         }
-        if (depth > max_depth) {
+        if (keys.size() > max_depth) {
             throw ApiError(400, fmt::format("the body is nested more than {} deep", max_depth));
         }
         if (values > max_values) {

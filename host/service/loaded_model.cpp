@@ -157,23 +157,24 @@ LoadedModel::LoadedModel(const OpenedModel &opened, Engine &engine, size_t capac
 ReplyConstraints::Maker LoadedModel::constraints_for(const Request &request) const {
     const ReplyRules rules{request.grammar, request.reasoning_budget};
     if (!ReplyConstraints::are_needed(request.reply, rules)) {
-        return [] { return nullptr; };
+        return [](const GrammarBudget &) { return nullptr; };
     }
-    return
-        [&request, start = constraints_.get().prepare(request.prompt.text, request.reply, rules)] {
-            std::unique_ptr<Constraint> constraint = start();
-            for (const int32_t token : request.resumed) {
-                constraint->mask();
-                constraint->accept(token);
-            }
-            return constraint;
-        };
+    return [&request, start = constraints_.get().prepare(request.prompt.text, request.reply,
+                                                         rules)](const GrammarBudget &budget) {
+        std::unique_ptr<Constraint> constraint = start(budget);
+        for (const int32_t token : request.resumed) {
+            constraint->mask();
+            constraint->accept(token);
+        }
+        return constraint;
+    };
 }
 
 std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> requests,
                                                       size_t answers_each,
                                                       const EventHandler &on_event) {
     std::vector<GenerationRequest> queued;
+    const GrammarBudget budget = make_grammar_budget();
     for (const Request &request : requests) {
         std::vector<int32_t> prompt = request.prompt.tokens;
         prompt.insert(prompt.end(), request.resumed.begin(), request.resumed.end());
@@ -181,7 +182,7 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
         const ReplyConstraints::Maker make_constraint = constraints_for(request);
 
         for (size_t repeat = 0; repeat < answers_each; ++repeat, sampling.seed += seed_stride) {
-            const std::shared_ptr<Constraint> constraint = make_constraint();
+            const std::shared_ptr<Constraint> constraint = make_constraint(budget);
             const auto answer = std::make_shared<Answer>(request, opened_.tokenizer(),
                                                          std::bind_front(on_event, queued.size()));
             queued.push_back({.prompt = prompt,

@@ -49,7 +49,7 @@ public:
 
     std::unique_ptr<Constraint> constraint() const {
         const std::string text = prompt().text;
-        return constraints_.prepare(text, reply_options(), rules)();
+        return constraints_.prepare(text, reply_options(), rules)(make_grammar_budget());
     }
 
     // Returns the tokens with which the template writes this answer, without the one that ends it.

@@ -473,6 +473,22 @@ TEST_CASE("a tool that cannot be used is refused by name") {
     CHECK_THROWS_WITH(chat.prompt(), has_text("no tools are given"));
 }
 
+TEST_CASE("the parameters of all tools share one limit, with all that they copy") {
+    // Each of 100 required names copies 100 kB, which only one tool can afford.
+    std::string names = R"("a")";
+    for (int index = 1; index < 100; ++index) {
+        names += fmt::format(R"(, "a{}")", index);
+    }
+    const std::string schema = fmt::format(
+        R"({{"required": [{}], "additionalProperties": {{"type": "{}", "title": "{}"}}}})", names,
+        GENERATE("string", "boolean"), std::string(100'000, 't'));
+    ScriptedChat chat(short_template("qwen-xml"));
+    chat.options.tools = {{"first", "", schema}};
+    CHECK(chat.reply_options().tools->find("first")->parameters.named.size() == 100);
+    chat.options.tools.push_back({"second", "", schema});
+    CHECK_THROWS_WITH(chat.reply_options(), has_text("'second'") && has_text("limit of 16 MiB"));
+}
+
 TEST_CASE("a grammar holds from the end of the reasoning") {
     const bool has_tokens = GENERATE(true, false);
     ScriptedChat chat(
@@ -496,8 +512,9 @@ TEST_CASE("no token both ends the reasoning and begins an answer unseen") {
     const Tokenizer tokenizer(vocabulary({">x", ">\n"}, TokenType::normal));
     const std::vector ends = {*tokenizer.eos()};
     const ReplyConstraints constraints(tokenizer, ends, tokenizer.size());
-    const auto constraint = constraints.prepare("<think>", {.splits_reasoning = true},
-                                                {GrammarSource::json_object()})();
+    const auto constraint =
+        constraints.prepare("<think>", {.splits_reasoning = true},
+                            {GrammarSource::json_object()})(make_grammar_budget());
     CHECK(ScriptedChat::allows(constraint->mask(), *tokenizer.find(">x")));
     for (const int32_t token : tokenizer.encode("a</think", {.add_bos = false})) {
         constraint->accept(token);

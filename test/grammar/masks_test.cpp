@@ -3,6 +3,7 @@
 
 #include "grammar_checks.hpp"
 #include "matcher.hpp"
+#include "request_budget.hpp"
 #include "workspace.hpp"
 
 namespace backplane::test {
@@ -84,6 +85,56 @@ TEST_CASE("a mask covers logits that have no token, and allows none of them") {
     CHECK(constraint->mask().size() == (vocabulary().size() + 131) / 32);
     CHECK(allows(*constraint, static_cast<int32_t>(vocabulary().size()) - 1));
     CHECK(!allows(*constraint, static_cast<int32_t>(vocabulary().size())));
+}
+
+TEST_CASE("the answers of a request share a budget, which only costly grammars use up") {
+    // Returns the length that the answers reach.
+    const auto reached = [](const std::string &gbnf, size_t count, size_t max_length) {
+        const GrammarBudget budget = make_grammar_budget();
+        std::vector<std::unique_ptr<Constraint>> answers(count);
+        std::ranges::generate(answers, [&] { return compiled(Kind::gbnf, gbnf)->start(budget); });
+        size_t length = 0;
+        try {
+            for (; length < max_length; ++length) {
+                for (const auto &answer : answers) {
+                    answer->mask();
+                    answer->accept(first_byte_token + 'c');
+                }
+            }
+        } catch (const std::invalid_argument &error) {
+            CHECK_THAT(error.what(), has_text("limit for one request"));
+        }
+        return length;
+    };
+    // Each of its tokens is far below the limit for one token.
+    CHECK(reached("root ::= x\nx ::= x x | [c]", 128, 150) < 150);
+    CHECK(reached("root ::= x\nx ::= x x | [c]", 1, 150) == 150);
+    CHECK(reached(R"(root ::= "c" root "d" | "")", 128, 300) == 300);
+}
+
+TEST_CASE("tokens fill a budget up again, but not beyond its reserve") {
+    grammar::RequestBudget budget;
+    size_t length = 0;
+    while (++length < 100'000) {
+        budget.add_token(length);
+        budget.charge_steps(5'000, 500'000);
+        budget.take_items(500);
+    }
+    budget.check();
+    while (++length < 200'000) {
+        budget.add_token(length);
+    }
+    SECTION("the parser's steps") {
+        budget.charge_steps(20'000'001, 0);
+        CHECK_THROWS_WITH(budget.check(), has_text("more steps"));
+    }
+    SECTION("the lexer's steps") {
+        budget.charge_steps(0, 100'000'001);
+        CHECK_THROWS_WITH(budget.check(), has_text("more steps"));
+    }
+    SECTION("items") {
+        CHECK_THROWS_WITH(budget.take_items(16'000'001), has_text("more items"));
+    }
 }
 
 TEST_CASE("recent grammars are kept, and a grammar outlives its compiler") {

@@ -43,6 +43,12 @@ private:
         void on_body(std::string body) override {
             if (request.path == "/held") {
                 server.holds.release();
+            } else if (request.path == "/packed") {
+                if (responder->hold_unpacked(1 << 20)) {
+                    server.holds.release();
+                } else {
+                    responder->send({"", 429});
+                }
             } else if (request.path == "/flood") {
                 responder->begin_stream({std::string(32 << 20, 'a')});
                 server.holds.release();
@@ -211,6 +217,20 @@ TEST_CASE("large bodies share a limit, which does not keep small ones out") {
     }
     server.departures.acquire();
     CHECK(SocketClient(server.http.port(), post_of("/a", body)).read(12) == "HTTP/1.1 200");
+}
+
+TEST_CASE("a body counts with its unpacked size") {
+    EchoServer server({.held_body_bytes = 3 << 19});
+    const std::string large = post_of("/a", std::string(1 << 20, 'b'));
+    {
+        const SocketClient first(server.http.port(), post_of("/packed", "b"));
+        server.holds.acquire();
+        CHECK(SocketClient(server.http.port(), post_of("/packed", "b")).read(12) == "HTTP/1.1 429");
+        CHECK(SocketClient(server.http.port(), large).read(12) == "HTTP/1.1 429");
+        CHECK(is_served(server));
+    }
+    server.departures.acquire();
+    CHECK(SocketClient(server.http.port(), large).read(12) == "HTTP/1.1 200");
 }
 
 TEST_CASE("a failed allocation closes one connection") {

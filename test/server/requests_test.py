@@ -1,5 +1,6 @@
 """Requests as front ends, editors and agents send them, and what they may cost."""
 
+import contextlib
 import json
 import re
 import unittest
@@ -26,6 +27,11 @@ class Case(unittest.TestCase):
         status, answer = self.server.call(path, body)
         self.assertEqual(status, 200, answer)
         return answer
+
+    def refusal(self, path, body, name):
+        status, answer = self.server.call(path, body)
+        self.assertEqual((status, answer["error"].get("param", name)), (400, name), answer)
+        return answer["error"]["message"]
 
     def content(self, **fields):
         return self.call(CHAT, HI | fields)["choices"][0]["message"]["content"]
@@ -54,9 +60,54 @@ class FrontEnds(Case):
 
     def test_a_sampler_that_the_list_leaves_out_is_off(self):
         tosses = {"prompt": "?", "temperature": 1, "seed": 1, "top_k": 1, "max_tokens": 60}
-        for samplers, sides in ((["top_k", "temperature"], 1), (["min_p", "temperature"], 3)):
+        lists = (["top_k", "temperature"], 1), (["min_p", "temperature"], 3), (["dry"], 3), ([], 3)
+        for samplers, sides in lists:
             text = self.call(TEXT, tosses | {"samplers": samplers})["choices"][0]["text"]
             self.assertEqual(len(set(text.split())), sides)
+
+    def test_values_that_ask_for_nothing(self):
+        self.assertEqual(len(self.call(CHAT, HI | {"n": 2, "best_of": 1})["choices"]), 2)
+        self.assertEqual(self.content(suffix=""), HELLO)
+        self.refusal(CHAT, HI | {"suffix": "a"}, "suffix")
+
+    def test_empty_parts_are_joined_too(self):
+        parts = [{"type": "text", "text": text} for text in ("", "a", "", "b", "")]
+        body = {"messages": [{"role": "user", "content": parts}]}
+        self.assertIn("<|user|>\na\n\nb\n<|end|>", self.call("/apply-template", body)["prompt"])
+
+        def count(content):
+            turns = [{"role": role, "content": content} for role in ("user", "assistant", "user")]
+            return self.call("/v1/messages/count_tokens", {"messages": turns})
+
+        self.assertEqual(count(parts), count("\na\n\nb\n"))
+
+    def test_the_members_of_reasoning(self):
+        def thought(server, **reasoning):
+            body = HI | {"reasoning": reasoning, "max_tokens": 20, "logit_bias": endless}
+            return server.call(CHAT, body)[1]["choices"][0]["message"].get("reasoning_content")
+
+        endless = {token_id("hmm"): 100}
+        self.assertEqual(thought(self.server, enabled=True, exclude=False), "hmm" * 20)
+        self.assertEqual(thought(self.server, max_tokens=1), "hmm")
+        with agent_server("--reasoning", "on") as server:
+            self.assertIsNone(thought(server, enabled=False))
+        for name, value in {"exclude": True, "mode": "pro", "depth": 1}.items():
+            self.refusal(CHAT, HI | {"reasoning": {name: value}}, f"reasoning.{name}")
+
+    def test_an_integer_that_would_be_rounded_is_refused(self):
+        long = 123456789012345678901234567890
+        self.refusal(CHAT, HI | {"json_schema": {"const": long}}, "json_schema.const")
+        tool = {"name": "f", "input_schema": {"properties": {"a": {"enum": [1, -long]}}}}
+        self.refusal("/v1/messages", HI | {"tools": [tool]}, "tools.input_schema.properties.a.enum")
+        for exact in (2**64 - 1, -9223372036854776000, 10**30):
+            schema = {"const": exact, "examples": [long]}
+            self.assertEqual(json.loads(self.content(json_schema=schema)), exact)
+
+    def test_a_fault_of_the_tools_names_them(self):
+        tools = [{"type": "function", "name": f"f{index}"} for index in range(1025)]
+        self.call("/apply-template", HI | {"tools": tools[:-1]})
+        self.assertIn("1024", self.refusal(CHAT, HI | {"tools": tools}, "tools"))
+        self.refusal(CHAT, HI | {"tools": tools[:1] * 2}, "tools")
 
     def test_bookkeeping_is_passed_over(self):
         mark = {"cache_control": {"type": "ephemeral"}}
@@ -273,6 +324,28 @@ class Costs(Case):
             answer = response.read()
         self.assertEqual(answer.count(b'"logprob"'), 128 * 100 * 21)
         self.assertLess(self.peak_bytes() - before, 4 * len(answer))
+
+    def test_echoed_metadata_is_limited(self):
+        self.refusal("/v1/responses", {"input": "=", "metadata": {"a": "b" * 70_000}}, "metadata")
+
+    def test_requests_share_a_stored_conversation(self):
+        # The template shows no ids of calls, so this conversation is large and its prompt short.
+        result = {"type": "function_call_output", "call_id": "a" * (2 << 20), "output": "="}
+        stored = self.call("/v1/responses", {"input": [*HI["messages"], result]})["id"]
+        question = [{"role": "user", "content": "1"}]
+        body = {"previous_response_id": stored, "input": question, "stream": True}
+        with contextlib.ExitStack() as streams:
+            before = self.peak_bytes()
+            for _ in range(100):
+                stream = streams.enter_context(self.server.open("/v1/responses", body))
+                self.assertEqual(stream.status, 200)
+            self.assertLess(self.peak_bytes() - before, 150 << 20)
+
+    def test_the_choices_share_the_work_of_a_grammar(self):
+        body = {"prompt": "1", "grammar": "root ::= x\nx ::= x x | [c]", "ignore_eos": True}
+        status, answer = self.server.call(TEXT, body | {"n": 128, "max_tokens": 150})
+        self.assertEqual(status, 400)
+        self.assertIn("limit for one request", answer["error"]["message"])
 
     def test_what_each_prompt_copies_is_limited(self):
         body = {"prompt": ["a"] * 200, "grammar": f'root ::= "{"a" * 100_000}"'}

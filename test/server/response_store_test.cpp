@@ -13,7 +13,7 @@ TEST_CASE("a full store forgets what its own scope used longest ago") {
         store.add("bob", id, {.body = body});
     }
     REQUIRE(store.find("bob", "a"));
-    store.add("bob", "e", {.input = {{"user", body}}});
+    store.add("bob", "e", {.input = {std::make_shared<const std::string>(body)}});
 
     CHECK_FALSE(store.find("bob", "b"));
     for (const char *id : {"a", "c", "d", "e"}) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cctype>
 #include <charconv>
 #include <list>
@@ -69,6 +70,19 @@ HttpRequest plain_request(const http::request_header<> &header) {
 
 } // namespace
 
+// Counts the bodies of all requests under way. Any thread may use it.
+struct HeldBodies {
+    explicit HeldBodies(size_t max) : limit(max) {}
+
+    // The body must have been counted already.
+    bool has_room_for(size_t body_bytes) const {
+        return body_bytes <= small_body_bytes || bytes <= limit;
+    }
+
+    const size_t limit;
+    std::atomic<size_t> bytes = 0;
+};
+
 // Accepts connections, and owns them. All but `start` and `stop` runs on the server's thread.
 class HttpServer::Listener {
 public:
@@ -84,7 +98,8 @@ public:
     const HttpLimits limits;
     tcp::endpoint endpoint;
     Handler handler;
-    size_t held_body_bytes = 0;
+    const std::shared_ptr<HeldBodies> held_bodies =
+        std::make_shared<HeldBodies>(limits.held_body_bytes);
     bool is_stopping = false;
 
 private:
@@ -313,9 +328,8 @@ private:
         hold_body_bytes(body.size());
         if (body.size() > max_body_bytes) {
             refuse_size();
-        } else if (body.size() > small_body_bytes &&
-                   listener_.held_body_bytes > listener_.limits.held_body_bytes) {
-            refuse(429, "the server holds too many large requests; try again later");
+        } else if (!listener_.held_bodies->has_room_for(body.size())) {
+            refuse(429, too_many_bodies);
         } else if (parser_->is_done()) {
             exchange_->on_body(std::move(body));
             await_response(parser_->keep_alive());
@@ -323,8 +337,8 @@ private:
     }
 
     void hold_body_bytes(size_t size) {
-        listener_.held_body_bytes += size;
-        listener_.held_body_bytes -= std::exchange(held_body_bytes_, size);
+        // For a smaller size, the difference wraps around and so subtracts.
+        listener_.held_bodies->bytes += size - std::exchange(held_body_bytes_, size);
     }
 
     void open_exchange(HttpRequest request);
@@ -428,8 +442,20 @@ private:
 // Carries each call to the server's thread.
 class HttpServer::Responder : public HttpResponder {
 public:
-    Responder(asio::io_context &context, std::weak_ptr<Connection> connection, uint64_t request)
-        : context_(context), connection_(std::move(connection)), request_(request) {}
+    Responder(asio::io_context &context, std::weak_ptr<Connection> connection, uint64_t request,
+              std::shared_ptr<HeldBodies> held_bodies)
+        : context_(context), connection_(std::move(connection)), request_(request),
+          held_bodies_(std::move(held_bodies)) {}
+
+    ~Responder() override { held_bodies_->bytes -= unpacked_bytes_; }
+
+    Responder(const Responder &) = delete;
+    Responder &operator=(const Responder &) = delete;
+
+    bool hold_unpacked(size_t bytes) override {
+        held_bodies_->bytes += bytes;
+        return held_bodies_->has_room_for(unpacked_bytes_ += bytes);
+    }
 
     void send(HttpResponse response) override { begin(std::move(response), false); }
     void begin_stream(HttpResponse response) override { begin(std::move(response), true); }
@@ -467,13 +493,15 @@ private:
     asio::io_context &context_;
     const std::weak_ptr<Connection> connection_;
     const uint64_t request_;
+    const std::shared_ptr<HeldBodies> held_bodies_;
+    std::atomic<size_t> unpacked_bytes_ = 0;
 };
 
 void HttpServer::Connection::open_exchange(HttpRequest request) {
     request.client = client_;
     exchange_ = listener_.handler(
-        std::move(request),
-        std::make_shared<Responder>(listener_.context, weak_from_this(), request_number_));
+        std::move(request), std::make_shared<Responder>(listener_.context, weak_from_this(),
+                                                        request_number_, listener_.held_bodies));
 }
 
 // ---- Listener ----

@@ -11,6 +11,8 @@
 
 namespace backplane::server {
 
+constexpr const char *too_many_bodies = "the server holds too many large requests; try again later";
+
 struct HttpLimits {
     // A connection may be silent for this long between requests, and a client may leave its
     // response unread for as long. Proxies drop idle connections after 60 s, and should be first.
@@ -41,6 +43,10 @@ public:
 
     // Closes the connection, for a response that cannot be completed.
     virtual void abort() = 0;
+
+    // Counts what unpacking has added to the body towards `held_body_bytes`, for as long as this
+    // object lives. Returns false if there is no room, and the request is then to be refused.
+    virtual bool hold_unpacked(size_t bytes) = 0;
 };
 
 // Hears what becomes of one request. The server's thread calls it, so it must not wait.

@@ -8,11 +8,11 @@ namespace {
 
 // ---- Requests ----
 
-void read_assistant_block(Field &block, ChatMessage &turn) {
+void read_assistant_block(Field &block, ChatMessage &turn, std::optional<std::string> &words) {
     const Field type = block.require("type");
     type.one_of({"text", "thinking", "redacted_thinking", "tool_use"});
     if (type.text() == "text") {
-        append_part(turn.content, block.require("text").text());
+        join_part(words, block.require("text").text());
     } else if (type.text() == "thinking") {
         append_part(turn.reasoning, block.text_or_empty("thinking"));
     } else if (type.text() == "tool_use") {
@@ -45,14 +45,16 @@ void read_anthropic_message(Field &field, Chat &chat) {
     std::optional<std::string> own_words; // They follow the results, which must follow the calls.
     for (Field &block : content.elements(max_messages)) {
         if (is_assistant) {
-            read_assistant_block(block, chat.assistant_turn());
+            read_assistant_block(block, chat.assistant_turn(), own_words);
         } else if (block.require("type").text() == "tool_result") {
             chat.messages.push_back(read_tool_result(block));
         } else {
-            append_part(own_words ? *own_words : own_words.emplace(), read_text_part(block));
+            join_part(own_words, read_text_part(block));
         }
     }
-    if (own_words) {
+    if (own_words && is_assistant) {
+        append_part(chat.assistant_turn().content, *own_words);
+    } else if (own_words) {
         chat.messages.push_back({role.text(), std::move(*own_words)});
     }
 }

@@ -147,6 +147,9 @@ Request read_chat_request(Field &body, const ServedModel &model, size_t context)
     if (const auto format = body.find("response_format")) {
         read_response_format(*format, chat.request);
     }
+    if (!body.text_or_empty("suffix").empty()) {
+        body.require("suffix").refuse_as_unsupported();
+    }
     read_chat_tools(body, chat.options);
     const Field messages = body.require("messages");
     body.refuse_other_members();

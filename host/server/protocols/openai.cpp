@@ -113,8 +113,9 @@ ChoiceWriter::Options::Options(Field &body) : streams(body.flag("stream")) {
     if (const auto field = body.find("n")) {
         choices_per_prompt = field->integer(1, max_choices);
     }
-    if (const auto field = body.find("best_of"); field && field->json() != choices_per_prompt) {
-        field->refuse("is supported only if it equals 'n'", "unsupported_parameter");
+    if (const auto field = body.find("best_of");
+        field && field->json() != 1 && field->json() != choices_per_prompt) {
+        field->refuse("is supported only if it is 1 or equals 'n'", "unsupported_parameter");
     }
     if (auto field = body.find("stream_options")) {
         streams_usage = field->flag("include_usage");

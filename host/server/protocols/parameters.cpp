@@ -103,7 +103,7 @@ void read_sampler_order(const Field &field, SamplingOptions &options) {
                      "unsupported_value");
     }
     const auto turn_off = [&](char letter, auto &option, auto off) {
-        option = !order.empty() && order.find(letter) == std::string::npos ? off : option;
+        option = order.find(letter) == std::string::npos ? off : option;
     };
     turn_off('e', options.repeat_penalty, 1.0f);
     turn_off('e', options.presence_penalty, 0.0f);
@@ -182,6 +182,34 @@ ChatOptions::Variable read_variable(const Field &field) {
     return field.text();
 }
 
+void read_reasoning_budget(const Field &field, Request &request) {
+    const size_t budget = read_token_limit(field);
+    request.reasoning_budget = budget == SIZE_MAX ? std::nullopt : std::optional(budget);
+}
+
+// This object has OpenAI's members and OpenRouter's.
+void read_reasoning(Field &reasoning, Chat &chat) {
+    if (const auto budget = reasoning.find("max_tokens")) {
+        read_reasoning_budget(*budget, chat.request);
+        chat.options.variables["enable_thinking"] = chat.request.reasoning_budget != size_t{0};
+    }
+    if (const auto effort = reasoning.find("effort")) {
+        set_reasoning_effort(chat.options, *effort);
+    }
+    if (const auto enabled = reasoning.find("enabled")) {
+        chat.options.variables["enable_thinking"] = enabled->boolean();
+    }
+    if (reasoning.flag("exclude")) {
+        reasoning.require("exclude").refuse_as_unsupported();
+    }
+    if (const auto mode = reasoning.find("mode")) {
+        mode->one_of({"standard"});
+    }
+    // The reasoning comes whole, and the template decides how much of it later turns see.
+    reasoning.ignore({"context", "generate_summary", "summary"});
+    reasoning.refuse_other_members();
+}
+
 // Claude Code opens its system prompt with "x-anthropic-billing-header: NAME=VALUE; ...", which is
 // not meant for the model. Its values change with every request, so it would defeat the cache.
 void drop_billing_header(std::vector<ChatMessage> &messages) {
@@ -248,6 +276,10 @@ void append_part(std::string &text, std::string_view part) {
     text.append(text.empty() || part.empty() ? "" : "\n").append(part);
 }
 
+void join_part(std::optional<std::string> &text, std::string_view part) {
+    (text ? text->append("\n") : text.emplace()).append(part);
+}
+
 const std::string &read_text_part(Field &part) {
     // These are the parts that are text in any protocol, each with the member that holds it.
     static const std::map<std::string, const char *> text_keys = {{"text", "text"},
@@ -270,11 +302,11 @@ std::string read_content(const Field &field) {
     if (!field.json().is_array()) {
         return field.text();
     }
-    std::string text;
+    std::optional<std::string> text;
     for (Field &part : field.elements(max_messages)) {
-        append_part(text, read_text_part(part));
+        join_part(text, read_text_part(part));
     }
-    return text;
+    return std::move(text).value_or("");
 }
 
 Tool read_function(Field &definition, std::string_view schema_key) {
@@ -310,14 +342,11 @@ Chat::Chat(Field &body, const ServedModel &model)
     for (const char *key : {"reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens",
                             "thinking_token_budget"}) {
         if (const auto field = body.find(key)) {
-            const size_t budget = read_token_limit(*field);
-            request.reasoning_budget = budget == SIZE_MAX ? std::nullopt : std::optional(budget);
+            read_reasoning_budget(*field, request);
         }
     }
     if (auto reasoning = body.find("reasoning")) {
-        if (const auto effort = reasoning->find("effort")) {
-            set_reasoning_effort(options, *effort);
-        }
+        read_reasoning(*reasoning, *this);
     }
     if (const auto effort = body.find("reasoning_effort")) {
         set_reasoning_effort(options, *effort);
@@ -369,6 +398,8 @@ TextPrompt checked_prompt(const Field &source, const std::function<TextPrompt()>
                         error.tokens ? std::to_string(*error.tokens) : "far too many",
                         error.context),
             "context_length_exceeded");
+    } catch (const ToolError &error) {
+        throw ApiError(400, error.what(), "tools");
     } catch (const std::invalid_argument &error) {
         throw ApiError(400, error.what(), source.path());
     }

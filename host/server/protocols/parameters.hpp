@@ -3,11 +3,11 @@
 
 #include "json.hpp"
 #include "protocol.hpp"
+#include "tool_set.hpp"
 
 namespace backplane::server {
 
 constexpr size_t max_messages = 1 << 14; // also of the parts of one message, and of its calls
-constexpr size_t max_tools = 4096;
 
 // A client that only counts tokens may ask about more than fits, to learn how much it must drop.
 inline size_t max_counted_tokens(const ServedModel &model) {
@@ -22,8 +22,11 @@ void read_request(Field &body, const ServedModel &model, Request &request);
 void set_grammar(Request &request, const Field &field, GrammarSource grammar);
 GrammarSource read_schema(const Field &field);
 
-// Adds a part of a message on a line of its own.
+// Adds to a message on a line of its own, unless there is nothing to add or to add to.
 void append_part(std::string &text, std::string_view part);
+
+// Joins the text parts of one message by line breaks, also those that are empty.
+void join_part(std::optional<std::string> &text, std::string_view part);
 
 // Content is a string, or an array of parts that must all be text.
 const std::string &read_text_part(Field &part);

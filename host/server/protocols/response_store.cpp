@@ -6,15 +6,10 @@ namespace {
 size_t bytes_of(const StoredResponse &response) {
     constexpr size_t bookkeeping = 512;
     size_t bytes = bookkeeping + response.body.capacity();
-    for (const std::string &item : response.output) {
-        bytes += sizeof(item) + item.capacity();
-    }
-    for (const ChatMessage &message : response.input) {
-        bytes += sizeof(message) + message.content.capacity() + message.reasoning.capacity() +
-                 message.tool_call_id.capacity();
-        for (const ToolCall &call : message.tool_calls) {
-            bytes += sizeof(call) + call.id.capacity() + call.name.capacity() +
-                     call.arguments.capacity();
+    constexpr size_t item_bookkeeping = 96;
+    for (const auto *items : {&response.input, &response.output}) {
+        for (const StoredItem &item : *items) {
+            bytes += item_bookkeeping + item->capacity();
         }
     }
     return bytes;

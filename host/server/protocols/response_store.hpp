@@ -5,15 +5,18 @@
 #include <map>
 #include <memory>
 #include <mutex>
-
-#include "messages.hpp"
+#include <string>
+#include <vector>
 
 namespace backplane::server {
 
+// An item of a conversation, as JSON. All the requests and responses that have it share one copy.
+using StoredItem = std::shared_ptr<const std::string>;
+
 struct StoredResponse {
-    std::vector<ChatMessage> input;  // with all earlier turns, and without the instructions
-    std::vector<std::string> output; // each item as JSON
-    std::string body;                // as the client got it
+    std::vector<StoredItem> input; // with all earlier turns, and without the instructions
+    std::vector<StoredItem> output;
+    std::string body; // as the client got it
 };
 
 // Each scope has its own responses and its own room. Any thread may use it.

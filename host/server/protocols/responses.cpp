@@ -26,6 +26,22 @@ struct NamespacedTool {
     std::string name;
 };
 
+// The conversation up to a response. A request that waits holds no copy of what is stored.
+struct History {
+    std::vector<StoredItem> items() const {
+        std::vector<StoredItem> all;
+        if (previous) {
+            all = previous->input;
+            all.insert(all.end(), previous->output.begin(), previous->output.end());
+        }
+        all.insert(all.end(), added.begin(), added.end());
+        return all;
+    }
+
+    std::shared_ptr<const StoredResponse> previous;
+    std::vector<StoredItem> added;
+};
+
 // What a request asks for, and what its response repeats of it.
 class ResponseRequest {
 public:
@@ -47,13 +63,14 @@ public:
         }
         if (input && input->json().is_array()) {
             for (Field &item : input->elements(max_messages)) {
-                read_item(item);
+                read_input_item(item);
             }
         } else if (input) {
             chat.messages.push_back({.role = "user", .content = input->text()});
+            keep({{"role", "user"}, {"content", input->text()}});
         }
-        if (is_stored) {
-            history = chat.messages;
+        if (!is_stored) {
+            history = {};
         }
         if (!instructions.empty()) {
             chat.messages.insert(chat.messages.begin(), {"system", instructions});
@@ -65,7 +82,7 @@ public:
     Chat chat;
     bool streams;
     bool is_stored;
-    std::vector<ChatMessage> history;                       // if the response is stored
+    History history;                                        // if the response is stored
     std::map<std::string, NamespacedTool> namespaced_tools; // by the names that the model knows
     std::map<std::string, std::string> echoes;              // members of the response, as JSON
 
@@ -116,6 +133,8 @@ private:
             if (const auto format = text->find("format")) {
                 read_response_format(*format, chat.request);
             }
+            text->ignore({"verbosity"});
+            text->refuse_other_members();
         }
         // All else that can be included belongs to hosted tools, or is encrypted reasoning, in
         // place of which the reasoning comes as text.
@@ -142,19 +161,39 @@ private:
             const auto given = body.find(key);
             echoes[key] = to_text(given ? given->json() : fallback);
         }
+        if (echoes["metadata"].size() > max_metadata_bytes) {
+            body.require("metadata")
+                .refuse(fmt::format("is larger than the limit of {} KiB; shorten it",
+                                    max_metadata_bytes >> 10));
+        }
         echoes.emplace("tools", "[]");
         echoes["temperature"] = fmt::to_string(chat.request.sampling.temperature);
         echoes["top_p"] = fmt::to_string(chat.request.sampling.top_p);
     }
 
     void read_previous(const Field &id) {
-        const auto stored = store_.find(call_.scope, id.text());
-        if (!stored) {
+        history.previous = store_.find(call_.scope, id.text());
+        if (!history.previous) {
             refuse_unknown_response(id.text(), 400, id.path(), "previous_response_not_found");
         }
-        chat.messages = stored->input;
-        for (const std::string &item : stored->output) {
-            read_stored_item(item);
+        for (const StoredItem &item : history.items()) {
+            read_stored_item(*item);
+        }
+    }
+
+    void keep(const Json &item) {
+        if (is_stored) {
+            history.added.push_back(std::make_shared<const std::string>(to_text(item)));
+        }
+    }
+
+    void read_input_item(Field &item) {
+        const auto type = item.find("type");
+        if (type ? type->json() == "item_reference" : item.find("id") && !item.find("role")) {
+            read_reference(item.require("id"));
+        } else {
+            read_item(item);
+            keep(item.json());
         }
     }
 
@@ -170,13 +209,14 @@ private:
         if (!stored || index >= stored->output.size()) {
             refuse_unknown_response(id, 404, field.path(), "not_found");
         }
-        referenced_bytes_ += stored->output[index].size();
+        referenced_bytes_ += stored->output[index]->size();
         if (referenced_bytes_ > max_body_bytes) {
             field.refuse(fmt::format("brings the items that are referred to above the limit of {} "
                                      "MiB; shorten the conversation",
                                      max_body_bytes >> 20));
         }
-        read_stored_item(stored->output[index]);
+        read_stored_item(*stored->output[index]);
+        history.added.push_back(stored->output[index]);
     }
 
     void read_stored_item(const std::string &text) {
@@ -191,11 +231,8 @@ private:
             given->one_of({"message", "reasoning", "function_call", "function_call_output",
                            "custom_tool_call", "custom_tool_call_output", "item_reference"});
         }
-        const bool is_reference = !given && item.find("id") && !item.find("role");
         const std::string type = given ? given->text() : "message";
-        if (is_reference || type == "item_reference") {
-            read_reference(item.require("id"));
-        } else if (type == "message") {
+        if (type == "message") {
             read_message_item(item);
         } else if (type == "reasoning") {
             read_reasoning_item(item);
@@ -230,6 +267,7 @@ private:
     }
 
     static constexpr size_t max_namespace_bytes = 256;
+    static constexpr size_t max_metadata_bytes = 64 << 10;
 
     const Call &call_;
     ResponseStore &store_;
@@ -262,11 +300,13 @@ public:
             out += response;
         }
         if (store_) {
-            StoredResponse stored{.input = std::move(history_), .body = std::move(response)};
+            StoredResponse stored{.input = history_.items(), .body = std::move(response)};
             for (size_t index = 0; index < blocks().size(); ++index) {
-                JsonWriter json(stored.output.emplace_back());
+                std::string item;
+                JsonWriter json(item);
                 write_item(json.object(), index, true);
                 json.end();
+                stored.output.push_back(std::make_shared<const std::string>(std::move(item)));
             }
             store_->add(scope_, std::string(response_prefix) + key_, std::move(stored));
         }
@@ -448,7 +488,7 @@ private:
     const ServedModel &model_;
     const std::string scope_;
     ResponseStore *const store_; // is null if the response is not to be stored
-    std::vector<ChatMessage> history_;
+    const History history_;
     const std::map<std::string, NamespacedTool> namespaced_tools_;
     const std::map<std::string, std::string> echoes_;
     const std::string key_ = new_id(""); // is part of the ids of the response and of its items

@@ -24,7 +24,8 @@ std::terminate_handler usual_terminate = nullptr;
 
 void exit_if_out_of_memory() {
     if (lacks_reserve) {
-        std::fputs("error: the server is out of memory; give it more, or lower --max-queue\n", stderr);
+        std::fputs("error: the server is out of memory; give it more, or lower --max-queue\n",
+                   stderr);
         std::_Exit(EXIT_FAILURE);
     }
     usual_terminate();

@@ -1,5 +1,5 @@
-// Memory that is set aside for the moment when an allocation fails. Failing one request takes memory
-// too: its error must be written, and the destructor of a JSON document allocates.
+// Memory that is set aside for the moment when an allocation fails. Failing one request takes
+// memory too: its error must be written, and the destructor of a JSON document allocates.
 #pragma once
 
 namespace backplane::server {

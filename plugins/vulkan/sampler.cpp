@@ -120,7 +120,7 @@ void Sampler::record(Flight &flight, std::span<const bp_sampling> rows, SampleAr
     places.options = options_->address();
     places.width = width_;
     places.work_words = static_cast<uint32_t>(row_work_bytes(width_) / sizeof(uint32_t));
-    places.span = slice * std::clamp(slices * row_count / kEnoughSpans, 2U, 16U);
+    places.span = slice * std::clamp(slices * row_count / kEnoughSpans, 1U, 16U);
     const auto dispatch = [&](std::string_view shader, uint32_t workgroups) {
         flight.dispatch({shader, {threads_}}, {workgroups, row_count, 1}, places);
     };

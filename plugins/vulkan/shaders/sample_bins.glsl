@@ -27,8 +27,8 @@ uvec2 scan_bins(out uvec2 total) {
     thread_sums[thread] = sum;
     barrier();
     uvec2 above = uvec2(0);
-    for (uint i = thread - thread % sixteenth; i < thread; ++i) {
-        above = add(above, thread_sums[i]);
+    [[unroll]] for (uint i = 0; i < sixteenth; ++i) {
+        above = add(above, uint(i < thread % sixteenth) * thread_sums[thread - thread % sixteenth + i]);
     }
     if (thread % sixteenth == sixteenth - 1) {
         sixteenth_sums[thread / sixteenth] = add(above, sum);

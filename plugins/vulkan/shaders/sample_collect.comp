@@ -5,23 +5,41 @@
 #include "sampling.glsl"
 #include "sample_bins.glsl"
 
+shared uint any_rival;
+
 // Grid: spans; rows.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
     Work work = row_work();
     const Cut cut = work.cut;
+    const uvec2 best = work.best;
+    const uvec2 below_floor = work.below_floor;
+    const bool is_listed = row_options().group_maxima != 0;
+
+    // These are asked for before anything is waited for.
+    uint begin = gl_WorkGroupID.x * args.span;
+    uvec2 keys[kScoresEach];
+    load_keys(begin, keys);
+    uvec2 own_bins[kBinsEach];
+    [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
+        own_bins[i] = work.bins[i * kThreads + thread];
+    }
     if (cut.pending == 0) {
         return;
     }
 
+    if (thread == 0) {
+        any_rival = 0;
+    }
+    barrier();
     uint wanted = 0;
-    if (row_options().group_maxima == 0) {
-        for (uint bin = thread; bin < kScoreBins; bin += kThreads) {
-            bins[bin] = work.bins[bin];
+    if (!is_listed) {
+        [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
+            bins[i * kThreads + thread] = own_bins[i];
         }
         uvec2 total;
         const uvec2 above = scan_bins(total);
-        uvec2 target = target_of(cut, add(total, work.below_floor));
+        uvec2 target = target_of(cut, add(total, below_floor));
         wanted = find_bin(above, target);
         if (gl_GlobalInvocationID.x == 0) {
             work.bin = wanted;
@@ -29,12 +47,9 @@ void main() {
         }
     }
 
-    const uvec2 best = work.best;
     bool has_rival = false;
     const uint end = min((gl_WorkGroupID.x + 1) * args.span, args.width);
-    for (uint begin = gl_WorkGroupID.x * args.span; begin < end; begin += kSlice) {
-        uvec2 keys[kScoresEach];
-        load_keys(begin, keys);
+    for (;;) {
         uint found = 0;
         [[unroll]] for (uint i = 0; i < kScoresEach; ++i) {
             found |= uint(is_in_bin(cut, keys[i], wanted)) << i;
@@ -48,8 +63,19 @@ void main() {
                 }
             }
         }
+        begin += kSlice;
+        if (begin >= end) {
+            break;
+        }
+        load_keys(begin, keys);
     }
+
+    // Stores to one place in memory take turns, so each workgroup makes at most one.
     if (has_rival) {
+        atomicOr(any_rival, 1);
+    }
+    barrier();
+    if (thread == 0 && any_rival != 0) {
         work.has_rival = 1;
     }
 }

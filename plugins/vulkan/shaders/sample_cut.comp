@@ -19,10 +19,19 @@ uint collected_bin;
 bool is_complete;
 uint candidate_count;
 
+// This invocation's first entries of the list, which are usually all that it has.
+const uint kNearEach = 4;
+uvec2 near_list[kNearEach];
+
 // Returns zero for a token that is not in question.
 uvec2 candidate(uint index, uvec2 low, uvec2 high) {
     uvec2 key;
-    if (is_complete) {
+    if (is_complete && index < kNearEach * kThreads) {
+        key = near_list[0];
+        [[unroll]] for (uint i = 1; i < kNearEach; ++i) {
+            key = index >= i * kThreads ? near_list[i] : key;
+        }
+    } else if (is_complete) {
         key = row_work().list[index];
     } else {
         key = key_of_bits(row_scores().at[index], index);
@@ -31,8 +40,8 @@ uvec2 candidate(uint index, uvec2 low, uvec2 high) {
     return is_below(key, low) || is_below(high, key) ? uvec2(0) : key;
 }
 
-// Notes the number, the bounds and the weight of the keys in a range, and the first few of them.
-void survey(uvec2 low, uvec2 high, uvec2 best, float inverse_temperature) {
+// Notes the number, the bounds and, if asked, the weight of the keys in a range, and the first few of them.
+void survey(uvec2 low, uvec2 high, uvec2 best, float inverse_temperature, bool weighs) {
     barrier();
     if (gl_LocalInvocationID.x == 0) {
         few_count = 0;
@@ -55,14 +64,16 @@ void survey(uvec2 low, uvec2 high, uvec2 best, float inverse_temperature) {
             }
             lowest = min(lowest, key);
             highest = max(highest, key);
-            weight = add(weight, weight_of(key, best, inverse_temperature));
+            weight = weighs ? add(weight, weight_of(key, best, inverse_temperature)) : weight;
         }
     }
-    if (highest != uvec2(0)) {
+    if (highest != uvec2(0) && candidate_count > kThreads) { // Only `narrow` needs the bounds.
         atomicMin(lowest_words.x, lowest.x);
         atomicMin(lowest_words.y, lowest.y);
         atomicMax(highest_words.x, highest.x);
         atomicMax(highest_words.y, highest.y);
+    }
+    if (weight != uvec2(0)) {
         ADD_ATOMICALLY(sum, weight)
     }
     barrier();
@@ -104,10 +115,14 @@ uvec2 pick_among_few(uvec2 target, uvec2 best, float inverse_temperature) {
     uint rank = 0;
     if (thread < count) {
         uvec2 above = uvec2(0);
-        for (uint i = 0; i < count; ++i) {
-            const bool is_above = is_below(key, few[i]);
-            above = add(above, is_above ? thread_sums[i] : uvec2(0));
-            rank += uint(is_above);
+        for (uint first = 0; first < count; first += 8) {
+            [[unroll]] for (uint i = 0; i < 8; ++i) {
+                const uvec2 other = few[first + i];
+                const uvec2 other_weight = thread_sums[first + i];
+                const uint is_above = uint(first + i < count) & uint(is_below(key, other));
+                above = add(above, is_above * other_weight);
+                rank += is_above;
+            }
         }
         atomicMax(found_rank, weight != uvec2(0) && !is_below(target, above) ? rank : 0);
     }
@@ -123,9 +138,6 @@ uvec2 pick_among_few(uvec2 target, uvec2 best, float inverse_temperature) {
 void main() {
     Work work = row_work();
     Cut cut = work.cut;
-    if (cut.pending == 0) {
-        return;
-    }
     const bool is_listed = row_options().group_maxima != 0;
     const uvec2 best = work.best;
     collected = cut;
@@ -133,14 +145,22 @@ void main() {
     is_complete = work.list_length <= kListLength;
     candidate_count = is_complete ? work.list_length : args.width;
     bool has_rival = work.has_rival != 0;
+    const uvec2 target_in_bin = work.target;
+    const vec2 extremes = vec2(work.lowest, work.highest);
+    [[unroll]] for (uint i = 0; i < kNearEach; ++i) {
+        near_list[i] = work.list[i * kThreads + gl_LocalInvocationID.x];
+    }
+    if (cut.pending == 0) { // only now, so that all those loads take the time of one
+        return;
+    }
 
     do {
         const float inverse_temperature = inverse_temperature_of(cut);
         uvec2 low = cut.last;
         uvec2 high = uvec2(~0u);
-        uvec2 target = work.target;
+        uvec2 target = target_in_bin;
         for (bool is_first = true;; is_first = false) {
-            survey(low, high, best, inverse_temperature);
+            survey(low, high, best, inverse_temperature, is_first && is_listed);
             if (is_first && is_listed) {
                 target = target_of(cut, sum);
                 has_rival = few_count > 1;
@@ -155,7 +175,7 @@ void main() {
         if (cut.pending == 0) {
             choose(cut.last, has_rival);
         } else {
-            enter(cut, value_of(best.x), work.lowest, work.highest);
+            enter(cut, value_of(best.x), extremes.x, extremes.y);
         }
     } while (is_listed && cut.pending != 0);
     leave(cut);

@@ -11,10 +11,13 @@ void main() {
     const uint thread = gl_LocalInvocationID.x;
     Work work = row_work();
     const Cut cut = work.cut;
+    const uvec2 best = work.best;
+    uint begin = gl_WorkGroupID.x * args.span;
+    uvec2 keys[kScoresEach];
+    load_keys(begin, keys); // before anything is waited for
     if (cut.pending == 0 || row_options().group_maxima != 0) {
         return;
     }
-    const uvec2 best = work.best;
     const float inverse_temperature = inverse_temperature_of(cut);
     if (thread == 0) {
         below_floor = uvec2(0);
@@ -23,9 +26,7 @@ void main() {
 
     uvec2 own_below_floor = uvec2(0);
     const uint end = min((gl_WorkGroupID.x + 1) * args.span, args.width);
-    for (uint begin = gl_WorkGroupID.x * args.span; begin < end; begin += kSlice) {
-        uvec2 keys[kScoresEach];
-        load_keys(begin, keys);
+    for (;;) {
         [[unroll]] for (uint i = 0; i < kScoresEach; ++i) {
             if (!is_below(keys[i], cut.last)) {
                 const uvec2 weight = weight_of(keys[i], best, inverse_temperature);
@@ -37,16 +38,28 @@ void main() {
                 }
             }
         }
+        begin += kSlice;
+        if (begin >= end) {
+            break;
+        }
+        load_keys(begin, keys);
     }
     if (own_below_floor != uvec2(0)) {
         ADD_ATOMICALLY(below_floor, own_below_floor)
     }
     barrier();
 
-    for (uint bin = thread; bin < kScoreBins; bin += kThreads) {
-        const uvec2 weight = bins[bin];
-        if (weight != uvec2(0)) {
-            ADD_ATOMICALLY(work.bins[bin], weight)
+    // The low words are all on their way before any carry is needed.
+    uint before[kBinsEach];
+    [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
+        const uint bin = i * kThreads + thread;
+        before[i] = bins[bin].y != 0 ? atomicAdd(work.bins[bin].y, bins[bin].y) : 0;
+    }
+    [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
+        const uint bin = i * kThreads + thread;
+        const uint high = bins[bin].x + uint(before[i] > ~bins[bin].y);
+        if (high != 0) {
+            atomicAdd(work.bins[bin].x, high);
         }
     }
     if (thread == 0) {

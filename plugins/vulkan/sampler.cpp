@@ -30,13 +30,17 @@ public:
             const auto cuts = static_cast<uint32_t>(std::popcount(packed.cuts));
             const bool is_listed = packed.group_maxima != 0;
             rounds = std::max(rounds, is_listed ? 1 : cuts);
-            weighed_rounds = std::max(weighed_rounds, is_listed ? 0 : cuts);
+            const bool weighs_top_p = !is_listed && (packed.cuts & kCutTopP) != 0;
+            weighed_rounds =
+                std::max(weighed_rounds, is_listed ? 0 : cuts - (weighs_top_p ? 1 : 0));
+            weighed_layers = std::max(weighed_layers, weighs_top_p ? 2U : 1U);
         }
     }
 
     std::vector<uint32_t> words;
     uint32_t rounds = 0;         // of sample_collect and sample_cut
     uint32_t weighed_rounds = 0; // the first so many also need sample_weigh
+    uint32_t weighed_layers = 1; // of its grid
 
 private:
     static constexpr size_t kRowWords = sizeof(SamplingRow) / sizeof(uint32_t);
@@ -121,8 +125,8 @@ void Sampler::record(Flight &flight, std::span<const bp_sampling> rows, SampleAr
     places.width = width_;
     places.work_words = static_cast<uint32_t>(row_work_bytes(width_) / sizeof(uint32_t));
     places.span = slice * std::clamp(slices * row_count / kEnoughSpans, 1U, 16U);
-    const auto dispatch = [&](std::string_view shader, uint32_t workgroups) {
-        flight.dispatch({shader, {threads_}}, {workgroups, row_count, 1}, places);
+    const auto dispatch = [&](std::string_view shader, uint32_t workgroups, uint32_t layers = 1) {
+        flight.dispatch({shader, {threads_}}, {workgroups, row_count, layers}, places);
     };
 
     dispatch("sample_scores", slices);
@@ -131,7 +135,7 @@ void Sampler::record(Flight &flight, std::span<const bp_sampling> rows, SampleAr
     for (uint32_t round = 0; round < options.rounds; ++round) {
         flight.barrier();
         if (round < options.weighed_rounds) {
-            dispatch("sample_weigh", divide_up(width_, places.span));
+            dispatch("sample_weigh", divide_up(width_, places.span), options.weighed_layers);
             flight.barrier();
         }
         dispatch("sample_collect", divide_up(width_, places.span));

@@ -233,7 +233,7 @@ constexpr uint32_t kListLength = 4096;
 constexpr uint32_t kCutTopK = 1, kCutTopP = 2, kCutDraw = 4;
 
 // These are the sizes of `Work` without its summaries, and of each of those.
-constexpr uint32_t kSampleWorkBytes = 72 + 8 * (kScoreBins + kListLength);
+constexpr uint32_t kSampleWorkBytes = 72 + 8 * (2 * kScoreBins + kListLength);
 constexpr uint32_t kSliceSummaryBytes = 24;
 
 struct SamplingRow {

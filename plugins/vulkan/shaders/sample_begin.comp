@@ -66,5 +66,5 @@ void main() {
         }
         enter(cut, value_of(best.x), lowest, highest);
     }
-    leave(cut);
+    leave(cut, true);
 }

@@ -150,10 +150,15 @@ void main() {
     [[unroll]] for (uint i = 0; i < kNearEach; ++i) {
         near_list[i] = work.list[i * kThreads + gl_LocalInvocationID.x];
     }
+    uvec2 draw_bins[kBinsEach];
+    [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
+        draw_bins[i] = work.bins[kScoreBins + i * kThreads + gl_LocalInvocationID.x];
+    }
     if (cut.pending == 0) { // only now, so that all those loads take the time of one
         return;
     }
 
+    const bool keeps_bins = !is_listed && current_cut(cut) == kCutTopP;
     do {
         const float inverse_temperature = inverse_temperature_of(cut);
         uvec2 low = cut.last;
@@ -174,9 +179,17 @@ void main() {
         cut.pending -= current_cut(cut);
         if (cut.pending == 0) {
             choose(cut.last, has_rival);
+        } else if (keeps_bins) {
+            // The draw's histogram ends within the bin of top-p's cut.
+            cut_unlikely(cut, value_of(best.x));
+            survey(cut.last, uvec2(~0u), best, inverse_temperature_of(cut), true);
+            [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
+                const uint bin = i * kThreads + gl_LocalInvocationID.x;
+                work.bins[bin] = bin < collected_bin ? draw_bins[i] : bin == collected_bin ? sum : uvec2(0);
+            }
         } else {
             enter(cut, value_of(best.x), extremes.x, extremes.y);
         }
     } while (is_listed && cut.pending != 0);
-    leave(cut);
+    leave(cut, !keeps_bins);
 }

@@ -6,18 +6,26 @@
 
 shared uvec2 below_floor;
 
-// Grid: spans; rows.
+// Grid: spans; rows; and a second layer for the draw that follows top-p.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
     Work work = row_work();
-    const Cut cut = work.cut;
+    Cut cut = work.cut;
     const uvec2 best = work.best;
     uint begin = gl_WorkGroupID.x * args.span;
     uvec2 keys[kScoresEach];
     load_keys(begin, keys); // before anything is waited for
-    if (cut.pending == 0 || row_options().group_maxima != 0) {
+    const bool is_for_draw = gl_WorkGroupID.z == 1;
+    const bool follows_top_p = cut.pending == kCutDraw && (row_options().cuts & kCutTopP) != 0;
+    if (cut.pending == 0 || row_options().group_maxima != 0 || follows_top_p ||
+        (is_for_draw && current_cut(cut) != kCutTopP)) {
         return;
     }
+    if (is_for_draw) {
+        cut.pending = kCutDraw;
+        cut_unlikely(cut, value_of(best.x));
+    }
+    const uint first_bin = is_for_draw ? kScoreBins : 0;
     const float inverse_temperature = inverse_temperature_of(cut);
     if (thread == 0) {
         below_floor = uvec2(0);
@@ -53,16 +61,16 @@ void main() {
     uint before[kBinsEach];
     [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
         const uint bin = i * kThreads + thread;
-        before[i] = bins[bin].y != 0 ? atomicAdd(work.bins[bin].y, bins[bin].y) : 0;
+        before[i] = bins[bin].y != 0 ? atomicAdd(work.bins[first_bin + bin].y, bins[bin].y) : 0;
     }
     [[unroll]] for (uint i = 0; i < kBinsEach; ++i) {
         const uint bin = i * kThreads + thread;
         const uint high = bins[bin].x + uint(before[i] > ~bins[bin].y);
         if (high != 0) {
-            atomicAdd(work.bins[bin].x, high);
+            atomicAdd(work.bins[first_bin + bin].x, high);
         }
     }
-    if (thread == 0) {
+    if (thread == 0 && !is_for_draw) {
         ADD_ATOMICALLY(work.below_floor, below_floor)
     }
 }

@@ -7,8 +7,9 @@
 //     sample_collect  lists the tokens of the bin that the cut falls in
 //     sample_cut      finds the cut among them
 //
-// The last three run once for each cut. A row with a small top-k is "listed": it needs no histogram,
-// since one list holds all that top-k can keep, and sample_cut makes all its cuts at once.
+// The last three run once for each cut, but the draw's histogram is made together with top-p's. A row
+// with a small top-k is "listed": it needs no histogram, since one list holds all that top-k can keep, and
+// sample_cut makes all its cuts at once.
 #include "keys.glsl"
 
 layout(local_size_x_id = 0) in;
@@ -74,7 +75,7 @@ layout(buffer_reference, std430, buffer_reference_align = 16) buffer Work {
     uvec2 below_floor;
     uint has_rival; // whether a token other than the best has stayed
     uint padding;
-    uvec2 bins[kScoreBins];
+    uvec2 bins[2 * kScoreBins]; // the second half is for the draw that follows top-p
     uvec2 list[kListLength];
     SliceSummary slices[];
 };
@@ -192,14 +193,19 @@ bool is_in_bin(Cut cut, uvec2 key, uint bin) {
     return !is_below(key, cut.last) && bin_of(cut, key) == bin;
 }
 
+// Drops the tokens that min-p does.
+void cut_unlikely(inout Cut cut, float best) {
+    const uvec2 least = uvec2(order_of(best - row_options().min_p_gap), 0);
+    cut.last = is_below(cut.last, least) ? least : cut.last;
+}
+
 // Lays out the bins of the first cut that is pending. They follow the logits, since one biased
 // token may lie far from all the others.
 void enter(inout Cut cut, float best, float lowest, float highest) {
     Options options = row_options();
     const uint current = current_cut(cut);
-    const uvec2 least = uvec2(order_of(best - options.min_p_gap), 0);
-    if (current == kCutDraw && is_below(cut.last, least)) {
-        cut.last = least;
+    if (current == kCutDraw) {
+        cut_unlikely(cut, best);
     }
     cut.floor = value_of(cut.last.x);
     if (current != kCutTopK) {
@@ -211,10 +217,10 @@ void enter(inout Cut cut, float best, float lowest, float highest) {
 }
 
 // The whole workgroup hands the row on to the next shader.
-void leave(Cut cut) {
+void leave(Cut cut, bool clears_bins) {
     Work work = row_work();
-    if (cut.pending != 0) {
-        for (uint bin = gl_LocalInvocationID.x; bin < kScoreBins; bin += kThreads) {
+    if (cut.pending != 0 && clears_bins) {
+        for (uint bin = gl_LocalInvocationID.x; bin < 2 * kScoreBins; bin += kThreads) {
             work.bins[bin] = uvec2(0);
         }
     }

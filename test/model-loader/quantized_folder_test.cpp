@@ -88,7 +88,7 @@ TEST_CASE("a quantized folder has exactly the weights that its own library gives
         const QuantizedFolder folder(entry.key());
         const Tensor matrix = folder.matrix();
         CHECK(matrix.shape == std::vector<uint64_t>{128, 544});
-        CHECK(matrix.type_name() == entry.value().at("type"));
+        CHECK(matrix.type_name() == entry.value().at("type").get<std::string>());
         CHECK(checksum_of(matrix) == entry.value().at("checksum"));
     }
 }

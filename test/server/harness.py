@@ -16,6 +16,9 @@ from typing import Any
 import scripted_model
 
 BUILD = Path(os.environ.get("BUILD_DIRECTORY", Path(__file__).resolve().parents[2] / "build"))
+IS_SANITIZED = not re.search(
+    r"^BACKPLANE_SANITIZE:STRING=$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE
+)
 DATA = os.environ.get("TEST_DATA", "")
 STORIES = Path(DATA) / "models/stories260K-f32.gguf"
 

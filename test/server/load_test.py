@@ -14,6 +14,7 @@ from pathlib import Path
 from harness import (
     BUILD,
     ENVIRONMENT,
+    IS_SANITIZED,
     MAX_FILES,
     SCRATCH,
     SCRIPTED,
@@ -27,9 +28,6 @@ TEXT = "/v1/completions"
 SHORT = {"prompt": "1", "max_tokens": 3, "temperature": 0}
 ENDLESS = SHORT | {"max_tokens": -1}
 SMALL_CACHE = ["-c", "65536", "--cache-tokens", "65536"]
-IS_SANITIZED = not re.search(
-    r"^BACKPLANE_SANITIZE:STRING=$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE
-)
 
 
 def limited(limits, *flags):
@@ -153,6 +151,7 @@ class Load(unittest.TestCase):
             self.assertRegex(re.sub(r"=\d+\.\d{3}", "=T", line), f"^127.0.0.1 {pattern}$")
         self.assertNotIn("secret", server.log)
 
+    @unittest.skipIf(IS_SANITIZED, "under ThreadSanitizer, an exit waits for the blocked log")
     def test_a_log_that_nobody_reads_stops_nothing(self):
         with Server("-c", "64", reads_log=False) as server:
             for _ in range(600):

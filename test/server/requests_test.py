@@ -8,7 +8,7 @@ from pathlib import Path
 
 import scripted_model
 from agent_tools import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS, agent_server
-from harness import SCRATCH, Server
+from harness import IS_SANITIZED, SCRATCH, Server
 from scripted_model import token_id
 
 CHAT = "/v1/chat/completions"
@@ -316,6 +316,7 @@ class Costs(Case):
         status = Path(f"/proc/{self.server.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
+    @unittest.skipIf(IS_SANITIZED, "sanitizers take memory of their own")
     def test_many_choices_with_log_probabilities(self):
         body = {"messages": [{"role": "user", "content": "1"}], "n": 128, "max_tokens": 100}
         self.call(CHAT, body)
@@ -328,6 +329,7 @@ class Costs(Case):
     def test_echoed_metadata_is_limited(self):
         self.refusal("/v1/responses", {"input": "=", "metadata": {"a": "b" * 70_000}}, "metadata")
 
+    @unittest.skipIf(IS_SANITIZED, "sanitizers take memory of their own")
     def test_requests_share_a_stored_conversation(self):
         # The template shows no ids of calls, so this conversation is large and its prompt short.
         result = {"type": "function_call_output", "call_id": "a" * (2 << 20), "output": "="}

@@ -80,7 +80,8 @@ class Load(unittest.TestCase):
             self.assert_serves(server)
 
     def test_slow_connections_keep_nobody_out(self):
-        for files in ("true", "ulimit -n 64"):
+        # UBSan opens a pipe to look at an object, and reports an error if no descriptor is left.
+        for files in ("true",) if IS_SANITIZED else ("true", "ulimit -n 64"):
             with self.subTest(files), Server(command=limited(files, "-c", "64")) as server:
                 for start in (b"", b"GET /health HTTP/1.1\r\nA: ", post(SHORT)[:-1]) * 100:
                     self.connect(server, start)

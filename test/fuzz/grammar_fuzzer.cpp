@@ -27,7 +27,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             constraint->accept(allowed_token_from(*constraint, random(), tokenizer.size()));
         }
     } catch (const std::invalid_argument &error) {
-        if (std::string_view(error.what()).find("the limit of") == std::string_view::npos) {
+        if (std::string_view(error.what()).find("the limit") == std::string_view::npos) {
             throw;
         }
     }

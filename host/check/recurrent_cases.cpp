@@ -22,7 +22,7 @@ struct DeltaShape {
 ValueId convolve(Trial &trial, ValueId x, uint32_t taps, uint32_t function) {
     const uint32_t width = trial.builder().width(x);
     const WeightId weights = trial.matrix(BP_TYPE_F32, taps, width);
-    return trial.builder().causal_convolution(x, weights, trial.state(taps - 1, width), function);
+    return trial.builder().causal_convolution(x, weights, trial.state(taps - 1, width), {function});
 }
 
 // The heads range from those that remember hundreds of tokens to those that forget at once.

@@ -34,7 +34,7 @@ ValueId cache_specimen(Trial &trial, uint32_t op, const SpecimenShape &s) {
     if (op == BP_OP_CAUSAL_CONVOLUTION) {
         const WeightId taps = trial.matrix(BP_TYPE_F32, 4, s.width);
         return g.causal_convolution(g.input(s.width), taps, trial.state(3, s.width),
-                                    BP_ACTIVATION_SILU);
+                                    {BP_ACTIVATION_SILU});
     }
     if (op == BP_OP_ATTENTION) {
         const ValueId queries = g.input(s.heads * s.head_size);

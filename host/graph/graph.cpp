@@ -1,6 +1,7 @@
 #include "graph.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 
 #include <fmt/core.h>
@@ -217,6 +218,18 @@ ValueId GraphBuilder::rms_norm(ValueId x, WeightId gain, float epsilon) {
     return y;
 }
 
+ValueId GraphBuilder::group_rms_norm(ValueId x, WeightId gain, uint32_t group_size, float epsilon) {
+    check_required(BP_OP_RMS_NORM, {gain}, width(x));
+    require(is_multiple(width(x), group_size), "rms_norm", "a row of {} is not whole groups of {}",
+            width(x), group_size);
+    const ValueId y = rms_norm(x, gain, epsilon);
+    if (group_size < width(x)) {
+        last_node().flags = BP_NORM_BY_GROUPS;
+        last_node().parameters.norm.group_size = group_size;
+    }
+    return y;
+}
+
 ValueId GraphBuilder::layer_norm(ValueId x, WeightId gain, WeightId bias, float epsilon) {
     check_norm(BP_OP_LAYER_NORM, x, gain);
     check_vector(BP_OP_LAYER_NORM, bias, info(gain).columns);
@@ -254,7 +267,15 @@ ValueId GraphBuilder::rope(ValueId x, WeightId frequencies, const RopeParameters
             "a row of {} is not whole heads of {}", width(x), parameters.head_size);
     require(pairs <= parameters.head_size / 2, "rope", "{} pairs do not fit in a head of {}", pairs,
             parameters.head_size);
-    const ValueId y = append(BP_OP_ROPE, shape(x), {x}, {frequencies});
+    const bool by_coordinates = parameters.coordinates.index != BP_NONE;
+    if (by_coordinates) {
+        check_shape(BP_OP_ROPE, parameters.coordinates,
+                    {BP_ROWS_TOKENS, std::min(width(parameters.coordinates), 4U)});
+        check_required(BP_OP_ROPE, {parameters.axes}, pairs);
+    }
+    const ValueId y = append(BP_OP_ROPE, shape(x), {x, parameters.coordinates},
+                             {frequencies, by_coordinates ? parameters.axes : WeightId{}});
+    last_node().flags = by_coordinates ? BP_ROPE_BY_COORDINATES : 0;
     last_node().parameters.rope = {parameters.head_size, parameters.pairing, parameters.scale};
     return y;
 }
@@ -275,11 +296,140 @@ ValueId GraphBuilder::attention(ValueId queries, ValueId keys, ValueId values, C
     }
     check_vector(BP_OP_ATTENTION, parameters.sinks, width(queries) / stored.head_size);
 
-    const ValueId y =
-        append(BP_OP_ATTENTION, shape(queries), {queries, keys, values}, {parameters.sinks});
+    uint32_t flags = 0;
+    uint32_t block_size = 0;
+    if (parameters.ahead.index != BP_NONE) {
+        check_shape(BP_OP_ATTENTION, parameters.ahead, {BP_ROWS_TOKENS, 1});
+        flags = BP_ATTENTION_AHEAD;
+    }
+    if (parameters.blocks.index != BP_NONE) {
+        require(flags == 0 && parameters.window == 0 && parameters.soft_cap == 0 &&
+                    parameters.sinks.index == BP_NONE,
+                "attention", "chosen blocks go with no window, soft cap, sinks or look ahead");
+        block_size = writer_of(BP_OP_ATTENTION, parameters.blocks, BP_OP_CHOOSE_BLOCKS)
+                         .parameters.blocks.size;
+        flags = BP_ATTENTION_BY_BLOCKS;
+    }
+
+    const ValueId visible = flags == BP_ATTENTION_AHEAD ? parameters.ahead : parameters.blocks;
+    const ValueId y = append(BP_OP_ATTENTION, shape(queries), {queries, keys, values, visible},
+                             {parameters.sinks});
+    last_node().flags = flags;
     last_node().cache = cache.index;
-    last_node().parameters.attention = {parameters.scale, parameters.soft_cap, parameters.window};
+    last_node().parameters.attention = {parameters.scale, parameters.soft_cap, parameters.window,
+                                        block_size};
     return y;
+}
+
+ValueId GraphBuilder::encoder_attention(ValueId queries, ValueId keys, ValueId values,
+                                        const EncoderAttentionParameters &parameters) {
+    constexpr uint32_t op = BP_OP_ENCODER_ATTENTION;
+    check_shape(op, queries, {BP_ROWS_TOKENS, width(queries)});
+    check_shape(op, keys, {BP_ROWS_TOKENS, width(keys)});
+    check_shape(op, values, shape(keys));
+    require(parameters.head_size % 4 == 0, operation_name(op),
+            "its heads of {} are not a multiple of 4", parameters.head_size);
+    require(is_multiple(width(keys), parameters.head_size) &&
+                is_multiple(width(queries), width(keys)),
+            operation_name(op), "queries of width {} and keys of {} are not whole heads of {}",
+            width(queries), width(keys), parameters.head_size);
+    const ValueId y = append(op, shape(queries), {queries, keys, values});
+    last_node().parameters.encoder = {parameters.scale, parameters.head_size, parameters.window};
+    return y;
+}
+
+ValueId GraphBuilder::latent_attention(const LatentAttentionInputs &inputs, CacheId cache,
+                                       float scale) {
+    constexpr uint32_t op = BP_OP_LATENT_ATTENTION;
+    const bp_cache_info &stored = check_cache(op, cache, BP_CACHE_LATENT);
+    const uint32_t latent = width(inputs.latent);
+    const uint32_t rotated = width(inputs.rotated_key);
+    require(
+        latent % 16 == 0 && latent <= 512 && rotated % 16 == 0 && rotated <= 64, operation_name(op),
+        "a latent of {} and a key of {} are not multiples of 16 up to 512 and 64", latent, rotated);
+    require(stored.head_size == latent + rotated, operation_name(op),
+            "its cache has rows of {}, not {}", stored.head_size, latent + rotated);
+    const uint32_t heads = width(inputs.queries) / latent;
+    check_shape(op, inputs.queries, {BP_ROWS_TOKENS, heads * latent});
+    check_shape(op, inputs.latent, {BP_ROWS_TOKENS, latent});
+    check_shape(op, inputs.rotated_queries, {BP_ROWS_TOKENS, heads * rotated});
+    check_shape(op, inputs.rotated_key, {BP_ROWS_TOKENS, rotated});
+    const ValueId y =
+        append(op, shape(inputs.queries),
+               {inputs.queries, inputs.latent, inputs.rotated_queries, inputs.rotated_key});
+    last_node().cache = cache.index;
+    last_node().parameters.attention = {scale};
+    return y;
+}
+
+ValueId GraphBuilder::choose_blocks(ValueId queries, ValueId key, CacheId cache,
+                                    uint32_t block_size, uint32_t count) {
+    constexpr uint32_t op = BP_OP_CHOOSE_BLOCKS;
+    const uint32_t size = check_cache(op, cache, BP_CACHE_LATENT).head_size;
+    check_shape(op, key, {BP_ROWS_TOKENS, size});
+    check_shape(op, queries, {BP_ROWS_TOKENS, width(queries)});
+    require(size % 16 == 0 && is_multiple(width(queries), size), operation_name(op),
+            "queries of width {} are not whole heads of {}, a multiple of 16", width(queries),
+            size);
+    require(std::has_single_bit(block_size) && block_size <= BP_PAGE_TOKENS && count > 0,
+            operation_name(op), "it cannot choose {} blocks of {} positions", count, block_size);
+    const ValueId y = append(op, {BP_ROWS_TOKENS, count}, {queries, key});
+    last_node().cache = cache.index;
+    last_node().parameters.blocks = {block_size, count};
+    return y;
+}
+
+ValueId GraphBuilder::head_matmul(ValueId x, WeightId matrices) {
+    const bp_weight_info &heads = info(matrices);
+    require(heads.type == BP_TYPE_F16 && heads.columns % 8 == 0, "head_matmul",
+            "{} has rows of {} {}, where a multiple of 8 f16 is needed", name(matrices),
+            heads.columns, bp_traits(heads.type).name);
+    check_shape(BP_OP_HEAD_MATMUL, x, {shape(x).rows, heads.depth * heads.columns});
+    return append(BP_OP_HEAD_MATMUL, {shape(x).rows, heads.depth * heads.rows}, {x}, {matrices});
+}
+
+ValueId GraphBuilder::pool_rows(ValueId x, uint32_t kind, uint32_t count) {
+    check_shape(BP_OP_POOL_ROWS, x, {BP_ROWS_TOKENS, width(x)});
+    require(kind != BP_POOL_JOIN || count > 0, "pool_rows", "it cannot join 0 rows");
+    const uint32_t pooled = kind == BP_POOL_JOIN ? count * width(x) : width(x);
+    const ValueId y = append(BP_OP_POOL_ROWS, {BP_ROWS_SELECTED, pooled}, {x});
+    last_node().parameters.pool = {kind, count};
+    return y;
+}
+
+ValueId GraphBuilder::clamp(ValueId x, float low, float high) {
+    require(low <= high, "clamp", "nothing lies between {} and {}", low, high);
+    const ValueId y = append(BP_OP_CLAMP, shape(x), {x});
+    last_node().parameters.clamp = {low, high};
+    return y;
+}
+
+ValueId GraphBuilder::hadamard(ValueId x, uint32_t size, WeightId signs, bool inverse) {
+    require(std::has_single_bit(size) && size >= 2 && size <= 4096 && width(x) % size == 0,
+            "hadamard", "{} is no power of two from 2 to 4096 that divides a row of {}", size,
+            width(x));
+    check_vector(BP_OP_HADAMARD, signs, width(x));
+    const ValueId y = append(BP_OP_HADAMARD, shape(x), {x}, {signs});
+    last_node().flags = inverse ? BP_HADAMARD_INVERSE : 0;
+    last_node().parameters.hadamard = {size};
+    return y;
+}
+
+ValueId GraphBuilder::mix_streams(ValueId streams, ValueId factors, uint32_t count) {
+    check_shape(BP_OP_MIX_STREAMS, factors, shape(streams));
+    require(is_multiple(width(streams), count), "mix_streams", "a row of {} is not {} streams",
+            width(streams), count);
+    return append(BP_OP_MIX_STREAMS, {shape(streams).rows, width(streams) / count},
+                  {streams, factors});
+}
+
+ValueId GraphBuilder::spread_streams(ValueId x, ValueId factors, ValueId streams) {
+    const bp_value result{shape(x).rows, width(x) * width(factors)};
+    check_shape(BP_OP_SPREAD_STREAMS, factors, {result.rows, width(factors)});
+    if (streams.index != BP_NONE) {
+        check_shape(BP_OP_SPREAD_STREAMS, streams, result);
+    }
+    return append(BP_OP_SPREAD_STREAMS, result, {x, factors, streams});
 }
 
 ValueId GraphBuilder::top_k(ValueId x, uint32_t count) {
@@ -313,10 +463,22 @@ ValueId GraphBuilder::clamped_gated_activation(ValueId gate, ValueId up, float l
 ValueId GraphBuilder::route_experts(ValueId scores, const RoutingParameters &parameters) {
     check_choice(BP_OP_ROUTE_EXPERTS, parameters.count, width(scores));
     check_vector(BP_OP_ROUTE_EXPERTS, parameters.factors, width(scores));
+    check_vector(BP_OP_ROUTE_EXPERTS, parameters.choice_biases, width(scores));
+    require(parameters.by_sigmoid || parameters.choice_biases.index == BP_NONE, "route_experts",
+            "a bias on the choice needs the sigmoid");
+    const uint32_t groups = parameters.group_count;
+    const bool by_groups = parameters.chosen_groups < groups;
+    require(!by_groups || (is_multiple(width(scores), groups) && width(scores) / groups >= 2 &&
+                           parameters.chosen_groups * (width(scores) / groups) >= parameters.count),
+            "route_experts", "{} of {} groups of {} experts in all do not hold {} experts",
+            parameters.chosen_groups, groups, width(scores), parameters.count);
     const ValueId y = append(BP_OP_ROUTE_EXPERTS, {shape(scores).rows, 2 * parameters.count},
-                             {scores}, {parameters.factors});
-    last_node().flags = parameters.shares_among_all ? BP_SHARES_AMONG_ALL : 0;
-    last_node().parameters.top_k = {parameters.count};
+                             {scores}, {parameters.factors, parameters.choice_biases});
+    last_node().flags = (parameters.shares_among_all ? BP_SHARES_AMONG_ALL : 0) |
+                        (parameters.by_sigmoid ? BP_ROUTE_BY_SIGMOID : 0) |
+                        (by_groups ? BP_ROUTE_BY_GROUPS : 0);
+    last_node().parameters.routing = {parameters.count, by_groups ? groups : 0,
+                                      by_groups ? parameters.chosen_groups : 0};
     return y;
 }
 
@@ -337,31 +499,59 @@ ValueId GraphBuilder::expert_sum(ValueId x, ValueId routing, WeightId experts, W
 // Returns how many experts a token uses.
 uint32_t GraphBuilder::check_experts(uint32_t op, ValueId routing, WeightId experts,
                                      WeightId biases) const {
-    const auto router = std::ranges::find(graph_.nodes.rbegin(), graph_.nodes.rend(), routing.index,
-                                          &bp_node::output);
-    require(router != graph_.nodes.rend() && router->op == BP_OP_ROUTE_EXPERTS, operation_name(op),
-            "value {} is no routing", routing.index);
-    const uint32_t routed = width({router->inputs[0]});
+    const bp_node &router = writer_of(op, routing, BP_OP_ROUTE_EXPERTS);
+    const uint32_t routed = width({router.inputs[0]});
     require(routed == info(experts).depth, operation_name(op),
             "{} has {} experts, but the router chooses among {}", name(experts),
             info(experts).depth, routed);
     check_floats(op, biases, info(experts).rows, routed);
-    return router->parameters.top_k.count;
+    return router.parameters.top_k.count;
 }
 
 // ---- Recurrent layers --------------------------------------------------------------------------
 
 ValueId GraphBuilder::causal_convolution(ValueId x, WeightId taps, CacheId state,
-                                         uint32_t function) {
+                                         const ConvolutionParameters &parameters) {
     constexpr uint32_t op = BP_OP_CAUSAL_CONVOLUTION;
     const bp_cache_info &stored = check_cache(op, state, BP_CACHE_STATE);
-    require(stored.head_count < BP_MAX_TAPS, operation_name(op),
-            "it has {} taps, and {} at most fit", uint64_t{stored.head_count} + 1, BP_MAX_TAPS);
+    const uint32_t dilation = parameters.dilation;
+    require(is_multiple(stored.head_count, dilation) && (dilation == 1 || stored.head_count <= 32),
+            operation_name(op), "a state of {} rows does not suit taps that are {} apart",
+            stored.head_count, dilation);
+    const uint32_t earlier_taps = stored.head_count / dilation;
+    require(earlier_taps < BP_MAX_TAPS, operation_name(op), "it has {} taps, and {} at most fit",
+            uint64_t{earlier_taps} + 1, BP_MAX_TAPS);
     check_shape(op, x, {BP_ROWS_TOKENS, stored.head_size});
-    check_floats(op, taps, stored.head_count + 1, width(x));
-    const ValueId y = append(op, shape(x), {x}, {taps});
+    check_floats(op, taps, earlier_taps + 1, width(x));
+    check_vector(op, parameters.biases, width(x));
+    const ValueId y = append(op, shape(x), {x}, {taps, parameters.biases});
+    last_node().flags = (parameters.biases.index != BP_NONE ? BP_CONVOLUTION_BIASED : 0) |
+                        (dilation > 1 ? BP_CONVOLUTION_DILATED : 0);
     last_node().cache = state.index;
-    last_node().parameters.activation = {function};
+    last_node().parameters.convolution = {parameters.function, dilation > 1 ? dilation : 0};
+    return y;
+}
+
+ValueId GraphBuilder::selective_scan(ValueId x, ValueId steps, CacheId state,
+                                     const ScanParameters &parameters) {
+    constexpr uint32_t op = BP_OP_SELECTIVE_SCAN;
+    const bp_cache_info &stored = check_cache(op, state, BP_CACHE_STATE);
+    const uint32_t heads = stored.head_count;
+    const uint32_t columns = parameters.state_size;
+    require(is_multiple(heads, parameters.groups), operation_name(op),
+            "{} heads are not {} equal groups", heads, parameters.groups);
+    require(is_multiple(stored.head_size, columns) && columns % 4 == 0 && columns <= 256,
+            operation_name(op),
+            "a state of {} elements is no matrix of {} columns, a multiple of 4 up to 256",
+            stored.head_size, columns);
+    const uint32_t inner = heads * (stored.head_size / columns);
+    check_shape(op, x, {BP_ROWS_TOKENS, inner + 2 * parameters.groups * columns});
+    check_shape(op, steps, {BP_ROWS_TOKENS, heads});
+    const auto vectors = {parameters.decay_rates, parameters.step_biases, parameters.skips};
+    check_required(op, vectors, heads);
+    const ValueId y = append(op, {BP_ROWS_TOKENS, inner}, {x, steps}, vectors);
+    last_node().cache = state.index;
+    last_node().parameters.scan = {parameters.groups, columns, parameters.least_step};
     return y;
 }
 
@@ -381,10 +571,7 @@ ValueId GraphBuilder::gated_delta_rule(ValueId queries_keys_values, ValueId step
                 {BP_ROWS_TOKENS, 2 * parameters.key_heads * parameters.key_size + values_width});
     check_shape(op, steps, {BP_ROWS_TOKENS, heads});
     check_shape(op, strengths, {BP_ROWS_TOKENS, heads});
-    for (const WeightId vector : {parameters.decay_rates, parameters.step_biases}) {
-        require(vector.index != BP_NONE, operation_name(op), "it needs decay rates and biases");
-        check_vector(op, vector, heads);
-    }
+    check_required(op, {parameters.decay_rates, parameters.step_biases}, heads);
 
     const ValueId y =
         append(op, {BP_ROWS_TOKENS, values_width}, {queries_keys_values, steps, strengths},
@@ -405,6 +592,23 @@ void GraphBuilder::check_shape(uint32_t op, ValueId x, bp_value expected) const 
 
 void GraphBuilder::check_vector(uint32_t op, WeightId w, uint32_t length) const {
     check_floats(op, w, length, 1);
+}
+
+void GraphBuilder::check_required(uint32_t op, std::initializer_list<WeightId> vectors,
+                                  uint32_t length) const {
+    for (const WeightId vector : vectors) {
+        require(vector.index != BP_NONE, operation_name(op), "a vector of {} is missing", length);
+        check_vector(op, vector, length);
+    }
+}
+
+// Returns the node that wrote `x`, an input of `op` that only `writer_op` can give.
+const bp_node &GraphBuilder::writer_of(uint32_t op, ValueId x, uint32_t writer_op) const {
+    const auto writer =
+        std::ranges::find(graph_.nodes.rbegin(), graph_.nodes.rend(), x.index, &bp_node::output);
+    require(writer != graph_.nodes.rend() && writer->op == writer_op, operation_name(op),
+            "value {} is not the result of {}", x.index, operation_name(writer_op));
+    return *writer;
 }
 
 // An optional weight that is absent passes.
@@ -428,6 +632,8 @@ const bp_cache_info &GraphBuilder::check_cache(uint32_t op, CacheId cache, uint3
     const bp_cache_info &stored = graph_.caches.at(cache.index);
     require(stored.kind == kind, operation_name(op), "its cache is of kind {}, not {}", stored.kind,
             kind);
+    require(kind != BP_CACHE_LATENT || (stored.head_count == 1 && stored.type == BP_TYPE_F16),
+            operation_name(op), "a latent cache has one head of f16");
     return stored;
 }
 

@@ -80,6 +80,10 @@ struct RopeParameters {
     uint32_t head_size = 0;
     uint32_t pairing = BP_ROPE_ADJACENT;
     float scale = 1;
+
+    // These take the place of the position: a token's coordinates, and which one turns each pair.
+    ValueId coordinates;
+    WeightId axes;
 };
 
 struct AttentionParameters {
@@ -87,12 +91,47 @@ struct AttentionParameters {
     float soft_cap = 0;  // 0 for none
     uint32_t window = 0; // 0 for none
     WeightId sinks;
+    ValueId ahead;  // how many later positions each token sees
+    ValueId blocks; // the result of `choose_blocks`
+};
+
+struct EncoderAttentionParameters {
+    uint32_t head_size = 0;
+    float scale = 1;
+    uint32_t window = 0; // 0 for none
+};
+
+// The queries and the key of latent attention each come in two parts, of which RoPE has turned one.
+struct LatentAttentionInputs {
+    ValueId queries;
+    ValueId latent;
+    ValueId rotated_queries;
+    ValueId rotated_key;
 };
 
 struct RoutingParameters {
     uint32_t count = 0;            // of the experts that a token uses
     bool shares_among_all = false; // or among the chosen alone
     WeightId factors;
+    bool by_sigmoid = false;
+    WeightId choice_biases; // only with the sigmoid
+    uint32_t group_count = 1;
+    uint32_t chosen_groups = 1;
+};
+
+struct ConvolutionParameters {
+    uint32_t function = BP_NONE; // BP_ACTIVATION_*
+    WeightId biases;
+    uint32_t dilation = 1;
+};
+
+struct ScanParameters {
+    uint32_t groups = 0;
+    uint32_t state_size = 0;
+    float least_step = 0;
+    WeightId decay_rates;
+    WeightId step_biases;
+    WeightId skips;
 };
 
 struct DeltaRuleParameters {
@@ -133,6 +172,7 @@ public:
     ValueId scale(ValueId x, float factor);
     ValueId soft_cap(ValueId x, float limit);
     ValueId rms_norm(ValueId x, WeightId gain, float epsilon);
+    ValueId group_rms_norm(ValueId x, WeightId gain, uint32_t group_size, float epsilon);
     ValueId layer_norm(ValueId x, WeightId gain, WeightId bias, float epsilon);
     ValueId matmul(ValueId x, WeightId matrix, WeightId bias = {});
     ValueId activation(ValueId x, uint32_t function);
@@ -142,6 +182,21 @@ public:
     // With empty `keys` and `values`, it reads what an earlier node stored.
     ValueId attention(ValueId queries, ValueId keys, ValueId values, CacheId cache,
                       const AttentionParameters &parameters);
+
+    ValueId encoder_attention(ValueId queries, ValueId keys, ValueId values,
+                              const EncoderAttentionParameters &parameters);
+    ValueId latent_attention(const LatentAttentionInputs &inputs, CacheId cache, float scale);
+    ValueId choose_blocks(ValueId queries, ValueId key, CacheId cache, uint32_t block_size,
+                          uint32_t count);
+    ValueId head_matmul(ValueId x, WeightId matrices);
+
+    // `kind` is one of BP_POOL_*.
+    ValueId pool_rows(ValueId x, uint32_t kind, uint32_t count);
+
+    ValueId clamp(ValueId x, float low, float high);
+    ValueId hadamard(ValueId x, uint32_t size, WeightId signs = {}, bool inverse = false);
+    ValueId mix_streams(ValueId streams, ValueId factors, uint32_t count);
+    ValueId spread_streams(ValueId x, ValueId factors, ValueId streams = {});
 
     ValueId top_k(ValueId x, uint32_t count);
 
@@ -155,8 +210,10 @@ public:
     ValueId expert_matmul(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
     ValueId expert_sum(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
 
-    // `function` may be BP_NONE.
-    ValueId causal_convolution(ValueId x, WeightId taps, CacheId state, uint32_t function);
+    ValueId causal_convolution(ValueId x, WeightId taps, CacheId state,
+                               const ConvolutionParameters &parameters);
+    ValueId selective_scan(ValueId x, ValueId steps, CacheId state,
+                           const ScanParameters &parameters);
     ValueId gated_delta_rule(ValueId queries_keys_values, ValueId steps, ValueId strengths,
                              CacheId state, const DeltaRuleParameters &parameters);
 
@@ -176,6 +233,9 @@ private:
     uint32_t check_experts(uint32_t op, ValueId routing, WeightId experts, WeightId biases) const;
     const bp_cache_info &check_cache(uint32_t op, CacheId cache, uint32_t kind) const;
     void check_norm(uint32_t op, ValueId x, WeightId gain) const;
+    void check_required(uint32_t op, std::initializer_list<WeightId> vectors,
+                        uint32_t length) const;
+    const bp_node &writer_of(uint32_t op, ValueId x, uint32_t writer_op) const;
 
     ValueId append(uint32_t op, bp_value result, std::initializer_list<ValueId> inputs,
                    std::initializer_list<WeightId> weights = {});

@@ -140,7 +140,7 @@ TEST_CASE_METHOD(Worksheet, "the reference routes to experts, and weighs their r
 
 TEST_CASE_METHOD(Worksheet, "the reference convolves over earlier positions") {
     const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 2, 1, 1, 0});
-    expect(g.causal_convolution(input(1, {1, 2, 3}), weight(3, {100, 10, 1}), state, BP_NONE),
+    expect(g.causal_convolution(input(1, {1, 2, 3}), weight(3, {100, 10, 1}), state, {}),
            {1, 12, 123});
 }
 

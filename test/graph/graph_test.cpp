@@ -78,12 +78,12 @@ TEST_CASE("the builder keeps experts and states apart from matrices and caches")
     const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 2, 8, 1, 0});
 
     CHECK_THROWS_WITH(g.matmul(x, experts), has_text("experts holds 6 matrices"));
-    CHECK_THROWS_WITH(g.expert_matmul(x, x, experts), has_text("no routing"));
+    CHECK_THROWS_WITH(g.expert_matmul(x, x, experts), has_text("not the result of route_experts"));
     CHECK_THROWS_WITH(g.expert_matmul(x, g.route_experts(x, {2}), experts), has_text("among 8"));
     CHECK_THROWS_WITH(g.route_experts(x, {9}), has_text("k is 9"));
     CHECK_THROWS_WITH(g.attention(x, {}, {}, state, {}), has_text("of kind 1"));
-    CHECK_THROWS_WITH(g.causal_convolution(x, taps, cache, BP_NONE), has_text("of kind 0"));
-    CHECK_THROWS_WITH(g.causal_convolution(x, taps, state, BP_NONE), has_text("matrix of 3 x 8"));
+    CHECK_THROWS_WITH(g.causal_convolution(x, taps, cache, {}), has_text("of kind 0"));
+    CHECK_THROWS_WITH(g.causal_convolution(x, taps, state, {}), has_text("matrix of 3 x 8"));
     CHECK_THROWS_WITH(g.gated_delta_rule(x, x, x, state, {1, 3}), has_text("no matrix of 3 rows"));
 }
 

@@ -16,7 +16,7 @@ ValueId short_convolution(ModelBuilder &g, ValueId x) {
 
     const CacheId recent = g.state_cache(g.parameter<uint32_t>("shortconv.l_cache") - 1, width);
     const WeightId taps = g.float_tensor(".shortconv.conv.weight");
-    h = g.causal_convolution(g.multiply(before, h), taps, recent, BP_NONE); // [T, D]
+    h = g.causal_convolution(g.multiply(before, h), taps, recent, {}); // [T, D]
     return g.multiply(after, h);
 }
 

@@ -39,7 +39,7 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
 
     const auto taps = g.parameter<uint32_t>("ssm.conv_kernel");
     const CacheId recent = g.state_cache(taps - 1, g.width(qkv));
-    qkv = g.causal_convolution(qkv, g.float_tensor(".ssm_conv1d.weight"), recent, silu);
+    qkv = g.causal_convolution(qkv, g.float_tensor(".ssm_conv1d.weight"), recent, {silu});
 
     const uint32_t heads = g.width(steps);
     const auto key_size = g.parameter<uint32_t>("ssm.state_size");

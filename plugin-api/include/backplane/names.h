@@ -32,6 +32,16 @@ static inline const char *bp_operation_name(uint32_t op) {
         {BP_OP_CAUSAL_CONVOLUTION, "causal_convolution"},
         {BP_OP_GATED_DELTA_RULE, "gated_delta_rule"},
         {BP_OP_SAMPLE, "sample"},
+        {BP_OP_ENCODER_ATTENTION, "encoder_attention"},
+        {BP_OP_POOL_ROWS, "pool_rows"},
+        {BP_OP_CLAMP, "clamp"},
+        {BP_OP_HADAMARD, "hadamard"},
+        {BP_OP_HEAD_MATMUL, "head_matmul"},
+        {BP_OP_LATENT_ATTENTION, "latent_attention"},
+        {BP_OP_SELECTIVE_SCAN, "selective_scan"},
+        {BP_OP_CHOOSE_BLOCKS, "choose_blocks"},
+        {BP_OP_MIX_STREAMS, "mix_streams"},
+        {BP_OP_SPREAD_STREAMS, "spread_streams"},
     };
     for (size_t i = 0; i < sizeof names / sizeof names[0]; ++i) {
         if (names[i].op == op) {

@@ -137,7 +137,8 @@ private:
 
     bool joins_attention(const bp_node &node) const {
         const bp_node *reader = sole_reader(node.output, BP_OP_ATTENTION);
-        return node.op == BP_OP_ROPE && reader && reader->inputs[2] != node.output &&
+        return node.op == BP_OP_ROPE && node.flags == 0 && reader &&
+               reader->inputs[2] != node.output &&
                bp_graph_cache(&graph_, reader->cache)->head_size == node.parameters.rope.head_size;
     }
 
@@ -145,7 +146,7 @@ private:
         const bp_node *rope = sole_reader(node.output, BP_OP_ROPE);
         const bp_node *reader = sole_reader(
             rope && joins_attention(*rope) ? rope->output : node.output, BP_OP_ATTENTION);
-        if (!options_.head_norms || node.op != BP_OP_RMS_NORM || !reader) {
+        if (!options_.head_norms || node.op != BP_OP_RMS_NORM || node.flags != 0 || !reader) {
             return false;
         }
         const uint32_t size = bp_graph_weight(&graph_, node.weights[0])->columns;
@@ -153,7 +154,7 @@ private:
     }
 
     bool joins_matmuls(const bp_node &node) const {
-        if (!is_norm(node)) {
+        if (!is_norm(node) || node.flags != 0) {
             return false;
         }
         const auto is_matmul = [](const bp_node *reader) { return reader->op == BP_OP_MATMUL; };

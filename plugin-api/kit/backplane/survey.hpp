@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "backplane/adapter.hpp"
@@ -25,13 +26,28 @@ struct Abilities {
     std::span<const uint32_t> operations;
     bool (*knows_type)(bp_type type); // of a matrix
     bool quantized_caches = false;    // attention caches of BP_TYPE_Q8_0, beside those of F16
+    uint32_t flags = BP_EMBED_BY_POSITION | BP_SHARES_AMONG_ALL;
+    uint32_t last_activation = BP_ACTIVATION_SIGMOID; // it has all up to this one
 };
 
-// Returns whether a node keeps to a plugin's abilities, and to the flags and enumerators of
-// ABI 1.0.
+// Returns the flags that an operation can have.
+inline uint32_t flags_of(uint32_t op) {
+    constexpr std::pair<uint32_t, uint32_t> kFlags[] = {
+        {BP_OP_EMBED, BP_EMBED_BY_POSITION},
+        {BP_OP_RMS_NORM, BP_NORM_BY_GROUPS},
+        {BP_OP_ROPE, BP_ROPE_BY_COORDINATES},
+        {BP_OP_ATTENTION, BP_ATTENTION_AHEAD | BP_ATTENTION_BY_BLOCKS},
+        {BP_OP_ROUTE_EXPERTS, BP_SHARES_AMONG_ALL | BP_ROUTE_BY_SIGMOID | BP_ROUTE_BY_GROUPS},
+        {BP_OP_CAUSAL_CONVOLUTION, BP_CONVOLUTION_BIASED | BP_CONVOLUTION_DILATED},
+        {BP_OP_HADAMARD, BP_HADAMARD_INVERSE},
+    };
+    const auto *row = std::ranges::find(kFlags, op, &std::pair<uint32_t, uint32_t>::first);
+    return row == std::end(kFlags) ? 0 : row->second;
+}
+
+// Returns whether a node keeps to a plugin's abilities, and to the enumerators of graph.h.
 inline bool is_known(const bp_graph &graph, const bp_node &node, const Abilities &abilities) {
-    const uint32_t known_flags = (node.op == BP_OP_EMBED ? BP_EMBED_BY_POSITION : 0) |
-                                 (node.op == BP_OP_ROUTE_EXPERTS ? BP_SHARES_AMONG_ALL : 0);
+    const uint32_t known_flags = flags_of(node.op) & abilities.flags;
     if (std::ranges::count(abilities.operations, node.op) == 0 ||
         (node.flags & ~known_flags) != 0) {
         return false;
@@ -49,7 +65,7 @@ inline bool is_known(const bp_graph &graph, const bp_node &node, const Abilities
         return abilities.knows_type(bp_graph_weight(&graph, node.weights[0])->type);
     case BP_OP_ACTIVATION:
     case BP_OP_GATED_ACTIVATION:
-        return function <= BP_ACTIVATION_SIGMOID;
+        return function <= abilities.last_activation;
     case BP_OP_ROPE:
         return node.parameters.rope.pairing <= BP_ROPE_HALVES;
     case BP_OP_ATTENTION:
@@ -57,10 +73,17 @@ inline bool is_known(const bp_graph &graph, const bp_node &node, const Abilities
                (abilities.quantized_caches && has_cache(BP_CACHE_ATTENTION, BP_TYPE_Q8_0));
     case BP_OP_CAUSAL_CONVOLUTION:
         return has_cache(BP_CACHE_STATE, BP_TYPE_F32) &&
-               (function <= BP_ACTIVATION_SIGMOID || function == BP_NONE);
+               (function <= abilities.last_activation || function == BP_NONE);
     case BP_OP_GATED_DELTA_RULE:
         return has_cache(BP_CACHE_STATE, BP_TYPE_F32) &&
                node.parameters.delta.order <= BP_HEADS_TILED;
+    case BP_OP_SELECTIVE_SCAN:
+        return has_cache(BP_CACHE_STATE, BP_TYPE_F32);
+    case BP_OP_LATENT_ATTENTION:
+    case BP_OP_CHOOSE_BLOCKS:
+        return has_cache(BP_CACHE_LATENT, BP_TYPE_F16);
+    case BP_OP_POOL_ROWS:
+        return node.parameters.pool.kind <= BP_POOL_JOIN;
     }
     return true; // the plugin has named the operation, and it has no type or enumerator to check
 }

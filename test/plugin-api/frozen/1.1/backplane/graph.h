@@ -42,7 +42,7 @@ typedef struct bp_weight_info {
     bp_type type;
     uint32_t columns;
     uint32_t rows;
-    uint32_t depth; /* the number of experts; 1 for all other weights */
+    uint32_t depth; /* the number of experts or heads; 1 for all other weights */
     uint32_t hints; /* BP_WEIGHT_*; unknown ones may be ignored */
 } bp_weight_info;
 
@@ -59,6 +59,10 @@ enum {
      * before position 0, and a step that begins later continues where the page was left. Only one
      * node names such a cache. */
     BP_CACHE_STATE = 1,
+
+    /* One row of head_size elements at each position, which all query heads share. The head_count
+     * is 1, and the type is BP_TYPE_F16. Only one node names such a cache. */
+    BP_CACHE_LATENT = 2,
 };
 
 /* The memory of one layer. Its layout is up to the plugin, and a new page holds nothing useful. */
@@ -99,7 +103,8 @@ enum {
     BP_OP_SOFT_CAP = 7,
 
     /* Each run x of w0.columns elements (the row, or one head of it) becomes
-     * x / sqrt(mean(x^2) + norm.epsilon) * w0. */
+     * x / sqrt(mean(x^2) + norm.epsilon) * w0. With BP_NORM_BY_GROUPS, w0 is as wide as the row,
+     * and the runs have norm.group_size elements, each with its own part of w0. */
     BP_OP_RMS_NORM = 8,
 
     /* Each run x of w0.columns elements becomes
@@ -118,7 +123,10 @@ enum {
 
     /* In each head of rope.head_size elements, pair i < w0.columns, (a, b), is turned by the angle
      * t = position * w0[i], rounded to f32, into
-     * rope.scale * (a cos t - b sin t, a sin t + b cos t). Elements in no pair are copied. */
+     * rope.scale * (a cos t - b sin t, a sin t + b cos t). Elements in no pair are copied.
+     *
+     * With BP_ROPE_BY_COORDINATES, x1 has up to 4 columns of whole numbers, and x1[w1[i]] takes the
+     * place of the position in pair i. So a patch of an image has a row and a column. */
     BP_OP_ROPE = 13,
 
     /* Causal attention. x0 holds the query heads, and x1 and x2 the cache's head_count key and
@@ -131,7 +139,15 @@ enum {
      *     y        = sum over j of softmax(score)[j] * value[j]
      *
      * A window or soft_cap of 0 means none. The optional w0 holds a sink for each query head: one
-     * more score in the softmax, not scaled or capped, whose value is zero. */
+     * more score in the softmax, not scaled or capped, whose value is zero.
+     *
+     * With BP_ATTENTION_AHEAD, x3 has one column, and j <= p + x3[0]. The host keeps those
+     * positions within the step, and p + x3[0] never falls along a sequence. So the tokens of an
+     * image see each other.
+     *
+     * With BP_ATTENTION_BY_BLOCKS, x3 is a list as BP_OP_CHOOSE_BLOCKS writes it, for blocks of
+     * attention.block_size positions. Then j lies in a listed block, or after the last block that
+     * is complete at p. Such a node has no window, soft cap or sinks, and no other flag. */
     BP_OP_ATTENTION = 14,
 
     /* With k = top_k.count <= min(x0's width, BP_MAX_TOP_K), y has 2k + 1 elements: the indices of
@@ -150,7 +166,15 @@ enum {
      * experts, as BP_OP_TOP_K chooses them, and then their shares. The shares are the softmax of
      * those k scores or, with BP_SHARES_AMONG_ALL, their part of the softmax of all. The optional
      * w0 has a factor for each expert's share. Indices are in range and distinct even where scores
-     * are not numbers. */
+     * are not numbers.
+     *
+     * With BP_ROUTE_BY_SIGMOID, an expert's weight is sigmoid(x0) and not the softmax. Experts are
+     * ranked by that weight plus the optional bias w1. A share is the weight over the sum of the k
+     * chosen ones or, with BP_SHARES_AMONG_ALL, the weight itself.
+     *
+     * With BP_ROUTE_BY_GROUPS, the experts are routing.group_count equal runs, and the choice is
+     * among those of the best routing.chosen_groups, the lower first among equals. A group counts
+     * as the sum of the two best ranks in it with BP_ROUTE_BY_SIGMOID, and as its best without. */
     BP_OP_ROUTE_EXPERTS = 18,
 
     /* x1 is a routing, as BP_OP_ROUTE_EXPERTS writes it, to experts e[0], ..., e[k - 1]. y has k
@@ -168,7 +192,10 @@ enum {
      *     y[c] = f(sum over t < n of w0[c][t] * (x0[c] at position p - (n - 1) + t))
      *
      * with f = activation.function, or none if that is BP_NONE. The cache is a state of the last
-     * n - 1 rows of x0 (head_count), each of head_size channels. */
+     * n - 1 rows of x0 (head_count), each of head_size channels.
+     *
+     * With BP_CONVOLUTION_BIASED, w1[c] joins the sum. With BP_CONVOLUTION_DILATED, the taps are
+     * d = convolution.dilation positions apart, and the state has (n - 1) * d rows, at most 32. */
     BP_OP_CAUSAL_CONVOLUTION = 21,
 
     /* The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). The cache is a state with a matrix
@@ -201,6 +228,72 @@ enum {
      * several tokens to draw from, or else 0. If no token is left after 1, or x0 holds a NaN, the
      * choice is any index in range, the second element is NaN, and the others may be anything. */
     BP_OP_SAMPLE = 23,
+
+    /* Attention both ways, without a cache. x0 holds the query heads, and x1 and x2 the key and
+     * value heads, all of encoder.head_size elements, which is a multiple of 4. Query heads share
+     * the others as in BP_OP_ATTENTION. A token at position p sees the tokens j of its sequence in
+     * this step with |p - j| < encoder.window, or all of them if that is 0:
+     *
+     *     y = sum over j of softmax(encoder.scale * dot(query, key))[j] * value[j]
+     *
+     * Keys and values have the range of f16. */
+    BP_OP_ENCODER_ATTENTION = 24,
+
+    /* Row r of the output is made of the pool.count rows of x0 from bp_step.selected[r] on, which
+     * the host keeps within one sequence. BP_POOL_JOIN sets them side by side. BP_POOL_MEAN takes
+     * their mean, and with a count of 0 that of all rows up to the sequence's last in this step. */
+    BP_OP_POOL_ROWS = 25,
+
+    /* y = x0, held between clamp.low and clamp.high */
+    BP_OP_CLAMP = 26,
+
+    /* Each run of n = hadamard.size elements, a power of two from 2 to 4096, is multiplied by the
+     * matrix H[i][j] = (-1)^popcount(i & j) / sqrt(n). The optional w0 is as wide as the row, and
+     * multiplies it element by element: before H or, with BP_HADAMARD_INVERSE, after it. */
+    BP_OP_HADAMARD = 27,
+
+    /* x0 has a run of w0.columns elements, a multiple of 8, for each of the w0.depth heads. Run h
+     * of y is (matrix h of w0) (run h of x0). w0 is BP_TYPE_F16. */
+    BP_OP_HEAD_MATMUL = 28,
+
+    /* Multi-head latent attention (DeepSeek-AI, 2024), in the form that never expands the cache.
+     * First x1, the latent, and then x3, the rotated key, are stored as one row of a latent cache.
+     * For each head, x0 has a query as wide as x1, and x2 one as wide as x3. Both widths are
+     * multiples of 16, and x1 has at most 512 columns and x3 at most 64. At position p,
+     *
+     *     score[j] = attention.scale * (dot(query of x0, latent[j]) + dot(query of x2, key[j]))
+     *     y        = sum over j <= p of softmax(score)[j] * latent[j]
+     */
+    BP_OP_LATENT_ATTENTION = 29,
+
+    /* The selective scan of Mamba-2 (Dao and Gu, 2024). The cache is a state with a matrix S for
+     * each of its heads. S has scan.state_size columns, a multiple of 4 up to 256, and the
+     * head_size is the number of its elements. x0 holds for each head an input x with an element
+     * for each row of S, then scan.groups vectors B, and as many C, each as long as a row of S.
+     * Head h takes those of group h / (head_count / scan.groups). x1, w0, w1 and w2 have one
+     * element for each head, and w0 is not positive. Each token in turn does:
+     *
+     *     step = max(log(1 + exp(x1[h] + w1[h])), scan.least_step)
+     *     S    = S * exp(w0[h] * step) + outer(x * step, B)
+     *     y    = S C + w2[h] * x
+     */
+    BP_OP_SELECTIVE_SCAN = 30,
+
+    /* The indexer of sparse attention. Block b is the blocks.size positions from b * blocks.size
+     * on, where the size is a power of two up to BP_PAGE_TOKENS. Its key is x1 of its last
+     * position, which is first stored in a latent cache. x0 holds query heads as wide as x1, a
+     * multiple of 16. A block that is complete at a token's position scores the sum over the heads
+     * of max(0, dot(query, key)). y has blocks.count elements: the numbers of the best blocks in
+     * rising order, the lower first among equals, and then -1 if there are too few. */
+    BP_OP_CHOOSE_BLOCKS = 31,
+
+    /* x0 and x1 are each a row of several streams as wide as y, and y is the mean over the streams
+     * of x0 * x1. */
+    BP_OP_MIX_STREAMS = 32,
+
+    /* y has a stream as wide as x0 for each column of x1. Stream j is x0 * x1[j], plus stream j of
+     * the optional x2. */
+    BP_OP_SPREAD_STREAMS = 33,
 };
 
 #define BP_MAX_TOP_K 64
@@ -210,12 +303,30 @@ enum {
 enum {
     BP_EMBED_BY_POSITION = 1 << 0,
     BP_SHARES_AMONG_ALL = 1 << 1,
+    BP_NORM_BY_GROUPS = 1 << 2,
+    BP_ROPE_BY_COORDINATES = 1 << 3,
+    BP_ATTENTION_AHEAD = 1 << 4,
+    BP_ATTENTION_BY_BLOCKS = 1 << 5,
+    BP_ROUTE_BY_SIGMOID = 1 << 6,
+    BP_ROUTE_BY_GROUPS = 1 << 7,
+    BP_CONVOLUTION_BIASED = 1 << 8,
+    BP_CONVOLUTION_DILATED = 1 << 9,
+    BP_HADAMARD_INVERSE = 1 << 10,
 };
 
 enum {
     BP_ACTIVATION_SILU = 0,      /* x * sigmoid(x) */
     BP_ACTIVATION_GELU_TANH = 1, /* x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 x^3))) */
     BP_ACTIVATION_SIGMOID = 2,   /* 1 / (1 + exp(-x)) */
+
+    BP_ACTIVATION_GELU = 3,         /* x/2 * (1 + erf(x / sqrt(2))) */
+    BP_ACTIVATION_SQUARED_RELU = 4, /* max(x, 0)^2 */
+    BP_ACTIVATION_SIGMOID_ROOT = 5, /* sigmoid(sign(x) * sqrt(|x|)) */
+};
+
+enum {
+    BP_POOL_MEAN = 0,
+    BP_POOL_JOIN = 1,
 };
 
 enum {
@@ -231,9 +342,11 @@ enum {
 
 /* How far a result may lie from the definition: the root mean square of a row's error, over that
  * of the exact row. They allow activations of 8 bits (in blocks of 32) beside quantized weights,
- * and of 16 bits beside float weights, in attention and in the delta rule. The experts' products
- * count as matmuls. They hold for activations and weights of any size, so a plugin that rounds
- * those to f16 must scale them first. Only an attention cache has a range, which is that of f16. */
+ * and of 16 bits beside float weights, in attention of any kind and in the delta rule, whose
+ * tolerance is also the scan's. The products of experts and heads count as matmuls, and an indexer
+ * may take a block whose score is within attention's tolerance of a chosen one. They hold for
+ * activations and weights of any size, so a plugin that rounds those to f16 must scale them first.
+ * Only an attention cache has a range, which is that of f16. */
 #define BP_TOLERANCE_ELEMENTWISE 1e-4
 #define BP_TOLERANCE_ROPE 1e-3
 #define BP_TOLERANCE_ATTENTION 5e-3
@@ -263,6 +376,7 @@ typedef union bp_parameters {
     } soft_cap;
     struct {
         float epsilon;
+        uint32_t group_size;
     } norm;
     struct {
         uint32_t function; /* BP_ACTIVATION_* */
@@ -276,6 +390,7 @@ typedef union bp_parameters {
         float scale;
         float soft_cap;
         uint32_t window;
+        uint32_t block_size;
     } attention;
     struct {
         uint32_t count;
@@ -290,6 +405,40 @@ typedef union bp_parameters {
         uint32_t order; /* BP_HEADS_* */
         float epsilon;
     } delta;
+    struct {
+        uint32_t count; /* the same word as top_k.count */
+        uint32_t group_count;
+        uint32_t chosen_groups;
+    } routing;
+    struct {
+        uint32_t function; /* the same word as activation.function */
+        uint32_t dilation;
+    } convolution;
+    struct {
+        float scale;
+        uint32_t head_size;
+        uint32_t window;
+    } encoder;
+    struct {
+        uint32_t kind; /* BP_POOL_* */
+        uint32_t count;
+    } pool;
+    struct {
+        float low;
+        float high;
+    } clamp;
+    struct {
+        uint32_t size;
+    } hadamard;
+    struct {
+        uint32_t groups;
+        uint32_t state_size;
+        float least_step;
+    } scan;
+    struct {
+        uint32_t size;
+        uint32_t count;
+    } blocks;
 } bp_parameters;
 
 typedef struct bp_node {

@@ -144,6 +144,13 @@ typedef struct bp_device {
     bp_array properties; /* bp_property, for people to read */
 
     void *context; /* the plugin's own */
+
+    /* Since 1.1. The most tokens that one step may have, or 0 for no limit. */
+    uint32_t max_step_tokens;
+
+    /* Since 1.1. In steps of up to this many tokens, a row's result does not depend on the other
+     * rows, bit for bit. 0 makes no such claim. */
+    uint32_t invariant_tokens;
 } bp_device;
 
 typedef struct bp_session_options {

@@ -2,6 +2,7 @@ backplane_add_library(decode
     adaptive_drafter.cpp
     draft_costs.cpp
     draft_model.cpp
+    encoder.cpp
     engine.cpp
     host_sampling.cpp
     prefix_cache.cpp

@@ -129,7 +129,9 @@ public:
         }
         if (options_.shares_cache && !choice.keep_in_place) {
             const std::vector<uint64_t> least = needed_bytes(arrange(choice), cpu_ + 1);
-            add_seats(choice, max_tokens, least);
+            if (options_.wanted_sequences != 0) {
+                add_seats(choice, max_tokens, least);
+            }
             add_spare_pages(choice, max_tokens, least);
         }
         Placement placement = arrange(choice);

@@ -13,7 +13,9 @@ namespace {
 
 struct Mixture {
     bp_type type = BP_TYPE_F32;
-    uint32_t columns = is_quantized(type) ? std::max(96U, bp_traits(type).block_length) : 172;
+    uint32_t columns = is_quantized(type) ? std::max(96U / bp_traits(type).block_length, 1U) *
+                                                bp_traits(type).block_length
+                                          : 172;
     uint32_t rows = 43;
     uint32_t experts = 5;
     uint32_t chosen = 2;

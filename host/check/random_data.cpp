@@ -21,12 +21,34 @@ void set_scales(formats::Block<Type> &block, float scale, float centring) {
     constexpr formats::Format format = formats::format_of(Type);
     if constexpr (format.scaling == Scaling::kPower) {
         block.exponent = 128 + std::lround(std::log2(scale));
+    } else if constexpr (format.scaling == Scaling::kTiny) {
+        for (bp_e4m3 &factor : block.factors) {
+            factor = bp_f32_to_e4m3(scale * (1 + static_cast<float>(factor) / 256));
+        }
+    } else if constexpr (format.has_single_scale()) {
+        block.scale = scale;
+        if constexpr (format.family == Family::kFloat) {
+            // Among the quants are subnormal ones, but no NaN.
+            std::ranges::replace(block.quants, 0x7f, 0x7e);
+            std::ranges::replace(block.quants, 0xff, 0xfe);
+        } else {
+            // Factors from 32 up, or a few groups would outweigh all others.
+            for (bp_e4m3 &factor : block.factors) {
+                factor = 0x60 + factor % 31;
+            }
+        }
+    } else if constexpr (Type == BP_TYPE_IQ1_M) {
+        for (int i = 0; i < 4; ++i) {
+            block.factors[i] = (block.factors[i] & 0xfff) | bp_f32_to_f16(scale) >> 4 * i << 12;
+        }
     } else {
         block.scale = bp_f32_to_f16(scale);
         const float mean =
             bp_f16_to_f32(block.scale) * (((1 << format.bits) - 1) / 2.0F) * centring;
         if constexpr (format.scaling == Scaling::kAffine) {
             block.offset = bp_f32_to_f16(-mean);
+        } else if constexpr (format.scaling == Scaling::kZeroPoint) {
+            block.zero_point = bp_f32_to_f16(static_cast<float>(6 + block.zero_point % 4));
         } else if constexpr (format.has_offset()) {
             block.minimum_scale = bp_f32_to_f16(mean);
         }
@@ -51,12 +73,14 @@ float unscaled_size() {
 template <bp_type Type>
 void set_size(formats::Block<Type> &block, float size, Random &random) {
     constexpr formats::Format format = formats::format_of(Type);
-    if constexpr (format.family == Family::kFloat) {
+    if constexpr (!is_quantized(Type)) {
         const float weight = size * std::numbers::sqrt3_v<float> * random.between(-1, 1);
         if constexpr (Type == BP_TYPE_F16) {
             block = bp_f32_to_f16(weight);
         } else if constexpr (Type == BP_TYPE_BF16) {
             block = bp_f32_to_bits(weight) >> 16;
+        } else if constexpr (Type == BP_TYPE_F8_E4M3) {
+            block = bp_f32_to_e4m3(weight);
         } else {
             static_assert(Type == BP_TYPE_F32);
             block = weight;
@@ -74,7 +98,7 @@ void set_extreme_quants(formats::Block<Type> &block, Random &random) {
     constexpr formats::Format format = formats::format_of(Type);
     const bool highest = random.below(2);
     std::memset(&block, highest ? 0xff : 0, sizeof block);
-    if constexpr (format.family == Family::kLevels) {
+    if constexpr (format.family == Family::kLevels && format.bits == 4) {
         const auto [low, high] = std::ranges::minmax_element(format.levels);
         const auto quant = static_cast<int>((highest ? high : low) - format.levels.begin());
         std::memset(block.nibbles, 0x11 * quant, sizeof block.nibbles);

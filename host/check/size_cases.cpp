@@ -207,7 +207,9 @@ void add_matrix_cases(Cases &cases, bp_type type) {
         });
     };
     const formats::Format format = formats::format_of(type);
-    add_weights("small weights", {.gain = format.has_factors() ? 0x1p-3F : 0x1p-10F});
+    const bool ends_early =
+        format.has_factors() || type == BP_TYPE_NVFP4 || type == BP_TYPE_F8_E4M3;
+    add_weights("small weights", {.gain = ends_early ? 0x1p-3F : 0x1p-10F});
     add_weights("blocks of zeros", {.quants = Quants::some_zero});
 }
 

@@ -36,6 +36,8 @@ struct Tensor {
     // `type`.
     std::string_view retired_type;
 
+    uint32_t hints = 0; // those of BP_WEIGHT_* that are facts of the checkpoint
+
     uint64_t element_count() const;
     uint64_t byte_count() const;   // 0 for a type that stored_traits() does not know
     std::string type_name() const; // or its number

@@ -20,7 +20,7 @@ constexpr uint32_t kOperations[] = {
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(
         *graph, *node,
-        {.operations = kOperations, .knows_type = formats::is_known, .quantized_caches = true});
+        {.operations = kOperations, .knows_type = formats::is_first, .quantized_caches = true});
 }
 
 bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,

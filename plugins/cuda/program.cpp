@@ -77,7 +77,7 @@ bool fits_kernels(const bp_graph &graph, const bp_node &node) {
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(*graph, *node,
                             {.operations = kOperations,
-                             .knows_type = formats::is_known,
+                             .knows_type = formats::is_first,
                              .quantized_caches = true}) &&
            fits_kernels(*graph, *node);
 }

@@ -25,7 +25,7 @@ constexpr uint32_t kOperations[] = {
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(
         *graph, *node,
-        {.operations = kOperations, .knows_type = formats::is_known, .quantized_caches = true});
+        {.operations = kOperations, .knows_type = formats::is_first, .quantized_caches = true});
 }
 
 // Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.

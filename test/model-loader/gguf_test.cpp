@@ -173,7 +173,7 @@ TEST_CASE_METHOD(Scratch, "what is wrong with a file is named") {
         {sample().key("split.count", 2, bytes_of<uint16_t>(3)).file(),
          "end in -00001-of-00003.gguf"},
         {sample().part(3, 3, 2).file(), "claims to be part 4 of 3"},
-        {sample().record("w", {256}, 16, 0).file(), "'w' has type iq2_xxs"},
+        {sample().record("w", {256}, 15, 0).file(), "'w' has type q8_K"},
         {sample().record("w", {1}, 999, 0).file(), "type 999"},
         {sample().record("w", {33}, BP_TYPE_Q8_0, 0).file(), "cannot have the shape [33]"},
         {sample().record("w", {huge, 4}, BP_TYPE_F32, 0).file(), "cannot have the shape"},
@@ -210,20 +210,20 @@ TEST_CASE_METHOD(Scratch, "inspect describes a file") {
 }
 
 TEST_CASE_METHOD(Scratch, "inspect describes a file with types that cannot be run") {
-    GgufBytes gguf = sample().record("grid", {256, 1}, 19, 0).record("future", {7}, 999, 0);
-    gguf.data.resize(50);
+    GgufBytes gguf = sample().record("grid", {256, 1}, 15, 0).record("future", {7}, 999, 0);
+    gguf.data.resize(292);
     write_file(path, gguf.file());
     const RunResult result = run_host({"inspect", path.string(), "--json"});
     REQUIRE(result.status == 0);
     const nlohmann::json tensors = nlohmann::json::parse(result.out).at("tensors");
     CHECK(tensors.at(2) ==
           nlohmann::json::parse(
-              R"({"name": "grid", "type": "iq1_s", "shape": [256, 1], "bytes": 50})"));
+              R"({"name": "grid", "type": "q8_K", "shape": [256, 1], "bytes": 292})"));
     CHECK(
         tensors.at(3) ==
         nlohmann::json::parse(R"({"name": "future", "type": "999", "shape": [7], "bytes": null})"));
-    CHECK_THAT(result.err, has_text("cannot be run: type iq1_s") && has_text("type 999"));
-    CHECK_THROWS_WITH(load_model(path), has_text("'grid' has type iq1_s"));
+    CHECK_THAT(result.err, has_text("cannot be run: type q8_K") && has_text("type 999"));
+    CHECK_THROWS_WITH(load_model(path), has_text("'grid' has type q8_K"));
 }
 
 TEST_CASE("files that llama.cpp wrote open") {

@@ -337,7 +337,7 @@ TEST_CASE("the generator's weights depend on the seed alone") {
 }
 
 TEST_CASE("random blocks of every type have the deviation asked for, around zero") {
-    for (bp_type type = 0; type < 256; ++type) {
+    for (bp_type type = 0; type < 2000; ++type) {
         if (const bp_type_traits traits = bp_traits(type); traits.name) {
             std::vector<float> weights(1 << 18);
             const auto blocks = random_blocks(type, weights.size() / traits.block_length, 0.02, 1);

@@ -1,4 +1,4 @@
-// Checks decode.h and the table of formats against the Python package gguf, whose results
+// Checks decode.h and the table of formats against gguf, NumPy and torch, whose results
 // record_decoded_blocks.py wrote down.
 #include <cmath>
 #include <iterator>
@@ -6,6 +6,7 @@
 #include <sstream>
 #include <vector>
 
+#include "backplane/codebooks.hpp"
 #include "backplane/decode.h"
 #include "backplane/formats.hpp"
 #include "test_files.hpp"
@@ -17,6 +18,17 @@ using namespace backplane::formats;
 
 // Computes weight i of a block from the table's facts and the kit's readers, as the kernels do.
 template <bp_type Type>
+    requires(format_of(Type).family == Family::kCodebook)
+float weight_by_table(const Block<Type> &block, int i) {
+    const bp_octet octet = bp_read_octet(Type, &block, i / 8);
+    const uint32_t quants = eight_quants<Type>(octet, Codebook<Type>::kEntries);
+    const int level = format_of(Type).levels.at(quants >> (i % 4 * 8 + i % 8 / 4 * 4) & 15);
+    return bp_f16_to_f32(bp_codebook_scale(Type, &block)) * (2 * octet.factor + 1) * level /
+           codebook_format_of(Type).divisor;
+}
+
+template <bp_type Type>
+    requires(format_of(Type).family != Family::kCodebook)
 float weight_by_table(const Block<Type> &block, int i) {
     constexpr Format format = format_of(Type);
     const int quant =
@@ -26,6 +38,14 @@ float weight_by_table(const Block<Type> &block, int i) {
     const int group = i / format.group;
     if constexpr (format.scaling == Scaling::kPower) {
         return std::ldexp(x, block.exponent - 128);
+    } else if constexpr (format.scaling == Scaling::kSingle) {
+        return block.scale * bp_e4m3_to_f32(quant ^ 0x80);
+    } else if constexpr (format.scaling == Scaling::kTiny) {
+        return bp_nvfp4_step(block.factors[group]) * x;
+    } else if constexpr (format.scaling == Scaling::kSingleTiny) {
+        return block.scale * bp_nvfp4_step(block.factors[group]) * x;
+    } else if constexpr (format.scaling == Scaling::kZeroPoint) {
+        return bp_f16_to_f32(block.scale) * (x - bp_f16_to_f32(block.zero_point));
     } else if constexpr (format.scaling == Scaling::kHalf) {
         return bp_f16_to_f32(block.scale) * x;
     } else if constexpr (format.scaling == Scaling::kAffine) {
@@ -58,7 +78,7 @@ std::vector<float> weights_by_table(const std::vector<uint8_t> &bytes) {
 
 } // namespace
 
-TEST_CASE("every weight type decodes as the gguf package decodes it") {
+TEST_CASE("every weight type decodes as other programs decode it") {
     std::set<bp_type> recorded;
     std::istringstream lines(backplane::test::read_file(DECODED_BLOCKS));
     for (std::string line; std::getline(lines, line);) {
@@ -89,9 +109,21 @@ TEST_CASE("every weight type decodes as the gguf package decodes it") {
         recorded.insert(type);
     }
 
-    for (bp_type type = 0; type < 256; ++type) {
+    for (bp_type type = 0; type < 2000; ++type) {
         INFO("type " << type);
         CHECK(recorded.contains(type) == (bp_traits(type).name != nullptr));
         CHECK(recorded.contains(type) == backplane::formats::is_known(type));
     }
+}
+
+TEST_CASE("rounding to an 8-bit float gives the nearest one, and the even one of two") {
+    for (bp_e4m3 low = 0; low < 0x7e; ++low) {
+        CAPTURE(low);
+        const float middle = (bp_e4m3_to_f32(low) + bp_e4m3_to_f32(low + 1)) / 2;
+        CHECK(bp_f32_to_e4m3(-bp_e4m3_to_f32(low)) == (low | 0x80));
+        CHECK(bp_f32_to_e4m3(std::nextafter(middle, 0.0F)) == low);
+        CHECK(bp_f32_to_e4m3(middle) == low + low % 2);
+        CHECK(bp_f32_to_e4m3(std::nextafter(middle, 500.0F)) == low + 1);
+    }
+    CHECK(bp_e4m3_to_f32(bp_f32_to_e4m3(1e9F)) == 448);
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "backplane/blocks.h"
+#include "backplane/codebooks.h"
 
 static inline float bp_f32_from_bits(uint32_t bits) {
     float value;
@@ -48,6 +49,29 @@ static inline bp_f16 bp_f32_to_f16(float value) {
     }
     const uint32_t rounded = magnitude + 0x0fff + (magnitude >> 13 & 1);
     return (bp_f16)(sign | (rounded - ((127 - 15) << 23)) >> 13);
+}
+
+/* The bits of a bp_e4m3, in the places that they have in an f16, make a number 256 times smaller.
+ */
+static inline float bp_e4m3_to_f32(bp_e4m3 byte) {
+    const int magnitude = byte & 0x7f;
+    return 256 * bp_f16_to_f32(
+                     (bp_f16)((byte & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7)));
+}
+
+/* Rounds a number to the nearest, ties to even, and to 448 at most. */
+static inline bp_e4m3 bp_f32_to_e4m3(float value) {
+    const uint32_t sign = bp_f32_to_bits(value) >> 24 & 0x80;
+    const uint32_t magnitude = bp_f32_to_bits(value) & 0x7fffffff;
+    if (magnitude >= 0x43e00000) { /* 448 or more */
+        return (bp_e4m3)(sign | 0x7e);
+    }
+    if (magnitude < 0x3c800000) { /* below 2^-6; next to 2^14, f32 has the same steps of 2^-9 */
+        return (bp_e4m3)(sign |
+                         (bp_f32_to_bits(bp_f32_from_bits(magnitude) + 16384.0f) - 0x46800000));
+    }
+    const uint32_t rounded = magnitude + 0x7ffff + (magnitude >> 20 & 1);
+    return (bp_e4m3)(sign | (rounded - ((127 - 7) << 23)) >> 20);
 }
 
 /* Quant i of a block of 32. `fifth_bits` is NULL for the 4-bit types. */
@@ -129,6 +153,60 @@ static inline void bp_decode_k(bp_f16 scale, bp_f16 minimum_scale, const uint8_t
     }
 }
 
+/* Quant i of a TQ1_0 block. */
+static inline int bp_tq1_0_quant(const bp_block_tq1_0 *block, int i) {
+    const int first = i < 160 ? 0 : i < 240 ? 160 : 240;
+    const int run = i < 160 ? 32 : i < 240 ? 16 : 4;
+    int fraction = block->trits[first / 5 + (i - first) % run];
+    for (int digit = 0; digit < (i - first) / run; ++digit) {
+        fraction = fraction * 3 % 256;
+    }
+    return fraction * 3 / 256;
+}
+
+static inline void bp_decode_codebook(bp_type type, const void *block, const uint32_t *entries,
+                                      int entry_length, const int8_t levels[16], float divisor,
+                                      float *out) {
+    const float scale = bp_f16_to_f32(bp_codebook_scale(type, block));
+    for (int first = 0; first < 256; first += 8) {
+        const bp_octet octet = bp_read_octet(type, block, first / 8);
+        const float step = scale * (float)(2 * octet.factor + 1) / divisor;
+        for (int j = 0; j < 8; ++j) {
+            const uint32_t entry = entries[octet.indices[j / entry_length]];
+            const uint32_t low = entry >> (j % 4 * 8 + j % entry_length / 4 * 4) & 7;
+            out[first + j] = step * (float)levels[low | (octet.signs >> j & 1) << 3];
+        }
+    }
+}
+
+/* Half of a factor of NVFP4, which is what multiplies a level. */
+static inline float bp_nvfp4_step(bp_e4m3 factor) {
+    return factor == 0xff ? 240 : factor == 0x7f ? 0 : bp_e4m3_to_f32(factor & 0x7f) / 2;
+}
+
+static inline void bp_decode_nvfp4(float scale, const bp_e4m3 *factors, const uint8_t (*nibbles)[8],
+                                   int count, float *out) {
+    static const int8_t levels[16] = BP_MXFP4_LEVELS;
+    for (int group = 0; group < count / 16; ++group) {
+        const float step = scale * bp_nvfp4_step(factors[group]);
+        for (int j = 0; j < 16; ++j) {
+            out[16 * group + j] = step * (float)levels[nibbles[group][j % 8] >> (j / 8 * 4) & 15];
+        }
+    }
+}
+
+static inline void bp_decode_fp8(float scale, const bp_e4m3 *quants, int count, float *out) {
+    for (int i = 0; i < count; ++i) {
+        out[i] = scale * bp_e4m3_to_f32(quants[i]);
+    }
+}
+
+static inline void bp_decode_int4(bp_f16 scale, bp_f16 zero_point, const uint8_t *nibbles,
+                                  float *out) {
+    bp_decode_small(bp_f16_to_f32(scale), -bp_f16_to_f32(zero_point) * bp_f16_to_f32(scale),
+                    nibbles, NULL, out);
+}
+
 typedef union bp_any_block {
 #define BP_ROW(TYPE, name, block, ...) block name;
     BP_FORMATS(BP_ROW)
@@ -145,6 +223,10 @@ typedef union bp_any_block {
 static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *out) {
     static const int8_t iq4_levels[16] = BP_IQ4_LEVELS;
     static const int8_t mxfp4_levels[16] = BP_MXFP4_LEVELS;
+    static const int8_t iq1_levels[16] = BP_IQ1_LEVELS;
+    static const int8_t iq2_levels[16] = BP_IQ2_LEVELS;
+    static const int8_t iq3_xxs_levels[16] = BP_IQ3_XXS_LEVELS;
+    static const int8_t iq3_s_levels[16] = BP_IQ3_S_LEVELS;
     switch (type) {
     case BP_TYPE_F32:
         *out = b->f32;
@@ -209,6 +291,87 @@ static inline void bp_decode_block(bp_type type, const bp_any_block *b, float *o
             const float factor = (float)bp_iq4_xs_factor(&b->iq4_xs, group);
             bp_decode_levels(bp_f16_to_f32(b->iq4_xs.scale) * factor, iq4_levels,
                              b->iq4_xs.nibbles[group], out);
+        }
+        break;
+    case BP_TYPE_IQ1_S:
+    case BP_TYPE_IQ1_M: {
+        static const uint32_t entries[] = BP_IQ1_CODEBOOK;
+        bp_decode_codebook(type, b, entries, 8, iq1_levels, 8, out);
+        break;
+    }
+    case BP_TYPE_IQ2_XXS: {
+        static const uint32_t entries[] = BP_IQ2_XXS_CODEBOOK;
+        bp_decode_codebook(type, b, entries, 8, iq2_levels, 8, out);
+        break;
+    }
+    case BP_TYPE_IQ2_XS: {
+        static const uint32_t entries[] = BP_IQ2_XS_CODEBOOK;
+        bp_decode_codebook(type, b, entries, 8, iq2_levels, 8, out);
+        break;
+    }
+    case BP_TYPE_IQ2_S: {
+        static const uint32_t entries[] = BP_IQ2_S_CODEBOOK;
+        bp_decode_codebook(type, b, entries, 8, iq2_levels, 8, out);
+        break;
+    }
+    case BP_TYPE_IQ3_XXS: {
+        static const uint32_t entries[] = BP_IQ3_XXS_CODEBOOK;
+        bp_decode_codebook(type, b, entries, 4, iq3_xxs_levels, 2, out);
+        break;
+    }
+    case BP_TYPE_IQ3_S: {
+        static const uint32_t entries[] = BP_IQ3_S_CODEBOOK;
+        bp_decode_codebook(type, b, entries, 4, iq3_s_levels, 1, out);
+        break;
+    }
+    case BP_TYPE_TQ1_0:
+        for (int i = 0; i < 256; ++i) {
+            out[i] = bp_f16_to_f32(b->tq1_0.scale) * (float)(bp_tq1_0_quant(&b->tq1_0, i) - 1);
+        }
+        break;
+    case BP_TYPE_TQ2_0:
+        for (int i = 0; i < 256; ++i) {
+            out[i] =
+                bp_f16_to_f32(b->tq2_0.scale) * (float)(bp_pair_quant(b->tq2_0.pairs, NULL, i) - 1);
+        }
+        break;
+    case BP_TYPE_Q1_0:
+        for (int i = 0; i < 128; ++i) {
+            out[i] =
+                bp_f16_to_f32(b->q1_0.scale) * (float)(2 * (b->q1_0.bits[i / 8] >> i % 8 & 1) - 1);
+        }
+        break;
+    case BP_TYPE_Q2_0:
+        for (int i = 0; i < 64; ++i) {
+            out[i] =
+                bp_f16_to_f32(b->q2_0.scale) * (float)((b->q2_0.pairs[i / 4] >> i % 4 * 2 & 3) - 1);
+        }
+        break;
+    case BP_TYPE_NVFP4:
+        bp_decode_nvfp4(1, b->nvfp4.factors, b->nvfp4.nibbles, 64, out);
+        break;
+    case BP_TYPE_NVFP4_64:
+        bp_decode_nvfp4(b->nvfp4_64.scale, b->nvfp4_64.factors, b->nvfp4_64.nibbles, 64, out);
+        break;
+    case BP_TYPE_NVFP4_256:
+        bp_decode_nvfp4(b->nvfp4_256.scale, b->nvfp4_256.factors, b->nvfp4_256.nibbles, 256, out);
+        break;
+    case BP_TYPE_F8_E4M3:
+        *out = bp_e4m3_to_f32(b->f8_e4m3);
+        break;
+    case BP_TYPE_FP8_32:
+        bp_decode_fp8(b->fp8_32.scale, b->fp8_32.quants, 32, out);
+        break;
+    case BP_TYPE_FP8_128:
+        bp_decode_fp8(b->fp8_128.scale, b->fp8_128.quants, 128, out);
+        break;
+    case BP_TYPE_INT4_32:
+        bp_decode_int4(b->int4_32.scale, b->int4_32.zero_point, b->int4_32.nibbles, out);
+        break;
+    case BP_TYPE_INT4_128:
+        for (int group = 0; group < 4; ++group, out += 32) {
+            bp_decode_int4(b->int4_128.scale, b->int4_128.zero_point, b->int4_128.nibbles[group],
+                           out);
         }
         break;
     }

@@ -34,6 +34,14 @@ typedef struct bp_value {
 enum {
     /* Leave the bytes in their mapping if possible: a copy would not fit in memory. A hint. */
     BP_WEIGHT_KEEP_IN_PLACE = 1 << 0,
+
+    /* The matrix has BP_TYPE_FP8_128 or BP_TYPE_FP8_32, and was made for activations of FP8. Its
+     * products may round each row of activations to bp_e4m3, under one scale or more, and have
+     * BP_TOLERANCE_FP8_MATMUL. Since 1.1, like the next. */
+    BP_WEIGHT_FP8_ACTIVATIONS = 1 << 2,
+
+    /* All the blocks of a row have the same f32 scale. */
+    BP_WEIGHT_ROW_SCALES = 1 << 3,
 };
 
 /* `depth` matrices of `rows` rows of `columns` elements, in the block layout of `type`. A vector
@@ -353,6 +361,7 @@ enum {
 #define BP_TOLERANCE_DELTA_RULE 5e-3
 #define BP_TOLERANCE_FLOAT_MATMUL 5e-3
 #define BP_TOLERANCE_QUANTIZED_MATMUL 2e-2
+#define BP_TOLERANCE_FP8_MATMUL 6e-2          /* with BP_WEIGHT_FP8_ACTIVATIONS */
 #define BP_TOLERANCE_QUANTIZED_ATTENTION 2e-2 /* with a cache of BP_TYPE_Q8_0 */
 
 /* A sampled token is right if some top_p and draw within this distance of the row's would give it,

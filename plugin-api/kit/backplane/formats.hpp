@@ -12,8 +12,21 @@
 namespace backplane::formats {
 
 // The table in blocks.h explains these values, and the fields of Format.
-enum class Family { kFloat, kLinear, kLevels };
-enum class Scaling { kNone, kHalf, kAffine, kPower, kSuper, kSuperAffine, kSuperNibbles };
+enum class Family { kFloat, kLinear, kLevels, kTernary, kCodebook };
+enum class Scaling {
+    kNone,
+    kHalf,
+    kAffine,
+    kPower,
+    kSuper,
+    kSuperAffine,
+    kSuperNibbles,
+    kSuperOdd,
+    kZeroPoint,
+    kSingle,
+    kTiny,
+    kSingleTiny
+};
 using Levels = std::array<int8_t, 16>;
 
 struct Format {
@@ -25,19 +38,32 @@ struct Format {
     uint32_t group = 0;
     Levels levels{};
 
+    constexpr bool has_levels() const {
+        return family == Family::kLevels || family == Family::kCodebook;
+    }
+
+    // Returns whether the groups of a block multiply its f16 scale by integers.
     constexpr bool has_factors() const {
         return scaling == Scaling::kSuper || scaling == Scaling::kSuperAffine ||
-               scaling == Scaling::kSuperNibbles;
+               scaling == Scaling::kSuperNibbles || scaling == Scaling::kSuperOdd;
+    }
+
+    constexpr bool has_tiny_factors() const {
+        return scaling == Scaling::kTiny || scaling == Scaling::kSingleTiny;
+    }
+
+    constexpr bool has_single_scale() const {
+        return scaling == Scaling::kSingle || scaling == Scaling::kSingleTiny;
     }
 
     constexpr bool has_offset() const {
         return scaling == Scaling::kAffine || scaling == Scaling::kSuperAffine ||
-               scaling == Scaling::kSuperNibbles;
+               scaling == Scaling::kSuperNibbles || scaling == Scaling::kZeroPoint;
     }
 
     // Returns how many f16 numbers scale a block.
     constexpr uint32_t half_scales() const {
-        return scaling == Scaling::kNone || scaling == Scaling::kPower ? 0 : has_offset() ? 2 : 1;
+        return has_offset() ? 2 : scaling == Scaling::kHalf || has_factors() ? 1 : 0;
     }
 
     // Returns how many scales each 32 weights have.
@@ -60,8 +86,36 @@ constexpr bool is_known(bp_type type) {
     return format_of(type).length != 0;
 }
 
+// Returns whether a type has blocks with scales, and so the tolerance of quantized weights.
 constexpr bool is_quantized(bp_type type) {
+    return format_of(type).scaling != Scaling::kNone;
+}
+
+// Returns whether its weights are small integers before they are scaled.
+constexpr bool has_integers(bp_type type) {
     return format_of(type).family != Family::kFloat;
+}
+
+// A row of BP_CODEBOOK_FORMATS, which explains the fields. codebooks.hpp has the entries.
+struct CodebookFormat {
+    int entry_length = 0;
+    int index_bits = 0;
+    int sign_bits = 0;
+    int factor_bits = 0;
+    int divisor = 1;
+};
+
+constexpr CodebookFormat codebook_format_of(bp_type type) {
+#define BP_ROW(TYPE, codebook, ...) type == BP_TYPE_##TYPE ? CodebookFormat{__VA_ARGS__}:
+    return BP_CODEBOOK_FORMATS(BP_ROW) CodebookFormat{};
+#undef BP_ROW
+}
+
+// Returns whether a type is a row of BP_FIRST_FORMATS.
+constexpr bool is_first(bp_type type) {
+#define BP_ROW(TYPE, ...) type == BP_TYPE_##TYPE ||
+    return BP_FIRST_FORMATS(BP_ROW) false;
+#undef BP_ROW
 }
 
 #define BP_ROW(TYPE, ...) BP_TYPE_##TYPE,
@@ -84,15 +138,19 @@ auto with_type(bp_type type, Body body) {
 // Kernels take the weights of a row 32 at a time, and count on these shapes.
 constexpr bool fits_kernels(const Format &format) {
     if (format.family == Family::kFloat) {
-        return format.length == 1 && format.scaling == Scaling::kNone;
+        return format.scaling == Scaling::kNone ? format.length == 1
+                                                : format.bits == 8 && format.length % 32 == 0;
     }
     const bool has_known_groups =
-        format.scaling == Scaling::kSuper          ? format.group == 16 || format.group == 32
+        format.scaling == Scaling::kSuper || format.scaling == Scaling::kSuperOdd
+            ? format.group == 16 || format.group == 32
+        : format.has_tiny_factors()                ? format.group == 16
         : format.scaling == Scaling::kSuperAffine  ? format.group == 32
         : format.scaling == Scaling::kSuperNibbles ? format.group == 16
                                                    : format.group == format.length;
     return has_known_groups && format.length % (format.has_factors() ? 256 : 32) == 0 &&
-           256 % format.length == 0 && (format.family != Family::kLevels || format.bits == 4);
+           256 % format.length == 0 &&
+           (!format.has_levels() || format.bits == 4 || format.bits == 1);
 }
 
 template <bp_type Type>
@@ -124,10 +182,13 @@ BP_READER uint32_t field(uint32_t word, int first_bit, int bit_count) {
 // in turn, then the next bits of those bytes, and so on until the next run begins.
 template <int Bits, int Run>
 BP_READER uint32_t four_fields(const void *array, int i) {
-    static_assert(Run % 4 == 0 || (Run == 1 && Bits == 1));
+    static_assert(Run % 4 == 0 || (Run == 1 && Bits <= 2));
     constexpr int kPerByte = 8 / Bits;
     const auto *bytes = static_cast<const uint8_t *>(array) + i / (Run * kPerByte) * Run + i % Run;
-    if constexpr (Run == 1) {
+    if constexpr (Run == 1 && Bits == 2) {
+        const uint32_t halves = *bytes | *bytes << 12;
+        return field(halves | halves << 6, 0, 2);
+    } else if constexpr (Run == 1) {
         // The product has bit n of these four at the bottom of byte n.
         return (*bytes >> i % 8 & 15) * 0x00204081 & kEachByte;
     } else {
@@ -137,17 +198,41 @@ BP_READER uint32_t four_fields(const void *array, int i) {
     }
 }
 
-// Returns quants i to i + 3 of a block, each in a byte, where i is a multiple of 4.
+// Returns one digit in base 3 of each byte of a word, as a fraction of 256. The first is digit 0.
+BP_READER uint32_t four_trits(uint32_t word, int digit) {
+    constexpr uint32_t kEven = 0x00ff00ff;
+    const uint32_t power = digit == 4 ? 81 : 0x1b090301 >> 8 * digit & 0xff;
+    const uint32_t even = ((word & kEven) * power & kEven) * 3;
+    const uint32_t odd = ((word >> 8 & kEven) * power & kEven) * 3;
+    return (even >> 8 & kEven) | (odd & ~kEven);
+}
+
+// Returns quants i to i + 3 of a block, each in a byte, where i is a multiple of 4. The family
+// kCodebook has its reader in codebooks.hpp.
 template <bp_type Type>
 BP_READER uint32_t four_quants(const Block<Type> &block, int i) {
     if constexpr (Type == BP_TYPE_Q4_0 || Type == BP_TYPE_Q4_1 || Type == BP_TYPE_IQ4_NL ||
-                  Type == BP_TYPE_IQ4_XS || Type == BP_TYPE_MXFP4) {
+                  Type == BP_TYPE_IQ4_XS || Type == BP_TYPE_MXFP4 || Type == BP_TYPE_INT4_32 ||
+                  Type == BP_TYPE_INT4_128) {
         return four_fields<4, 16>(block.nibbles, i);
     } else if constexpr (Type == BP_TYPE_Q5_0 || Type == BP_TYPE_Q5_1) {
         return four_fields<4, 16>(block.nibbles, i) | four_fields<1, 1>(block.fifth_bits, i) << 4;
-    } else if constexpr (Type == BP_TYPE_Q8_0) {
+    } else if constexpr (Type == BP_TYPE_Q8_0 || Type == BP_TYPE_FP8_32 ||
+                         Type == BP_TYPE_FP8_128) {
         return four_fields<8, 32>(block.quants, i);
-    } else if constexpr (Type == BP_TYPE_Q2_K) {
+    } else if constexpr (Type == BP_TYPE_NVFP4 || Type == BP_TYPE_NVFP4_64 ||
+                         Type == BP_TYPE_NVFP4_256) {
+        return four_fields<4, 8>(block.nibbles, i);
+    } else if constexpr (Type == BP_TYPE_Q1_0) {
+        return four_fields<1, 1>(block.bits, i);
+    } else if constexpr (Type == BP_TYPE_Q2_0) {
+        return four_fields<2, 1>(block.pairs, i);
+    } else if constexpr (Type == BP_TYPE_TQ1_0) {
+        const int first = i < 160 ? 0 : i < 240 ? 160 : 240;
+        const int run = i < 160 ? 32 : i < 240 ? 16 : 4;
+        return four_trits(four_fields<8, 4>(block.trits, first / 5 + (i - first) % run),
+                          (i - first) / run);
+    } else if constexpr (Type == BP_TYPE_Q2_K || Type == BP_TYPE_TQ2_0) {
         return four_fields<2, 32>(block.pairs, i);
     } else if constexpr (Type == BP_TYPE_Q3_K) {
         return four_fields<2, 32>(block.pairs, i) | four_fields<1, 32>(block.third_bits, i) << 2;

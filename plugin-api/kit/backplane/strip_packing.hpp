@@ -173,9 +173,11 @@ inline constexpr StripFormat kStripFormat{BlockColumns, sizeof(Packed),
 
 // Returns null for a type that is not in the table.
 inline const StripFormat *strip_format(bp_type type) {
-    return formats::with_type(type, []<bp_type Type>() {
+    return formats::with_type(type, []<bp_type Type>() -> const StripFormat * {
         using Source = formats::Block<Type>;
-        if constexpr (formats::is_quantized(Type)) {
+        if constexpr (!formats::is_first(Type)) {
+            return nullptr;
+        } else if constexpr (formats::is_quantized(Type)) {
             return &packing::kStripFormat<Source, StripBlock<Type>, format_of(Type).length>;
         } else {
             return &packing::kStripFormat<Source, std::array<Source, kStripRows>, 1>;

@@ -135,7 +135,9 @@ struct Terms {
 
 inline Terms terms_of(bp_type type) {
     return formats::with_type(type, []<bp_type Type>() -> Terms {
-        if constexpr (formats::is_quantized(Type)) {
+        if constexpr (!formats::is_first(Type)) {
+            return {};
+        } else if constexpr (formats::is_quantized(Type)) {
             return {expand_quantized<StripReader<Type>>};
         } else if constexpr (Type == BP_TYPE_BF16) {
             return {expand_floats<Bf16>, nullptr, true};

@@ -103,7 +103,7 @@ void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
 
 MatrixKernels matrix(bp_type type) {
     return formats::with_type(type, []<bp_type Type>() -> MatrixKernels {
-        if constexpr (formats::is_quantized(Type)) {
+        if constexpr (formats::is_quantized(Type) || !formats::is_first(Type)) {
             return quantized_matrix(Type);
         } else {
             return {multiply<ElementOf<Type>>};

@@ -322,7 +322,7 @@ void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t c
 
 MatrixKernels quantized_matrix(bp_type type) {
     return formats::with_type(type, []<bp_type Type>() -> MatrixKernels {
-        if constexpr (formats::is_quantized(Type)) {
+        if constexpr (formats::is_quantized(Type) && formats::is_first(Type)) {
             return kernels_for<StripReader<Type>>();
         }
         return {};

@@ -149,7 +149,7 @@ BP_DEVICE void with_slab_type(bp_type type, Body body) {
 #define BP_ROW(TYPE, ...)                                                                          \
     case BP_TYPE_##TYPE:                                                                           \
         return body(SlabOf<BP_TYPE_##TYPE, Loads>{});
-        BP_FORMATS(BP_ROW)
+        BP_FIRST_FORMATS(BP_ROW)
 #undef BP_ROW
     }
     __builtin_unreachable();

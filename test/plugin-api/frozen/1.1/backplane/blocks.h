@@ -1,6 +1,7 @@
 /* Element types, and the block layouts in which weights reach a plugin.
  *
- * Ids and layouts are those of GGUF files. Blocks run along a row. Everything is little-endian.
+ * Ids below BP_FIRST_OWN_TYPE, and their layouts, are those of GGUF files. Blocks run along a row.
+ * Everything is little-endian.
  */
 #ifndef BACKPLANE_BLOCKS_H
 #define BACKPLANE_BLOCKS_H
@@ -29,14 +30,41 @@ enum {
     BP_TYPE_Q4_K = 12,
     BP_TYPE_Q5_K = 13,
     BP_TYPE_Q6_K = 14,
+    BP_TYPE_IQ2_XXS = 16,
+    BP_TYPE_IQ2_XS = 17,
+    BP_TYPE_IQ3_XXS = 18,
+    BP_TYPE_IQ1_S = 19,
     BP_TYPE_IQ4_NL = 20,
+    BP_TYPE_IQ3_S = 21,
+    BP_TYPE_IQ2_S = 22,
     BP_TYPE_IQ4_XS = 23,
+    BP_TYPE_IQ1_M = 29,
     BP_TYPE_BF16 = 30,
+    BP_TYPE_TQ1_0 = 34,
+    BP_TYPE_TQ2_0 = 35,
     BP_TYPE_MXFP4 = 39,
+    BP_TYPE_NVFP4 = 40,
+    BP_TYPE_Q1_0 = 41,
+    BP_TYPE_Q2_0 = 42,
+    BP_TYPE_F8_E4M3 = 43,
+
+    /* Checkpoints keep some scales in tensors of their own, which the loader moves into the blocks
+     * of these types. Each kind has a long block, and a short one for rows that need it. */
+    BP_FIRST_OWN_TYPE = 1000,
+    BP_TYPE_FP8_128 = 1000,
+    BP_TYPE_FP8_32 = 1001,
+    BP_TYPE_NVFP4_256 = 1002,
+    BP_TYPE_NVFP4_64 = 1003,
+    BP_TYPE_INT4_128 = 1004,
+    BP_TYPE_INT4_32 = 1005,
 };
 
 /* The bits of an IEEE half-precision number. */
 typedef uint16_t bp_f16;
+
+/* An 8-bit float: a sign, 4 bits of exponent with a bias of 7, and 3 of mantissa. It has subnormal
+ * numbers and no infinity. The largest is 448, and the one above it is NaN. */
+typedef uint8_t bp_e4m3;
 
 /* Blocks of 32 weights. nibbles[j] holds quant j in its low half and quant j + 16 in its high
  * half. Bit i of fifth_bits is worth 16 in quant i. */
@@ -139,14 +167,149 @@ typedef struct bp_block_iq4_xs {
     uint8_t nibbles[8][16];
 } bp_block_iq4_xs;
 
+/* Ternary and binary weights. In the first three types, weight = scale * (quant - 1). */
+
+/* A byte is a fraction of 256 whose first five digits in base 3 are quants. Bytes 0 to 31 have the
+ * first 160 of them, 32 to 47 the next 80, and 48 to 51 the last 16. In each of those runs, quants
+ * fill the first digit of every byte, then the second, and so on. */
+typedef struct bp_block_tq1_0 {
+    uint8_t trits[52];
+    bp_f16 scale;
+} bp_block_tq1_0;
+
+typedef struct bp_block_tq2_0 { /* its pairs lie as in Q2_K */
+    uint8_t pairs[2][32];
+    bp_f16 scale;
+} bp_block_tq2_0;
+
+typedef struct bp_block_q2_0 { /* quant i is pair i % 4 of byte i / 4 */
+    bp_f16 scale;
+    uint8_t pairs[16];
+} bp_block_q2_0;
+
+#define BP_SIGN_LEVELS {-1, 1}
+
+typedef struct bp_block_q1_0 { /* weight i = scale * level of bit i % 8 of byte i / 8 */
+    bp_f16 scale;
+    uint8_t bits[16];
+} bp_block_q1_0;
+
+/* Blocks of 256 weights whose quants come from a codebook. A quant has 4 bits. The low 3 are from
+ * an entry, which the block names for each 8 or 4 weights. The top one is a sign, or in IQ1 the
+ * side to which 8 weights are shifted. weight = scale * (2 * factor + 1) * level of quant /
+ * divisor. In codebooks.h are the entries, and bp_read_octet, which defines where each field is. */
+
+#define BP_IQ1_LEVELS {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0}
+#define BP_IQ2_LEVELS {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0}
+#define BP_IQ3_XXS_LEVELS {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31}
+#define BP_IQ3_S_LEVELS {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}
+
+typedef struct bp_block_iq1_s {
+    bp_f16 scale;
+    uint8_t indices[32];
+    uint16_t groups[8];
+} bp_block_iq1_s;
+
+typedef struct bp_block_iq1_m { /* the top nibbles of `factors` are the scale */
+    uint8_t indices[32];
+    uint8_t index_tops[16];
+    uint16_t factors[4];
+} bp_block_iq1_m;
+
+typedef struct bp_block_iq2_xxs {
+    bp_f16 scale;
+    struct {
+        uint8_t indices[4];
+        uint16_t signs_and_factor[2];
+    } groups[8];
+} bp_block_iq2_xxs;
+
+typedef struct bp_block_iq2_xs {
+    bp_f16 scale;
+    uint16_t octets[32];
+    uint8_t factors[8];
+} bp_block_iq2_xs;
+
+typedef struct bp_block_iq2_s {
+    bp_f16 scale;
+    uint8_t indices[32];
+    uint8_t signs[32];
+    uint8_t index_tops[8];
+    uint8_t factors[8];
+} bp_block_iq2_s;
+
+typedef struct bp_block_iq3_xxs {
+    bp_f16 scale;
+    uint8_t indices[64];
+    uint16_t signs_and_factors[8][2];
+} bp_block_iq3_xxs;
+
+typedef struct bp_block_iq3_s {
+    bp_f16 scale;
+    uint8_t indices[64];
+    uint8_t index_tops[8];
+    uint8_t signs[32];
+    uint8_t factors[4];
+} bp_block_iq3_s;
+
+/* Groups of 16 with the levels of MXFP4: weight = scale * factor / 2 * level of quant. A factor's
+ * sign does not count, and the NaN without one stands for 0. nibbles[g][j] holds quant j of group g
+ * in its low half and quant j + 8 in its high half. */
+
+typedef struct bp_block_nvfp4 { /* the scale is 1 */
+    bp_e4m3 factors[4];
+    uint8_t nibbles[4][8];
+} bp_block_nvfp4;
+
+typedef struct bp_block_nvfp4_64 {
+    float scale;
+    bp_e4m3 factors[4];
+    uint8_t nibbles[4][8];
+} bp_block_nvfp4_64;
+
+typedef struct bp_block_nvfp4_256 {
+    float scale;
+    bp_e4m3 factors[16];
+    uint8_t nibbles[16][8];
+} bp_block_nvfp4_256;
+
+/* weight = scale * quant, and no quant is NaN. */
+
+typedef struct bp_block_fp8_32 {
+    float scale;
+    bp_e4m3 quants[32];
+} bp_block_fp8_32;
+
+typedef struct bp_block_fp8_128 {
+    float scale;
+    bp_e4m3 quants[128];
+} bp_block_fp8_128;
+
+/* weight = scale * (quant - zero_point), where the zero point is a whole number from 0 to 16. Each
+ * 32 quants have the nibbles of a Q4_0 block. */
+
+typedef struct bp_block_int4_32 {
+    bp_f16 scale;
+    bp_f16 zero_point;
+    uint8_t nibbles[16];
+} bp_block_int4_32;
+
+typedef struct bp_block_int4_128 {
+    bp_f16 scale;
+    bp_f16 zero_point;
+    uint8_t nibbles[4][16];
+} bp_block_int4_128;
+
 /* The table of weight formats. The host, the kernels and the shaders all take their facts from it.
  * A row is X(TYPE, name, block, length, bytes, family, bits, zero, scaling, group, levels):
  *
  *   length, bytes  are the weights and the bytes of a block.
  *   family         is what `bits` bits of a weight stand for, before they are scaled:
- *     Float          the weight itself
+ *     Float          a floating-point number; 8 bits are a bp_e4m3
  *     Linear         the integer quant - zero; 8 bits hold that difference, with a sign
+ *     Ternary        the same for quants from 0 to 2, of which a byte holds five
  *     Levels         an entry of BP_<levels>_LEVELS
+ *     Codebook       the same, for quants that BP_CODEBOOK_FORMATS says how to look up
  *   scaling        is how that number x becomes the weight, and names the members of the block:
  *     None           x
  *     Half           scale * x
@@ -155,10 +318,15 @@ typedef struct bp_block_iq4_xs {
  *     Super          scale * factor * x, with a signed factor of up to 8 bits for each group
  *     SuperAffine    scale * factor * x - minimum_scale * minimum; bp_k_group reads `groups`
  *     SuperNibbles   the same, but each byte of `groups` is a factor and, above it, a minimum
+ *     SuperOdd       scale * (2 * factor + 1) * x / divisor
+ *     ZeroPoint      scale * (x - zero_point)
+ *     Single         scale * x, where the scale is f32
+ *     Tiny           factor / 2 * x, with a bp_e4m3 in `factors` for each group
+ *     SingleTiny     the product of those two
  *   group          is the number of consecutive weights that are scaled alike.
  */
 /* clang-format off */
-#define BP_FORMATS(X)                                                                              \
+#define BP_FIRST_FORMATS(X)                                                                        \
     X(F32,    f32,    float,             1,   4, Float,  32,   0, None,          1, NO)            \
     X(F16,    f16,    bp_f16,            1,   2, Float,  16,   0, None,          1, NO)            \
     X(BF16,   bf16,   uint16_t,          1,   2, Float,  16,   0, None,          1, NO)            \
@@ -175,6 +343,46 @@ typedef struct bp_block_iq4_xs {
     X(Q5_K,   q5_K,   bp_block_q5_k,   256, 176, Linear,  5,   0, SuperAffine,  32, NO)            \
     X(Q6_K,   q6_K,   bp_block_q6_k,   256, 210, Linear,  6,  32, Super,        16, NO)            \
     X(IQ4_XS, iq4_xs, bp_block_iq4_xs, 256, 136, Levels,  4,   0, Super,        32, IQ4)
+#define BP_LATER_FORMATS(Y) \
+    Y(IQ1_S,     iq1_s,     bp_block_iq1_s,     256,  50, Codebook, 4, 0, SuperOdd,    32, IQ1) \
+    Y(IQ1_M,     iq1_m,     bp_block_iq1_m,     256,  56, Codebook, 4, 0, SuperOdd,    16, IQ1) \
+    Y(IQ2_XXS,   iq2_xxs,   bp_block_iq2_xxs,   256,  66, Codebook, 4, 0, SuperOdd,    32, IQ2) \
+    Y(IQ2_XS,    iq2_xs,    bp_block_iq2_xs,    256,  74, Codebook, 4, 0, SuperOdd,    16, IQ2) \
+    Y(IQ2_S,     iq2_s,     bp_block_iq2_s,     256,  82, Codebook, 4, 0, SuperOdd,    16, IQ2) \
+    Y(IQ3_XXS,   iq3_xxs,   bp_block_iq3_xxs,   256,  98, Codebook, 4, 0, SuperOdd,    32, IQ3_XXS) \
+    Y(IQ3_S,     iq3_s,     bp_block_iq3_s,     256, 110, Codebook, 4, 0, SuperOdd,    32, IQ3_S) \
+    Y(TQ1_0,     tq1_0,     bp_block_tq1_0,     256,  54, Ternary,  2, 1, Half,       256, NO) \
+    Y(TQ2_0,     tq2_0,     bp_block_tq2_0,     256,  66, Linear,   2, 1, Half,       256, NO) \
+    Y(Q1_0,      q1_0,      bp_block_q1_0,      128,  18, Levels,   1, 0, Half,       128, SIGN) \
+    Y(Q2_0,      q2_0,      bp_block_q2_0,       64,  18, Linear,   2, 1, Half,        64, NO) \
+    Y(NVFP4,     nvfp4,     bp_block_nvfp4,      64,  36, Levels,   4, 0, Tiny,        16, MXFP4) \
+    Y(NVFP4_64,  nvfp4_64,  bp_block_nvfp4_64,   64,  40, Levels,   4, 0, SingleTiny,  16, MXFP4) \
+    Y(NVFP4_256, nvfp4_256, bp_block_nvfp4_256, 256, 148, Levels,   4, 0, SingleTiny,  16, MXFP4) \
+    Y(F8_E4M3,   f8_e4m3,   bp_e4m3,              1,   1, Float,    8, 0, None,         1, NO) \
+    Y(FP8_32,    fp8_32,    bp_block_fp8_32,     32,  36, Float,    8, 0, Single,      32, NO) \
+    Y(FP8_128,   fp8_128,   bp_block_fp8_128,   128, 132, Float,    8, 0, Single,     128, NO) \
+    Y(INT4_32,   int4_32,   bp_block_int4_32,    32,  20, Linear,   4, 0, ZeroPoint,   32, NO) \
+    Y(INT4_128,  int4_128,  bp_block_int4_128,  128,  68, Linear,   4, 0, ZeroPoint,  128, NO)
+#define BP_FORMATS(X) BP_FIRST_FORMATS(X) BP_LATER_FORMATS(X)
+
+/* More facts of the family Codebook.
+ * A row is ROW(TYPE, codebook, entry_length, index_bits, sign_bits, factor_bits, divisor):
+ *
+ *   codebook       names BP_<codebook>_CODEBOOK, which has 2^index_bits entries.
+ *   entry_length   is the number of quants in an entry.
+ *   sign_bits      is what a block stores of the top bits of 32 quants:
+ *     32             all of them
+ *     28             seven of each 8; the last makes the number of set bits even
+ *     4, 1           one that each 8 share, or that all 32 do
+ */
+#define BP_CODEBOOK_FORMATS(ROW)                                                                   \
+    ROW(IQ1_S,   IQ1,     8, 11,  1, 3, 8)                                                         \
+    ROW(IQ1_M,   IQ1,     8, 11,  4, 3, 8)                                                         \
+    ROW(IQ2_XXS, IQ2_XXS, 8,  8, 28, 4, 8)                                                         \
+    ROW(IQ2_XS,  IQ2_XS,  8,  9, 28, 4, 8)                                                         \
+    ROW(IQ2_S,   IQ2_S,   8, 10, 32, 4, 8)                                                         \
+    ROW(IQ3_XXS, IQ3_XXS, 4,  8, 28, 4, 2)                                                         \
+    ROW(IQ3_S,   IQ3_S,   4,  9, 32, 4, 1)
 /* clang-format on */
 
 typedef struct bp_type_traits {

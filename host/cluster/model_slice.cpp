@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <stdexcept>
 
 namespace backplane::cluster {
 namespace {
@@ -25,6 +26,10 @@ std::vector<uint32_t> values_crossing(const ModelGraph &model, uint32_t layer) {
 } // namespace
 
 ModelSlice slice_model(const ModelGraph &model, uint32_t first_layer, uint32_t end_layer) {
+    if (!model.graph.inputs.empty()) {
+        throw std::runtime_error("the model takes rows from the host in each step, which a cluster "
+                                 "does not carry; run it on one machine");
+    }
     const bool is_last = end_layer == model.movable_layers();
     ModelSlice slice{model, values_crossing(model, first_layer),
                      is_last ? model.graph.outputs : values_crossing(model, end_layer)};

@@ -10,5 +10,7 @@ backplane_add_library(decode
     sampler.cpp
     scheduler.cpp
     scheduler_admission.cpp
+    scheduler_sampling.cpp
+    step_inputs.cpp
     worker_pool.cpp)
 target_link_libraries(backplane_decode PUBLIC backplane_runtime Threads::Threads)

@@ -62,7 +62,7 @@ Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
       sample_width_(model.graph.values[model.graph.output(sample_port)].width),
       short_context_(model.short_context), subgraphs_(model.graph.subgraphs),
       executor_(make_executor(model)), capacity_(executor_->capacity()),
-      sequences_(model.page_groups, capacity_.page_counts, batch()) {
+      sequences_(model.page_groups, capacity_.page_counts, batch()), inputs_(model) {
     results_.resize(std::max(2U, capacity_.stages));
     arrays_.tokens.reserve(batch());
     for (auto *array : {&arrays_.positions, &arrays_.sequences, &arrays_.selected}) {
@@ -107,10 +107,40 @@ void Engine::check_tokens(std::span<const int32_t> tokens, uint32_t choices) con
     }
 }
 
+std::vector<StepRun> Engine::runs_of(std::span<const Feed> feeds) const {
+    static const Conditions plain;
+    std::vector<StepRun> runs;
+    runs.reserve(feeds.size());
+    for (const Feed &feed : feeds) {
+        runs.push_back({feed.sequence, length(feed.sequence), feed.tokens,
+                        feed.conditions ? *feed.conditions : plain});
+    }
+    return runs;
+}
+
+// Returns the number in the graph of that subgraph's variant for these runs.
+uint32_t Engine::variant_subgraph(std::span<const StepRun> runs, uint32_t subgraph) const {
+    if (subgraph >= subgraph_count()) {
+        throw std::logic_error("the step exceeds the engine's limits");
+    }
+    return inputs_.variant_for(runs) * subgraph_count() + subgraph;
+}
+
+bool Engine::can_follow(std::span<const Feed> feeds, uint32_t subgraph) const {
+    return variant_subgraph(runs_of(feeds), subgraph) ==
+           results_[(submitted_ - 1) % results_.size()].subgraph;
+}
+
 void Engine::start(std::span<const Feed> feeds, uint32_t subgraph) {
-    check(feeds, subgraph);
-    reserve(feeds, subgraph, results_[submitted_ % results_.size()]);
-    past_return([&] { executor_->submit(subgraph, append(feeds)); });
+    const std::vector<StepRun> runs = runs_of(feeds);
+    const uint32_t variant = variant_subgraph(runs, subgraph);
+    check(feeds, variant);
+    reserve(feeds, variant, results_[submitted_ % results_.size()]);
+    past_return([&] {
+        bp_step step = append(feeds);
+        step.inputs = inputs_.fill(subgraphs_[variant], runs, sequences_, arrays_.copies);
+        executor_->submit(variant, step);
+    });
     ++submitted_;
     awaits_sampling_ = samples();
 }
@@ -208,9 +238,8 @@ void Engine::check(std::span<const Feed> feeds, uint32_t subgraph) const {
         std::ranges::adjacent_find(growths, {}, &Growth::sequence) != growths.end()) {
         throw std::logic_error("a feed needs its own sequence, and a token for each prediction");
     }
-    if (awaits_sampling_ || subgraph >= subgraph_count() || tokens == 0 || tokens > batch() ||
-        feeds.size() > max_sequences() || submitted_ - waited_ == results_.size() ||
-        predictions > max_predictions()) {
+    if (awaits_sampling_ || tokens == 0 || tokens > batch() || feeds.size() > max_sequences() ||
+        submitted_ - waited_ == results_.size() || predictions > max_predictions()) {
         throw std::logic_error("the step exceeds the engine's limits");
     }
     if (!sequences_.has_room(growths)) {
@@ -230,9 +259,11 @@ void Engine::reserve(std::span<const Feed> feeds, uint32_t subgraph, Results &re
     uint32_t rows = 0;
     uint32_t ranked_rows = 0;
     uint32_t logit_rows = 0;
+    size_t tokens = 0;
     arrays_.page_stride = 0;
     for (const Feed &feed : feeds) {
         rows += feed.predictions;
+        tokens += feed.tokens.size();
         if (feed.predictions != 0) {
             ranked_rows = feed.logits >= Logits::ranked || !samples() ? rows : ranked_rows;
             logit_rows = feed.logits == Logits::all ? rows : logit_rows;
@@ -244,6 +275,7 @@ void Engine::reserve(std::span<const Feed> feeds, uint32_t subgraph, Results &re
     arrays_.page_tables.resize(sequences_.group_count() * feeds.size() * arrays_.page_stride);
 
     const Subgraph &ports = subgraphs_[subgraph];
+    inputs_.reserve(ports, tokens, sequences_);
     arrays_.output_rows.assign(ports.outputs.size(), 0);
     arrays_.outputs.assign(ports.outputs.size(), nullptr);
     const auto ask_for = [&](const char *port, uint32_t count, size_t width, Output &output) {

@@ -9,6 +9,7 @@
 #include "placement.hpp"
 #include "prediction.hpp"
 #include "sequences.hpp"
+#include "step_inputs.hpp"
 
 namespace backplane {
 
@@ -24,6 +25,8 @@ struct Feed {
 
     // The feeds before this one get as much too, so those that want the most should come first.
     Logits logits = Logits::best_only;
+
+    const Conditions *conditions = nullptr; // of the whole sequence; null for plain text
 };
 
 constexpr bp_sampling greedy_sampling{.top_p = 1};
@@ -53,8 +56,8 @@ public:
     void set_draft_engine(std::unique_ptr<Engine> engine) { draft_engine_ = std::move(engine); }
 
     // The length of a whole text decides which subgraph computes it, as ModelGraph describes. A
-    // sequence must take all its steps in one subgraph.
-    uint32_t subgraph_count() const { return static_cast<uint32_t>(subgraphs_.size()); }
+    // sequence must take all its steps in one subgraph, of which the engine picks the variant.
+    uint32_t subgraph_count() const { return short_context_ != 0 ? 2 : 1; }
     uint32_t subgraph_for(size_t length) const { return length <= short_context_ ? 1 : 0; }
     uint32_t max_length(uint32_t subgraph) const {
         return subgraph == 0 ? context() : short_context_;
@@ -108,8 +111,11 @@ public:
     std::vector<Prediction> wait_unchecked();
 
     // Returns whether it pays to submit BP_PREVIOUS_CHOICE(row) before waiting for the step that
-    // chooses. Only then is such a token allowed, and only in the subgraph of that step.
-    bool can_run_ahead() const { return capacity_.can_run_ahead; }
+    // chooses. Only then is such a token allowed, and only in a step that `can_follow` that one.
+    bool can_run_ahead() const { return capacity_.can_run_ahead && !inputs_.reads_tokens(); }
+
+    // Returns whether these feeds take the same subgraph and variant as the newest step.
+    bool can_follow(std::span<const Feed> feeds, uint32_t subgraph) const;
 
     // Appends any number of tokens, a batch at a time, and predicts the next. No
     // other step may be in flight.
@@ -148,6 +154,8 @@ private:
         Output sample;
     };
 
+    std::vector<StepRun> runs_of(std::span<const Feed> feeds) const;
+    uint32_t variant_subgraph(std::span<const StepRun> runs, uint32_t subgraph) const;
     void check(std::span<const Feed> feeds, uint32_t subgraph) const;
     void check_tokens(std::span<const int32_t> tokens, uint32_t choices) const;
     void require_context(uint32_t sequence, size_t token_count) const;
@@ -165,6 +173,7 @@ private:
     Capacity capacity_;
     Sequences sequences_;
     StepArrays arrays_;
+    StepInputs inputs_;
     uint32_t max_verified_tokens_ = 1; // of a step with drafts
     bool looks_up_prompts_ = true;
     std::unique_ptr<Engine> draft_engine_;

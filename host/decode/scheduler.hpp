@@ -134,6 +134,11 @@ private:
     Growth near_growth(const Job &job) const;
     std::set<size_t> choose_checkpoints(const Job &job, const PrefixMatch &match) const;
 
+    // These are in scheduler_sampling.cpp.
+    void sample();
+    void prepare_sampling(Job &job) const;
+    bool samples_drafts_on_device(const Job &job) const;
+
     bool can_queue_step();
     std::vector<Growth> schedule();
     std::vector<Growth> share_batch();
@@ -142,9 +147,6 @@ private:
     bool run(std::span<const Growth> growths);
     Feed write_feed(Job &job, size_t count, std::vector<int32_t> &tokens, Step &step);
     Logits logits_for(const Job &job, size_t count) const;
-    void sample();
-    void prepare_sampling(Job &job) const;
-    bool samples_drafts_on_device(const Job &job) const;
     void deliver();
     void deliver_row(const Row &row, const Prediction &prediction);
     bool add_token(Job &job, const Row &row, const Prediction &prediction);

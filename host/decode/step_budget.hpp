@@ -6,14 +6,11 @@
 #include <cstddef>
 #include <functional>
 
+#include "clock.hpp"
+
 namespace backplane {
 
 using StepClock = std::function<std::chrono::steady_clock::time_point()>;
-
-inline double seconds_between(std::chrono::steady_clock::time_point first,
-                              std::chrono::steady_clock::time_point last) {
-    return std::chrono::duration<double>(last - first).count();
-}
 
 class StepBudget {
 public:

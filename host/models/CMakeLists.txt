@@ -16,4 +16,4 @@ backplane_add_library(models
     architectures/rope.cpp
     model_builder.cpp
     model_graph.cpp)
-target_link_libraries(backplane_models PUBLIC backplane_devices backplane_loader)
+target_link_libraries(backplane_models PUBLIC backplane_devices backplane_images backplane_loader)

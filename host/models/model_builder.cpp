@@ -133,6 +133,12 @@ WeightId ModelBuilder::add_vector(std::string name, std::vector<float> elements)
     return add_weight(make_vector(std::move(name), std::move(elements)));
 }
 
+ValueId ModelBuilder::token_input(std::string name, uint32_t width, uint32_t lookback,
+                                  TokenInput::Fill fill) {
+    result_.token_inputs.push_back({name, lookback, std::move(fill)});
+    return input(width, BP_ROWS_TOKENS, std::move(name));
+}
+
 // ---- Layers ------------------------------------------------------------------------------------
 
 ValueId ModelBuilder::linear(ValueId x, std::string_view name) {
@@ -156,14 +162,16 @@ ValueId ModelBuilder::layer_norm(ValueId x, std::string_view name) {
 
 template <class View>
 ValueId ModelBuilder::linear_view(ValueId x, std::string_view name, View view) {
-    const WeightId matrix = add_weight(view(stored(fmt::format("{}.weight", name))));
+    const Tensor &whole = stored(fmt::format("{}.weight", name));
+    const WeightId matrix = add_weight(view(whole));
+    result_.row_views[matrix.index] = {whole.name, view};
     const std::string bias = fmt::format("{}.bias", name);
     return matmul(x, matrix, has(bias) ? add_weight(view(stored(bias))) : WeightId{});
 }
 
 ValueId ModelBuilder::linear_part(ValueId x, std::string_view name, uint32_t first,
                                   uint32_t count) {
-    return linear_view(x, name, [&](const Tensor &whole) {
+    return linear_view(x, name, [=](const Tensor &whole) {
         Tensor part = row_range(whole, first, count);
         part.name = fmt::format("{}[{}:{}]", whole.name, first, first + count);
         return part;
@@ -173,7 +181,7 @@ ValueId ModelBuilder::linear_part(ValueId x, std::string_view name, uint32_t fir
 ValueId ModelBuilder::linear_alternate(ValueId x, std::string_view name, uint32_t run,
                                        uint32_t first) {
     return linear_view(x, name,
-                       [&](const Tensor &whole) { return alternate_rows(whole, run, first); });
+                       [=](const Tensor &whole) { return alternate_rows(whole, run, first); });
 }
 
 ValueId ModelBuilder::needed_rows(ValueId x) {

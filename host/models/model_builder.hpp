@@ -53,6 +53,9 @@ public:
     WeightId add_weight(const Tensor &view);
     WeightId add_vector(std::string name, std::vector<float> elements);
 
+    // Adds an input with a row for each token, which the engine fills as TokenInput describes.
+    ValueId token_input(std::string name, uint32_t width, uint32_t lookback, TokenInput::Fill fill);
+
     // These take NAME.weight, and NAME.bias if the model has it.
     ValueId linear(ValueId x, std::string_view name);
     ValueId rms_norm(ValueId x, std::string_view name);

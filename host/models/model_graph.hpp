@@ -1,6 +1,8 @@
 // A model's forward pass as a graph, before it is placed on devices.
 #pragma once
 
+#include <map>
+
 #include "graph.hpp"
 #include "model.hpp"
 #include "session.hpp"
@@ -20,6 +22,53 @@ constexpr const char *logits_port = "logits";
 constexpr const char *top_k_port = "top_k";
 constexpr const char *sample_port = "sample";
 
+// The input ports of a variant that takes images, besides those that the tower's outputs name. Each
+// has a row for each token.
+constexpr const char *kept_port = "kept";               // 0 in an image, and 1 in text
+constexpr const char *given_port = "given";             // takes the place of the embedding
+constexpr const char *ahead_port = "ahead";             // how many tokens of its image follow
+constexpr const char *coordinates_port = "coordinates"; // for RoPE
+
+// An input port whose rows the host works out from the text.
+struct TokenInput {
+    // `recent` ends with the row's token, and has up to `lookback` tokens before that.
+    using Fill = std::function<void(std::span<const int32_t> recent, uint32_t position,
+                                    std::span<float> row)>;
+
+    std::string port;
+    uint32_t lookback = 0;
+    Fill fill;
+};
+
+enum class AdapterUse { none, all, by_row };
+
+// A form of the forward pass. All forms share their caches, and each step takes the cheapest that
+// serves its sequences.
+struct Variant {
+    bool takes_images = false;
+    AdapterUse adapters = AdapterUse::none;
+
+    bool operator==(const Variant &) const = default;
+};
+
+struct AdapterInputs {
+    std::vector<float> scales; // of each adapter, unless a request gives others
+
+    // For each input port that is a mask, how many of its columns belong to each adapter.
+    std::map<std::string, std::vector<uint32_t>> masks;
+};
+
+// Returns the factor that an adapter's weights hold already. A mask brings the rest.
+constexpr float folded_scale(float usual) {
+    return usual != 0 ? usual : 1;
+}
+
+// Says how a weight was taken from the rows of a tensor, so that an adapter can follow.
+struct RowView {
+    std::string tensor;
+    std::function<Tensor(const Tensor &)> take;
+};
+
 struct ModelGraph {
     Graph graph;                        // without limits or page counts
     std::vector<WeightSource> sources;  // parallel to graph.weights
@@ -34,6 +83,13 @@ struct ModelGraph {
     // Subgraph 0 serves texts of any length, unless this is above 0. Then texts of up to so many
     // tokens take subgraph 1, and what the one has cached is of no use to the other.
     uint32_t short_context = 0;
+
+    // Those one or two subgraphs are there for each variant, in this order.
+    std::vector<Variant> variants = std::vector<Variant>(1);
+    std::vector<TokenInput> token_inputs;
+    AdapterInputs adapters;
+    std::map<uint32_t, RowView> row_views; // by weight
+    uint32_t whole_tile_tokens = 0; // the most of a tile that one step must hold whole, if any must
 
     uint32_t trained_context = 0;
     bool can_exceed_context = true; // false where positions index a table

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -43,6 +44,8 @@ struct Tensor {
     std::string type_name() const; // or its number
 };
 
+struct Adapter;
+
 struct Model {
     std::filesystem::path path;
     std::string format;   // "ggml", "ggmf", "ggjt", "gguf" or "safetensors"
@@ -53,6 +56,11 @@ struct Model {
 
     std::vector<std::filesystem::path> files; // the parts, unless `path` is a folder
     std::vector<std::string> notices;         // what its user should be told, a clause each
+
+    // The tower for images and the adapters, which additions.hpp attaches to a loaded model.
+    std::shared_ptr<const Model> tower;
+    std::vector<std::shared_ptr<const Adapter>> adapters;
+    bool switches_adapters = false; // whether requests may give them other scales
 
     // Returns a description such as "ggjt v1" or "gguf v3 in 2 parts".
     std::string container() const;

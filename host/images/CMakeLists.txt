@@ -1,0 +1,2 @@
+backplane_add_library(images pixels.cpp)
+target_link_libraries(backplane_images PUBLIC backplane_system)

@@ -27,8 +27,9 @@ endif()
 # Kernels become fat binaries that the plugin embeds and hands to the driver, so nothing of the
 # toolkit is linked. Private names hold a hash of the source's path, so the compiler is told one that
 # is the same in every directory.
-set(modules attention_decode attention_prefill cache convolution delta_rule experts linear_large
-    linear_single linear_small router rows sample top_k weights)
+set(modules attention_decode attention_prefill cache convolution delta_rule experts head_matmul
+    indexer latent_attention linear_large linear_single linear_small router rows sample
+    selective_scan top_k weights)
 set(fatbins "")
 foreach(module IN LISTS modules)
     foreach(kind native portable)
@@ -52,7 +53,7 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
 
 add_library(backplane_cuda_common STATIC
     attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
-    expert_launches.cpp expert_plan.cpp linear_launches.cpp plan.cpp program.cpp
+    expert_launches.cpp expert_plan.cpp latent_launches.cpp linear_launches.cpp plan.cpp program.cpp
     recurrent_launches.cpp registration.cpp row_launches.cpp sampler.cpp session.cpp settings.cpp
     step_timer.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 if(WIN32)

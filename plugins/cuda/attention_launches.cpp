@@ -5,26 +5,74 @@
 namespace backplane::cuda {
 namespace {
 
+// What follows from the cache alone.
+AttentionArguments arguments_for(const bp_cache_info &cache, uint32_t query_width) {
+    return {.is_quantized = cache.type == BP_TYPE_Q8_0,
+            .page_table = cache.page_table,
+            .head_count = cache.head_count,
+            .head_size = cache.head_size,
+            .padded_size = Cache::padded_size(cache),
+            .group_size = query_width / cache.head_size / cache.head_count};
+}
+
+void bind_values(const Frame &frame, const bp_node &node, AttentionArguments &arguments) {
+    arguments.step = frame.step;
+    arguments.queries = frame.floats(node.inputs[0]);
+    arguments.keys = frame.floats(node.inputs[1]);
+    arguments.values = frame.floats(node.inputs[2]);
+    arguments.out = frame.value(node.output);
+}
+
+// The two kernels that take many tokens of a sequence.
+class PrefillKernels {
+public:
+    PrefillKernels(const Assembly &assembly, const bp_cache_info &cache)
+        : store_(assembly.kernel("cache", "store_keys")),
+          attend_(
+              assembly.kernel("attention_prefill",
+                              "attention_prefill_" + std::to_string(Cache::padded_size(cache)))) {}
+
+    void store(Session &session, const AttentionArguments &arguments, uint32_t tokens) const {
+        const uint32_t pieces = arguments.head_count * arguments.padded_size / kWarpSize;
+        session.launch(store_, {{divide_up(tokens, 8U), pieces, 1}, 8 * kWarpSize}, arguments);
+    }
+
+    void attend(Session &session, AttentionArguments &arguments, uint32_t runs,
+                uint32_t longest) const {
+        const uint32_t part = part_size(arguments.padded_size);
+        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part;
+        arguments.stage_count = stage_count(attend_, stage_bytes);
+        const uint32_t run_blocks =
+            divide_up(std::min(longest, kRunTokens) * arguments.group_size, kPrefillQueries);
+        session.launch(attend_,
+                       {{arguments.head_count * arguments.padded_size / part, run_blocks, runs},
+                        kAttentionWarps * kWarpSize,
+                        arguments.stage_count * stage_bytes},
+                       arguments);
+    }
+
+private:
+    Kernel store_;
+    Kernel attend_;
+};
+
 class AttentionLaunch {
 public:
     AttentionLaunch(Assembly &assembly, const plugin::FusedAttention &fused)
         : node_(fused.attention), max_pages_(assembly.graph.max_pages),
           query_rope_(fused.query_rope ? make_rope(assembly, *fused.query_rope) : Rope{}),
-          key_rope_(fused.key_rope ? make_rope(assembly, *fused.key_rope) : Rope{}) {
+          key_rope_(fused.key_rope ? make_rope(assembly, *fused.key_rope) : Rope{}),
+          prefill_(assembly, assembly.caches[node_.cache]->info()) {
         const Cache &cache = *assembly.caches[node_.cache];
         const bp_cache_info &info = cache.info();
         const uint32_t query_width = assembly.plan.values[node_.output].shape.width;
-        fixed_ = {.sinks = assembly.vector(node_.weights[0]),
-                  .cache = cache.pages(),
-                  .is_quantized = info.type == BP_TYPE_Q8_0,
-                  .page_table = info.page_table,
-                  .head_count = info.head_count,
-                  .head_size = info.head_size,
-                  .padded_size = Cache::padded_size(info),
-                  .group_size = query_width / info.head_size / info.head_count,
-                  .scale = node_.parameters.attention.scale,
-                  .soft_cap = node_.parameters.attention.soft_cap,
-                  .window = node_.parameters.attention.window};
+        fixed_ = arguments_for(info, query_width);
+        fixed_.sinks = assembly.vector(node_.weights[0]);
+        fixed_.cache = cache.pages();
+        fixed_.scale = node_.parameters.attention.scale;
+        fixed_.soft_cap = node_.parameters.attention.soft_cap;
+        fixed_.window = node_.parameters.attention.window;
+        fixed_.visible_stride = visible_words(assembly.graph);
         for (size_t i = 0; i < std::size(fused.head_norms); ++i) {
             if (const std::optional<bp_node> &norm = fused.head_norms[i]) {
                 fixed_.norms[i] = {assembly.vector(norm->weights[0]),
@@ -34,37 +82,32 @@ public:
         }
         head_groups_ = decode_head_groups(info, query_width);
 
-        const std::string size = std::to_string(fixed_.padded_size);
-        const std::string form = (fixed_.is_quantized ? "quantized_" : "") + size;
+        const std::string form =
+            (fixed_.is_quantized ? "quantized_" : "") + std::to_string(fixed_.padded_size);
         decode_ = assembly.kernel("attention_decode", "attention_decode_" + form);
         if (fixed_.padded_size <= kLargestBatchedHead) {
             batched_ = assembly.kernel("attention_decode", "attention_batched_" + form);
         }
-        prefill_ = assembly.kernel("attention_prefill", "attention_prefill_" + size);
-        store_ = assembly.kernel("cache", "store_keys");
         widen_ = assembly.kernel("cache", "widen_pages");
     }
 
     void operator()(const Frame &frame) const {
         AttentionArguments arguments = fixed_;
-        arguments.step = frame.step;
-        arguments.queries = frame.floats(node_.inputs[0]);
-        arguments.keys = frame.floats(node_.inputs[1]);
-        arguments.values = frame.floats(node_.inputs[2]);
+        bind_values(frame, node_, arguments);
         arguments.query_rotation = query_rope_.in(frame);
         arguments.key_rotation = key_rope_.in(frame);
-        arguments.out = frame.value(node_.output);
+        if (node_.flags & BP_ATTENTION_AHEAD) {
+            arguments.ahead = frame.floats(node_.inputs[3]);
+        } else if (node_.flags & BP_ATTENTION_BY_BLOCKS) {
+            arguments.visible = frame.scratch<uint32_t>(frame.plan.visible_offset);
+        }
         if (frame.longest_sequence == 1) {
             decode(frame, arguments, frame.token_count);
             return;
         }
         normalize_heads(frame, arguments);
         if (arguments.keys) {
-            frame.session.launch(store_,
-                                 {{divide_up(frame.token_count, 8U),
-                                   fixed_.head_count * fixed_.padded_size / kWarpSize, 1},
-                                  8 * kWarpSize},
-                                 arguments);
+            prefill_.store(frame.session, arguments, frame.token_count);
             arguments.keys = nullptr;
         }
         if (frame.decoded_count > 0) {
@@ -119,30 +162,19 @@ private:
             arguments.cache = arguments.widened;
             arguments.is_quantized = false;
         }
-        const uint32_t part = part_size(fixed_.padded_size);
-        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part;
-        arguments.stage_count = stage_count(prefill_, stage_bytes);
-        const uint32_t run_blocks = divide_up(
-            std::min(frame.longest_sequence, kRunTokens) * fixed_.group_size, kPrefillQueries);
-        frame.session.launch(
-            prefill_,
-            {{fixed_.head_count * fixed_.padded_size / part, run_blocks, frame.run_count},
-             kAttentionWarps * kWarpSize,
-             arguments.stage_count * stage_bytes},
-            arguments);
+        prefill_.attend(frame.session, arguments, frame.run_count, frame.longest_sequence);
     }
 
     bp_node node_;
     uint32_t max_pages_;
     Rope query_rope_;
     Rope key_rope_;
+    PrefillKernels prefill_;
     std::array<Normalizer, 3> normalizers_;
     AttentionArguments fixed_{};
     uint32_t head_groups_ = 0;
     Kernel decode_;
     Kernel batched_;
-    Kernel prefill_;
-    Kernel store_;
     Kernel widen_;
 };
 
@@ -150,7 +182,27 @@ private:
 
 void add_launches(Assembly &assembly, const plugin::FusedAttention &fused) {
     AttentionLaunch launch(assembly, fused);
+    if (fused.attention.flags & BP_ATTENTION_BY_BLOCKS) {
+        assembly.launches.push_back(mark_blocks(assembly, fused.attention));
+    }
     assembly.launches.emplace_back(launch);
+}
+
+// Runs are cut from the whole step, so that short texts share their blocks.
+Launch encoder_attention(Assembly &assembly, const bp_node &node) {
+    const bp_cache_info cache = encoder_cache(assembly.graph, node);
+    AttentionArguments fixed = arguments_for(cache, assembly.plan.values[node.output].shape.width);
+    fixed.scale = node.parameters.encoder.scale;
+    fixed.window = node.parameters.encoder.window;
+    fixed.encodes = true;
+    return [=, kernels = PrefillKernels(assembly, cache)](const Frame &frame) {
+        AttentionArguments arguments = fixed;
+        bind_values(frame, node, arguments);
+        arguments.cache = frame.workspace<uint16_t>();
+        const uint32_t tokens = frame.token_count;
+        kernels.store(frame.session, arguments, round_up<uint32_t>(tokens, BP_PAGE_TOKENS));
+        kernels.attend(frame.session, arguments, divide_up(tokens, kRunTokens), tokens);
+    };
 }
 
 } // namespace backplane::cuda

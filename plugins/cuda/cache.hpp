@@ -49,6 +49,9 @@ private:
         if (info.kind == BP_CACHE_STATE) {
             return sizeof(float) * info.head_count * info.head_size;
         }
+        if (info.kind == BP_CACHE_LATENT) {
+            return sizeof(uint16_t) * BP_PAGE_TOKENS * info.head_size;
+        }
         return sizeof(uint16_t) * cached_head_halves(padded_size(info), info.type == BP_TYPE_Q8_0) *
                info.head_count;
     }

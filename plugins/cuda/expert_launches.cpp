@@ -148,17 +148,25 @@ Launch expert_matmuls(Assembly &assembly, const plugin::FusedLinear &fused) {
 }
 
 Launch routing(Assembly &assembly, const bp_node &node) {
-    return [=, kernel = assembly.kernel("router", "route"),
-            factors = assembly.vector(node.weights[0])](const Frame &frame) {
+    const auto &parameters = node.parameters.routing;
+    const RouteArguments fixed{.factors = assembly.vector(node.weights[0]),
+                               .choice_biases = assembly.vector(node.weights[1]),
+                               .expert_count = assembly.plan.values[node.inputs[0]].shape.width,
+                               .chosen = parameters.count,
+                               .group_count =
+                                   node.flags & BP_ROUTE_BY_GROUPS ? parameters.group_count : 0,
+                               .chosen_groups = parameters.chosen_groups,
+                               .shares_among_all = (node.flags & BP_SHARES_AMONG_ALL) != 0,
+                               .by_sigmoid = (node.flags & BP_ROUTE_BY_SIGMOID) != 0};
+    const bool is_general = fixed.by_sigmoid || fixed.group_count != 0;
+    const uint32_t shared_bytes = is_general ? sizeof(float) * fixed.expert_count : 0;
+    return [=, kernel = assembly.kernel("router", is_general ? "route_general" : "route")](
+               const Frame &frame) {
         const ValueForms scores = frame.value(node.inputs[0]);
-        frame.session.launch(
-            kernel, {{scores.rows, 1, 1}, kWarpSize},
-            RouteArguments{.scores = scores.floats,
-                           .factors = factors,
-                           .routes = frame.value(node.output).floats,
-                           .expert_count = scores.width,
-                           .chosen = node.parameters.top_k.count,
-                           .shares_among_all = (node.flags & BP_SHARES_AMONG_ALL) != 0});
+        RouteArguments arguments = fixed;
+        arguments.scores = scores.floats;
+        arguments.routes = frame.value(node.output).floats;
+        frame.session.launch(kernel, {{scores.rows, 1, 1}, kWarpSize, shared_bytes}, arguments);
     };
 }
 

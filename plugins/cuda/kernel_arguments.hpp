@@ -100,13 +100,14 @@ struct StepArrays {
     const uint32_t *selected;
 
     // Each sequence takes one kind of attention. Both lists are empty where all have one token.
-    const uint32_t *decoded_tokens; // of the sequences with at most kMaxDecodedTokens
+    const uint32_t *decoded_tokens; // of the sequences with at most `most_decoded`
     const uint32_t *query_runs;     // of the others: first token and token count; see kRunTokens
 
     const uint32_t *page_stride;
     const uint32_t *page_tables;
     int32_t *choices; // what BP_PREVIOUS_CHOICE refers to
     uint32_t sequence_count;
+    uint32_t most_decoded;
 };
 
 // ---- Matmuls
@@ -200,6 +201,7 @@ constexpr uint32_t kMaxGatherWarps = 16;
 
 // Their counts must fit the shared memory of any card.
 constexpr uint32_t kMaxExperts = 8192;
+constexpr uint32_t kMaxExpertGroups = 256;
 
 constexpr uint32_t kScoredTokens = 8;
 
@@ -212,11 +214,15 @@ struct ScoreArguments {
 
 struct RouteArguments {
     const float *scores;
-    const float *factors; // may be null
+    const float *factors;       // may be null
+    const float *choice_biases; // likewise
     float *routes;
     uint32_t expert_count;
     uint32_t chosen;
+    uint32_t group_count; // 0 for no groups
+    uint32_t chosen_groups;
     bool shares_among_all;
+    bool by_sigmoid;
 };
 
 struct SortArguments {
@@ -253,15 +259,35 @@ struct States {
 
 // The tokens that one thread convolves. Only the first of a sequence then reach into its state.
 constexpr uint32_t kSlideTokens = BP_MAX_TAPS;
+constexpr uint32_t kDilatedSlideTokens = 32;
 
 struct ConvolutionArguments {
     StepArrays step;
     States states;
     const float *in;
     const float *taps;
+    const float *biases; // may be null
     uint32_t tap_count;
+    uint32_t dilation;
     uint32_t activation;
     ValueForms out;
+};
+
+constexpr uint32_t kScanRows = 16; // of a block
+
+struct ScanArguments {
+    StepArrays step;
+    States states;
+    const float *in; // the heads' inputs, and the vectors B and C
+    const float *steps;
+    const float *decay_rates;
+    const float *step_biases;
+    const float *skips;
+    uint32_t head_rows;
+    uint32_t groups;
+    uint32_t state_size;
+    float least_step;
+    float *out;
 };
 
 constexpr uint32_t kChunkTokens = 16;
@@ -335,6 +361,18 @@ struct AttentionArguments {
     float soft_cap;
     uint32_t window;
 
+    // Each token's count of the later positions that it sees; only prefill takes it. May be null.
+    const float *ahead;
+
+    // Each token's `visible_stride` words, with a bit for each position that it may see. May be
+    // null.
+    const uint32_t *visible;
+    uint32_t visible_stride;
+
+    // An encoder's tokens see both ways, and only prefill takes them. Its cache lasts for one
+    // phase, and has the step's tokens in their order, with no page table.
+    bool encodes;
+
     // Prefill: a block takes kPrefillQueries queries of one run of tokens.
     uint32_t stage_count;
     uint16_t *widened; // room for a quantized cache as f16
@@ -386,6 +424,7 @@ struct RowArguments {
     bp_parameters parameters;
     const float *x0;
     const float *x1;
+    const float *x2;
     uint32_t x0_width;
     Rotation rotation;
     ValueForms out;
@@ -407,6 +446,7 @@ struct NormArguments {
     float epsilon;
     bool centred;
     uint32_t size;
+    uint32_t gain_stride;  // from one run to the next
     const float *residual; // may be null; see plugin::NormTail
     float factor;
     ValueForms out;
@@ -415,8 +455,22 @@ struct NormArguments {
 struct AngleArguments {
     StepArrays step;
     const float *frequencies;
+    const float *coordinates; // null for the positions
+    const float *axes;
+    uint32_t coordinate_count;
     float *angles;
     uint32_t pair_count;
+};
+
+constexpr uint32_t kLargestHadamard = 4096;
+
+struct HadamardArguments {
+    const float *in;
+    const float *signs; // may be null
+    float *out;
+    uint32_t width;
+    uint32_t size;
+    bool is_inverse;
 };
 
 constexpr uint32_t kMaxTopKSlices = 64;

@@ -84,7 +84,7 @@ struct Assembly {
 
     plugin::NormTail tail; // of the phase that is being made
     std::vector<Launch> launches;
-    std::set<uint32_t> angles_launched;
+    std::set<size_t> angles_launched; // by their offsets
     bool streams = false; // some launch reads weights on the host, and so cannot be replayed
 
     // Null for an optional weight that is absent.
@@ -108,6 +108,12 @@ Launch expert_matmuls(Assembly &assembly, const plugin::FusedLinear &fused);
 Launch routing(Assembly &assembly, const bp_node &node);
 Launch convolution(Assembly &assembly, const bp_node &node);
 Launch delta_rule(Assembly &assembly, const bp_node &node);
+Launch selective_scan(Assembly &assembly, const bp_node &node);
+Launch encoder_attention(Assembly &assembly, const bp_node &node);
+Launch latent_attention(Assembly &assembly, const bp_node &node);
+Launch head_matmul(Assembly &assembly, const bp_node &node);
+Launch indexer(Assembly &assembly, const bp_node &node);
+Launch mark_blocks(Assembly &assembly, const bp_node &attention);
 
 Rope make_rope(Assembly &assembly, const bp_node &node);
 

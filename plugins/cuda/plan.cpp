@@ -3,6 +3,7 @@
 #include "backplane/scratch.hpp"
 #include "cache.hpp"
 #include "expert_plan.hpp"
+#include "latent_arguments.hpp"
 #include "weight.hpp"
 
 namespace backplane::cuda {
@@ -23,10 +24,23 @@ uint32_t operation_of(const plugin::Phase &phase) {
 
 // Only normalize fills the padding of a last slab, and these never know the scale of a whole row.
 bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
-    constexpr uint32_t kWriteFloats[] = {
-        BP_OP_EMBED,           BP_OP_TOP_K,         BP_OP_RMS_NORM,   BP_OP_LAYER_NORM,
-        BP_OP_ROUTE_EXPERTS,   BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM, BP_OP_CAUSAL_CONVOLUTION,
-        BP_OP_GATED_DELTA_RULE};
+    constexpr uint32_t kWriteFloats[] = {BP_OP_EMBED,
+                                         BP_OP_TOP_K,
+                                         BP_OP_RMS_NORM,
+                                         BP_OP_LAYER_NORM,
+                                         BP_OP_ROUTE_EXPERTS,
+                                         BP_OP_EXPERT_MATMUL,
+                                         BP_OP_EXPERT_SUM,
+                                         BP_OP_CAUSAL_CONVOLUTION,
+                                         BP_OP_GATED_DELTA_RULE,
+                                         BP_OP_POOL_ROWS,
+                                         BP_OP_HADAMARD,
+                                         BP_OP_HEAD_MATMUL,
+                                         BP_OP_LATENT_ATTENTION,
+                                         BP_OP_SELECTIVE_SCAN,
+                                         BP_OP_CHOOSE_BLOCKS,
+                                         BP_OP_MIX_STREAMS,
+                                         BP_OP_SPREAD_STREAMS};
     return value.width % kSlabColumns == 0 &&
            std::ranges::count(kWriteFloats, operation_of(phase)) == 0;
 }
@@ -37,7 +51,10 @@ void keep_unbounded_as_floats(const plugin::FusedLinear &linear,
                               std::vector<PlannedValue> &values) {
     for (const plugin::Projection &projection : linear.projections) {
         if (values[linear.input].is_operand || projection.residual != BP_NONE || projection.clamp ||
-            projection.activation == BP_ACTIVATION_SIGMOID || scores_experts(values, projection)) {
+            projection.activation == BP_ACTIVATION_SIGMOID ||
+            projection.activation == BP_ACTIVATION_SIGMOID_ROOT ||
+            (projection.gate && projection.activation == BP_ACTIVATION_SQUARED_RELU) ||
+            scores_experts(values, projection)) {
             values[projection.output].is_operand = false;
         }
     }
@@ -58,9 +75,9 @@ std::vector<plugin::Phase> join_norms_to_routers(const bp_graph &graph,
     for (size_t i = 0; i + 2 < phases.size(); ++i) {
         const auto *norm = std::get_if<bp_node>(&phases[i].work);
         auto *linear = std::get_if<plugin::FusedLinear>(&phases[i + 1].work);
-        if (!norm || norm->op != BP_OP_RMS_NORM || phases[i].tail.residual != BP_NONE ||
-            phases[i].tail.factor != 1 || !linear || linear->norm ||
-            linear->input != norm->output || linear->projections.size() != 1) {
+        if (!norm || norm->op != BP_OP_RMS_NORM || norm->flags != 0 ||
+            phases[i].tail.residual != BP_NONE || phases[i].tail.factor != 1 || !linear ||
+            linear->norm || linear->input != norm->output || linear->projections.size() != 1) {
             continue;
         }
         const plugin::Projection &router = linear->projections.front();
@@ -102,7 +119,8 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
             values[value].is_operand = can_write_operand(phase, values[value].shape) &&
                                        bp_find_port(&graph.outputs, value) == BP_NONE;
             values[value].is_stored = true;
-            values[value].is_scaled = operation_of(phase) != BP_OP_ATTENTION;
+            values[value].is_scaled = operation_of(phase) != BP_OP_ATTENTION &&
+                                      operation_of(phase) != BP_OP_ENCODER_ATTENTION;
         }
     }
     for (const plugin::Phase &phase : phases) {
@@ -186,6 +204,23 @@ uint32_t decode_splits(uint32_t head_groups, uint32_t max_pages, uint32_t multip
                       std::min(kMaxSplits, divide_up(max_pages, 4U)));
 }
 
+bp_cache_info encoder_cache(const bp_graph &graph, const bp_node &node) {
+    const uint32_t head_size = node.parameters.encoder.head_size;
+    return {.kind = BP_CACHE_ATTENTION,
+            .type = BP_TYPE_F16,
+            .head_count = bp_graph_value(&graph, node.inputs[1])->width / head_size,
+            .head_size = head_size,
+            .page_count = divide_up<uint32_t>(graph.max_tokens, BP_PAGE_TOKENS)};
+}
+
+uint32_t max_blocks(const bp_graph &graph, const bp_node &indexer) {
+    return graph.max_pages * (BP_PAGE_TOKENS / indexer.parameters.blocks.size);
+}
+
+uint32_t visible_words(const bp_graph &graph) {
+    return graph.max_pages * (BP_PAGE_TOKENS / 32);
+}
+
 size_t partial_bytes(uint32_t padded_size) {
     return sizeof(float) * (padded_size + 2) * kDecodeHeads;
 }
@@ -207,6 +242,7 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     scratch_bytes = layout.bytes;
 
     size_t workspace = 0;
+    size_t visible_bytes = 0;
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);
         const bp_value &out = values[node.output].shape;
@@ -222,6 +258,20 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
                 widened.type = BP_TYPE_F16;
                 workspace = std::max<size_t>(workspace, Cache::bytes(widened));
             }
+            if (node.flags & BP_ATTENTION_AHEAD) {
+                most_decoded = 1;
+            } else if (node.flags & BP_ATTENTION_BY_BLOCKS) {
+                visible_bytes = sizeof(uint32_t) * visible_words(graph) * graph.max_tokens;
+            }
+        } else if (node.op == BP_OP_ENCODER_ATTENTION) {
+            workspace = std::max<size_t>(workspace, Cache::bytes(encoder_cache(graph, node)));
+        } else if (node.op == BP_OP_LATENT_ATTENTION) {
+            workspace =
+                std::max(workspace, sizeof(LatentPartial) * kLatentQueries * multiprocessors);
+        } else if (node.op == BP_OP_CHOOSE_BLOCKS) {
+            workspace =
+                std::max(workspace, sizeof(float) * std::min(graph.max_tokens, kIndexedTokens) *
+                                        max_blocks(graph, node));
         } else if (plugin::uses_experts(node)) {
             const auto tokens = bp_max_row_count(&out, &graph);
             workspace = std::max(workspace, ExpertPlan(ExpertShape(graph, node), tokens).bytes);
@@ -240,14 +290,16 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
                                                           groups * sizeof(uint64_t)));
             counter_count = std::max<size_t>(counter_count, graph.max_selected);
         } else if (node.op == BP_OP_ROPE &&
-                   angle_offsets.emplace(node.weights[0], scratch_bytes).second) {
+                   angle_offsets.emplace(angle_key(node), scratch_bytes).second) {
             const size_t pair_count = bp_graph_weight(&graph, node.weights[0])->columns;
             scratch_bytes += round_up<size_t>(2 * sizeof(float) * pair_count * graph.max_tokens,
                                               plugin::ScratchLayout::kAlignment);
         }
     }
     const size_t split_blocks = max_split_blocks(graph, multiprocessors);
-    normalized_offset = scratch_bytes;
+    visible_offset = scratch_bytes;
+    normalized_offset =
+        visible_offset + round_up<size_t>(visible_bytes, plugin::ScratchLayout::kAlignment);
     partial_sums_offset = normalized_offset + max_normalized_bytes(graph, *this);
     workspace_offset =
         partial_sums_offset + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;

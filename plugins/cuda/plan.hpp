@@ -26,18 +26,27 @@ inline bool scores_experts(const std::vector<PlannedValue> &values,
     return values[projection.output].chooses_experts && !projection.gate;
 }
 
+// RoPE nodes that agree in this share their angles.
+inline std::array<uint32_t, 3> angle_key(const bp_node &rope) {
+    return {rope.weights[0], rope.weights[1], rope.inputs[1]};
+}
+
 struct Plan {
     Plan(const bp_graph &graph, uint32_t multiprocessors);
 
     std::vector<plugin::Phase> phases;
     std::vector<PlannedValue> values;
-    std::map<uint32_t, size_t> angle_offsets; // by the weight that holds the frequencies
+    std::map<std::array<uint32_t, 3>, size_t> angle_offsets; // by angle_key
+
+    // The most tokens of a sequence that take decode attention, which cannot look ahead.
+    uint32_t most_decoded = kMaxDecodedTokens;
 
     // Room that a phase has to itself: a matmul's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
     size_t normalized_offset =
-        0; // for the floats of norms that are fused with a router or attention
+        0;                     // for the floats of norms that are fused with a router or attention
+    size_t visible_offset = 0; // see AttentionArguments
     size_t partial_sums_offset = 0; // see LinearArguments
     size_t stream_offset = 0;       // room for the matrices that one phase streams
 
@@ -56,6 +65,13 @@ uint32_t matmul_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiproce
 // group over blocks.
 uint32_t decode_head_groups(const bp_cache_info &cache, uint32_t query_width);
 uint32_t decode_splits(uint32_t head_groups, uint32_t max_pages, uint32_t multiprocessors);
+
+// The cache in which an encoder's attention keeps its keys and values for one step.
+bp_cache_info encoder_cache(const bp_graph &graph, const bp_node &node);
+
+// The most blocks that an indexer chooses among, and the words of a bit for each position.
+uint32_t max_blocks(const bp_graph &graph, const bp_node &indexer);
+uint32_t visible_words(const bp_graph &graph);
 
 // The bytes of kernels/attention_decode.cu's Partial, for all heads of a block.
 size_t partial_bytes(uint32_t padded_size);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "backplane/scratch.hpp"
+#include "latent_arguments.hpp"
 
 namespace backplane::cuda {
 namespace {
@@ -33,10 +34,14 @@ struct AttentionLists {
     std::vector<uint32_t> decoded_tokens;
     std::vector<uint32_t> query_runs;
 
-    explicit AttentionLists(std::span<const uint32_t> starts) {
-        for (size_t i = 0; starts.back() >= starts.size() && i + 1 < starts.size(); ++i) {
+    AttentionLists(std::span<const uint32_t> starts, uint32_t most_decoded) {
+        const size_t sequence_count = starts.size() - 1;
+        if (starts.back() == sequence_count) { // each has one token
+            return;
+        }
+        for (size_t i = 0; i < sequence_count; ++i) {
             const uint32_t end = starts[i + 1];
-            const bool is_short = end - starts[i] <= kMaxDecodedTokens;
+            const bool is_short = end - starts[i] <= most_decoded;
             for (uint32_t token = starts[i]; token < end; token += is_short ? 1 : kRunTokens) {
                 if (is_short) {
                     decoded_tokens.push_back(token);
@@ -55,7 +60,9 @@ constexpr uint32_t kOperations[] = {
     BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
     BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
     BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
-    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE};
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE, BP_OP_ENCODER_ATTENTION,
+    BP_OP_POOL_ROWS, BP_OP_CLAMP, BP_OP_HADAMARD, BP_OP_HEAD_MATMUL, BP_OP_LATENT_ATTENTION,
+    BP_OP_SELECTIVE_SCAN, BP_OP_CHOOSE_BLOCKS, BP_OP_MIX_STREAMS, BP_OP_SPREAD_STREAMS};
 // clang-format on
 
 // Returns whether a node keeps to the limits that some operations have.
@@ -63,6 +70,13 @@ bool fits_kernels(const bp_graph &graph, const bp_node &node) {
     switch (node.op) {
     case BP_OP_ATTENTION:
         return bp_graph_cache(&graph, node.cache)->head_size <= Cache::kLargestHead;
+    case BP_OP_ENCODER_ATTENTION:
+        return node.parameters.encoder.head_size <= Cache::kLargestHead;
+    case BP_OP_CHOOSE_BLOCKS:
+        return bp_graph_value(&graph, node.inputs[0])->width <= kMaxIndexerWidth;
+    case BP_OP_ROUTE_EXPERTS:
+        return bp_graph_value(&graph, node.inputs[0])->width <= kMaxExperts &&
+               node.parameters.routing.group_count <= kMaxExpertGroups;
     case BP_OP_EXPERT_MATMUL:
     case BP_OP_EXPERT_SUM:
         return bp_graph_weight(&graph, node.weights[0])->depth <= kMaxExperts;
@@ -77,8 +91,10 @@ bool fits_kernels(const bp_graph &graph, const bp_node &node) {
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(*graph, *node,
                             {.operations = kOperations,
-                             .knows_type = formats::is_first,
-                             .quantized_caches = true}) &&
+                             .knows_type = formats::is_known,
+                             .quantized_caches = true,
+                             .flags = 2 * BP_HADAMARD_INVERSE - 1,
+                             .last_activation = BP_ACTIVATION_SIGMOID_ROOT}) &&
            fits_kernels(*graph, *node);
 }
 
@@ -208,7 +224,7 @@ void Program::queue_timed(const bp_step &step, Flight &flight) {
 // Only the page tables, which come last, change their size between steps that share a capture.
 Frame Program::send_step(const bp_step &step, Flight &flight) {
     const std::vector<uint32_t> starts = sequence_starts(step);
-    const auto [decoded, runs] = AttentionLists(starts);
+    const auto [decoded, runs] = AttentionLists(starts, plan_.most_decoded);
     const size_t page_entries =
         step.page_tables ? size_t{page_table_count_} * step.sequence_count * step.page_stride : 0;
     std::byte *packed = flight.arrays.reserve(
@@ -228,7 +244,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
                             .page_stride = pack(&step.page_stride, 1),
                             .page_tables = pack(step.page_tables, page_entries),
                             .choices = choices_.pointer<int32_t>(),
-                            .sequence_count = step.sequence_count};
+                            .sequence_count = step.sequence_count,
+                            .most_decoded = plan_.most_decoded};
     check(session_.driver().cuMemcpyHtoDAsync(step_arrays_.address(), packed, bytes,
                                               session_.stream()),
           "send a step");

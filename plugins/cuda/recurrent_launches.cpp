@@ -5,11 +5,17 @@ namespace backplane::cuda {
 
 Launch convolution(Assembly &assembly, const bp_node &node) {
     const Cache &cache = *assembly.caches[node.cache];
+    const bool is_dilated = (node.flags & BP_CONVOLUTION_DILATED) != 0;
+    const uint32_t dilation = is_dilated ? node.parameters.convolution.dilation : 1;
     const ConvolutionArguments fixed{.states = cache.states(),
                                      .taps = assembly.vector(node.weights[0]),
-                                     .tap_count = cache.info().head_count + 1,
+                                     .biases = assembly.vector(node.weights[1]),
+                                     .tap_count = cache.info().head_count / dilation + 1,
+                                     .dilation = dilation,
                                      .activation = node.parameters.activation.function};
-    return [=, kernel = assembly.kernel("convolution", "convolve")](const Frame &frame) {
+    return [=,
+            kernel = assembly.kernel("convolution", is_dilated ? "convolve_dilated" : "convolve")](
+               const Frame &frame) {
         ConvolutionArguments arguments = fixed;
         arguments.step = frame.step;
         arguments.in = frame.floats(node.inputs[0]);
@@ -17,7 +23,8 @@ Launch convolution(Assembly &assembly, const bp_node &node) {
         frame.session.launch(
             kernel,
             {{divide_up(arguments.out.width, kRowThreads),
-              divide_up(frame.longest_sequence, kSlideTokens), frame.step.sequence_count},
+              divide_up(frame.longest_sequence, is_dilated ? kDilatedSlideTokens : kSlideTokens),
+              frame.step.sequence_count},
              kRowThreads},
             arguments);
     };
@@ -57,6 +64,33 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
         }
         launch(prepare, divide_up(frame.longest_sequence, kChunkTokens));
         launch(scan, divide_up(fixed.value_size, kTileRows));
+    };
+}
+
+Launch selective_scan(Assembly &assembly, const bp_node &node) {
+    const Cache &cache = *assembly.caches[node.cache];
+    const auto &scan = node.parameters.scan;
+    const ScanArguments fixed{.states = cache.states(),
+                              .decay_rates = assembly.vector(node.weights[0]),
+                              .step_biases = assembly.vector(node.weights[1]),
+                              .skips = assembly.vector(node.weights[2]),
+                              .head_rows = cache.info().head_size / scan.state_size,
+                              .groups = scan.groups,
+                              .state_size = scan.state_size,
+                              .least_step = scan.least_step};
+    const char *name = scan.state_size <= 128 ? "selective_scan_128" : "selective_scan_256";
+    return [=, kernel = assembly.kernel("selective_scan", name),
+            heads = cache.info().head_count](const Frame &frame) {
+        ScanArguments arguments = fixed;
+        arguments.step = frame.step;
+        arguments.in = frame.floats(node.inputs[0]);
+        arguments.steps = frame.floats(node.inputs[1]);
+        arguments.out = frame.value(node.output).floats;
+        frame.session.launch(
+            kernel,
+            {{divide_up(fixed.head_rows, kScanRows), heads, frame.step.sequence_count},
+             8 * kScanRows},
+            arguments);
     };
 }
 

@@ -34,9 +34,9 @@ Launch top_k(Assembly &assembly, const bp_node &node) {
     };
 }
 
-Launch elementwise(Assembly &assembly, const bp_node &node) {
+Launch elementwise(Assembly &assembly, const bp_node &node, const char *kernel) {
     const Rope rope = node.op == BP_OP_ROPE ? make_rope(assembly, node) : Rope{};
-    return [=, to_floats = assembly.kernel("rows", "elementwise"),
+    return [=, to_floats = assembly.kernel("rows", kernel),
             to_operand = assembly.kernel("rows", "elementwise_operand")](const Frame &frame) {
         const ValueForms out = frame.value(node.output);
         frame.session.launch(
@@ -50,9 +50,23 @@ Launch elementwise(Assembly &assembly, const bp_node &node) {
                          .parameters = node.parameters,
                          .x0 = frame.floats(node.inputs[0]),
                          .x1 = frame.floats(node.inputs[1]),
+                         .x2 = frame.floats(node.inputs[2]),
                          .x0_width = frame.value(node.inputs[0]).width,
                          .rotation = rope.in(frame),
                          .out = out});
+    };
+}
+
+Launch hadamard(Assembly &assembly, const bp_node &node) {
+    return [=, kernel = assembly.kernel("rows", "hadamard"),
+            signs = assembly.vector(node.weights[0])](const Frame &frame) {
+        const ValueForms out = frame.value(node.output);
+        const uint32_t size = node.parameters.hadamard.size;
+        const uint32_t piece = std::max(size, 4 * kRowThreads);
+        frame.session.launch(kernel, {{out.rows, divide_up(out.width, piece), 1}, piece / 4},
+                             HadamardArguments{frame.floats(node.inputs[0]), signs, out.floats,
+                                               out.width, size,
+                                               (node.flags & BP_HADAMARD_INVERSE) != 0});
     };
 }
 
@@ -68,6 +82,18 @@ Launch launch_of(Assembly &assembly, const bp_node &node) {
         return convolution(assembly, node);
     case BP_OP_GATED_DELTA_RULE:
         return delta_rule(assembly, node);
+    case BP_OP_SELECTIVE_SCAN:
+        return selective_scan(assembly, node);
+    case BP_OP_ENCODER_ATTENTION:
+        return encoder_attention(assembly, node);
+    case BP_OP_LATENT_ATTENTION:
+        return latent_attention(assembly, node);
+    case BP_OP_HEAD_MATMUL:
+        return head_matmul(assembly, node);
+    case BP_OP_CHOOSE_BLOCKS:
+        return indexer(assembly, node);
+    case BP_OP_HADAMARD:
+        return hadamard(assembly, node);
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
         return [=, normalize = make_normalizer(assembly, node)](const Frame &frame) {
@@ -84,7 +110,12 @@ Launch launch_of(Assembly &assembly, const bp_node &node) {
     case BP_OP_SCALE_ROWS:
     case BP_OP_CLAMPED_GATED_ACTIVATION:
     case BP_OP_ROPE:
-        return elementwise(assembly, node);
+    case BP_OP_CLAMP:
+        return elementwise(assembly, node, "elementwise");
+    case BP_OP_POOL_ROWS:
+    case BP_OP_MIX_STREAMS:
+    case BP_OP_SPREAD_STREAMS:
+        return elementwise(assembly, node, "regroup");
     }
     plugin::refuse_operation(node);
 }
@@ -96,15 +127,22 @@ Rope make_rope(Assembly &assembly, const bp_node &node) {
     const Rope rope{{.pair_count = assembly.weights[weight]->info().columns,
                      .pairing = node.parameters.rope.pairing,
                      .scale = node.parameters.rope.scale},
-                    assembly.plan.angle_offsets.at(weight)};
-    if (assembly.angles_launched.insert(weight).second) {
-        assembly.launches.emplace_back([=, kernel = assembly.kernel("rows", "angles"),
-                                        frequencies = assembly.vector(weight)](const Frame &frame) {
-            frame.session.launch(kernel, {{frame.token_count, 1, 1}, 2 * kWarpSize},
-                                 AngleArguments{frame.step, frequencies,
-                                                frame.scratch<float>(rope.angle_offset),
-                                                rope.rotation.pair_count});
-        });
+                    assembly.plan.angle_offsets.at(angle_key(node))};
+    if (assembly.angles_launched.insert(rope.angle_offset).second) {
+        const AngleArguments fixed{.frequencies = assembly.vector(weight),
+                                   .axes = assembly.vector(node.weights[1]),
+                                   .pair_count = rope.rotation.pair_count};
+        assembly.launches.emplace_back(
+            [=, kernel = assembly.kernel("rows", "angles")](const Frame &frame) {
+                AngleArguments arguments = fixed;
+                arguments.step = frame.step;
+                arguments.angles = frame.scratch<float>(rope.angle_offset);
+                if (node.flags & BP_ROPE_BY_COORDINATES) {
+                    arguments.coordinates = frame.floats(node.inputs[1]);
+                    arguments.coordinate_count = frame.value(node.inputs[1]).width;
+                }
+                frame.session.launch(kernel, {{frame.token_count, 1, 1}, 2 * kWarpSize}, arguments);
+            });
     }
     return rope;
 }
@@ -119,6 +157,9 @@ Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &nor
                  .centred = norm->op == BP_OP_LAYER_NORM,
                  .size = assembly.weights[norm->weights[0]]->info().columns,
                  .factor = assembly.tail.factor};
+        if (norm->flags & BP_NORM_BY_GROUPS) {
+            fixed.gain_stride = fixed.size = norm->parameters.norm.group_size;
+        }
     }
     return [=, residual = assembly.tail.residual, general = assembly.kernel("rows", "normalize"),
             plain = assembly.kernel("rows", "normalize_plain")](const Frame &frame, const float *in,

@@ -36,6 +36,10 @@ struct RoundWeights {
     float2 totals[Warps][kDecodeHeads / 2];
 };
 
+BP_DEVICE uint32_t decoded_token(const AttentionArguments &args) {
+    return args.decoded_tokens ? args.decoded_tokens[blockIdx.x] : blockIdx.x;
+}
+
 // Over the lanes that have the same place in their quads.
 template <class Combine>
 BP_DEVICE float2 reduce_quads(float2 x, Combine combine) {
@@ -144,11 +148,6 @@ public:
     static constexpr uint32_t kQueryPitch = Size / 8 + 4; // in 16 bytes
 
 private:
-    static BP_DEVICE void multiply_rows(float (&sums)[4], uint4 upper, uint4 lower, uint4 right) {
-        multiply_add(sums, {upper.x, lower.x, upper.y, lower.y}, right.x, right.y);
-        multiply_add(sums, {upper.z, lower.z, upper.w, lower.w}, right.z, right.w);
-    }
-
     // Lane i has page i % 4 of the round. Past the end it has the last again.
     BP_DEVICE uint32_t page_in_round(uint32_t begin) const {
         return cached_.page_number(min(begin + lane_index() % kRoundPages * kPage, end_ - 1));
@@ -190,6 +189,15 @@ private:
             BP_UNROLL
             for (int i = 0; i < 8; ++i) {
                 scores[i / 4][i % 4] = capped(args_, scores[i / 4][i % 4]);
+            }
+        }
+        if (args_.visible && has_chunk(warp_)) {
+            const uint32_t bits = args_.visible[decoded_token(args_) * args_.visible_stride +
+                                                begin_ / kChunk + warp_] >>
+                                  quad_index();
+            BP_UNROLL
+            for (int i = 0; i < 8; ++i) {
+                scores[i / 4][i % 4] = bits >> i / 2 * 8 & 1 ? scores[i / 4][i % 4] : -INFINITY;
             }
         }
         const uint32_t oldest = oldest_visible(args_, position_);
@@ -393,7 +401,7 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     constexpr uint32_t kRound = Softmax::kRound;
     constexpr bool kCanSplit = Warps == kAttentionWarps;
     release_next_kernel();
-    const uint32_t token = args.decoded_tokens ? args.decoded_tokens[blockIdx.x] : blockIdx.x;
+    const uint32_t token = decoded_token(args);
     const uint32_t head = blockIdx.y % args.head_count;
     const uint32_t heads_before = blockIdx.y / args.head_count * kDecodeHeads;
     const uint32_t head_count = min(kDecodeHeads, args.group_size - heads_before);

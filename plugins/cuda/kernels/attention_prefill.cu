@@ -1,4 +1,4 @@
-// Flash attention for the sequences that have many tokens in a step.
+// Flash attention for the sequences that have many tokens in a step, and for encoders.
 //
 // A block takes 128 queries that read the same cached head: consecutive tokens, with all the query
 // heads of each. Pages of keys and of values stream through shared memory in turn. Where a head
@@ -19,7 +19,8 @@ constexpr int kPagePieces = kPage / 8;
 struct Query {
     uint32_t token;
     uint32_t head;
-    uint32_t position;
+    uint32_t oldest; // of the positions that it sees
+    uint32_t newest;
     bool is_real; // or a repeat of the last one, to fill the block
     float highest = kBelowAnyScore;
     float total = 0; // this lane's part
@@ -27,14 +28,44 @@ struct Query {
 
 using Scores = float[1][kPagePieces][4];
 
-BP_DEVICE void mask(const AttentionArguments &args, const Query (&queries)[2], uint32_t page_begin,
-                    Scores &scores) {
+// Neither end falls from one token of a run to the next.
+BP_DEVICE void find_visible_range(const AttentionArguments &args, Query &query) {
+    const uint32_t token = query.token;
+    if (args.encodes) {
+        const uint32_t *starts = args.step.sequence_starts + args.step.sequences[token];
+        query.oldest = max(starts[0], oldest_visible(args, token));
+        query.newest = token + min(starts[1] - 1 - token, args.window - 1);
+    } else {
+        const uint32_t position = args.step.positions[token];
+        query.oldest = oldest_visible(args, position);
+        query.newest = position + (args.ahead ? static_cast<uint32_t>(args.ahead[token]) : 0);
+    }
+}
+
+BP_DEVICE void mask(const Query (&queries)[2], uint32_t page_begin, Scores &scores) {
     BP_UNROLL
     for (int i = 0; i < 4 * kPagePieces; ++i) {
-        const uint32_t position = queries[i % 4 / 2].position;
+        const Query &query = queries[i % 4 / 2];
         const uint32_t at = page_begin + i / 4 * 8 + 2 * quad_lane() + i % 2;
-        if (at > position || at < oldest_visible(args, position)) {
+        if (at > query.newest || at < query.oldest) {
             scores[0][i / 4][i % 4] = -INFINITY;
+        }
+    }
+}
+
+// The bits of pages past a token's own may be anything, since `mask` hides those.
+BP_DEVICE void mask_by_bits(const AttentionArguments &args, const Query (&queries)[2],
+                            uint32_t page_begin, Scores &scores) {
+    BP_UNROLL
+    for (int row = 0; row < 2; ++row) {
+        const uint32_t *words = args.visible + size_t{queries[row].token} * args.visible_stride;
+        const uint2 bits = reinterpret_cast<const uint2 *>(words)[page_begin / kPage];
+        BP_UNROLL
+        for (int i = 0; i < 2 * kPagePieces; ++i) {
+            const uint32_t own = (i < kPagePieces ? bits.x : bits.y) >> 2 * quad_lane();
+            if ((own >> (i / 2 % 4 * 8 + i % 2) & 1) == 0) {
+                scores[0][i / 2][2 * row + i % 2] = -INFINITY;
+            }
         }
     }
 }
@@ -82,8 +113,7 @@ BP_DEVICE void load_regular_query(const AttentionArguments &args, const Query &q
     const float *angles = rotation.angles + query.token * 2 * rotation.pair_count;
     const float scale = kLog2E * args.scale * (rotation.pair_count != 0 ? rotation.scale : 1);
     const auto rounded = [&](float first, float second) {
-        const half2 pair = __floats2half2_rn(first * scale, second * scale);
-        return as_word(__hfma2(pair, __float2half2_rn(0), pair)); // which makes an overflow NaN
+        return checked_halves(first * scale, second * scale);
     };
     if (rotation.pair_count != 0 && rotation.pairing == BP_ROPE_HALVES) {
         BP_UNROLL
@@ -201,31 +231,35 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     begin_kernel();
     const uint32_t head = blockIdx.x / kParts;
     const uint32_t own_part = blockIdx.x % kParts;
-    const uint32_t *run = args.step.query_runs + 2 * (gridDim.z - 1 - blockIdx.z);
-    const uint32_t first_token = run[0];
-    const uint32_t query_count = run[1] * args.group_size;
+    const uint32_t run = gridDim.z - 1 - blockIdx.z;
+    const uint32_t first_token = args.encodes ? run * kRunTokens : args.step.query_runs[2 * run];
+    const uint32_t query_count =
+        args.group_size * (args.encodes ? min(kRunTokens, args.out.rows - first_token)
+                                        : args.step.query_runs[2 * run + 1]);
     const uint32_t first_query = blockIdx.y * kPrefillQueries;
     if (first_query >= query_count) {
         return;
     }
-    const uint32_t first_position = args.step.positions[first_token];
     const auto query_at = [&](uint32_t index) {
         const uint32_t real = min(first_query + index, query_count - 1);
-        return Query{.token = first_token + real / args.group_size,
-                     .head = head * args.group_size + real % args.group_size,
-                     .position = first_position + real / args.group_size,
-                     .is_real = first_query + index < query_count};
+        Query query{.token = first_token + real / args.group_size,
+                    .head = head * args.group_size + real % args.group_size,
+                    .is_real = first_query + index < query_count};
+        find_visible_range(args, query);
+        return query;
     };
 
-    const uint32_t earliest = query_at(0).position;
-    const uint32_t latest = query_at(kPrefillQueries - 1).position;
-    const uint32_t first_page = oldest_visible(args, earliest) / kPage;
-    const uint32_t page_count = latest / kPage + 1 - first_page;
+    const Query earliest = query_at(0);
+    const Query latest = query_at(kPrefillQueries - 1);
+    const uint32_t first_page = earliest.oldest / kPage;
+    const uint32_t page_count = latest.newest / kPage + 1 - first_page;
+    const bool encodes = args.encodes;
     const CachedHead cached(args, first_token, head);
     auto ring = make_ring<kPage * kPart * sizeof(uint16_t)>(
         args.stage_count, kPageStages * page_count, [=](uint32_t index) {
             const uint32_t stage = index % kPageStages;
-            return cached.keys((first_page + index / kPageStages) * kPage) +
+            const uint32_t page = first_page + index / kPageStages;
+            return (encodes ? cached.page(page) : cached.keys(page * kPage)) +
                    (stage < kParts ? stage : kParts + own_part) * kPage * kPart;
         });
     ring.start();
@@ -261,8 +295,11 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
             }
         }
         const uint32_t page_begin = (first_page + page) * kPage;
-        if (page_begin + kPage - 1 > earliest || page_begin < oldest_visible(args, latest)) {
-            mask(args, queries, page_begin, scores);
+        if (page_begin + kPage - 1 > earliest.newest || page_begin < latest.oldest) {
+            mask(queries, page_begin, scores);
+        }
+        if (args.visible) {
+            mask_by_bits(args, queries, page_begin, scores);
         }
         update_softmax(queries[0], 0, scores, weighted);
         update_softmax(queries[1], 1, scores, weighted);

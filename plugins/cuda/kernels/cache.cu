@@ -12,7 +12,11 @@ BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 1) {
     const uint32_t index =
         kWarpSize * blockIdx.y + (args.is_quantized ? lane_index() : threadIdx.x / 8);
     const uint32_t head = index / args.padded_size;
-    if (token < args.out.rows) {
+    if (args.encodes) { // the last token fills the last page, so that all of its values are finite
+        store_element(args, CachedHead(args, 0, head).page(token / kPage),
+                      min(token, args.out.rows - 1), token, head, index % args.padded_size,
+                      args.padded_size, false);
+    } else if (token < args.out.rows) {
         const uint32_t position = args.step.positions[token];
         store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
                       index % args.padded_size, args.padded_size, args.is_quantized);
@@ -24,7 +28,7 @@ BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 1) {
 BP_KERNEL(widen_pages, AttentionArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t *starts = args.step.sequence_starts + blockIdx.z;
-    if (starts[1] - starts[0] <= kMaxDecodedTokens) {
+    if (starts[1] - starts[0] <= args.step.most_decoded) {
         return;
     }
     const CachedHead cached(args, starts[0], blockIdx.y);

@@ -28,15 +28,19 @@ constexpr float kBelowAnyScore = -1e30f;
 
 constexpr float kLargestHalf = 65504;
 
+// Two elements of a query as f16, with NaN for one that f16 cannot hold.
+BP_DEVICE uint32_t checked_halves(float low, float high) {
+    const half2 pair = __floats2half2_rn(low, high);
+    return as_word(__hfma2(pair, __float2half2_rn(0), pair));
+}
+
 // One head of the sequence that a token belongs to.
 class CachedHead {
 public:
     BP_DEVICE CachedHead(const AttentionArguments &args, uint32_t token, uint32_t head)
         : page_zero_(args.cache + head * cached_head_halves(args.padded_size, args.is_quantized)),
           page_stride_(args.head_count * cached_head_halves(args.padded_size, args.is_quantized)),
-          pages_(args.step.page_tables +
-                 (args.page_table * args.step.sequence_count + args.step.sequences[token]) *
-                     *args.step.page_stride) {}
+          pages_(page_table_of(args.step, args.page_table, args.step.sequences[token])) {}
 
     BP_DEVICE size_t page_number(uint32_t position) const { return pages_[position / kPage]; }
 

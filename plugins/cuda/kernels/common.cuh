@@ -197,6 +197,21 @@ BP_DEVICE float sigmoid(float x) {
     return __fdividef(1.0f, 1.0f + __expf(-x));
 }
 
+BP_DEVICE float softplus(float x) {
+    return fmaxf(x, 0) + log1pf(__expf(-fabsf(x)));
+}
+
+// By formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
+BP_DEVICE float gelu(float x) {
+    const float t = __fdividef(1, 1 + 0.231641888f * fabsf(x));
+    const float tail =
+        t *
+        (0.127414796f +
+         t * (-0.142248368f + t * (0.710706871f + t * (-0.726576013f + t * 0.530702714f)))) *
+        two_to(-0.721347520f * x * x);
+    return x * (x > 0 ? 1 - tail : tail);
+}
+
 // The function is chosen once for all, which lets the elements' instructions overlap.
 template <int Count>
 BP_DEVICE void activate(uint32_t function, float (&all)[Count]) {
@@ -214,6 +229,12 @@ BP_DEVICE void activate(uint32_t function, float (&all)[Count]) {
             [](float x) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
     case BP_ACTIVATION_SIGMOID:
         return apply([](float x) { return sigmoid(x); });
+    case BP_ACTIVATION_GELU:
+        return apply([](float x) { return gelu(x); });
+    case BP_ACTIVATION_SQUARED_RELU:
+        return apply([](float x) { return x < 0 ? 0 : x * x; });
+    case BP_ACTIVATION_SIGMOID_ROOT:
+        return apply([](float x) { return sigmoid(copysignf(root(fabsf(x)), x)); });
     default:
         return;
     }
@@ -228,6 +249,10 @@ BP_DEVICE float activate(uint32_t function, float x) {
 BP_DEVICE float clamped_gated(float gate, float up, float limit, float slope) {
     gate = fminf(gate, limit);
     return gate * sigmoid(slope * gate) * (fminf(fmaxf(up, -limit), limit) + 1);
+}
+
+BP_DEVICE const uint32_t *page_table_of(const StepArrays &step, uint32_t table, uint32_t sequence) {
+    return step.page_tables + (table * step.sequence_count + sequence) * *step.page_stride;
 }
 
 // How RoPE makes one element of a head. It has no branch, so that the loads for many heads overlap.

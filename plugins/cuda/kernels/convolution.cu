@@ -1,10 +1,27 @@
-// The causal convolution. A page of its state is [tap_count - 1][channel], oldest first.
+// The causal convolution. A page of its state is [earlier position][channel], oldest first.
 //
 // A thread slides along a few tokens of one channel. Only the one with the first tokens of a
 // sequence needs the old state, so it can also write the new one.
 #include "state.cuh"
 
 namespace backplane::cuda {
+
+namespace {
+
+BP_DEVICE int remembered_rows(const ConvolutionArguments &args) {
+    return static_cast<int>((args.tap_count - 1) * args.dilation);
+}
+
+// Tokens before the step's first are in the state.
+BP_DEVICE float input_at(const ConvolutionArguments &args, const Sequence &sequence, int token,
+                         uint32_t channel) {
+    const size_t width = args.out.width;
+    const float *row = token >= 0 ? args.in + (sequence.first + token) * width
+                                  : sequence.state + (remembered_rows(args) + token) * width;
+    return token < 0 && sequence.is_new ? 0 : row[channel];
+}
+
+} // namespace
 
 // Grid: channels, a thread each; slides; sequences.
 BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
@@ -15,7 +32,7 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
     const Sequence sequence(args.step, args.states, blockIdx.z);
     const int count = static_cast<int>(sequence.count);
     const int begin = static_cast<int>(blockIdx.y * kSlideTokens);
-    const int remembered = static_cast<int>(args.tap_count) - 1;
+    const int remembered = remembered_rows(args);
     if (channel >= width || begin >= count) {
         return;
     }
@@ -24,14 +41,10 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
     for (int age = 0; age <= kReach; ++age) {
         taps[age] = age <= remembered ? args.taps[channel * args.tap_count + remembered - age] : 0;
     }
+    const float bias = args.biases ? args.biases[channel] : 0;
     await_previous_kernel();
 
-    // Tokens before the step's first are in the state.
-    const auto input = [&](int token) {
-        const float *row = token >= 0 ? args.in + (sequence.first + token) * width
-                                      : sequence.state + (remembered + token) * width;
-        return token < 0 && sequence.is_new ? 0 : row[channel];
-    };
+    const auto input = [&](int token) { return input_at(args, sequence, token, channel); };
     float window[kReach + kSlideTokens];
     BP_UNROLL
     for (int i = -kReach; i < int{kSlideTokens}; ++i) {
@@ -44,7 +57,7 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
     }
     BP_UNROLL
     for (int i = 0; i < int{kSlideTokens} && begin + i < count; ++i) {
-        float sum = 0;
+        float sum = bias;
         BP_UNROLL
         for (int age = 0; age <= kReach; ++age) {
             sum += taps[age] * window[kReach + i - age];
@@ -57,6 +70,34 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
         if (begin == 0 && row < remembered) {
             sequence.state[row * width + channel] = next_state[row];
         }
+    }
+}
+
+// Grid: channels, a thread each; slides, each at least as long as the state; sequences.
+BP_KERNEL(convolve_dilated, ConvolutionArguments, kRowThreads, 1) {
+    begin_kernel();
+    const uint32_t channel = blockIdx.x * kRowThreads + threadIdx.x;
+    const size_t width = args.out.width;
+    const Sequence sequence(args.step, args.states, blockIdx.z);
+    const int count = static_cast<int>(sequence.count);
+    const int begin = static_cast<int>(blockIdx.y * kDilatedSlideTokens);
+    const int remembered = remembered_rows(args);
+    if (channel >= width) {
+        return;
+    }
+    for (int token = begin; token < min(count, begin + int{kDilatedSlideTokens}); ++token) {
+        float sum = args.biases ? args.biases[channel] : 0;
+        for (uint32_t tap = 0; tap < args.tap_count; ++tap) {
+            const int at = token - remembered + static_cast<int>(tap * args.dilation);
+            sum +=
+                args.taps[channel * args.tap_count + tap] * input_at(args, sequence, at, channel);
+        }
+        args.out.floats[(sequence.first + token) * width + channel] =
+            activate(args.activation, sum);
+    }
+    for (int row = 0; begin == 0 && row < remembered; ++row) {
+        sequence.state[row * width + channel] =
+            input_at(args, sequence, count - remembered + row, channel);
     }
 }
 

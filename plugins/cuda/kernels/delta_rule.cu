@@ -118,8 +118,7 @@ BP_DEVICE Gates token_gates(const DeltaRuleArguments &args, uint32_t token) {
     const uint32_t head = blockIdx.y;
     const size_t index = size_t{token} * args.head_count + head;
     const float step = args.steps[index] + args.step_biases[head];
-    const float softplus = fmaxf(step, 0) + log1pf(__expf(-fabsf(step)));
-    return {args.decay_rates[head] * softplus, sigmoid(args.strengths[index])};
+    return {args.decay_rates[head] * softplus(step), sigmoid(args.strengths[index])};
 }
 
 // Those of token `lane`. Tokens past the last leave the state as it is.

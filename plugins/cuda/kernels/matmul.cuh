@@ -95,12 +95,13 @@ struct Ranges {
         }
     }
 
-    // Returns the scale of a token's results as an operand. No activation that is allowed before an
-    // operand makes a number larger.
+    // Returns the scale of a token's results as an operand. Of the activations that are allowed
+    // before an operand, only the square makes a number larger.
     BP_DEVICE float output_scale(const Matmul &matmul, float input_norm) const {
         const float bound = main.row_norm * input_norm + matmul.main.bias_norm;
         const float gate_bound = gate.row_norm * input_norm + matmul.gate.bias_norm;
-        return scale_for(matmul.gate.tiles ? bound * gate_bound : bound);
+        const bool squares = matmul.activation.function == BP_ACTIVATION_SQUARED_RELU;
+        return scale_for(bound * (matmul.gate.tiles ? gate_bound : squares ? bound : 1));
     }
 };
 

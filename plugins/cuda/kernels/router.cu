@@ -105,35 +105,115 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
     }
 }
 
-// Grid: tokens, a warp each.
-BP_KERNEL(route, RouteArguments, kWarpSize, 1) {
-    begin_kernel();
-    const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
+namespace {
+
+// Returns the keys of the experts that a warp chooses, best first. An expert whose key is 0 is out.
+BP_DEVICE const Key *choose_experts(const RouteArguments &args, auto key_at) {
     __shared__ Key winners[BP_MAX_TOP_K];
-    rank_keys<4>(
-        args.chosen, args.expert_count, [&](uint32_t i) { return make_key(scores[i], i); },
-        [&](uint32_t rank, Key key) {
-            if (threadIdx.x == 0) {
-                winners[rank] = key;
-            }
-        });
+    rank_keys<4>(args.chosen, args.expert_count, key_at, [&](uint32_t rank, Key key) {
+        if (threadIdx.x == 0) {
+            winners[rank] = key;
+        }
+    });
     __syncwarp();
+    return winners;
+}
 
-    const float highest = value_of(winners[0]);
-    float total = 0;
-    const uint32_t count = args.shares_among_all ? args.expert_count : args.chosen;
-    for (uint32_t i = threadIdx.x; i < count; i += kWarpSize) {
-        total += __expf((args.shares_among_all ? scores[i] : value_of(winners[i])) - highest);
-    }
-    total = reduce_lanes(total, Sum{});
-
+// An expert's share is its weight over `total`.
+BP_DEVICE void write_route(const RouteArguments &args, const Key *winners, auto weight_of,
+                           float total) {
     float *route = args.routes + size_t{blockIdx.x} * 2 * args.chosen;
     for (uint32_t rank = threadIdx.x; rank < args.chosen; rank += kWarpSize) {
         const uint32_t expert = index_of(winners[rank]);
         route[rank] = static_cast<float>(expert);
-        route[args.chosen + rank] = __fdividef(__expf(value_of(winners[rank]) - highest), total) *
-                                    (args.factors ? args.factors[expert] : 1);
+        route[args.chosen + rank] =
+            __fdividef(weight_of(winners[rank]), total) * (args.factors ? args.factors[expert] : 1);
     }
+}
+
+BP_DEVICE float warp_sum(uint32_t count, auto term) {
+    float total = 0;
+    for (uint32_t i = threadIdx.x; i < count; i += kWarpSize) {
+        total += term(i);
+    }
+    return reduce_lanes(total, Sum{});
+}
+
+BP_DEVICE void write_softmax_route(const RouteArguments &args, const float *scores,
+                                   const Key *winners) {
+    const float highest = value_of(winners[0]);
+    const auto weight_of = [&](Key key) { return __expf(value_of(key) - highest); };
+    write_route(args, winners, weight_of,
+                warp_sum(args.shares_among_all ? args.expert_count : args.chosen, [&](uint32_t i) {
+                    return args.shares_among_all ? __expf(scores[i] - highest)
+                                                 : weight_of(winners[i]);
+                }));
+}
+
+// Returns whether each group is chosen.
+BP_DEVICE const bool *choose_groups(const RouteArguments &args, const float *ranks) {
+    __shared__ Key group_keys[kMaxExpertGroups];
+    __shared__ bool is_chosen[kMaxExpertGroups];
+    const uint32_t size = args.expert_count / args.group_count;
+    for (uint32_t group = 0; group < args.group_count; ++group) {
+        const auto best_below = [&](Key limit) {
+            Key best = 0;
+            for (uint32_t i = threadIdx.x; i < size; i += kWarpSize) {
+                const Key key = make_key(ranks[group * size + i], i);
+                best = key < limit ? max(best, key) : best;
+            }
+            return reduce_warp(best, Highest{});
+        };
+        const Key best = best_below(~Key{0});
+        const float second = args.by_sigmoid ? value_of(best_below(best)) : 0;
+        group_keys[group] = make_key(value_of(best) + second, group);
+    }
+    __syncwarp();
+    for (uint32_t group = threadIdx.x; group < args.group_count; group += kWarpSize) {
+        uint32_t better = 0;
+        for (uint32_t other = 0; other < args.group_count; ++other) {
+            better += group_keys[other] > group_keys[group];
+        }
+        is_chosen[group] = better < args.chosen_groups;
+    }
+    __syncwarp();
+    return is_chosen;
+}
+
+} // namespace
+
+// Grid: tokens, a warp each.
+BP_KERNEL(route, RouteArguments, kWarpSize, 1) {
+    begin_kernel();
+    const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
+    write_softmax_route(args, scores,
+                        choose_experts(args, [&](uint32_t i) { return make_key(scores[i], i); }));
+}
+
+// The same with the sigmoid or with groups. Shared memory: a float for each expert.
+BP_KERNEL(route_general, RouteArguments, kWarpSize, 1) {
+    begin_kernel();
+    const float *scores = args.scores + size_t{blockIdx.x} * args.expert_count;
+    auto *ranks = reinterpret_cast<float *>(shared_memory);
+#pragma unroll 4
+    for (uint32_t i = threadIdx.x; i < args.expert_count; i += kWarpSize) {
+        ranks[i] = (args.by_sigmoid ? sigmoid(scores[i]) : scores[i]) +
+                   (args.choice_biases ? args.choice_biases[i] : 0);
+    }
+    __syncwarp();
+    const bool *is_chosen = args.group_count != 0 ? choose_groups(args, ranks) : nullptr;
+    const uint32_t group_size = args.expert_count / max(args.group_count, 1U);
+    const Key *winners = choose_experts(args, [&](uint32_t i) {
+        return !is_chosen || is_chosen[i / group_size] ? make_key(ranks[i], i) : 0;
+    });
+    if (!args.by_sigmoid) {
+        write_softmax_route(args, scores, winners);
+        return;
+    }
+    const auto weight_of = [&](Key key) { return sigmoid(scores[index_of(key)]); };
+    const float total =
+        warp_sum(args.chosen, [&](uint32_t rank) { return weight_of(winners[rank]); });
+    write_route(args, winners, weight_of, args.shares_among_all ? 1 : fmaxf(total, 0x1p-126f));
 }
 
 } // namespace backplane::cuda

@@ -29,10 +29,51 @@ BP_DEVICE float element(const RowArguments &args, uint32_t row, uint32_t column)
     case BP_OP_CLAMPED_GATED_ACTIVATION:
         return clamped_gated(args.x0[index], args.x1[index], parameters.clamped.limit,
                              parameters.clamped.slope);
+    case BP_OP_CLAMP: {
+        const float x = args.x0[index];
+        return x < parameters.clamp.low    ? parameters.clamp.low
+               : x > parameters.clamp.high ? parameters.clamp.high
+                                           : x;
+    }
     case BP_OP_ROPE: {
         const uint32_t in_head = column % parameters.rope.head_size;
         return ElementRotation(args.rotation, row, in_head)(args.x0 + index - in_head);
     }
+    }
+    return NAN; // launch_of sends no other operation here
+}
+
+// The operations whose input and output have different rows or streams.
+BP_DEVICE float regrouped_element(const RowArguments &args, size_t row, uint32_t column) {
+    const uint32_t width = args.x0_width;
+    float sum = 0;
+    switch (args.op) {
+    case BP_OP_POOL_ROWS: {
+        const uint32_t first = args.step.selected[row];
+        const float *in = args.x0 + size_t{first} * width + column;
+        if (args.parameters.pool.kind == BP_POOL_JOIN) {
+            return *in;
+        }
+        const uint32_t count =
+            args.parameters.pool.count != 0
+                ? args.parameters.pool.count
+                : args.step.sequence_starts[args.step.sequences[first] + 1] - first;
+#pragma unroll 16
+        for (size_t i = 0; i < count; ++i) {
+            sum += in[i * width];
+        }
+        return sum / count;
+    }
+    case BP_OP_MIX_STREAMS:
+#pragma unroll 4
+        for (uint32_t at = column; at < width; at += args.out.width) {
+            sum += args.x0[row * width + at] * args.x1[row * width + at];
+        }
+        return sum / (width / args.out.width);
+    case BP_OP_SPREAD_STREAMS:
+        return args.x0[row * width + column % width] *
+                   args.x1[row * (args.out.width / width) + column / width] +
+               (args.x2 ? args.x2[row * args.out.width + column] : 0);
     }
     return NAN; // launch_of sends no other operation here
 }
@@ -99,7 +140,8 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
                           : Place{8 * index, 2, size};
     };
     const Place own = place_of(threadIdx.x);
-    const Pairs own_gains(args.gain, own);
+    const float *gain = args.gain + blockIdx.y * args.gain_stride;
+    const Pairs own_gains(gain, own);
     const size_t first = size_t{blockIdx.x} * args.out.width + blockIdx.y * size;
     const float *residual = args.residual ? args.residual + first : nullptr;
     await_previous_kernel();
@@ -111,8 +153,7 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
         for (uint32_t index = threadIdx.x + blockDim.x; !IsPlain && 8 * index < padded;
              index += blockDim.x) {
             const Place place = place_of(index);
-            body(place, Pairs(args.in + first, place), Pairs(args.gain, place),
-                 Pairs(residual, place));
+            body(place, Pairs(args.in + first, place), Pairs(gain, place), Pairs(residual, place));
         }
     };
 
@@ -181,6 +222,15 @@ BP_KERNEL(elementwise, RowArguments, kRowThreads, 1) {
     }
 }
 
+// Likewise.
+BP_KERNEL(regroup, RowArguments, kRowThreads, 1) {
+    begin_kernel();
+    const uint32_t column = blockIdx.y * kRowThreads + threadIdx.x;
+    if (column < args.out.width) {
+        write(args.out, blockIdx.x, column, regrouped_element(args, blockIdx.x, column));
+    }
+}
+
 // Grid: rows. The first few of a thread's elements stay in registers, and the others are computed
 // again.
 BP_KERNEL(elementwise_operand, RowArguments, kMaxNormThreads, 1) {
@@ -219,13 +269,63 @@ BP_KERNEL(normalize_plain, NormArguments, kMaxNormThreads, 1) {
     normalize_run<true>(args);
 }
 
+// Grid: rows; pieces of a row, each of whole runs. A thread has four elements, a block apart. The
+// butterflies of the five lowest bits stay within a warp, and the others go through shared memory.
+BP_KERNEL(hadamard, HadamardArguments, kLargestHadamard / 4, 1) {
+    __shared__ float piece[kLargestHadamard];
+    release_next_kernel();
+    const size_t row = size_t{blockIdx.x} * args.width;
+    const auto place_of = [](int i) { return i * blockDim.x + threadIdx.x; };
+    const auto column_of = [&](int i) { return 4 * blockIdx.y * blockDim.x + place_of(i); };
+    float signs[4];
+    BP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        signs[i] = args.signs && column_of(i) < args.width ? args.signs[column_of(i)] : 1;
+    }
+    await_previous_kernel();
+    float x[4];
+    BP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        x[i] = column_of(i) < args.width
+                   ? args.in[row + column_of(i)] * (args.is_inverse ? 1 : signs[i])
+                   : 0;
+    }
+    for (uint32_t distance = 1; distance < args.size; distance *= 2) {
+        if (distance >= kWarpSize) {
+            __syncthreads();
+            BP_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                piece[place_of(i)] = x[i];
+            }
+            __syncthreads();
+        }
+        BP_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const float other = distance < kWarpSize ? exchange_lanes(x[i], distance)
+                                                     : piece[place_of(i) ^ distance];
+            x[i] = place_of(i) & distance ? other - x[i] : other + x[i];
+        }
+    }
+    BP_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        if (column_of(i) < args.width) {
+            args.out[row + column_of(i)] =
+                x[i] * rsqrtf(args.size) * (args.is_inverse ? signs[i] : 1);
+        }
+    }
+}
+
 // Grid: tokens.
 BP_KERNEL(angles, AngleArguments, kRowThreads, 1) {
     begin_kernel();
     const auto position = static_cast<float>(args.step.positions[blockIdx.x]);
     float2 *out = reinterpret_cast<float2 *>(args.angles) + blockIdx.x * args.pair_count;
     for (uint32_t pair = threadIdx.x; pair < args.pair_count; pair += blockDim.x) {
-        sincosf(position * args.frequencies[pair], &out[pair].y, &out[pair].x);
+        const float coordinate = args.coordinates
+                                     ? args.coordinates[blockIdx.x * args.coordinate_count +
+                                                        static_cast<uint32_t>(args.axes[pair])]
+                                     : position;
+        sincosf(coordinate * args.frequencies[pair], &out[pair].y, &out[pair].x);
     }
 }
 

@@ -15,9 +15,8 @@ struct Sequence {
     BP_DEVICE Sequence(const StepArrays &step, const States &states, uint32_t index)
         : first(step.sequence_starts[index]), count(step.sequence_starts[index + 1] - first),
           is_new(step.positions[first] == 0) {
-        const uint32_t table = states.page_table * step.sequence_count + index;
-        state =
-            states.pages + size_t{step.page_tables[table * *step.page_stride]} * states.page_floats;
+        state = states.pages +
+                size_t{*page_table_of(step, states.page_table, index)} * states.page_floats;
     }
 };
 

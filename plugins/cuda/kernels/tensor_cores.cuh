@@ -14,6 +14,12 @@ namespace backplane::cuda {
 // `stride` bytes further.
 constexpr uint32_t kCoreBytes = 128;
 
+// Multiplies over 32 columns, of which each lane of a quad has eight consecutive ones in all three.
+BP_DEVICE void multiply_rows(float (&sums)[4], uint4 upper, uint4 lower, uint4 right) {
+    multiply_add(sums, {upper.x, lower.x, upper.y, lower.y}, right.x, right.y);
+    multiply_add(sums, {upper.z, lower.z, upper.w, lower.w}, right.z, right.w);
+}
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 #define BP_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])

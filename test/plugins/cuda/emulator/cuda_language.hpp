@@ -181,6 +181,9 @@ inline void __threadfence() {}
 inline uint32_t atomicAdd(uint32_t *word, uint32_t more) {
     return std::exchange(*word, *word + more);
 }
+inline uint32_t atomicOr(uint32_t *word, uint32_t bits) {
+    return std::exchange(*word, *word | bits);
+}
 inline uint32_t atomicMax(uint32_t *word, uint32_t other) {
     return std::exchange(*word, max(*word, other));
 }

@@ -35,8 +35,9 @@ foreach(module IN LISTS modules)
     foreach(kind native portable)
         set(fatbin "${CMAKE_CURRENT_BINARY_DIR}/${module}.${kind}.fatbin")
         add_custom_command(OUTPUT "${fatbin}"
-            COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -fatbin -std=c++20 --expt-relaxed-constexpr
-                ${host_compiler} ${${kind}_flags} -Xcicc=--orig_src_path_name=${module}.cu
+            COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" -fatbin -Xfatbin=-compress-all -std=c++20
+                --expt-relaxed-constexpr ${host_compiler} ${${kind}_flags}
+                -Xcicc=--orig_src_path_name=${module}.cu
                 $<$<BOOL:${BACKPLANE_WERROR}>:--Werror=all-warnings>
                 "-I$<JOIN:$<TARGET_PROPERTY:Backplane::plugin_api,INTERFACE_INCLUDE_DIRECTORIES>,;-I>"
                 -MD -MF "${fatbin}.d" -o "${fatbin}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${module}.cu"

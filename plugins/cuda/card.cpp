@@ -58,11 +58,13 @@ Kernel Card::kernel(const std::string &module, const std::string &name) {
     check(driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                     dynamic_bytes),
           "give a kernel its shared memory");
-    return kernels_[name] = {.function = function,
-                             .max_threads = static_cast<uint32_t>(
-                                 attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
-                             .max_shared_bytes = static_cast<uint32_t>(dynamic_bytes),
-                             .is_modern = attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90};
+    return kernels_[name] = {
+               .function = function,
+               .max_threads =
+                   static_cast<uint32_t>(attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
+               .max_shared_bytes = static_cast<uint32_t>(dynamic_bytes),
+               .is_modern = attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90,
+               .has_fp8 = CUDA_VERSION >= 12040 && attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 89};
 }
 
 } // namespace backplane::cuda

@@ -4,20 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backplane/formats.hpp"
 #include "backplane/graph.h"
+#include "weight_layouts.hpp"
 
 namespace backplane::cuda {
 
-constexpr uint32_t kWarpSize = 32;
-
 // ---- Matrices
-
-// A matrix is repacked into tiles of 16 rows, the height of a tensor-core operand, and a tile is a
-// run of slabs of 128 columns. quants.cuh and formats.cuh have the inside of a slab. In a stack of
-// experts, each matrix begins a new tile.
-constexpr uint32_t kTileRows = 16;
-constexpr uint32_t kSlabColumns = 128;
 
 // Weights become f16 for the tensor cores, whatever their type. So that they fit its range, they
 // are stored divided by a power of two.
@@ -31,25 +23,11 @@ struct PackedMatrix {
     const MatrixRange *range;
     const float *bias; // may be null
     float bias_norm;
-    bp_type type;
+    bp_type layout;
     uint32_t tile_bytes;
+    uint16_t slab_bytes;
+    uint16_t scale_shift;
 };
-
-// The bytes of a slab, and those that each two slabs share after the last one of their tile.
-struct SlabSize {
-    uint32_t own;
-    uint32_t shared;
-};
-
-constexpr SlabSize slab_size(bp_type type) {
-    constexpr uint32_t kPlane = 4 * kWarpSize; // a word for each lane
-    const formats::Format format = formats::format_of(type);
-    const uint32_t scale_words = format.family == formats::Family::kFloat      ? 0
-                                 : format.scaling == formats::Scaling::kAffine ? 2
-                                                                               : 1;
-    return {(2 * format.bits + scale_words) * kPlane,
-            format.has_factors() ? 2 * kTileRows * format.half_scales() : 0};
-}
 
 struct RepackArguments {
     const std::byte *source; // `rows` rows in the file's layout
@@ -66,8 +44,8 @@ struct RepackArguments {
 struct RangeArguments {
     std::byte *tiles;
     MatrixRange *range;
-    bp_type type;
-    uint32_t slab_count;
+    bp_type layout;
+    TileShape shape;
     uint32_t tile_bytes;
 };
 
@@ -189,6 +167,17 @@ constexpr uint32_t kLargeTiles = 16;
 constexpr uint32_t kLargeRows = kLargeTiles * kTileRows;
 constexpr uint32_t kJoinTiles = kLargeTiles / 2; // a warp for each
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
+
+// An operand of FP8 has the numbers of one of f16, divided by this.
+constexpr float kFp8Divisor = 128;
+constexpr uint32_t kNarrowThreads = 1024;
+
+struct NarrowArguments {
+    ValueForms in; // in the large form
+    uint32_t *operand;
+    float *scales;
+};
+
 constexpr uint32_t kMaxSmallWarps = 16;
 constexpr uint32_t kMaxSingleWarps = 32;
 constexpr uint32_t kMaxStages = 6;

@@ -63,6 +63,8 @@ public:
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
           four_octets_(assembly.kernel("linear_small", "linear_32x32")),
           large_(assembly.kernel("linear_large", "linear_large")),
+          large_fp8_(assembly.kernel("linear_large", "linear_large_fp8")),
+          narrow_(assembly.kernel("rows", "narrow_operand")),
           join_{assembly.kernel("linear_large", "join_splits_8"),
                 assembly.kernel("linear_large", "join_splits_32")},
           score_(assembly.kernel("router", "score_experts")) {
@@ -72,6 +74,7 @@ public:
                                                               : Factor{.packed = weight->matrix()};
             made.packed.bias = assembly.vector(matmul.weights[1]);
             made.packed.bias_norm = assembly.norm(matmul.weights[1]);
+            takes_fp8_ &= takes_fp8(weight->info());
             assembly.streams |= made.streamed != nullptr;
             return made;
         };
@@ -109,6 +112,11 @@ public:
         }
         if (launches_norm || needs_operand) {
             normalize_(frame, floats, in);
+        }
+        const bool is_fp8 =
+            takes_fp8_ && large_fp8_.has_fp8 && in.operand && in.rows > kBlockTokens / 2;
+        if (is_fp8) {
+            in = narrowed(frame, in);
         }
         RowInput row = own_norm_.value_or(RowInput{});
         row.floats = launches_norm ? in.floats : floats;
@@ -153,7 +161,7 @@ public:
             } else if (in.rows <= kMaxSmallTokens) {
                 launch_small(frame.session, arguments);
             } else {
-                launch_large(frame, arguments);
+                launch_large(frame, is_fp8 ? large_fp8_ : large_, arguments);
             }
         }
     }
@@ -195,20 +203,30 @@ private:
         session.launch(kernel, shape, arguments);
     }
 
-    void launch_large(const Frame &frame, LinearArguments &arguments) const {
+    // The operand of FP8 lies in the workspace, after the room for one of f16.
+    ValueForms narrowed(const Frame &frame, const ValueForms &in) const {
+        ValueForms out = in;
+        frame.place_operand(out, frame.plan.workspace_offset + operand_bytes(in.rows, in.width));
+        frame.session.launch(
+            narrow_, {{divide_up(in.rows, 8U), 1, 1}, kNarrowThreads},
+            NarrowArguments{in, reinterpret_cast<uint32_t *>(out.operand), out.scales});
+        return out;
+    }
+
+    void launch_large(const Frame &frame, const Kernel &kernel, LinearArguments &arguments) const {
         LaunchShape shape =
-            shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), large_);
+            shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), kernel);
         shape.grid[2] = matmul_splits(shape.grid[0] * shape.grid[1], arguments.slab_count,
                                       frame.session.card().multiprocessors());
         arguments.partial_sums = frame.scratch<float>(frame.plan.partial_sums_offset);
         arguments.split_count = shape.grid[2];
 
         // Hopper's kernel is the one with a warp for each tile. Its blocks can share their tokens,
-        // which pays where weights of 16 bits or more leave the L2 cache no time.
+        // which pays where weights that need no expanding leave the L2 cache no time.
         shape.is_paired = shape.threads == kLargeTiles * kWarpSize && shape.grid[0] >= 4 &&
                           shape.grid[1] % 2 == 0 &&
-                          !formats::is_quantized(arguments.matmuls[0].main.type);
-        frame.session.launch(large_, shape, arguments);
+                          !formats::has_integers(arguments.matmuls[0].main.layout);
+        frame.session.launch(kernel, shape, arguments);
         if (arguments.split_count > 1) {
             // Its blocks take more tokens where they would not all run at once.
             const auto depth = [&](uint32_t tokens) {
@@ -224,6 +242,7 @@ private:
 
     uint32_t input_;
     bool normalizes_;
+    bool takes_fp8_ = true; // as all its matrices do
     Normalizer normalize_;
     std::optional<RowInput> own_norm_;
     uint32_t normalized_ = BP_NONE; // the result of that norm, if later phases read it
@@ -234,6 +253,8 @@ private:
     Kernel two_octets_;
     Kernel four_octets_;
     Kernel large_;
+    Kernel large_fp8_;
+    Kernel narrow_;
     std::array<Kernel, 2> join_;
     Kernel score_;
 };

@@ -246,7 +246,10 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);
         const bp_value &out = values[node.output].shape;
-        if (node.op == BP_OP_MATMUL && !values[node.inputs[0]].is_operand) {
+        if (node.op == BP_OP_MATMUL && takes_fp8(*bp_graph_weight(&graph, node.weights[0]))) {
+            workspace =
+                std::max(workspace, 2 * max_operand_bytes(graph, values[node.inputs[0]].shape));
+        } else if (node.op == BP_OP_MATMUL && !values[node.inputs[0]].is_operand) {
             workspace = std::max(workspace, max_operand_bytes(graph, values[node.inputs[0]].shape));
         } else if (node.op == BP_OP_ATTENTION) {
             const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);

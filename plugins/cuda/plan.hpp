@@ -26,6 +26,11 @@ inline bool scores_experts(const std::vector<PlannedValue> &values,
     return values[projection.output].chooses_experts && !projection.gate;
 }
 
+// Whether a matrix may be multiplied in FP8, which needs one scale for a slab of each row.
+inline bool takes_fp8(const bp_weight_info &info) {
+    return info.type == BP_TYPE_FP8_128 && (info.hints & BP_WEIGHT_FP8_ACTIVATIONS) != 0;
+}
+
 // RoPE nodes that agree in this share their angles.
 inline std::array<uint32_t, 3> angle_key(const bp_node &rope) {
     return {rope.weights[0], rope.weights[1], rope.inputs[1]};

@@ -7,9 +7,7 @@ namespace backplane::cuda {
 namespace {
 
 uint32_t tile_bytes(const bp_weight_info &info) {
-    const SlabSize size = slab_size(info.type);
-    const uint32_t slab_count = divide_up(info.columns, kSlabColumns);
-    return round_up(slab_count * size.own + slab_count / 2 * size.shared, 128U);
+    return cuda::tile_bytes(info.type, info.columns);
 }
 
 uint32_t tile_count(const bp_weight_info &info) {
@@ -60,8 +58,10 @@ PackedMatrix Weight::matrix() {
 PackedMatrix Weight::packed_at(CUdeviceptr tiles) const {
     return {.tiles = reinterpret_cast<const std::byte *>(tiles),
             .range = range_.pointer<MatrixRange>(),
-            .type = info_.type,
-            .tile_bytes = tile_bytes(info_)};
+            .layout = layout_of(info_.type),
+            .tile_bytes = tile_bytes(info_),
+            .slab_bytes = static_cast<uint16_t>(slab_bytes(layout_of(info_.type))),
+            .scale_shift = static_cast<uint16_t>(scale_shift(info_.type))};
 }
 
 void Weight::launch_loader(const char *name, uint32_t blocks, auto arguments) const {
@@ -102,8 +102,9 @@ PackedMatrix Weight::load_into(CUdeviceptr tiles) {
         launch_loader(kernel, tile_count(info_),
                       RangeArguments{.tiles = reinterpret_cast<std::byte *>(tiles),
                                      .range = range_.pointer<MatrixRange>(),
-                                     .type = info_.type,
-                                     .slab_count = divide_up(info_.columns, kSlabColumns),
+                                     .layout = layout_of(info_.type),
+                                     .shape = {divide_up(info_.columns, kSlabColumns),
+                                               scale_shift(info_.type)},
                                      .tile_bytes = tile_bytes(info_)});
     }
     return packed_at(tiles);

@@ -51,8 +51,7 @@ BP_DEVICE void head_matmul(const HeadMatmulArguments &args) {
         BP_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
             Slab weights;
-            weights.load(tile_at(args.matrices, args.rows, head, first_tile + tile), slab,
-                         slab_count);
+            weights.load(tile_at(args.matrices, args.rows, head, first_tile + tile), slab, {});
             float unscaled[4] = {};
             BP_UNROLL
             for (int step = 0; step < kSlabSteps; ++step) {

@@ -9,7 +9,12 @@
 
 #define BP_DEVICE __device__ __forceinline__
 #define BP_DEVICE_CALL __device__ __noinline__
+#define BP_DEVICE_DATA __device__
 #define BP_UNROLL _Pragma("unroll")
+
+// Toolkits before 12.4 lack the FP8 matmul that all such cards share.
+#define BP_HAS_FP8                                                                                 \
+    (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204)
 
 // The host finds kernels by their plain names, and each takes one struct, `args`. So many blocks of
 // so many threads must fit a multiprocessor.
@@ -181,6 +186,34 @@ BP_DEVICE void multiply_add(int32_t (&sums)[4], uint4 left, uint32_t first, uint
     quarter(0, left.z, second);
     quarter(1, left.w, second);
 #endif
+}
+
+// The same for FP8 on both sides. The plugin uses this and the next from compute capability 8.9 on.
+BP_DEVICE void multiply_add_fp8(float (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+#if BP_HAS_FP8
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(first), "r"(second));
+#else
+    __trap();
+#endif
+}
+
+// Rounds two pairs of f16 to four bytes of FP8.
+BP_DEVICE uint32_t to_fp8(uint32_t low, uint32_t high) {
+    uint32_t word = 0;
+#if BP_HAS_FP8
+    asm("{\n.reg .b16 low, high;\n"
+        "cvt.rn.satfinite.e4m3x2.f16x2 low, %1;\n"
+        "cvt.rn.satfinite.e4m3x2.f16x2 high, %2;\n"
+        "mov.b32 %0, {low, high};\n}"
+        : "=r"(word)
+        : "r"(low), "r"(high));
+#else
+    __trap();
+#endif
+    return word;
 }
 
 // Four matrices from shared memory. Each 8 lanes give the addresses of the rows of one.

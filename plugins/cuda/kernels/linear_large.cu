@@ -44,11 +44,12 @@ constexpr uint32_t kOctetBytes = sizeof(uint32_t) * kOctetWords;
 
 // Past the end of the range it loads the last slab again.
 template <class Slab>
-BP_DEVICE void load_slab(Slab &slab, const std::byte *tile, uint32_t index, uint32_t slab_count,
+BP_DEVICE void load_slab(Slab &slab, const std::byte *tile, uint32_t index, TileShape shape,
                          SlabRange range) {
-    slab.load(tile, min(index, range.end - 1), slab_count);
+    slab.load(tile, min(index, range.end - 1), shape);
     if (index + kPrefetchSlabs < range.prefetched_end) {
-        prefetch_lines(tile + (index + kPrefetchSlabs) * Slab::kSize.own, Slab::kSize.own);
+        prefetch_lines(tile + (index + kPrefetchSlabs) * kSlabBytes<Slab::kType>,
+                       kSlabBytes<Slab::kType>);
     }
     __syncwarp();
 }
@@ -72,10 +73,10 @@ BP_DEVICE uint32_t octets_for(uint32_t tokens) {
 
 // While one group of four warps multiplies, the other three expand their weights.
 template <class Slab, class Ring>
-BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count,
-                        SlabRange range, uint32_t octets, Ring &ring, Sums &sums) {
+BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], TileShape shape, SlabRange range,
+                        uint32_t octets, Ring &ring, Sums &sums) {
     Slab slab;
-    load_slab(slab, tiles[0], range.begin, slab_count, range);
+    load_slab(slab, tiles[0], range.begin, shape, range);
     pin(sums);
 #pragma unroll 1
     for (uint32_t index = range.begin; index < range.end; ++index) {
@@ -84,7 +85,7 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
         const uint32_t right = ring.acquire(index - range.begin);
         const auto run = [&]<int Octets>() {
             start_matmuls<Octets>(sums[0], left, right, kOctetBytes);
-            load_slab(slab, tiles[0], index + 1, slab_count, range);
+            load_slab(slab, tiles[0], index + 1, shape, range);
             await_matmuls<0>();
         };
         if (octets == 16) {
@@ -113,15 +114,15 @@ BP_DEVICE uint32_t octets_for(uint32_t tokens) {
 }
 
 template <class Slab, class Ring>
-BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_count,
-                        SlabRange range, uint32_t octets, Ring &ring, Sums &sums) {
+BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], TileShape shape, SlabRange range,
+                        uint32_t octets, Ring &ring, Sums &sums) {
     // Half a slab at a time leaves registers for the next slab.
     constexpr int kSteps = kSlabSteps / 2;
     Slab slabs[kTiles];
     const auto load = [&](uint32_t slab) {
         BP_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
-            load_slab(slabs[tile], tiles[tile], slab, slab_count, range);
+            load_slab(slabs[tile], tiles[tile], slab, shape, range);
         }
     };
     load(range.begin);
@@ -147,6 +148,63 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], uint32_t slab_c
 }
 
 #endif
+
+// The tensor cores take the weights as they lie. The sums are kept in units of the last slab's
+// scale, and change their unit where the next has another.
+template <class Ring>
+BP_DEVICE void multiply_fp8(const std::byte *const (&tiles)[kTiles], TileShape shape,
+                            SlabRange range, Ring &ring, Sums &sums) {
+    constexpr int kSteps = kSlabSteps / 2;
+    float units[kTiles][2] = {};
+    const auto rescale = [&](int tile, int row, float factor) {
+        BP_UNROLL
+        for (int i = 0; i < 2 * kOctets; ++i) {
+            sums[tile][i / 2][2 * row + i % 2] *= factor;
+        }
+    };
+
+    // Two sets of registers take turns, so a slab has the time of two to arrive.
+    Fp8Slab slabs[2][kTiles];
+    const auto load = [&](int turn, uint32_t index) {
+        BP_UNROLL
+        for (int tile = 0; tile < kTiles; ++tile) {
+            load_slab(slabs[turn][tile], tiles[tile], index, shape, range);
+        }
+    };
+    const auto take = [&](int turn, uint32_t index) {
+        uint4 left[kTiles][kSteps];
+        BP_UNROLL
+        for (int i = 0; i < 2 * kTiles; ++i) {
+            const float scale = slabs[turn][i / 2].scale(i % 2);
+            const float unit = fabsf(scale) < 0x1p-60f ? 0x1p-60f : scale;
+            if (float &last = units[i / 2][i % 2]; unit != last) {
+                rescale(i / 2, i % 2, __fdividef(last, unit));
+                last = unit;
+            }
+        }
+        BP_UNROLL
+        for (int tile = 0; tile < kTiles; ++tile) {
+            memcpy(left[tile], slabs[turn][tile].own.words, sizeof left[tile]);
+        }
+        multiply_shared<Factors::kFp8>(sums, left, ring.acquire(index - range.begin),
+                                       kOctetBytes / 2);
+        ring.release();
+        load(turn, index + 2);
+    };
+    load(0, range.begin);
+    load(1, range.begin + 1);
+#pragma unroll 1
+    for (uint32_t index = range.begin; index < range.end; index += 2) {
+        take(0, index);
+        if (index + 1 < range.end) {
+            take(1, index + 1);
+        }
+    }
+    BP_UNROLL
+    for (int i = 0; i < 2 * kTiles; ++i) {
+        rescale(i / 2, i % 2, kFp8Divisor * units[i / 2][i % 2]);
+    }
+}
 
 // A lane's four sums for one of a block's tiles and eight tokens, in the split `split`.
 BP_DEVICE float4 *partial_sums(const LinearArguments &args, uint32_t split, uint32_t tile,
@@ -337,12 +395,12 @@ BP_DEVICE void prefetch_residuals(const Matmul &matmul, Batch batch, uint32_t fi
     }
 }
 
-} // namespace
-
 // Grid: blocks of tokens, then of rows, so that the blocks which share weights run together. With
 // experts it is rows and then batches, which share their tokens but seldom their weights. Last come
 // the splits.
-BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
+template <Factors Kind>
+BP_DEVICE void multiply_block(const LinearArguments &args) {
+    constexpr uint32_t kPacking = Kind == Factors::kFp8 ? 2 : 1; // elements in 16 bits
     release_next_kernel();
     const bool has_experts = args.routing.routes != nullptr;
     if (has_experts) {
@@ -372,18 +430,21 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
     const uint32_t end = args.slab_count * (blockIdx.z + 1) / gridDim.z;
     const SlabRange range{args.slab_count * blockIdx.z / gridDim.z, end,
                           has_experts || gridDim.x < 4 ? end : 0};
-    const uint32_t slab_bytes = slab_size(matrix.type).own;
+    const TileShape shape{args.slab_count, matrix.scale_shift};
+    const uint32_t slab_bytes = matrix.slab_bytes;
     BP_UNROLL
     for (const std::byte *tile : tiles) {
         prefetch_lines(tile + range.begin * slab_bytes,
                        min(kPrefetchSlabs, range.end - range.begin) * slab_bytes);
     }
-    const uint32_t *operand = reinterpret_cast<const uint32_t *>(args.operand) +
-                              (size_t{token_block} * args.slab_count + range.begin) * kSlabWords;
-    const uint32_t octets = octets_for(batch.count);
-    auto ring = make_ring<kLargeStageBytes, kCanPair>(
+    const uint32_t *operand =
+        reinterpret_cast<const uint32_t *>(args.operand) +
+        (size_t{token_block} * args.slab_count + range.begin) * (kSlabWords / kPacking);
+    const uint32_t octets = Kind == Factors::kFp8 ? kOctets : octets_for(batch.count);
+    auto ring = make_ring<kLargeStageBytes / kPacking, kCanPair>(
         args.stage_count, range.end - range.begin,
-        [=](uint32_t slab) { return operand + slab * kSlabWords; }, octets * kOctetBytes);
+        [=](uint32_t slab) { return operand + slab * (kSlabWords / kPacking); },
+        octets * kOctetBytes / kPacking);
     await_previous_kernel();
     ring.start();
     if (gridDim.z == 1 && threadIdx.x < batch.count && lane_index() < 2) { // for find_token_scales
@@ -393,9 +454,13 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
         }
     }
     Sums sums = {};
-    with_slab_type<kFloatLoads>(matrix.type, [&]<class Slab>(Slab) {
-        multiply<Slab>(tiles, args.slab_count, range, octets, ring, sums);
-    });
+    if constexpr (Kind == Factors::kFp8) {
+        multiply_fp8(tiles, shape, range, ring, sums);
+    } else {
+        with_slab_type<kFloatLoads>(matrix.layout, [&]<class Slab>(Slab) {
+            multiply<Slab>(tiles, shape, range, octets, ring, sums);
+        });
+    }
     if (gridDim.z > 1) {
         write_partial_sums(args, batch.count, sums);
         return;
@@ -429,8 +494,6 @@ BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
         }
     }
 }
-
-namespace {
 
 // Grid: the blocks of tokens and of rows that linear_large had; `Octets` times eight tokens, again
 // for each half of the tiles. A lane adds the sums of the same lane there, always in the same
@@ -507,6 +570,13 @@ BP_DEVICE void join_splits(const LinearArguments &args) {
 }
 
 } // namespace
+
+BP_KERNEL(linear_large, LinearArguments, kThreads, 1) {
+    multiply_block<Factors::kHalves>(args);
+}
+BP_KERNEL(linear_large_fp8, LinearArguments, kThreads, 1) {
+    multiply_block<Factors::kFp8>(args);
+}
 
 // Named for the tokens of a block.
 BP_KERNEL(join_splits_8, LinearArguments, kJoinTiles *kWarpSize, 3) {

@@ -165,8 +165,8 @@ public:
                        const std::byte *first_tile, uint32_t warp, uint32_t unit_count,
                        bool is_gated)
         : args_(args), first_tile_(first_tile), tile_bytes_(matrix.tile_bytes),
-          unit_count_(unit_count), gate_bit_(is_gated), unit_(warp >> args.single.team_bits),
-          slab_(warp & (team_size() - 1)) {
+          scale_shift_(matrix.scale_shift), unit_count_(unit_count), gate_bit_(is_gated),
+          unit_(warp >> args.single.team_bits), slab_(warp & (team_size() - 1)) {
         find_tile();
     }
 
@@ -199,7 +199,8 @@ public:
     BP_DEVICE void load(Slab (&slabs)[Tiles]) const {
         BP_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
-            slabs[tile].load(settled(tile_ + tile * tile_bytes_), slab_, args_.slab_count);
+            slabs[tile].load(settled(tile_ + tile * tile_bytes_), slab_,
+                             {args_.slab_count, scale_shift_});
         }
     }
 
@@ -227,6 +228,7 @@ private:
     const std::byte *first_tile_;
     const std::byte *tile_ = nullptr;
     uint32_t tile_bytes_;
+    const uint16_t &scale_shift_;
     uint32_t unit_count_;
     uint32_t gate_bit_;
     uint32_t unit_;
@@ -368,7 +370,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
 
     float squares = 0;
     if (const auto walk = start_walk(); walk.has_slab()) {
-        with_slab_type<FloatLoads::kOnce>(matrix.type, [&]<class Slab>(Slab) {
+        with_slab_type<FloatLoads::kOnce>(matrix.layout, [&]<class Slab>(Slab) {
             squares = multiply<Slab, Tiles, Kind>(args, walk, inputs + warp * own_inputs, by_slot,
                                                   once_input_exists);
         });

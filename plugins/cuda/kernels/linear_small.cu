@@ -26,11 +26,11 @@ struct Team {
 // warps keep enough loads in flight: looking further ahead, or into the next matmul, slows them.
 template <class Slab, int Tiles>
 BP_DEVICE void load_slabs(Slab (&slabs)[Tiles], const std::byte *const (&tiles)[Tiles],
-                          uint32_t index, uint32_t slab_count) {
+                          uint32_t index, TileShape shape) {
     BP_UNROLL
     for (int tile = 0; tile < Tiles; ++tile) {
-        if (index < slab_count) {
-            slabs[tile].load(tiles[tile], index, slab_count);
+        if (index < shape.slab_count) {
+            slabs[tile].load(tiles[tile], index, shape);
         }
     }
 }
@@ -95,14 +95,16 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     ranges.start_loading(matmul);
 
     float sums[Tiles][Octets][4] = {};
-    with_slab_type(team.matrix.type, [&]<class Slab>(Slab) {
+    with_slab_type(team.matrix.layout, [&]<class Slab>(Slab) {
+        constexpr uint32_t kBytes = kSlabBytes<Slab::kType>;
+        const TileShape shape{args.slab_count, team.matrix.scale_shift};
         Slab slabs[Tiles];
-        load_slabs(slabs, tiles, team.member, args.slab_count);
+        load_slabs(slabs, tiles, team.member, shape);
         // The scales that slabs share lie apart from them.
         if ((Octets > 1 || HasExperts) && team.member == 0) {
             for (const std::byte *tile : tiles) {
-                prefetch_lines(tile + args.slab_count * Slab::kSize.own,
-                               args.slab_count / 2 * Slab::kSize.shared);
+                prefetch_lines(tile + args.slab_count * kBytes,
+                               team.matrix.tile_bytes - args.slab_count * kBytes);
             }
         }
         await_previous_kernel();
@@ -113,11 +115,11 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
             // With more tokens a slab takes long enough for the next to reach the L2 cache.
             if (Octets > 1 && index + team.size < args.slab_count) {
                 for (const std::byte *tile : tiles) {
-                    prefetch_range(tile + (index + team.size) * Slab::kSize.own, Slab::kSize.own);
+                    prefetch_range(tile + (index + team.size) * kBytes, kBytes);
                 }
             }
             add_slab(operand + index * (kSlabWords / 4), batch.count, slabs, sums);
-            load_slabs(slabs, tiles, index + team.size, args.slab_count);
+            load_slabs(slabs, tiles, index + team.size, shape);
         }
     });
 

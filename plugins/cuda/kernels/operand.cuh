@@ -8,6 +8,7 @@
 //     large   [pair][lane]                 a pair is one 8x8 matrix in shared memory
 //
 // where lane = 4 * token + column / 32. Above that it is [block of tokens][slab][eight tokens].
+// An operand of FP8 is the large form with four columns in a word, and so half as many words.
 //
 // Activations can lie far outside the range of f16, so each row is divided by a power of two, and
 // the matmul multiplies its sums by that. A kernel that sees a whole row brings the row's

@@ -5,9 +5,46 @@
 // left, and then 4. First come the quants of both rows, then the words that scale them.
 #pragma once
 
+#include <type_traits>
+
 #include "operand.cuh"
 
 namespace backplane::cuda {
+
+template <bp_type Layout>
+constexpr uint32_t kSlabBytes = slab_bytes(Layout);
+
+// weight = scale * (quant - zero) + offset
+struct Scaling {
+    float scale;
+    float offset;
+};
+
+BP_DEVICE float half_of(uint32_t word, int index) {
+    return index == 0 ? __low2float(as_half2(word)) : __high2float(as_half2(word));
+}
+
+// After a tile's slabs, each block has the scales of a quad's upper and lower row, for each quad.
+template <bp_type Layout>
+BP_DEVICE uint32_t block_scales_offset(uint32_t slab_count, uint32_t block, uint32_t quad) {
+    constexpr uint32_t kBytes = block_scale_bytes(Layout);
+    return slab_count * kSlabBytes<Layout> + (block * kTileRows + 2 * quad) * kBytes;
+}
+
+// Returns those of a lane: a word for each row, or one word for both.
+template <bp_type Layout>
+BP_DEVICE uint2 load_block_scales(const std::byte *tile, uint32_t slab, TileShape shape) {
+    constexpr uint32_t kBytes = block_scale_bytes(Layout);
+    constexpr bool kIsSuperBlock = formats::format_of(Layout).has_factors();
+    const uint32_t block = kIsSuperBlock ? slab / 2 : (4 * slab + quad_lane()) >> shape.scale_shift;
+    const std::byte *scales =
+        tile + block_scales_offset<Layout>(shape.slab_count, block, quad_index());
+    if constexpr (kBytes == 4) {
+        return __ldg(reinterpret_cast<const uint2 *>(scales));
+    } else {
+        return {kBytes == 2 ? __ldg(reinterpret_cast<const uint32_t *>(scales)) : 0, 0};
+    }
+}
 
 template <int Count>
 struct LaneWords {
@@ -59,6 +96,19 @@ constexpr uint32_t level_word(bp_type type, int first) {
     return word;
 }
 
+// The levels of the nibbles in one half of a word, each 128 too large. A permutation picks
+// among eight bytes, or with a nibble's top bit gives the sign of one. Magnitudes have no sign,
+// so each half of the table gives zeros for the nibbles of the other.
+template <bp_type Type>
+BP_DEVICE uint32_t look_up_levels(uint32_t nibbles, int half) {
+    constexpr int kSigns[] = {sign_of_levels(Type, 0), sign_of_levels(Type, 8)};
+    static_assert(kSigns[0] != 0 && kSigns[1] != 0);
+    constexpr uint32_t kTable[] = {level_word(Type, 0), level_word(Type, 4), level_word(Type, 8),
+                                   level_word(Type, 12)};
+    return 0x80808080 + kSigns[0] * permute(kTable[0], kTable[1], nibbles >> 16 * half) +
+           kSigns[1] * permute(kTable[2], kTable[3], (nibbles ^ 0x88888888) >> 16 * half);
+}
+
 // A word of quants has those of even columns in its low half and their odd neighbours in its high
 // half. One mask then yields a pair, and setting 0x6400 in each half makes it the f16 1024 + quant.
 //
@@ -76,28 +126,18 @@ struct SlabQuants {
     static_assert(kHasLevels || formats::format_of(Type).family == formats::Family::kLinear);
     static constexpr int kLowBits = kBits == 8 ? 8 : kBits >= 4 ? 4 : 2;
     static constexpr int kTopBits = kBits - kLowBits;
-    static constexpr SlabSize kSize = slab_size(Type);
-    static constexpr int kWords = kSize.own / (4 * kWarpSize);
+    static constexpr int kWords = kSlabBytes<Type> / (4 * kWarpSize);
     static constexpr int kScaleWord = 2 * kBits;
 
     // This many of a lane's pairs in a row share a scale.
     static constexpr int kScaledPairs = kLanePairs / formats::format_of(Type).parts();
 
     LaneWords<kWords> own;
-    uint2 shared; // the scales of a super-block; for each quad, the same in two slabs
+    uint2 shared; // the scales of the block
 
-    static BP_DEVICE size_t shared_offset(uint32_t slab, uint32_t slab_count, uint32_t quad) {
-        return slab_count * kSize.own + slab / 2 * kSize.shared + quad * (kSize.shared / 8);
-    }
-
-    BP_DEVICE void load(const std::byte *tile, uint32_t slab, uint32_t slab_count) {
-        own.load(tile + slab * kSize.own);
-        const std::byte *scales = tile + shared_offset(slab, slab_count, quad_index());
-        if constexpr (kSize.shared == 64) {
-            shared = __ldg(reinterpret_cast<const uint2 *>(scales));
-        } else if constexpr (kSize.shared == 32) {
-            shared.x = __ldg(reinterpret_cast<const uint32_t *>(scales));
-        }
+    BP_DEVICE void load(const std::byte *tile, uint32_t slab, TileShape shape) {
+        own.load(tile + slab * kSlabBytes<Type>);
+        shared = load_block_scales<Type>(tile, slab, shape);
     }
 
     // Two quants or their levels, each too large by excess(pair).
@@ -106,7 +146,8 @@ struct SlabQuants {
         const uint32_t word = own.words[kLowBits * row + pair * kLowBits / 16];
         const int at = pair * kLowBits % 16;
         if constexpr (kHasLevels) {
-            return __byte_perm(look_up(word, pair % 2), 0x64, at < 8 ? 0x4240 : 0x4341);
+            return __byte_perm(look_up_levels<Type>(word, pair % 2), 0x64,
+                               at < 8 ? 0x4240 : 0x4341);
         } else if constexpr (kBits == 8) {
             return __byte_perm(word, 0x64, at == 0 ? 0x4240 : 0x4341);
         } else if constexpr (kTopBits == 0) {
@@ -129,7 +170,7 @@ struct SlabQuants {
 
     BP_DEVICE uint32_t bytes(int row, int index) const {
         if constexpr (kHasLevels) {
-            return look_up(own.words[kLowBits * row + index / 2], index % 2);
+            return look_up_levels<Type>(own.words[kLowBits * row + index / 2], index % 2);
         } else {
             const int place = kOddFactor != 1 ? index % 2 * 4 : 0;
             const uint32_t low = field_bytes<kLowBits>(kLowBits * row, index, place) &
@@ -150,10 +191,6 @@ struct SlabQuants {
     // quant - kZero, or the quant's level, exactly.
     BP_DEVICE half2 integers(int row, int pair) const {
         return __hsub2(as_half2(biased(row, pair)), excess(pair));
-    }
-
-    static BP_DEVICE float half_of(uint32_t word, int index) {
-        return index == 0 ? __low2float(as_half2(word)) : __high2float(as_half2(word));
     }
 
 private:
@@ -178,18 +215,6 @@ private:
                                0x6240 + 0x0101 * (at / 8 % 2) + 0x1010 * (later / 8 % 2));
         }
         return at % 8 >= place ? word >> (at % 8 - place) : word << (place - at % 8);
-    }
-
-    // The levels of the nibbles in one half of a word, each 128 too large. A permutation picks
-    // among eight bytes, or with a nibble's top bit gives the sign of one. Magnitudes have no sign,
-    // so each half of the table gives zeros for the nibbles of the other.
-    static BP_DEVICE uint32_t look_up(uint32_t nibbles, int half) {
-        constexpr int kSigns[] = {sign_of_levels(Type, 0), sign_of_levels(Type, 8)};
-        static_assert(kSigns[0] != 0 && kSigns[1] != 0);
-        constexpr uint32_t kTable[] = {level_word(Type, 0), level_word(Type, 4),
-                                       level_word(Type, 8), level_word(Type, 12)};
-        return 0x80808080 + kSigns[0] * permute(kTable[0], kTable[1], nibbles >> 16 * half) +
-               kSigns[1] * permute(kTable[2], kTable[3], (nibbles ^ 0x88888888) >> 16 * half);
     }
 };
 

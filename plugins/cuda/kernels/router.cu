@@ -25,8 +25,8 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
     for (uint32_t index = warp; index < slab_count; index += warps) {
         const uint32_t first_column = index * kSlabColumns + 32 * quad_lane();
         float2 weights[2][kLanePairs];
-        with_slab_type(matmul.main.type, [&]<class Slab>(Slab slab) {
-            slab.load(tile, index, slab_count);
+        with_slab_type(matmul.main.layout, [&]<class Slab>(Slab slab) {
+            slab.load(tile, index, {slab_count, matmul.main.scale_shift});
             BP_UNROLL
             for (int i = 0; i < 2 * kLanePairs; ++i) {
                 weights[i / kLanePairs][i % kLanePairs] =

@@ -269,6 +269,67 @@ BP_KERNEL(normalize_plain, NormArguments, kMaxNormThreads, 1) {
     normalize_run<true>(args);
 }
 
+// Makes an operand of FP8 from one of f16, whose scales may be loose bounds or absent. Grid: eight
+// tokens. A thread takes two pairs of each lane of one token's quad, in every few slabs.
+BP_KERNEL(narrow_operand, NarrowArguments, kNarrowThreads, 2) {
+    constexpr uint32_t kSlabThreads = 8 * kLanePairs / 2;
+    begin_kernel();
+    const uint32_t token = 8 * blockIdx.x + threadIdx.x % 8;
+    const uint32_t slab_count = divide_up(args.in.width, kSlabColumns);
+    const size_t first_word = operand_word(false, slab_count, 8 * blockIdx.x, 0);
+    const auto for_each = [&](auto body) {
+        const uint4 *in = reinterpret_cast<const uint4 *>(args.in.operand) + first_word / 4 +
+                          threadIdx.x % kSlabThreads / 8 * 16 + threadIdx.x % 8;
+#pragma unroll 2
+        for (uint32_t slab = threadIdx.x / kSlabThreads; slab < slab_count;
+             slab += kNarrowThreads / kSlabThreads) {
+            const uint4 fours[] = {in[slab * (kSlabWords / 4)], in[slab * (kSlabWords / 4) + 8]};
+            uint32_t words[8];
+            memcpy(words, fours, sizeof words);
+            body(slab, words);
+        }
+    };
+
+    float squares = 0;
+    for_each([&](uint32_t /*slab*/, const uint32_t(&words)[8]) {
+        BP_UNROLL
+        for (const uint32_t word : words) {
+            const float2 pair = __half22float2(as_half2(word));
+            squares += pair.x * pair.x + pair.y * pair.y;
+        }
+    });
+    __shared__ float by_warp[kNarrowThreads / kWarpSize][8];
+    const auto over_same_token = [](float x) {
+        x += exchange_lanes(x, 8);
+        return x + exchange_lanes(x, 16);
+    };
+    by_warp[threadIdx.x / kWarpSize][threadIdx.x % 8] = over_same_token(squares);
+    __syncthreads();
+    squares = 0;
+    BP_UNROLL
+    for (uint32_t warp = 0; warp < kNarrowThreads / kWarpSize; warp += 4) {
+        squares += by_warp[warp + lane_index() / 8][threadIdx.x % 8];
+    }
+    squares = over_same_token(squares);
+
+    // The factor must fit f16, and FP8 has no infinity to pass a failure on.
+    const float scale = fmaxf(scale_for(root(squares)), 0x1p-22f);
+    const half2 factor = __float2half2_rn(inverse_of_power(scale * kFp8Divisor));
+    if (threadIdx.x < 8 && token < args.in.rows) {
+        args.scales[token] =
+            squares < INFINITY ? scale * (args.in.scales ? args.in.scales[token] : 1) : NAN;
+    }
+    uint4 *out =
+        reinterpret_cast<uint4 *>(args.operand) + first_word / 8 + threadIdx.x % kSlabThreads;
+    for_each([&](uint32_t slab, const uint32_t(&words)[8]) {
+        const auto four = [&](int lane) {
+            return to_fp8(as_word(__hmul2(as_half2(words[lane]), factor)),
+                          as_word(__hmul2(as_half2(words[4 + lane]), factor)));
+        };
+        out[slab * (kSlabWords / 8)] = {four(0), four(1), four(2), four(3)};
+    });
+}
+
 // Grid: rows; pieces of a row, each of whole runs. A thread has four elements, a block apart. The
 // butterflies of the five lowest bits stay within a warp, and the others go through shared memory.
 BP_KERNEL(hadamard, HadamardArguments, kLargestHadamard / 4, 1) {

@@ -20,6 +20,9 @@ BP_DEVICE void multiply_rows(float (&sums)[4], uint4 upper, uint4 lower, uint4 r
     multiply_add(sums, {upper.z, lower.z, upper.w, lower.w}, right.z, right.w);
 }
 
+// With FP8, two elements take the place of each f16 in both operands.
+enum class Factors { kHalves, kFp8 };
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 #define BP_SUMS_4(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
@@ -42,9 +45,15 @@ BP_DEVICE void multiply_rows(float (&sums)[4], uint4 upper, uint4 lower, uint4 r
                  : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right))
 
 // Four warps multiply together, each with its own left operand, and do not wait for the result.
-template <int Pieces>
+template <int Pieces, Factors Kind>
 BP_DEVICE void start_group_matmul(float (*sums)[4], uint4 left, uint64_t right) {
-    if constexpr (Pieces == 4) {
+    if constexpr (Kind == Factors::kFp8) {
+        static_assert(Pieces == 16);
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" BP_NAMES_64
+                     "}, {%64, %65, %66, %67}, %68, 1, 1, 1;"
+                     : BP_SUMS_16(0), BP_SUMS_16(4), BP_SUMS_16(8), BP_SUMS_16(12)
+                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));
+    } else if constexpr (Pieces == 4) {
         BP_GROUP_MATMUL(32, BP_NAMES_16, "{%16, %17, %18, %19}, %20", BP_SUMS_16(0));
     } else if constexpr (Pieces == 6) {
         BP_GROUP_MATMUL(48, BP_NAMES_24, "{%24, %25, %26, %27}, %28", BP_SUMS_16(0), BP_SUMS_8(4));
@@ -73,7 +82,7 @@ BP_DEVICE void pin(float (&all_sums)[Tiles][Pieces][4]) {
 // Starts sums += left * right, for a right operand of 16 * Steps rows and 8 * Pieces columns. Every
 // warp of the block must call it. Neither `sums` nor `left` may be touched before it has been
 // awaited.
-template <int Pieces, int Steps>
+template <int Pieces, Factors Kind = Factors::kHalves, int Steps>
 BP_DEVICE void start_matmuls(float (*sums)[4], uint4 (&left)[Steps], uint32_t right,
                              uint32_t stride) {
     constexpr int kWidest = Pieces < 16 ? Pieces : 16;
@@ -89,7 +98,7 @@ BP_DEVICE void start_matmuls(float (*sums)[4], uint4 (&left)[Steps], uint32_t ri
         BP_UNROLL
         for (int piece = 0; piece < Pieces; piece += kWidest) {
             const uint32_t offset = step * 2 * kCoreBytes + piece * stride;
-            start_group_matmul<kWidest>(sums + piece, left[step], descriptor + (offset >> 4));
+            start_group_matmul<kWidest, Kind>(sums + piece, left[step], descriptor + (offset >> 4));
         }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -102,19 +111,28 @@ BP_DEVICE void await_matmuls() {
 }
 
 // sums[tile] += left[tile] * right, for a right operand of 16 * Steps rows and 8 * Pieces columns.
-template <int Steps, int Pieces>
+template <Factors Kind = Factors::kHalves, int Steps, int Pieces>
 BP_DEVICE void multiply_shared(float (&sums)[1][Pieces][4], uint4 (&left)[1][Steps], uint32_t right,
                                uint32_t stride) {
     pin(sums);
-    start_matmuls<Pieces>(sums[0], left[0], right, stride);
+    start_matmuls<Pieces, Kind>(sums[0], left[0], right, stride);
     await_matmuls<0>();
     pin(sums);
 }
 
 #else
 
+template <Factors Kind>
+BP_DEVICE void multiply_piece(float (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+    if constexpr (Kind == Factors::kHalves) {
+        multiply_add(sums, left, first, second);
+    } else {
+        multiply_add_fp8(sums, left, first, second);
+    }
+}
+
 // With `is_half`, it leaves out the second half of the pieces.
-template <int Tiles, int Steps, int Pieces>
+template <Factors Kind = Factors::kHalves, int Tiles, int Steps, int Pieces>
 BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Tiles][Steps],
                                uint32_t right, uint32_t stride, bool is_half = false) {
     // One load brings 16 rows of two pieces: each 8 lanes name the rows of one 8x8 matrix.
@@ -130,8 +148,8 @@ BP_DEVICE void multiply_shared(float (&sums)[Tiles][Pieces][4], uint4 (&left)[Ti
                 load_matrices(lane_address + step * 2 * kCoreBytes + piece * stride);
             BP_UNROLL
             for (int tile = 0; tile < Tiles; ++tile) {
-                multiply_add(sums[tile][piece], left[tile][step], words.x, words.y);
-                multiply_add(sums[tile][piece + 1], left[tile][step], words.z, words.w);
+                multiply_piece<Kind>(sums[tile][piece], left[tile][step], words.x, words.y);
+                multiply_piece<Kind>(sums[tile][piece + 1], left[tile][step], words.z, words.w);
             }
         }
     }

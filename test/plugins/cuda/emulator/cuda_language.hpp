@@ -15,6 +15,7 @@
 #define __shared__ static
 #define BP_DEVICE inline
 #define BP_DEVICE_CALL
+#define BP_DEVICE_DATA
 #define BP_UNROLL
 
 #define BP_KERNEL(name, Arguments, threads, blocks)                                                \
@@ -238,5 +239,7 @@ inline void __syncthreads() {
 
 void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second);
 void multiply_add(int32_t (&sums)[4], uint4 left, uint32_t first, uint32_t second);
+void multiply_add_fp8(float (&sums)[4], uint4 left, uint32_t first, uint32_t second);
+uint32_t to_fp8(uint32_t low, uint32_t high);
 uint4 load_matrices(uint32_t row_address);
 uint32_t transpose_matrix(uint32_t word);

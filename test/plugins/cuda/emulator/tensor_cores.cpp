@@ -1,4 +1,5 @@
 // The instructions on matrices, after the figures of their fragments in NVIDIA's PTX manual.
+#include "backplane/decode.h"
 #include "cuda_language.hpp"
 
 namespace {
@@ -49,6 +50,27 @@ void multiply_add(float (&sums)[4], uint4 left, uint32_t first, uint32_t second)
     for (int i = 0; i < 4; ++i) {
         sums[i] += given.product[own_row() + i / 2 * 8][own_column() + i % 2];
     }
+}
+
+// The first two bytes of every word make one product of f16, and the last two another.
+void multiply_add_fp8(float (&sums)[4], uint4 left, uint32_t first, uint32_t second) {
+    for (const int shift : {0, 16}) {
+        const auto pair = [&](uint32_t word) {
+            return std::bit_cast<uint32_t>(__floats2half2_rn(
+                bp_e4m3_to_f32(word >> shift & 0xff), bp_e4m3_to_f32(word >> (shift + 8) & 0xff)));
+        };
+        multiply_add(sums, {pair(left.x), pair(left.y), pair(left.z), pair(left.w)}, pair(first),
+                     pair(second));
+    }
+}
+
+uint32_t to_fp8(uint32_t low, uint32_t high) {
+    uint32_t word = 0;
+    for (int i = 0; i < 4; ++i) {
+        const auto bits = static_cast<uint16_t>((i < 2 ? low : high) >> i % 2 * 16);
+        word |= uint32_t{bp_f32_to_e4m3(_cvtsh_ss(bits))} << 8 * i;
+    }
+    return word;
 }
 
 void multiply_add(int32_t (&sums)[4], uint4 left, uint32_t first, uint32_t second) {

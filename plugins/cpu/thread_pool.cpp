@@ -22,7 +22,7 @@ constexpr uint32_t kMaxUnhelpedTasks = 2;
 void pause_briefly() {
 #ifdef __aarch64__
     asm volatile("isb"); // most cores do nothing for `yield`
-#else
+#elif defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
 }

@@ -61,7 +61,7 @@ template <class Vector>
 BP_INLINE inline Vector pinned(Vector x) {
 #ifdef __aarch64__
     asm("" : "+w"(x));
-#else
+#elif defined(__x86_64__)
     asm("" : "+v"(x));
 #endif
     return x;
@@ -73,7 +73,9 @@ constexpr ptrdiff_t kPrefetchDistance = 4096;
 
 } // namespace backplane::cpu::BP_CPU_VARIANT
 
-#ifdef __aarch64__
+#ifdef BP_CPU_PORTABLE
+#include "simd_portable.hpp"
+#elif defined(__aarch64__)
 #include "simd_neon.hpp"
 #elif defined(BP_CPU_VNNI)
 #include "dot_vnni.hpp"

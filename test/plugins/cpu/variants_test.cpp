@@ -21,6 +21,9 @@ Path path_of(const std::string &variant) {
 
 // Empty if the variant can run here.
 std::string refusal_of(const std::string &variant) {
+    if (variant.starts_with("emulated-") && !BACKPLANE_HAS_EMULATED_VARIANTS) {
+        return "builds for Windows and with a sanitizer have no emulated variants";
+    }
     const json listing = output_of(run_host_with({path_of(variant)}, {"--list-devices", "--json"}));
     const json &plugin = listing.at("plugins").at(0);
     return plugin["status"] == "declined" ? variant + ": " + plugin["reason"].get<std::string>()
@@ -178,6 +181,10 @@ TEST_CASE("emulated-avxvnni gives llama.cpp's tokens and probabilities") {
     check_generation("emulated-avxvnni");
 }
 
+TEST_CASE("emulated-portable gives llama.cpp's tokens and probabilities") {
+    check_generation("emulated-portable");
+}
+
 TEST_CASE("cpu-amx gives the baseline's perplexity, on any number of threads") {
     check_long_prompt("cpu-amx");
 }
@@ -212,6 +219,10 @@ TEST_CASE("emulated-avxvnni passes every case of check-plugin") {
 
 TEST_CASE("emulated-amx passes every case of check-plugin") {
     check_conformance("emulated-amx");
+}
+
+TEST_CASE("emulated-portable passes every case of check-plugin") {
+    check_conformance("emulated-portable");
 }
 
 TEST_CASE("the plainest x86-64 processor generates with the baseline") {

@@ -36,3 +36,13 @@ if(BUILD_TESTING)
     offer_headers(Catch2 Catch2::Catch2 catch2/catch.hpp)
     list(APPEND CMAKE_MODULE_PATH "${CMAKE_FIND_ROOT_PATH}/lib/cmake/Catch2")
 endif()
+
+# CMake's own module does not know what the static libcurl needs.
+find_library(CURL_LIBRARY curl REQUIRED)
+add_library(CURL::libcurl INTERFACE IMPORTED GLOBAL)
+target_include_directories(CURL::libcurl INTERFACE "${CMAKE_FIND_ROOT_PATH}/include")
+target_compile_definitions(CURL::libcurl INTERFACE CURL_STATICLIB NOMINMAX)
+target_link_libraries(CURL::libcurl INTERFACE "${CURL_LIBRARY}" bcrypt crypt32 ws2_32)
+file(TOUCH "${CMAKE_FIND_PACKAGE_REDIRECTS_DIR}/CURLConfig.cmake")
+file(WRITE "${CMAKE_FIND_PACKAGE_REDIRECTS_DIR}/CURLConfigVersion.cmake"
+    "set(PACKAGE_VERSION_COMPATIBLE TRUE)")

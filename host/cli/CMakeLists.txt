@@ -44,17 +44,15 @@ target_link_libraries(backplane_main PUBLIC backplane_commands)
 
 add_executable(host serve_launcher.cpp)
 target_link_libraries(host PRIVATE backplane_main)
-add_dependencies(host backplane_probe)
+add_dependencies(host backplane_probe backplane_pull backplane_serve)
 
-# There the console edits lines, and the helpers below do not exist.
 if(WIN32)
     add_dependencies(host backplane_check_helper)
-    return()
+else()
+    # Windows' console edits lines itself.
+    pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
+    target_link_libraries(backplane_commands PRIVATE PkgConfig::LIBEDIT)
 endif()
-
-pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
-target_link_libraries(backplane_commands PRIVATE PkgConfig::LIBEDIT)
-add_dependencies(host backplane_pull backplane_serve)
 
 add_library(backplane_serve_command OBJECT serve.cpp)
 target_link_libraries(backplane_serve_command PUBLIC backplane_commands backplane_server)

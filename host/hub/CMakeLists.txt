@@ -1,6 +1,5 @@
 # A program of its own, since libcurl and its thirty libraries would slow the start of every command.
 find_package(CURL 7.85 REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 add_executable(backplane_pull
     cache.cpp
@@ -12,9 +11,15 @@ add_executable(backplane_pull
     main.cpp
     model_spec.cpp
     retry.cpp
-    system_posix.cpp
     verifier.cpp)
+backplane_add_system_sources(backplane_pull digest system)
 target_link_libraries(backplane_pull PRIVATE
     backplane_config backplane_loader
-    CURL::libcurl nlohmann_json::nlohmann_json OpenSSL::Crypto Threads::Threads)
+    CURL::libcurl nlohmann_json::nlohmann_json Threads::Threads)
+if(WIN32)
+    target_link_libraries(backplane_pull PRIVATE bcrypt)
+else()
+    find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+    target_link_libraries(backplane_pull PRIVATE OpenSSL::Crypto)
+endif()
 backplane_install_helper(backplane_pull pull)

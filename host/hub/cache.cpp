@@ -60,6 +60,12 @@ void replace_file(const fs::path &path, std::string_view text) {
     file.commit();
 }
 
+// MinGW's copy_file takes any two files of one drive for the same, and so cannot overwrite.
+void copy_over(const fs::path &source, const fs::path &destination) {
+    fs::remove(destination);
+    fs::copy_file(source, destination);
+}
+
 // Reads our listing or huggingface_hub's, which differ in the key of the checksum. One that is
 // damaged counts as missing.
 Listing read_listing(const fs::path &path) {
@@ -192,7 +198,7 @@ void Cache::copy_from_other_snapshot(const std::string &file, const FileInfo &in
         const fs::path path = path_of(commit, file);
         if (fs::is_regular_file(fs::symlink_status(path)) &&
             listing_of(commit)[file].etag == info.etag && has_intact(commit, file, info)) {
-            fs::copy_file(path, destination, fs::copy_options::overwrite_existing);
+            copy_over(path, destination);
             fs::permissions(destination, fs::perms::owner_write, fs::perm_options::add);
             return;
         }
@@ -230,7 +236,7 @@ void Cache::add(const std::string &commit, const std::string &file, const FileIn
     if (!link_to_blob(entry, info.etag)) {
         // Other snapshots may link to a blob that was here before, so that one has to stay.
         if (may_have_links) {
-            fs::copy_file(blob, partial, fs::copy_options::overwrite_existing);
+            copy_over(blob, partial);
         }
         fs::rename(may_have_links ? partial : blob, entry);
     }

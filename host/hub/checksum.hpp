@@ -4,11 +4,11 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
-#include <openssl/evp.h>
+#include "digest.hpp"
 
 namespace backplane::hub {
 
@@ -28,7 +28,7 @@ public:
 
 private:
     std::string expected_;
-    std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX *)> context_;
+    std::optional<Digest> digest_;
 };
 
 } // namespace backplane::hub

@@ -8,6 +8,7 @@
 #include <optional>
 #include <sstream>
 
+#include "conventions.hpp"
 #include "setting_places.hpp"
 #include "words.hpp"
 
@@ -27,10 +28,11 @@ std::optional<std::string> variable(std::initializer_list<const char *> names) {
 }
 
 fs::path user_home() {
-    if (const auto home = variable({"HOME"})) {
+    if (const auto home = variable({home_variable})) {
         return *home;
     }
-    throw std::runtime_error("HOME is not set; set HF_HOME to a folder for downloads");
+    throw std::runtime_error(std::string(home_variable) +
+                             " is not set; set HF_HOME to a folder for downloads");
 }
 
 // Replaces $NAME and ${NAME}, and leaves those that are not set as they are.
@@ -80,7 +82,7 @@ std::string find_token() {
         std::istringstream(*text) >> token;
     } else if (const auto path = expanded_path({"HF_TOKEN_PATH"})) {
         std::ifstream(*path) >> token;
-    } else if (variable({"HF_HOME", "XDG_CACHE_HOME", "HOME"})) {
+    } else if (variable({"HF_HOME", "XDG_CACHE_HOME", home_variable})) {
         std::ifstream(hub_home() / "token") >> token;
     }
     return token;

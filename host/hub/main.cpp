@@ -8,6 +8,7 @@
 
 #include <fmt/core.h>
 
+#include "console.hpp"
 #include "file_error.hpp"
 #include "hub.hpp"
 #include "huggingface/folder.hpp"
@@ -130,6 +131,7 @@ fs::path pull(std::string_view text, std::string_view offline_origin) {
 } // namespace backplane::hub
 
 int main(int argc, char **argv) {
+    backplane::prepare_program();
     try {
         if (argc != 3) {
             throw std::invalid_argument("this program is run by `backplane pull`");

@@ -15,6 +15,7 @@ backplane_add_library(system
     words.cpp)
 target_link_libraries(backplane_system PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(WIN32)
+    backplane_add_system_sources(backplane_system job)
     target_link_libraries(backplane_system PRIVATE Backplane::plugin_api ntdll) # for win32.hpp
 endif()
 

@@ -1,5 +1,4 @@
-// The child starts inside a job object, which ends it and all that it has started once our handle
-// closes. Its standard input is the channel: a pipe on which each packet follows its size.
+// The child's standard input is the channel: a pipe on which each packet follows its size.
 #include "child_process.hpp"
 
 #include <algorithm>
@@ -11,14 +10,15 @@
 
 #include <fmt/core.h>
 
-#include "backplane/win32.hpp"
 #include "console.hpp"
+#include "job_windows.hpp"
 
 namespace backplane {
 namespace {
 
 using PacketSize = uint32_t;
 using win32::Handle;
+using win32::require;
 
 constexpr DWORD pipe_bytes = 65536;
 
@@ -26,12 +26,6 @@ constexpr DWORD pipe_bytes = 65536;
 constexpr DWORD patience_milliseconds = 3000;
 
 HANDLE channel_in_child = nullptr;
-
-void require(bool succeeded) {
-    if (!succeeded) {
-        throw std::system_error(win32::last_error());
-    }
-}
 
 std::string framed(const Message &message) {
     const std::string packet = packet_of(message);
@@ -134,47 +128,6 @@ private:
     bool is_open_ = false;
 };
 
-Handle make_job() {
-    Handle job(CreateJobObjectW(nullptr, nullptr));
-    JOBOBJECT_EXTENDED_LIMIT_INFORMATION limits{};
-    limits.BasicLimitInformation.LimitFlags =
-        JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE | JOB_OBJECT_LIMIT_DIE_ON_UNHANDLED_EXCEPTION;
-    require(job && SetInformationJobObject(job.get(), JobObjectExtendedLimitInformation, &limits,
-                                           sizeof limits));
-    return job;
-}
-
-// It inherits these two handles alone, and has no console, so Ctrl-C reaches only the parent.
-Handle start(const std::filesystem::path &program, std::wstring command, HANDLE job, HANDLE input,
-             HANDLE output) {
-    constexpr DWORD attribute_count = 2;
-    SIZE_T size = 0;
-    InitializeProcThreadAttributeList(nullptr, attribute_count, 0, &size);
-    std::vector<std::byte> room(size);
-    auto *list = reinterpret_cast<LPPROC_THREAD_ATTRIBUTE_LIST>(room.data());
-    require(InitializeProcThreadAttributeList(list, attribute_count, 0, &size));
-    const std::unique_ptr<_PROC_THREAD_ATTRIBUTE_LIST, decltype(&DeleteProcThreadAttributeList)>
-        cleanup(list, DeleteProcThreadAttributeList);
-
-    HANDLE inherited[] = {input, output};
-    require(UpdateProcThreadAttribute(list, 0, PROC_THREAD_ATTRIBUTE_HANDLE_LIST, inherited,
-                                      sizeof inherited, nullptr, nullptr) &&
-            UpdateProcThreadAttribute(list, 0, PROC_THREAD_ATTRIBUTE_JOB_LIST, &job, sizeof job,
-                                      nullptr, nullptr));
-    STARTUPINFOEXW startup{.StartupInfo = {.cb = sizeof startup,
-                                           .dwFlags = STARTF_USESTDHANDLES,
-                                           .hStdInput = input,
-                                           .hStdOutput = output,
-                                           .hStdError = output},
-                           .lpAttributeList = list};
-    PROCESS_INFORMATION started{};
-    require(CreateProcessW(program.c_str(), command.data(), nullptr, nullptr, TRUE,
-                           EXTENDED_STARTUPINFO_PRESENT | DETACHED_PROCESS, nullptr, nullptr,
-                           &startup.StartupInfo, &started));
-    CloseHandle(started.hThread);
-    return Handle(started.hProcess);
-}
-
 bool read_from_parent(void *destination, size_t size) {
     DWORD count = 0;
     for (size_t done = 0; done < size; done += count) {
@@ -250,22 +203,20 @@ struct ChildProcess::Process {
 
     Pipe channel;
     Pipe output;
-    Handle job = make_job();
-    Handle handle; // until it is finished
+    std::optional<Job> job; // until it is finished
     std::string received;
 };
 
 ChildProcess::ChildProcess(const std::filesystem::path &program, std::vector<std::string> arguments,
                            std::FILE *echo)
     : process_(std::make_unique<Process>()), echo_(echo) {
-    std::string command = shell_word(program.string());
-    for (const std::string &argument : arguments) {
-        command += " " + shell_word(argument);
-    }
+    arguments.insert(arguments.begin(), program.string());
     const Handle its_channel = std::move(process_->channel.theirs);
     const Handle its_output = std::move(process_->output.theirs);
-    process_->handle = start(program, win32::to_utf16(command), process_->job.get(),
-                             its_channel.get(), its_output.get());
+    // It has no console, so Ctrl-C reaches only the parent.
+    process_->job.emplace(program, arguments,
+                          StandardHandles{its_channel.get(), its_output.get(), its_output.get()},
+                          DETACHED_PROCESS);
 }
 
 ChildProcess::~ChildProcess() {
@@ -275,6 +226,7 @@ ChildProcess::~ChildProcess() {
 // The end is that of the process, since one that it has started may hold the channel open.
 Message ChildProcess::receive(Deadline deadline) {
     Process &child = *process_;
+    const HANDLE process = child.job ? child.job->process.get() : nullptr;
     while (true) {
         if (Message message = child.next_message(); !message.empty()) {
             return message;
@@ -282,15 +234,14 @@ Message ChildProcess::receive(Deadline deadline) {
         const auto left =
             std::chrono::ceil<std::chrono::milliseconds>(deadline - Deadline::clock::now());
         // Of several that are ready the first counts, so no message is lost to the end.
-        std::vector<HANDLE> sources = {child.channel.event(), child.handle.get(),
-                                       child.output.event()};
+        std::vector<HANDLE> sources = {child.channel.event(), process, child.output.event()};
         std::erase(sources, nullptr);
         const DWORD ready = WaitForMultipleObjects(sources.size(), sources.data(), FALSE,
                                                    std::clamp<int64_t>(left.count(), 0, INT32_MAX));
         const HANDLE source = ready < sources.size() ? sources[ready] : nullptr;
         if (source && source == child.channel.event()) {
             child.received += child.channel.take();
-        } else if (source == child.handle.get()) {
+        } else if (source == process) {
             return {};
         } else if (source && left.count() > 0) {
             hear_output(child.output.take());
@@ -306,14 +257,14 @@ void ChildProcess::send(const Message &message) const {
 }
 
 const Ending &ChildProcess::finish() {
-    const Handle child = std::move(process_->handle);
+    const std::optional<Job> child = std::exchange(process_->job, std::nullopt);
     if (!child) {
         return ending_;
     }
-    TerminateJobObject(process_->job.get(), EXIT_FAILURE);
+    TerminateJobObject(child->job.get(), EXIT_FAILURE);
     DWORD status = 0;
-    if (WaitForSingleObject(child.get(), patience_milliseconds) == WAIT_OBJECT_0 &&
-        GetExitCodeProcess(child.get(), &status)) {
+    if (WaitForSingleObject(child->process.get(), patience_milliseconds) == WAIT_OBJECT_0 &&
+        GetExitCodeProcess(child->process.get(), &status)) {
         ending_.crash = crash_text(status);
         ending_.status = ending_.crash.empty() ? std::optional<int>(status) : std::nullopt;
     }

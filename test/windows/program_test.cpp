@@ -76,16 +76,20 @@ TEST_CASE("every plugin without a device says why, and what to do") {
     }
 }
 
-TEST_CASE("a helper that is not built says so") {
-    const auto [arguments, helper] = GENERATE(table<Words, std::string>({
-        {{"pull", "owner/repository"}, "pull"},
-        {{"run", "-hf", "owner/repository", "-p", "a"}, "pull"},
-        {{"serve", "-m", "model.gguf"}, "serve"},
-        {{"run", "--cluster", "-m", "model.gguf", "-p", "a"}, "cluster"},
-    }));
-    const RunResult result = run_host(arguments);
+TEST_CASE("--cluster says that it is not built") {
+    const RunResult result = run_host({"run", "--cluster", "-m", "model.gguf", "-p", "a"});
     CHECK(result.status == 1);
-    CHECK_THAT(result.err, has_text("the helper `" + helper + "` is not built for Windows; "));
+    CHECK_THAT(result.err, has_text("--cluster is not built for Windows; "));
+}
+
+TEST_CASE("a helper that is missing is named") {
+    const TemporaryDirectory prefix;
+    write_file(prefix / "bin/backplane.exe", read_file(build_path("bin/host.exe")));
+    for (const std::string helper : {"pull", "serve"}) {
+        const RunResult result = run_program({prefix / "bin/backplane.exe", helper, "owner/name"});
+        CHECK(result.status == 1);
+        CHECK_THAT(result.err, has_text(helper + ".exe: ") && has_text("install or build it"));
+    }
 }
 
 TEST_CASE("the DLLs export only their interface, and need only Windows' own") {

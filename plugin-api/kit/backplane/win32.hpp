@@ -57,6 +57,13 @@ inline std::error_code last_error(DWORD code = GetLastError()) {
     return {static_cast<int>(code), category};
 }
 
+// Throws the last error unless a call has succeeded.
+inline void require(bool succeeded) {
+    if (!succeeded) {
+        throw std::system_error(last_error());
+    }
+}
+
 struct HandleCloser {
     void operator()(HANDLE handle) const { CloseHandle(handle); }
 };

@@ -86,6 +86,12 @@ install(DIRECTORY "${manual}/" TYPE MAN COMPONENT runtime)
 
 # ---- The server's unit ----
 
-configure_file(backplane.service.in backplane.service @ONLY)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/backplane.service"
-    DESTINATION lib/systemd/system COMPONENT server)
+# It is written as it is installed, since `cmake --install --prefix` may name another prefix.
+install(CODE "
+    get_filename_component(prefix \"\${CMAKE_INSTALL_PREFIX}/\" ABSOLUTE)
+    get_filename_component(settings_directory \"${settings_directory}\" ABSOLUTE)
+    get_filename_component(program \"${CMAKE_INSTALL_BINDIR}/backplane\" ABSOLUTE BASE_DIR \"\${prefix}\")
+    set(unit \"\${prefix}/lib/systemd/system/backplane.service\")
+    configure_file(\"${CMAKE_CURRENT_SOURCE_DIR}/backplane.service.in\" \"\$ENV{DESTDIR}\${unit}\"
+        @ONLY NO_SOURCE_PERMISSIONS)
+    list(APPEND CMAKE_INSTALL_MANIFEST_FILES \"\${unit}\")" COMPONENT server)

@@ -1,9 +1,11 @@
-# --without cuda leaves the CUDA plugin out, even where there is a toolkit, and --without mpi the
-# cluster helper. Only macros that rpm itself has are needed, so that this builds on any distribution.
-%bcond_without cuda
+# For Fedora. --with cuda adds the package of the CUDA plugin, and --without mpi leaves out that of
+# the cluster helper. Elsewhere, `rpmbuild --load rpm-macros` supplies Fedora's macros.
+%bcond_with cuda
 %bcond_without mpi
 %bcond_without check
-%{!?_unitdir:%global _unitdir %{_prefix}/lib/systemd/system}
+
+# Plugins are not libraries that another package could link.
+%global __provides_exclude_from ^%{_libdir}/backplane/
 
 Name:           backplane
 Version:        0.1.0
@@ -11,12 +13,13 @@ Release:        1%{?dist}
 Summary:        Runs language models on the CPU and on GPUs
 License:        MIT
 Source0:        %{name}-%{version}.tar.gz
-ExclusiveArch:  x86_64
+ExclusiveArch:  x86_64 aarch64 ppc64le riscv64
 
 BuildRequires:  cmake >= 3.25
 BuildRequires:  gcc-c++
 BuildRequires:  glslc
 BuildRequires:  ninja-build
+BuildRequires:  systemd-rpm-macros
 BuildRequires:  cmake(fmt)
 BuildRequires:  cmake(nlohmann_json)
 BuildRequires:  cmake(tomlplusplus)
@@ -39,6 +42,10 @@ BuildRequires:  python3
 BuildRequires:  python3-jinja2
 %endif
 Recommends:     ca-certificates
+Recommends:     hwdata
+Recommends:     mesa-vulkan-drivers%{?_isa}
+Recommends:     vulkan-loader%{?_isa}
+Provides:       backplane-plugin-abi-1%{?_isa} = 1.1
 
 %description
 Backplane runs GGUF files and Hugging Face folders: from the command line, as a
@@ -54,9 +61,19 @@ Requires:       %{name}%{?_isa} = %{version}-%{release}
 The helper behind Backplane's --cluster.
 %endif
 
+%if %{with cuda}
+%package cuda
+Summary:        Backplane's plugin for NVIDIA's cards
+Requires:       backplane-plugin-abi-1%{?_isa} >= 1.1
+
+%description cuda
+The CUDA plugin. It needs NVIDIA's driver, and nothing of the CUDA Toolkit.
+%endif
+
 %package libs
 Summary:        Backplane's C library
-Requires:       %{name}%{?_isa} = %{version}-%{release}
+Requires:       %{name}%{?_isa} >= %{version}-%{release}
+Requires:       backplane-plugin-abi-1%{?_isa}
 
 %description libs
 The library for programs that embed Backplane.
@@ -72,36 +89,38 @@ Headers, CMake and pkg-config files, and a plugin to start from.
 %autosetup
 
 %build
-%{?set_build_flags}
-%{?with_mpi:%{?_openmpi_load}}
-cmake -B build -G Ninja -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_INSTALL_PREFIX=%{_prefix} \
+%if %{with mpi}
+%{_openmpi_load}
+%endif
+%cmake -G Ninja \
     -DCMAKE_INSTALL_LIBDIR=%{_lib} \
     -DCMAKE_INSTALL_LIBEXECDIR=%{_libexecdir} \
     -DCMAKE_INSTALL_SYSCONFDIR=%{_sysconfdir} \
     -DCMAKE_INSTALL_DOCDIR=%{_docdir}/%{name} \
-    -DCMAKE_INSTALL_SO_NO_EXE=OFF \
-    -DBACKPLANE_CUDA=%{?with_cuda:AUTO}%{!?with_cuda:OFF} \
-    -DBACKPLANE_MPI=%{?with_mpi:ON}%{!?with_mpi:OFF} \
+    -DCMAKE_UNITY_BUILD=ON \
+    -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
+    -DBACKPLANE_CUDA=%{with cuda} \
+    -DBACKPLANE_MPI=%{with mpi} \
+    -DBACKPLANE_VULKAN=ON \
     -DBUILD_TESTING=%{with check}
-cmake --build build %{?_smp_mflags}
+%cmake_build
 
 %install
-DESTDIR=%{buildroot} cmake --install build
+%cmake_install
 
 %if %{with check}
 %check
-ctest --test-dir build --output-on-failure %{?_smp_mflags}
+%ctest
 %endif
 
 %post
-%{?systemd_post:%systemd_post backplane.service}
+%systemd_post backplane.service
 
 %preun
-%{?systemd_preun:%systemd_preun backplane.service}
+%systemd_preun backplane.service
 
 %postun
-%{?systemd_postun_with_restart:%systemd_postun_with_restart backplane.service}
+%systemd_postun_with_restart backplane.service
 
 %files
 %dir %{_docdir}/%{name}
@@ -112,7 +131,10 @@ ctest --test-dir build --output-on-failure %{?_smp_mflags}
 %dir %{_sysconfdir}/backplane/config.d
 %config(noreplace) %{_sysconfdir}/backplane/config.toml
 %{_bindir}/backplane
-%{_libdir}/backplane/
+%dir %{_libdir}/backplane
+%dir %{_libdir}/backplane/plugins
+%{_libdir}/backplane/plugins/cpu-*.so
+%{_libdir}/backplane/plugins/vulkan.so
 %dir %{_libexecdir}/backplane
 %{_libexecdir}/backplane/probe
 %{_libexecdir}/backplane/pull
@@ -128,8 +150,13 @@ ctest --test-dir build --output-on-failure %{?_smp_mflags}
 %{_libexecdir}/backplane/cluster
 %endif
 
+%if %{with cuda}
+%files cuda
+%{_libdir}/backplane/plugins/cuda.so
+%endif
+
 %files libs
-%{_libdir}/libbackplane.so.*
+%{_libdir}/libbackplane.so.0*
 
 %files devel
 %{_includedir}/backplane/

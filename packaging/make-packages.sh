@@ -1,20 +1,28 @@
 #!/usr/bin/env bash
-# make-packages.sh FOLDER [source | deb | tarball | rpm | zip]...
+# make-packages.sh FOLDER [--cuda] [source | deb | tarball | rpm | zip]...
 #
 # Makes those packages in FOLDER, or all five. Each is built from the source tarball, as a
 # distribution would build it; the binary tarball is made of the .deb files. The zip, for Windows,
-# is made of what `./dev build windows` has built.
+# is made of what `./dev build windows` has built. --cuda adds the CUDA plugin: to the tarball,
+# and as the package backplane-cuda.
 set -euo pipefail
 umask 022
 
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 output=$(realpath -m "$1")
-kinds=("${@:2}")
+shift
+has_cuda=false
+if [[ ${1:-} == --cuda ]]; then
+    has_cuda=true
+    shift
+fi
+kinds=("$@")
 ((${#kinds[@]} > 0)) || kinds=(source deb tarball rpm zip)
 
 version=$(sed -n 's/^project(Backplane VERSION \([0-9.]*\).*/\1/p' "$root/CMakeLists.txt")
 name=backplane-$version
 work=$output/work
+unpacked=$work/unpacked
 
 : "${SOURCE_DATE_EPOCH:=$(git -C "$root" log -1 --format=%ct)}"
 export SOURCE_DATE_EPOCH
@@ -35,21 +43,33 @@ make_source() {
             >"$output/$name.tar.gz"
 }
 
-make_deb() {
-    mkdir "$work/deb"
-    cp "$output/$name.tar.gz" "$work/deb/backplane_$version.orig.tar.gz"
-    tar --extract --file="$output/$name.tar.gz" --directory="$work/deb"
-    cp -a "$work/deb/$name/packaging/debian" "$work/deb/$name/"
-    (cd "$work/deb/$name" && dpkg-buildpackage --no-sign)
-    find "$work/deb" -maxdepth 1 -type f -exec mv --target-directory="$output" {} +
+# build_debs FOLDER [DPKG_BUILDPACKAGE_ARGUMENT...]
+build_debs() {
+    mkdir "$1"
+    cp "$output/$name.tar.gz" "$1/backplane_$version.orig.tar.gz"
+    tar --extract --file="$output/$name.tar.gz" --directory="$1"
+    cp -a "$1/$name/packaging/debian" "$1/$name/"
+    (cd "$1/$name" && dpkg-buildpackage --no-sign "${@:2}")
 }
 
-make_tarball() {
-    local package unpacked=$work/unpacked tree
-    tree=$name-linux-$(uname -m)
+# The tarball is made of the unpacked files, and the CUDA plugin is built against them.
+make_deb() {
+    local package
+    build_debs "$work/deb"
+    find "$work/deb" -maxdepth 1 -type f -exec mv --target-directory="$output" {} +
     for package in backplane libbackplane0 libbackplane-dev; do
         dpkg-deb --extract "$output/${package}_$version"-*.deb "$unpacked"
     done
+    if $has_cuda; then
+        CMAKE_PREFIX_PATH=$unpacked/usr build_debs "$work/cuda" -b -d -Ppkg.backplane.cuda
+        dpkg-deb --extract "$work"/cuda/backplane-cuda_*.deb "$unpacked"
+        mv "$work"/cuda/backplane-cuda*.deb "$output"
+    fi
+}
+
+make_tarball() {
+    local tree
+    tree=$name-linux-$(uname -m)
     mv "$unpacked/usr" "$work/$tree"
     mv "$unpacked/etc" "$work/$tree/"
     rm -rf "$work/$tree/lib/systemd" # it names /usr
@@ -60,7 +80,8 @@ make_tarball() {
 make_rpm() {
     local options=()
     [[ " ${DEB_BUILD_OPTIONS:-} " == *" nocheck "* ]] && options+=(--without check)
-    [[ " ${DEB_BUILD_PROFILES:-} " == *" pkg.backplane.nocuda "* ]] && options+=(--without cuda)
+    $has_cuda && options+=(--with cuda)
+    [[ $(rpm --eval '%{defined cmake_build}') == 1 ]] || options+=(--load "$root/packaging/rpm-macros")
     # Here the build dependencies are dpkg's packages, of which rpm knows nothing.
     rpmbuild -ba --nodeps "${options[@]}" --define "_topdir $work/rpm" \
         --define "_sourcedir $output" --define "_buildhost reproducible" \

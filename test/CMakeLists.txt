@@ -38,8 +38,8 @@ function(backplane_add_script name python script)
 endfunction()
 
 # The other tests name the plugins for x86-64.
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-    add_subdirectory(aarch64)
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    add_subdirectory(processors)
     return()
 endif()
 

@@ -3,7 +3,7 @@ backplane_add_test(packaging
     LIBRARIES backplane_config backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS manual)
 
-set(facts SOURCE_DIRECTORY="${PROJECT_SOURCE_DIR}" VERSION="${PROJECT_VERSION}"
+set(facts SOURCE_DIRECTORY="${PROJECT_SOURCE_DIR}"
     CMAKE_PROGRAM="${CMAKE_COMMAND}" PREFIX="${CMAKE_INSTALL_PREFIX}")
 foreach(folder BINDIR DATADIR LIBDIR LIBEXECDIR MANDIR SYSCONFDIR)
     list(APPEND facts ${folder}="${CMAKE_INSTALL_FULL_${folder}}")
@@ -19,3 +19,5 @@ set_target_properties(write-tiny-model PROPERTIES
 
 add_test(NAME "packaging: the manual's links"
     COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/manual_test.py")
+add_test(NAME "packaging: the recipes' facts"
+    COMMAND Python3::Interpreter -B "${CMAKE_CURRENT_SOURCE_DIR}/recipes_test.py")

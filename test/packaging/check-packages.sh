@@ -27,7 +27,7 @@ inside() {
 }
 
 apt_inside() {
-    inside apt-get --yes --quiet=2 --no-install-recommends "$@" >/dev/null
+    inside apt-get --yes --quiet=2 "$@" >/dev/null
 }
 
 runs_model() {
@@ -43,7 +43,7 @@ lintian --fail-on error "$packages"/backplane_*.changes
 
 step "the main package is under 25 MB, and needs no GPU library"
 (($(stat --format=%s "${main_package[0]}") < 25000000))
-if dpkg-deb --field "${main_package[0]}" Depends Recommends | grep -Ei 'vulkan|cuda|nvidia|mesa'; then
+if dpkg-deb --field "${main_package[0]}" Depends | grep -Ei 'vulkan|cuda|nvidia|mesa'; then
     exit 1
 fi
 
@@ -58,6 +58,8 @@ chmod 755 "$fresh"
 debootstrap --variant=minbase "$(. /etc/os-release && echo "$VERSION_CODENAME")" "$fresh" >/dev/null
 cp "$model" "$fresh/model.gguf"
 cp "${main_package[0]}" "$fresh/main.deb"
+cp "$packages"/libbackplane0_*.deb "$fresh/library.deb"
+echo force-unsafe-io >"$fresh/etc/dpkg/dpkg.cfg.d/quick"
 
 step "the tarball runs with the C and C++ runtimes alone"
 mkdir "$fresh/opt/moved"
@@ -68,7 +70,7 @@ test -s "$fresh/opt/moved/share/doc/backplane/licences/libcurl4"*
 rm -r "$fresh/opt/moved"
 
 step "the .deb installs, explains the absent GPUs, and runs a model"
-apt_inside install /main.deb
+apt_inside install --no-install-recommends /main.deb
 expect 'vulkan' inside backplane --list-devices
 runs_model backplane
 test -z "$(find "$fresh/etc/systemd" -path '*.wants/backplane.service')"
@@ -79,10 +81,24 @@ rpm2cpio "$packages"/backplane-[0-9]*."$(uname -m)".rpm | cpio --quiet -idD "$fr
 runs_model /opt/rpm/usr/bin/backplane
 rm -r "$fresh/opt/rpm"
 
-step "a Vulkan driver, and nothing of ours, makes a device appear"
-apt_inside install mesa-vulkan-drivers
+step "with its recommendations, it has a Vulkan device"
+apt_inside purge backplane
+apt_inside install --install-recommends /main.deb
 expect 'vulkan0' inside backplane --list-devices
 
+# This is what lets a later release bring a library of another SONAME.
+step "the library stays when the program is upgraded"
+apt_inside install /library.deb
+dpkg-deb --raw-extract "${main_package[0]}" "$fresh/opt/later"
+sed -i 's/^Version: .*/Version: 999/' "$fresh/opt/later/DEBIAN/control"
+dpkg-deb -Znone --build "$fresh/opt/later" "$fresh/later.deb" >/dev/null
+rm -r "$fresh/opt/later"
+apt_inside install --no-remove /later.deb
+
 step "purging leaves nothing behind"
-apt_inside purge backplane
+apt_inside purge backplane libbackplane0
 expect '[]' echo "[$(find "$fresh" -iname '*backplane*' -not -path "$fresh/root/*")]"
+
+step "the autopkgtests pass"
+unshare --mount --pid --fork --mount-proc="$fresh/proc" \
+    autopkgtest --no-built-binaries "$packages"/backplane_*.changes -- chroot "$fresh"

@@ -25,5 +25,10 @@ expect() {
 expect cpu-baseline backplane --list-devices --verbose
 expect "layers on cpu0" backplane run -m "$2" -p once -n 4 --device none
 expect " 0 failed" backplane check-plugin "$tree/lib/backplane/plugins/cpu-baseline.dll" --filter abi
+expect --port backplane serve --help
+refuses_to_pull() {
+    ! backplane pull org/model --set offline=true
+}
+expect "forbids downloads" refuses_to_pull
 expect "under Wine only" cat "$tree/share/doc/backplane/windows.md"
 echo "the zip works"

@@ -101,6 +101,16 @@ TEST_CASE_METHOD(Installed, "installing again leaves the administrator's setting
     CHECK(read_file(settings) == "threads = 3\n");
 }
 
+TEST_CASE("the unit runs the program under the prefix that it was installed to") {
+    const TemporaryDirectory stage;
+    const RunResult result = run_program({BACKPLANE_CMAKE_PROGRAM, "--install", build_path(""),
+                                          "--prefix", "/opt/other", "--component", "server"},
+                                         {.environment = {{"DESTDIR", stage.path()}}});
+    REQUIRE(result.status == 0);
+    CHECK_THAT(read_file(stage / "opt/other/lib/systemd/system/backplane.service"),
+               has_text("\nExecStart=/opt/other/bin/backplane serve $OPTIONS\n"));
+}
+
 TEST_CASE_METHOD(Installed, "the commands of docs/plugins.md lead to a plugin that runs a model") {
     const std::string script = shell_blocks_of(read_file(source / "docs/plugins.md"));
     REQUIRE_THAT(script, has_text("backplane check-plugin") && has_text("pkg-config"));
@@ -202,11 +212,4 @@ TEST_CASE("the commented settings file and the manual have every key") {
         CHECK(shown.at(definition.key) == definition.default_text);
         CHECK_THAT(manual, has_text("| `" + std::string(definition.key) + "` |"));
     }
-}
-
-TEST_CASE("the recipes name this release") {
-    CHECK(read_file(source / "packaging/debian/changelog")
-              .starts_with("backplane (" BACKPLANE_VERSION "-"));
-    CHECK_THAT(read_file(source / "packaging/backplane.spec"),
-               has_text("\nVersion:        " BACKPLANE_VERSION "\n"));
 }

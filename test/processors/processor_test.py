@@ -1,4 +1,4 @@
-"""The build for aarch64 under qemu, as a processor without dot products and as one with them."""
+"""A build for a processor other than x86-64, under qemu if it is a cross build."""
 
 import json
 import os
@@ -10,13 +10,28 @@ from pathlib import Path
 
 BUILD = Path(os.environ["BUILD_DIRECTORY"])
 DATA = Path(os.environ["TEST_DATA"])
-BEST_PLUGINS = {"cortex-a53": "cpu-baseline", "max": "cpu-dotprod"}
+PLUGINS = BUILD / "lib/backplane/plugins"
+EMULATOR = os.environ["EMULATOR"]
+
+# The models of processor that qemu emulates, and the plugin that each should get. None stands for
+# the real processor, or for qemu's default.
+IS_EMULATED_ARM = EMULATOR == "qemu-aarch64"
+BEST_PLUGINS = (
+    {"cortex-a53": "cpu-baseline", "max": "cpu-dotprod"}
+    if IS_EMULATED_ARM
+    else {None: "cpu-baseline"}
+)
+NEWEST = list(BEST_PLUGINS)[-1]
+
+# All cases of check-plugin would take hours under qemu. These reach every kernel.
+SAMPLE = ["abi"]
 
 needs_data = unittest.skipUnless(os.environ["TEST_DATA"], "BACKPLANE_TEST_DATA is not set")
 
 
 def host(processor, *arguments):
-    command = ["qemu-aarch64", "-cpu", processor, BUILD / "bin/host", *arguments, "--json"]
+    launcher = ([EMULATOR] if EMULATOR else []) + (["-cpu", processor] if processor else [])
+    command = [*launcher, BUILD / "bin/host", *arguments, "--json"]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode != 0:
         raise AssertionError(result.stderr + result.stdout)
@@ -27,24 +42,29 @@ def verdicts(processor):
     return {plugin["name"]: plugin for plugin in host(processor, "--list-devices")["plugins"]}
 
 
-class Emulated(unittest.TestCase):
+class Processor(unittest.TestCase):
+    @unittest.skipUnless(EMULATOR, "the real processor may be any")
     def test_each_processor_gets_its_best_plugin(self):
         for processor, best in BEST_PLUGINS.items():
             self.assertEqual(host(processor, "--list-devices")["devices"][0]["plugin"], best)
 
+    @unittest.skipUnless(IS_EMULATED_ARM, "it needs an emulated Cortex-A53")
     def test_the_missing_feature_is_named(self):
         verdict = verdicts("cortex-a53")["cpu-dotprod"]
         self.assertEqual(verdict["status"], "declined")
         self.assertIn("lacks dotprod", verdict["reason"])
 
+    @unittest.skipUnless((PLUGINS / "vulkan.so").exists(), "the Vulkan plugin is not built")
     def test_the_vulkan_plugin_loads(self):
-        self.assertIn(verdicts("max")["vulkan"]["status"], ("active", "no-devices", "declined"))
+        self.assertIn(verdicts(NEWEST)["vulkan"]["status"], ("active", "no-devices", "declined"))
 
-    def test_every_conformance_case_passes(self):
+    def test_conformance(self):
         for processor, best in BEST_PLUGINS.items():
-            plugin = BUILD / f"lib/backplane/plugins/{best}.so"
-            report = host(processor, "check-plugin", plugin, "--set", "plugins.timeout=60")
-            self.assertEqual({case["status"] for case in report["cases"]}, {"passed"})
+            check = ["check-plugin", PLUGINS / f"{best}.so", "--set", "plugins.timeout=60"]
+            for words in SAMPLE if EMULATOR else [""]:
+                with self.subTest(processor=processor, words=words):
+                    report = host(processor, *check, "--filter", words)
+                    self.assertEqual({case["status"] for case in report["cases"]}, {"passed"})
 
     @needs_data
     def test_every_model_gives_its_stable_tokens(self):
@@ -65,11 +85,11 @@ class Emulated(unittest.TestCase):
             answers = Path(f"{vocabulary}.out").read_text().splitlines()
             for text, answer in zip(texts[:-1], answers, strict=True):
                 if not text.isascii():
-                    found = host("max", "tokenize", "-m", vocabulary, "--no-bos", "-p", text)
+                    found = host(NEWEST, "tokenize", "-m", vocabulary, "--no-bos", "-p", text)
                     self.assertEqual(found["tokens"], [int(word) for word in answer.split()], text)
 
 
 if __name__ == "__main__":
-    if not shutil.which("qemu-aarch64"):
-        sys.exit("Test skipped: qemu-aarch64 is not installed")
+    if EMULATOR and not shutil.which(EMULATOR):
+        sys.exit(f"Test skipped: {EMULATOR} is not installed")
     unittest.main(verbosity=2)

@@ -1,0 +1,6 @@
+if(CMAKE_CROSSCOMPILING)
+    set(emulator qemu-${CMAKE_SYSTEM_PROCESSOR})
+endif()
+set(name "processors: ${CMAKE_SYSTEM_PROCESSOR}")
+backplane_add_script("${name}" "${Python3_EXECUTABLE}" processor_test.py "EMULATOR=${emulator}")
+set_tests_properties("${name}" PROPERTIES TIMEOUT 3600)

@@ -161,6 +161,28 @@ Regex RegexPool::sequence(std::span<const Regex> parts) {
     return result;
 }
 
+// An option such as a?b matches all that its tail b does. Without this, the states of a row of n
+// optional parts would each list up to n of its tails, and a derivative would take n² steps.
+void RegexPool::drop_covered_tails(std::vector<Regex> &sorted) {
+    const auto lowest = std::ranges::upper_bound(sorted, empty_text);
+    std::vector<Regex> covered;
+    for (Regex option : std::span(lowest, sorted.end())) {
+        // A tail is older than its whole, and so has a lower number.
+        while (option > *lowest && nodes_[option].kind == Kind::concat &&
+               matches_empty(nodes_[option].a)) {
+            budget_.spend(1);
+            option = nodes_[option].b;
+            if (std::ranges::binary_search(sorted, option)) {
+                covered.push_back(option);
+                break; // The rest of the row is followed from that option.
+            }
+        }
+    }
+    std::ranges::sort(covered);
+    std::erase_if(sorted,
+                  [&](Regex option) { return std::ranges::binary_search(covered, option); });
+}
+
 Regex RegexPool::choice(std::span<const Regex> options) {
     if (options.size() == 1) {
         return options[0];
@@ -179,6 +201,7 @@ Regex RegexPool::choice(std::span<const Regex> options) {
     budget_.spend(options.size());
     std::ranges::sort(flat);
     flat.erase(std::unique(flat.begin(), flat.end()), flat.end());
+    drop_covered_tails(flat);
     if (flat.size() <= 1) {
         return flat.empty() ? nothing : flat[0];
     }

@@ -137,6 +137,7 @@ private:
     Regex intern(Kind kind, uint32_t a, uint32_t b = 0, uint32_t c = 0);
     Regex add(Node node, uint64_t hash);
     void describe(Node &node) const;
+    void drop_covered_tails(std::vector<Regex> &sorted);
     Regex filter(Kind kind, Regex a, Regex b);
     std::vector<Regex> operands(Regex regex) const;
 

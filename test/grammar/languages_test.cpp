@@ -2,6 +2,7 @@
 #include <regex>
 
 #include "grammar_checks.hpp"
+#include "regex.hpp"
 
 namespace backplane::test {
 namespace {
@@ -196,6 +197,23 @@ TEST_CASE("a grammar beyond a limit is refused") {
     check_refusal(Kind::regex, repeated("a?", 2000), "limit of 1000");
     check_refusal(Kind::regex, repeated("a", (4 << 20) + 1), "limit of 4 MiB");
     check_refusal(Kind::lark, "start: /(aa){0,99999999}/ & /a(aa){0,99999999}/", "million steps");
+}
+
+TEST_CASE("a long row of optional parts is followed in few steps") {
+    for (const std::string unit : {"a", "ab", "abcab"}) {
+        INFO(unit);
+        const std::string text = repeated(unit, 800 / unit.size());
+        grammar::Budget budget(1'000'000);
+        grammar::RegexPool pool(budget);
+        std::vector<grammar::Regex> parts;
+        for (const char letter : text) {
+            parts.push_back(pool.repeat(pool.bytes({&letter, 1}), 0, 1));
+        }
+        const grammar::Regex row = pool.sequence(parts);
+        CHECK(pool.matches(row, text));
+        CHECK(pool.matches(row, text.substr(1, 300) + text.substr(500)));
+        CHECK_FALSE(pool.matches(row, text + "a"));
+    }
 }
 
 TEST_CASE("long chains of rules and long right recursions need no deep stack") {

@@ -23,8 +23,17 @@ BEST_PLUGINS = (
 )
 NEWEST = list(BEST_PLUGINS)[-1]
 
-# All cases of check-plugin would take hours under qemu. These reach every kernel.
-SAMPLE = ["abi"]
+# All cases of check-plugin would take an hour under qemu. These reach each operation and type.
+SAMPLE = [
+    "abi",
+    "in every kind of step",
+    "extreme quants",
+    "uneven rows",
+    "width 172",
+    "attention q8_0 head 80",
+    "attention window, soft cap",
+    "sample of 1027",
+]
 
 needs_data = unittest.skipUnless(os.environ["TEST_DATA"], "BACKPLANE_TEST_DATA is not set")
 

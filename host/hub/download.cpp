@@ -43,7 +43,10 @@ public:
         }
         check_space();
         if (size_ > 0) {
+            out_.close(); // On Windows, a file that is being read can have no writer.
             checksum_.add_file(path, file.name);
+            out_.open(path, std::ios::binary | std::ios::app);
+            check_written();
         }
     }
 

@@ -10,7 +10,8 @@ if(WIN32)
     add_library(backplane_catch_main STATIC catch_main.cpp)
     add_library(Catch2::Catch2WithMain ALIAS backplane_catch_main)
     target_link_libraries(backplane_catch_main PUBLIC Catch2::Catch2)
-    target_compile_options(backplane_catch_main PRIVATE -O0)
+    # Without inlining it has so many sections that MinGW takes half a minute to link each test.
+    target_compile_options(backplane_catch_main PRIVATE -O1)
 endif()
 
 backplane_add_library(tiny_model tiny_model.cpp)

@@ -87,6 +87,72 @@ TEST_CASE("the builder keeps experts and states apart from matrices and caches")
     CHECK_THROWS_WITH(g.gated_delta_rule(x, x, x, state, {1, 3}), has_text("no matrix of 3 rows"));
 }
 
+TEST_CASE("the builder refuses encoder, latent and sparse attention that does not fit") {
+    GraphBuilder g;
+    const ValueId x = g.input(32);
+    const ValueId narrow = g.input(16);
+    const ValueId odd = g.input(24);
+    const CacheId latent = g.cache({BP_CACHE_LATENT, BP_TYPE_F16, 1, 32, 1, 0});
+    const CacheId cache = g.cache({BP_CACHE_ATTENTION, BP_TYPE_F16, 1, 32, 1, 0});
+
+    CHECK(g.width(g.encoder_attention(x, narrow, narrow, {8})) == 32);
+    CHECK_THROWS_WITH(g.encoder_attention(x, x, x, {2}), has_text("not a multiple of 4"));
+    CHECK_THROWS_WITH(g.encoder_attention(x, odd, odd, {8}), has_text("not whole heads of 8"));
+    CHECK_THROWS_WITH(g.encoder_attention(x, x, narrow, {8}), has_text("where 32"));
+
+    CHECK(g.width(g.latent_attention({x, narrow, x, narrow}, latent, 1)) == 32);
+    CHECK_THROWS_WITH(g.latent_attention({x, narrow, x, narrow}, cache, 1), has_text("kind 0"));
+    CHECK_THROWS_WITH(g.latent_attention({x, odd, x, narrow}, latent, 1), has_text("latent of 24"));
+    CHECK_THROWS_WITH(g.latent_attention({x, x, x, narrow}, latent, 1), has_text("32, not 48"));
+    CHECK_THROWS_WITH(g.latent_attention({x, narrow, narrow, narrow}, latent, 1),
+                      has_text("where 32"));
+
+    const ValueId blocks = g.choose_blocks(x, x, latent, 4, 5);
+    CHECK(g.width(blocks) == 5);
+    CHECK_THROWS_WITH(g.choose_blocks(x, x, latent, 3, 5), has_text("5 blocks of 3"));
+    CHECK_THROWS_WITH(g.choose_blocks(odd, x, latent, 4, 5), has_text("not whole heads of 32"));
+    g.attention(x, x, x, cache, {.blocks = blocks});
+    CHECK(g.graph().nodes.back().parameters.attention.block_size == 4);
+    CHECK_THROWS_WITH(g.attention(x, x, x, cache, {.window = 9, .blocks = blocks}),
+                      has_text("no window"));
+    CHECK_THROWS_WITH(g.attention(x, x, x, cache, {.blocks = x}),
+                      has_text("not the result of choose_blocks"));
+    CHECK_THROWS_WITH(g.attention(x, x, x, cache, {.ahead = x}), has_text("where 1 for each"));
+}
+
+TEST_CASE("the builder refuses rows, routings and scans that do not fit") {
+    GraphBuilder g;
+    const ValueId x = g.input(24);
+    const WeightId pair = g.weight("pair", {BP_TYPE_F32, 2, 1, 1});
+    const WeightId whole = g.weight("whole", {BP_TYPE_F32, 24, 1, 1});
+    const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 2, 24, 1, 0});
+
+    CHECK(g.width(g.pool_rows(x, BP_POOL_JOIN, 4)) == 96);
+    CHECK_THROWS_WITH(g.pool_rows(x, BP_POOL_JOIN, 0), has_text("join 0 rows"));
+    CHECK_THROWS_WITH(g.clamp(x, 1, 0), has_text("between 1 and 0"));
+    CHECK_THROWS_WITH(g.hadamard(x, 16), has_text("divides a row of 24"));
+    CHECK_THROWS_WITH(g.hadamard(x, 8, pair), has_text("vector of 24"));
+    CHECK_THROWS_WITH(g.head_matmul(x, whole), has_text("multiple of 8 f16"));
+    CHECK_THROWS_WITH(g.mix_streams(x, x, 5), has_text("not 5 streams"));
+    CHECK_THROWS_WITH(g.spread_streams(x, g.input(2), x), has_text("where 48"));
+    CHECK_THROWS_WITH(g.group_rms_norm(x, whole, 5, 0), has_text("whole groups of 5"));
+    CHECK_THROWS_WITH(g.rope(x, pair, {.head_size = 8, .coordinates = x, .axes = pair}),
+                      has_text("where 4 for each"));
+    CHECK_THROWS_WITH(g.rope(x, pair, {.head_size = 8, .coordinates = g.input(2)}),
+                      has_text("vector of 2 is missing"));
+    CHECK_THROWS_WITH(g.route_experts(x, {.count = 2, .choice_biases = whole}),
+                      has_text("needs the sigmoid"));
+    CHECK_THROWS_WITH(g.route_experts(x, {.count = 4, .group_count = 8}),
+                      has_text("do not hold 4 experts"));
+    CHECK_THROWS_WITH(g.causal_convolution(x, pair, state, {.dilation = 3}), has_text("3 apart"));
+
+    const ValueId steps = g.input(2);
+    CHECK(g.width(g.selective_scan(g.input(20), steps, state, {1, 4, 0, pair, pair, pair})) == 12);
+    CHECK_THROWS_WITH(g.selective_scan(x, steps, state, {3, 4}), has_text("not 3 equal groups"));
+    CHECK_THROWS_WITH(g.selective_scan(x, steps, state, {1, 6}), has_text("matrix of 6 columns"));
+    CHECK_THROWS_WITH(g.selective_scan(x, steps, state, {1, 4}), has_text("where 20"));
+}
+
 TEST_CASE("a program runs on a plugin that has no optional function") {
     MockPlugins mocks;
     mocks.add("old", BP_KIND_GPU, {{"fault", "short-table"}});

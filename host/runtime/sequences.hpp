@@ -94,7 +94,7 @@ private:
     struct Group : PageGroup {
         PagePool pool;
 
-        bool is_state() const { return kind != BP_CACHE_ATTENTION; }
+        bool is_state() const { return kind == BP_CACHE_STATE; }
         size_t table_size(size_t length) const;
         size_t first_visible_page(size_t position) const;
     };

@@ -15,8 +15,9 @@ endif()
 
 # Everything but the kernels, compiled once and for the baseline.
 add_library(backplane_cpu_runtime STATIC
-    attention_phase.cpp expert_phase.cpp linear_phase.cpp memory.cpp processor_${family}.cpp
-    program.cpp read_ahead.cpp recurrent_phases.cpp registration.cpp rope.cpp row_phase.cpp
+    attention_phase.cpp encoder_phase.cpp expert_phase.cpp head_matmul_phase.cpp latent_phases.cpp
+    linear_phase.cpp memory.cpp processor_${family}.cpp program.cpp read_ahead.cpp
+    recurrent_phases.cpp registration.cpp rope.cpp routing_phase.cpp row_phase.cpp
     sampler.cpp thread_pool.cpp top_k_phase.cpp weight.cpp)
 backplane_add_system_sources(backplane_cpu_runtime machine system)
 target_compile_features(backplane_cpu_runtime PUBLIC cxx_std_20)
@@ -39,8 +40,8 @@ function(add_cpu_kernels name)
     endif()
     set(sources ${arg_SOURCES})
     if(NOT sources)
-        set(sources attention.cpp float_matmul.cpp quantized_matmul.cpp recurrent.cpp rows.cpp
-            sampling.cpp variant.cpp)
+        set(sources attention.cpp float_matmul.cpp lane_attention.cpp quantized_matmul.cpp
+            recurrent.cpp rows.cpp sampling.cpp variant.cpp)
     endif()
     list(TRANSFORM sources PREPEND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/")
 

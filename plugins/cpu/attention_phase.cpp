@@ -3,6 +3,9 @@
 //
 // A sequence with few tokens in the step would give too few tasks, so its context is cut into
 // pieces, and the worker that finishes the last of them merges their softmaxes.
+//
+// With chosen blocks, a token that has more blocks than it may choose is a block of its own, over
+// the shorter context of ChosenBlocks. All others see every position, as in plain attention.
 #include <algorithm>
 #include <cmath>
 #include <span>
@@ -26,7 +29,10 @@ public:
           head_size_(cache_.info().head_size),
           group_size_(bp_graph_value(&assembly.graph, node_.output)->width / head_size_ /
                       head_count_),
-          block_tokens_(std::max(1U, kBlockQueries / group_size_)) {
+          block_tokens_(std::max(1U, kBlockQueries / group_size_)),
+          looks_ahead_((node_.flags & BP_ATTENTION_AHEAD) != 0),
+          chosen_count_(node_.flags & BP_ATTENTION_BY_BLOCKS ? assembly.width(node_.inputs[3])
+                                                             : 0) {
         if (fused.query_rope) {
             query_rope_.emplace(assembly, *fused.query_rope);
         }
@@ -43,9 +49,20 @@ public:
         pieces_.clear();
         partial_floats_ = 0;
         for (const auto [first, count] : token_ranges(step)) {
-            for (uint32_t done = 0; done < count; done += block_tokens_) {
-                add_block(step, first + done, std::min(block_tokens_, count - done),
-                          count <= std::max(block_tokens_, kInvariantTokens));
+            const bool cut = count <= std::max(block_tokens_, kInvariantTokens);
+            const uint32_t position = step.positions[first];
+            uint32_t dense = count;
+            while (dense > 0 && is_sparse(position + dense - 1)) {
+                --dense;
+            }
+            for (uint32_t done = 0; done < dense; done += block_tokens_) {
+                const uint32_t tokens = std::min(block_tokens_, dense - done);
+                add_block({first + done, tokens}, position + done,
+                          position + (looks_ahead_ ? count : done + tokens), cut);
+            }
+            for (uint32_t done = dense; done < count; ++done) {
+                const uint32_t length = sparse_length(position + done);
+                add_block({first + done, 1}, length - 1, length, cut);
             }
         }
         pieces_done_.assign(pieces_.size() * head_count_, 0);
@@ -60,7 +77,8 @@ public:
         // In plain decoding only the piece that holds a token's position reads it, and can store
         // it. Otherwise all keys must be there first.
         const bool writes = node_.inputs[1] != BP_NONE;
-        const bool decoding = frame.step.token_count == frame.step.sequence_count;
+        const bool decoding =
+            frame.step.token_count == frame.step.sequence_count && chosen_count_ == 0;
         if (writes && !decoding) {
             worker.share(head_count_ * piece_count, [&](uint32_t task) {
                 store(frame, pieces_[task % piece_count], task / piece_count, workspace);
@@ -99,7 +117,18 @@ private:
         float *key;
         float *partial;
         float *scratch;
+        bp_f16 *page;
     };
+
+    bool is_sparse(uint32_t position) const {
+        return chosen_count_ != 0 &&
+               (position + 1) / node_.parameters.attention.block_size > chosen_count_;
+    }
+
+    uint32_t sparse_length(uint32_t position) const {
+        const uint32_t size = node_.parameters.attention.block_size;
+        return chosen_count_ * size + (position + 1) % size;
+    }
 
     size_t partial_floats(uint32_t tokens) const {
         return round_up<size_t>(size_t{tokens} * group_size_ * (cache_.padded_size() + 2), 16);
@@ -109,15 +138,16 @@ private:
         const size_t queries = size_t{block_tokens_} * group_size_;
         return {carver.take<float>(queries * head_size_), carver.take<float>(head_size_),
                 carver.take<float>(partial_floats(block_tokens_)),
-                carver.take<float>((queries + cache_.padded_size()) * BP_PAGE_TOKENS)};
+                carver.take<float>((queries + cache_.padded_size()) * BP_PAGE_TOKENS),
+                carver.take<bp_f16>(chosen_count_ != 0 ? Cache::head_elements(cache_.info()) : 0)};
     }
 
-    void add_block(const bp_step &step, uint32_t first_token, uint32_t tokens, bool cut) {
-        const uint32_t position = step.positions[first_token];
+    // The first token has `position`, and none sees as far as `end`.
+    void add_block(TokenRange block, uint32_t position, uint32_t end, bool cut) {
+        const auto [first_token, tokens] = block;
         const uint32_t window = node_.parameters.attention.window;
         const uint32_t oldest = window != 0 && position >= window ? position + 1 - window : 0;
         const uint32_t begin = oldest - oldest % BP_PAGE_TOKENS;
-        const uint32_t end = position + tokens;
         const uint32_t length = cut ? kPiecePositions : end - begin;
         const uint32_t count = divide_up(end - begin, length);
         const auto first = static_cast<uint32_t>(pieces_.size());
@@ -138,7 +168,8 @@ private:
         return {floats, highest, highest + queries};
     }
 
-    // Stores those of the piece's tokens whose positions lie in it.
+    // Stores those of the piece's tokens whose positions lie in it. A token with chosen blocks is
+    // stored by its first piece.
     void store(const Frame &frame, const Piece &piece, uint32_t head,
                const Workspace &workspace) const {
         const bp_step &step = frame.step;
@@ -147,7 +178,8 @@ private:
         for (uint32_t token = piece.first_token; token < piece.first_token + piece.tokens;
              ++token) {
             const uint32_t position = step.positions[token];
-            if (position < piece.begin || position >= piece.end) {
+            if (is_sparse(position) ? piece.begin != 0
+                                    : position < piece.begin || position >= piece.end) {
                 continue;
             }
             const float *key = frame.values[node_.inputs[1]].row(token) + column;
@@ -184,17 +216,34 @@ private:
             }
         });
 
+        uint32_t position = frame.step.positions[piece.first_token];
+        uint32_t end = piece.end;
+        const float *ahead = nullptr;
+        ChosenBlocks chosen{};
+        if (looks_ahead_) {
+            ahead = frame.values[node_.inputs[3]].row(piece.first_token);
+            end = std::min(end, position + piece.tokens +
+                                    static_cast<uint32_t>(ahead[piece.tokens - 1]));
+        } else if (is_sparse(position)) {
+            const uint32_t size = node_.parameters.attention.block_size;
+            chosen = {frame.values[node_.inputs[3]].row(piece.first_token), chosen_count_, size,
+                      (position + 1) / size, workspace.page};
+            position = sparse_length(position) - 1;
+        }
+
         const Partial partial = partial_of(piece, head, workspace);
         session_.kernels.attend(
             {.head = cache_.head(frame.step, frame.step.sequences[piece.first_token], head),
              .queries = workspace.queries,
              .tokens = piece.tokens,
              .heads_per_token = group_size_,
-             .first_position = frame.step.positions[piece.first_token],
+             .first_position = position,
              .begin = piece.begin,
-             .end = piece.end,
+             .end = end,
              .window = node_.parameters.attention.window,
              .soft_cap = node_.parameters.attention.soft_cap,
+             .ahead = ahead,
+             .chosen = chosen,
              .highest = partial.highest,
              .total = partial.total,
              .weighted = partial.weighted,
@@ -242,6 +291,8 @@ private:
     uint32_t head_size_;
     uint32_t group_size_; // query heads for each cached head
     uint32_t block_tokens_;
+    bool looks_ahead_;
+    uint32_t chosen_count_; // of the blocks that a token attends to; 0 without chosen blocks
     std::optional<Rope> query_rope_;
     std::optional<Rope> key_rope_;
 

@@ -1,4 +1,5 @@
-// The memory of one layer: keys and values as [page][head] in the layout of CachedHead, or states.
+// The memory of one layer: keys and values as [page][head] in the layout of CachedHead, the
+// rows of LatentRows, or states.
 #pragma once
 
 #include <cstring>
@@ -27,6 +28,15 @@ public:
                 .is_quantized = info_.type == BP_TYPE_Q8_0};
     }
 
+    LatentRows rows(const bp_step &step, uint32_t sequence,
+                    uint32_t page_rows = BP_PAGE_TOKENS) const {
+        return {.page_zero = memory_.data<bp_f16>(),
+                .page_stride = head_elements(info_),
+                .pages = bp_pages(&step, info_.page_table, sequence),
+                .page_rows = page_rows,
+                .size = info_.head_size};
+    }
+
     float *state(const bp_step &step, uint32_t sequence) const {
         return reinterpret_cast<float *>(page(*bp_pages(&step, info_.page_table, sequence)));
     }
@@ -35,15 +45,18 @@ public:
         std::memmove(page(to), page(from), page_bytes(info_));
     }
 
-private:
-    // What a head takes of a page, in units of 16 bits.
+    // Returns what a head takes of a page, in units of 16 bits.
     static size_t head_elements(const bp_cache_info &info) {
+        if (info.kind == BP_CACHE_LATENT) {
+            return size_t{BP_PAGE_TOKENS} * info.head_size;
+        }
         const size_t elements = info.head_size + round_up(info.head_size, kValuePadding);
         const size_t scales = size_t{2} * divide_up(info.head_size, kCacheGroup);
         return info.type == BP_TYPE_Q8_0 ? BP_PAGE_TOKENS / 2 * elements + BP_PAGE_TOKENS * scales
                                          : BP_PAGE_TOKENS * elements;
     }
 
+private:
     static size_t page_bytes(const bp_cache_info &info) {
         return info.head_count * (info.kind == BP_CACHE_STATE
                                       ? sizeof(float) * info.head_size

@@ -140,6 +140,19 @@ struct CachedHead {
     bool is_quantized;
 };
 
+// Finite, so that a query which has seen nothing yet subtracts it without making a NaN.
+constexpr float kBelowAnyScore = -1e30f;
+
+// The blocks that one token attends to. They are set side by side, and then the token's own
+// unfinished block, so that its context has fewer positions and no gaps.
+struct ChosenBlocks {
+    const float *numbers; // null if the token sees all
+    uint32_t count;
+    uint32_t size;
+    uint32_t unfinished; // the number of that block
+    bp_f16 *page;        // room for one head's part of a page
+};
+
 // Queries of consecutive tokens that read the same head, over a range of its positions.
 struct AttentionBlock {
     CachedHead head;
@@ -151,6 +164,8 @@ struct AttentionBlock {
     uint32_t end;
     uint32_t window;
     float soft_cap;
+    const float *ahead; // how many later positions each token sees; may be null
+    ChosenBlocks chosen;
 
     // For each query, the softmax before its division: the highest score, the sum of
     // exp(score - highest), and the values weighted by those.
@@ -161,12 +176,92 @@ struct AttentionBlock {
     float *scratch; // (queries + padded_size) * BP_PAGE_TOKENS
 };
 
+// ---- Attention with a query in each lane
+
+constexpr uint32_t kTileKeys = 64;
+constexpr uint32_t kMaxLaneQueries = 128;
+constexpr uint32_t kMaxPanelQueries = 64;
+
+// Returns the scratch memory that each of these kernels needs for so many queries of this size.
+[[gnu::always_inline]] constexpr size_t lane_scratch_bytes(size_t queries, size_t size) {
+    return sizeof(float) * (size_t{kTileKeys} * kMaxPanelQueries +
+                            2 * (queries + kValuePadding + kTileKeys) * size);
+}
+
+struct StridedRows {
+    const float *data;
+    size_t stride;
+};
+
+// Up to kMaxLaneQueries tokens of a sequence of `length`, from its token `first` on, for one head.
+struct EncoderBlock {
+    StridedRows queries; // of the block
+    StridedRows keys;    // of the sequence, as are the values
+    StridedRows values;
+    float *out; // with the stride of the queries
+    uint32_t head_size;
+    uint32_t length;
+    uint32_t first;
+    uint32_t count;
+    uint32_t window;
+    float scale;
+    float *scratch;
+};
+
+// One sequence's part of a latent cache. Each page begins with `page_rows` rows of `size`.
+struct LatentRows {
+    bp_f16 *page_zero;
+    size_t page_stride;
+    const uint32_t *pages;
+    uint32_t page_rows;
+    uint32_t size;
+};
+
+// What a part of a context weighs in a softmax: its highest score, and its sum of
+// exp(score - highest).
+struct SoftmaxWeight {
+    float highest;
+    float total;
+};
+
+// Up to kMaxLaneQueries queries, each one head of one token, over a range of positions.
+struct LatentBlock {
+    LatentRows cache;
+    uint32_t latent_size;
+    const float *queries;         // [query][latent_size], like `out`
+    const float *rotated_queries; // [query][the rest of a cached row]
+    uint32_t count;
+    uint32_t head_count;
+    uint32_t first_head; // of the first query, as is the position
+    uint32_t first_position;
+    uint32_t begin; // a multiple of kTileKeys
+    uint32_t end;
+    float scale;
+    float *out;             // as if the range were the whole context
+    SoftmaxWeight *weights; // [query]; may be null
+    float *scratch;
+};
+
+// Consecutive tokens, over a range of the blocks that an indexer scores.
+struct IndexerBlock {
+    LatentRows cache;     // with a row for each block
+    const float *queries; // [token][head][cache.size]
+    uint32_t tokens;
+    uint32_t head_count;
+    uint32_t begin;
+    uint32_t end;
+    float *scores; // [token][block], with `score_stride` blocks in a row
+    size_t score_stride;
+    float *scratch;
+};
+
 // ---- Recurrent layers
 
 // One token, for some channels.
 struct Convolution {
     const float *rows[BP_MAX_TAPS]; // of the input, oldest first
     const float *taps;              // [tap][channel], with `tap_stride` channels in a row
+    const float *biases;            // may be null
     size_t tap_stride;
     uint32_t tap_count;
     uint32_t channels;
@@ -196,6 +291,24 @@ struct DeltaChunk {
     float *scratch; // 3 * kDeltaChunk * key_size
 };
 
+// Up to as many consecutive tokens as the delta rule takes, for one head of a selective scan.
+struct ScanChunk {
+    float *state; // state_size * head_size, in a layout of the kernel's
+    uint32_t state_size;
+    uint32_t head_size;
+    float skip;
+
+    uint32_t tokens;
+    const float *inputs; // of the first token, like the next three
+    const float *b;
+    const float *c;
+    float *out;
+    size_t in_stride;
+    size_t out_stride;
+    float decays[kDeltaChunk];
+    float steps[kDeltaChunk];
+};
+
 // ---- Rows
 
 struct Norm {
@@ -222,9 +335,17 @@ struct Kernels {
                             const float *value);
     void (*attend)(const AttentionBlock &block);
 
+    void (*attend_both_ways)(const EncoderBlock &block);
+    // Writes `count` elements of row `index`, from `offset` on. Both are multiples of 16.
+    void (*store_latent)(const LatentRows &rows, uint32_t index, uint32_t offset, const float *from,
+                         uint32_t count);
+    void (*attend_latent)(const LatentBlock &block);
+    void (*score_blocks)(const IndexerBlock &block);
+
     void (*convolve)(const Convolution &convolution, float *out);
     void (*delta_rule)(const DeltaChunk &chunk);
-    uint32_t delta_chunk; // the most tokens that it takes
+    void (*scan)(const ScanChunk &chunk);
+    uint32_t delta_chunk; // the most tokens that those two take
 
     void (*normalize)(const Norm &norm, const float *in, float *out);
     // Turns and scales the pairs of one head. `out` may not be `in`.
@@ -232,6 +353,11 @@ struct Kernels {
     // The node is one whose result depends only on the same element of x0 and x1, or x1's only one.
     void (*elementwise)(const bp_node &node, const float *x0, const float *x1, float *out,
                         uint32_t width);
+    // out += in * factor
+    void (*add_scaled)(const float *in, float factor, float *out, uint32_t width);
+    // The node is one of BP_OP_HADAMARD, and `signs` may be null.
+    void (*hadamard)(const bp_node &node, const float *signs, const float *in, float *out,
+                     uint32_t width);
     void (*top_k)(const float *row, uint32_t width, uint32_t count, float *out);
 
     const TileKernels *tiles; // null in a variant that has none

@@ -1,6 +1,7 @@
 // A phase is a fused group of nodes, which all workers run together.
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 
@@ -63,7 +64,10 @@ struct Assembly {
     const std::vector<Cache *> &caches;
 
     std::vector<std::unique_ptr<Phase>> phases;
-    std::map<uint32_t, const AnglePhase *> angles; // by the weight that holds the frequencies
+    std::map<std::array<uint32_t, 3>, const AnglePhase *>
+        angles; // by frequencies, axes, coordinates
+
+    uint32_t width(uint32_t value) const { return bp_graph_value(&graph, value)->width; }
 
     // Null for an optional weight that is absent.
     const float *vector(uint32_t weight) const {
@@ -75,7 +79,8 @@ struct Assembly {
                 .bias = vector(node.weights[1]),
                 .epsilon = node.parameters.norm.epsilon,
                 .centred = node.op == BP_OP_LAYER_NORM,
-                .size = weights[node.weights[0]]->info().columns};
+                .size = node.flags & BP_NORM_BY_GROUPS ? node.parameters.norm.group_size
+                                                       : weights[node.weights[0]]->info().columns};
     }
 };
 
@@ -97,8 +102,12 @@ void add_phase(Assembly &assembly, const plugin::FusedLinear &fused);
 void add_phase(Assembly &assembly, const plugin::FusedAttention &fused);
 void add_phase(Assembly &assembly, const bp_node &node);
 
+std::unique_ptr<Phase> make_encoder_phase(Assembly &assembly, const bp_node &node);
 std::unique_ptr<Phase> make_expert_phase(Assembly &assembly, const bp_node &node);
+std::unique_ptr<Phase> make_head_matmul_phase(Assembly &assembly, const bp_node &node);
+std::unique_ptr<Phase> make_latent_phase(Assembly &assembly, const bp_node &node);
 std::unique_ptr<Phase> make_recurrent_phase(Assembly &assembly, const bp_node &node);
+std::unique_ptr<Phase> make_routing_phase(Assembly &assembly, const bp_node &node);
 std::unique_ptr<Phase> make_top_k_phase(Assembly &assembly, const bp_node &node);
 
 } // namespace backplane::cpu

@@ -14,13 +14,18 @@ constexpr uint32_t kOperations[] = {
     BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
     BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
     BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
-    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE};
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE, BP_OP_ENCODER_ATTENTION,
+    BP_OP_POOL_ROWS, BP_OP_CLAMP, BP_OP_HADAMARD, BP_OP_HEAD_MATMUL, BP_OP_LATENT_ATTENTION,
+    BP_OP_SELECTIVE_SCAN, BP_OP_CHOOSE_BLOCKS, BP_OP_MIX_STREAMS, BP_OP_SPREAD_STREAMS};
 // clang-format on
 
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(
-        *graph, *node,
-        {.operations = kOperations, .knows_type = formats::is_first, .quantized_caches = true});
+    return plugin::is_known(*graph, *node,
+                            {.operations = kOperations,
+                             .knows_type = formats::is_first,
+                             .quantized_caches = true,
+                             .flags = 2 * BP_HADAMARD_INVERSE - 1, // all up to that one
+                             .last_activation = BP_ACTIVATION_SIGMOID_ROOT});
 }
 
 bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,

@@ -45,10 +45,13 @@ class ConvolutionPhase : public RecurrentPhase {
 public:
     ConvolutionPhase(Assembly &assembly, const bp_node &node, const bp_cache_info &state)
         : RecurrentPhase(assembly, node, divide_up(state.head_size, kTaskChannels)),
-          width_(state.head_size), kept_rows_(state.head_count), taps_(width_ * (kept_rows_ + 1)) {
+          width_(state.head_size), kept_rows_(state.head_count),
+          dilation_(node.flags & BP_CONVOLUTION_DILATED ? node.parameters.convolution.dilation : 1),
+          tap_count_(kept_rows_ / dilation_ + 1), taps_(width_ * tap_count_),
+          biases_(assembly.vector(node.weights[1])) {
         const float *by_channel = assembly.vector(node.weights[0]);
         for (size_t i = 0; i < taps_.size(); ++i) {
-            taps_[i] = by_channel[i % width_ * (kept_rows_ + 1) + i / width_];
+            taps_[i] = by_channel[i % width_ * tap_count_ + i / width_];
         }
     }
 
@@ -72,13 +75,14 @@ private:
                        : frame.values[node_.inputs[0]].row(tokens.first + row - kept_rows_) + first;
         };
         Convolution convolution{.taps = taps_.data() + first,
+                                .biases = biases_ ? biases_ + first : nullptr,
                                 .tap_stride = width_,
-                                .tap_count = kept_rows_ + 1,
+                                .tap_count = tap_count_,
                                 .channels = channels,
                                 .activation = node_.parameters.activation.function};
         for (uint32_t token = 0; token < tokens.count; ++token) {
             for (uint32_t tap = 0; tap < convolution.tap_count; ++tap) {
-                convolution.rows[tap] = history(token + tap);
+                convolution.rows[tap] = history(token + tap * dilation_);
             }
             session_.kernels.convolve(convolution,
                                       frame.values[node_.output].row(tokens.first + token) + first);
@@ -90,7 +94,10 @@ private:
 
     size_t width_;
     uint32_t kept_rows_;
+    uint32_t dilation_;
+    uint32_t tap_count_;
     std::vector<float> taps_; // [tap][channel]
+    const float *biases_;
 };
 
 float softplus(float x) {
@@ -151,12 +158,63 @@ private:
     const float *step_biases_;
 };
 
+class ScanPhase : public RecurrentPhase {
+public:
+    ScanPhase(Assembly &assembly, const bp_node &node, const bp_cache_info &state)
+        : RecurrentPhase(assembly, node, state.head_count),
+          decay_rates_(assembly.vector(node.weights[0])),
+          step_biases_(assembly.vector(node.weights[1])), skips_(assembly.vector(node.weights[2])) {
+    }
+
+private:
+    void run_part(const Frame &frame, TokenRange tokens, uint32_t head, float *state,
+                  const Worker & /*worker*/) const override {
+        const auto [groups, state_size, least_step] = node_.parameters.scan;
+        const bp_cache_info &info = cache_.info();
+        const size_t group = head / (info.head_count / groups);
+        const Matrix &in = frame.values[node_.inputs[0]];
+        const Matrix &out = frame.values[node_.output];
+
+        ScanChunk chunk{.state = state + size_t{head} * info.head_size,
+                        .state_size = state_size,
+                        .head_size = info.head_size / state_size,
+                        .skip = skips_[head],
+                        .in_stride = in.width,
+                        .out_stride = out.width};
+        if (frame.step.positions[tokens.first] == 0) {
+            std::fill_n(chunk.state, info.head_size, 0.0f);
+        }
+        const size_t column = size_t{head} * chunk.head_size;
+        const uint32_t end = tokens.first + tokens.count;
+        for (uint32_t first = tokens.first; first < end; first += chunk.tokens) {
+            chunk.tokens = std::min(session_.kernels.delta_chunk, end - first);
+            chunk.inputs = in.row(first) + column;
+            chunk.b = in.row(first) + out.width + group * state_size;
+            chunk.c = chunk.b + size_t{groups} * state_size;
+            chunk.out = out.row(first) + column;
+            for (uint32_t i = 0; i < chunk.tokens; ++i) {
+                const float step = frame.values[node_.inputs[1]].row(first + i)[head];
+                chunk.steps[i] = std::max(softplus(step + step_biases_[head]), least_step);
+                chunk.decays[i] = std::exp(decay_rates_[head] * chunk.steps[i]);
+            }
+            session_.kernels.scan(chunk);
+        }
+    }
+
+    const float *decay_rates_;
+    const float *step_biases_;
+    const float *skips_;
+};
+
 } // namespace
 
 std::unique_ptr<Phase> make_recurrent_phase(Assembly &assembly, const bp_node &node) {
     const bp_cache_info &state = assembly.caches[node.cache]->info();
     if (node.op == BP_OP_CAUSAL_CONVOLUTION) {
         return std::make_unique<ConvolutionPhase>(assembly, node, state);
+    }
+    if (node.op == BP_OP_SELECTIVE_SCAN) {
+        return std::make_unique<ScanPhase>(assembly, node, state);
     }
     return std::make_unique<DeltaRulePhase>(assembly, node, state);
 }

@@ -95,7 +95,8 @@ void Registration::describe_device(const Variant &variant) {
                .memory_free = machine.memory_free,
                .properties = {properties_.data(), static_cast<uint32_t>(properties_.size()),
                               sizeof(bp_property)},
-               .context = &context_};
+               .context = &context_,
+               .invariant_tokens = kInvariantTokens};
 }
 
 } // namespace backplane::cpu

@@ -1,7 +1,7 @@
 // The nodes that were not fused. Most work a row at a time.
 #include <algorithm>
-#include <cmath>
 #include <functional>
+#include <span>
 
 #include "backplane/survey.hpp"
 #include "phase.hpp"
@@ -26,24 +26,50 @@ private:
     RowFunction function_;
 };
 
-void route(const Kernels &kernels, const bp_node &node, const Matrix &scores, uint32_t row,
-           const float *factors, float *out) {
-    const uint32_t count = node.parameters.top_k.count;
-    float best[2 * BP_MAX_TOP_K + 1];
-    kernels.top_k(scores.row(row), scores.width, count, best);
-    std::copy_n(best, count, out);
+void pool_rows(const Kernels &kernels, const bp_node &node, const Frame &frame, uint32_t row,
+               float *out) {
+    const bp_step &step = frame.step;
+    const Matrix &in = frame.values[node.inputs[0]];
+    const uint32_t first = step.selected[row];
+    uint32_t count = node.parameters.pool.count;
+    if (node.parameters.pool.kind == BP_POOL_JOIN) {
+        std::copy_n(in.row(first), size_t{count} * in.width, out);
+        return;
+    }
+    if (count == 0) {
+        const std::span rest(step.sequences + first, step.token_count - first);
+        count = static_cast<uint32_t>(std::ranges::upper_bound(rest, rest[0]) - rest.begin());
+    }
+    std::fill_n(out, in.width, 0.0f);
+    for (uint32_t i = 0; i < count; ++i) {
+        kernels.add_scaled(in.row(first + i), 1 / static_cast<float>(count), out, in.width);
+    }
+}
 
-    float *shares = out + count;
-    float total = 0;
-    for (uint32_t i = 0; i < count; ++i) {
-        shares[i] = std::exp(best[count + i] - best[count]);
-        total += shares[i];
+void mix_streams(const float *streams, const float *factors, size_t count, size_t width,
+                 float *out) {
+    const float share = 1 / static_cast<float>(count);
+    std::fill_n(out, width, 0.0f);
+    for (size_t first = 0; first < count * width; first += width) {
+        for (size_t i = 0; i < width; ++i) {
+            out[i] += streams[first + i] * factors[first + i] * share;
+        }
     }
-    if (node.flags & BP_SHARES_AMONG_ALL) {
-        total = std::exp(best[2 * size_t{count}] - best[count]);
+}
+
+void spread_streams(const Kernels &kernels, const bp_node &node, const Frame &frame, uint32_t row,
+                    float *out) {
+    const Matrix &in = frame.values[node.inputs[0]];
+    const Matrix &factors = frame.values[node.inputs[1]];
+    const size_t width = size_t{in.width} * factors.width;
+    if (node.inputs[2] == BP_NONE) {
+        std::fill_n(out, width, 0.0f);
+    } else {
+        std::copy_n(frame.values[node.inputs[2]].row(row), width, out);
     }
-    for (uint32_t i = 0; i < count; ++i) {
-        shares[i] *= (factors ? factors[static_cast<uint32_t>(best[i])] : 1) / total;
+    for (size_t stream = 0; stream < factors.width; ++stream) {
+        kernels.add_scaled(in.row(row), factors.row(row)[stream], out + stream * in.width,
+                           in.width);
     }
 }
 
@@ -73,8 +99,10 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
         return [=, norm = assembly.norm(node)](const Frame &frame, uint32_t row, float *out) {
+            Norm run = norm;
             for (uint32_t begin = 0; begin < width; begin += norm.size) {
-                kernels->normalize(norm, frame.values[x0].row(row) + begin, out + begin);
+                kernels->normalize(run, frame.values[x0].row(row) + begin, out + begin);
+                run.gain += node.flags & BP_NORM_BY_GROUPS ? norm.size : 0;
             }
         };
     case BP_OP_ROPE:
@@ -83,11 +111,25 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
                 rope.apply(row, 1, frame.values[x0].row(row) + begin, out + begin);
             }
         };
-    case BP_OP_ROUTE_EXPERTS:
-        return [=, factors = assembly.vector(node.weights[0])](const Frame &frame, uint32_t row,
-                                                               float *out) {
-            route(*kernels, node, frame.values[x0], row, factors, out);
+    case BP_OP_POOL_ROWS:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            pool_rows(*kernels, node, frame, row, out);
         };
+    case BP_OP_HADAMARD:
+        return [=, signs = assembly.vector(node.weights[0])](const Frame &frame, uint32_t row,
+                                                             float *out) {
+            kernels->hadamard(node, signs, frame.values[x0].row(row), out, width);
+        };
+    case BP_OP_MIX_STREAMS:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            mix_streams(frame.values[x0].row(row), frame.values[x1].row(row),
+                        frame.values[x0].width / width, width, out);
+        };
+    case BP_OP_SPREAD_STREAMS:
+        return [=](const Frame &frame, uint32_t row, float *out) {
+            spread_streams(*kernels, node, frame, row, out);
+        };
+    case BP_OP_CLAMP:
     case BP_OP_ADD:
     case BP_OP_MULTIPLY:
     case BP_OP_SCALE:
@@ -111,7 +153,17 @@ std::unique_ptr<Phase> make_phase(Assembly &assembly, const bp_node &node) {
         return make_expert_phase(assembly, node);
     case BP_OP_CAUSAL_CONVOLUTION:
     case BP_OP_GATED_DELTA_RULE:
+    case BP_OP_SELECTIVE_SCAN:
         return make_recurrent_phase(assembly, node);
+    case BP_OP_ENCODER_ATTENTION:
+        return make_encoder_phase(assembly, node);
+    case BP_OP_LATENT_ATTENTION:
+    case BP_OP_CHOOSE_BLOCKS:
+        return make_latent_phase(assembly, node);
+    case BP_OP_HEAD_MATMUL:
+        return make_head_matmul_phase(assembly, node);
+    case BP_OP_ROUTE_EXPERTS:
+        return make_routing_phase(assembly, node);
     case BP_OP_TOP_K:
         return make_top_k_phase(assembly, node);
     }

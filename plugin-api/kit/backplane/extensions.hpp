@@ -41,7 +41,9 @@ public:
                      .kind = BP_SPAN_COMPUTE,
                      .bytes = rows * row_bytes_ + std::min(weight_bytes_, rows * chosen_bytes_),
                      .operations = rows * row_operations_};
-        if (position_bytes_ > 0) {
+        if (sees_both_ways_) {
+            add_encoder_attention(step, span);
+        } else if (position_operations_ > 0) {
             add_attention(step, span);
         }
         return span;
@@ -81,7 +83,12 @@ private:
         name_ = fused.query_rope ? "rope + attention" : "attention";
         position_bytes_ =
             bp_row_bytes(cache->type, uint64_t{2} * cache->head_size * cache->head_count);
-        window_ = fused.attention.parameters.attention.window;
+        position_operations_ = uint64_t{4} * shape_.width;
+        const auto &parameters = fused.attention.parameters.attention;
+        window_ =
+            fused.attention.flags & BP_ATTENTION_BY_BLOCKS
+                ? parameters.block_size * bp_graph_value(&graph, fused.attention.inputs[3])->width
+                : parameters.window;
     }
 
     void describe(const bp_graph &graph, const bp_node &node) {
@@ -97,6 +104,37 @@ private:
         } else {
             add_weights(graph, node);
             row_operations_ = bp_graph_value(&graph, node.inputs[0])->width;
+            describe_costly(graph, node);
+        }
+    }
+
+    // Counts the nodes that do more than an operation for each element.
+    void describe_costly(const bp_graph &graph, const bp_node &node) {
+        const auto width = [&](int slot) -> uint64_t {
+            return bp_graph_value(&graph, node.inputs[slot])->width;
+        };
+        switch (node.op) {
+        case BP_OP_HEAD_MATMUL:
+            row_operations_ = 2 * width(0) * bp_graph_weight(&graph, node.weights[0])->rows;
+            break;
+        case BP_OP_SELECTIVE_SCAN:
+            row_operations_ = uint64_t{4} * shape_.width * node.parameters.scan.state_size;
+            break;
+        case BP_OP_ENCODER_ATTENTION:
+            position_operations_ = 4 * width(0);
+            window_ = node.parameters.encoder.window;
+            sees_both_ways_ = true;
+            break;
+        case BP_OP_LATENT_ATTENTION:
+            position_bytes_ = sizeof(bp_f16) * (width(1) + width(3));
+            position_operations_ = 4 * width(0) + 2 * width(2);
+            break;
+        case BP_OP_CHOOSE_BLOCKS:
+            position_bytes_ = sizeof(bp_f16) * width(1) / node.parameters.blocks.size;
+            position_operations_ = 2 * width(0) / node.parameters.blocks.size;
+            break;
+        default:
+            break;
         }
     }
 
@@ -122,7 +160,17 @@ private:
             const uint64_t seen = window_ == 0 ? length : std::min(length, window_);
             const bool is_first = token == 0 || step.sequences[token] != step.sequences[token - 1];
             span.bytes += (is_first ? seen : 1) * position_bytes_;
-            span.operations += 4 * seen * shape_.width;
+            span.operations += seen * position_operations_;
+        }
+    }
+
+    void add_encoder_attention(const bp_step &step, bp_span &span) const {
+        const uint32_t *const end = step.sequences + step.token_count;
+        for (const uint32_t *first = step.sequences; first != end;) {
+            const uint64_t length = std::upper_bound(first, end, *first) - first;
+            const uint64_t seen = window_ == 0 ? length : std::min(length, 2 * window_ - 1);
+            span.operations += length * seen * position_operations_;
+            first += length;
         }
     }
 
@@ -132,8 +180,10 @@ private:
     uint64_t chosen_bytes_ = 0; // the part of the weights that one row needs
     uint64_t row_bytes_ = 0;
     uint64_t row_operations_ = 0;
-    uint64_t position_bytes_ = 0; // of an attention's cache
+    uint64_t position_bytes_ = 0;      // of an attention's cache
+    uint64_t position_operations_ = 0; // for each position that a token sees
     uint64_t window_ = 0;
+    bool sees_both_ways_ = false;
 };
 
 // A phase that became the entries from `begin` to `end` of a plugin's list of kernels.

@@ -63,6 +63,8 @@ inline bool is_known(const bp_graph &graph, const bp_node &node, const Abilities
     case BP_OP_EXPERT_MATMUL:
     case BP_OP_EXPERT_SUM:
         return abilities.knows_type(bp_graph_weight(&graph, node.weights[0])->type);
+    case BP_OP_HEAD_MATMUL:
+        return bp_graph_weight(&graph, node.weights[0])->type == BP_TYPE_F16;
     case BP_OP_ACTIVATION:
     case BP_OP_GATED_ACTIVATION:
         return function <= abilities.last_activation;

@@ -9,11 +9,8 @@
 namespace backplane::cpu::BP_CPU_VARIANT {
 namespace {
 
-// Finite, so that a query which has seen nothing yet subtracts it without making a NaN.
-constexpr float kBelowAnyScore = -1e30f;
-
 // Hides the slots of the page at `page_begin` that a token at `position` does not see.
-void mask(float *scores, uint32_t page_begin, uint32_t position, uint32_t window) {
+void mask(float *scores, uint32_t page_begin, uint32_t position, uint32_t ahead, uint32_t window) {
     const auto slot_of = [&](uint32_t at) {
         return std::min(kPage, at - std::min(at, page_begin));
     };
@@ -21,7 +18,7 @@ void mask(float *scores, uint32_t page_begin, uint32_t position, uint32_t window
     for (uint32_t slot = 0; slot < slot_of(oldest); ++slot) {
         scores[slot] = -INFINITY;
     }
-    for (uint32_t slot = slot_of(position + 1); slot < kPage; ++slot) {
+    for (uint32_t slot = slot_of(position + ahead + 1); slot < kPage; ++slot) {
         scores[slot] = -INFINITY;
     }
 }
@@ -55,16 +52,37 @@ void update_softmax(const AttentionBlock &block, size_t query, float *scores) {
 void weigh_page(const AttentionBlock &block, uint32_t page_begin, float *scores) {
     size_t query = 0;
     for (uint32_t token = 0; token < block.tokens; ++token) {
+        const uint32_t ahead = block.ahead ? static_cast<uint32_t>(block.ahead[token]) : 0;
         for (uint32_t head = 0; head < block.heads_per_token; ++head, ++query, scores += kPage) {
             if (block.soft_cap != 0) {
                 for (uint32_t slot = 0; slot < kPage; slot += kLanes) {
                     store(scores + slot, soft_cap(load(scores + slot), block.soft_cap));
                 }
             }
-            mask(scores, page_begin, block.first_position + token, block.window);
+            mask(scores, page_begin, block.first_position + token, ahead, block.window);
             update_softmax(block, query, scores);
         }
     }
+}
+
+// Returns a page that holds the chosen blocks from position `begin` on, as ChosenBlocks counts
+// them.
+template <class Page>
+Page gather_page(const AttentionBlock &block, uint32_t begin) {
+    static constexpr uint32_t kOnlyPage = 0;
+    const ChosenBlocks &chosen = block.chosen;
+    CachedHead room = block.head;
+    room.page_zero = chosen.page;
+    room.pages = &kOnlyPage;
+    const Page page(room, 0);
+    for (uint32_t slot = 0; slot < std::min(kPage, block.end - begin); slot += chosen.size) {
+        const uint32_t place = (begin + slot) / chosen.size;
+        const uint32_t number =
+            place < chosen.count ? static_cast<uint32_t>(chosen.numbers[place]) : chosen.unfinished;
+        const uint32_t position = number * chosen.size;
+        page.copy_slots(slot, Page(block.head, position), position % kPage, chosen.size);
+    }
+    return page;
 }
 
 template <class Page>
@@ -73,8 +91,9 @@ void attend_pages(const AttentionBlock &block) {
     float *scores = block.scratch;
     float *widened = scores + size_t{queries} * kPage;
     for (uint32_t begin = block.begin; begin < block.end; begin += kPage) {
-        const Page page(block.head, begin);
-        const Page next(block.head, std::min(begin + kPage, block.end - 1));
+        const bool gathers = block.chosen.numbers != nullptr;
+        const Page page = gathers ? gather_page<Page>(block, begin) : Page(block.head, begin);
+        const Page next = gathers ? page : Page(block.head, std::min(begin + kPage, block.end - 1));
         std::memset(scores, 0, sizeof(float) * queries * kPage);
         page.add_scores(block.queries, queries, scores, widened);
         weigh_page(block, begin, scores);

@@ -4,6 +4,7 @@
 // for its values, and then for the keys of the next page.
 #pragma once
 
+#include <bit>
 #include <cmath>
 
 #include "../kernels.hpp"
@@ -12,6 +13,18 @@
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 constexpr uint32_t kPage = BP_PAGE_TOKENS;
+
+// Copies `count` slots, a power of two, of each of `rows` rows that have an element for each slot.
+template <class Element>
+void copy_columns(Element *to, const Element *from, size_t rows, uint32_t count) {
+    unrolled<std::bit_width(kPage)>([&](auto power) BP_INLINE {
+        if (count == 1U << power) {
+            for (size_t row = 0; row < rows; ++row) {
+                std::memcpy(to + row * kPage, from + row * kPage, sizeof(Element) << power);
+            }
+        }
+    });
+}
 
 template <class Element>
 struct PageOf {
@@ -23,6 +36,12 @@ struct PageOf {
 
     static ptrdiff_t bytes_between(const Element *from, const Element *to) {
         return (to - from) * static_cast<ptrdiff_t>(sizeof(Element));
+    }
+
+    void copy_elements(size_t slot, const PageOf &from, size_t from_slot, uint32_t count) const {
+        copy_columns(keys + slot, from.keys + from_slot, size, count);
+        std::memcpy(values + slot * padded_size, from.values + from_slot * padded_size,
+                    sizeof(Element) * count * padded_size);
     }
 
     uint32_t size;
@@ -44,6 +63,10 @@ public:
             }
             store(values + slot * padded_size + lanes.first, lanes.read(value));
         });
+    }
+
+    void copy_slots(size_t slot, const HalfPage &from, size_t from_slot, uint32_t count) const {
+        copy_elements(slot, from, from_slot, count);
     }
 
     void add_scores(const float *queries, uint32_t count, float *scores, float *widened) const {
@@ -73,6 +96,13 @@ public:
             value_scales(first)[slot] =
                 quantize(value + first, count, values + slot * padded_size + first, 1);
         }
+    }
+
+    void copy_slots(size_t slot, const QuantizedPage &from, size_t from_slot,
+                    uint32_t count) const {
+        copy_elements(slot, from, from_slot, count);
+        const size_t groups = (size + kCacheGroup - 1) / kCacheGroup;
+        copy_columns(key_scales(0) + slot, from.key_scales(0) + from_slot, 2 * groups, count);
     }
 
     void add_scores(const float *queries, uint32_t count, float *scores, float *widened) const {

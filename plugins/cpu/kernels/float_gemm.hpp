@@ -19,6 +19,9 @@ struct Gemm {
 
     // How far from `right` the bytes lie that will be needed next.
     ptrdiff_t prefetch_distance;
+
+    size_t left_step = 1;        // from one element of a row of `left` to the next
+    bool starts_at_zero = false; // and so does not read `out`
 };
 
 template <int Rows, int Vectors, class Element>
@@ -35,9 +38,15 @@ template <int Rows, int Vectors, class Element>
     const auto for_sums = [&](auto body) BP_INLINE {
         unrolled<Rows * Vectors>([&](auto i) BP_INLINE { body(i / Vectors, i % Vectors); });
     };
-    for_sums([&](int row, int vector)
-                 BP_INLINE { sums[row][vector] = load(out + row * width + vector * kLanes); });
-    for (const float *end = left + gemm.depth; left != end; ++left, right += width) {
+    if (gemm.starts_at_zero) {
+        for_sums([&](int row, int vector) BP_INLINE { sums[row][vector] = Floats{}; });
+    } else {
+        for_sums([&](int row, int vector)
+                     BP_INLINE { sums[row][vector] = load(out + row * width + vector * kLanes); });
+    }
+    const size_t step = gemm.left_step;
+    for (const Element *end = right + gemm.depth * width; right != end;
+         left += step, right += width) {
         constexpr size_t kBytes = sizeof(Element) * Vectors * kLanes;
         unrolled<(kBytes + kCacheLine - 1) / kCacheLine>(
             [&](auto line) BP_INLINE { prefetch(right, distance + line * kCacheLine); });
@@ -87,7 +96,7 @@ void add_gemm(const Gemm<Element> &gemm, float *scratch) {
         store(scratch + i, load(gemm.right + i));
     }
     add_gemm(Gemm<float>{gemm.left, gemm.left_stride, scratch, gemm.out, gemm.rows, gemm.depth,
-                         gemm.width, 0});
+                         gemm.width, 0, gemm.left_step, gemm.starts_at_zero});
 }
 
 } // namespace backplane::cpu::BP_CPU_VARIANT

@@ -49,6 +49,26 @@ inline Floats soft_cap(Floats x, float limit) {
     return splat(limit) * hyperbolic_tangent(x * splat(1 / limit));
 }
 
+// With a = |x|, this is max(x, 0) - a P(a), where P is the tail of the normal distribution. The
+// polynomial is a fit of log(2 P(a)) / a, which leaves an error of 5e-7 and needs no division.
+inline Floats exact_gelu(Floats x) {
+    const Floats size = minimum(splat(12.0f), maximum(x, -x));
+    Floats series = splat(2.01748034e-5f);
+    for (const float coefficient :
+         {-4.99100766e-4f, 5.46598945e-3f, -0.0367929441f, -0.31817036f, -0.797898254f}) {
+        series = multiply_add(series, size, splat(coefficient));
+    }
+    return multiply_add(size * splat(-0.5f), exponential(series * size), maximum(Floats{}, x));
+}
+
+inline Floats signed_root(Floats x) {
+    Floats root = maximum(x, -x);
+    for (uint32_t lane = 0; lane < kLanes; ++lane) {
+        root[lane] = __builtin_sqrtf(root[lane]);
+    }
+    return x < Floats{} ? -root : root;
+}
+
 BP_INLINE inline Floats activate(uint32_t function, Floats x) {
     switch (function) {
     case BP_ACTIVATION_SILU:
@@ -57,6 +77,12 @@ BP_INLINE inline Floats activate(uint32_t function, Floats x) {
         return x * sigmoid(splat(1.59576912f) * multiply_add(splat(0.044715f) * x, x * x, x));
     case BP_ACTIVATION_SIGMOID:
         return sigmoid(x);
+    case BP_ACTIVATION_GELU:
+        return exact_gelu(x);
+    case BP_ACTIVATION_SQUARED_RELU:
+        return maximum(Floats{}, x) * x;
+    case BP_ACTIVATION_SIGMOID_ROOT:
+        return sigmoid(signed_root(x));
     }
     return x; // for BP_NONE
 }

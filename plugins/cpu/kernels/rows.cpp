@@ -33,6 +33,21 @@ private:
     uint32_t size_ = 0;
 };
 
+// Does the butterflies of a Hadamard transform of `size` that lie within one vector.
+template <uint32_t Bit = 1>
+BP_INLINE inline Floats butterflies(Floats x, uint32_t size) {
+    if constexpr (Bit < kLanes) {
+        if (Bit < size) {
+            [&]<uint32_t... Lane>(std::integer_sequence<uint32_t, Lane...>) BP_INLINE {
+                x = multiply_add(x, Floats{(Lane & Bit ? -1.0f : 1.0f)...},
+                                 __builtin_shufflevector(x, x, (Lane ^ Bit)...));
+            }(std::make_integer_sequence<uint32_t, kLanes>{});
+            return butterflies<2 * Bit>(x, size);
+        }
+    }
+    return x;
+}
+
 } // namespace
 
 void finish_strip(const Epilogue &epilogue) {
@@ -107,6 +122,9 @@ void elementwise(const bp_node &node, const float *x0, const float *x1, float *o
             return lanes.write(out, x * splat(parameters.scale.factor));
         case BP_OP_SOFT_CAP:
             return lanes.write(out, soft_cap(x, parameters.soft_cap.limit));
+        case BP_OP_CLAMP:
+            return lanes.write(out, minimum(splat(parameters.clamp.high),
+                                            maximum(splat(parameters.clamp.low), x)));
         case BP_OP_SCALE_ROWS:
             return lanes.write(out, x * splat(*x1));
         case BP_OP_CLAMPED_GATED_ACTIVATION: {
@@ -122,6 +140,37 @@ void elementwise(const bp_node &node, const float *x0, const float *x1, float *o
             return lanes.write(out, activate(parameters.activation.function, x));
         }
     });
+}
+
+void add_scaled(const float *in, float factor, float *out, uint32_t width) {
+    for_lanes(width, [&](Lanes lanes) BP_INLINE {
+        lanes.write(out, multiply_add(lanes.read(in), splat(factor), lanes.read(out)));
+    });
+}
+
+void hadamard(const bp_node &node, const float *signs, const float *in, float *out,
+              uint32_t width) {
+    const uint32_t size = node.parameters.hadamard.size;
+    const bool inverse = (node.flags & BP_HADAMARD_INVERSE) != 0;
+    const Floats scale = splat(1 / std::sqrt(static_cast<float>(size)));
+    for_lanes(width, [&](Lanes lanes) BP_INLINE {
+        const Floats x = lanes.read(in) * scale;
+        lanes.write(out, butterflies(signs && !inverse ? x * lanes.read(signs) : x, size));
+    });
+    for (size_t half = kLanes; half < size; half *= 2) {
+        for (float *run = out; run != out + width; run += 2 * half) {
+            for (size_t i = 0; i < half; i += kLanes) {
+                const Floats low = load(run + i);
+                const Floats high = load(run + half + i);
+                store(run + i, low + high);
+                store(run + half + i, low - high);
+            }
+        }
+    }
+    if (signs && inverse) {
+        for_lanes(width, [&](Lanes lanes)
+                             BP_INLINE { lanes.write(out, lanes.read(out) * lanes.read(signs)); });
+    }
 }
 
 void top_k(const float *row, uint32_t width, uint32_t count, float *out) {

@@ -4,8 +4,10 @@ backplane_add_library(check
     claim_cases.cpp
     conformance.cpp
     contract_cases.cpp
+    encoder_cases.cpp
     expert_cases.cpp
     judge.cpp
+    latent_cases.cpp
     matmul_cases.cpp
     model_cases.cpp
     operation_bench.cpp
@@ -15,6 +17,7 @@ backplane_add_library(check
     range_cases.cpp
     recurrent_cases.cpp
     reference.cpp
+    reference_attention.cpp
     reference_layers.cpp
     reference_math.cpp
     reference_sampling.cpp

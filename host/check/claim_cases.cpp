@@ -1,6 +1,7 @@
 // Checks what a plugin says of itself: what it declines, how much memory it takes and gives back,
 // and what its properties and extensions promise.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -9,6 +10,7 @@
 #include "backplane/helpers.h"
 #include "backplane/memory.h"
 #include "backplane/streaming.h"
+#include "backplane/survey.hpp"
 #include "conformance.hpp"
 #include "process_watch.hpp"
 #include "specimens.hpp"
@@ -21,6 +23,16 @@ constexpr int64_t mebibyte = 1 << 20;
 
 // ---- Declining ---------------------------------------------------------------------------------
 
+// A plugin that is newer than this host may know the next flags, and ABI 1.0 had only two.
+uint32_t first_unknown_flag(const Device &device) {
+    uint32_t flags = 0;
+    for (const uint32_t op : all_operations()) {
+        flags |= plugin::flags_of(op);
+    }
+    const uint16_t minor = device.plugin->abi_minor;
+    return minor > BP_ABI_MINOR ? 31 : minor == 0 ? 2 : std::bit_width(flags);
+}
+
 void declines_novelties_of(const Device &device, const Graph &known) {
     const bp_node &node = known.nodes.back();
     const auto require_refusal = [&](const char *novelty, const auto &change) {
@@ -32,11 +44,10 @@ void declines_novelties_of(const Device &device, const Graph &known) {
     };
     require_refusal("an operation", [](Graph &, bp_node &n) { n.op = unknown_number; });
 
-    // A plugin that is newer than this host may know the next flags.
-    for (uint32_t bit = device.plugin->abi_minor > BP_ABI_MINOR ? 31 : 2; bit < 32; ++bit) {
+    for (uint32_t bit = first_unknown_flag(device); bit < 32; ++bit) {
         require_refusal("a flag", [&](Graph &, bp_node &n) { n.flags = 1U << bit; });
     }
-    if (has_matrix(node.op)) {
+    if (has_matrix(node.op) || node.op == BP_OP_HEAD_MATMUL) {
         require_refusal("a weight type", [](Graph &g, bp_node &n) {
             g.weights[n.weights[0]].type = unknown_number;
         });
@@ -58,6 +69,9 @@ void declines_novelties_of(const Device &device, const Graph &known) {
     } else if (node.op == BP_OP_GATED_DELTA_RULE) {
         require_refusal("an order of heads",
                         [](Graph &, bp_node &n) { n.parameters.delta.order = unknown_number; });
+    } else if (node.op == BP_OP_POOL_ROWS) {
+        require_refusal("a kind of pooling",
+                        [](Graph &, bp_node &n) { n.parameters.pool.kind = unknown_number; });
     }
 }
 
@@ -83,7 +97,9 @@ int64_t declared_bytes(const Graph &graph, const bp_node &node) {
         return static_cast<int64_t>(bp_weight_bytes(&graph.weights[node.weights[0]]));
     }
     const bp_cache_info &cache = graph.caches[node.cache];
-    const uint64_t rows = cache.kind == BP_CACHE_ATTENTION ? 2 * BP_PAGE_TOKENS : 1;
+    const uint64_t rows = cache.kind == BP_CACHE_ATTENTION ? 2 * BP_PAGE_TOKENS
+                          : cache.kind == BP_CACHE_LATENT  ? BP_PAGE_TOKENS
+                                                           : 1;
     return static_cast<int64_t>(bp_row_bytes(cache.type, cache.head_size) * cache.head_count *
                                 rows * cache.page_count);
 }
@@ -124,8 +140,9 @@ void estimate_counts_once(const Device &device, Graph graph) {
 }
 
 void estimate_follows_sizes(const Device &device, uint32_t threads) {
-    for (const uint32_t op : {BP_OP_EMBED, BP_OP_MATMUL, BP_OP_ATTENTION, BP_OP_CAUSAL_CONVOLUTION,
-                              BP_OP_GATED_DELTA_RULE}) {
+    for (const uint32_t op :
+         {BP_OP_EMBED, BP_OP_MATMUL, BP_OP_ATTENTION, BP_OP_CAUSAL_CONVOLUTION,
+          BP_OP_GATED_DELTA_RULE, BP_OP_LATENT_ATTENTION, BP_OP_SELECTIVE_SCAN}) {
         Trial trial(device, threads, "estimate");
         add_specimen(trial, op, {.width = 1024, .matrix_rows = 256, .head_size = 64});
         Graph graph = trial.builder().graph();
@@ -271,15 +288,17 @@ Step one_token_of(const Step &whole, Step single, uint32_t index) {
 }
 
 // Two sequences get the same tokens: one in steps of several, and the other one at a time.
-// The claim does not cover recurrent states, since the host never drafts with those.
+// The claim does not cover recurrent states, since the host never drafts with those, nor the
+// operations whose rows depend on later ones.
 void is_invariant(const Device &device, uint32_t threads) {
     const std::string claim = property_of(device, "invariant_tokens");
     const uint32_t most = std::min<uint32_t>(std::strtoul(claim.c_str(), nullptr, 10), 133);
     require(most > 0, "its property invariant_tokens is '{}', which is no count", claim);
     Trial trial(device, threads, "invariance");
     for (const uint32_t op : all_operations()) {
-        if (op == BP_OP_ATTENTION || !has_cache(op)) {
-            add_specimen(trial, op, {.width = 1024, .head_size = 64});
+        if (!keeps_state(op) && op != BP_OP_ENCODER_ATTENTION && op != BP_OP_POOL_ROWS) {
+            add_specimen(trial, op,
+                         {.width = 1024, .head_size = op == BP_OP_CHOOSE_BLOCKS ? 16U : 64U});
         }
     }
     trial.compile(Trial::default_limits, Trial::Declined::dropped);

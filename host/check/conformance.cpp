@@ -52,6 +52,8 @@ std::vector<DeviceCase> device_cases(const ConformanceOptions &options) {
     add_row_cases(cases);
     add_matmul_cases(cases);
     add_attention_cases(cases);
+    add_encoder_cases(cases);
+    add_latent_cases(cases);
     add_expert_cases(cases);
     add_recurrent_cases(cases);
     add_sampling_cases(cases);

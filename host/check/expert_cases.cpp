@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "cases.hpp"
+#include "reference_layers.hpp"
 
 namespace backplane::check {
 namespace {
@@ -20,6 +21,8 @@ struct Mixture {
     uint32_t experts = 5;
     uint32_t chosen = 2;
     bool has_biases = false;
+    uint32_t function = BP_ACTIVATION_SILU;
+    bool is_gated = true;
     MatrixOptions options;
 };
 
@@ -32,6 +35,86 @@ void check_routing(Trial &trial, uint32_t experts, const RoutingParameters &para
         std::ranges::transform(step.inputs[0], step.inputs[0].begin(),
                                [](float x) { return std::round(x) + 100; });
     });
+}
+
+// Ranks that f32 cannot tell apart may fall either way.
+bool has_near_tie(std::vector<double> ranks) {
+    std::ranges::sort(ranks);
+    return std::ranges::adjacent_find(ranks, [](double a, double b) { return b - a < 3e-6; }) !=
+           ranks.end();
+}
+
+struct Router {
+    const char *name;
+    uint32_t experts;
+    RoutingParameters parameters;
+    bool has_biases = false;
+};
+
+void check_general_routing(Trial &trial, Router router) {
+    GraphBuilder &g = trial.builder();
+    const uint32_t experts = router.experts;
+    const std::vector<float> biases =
+        trial.random().normal(router.has_biases ? experts : 0, 0, 0.4F);
+    router.parameters.choice_biases = router.has_biases ? trial.vector(biases) : WeightId();
+    router.parameters.factors = experts % 32 == 0 ? trial.gain(experts) : WeightId();
+    g.output(g.route_experts(g.input(experts), router.parameters));
+    trial.compile();
+
+    const std::vector<double> exact_biases(biases.begin(), biases.end());
+    const auto is_clear = [&](const std::vector<float> &scores) {
+        const RoutingRanks ranks = routing_ranks(std::vector<double>(scores.begin(), scores.end()),
+                                                 exact_biases, trial.graph().nodes[0]);
+        return !has_near_tie(ranks.experts) && !has_near_tie(ranks.groups);
+    };
+    trial.run_every_size([&](Step &step) {
+        for (size_t first = 0; first < step.inputs[0].size();) {
+            if (const std::vector<float> scores = trial.random().normal(experts);
+                is_clear(scores)) {
+                std::ranges::copy(scores, &step.inputs[0][first]);
+                first += experts;
+            }
+        }
+    });
+    if (!router.has_biases) { // experts and groups then tie exactly, or are far apart
+        trial.run_every_size([](Step &step) {
+            std::ranges::for_each(step.inputs[0],
+                                  [](float &x) { x = std::min(3.0F, std::floor(std::abs(x))); });
+        });
+    }
+}
+
+void add_router_cases(Cases &cases) {
+    const Router routers[] = {
+        {"sigmoid", 8, {.count = 2, .by_sigmoid = true}},
+        {"sigmoid, among all", 16, {.count = 1, .shares_among_all = true, .by_sigmoid = true}},
+        {"sigmoid, biased", 64, {.count = 4, .by_sigmoid = true}, true},
+        {"sigmoid, biased", 384, {.count = 8, .by_sigmoid = true}, true},
+        {"sigmoid, biased, among all",
+         70,
+         {.count = 6, .shares_among_all = true, .by_sigmoid = true},
+         true},
+        {"sigmoid, biased, 4 of 8 groups",
+         256,
+         {.count = 8, .by_sigmoid = true, .group_count = 8, .chosen_groups = 4},
+         true},
+        {"sigmoid, 4 of 8 groups",
+         256,
+         {.count = 8, .by_sigmoid = true, .group_count = 8, .chosen_groups = 4}},
+        {"sigmoid, biased, 2 of 5 groups",
+         10,
+         {.count = 4, .by_sigmoid = true, .group_count = 5, .chosen_groups = 2},
+         true},
+        {"3 of 8 groups", 160, {.count = 6, .group_count = 8, .chosen_groups = 3}},
+        {"among all, 1 of 3 groups",
+         21,
+         {.count = 5, .shares_among_all = true, .group_count = 3, .chosen_groups = 1}},
+    };
+    for (const Router &router : routers) {
+        cases.add(fmt::format("route_experts {} of {}, {}", router.parameters.count, router.experts,
+                              router.name),
+                  [=](Trial &trial) { check_general_routing(trial, router); });
+    }
 }
 
 WeightId stack(Trial &trial, const Mixture &mixture, uint32_t columns, uint32_t rows) {
@@ -52,7 +135,7 @@ void run_mixture(Trial &trial, ValueId y, uint32_t experts) {
 
     // Some experts get every token, and the others none.
     Sequence sequence;
-    Step step = trial.step({{&sequence, Trial::default_limits.max_tokens}});
+    Step step = trial.step({{&sequence, trial.fitting(Trial::default_limits.max_tokens)}});
     for (size_t i = experts; i < step.inputs[0].size(); ++i) {
         step.inputs[0][i] = step.inputs[0][i % experts];
     }
@@ -85,9 +168,9 @@ void check_chain(Trial &trial, const Mixture &m) {
         return g.expert_matmul(h, routing, experts, biases(trial, m, m.rows));
     };
     const ValueId gate = widen();
-    const ValueId up = widen();
-    const ValueId gated = m.has_biases ? g.clamped_gated_activation(gate, up, 2, 1.702F)
-                                       : g.gated_activation(gate, up, BP_ACTIVATION_SILU);
+    const ValueId gated = !m.is_gated    ? g.activation(gate, m.function)
+                          : m.has_biases ? g.clamped_gated_activation(gate, widen(), 2, 1.702F)
+                                         : g.gated_activation(gate, widen(), m.function);
     const WeightId down = stack(trial, m, m.rows, m.columns);
     const ValueId y = g.add(x, g.expert_sum(gated, routing, down, biases(trial, m, m.columns)));
     const ValueId normalized = g.rms_norm(y, trial.gain(m.columns), 1e-5F);
@@ -142,6 +225,8 @@ void add_expert_cases(Cases &cases) {
         });
     }
 
+    add_router_cases(cases);
+
     for (const bp_type type : weight_types) {
         add_products(cases, type_name(type), {type});
     }
@@ -165,6 +250,15 @@ void add_expert_cases(Cases &cases) {
                      {.type = type, .options = {.hints = BP_WEIGHT_KEEP_IN_PLACE}});
         add_products(cases, name + " unmapped",
                      {.type = type, .options = {.mapping = MatrixOptions::Mapping::none}});
+        for (const auto &[activation, function] : later_activations) {
+            for (const bool is_gated : {false, true}) {
+                const Mixture m{
+                    .type = type, .rows = 64, .function = function, .is_gated = is_gated};
+                cases.add(fmt::format("chain experts {}, {}{}", name, is_gated ? "gated " : "",
+                                      activation),
+                          [=](Trial &trial) { check_chain(trial, m); });
+            }
+        }
         for (const bool has_biases : {false, true}) {
             cases.add("chain experts " + name + (has_biases ? " clamped, with biases" : ""),
                       [=](Trial &trial) {

@@ -25,6 +25,7 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
     case BP_OP_MATMUL:
     case BP_OP_EXPERT_MATMUL:
     case BP_OP_EXPERT_SUM:
+    case BP_OP_HEAD_MATMUL:
         return is_quantized(graph.weights[node.weights[0]].type) ? BP_TOLERANCE_QUANTIZED_MATMUL
                                                                  : BP_TOLERANCE_FLOAT_MATMUL;
     case BP_OP_ROPE:
@@ -32,7 +33,11 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
     case BP_OP_ATTENTION:
         return is_quantized(graph.caches[node.cache].type) ? BP_TOLERANCE_QUANTIZED_ATTENTION
                                                            : BP_TOLERANCE_ATTENTION;
+    case BP_OP_ENCODER_ATTENTION:
+    case BP_OP_LATENT_ATTENTION:
+        return BP_TOLERANCE_ATTENTION;
     case BP_OP_GATED_DELTA_RULE:
+    case BP_OP_SELECTIVE_SCAN:
         return BP_TOLERANCE_DELTA_RULE;
     case BP_OP_EMBED:
     case BP_OP_SELECT_ROWS:
@@ -50,7 +55,13 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
     case BP_OP_CLAMPED_GATED_ACTIVATION:
     case BP_OP_ROUTE_EXPERTS:
     case BP_OP_CAUSAL_CONVOLUTION:
-    case BP_OP_SAMPLE: // its choice has a rule of its own
+    case BP_OP_POOL_ROWS:
+    case BP_OP_CLAMP:
+    case BP_OP_HADAMARD:
+    case BP_OP_MIX_STREAMS:
+    case BP_OP_SPREAD_STREAMS:
+    case BP_OP_CHOOSE_BLOCKS: // its choice has a rule of its own, as has the next
+    case BP_OP_SAMPLE:
         return BP_TOLERANCE_ELEMENTWISE;
     }
     throw std::invalid_argument(fmt::format("operation {} has no tolerance", node.op));
@@ -98,6 +109,12 @@ void Judge::compare(std::span<const float> actual, const std::vector<Matrix> &ex
                                  where),
                   where);
             continue;
+        } else if (node_.op == BP_OP_CHOOSE_BLOCKS) {
+            const auto [own, right] = std::ranges::mismatch(row, expected.row(r));
+            if (own != row.end()) {
+                throw Mismatch(fmt::format("choose_blocks, {}: place {} has block {}, not {}",
+                                           where, own - row.begin(), *own, *right));
+            }
         } else {
             // Indices are right or wrong, and would drown the errors of the shares.
             const size_t indices = node_.op == BP_OP_ROUTE_EXPERTS ? row.size() / 2 : 0;

@@ -21,7 +21,8 @@ struct Design {
     bool has_biases = false;
     bool has_head_norms = false;
     bool has_value_norm = false;
-    bool ends_with_norm = false;      // before the last matmul of post_norms
+    uint32_t function = BP_ACTIVATION_SILU; // of the feed-forward network
+    bool ends_with_norm = false;            // before the last matmul of post_norms
     bool shows_intermediates = false; // as outputs, which a fused kernel must then still deliver
 };
 
@@ -53,7 +54,7 @@ public:
         const ValueId h = rms_norm(x, d_.width);
         const ValueId gate = shown(linear(h, d_.hidden, d_.type));
         const ValueId up = linear(h, d_.hidden, d_.type);
-        const ValueId gated = shown(g_.gated_activation(gate, up, BP_ACTIVATION_SILU));
+        const ValueId gated = shown(g_.gated_activation(gate, up, d_.function));
         return g_.add(x, shown(linear(gated, d_.width, d_.fine_type)));
     }
 
@@ -69,6 +70,33 @@ public:
         x = g_.add(x, linear(attention(q, k, v), d_.width, d_.type));
         const ValueId up = linear(layer_norm(x), d_.hidden, d_.type);
         return g_.add(x, linear(g_.activation(up, BP_ACTIVATION_GELU_TANH), d_.width, d_.type));
+    }
+
+    ValueId ungated_network(ValueId x) {
+        const ValueId up = linear(x, d_.hidden, d_.type);
+        return layer_norm(g_.add(x, linear(g_.activation(up, d_.function), d_.width, d_.type)));
+    }
+
+    // Each norm follows a sum, and its result is both multiplied and added.
+    ValueId bert_layer(ValueId x) {
+        const ValueId q = linear(x, d_.width, d_.type);
+        const ValueId k = linear(x, d_.width, d_.type);
+        const ValueId y =
+            g_.encoder_attention(q, k, linear(x, d_.width, d_.type),
+                                 {d_.head_size, 1 / std::sqrt(static_cast<float>(d_.head_size))});
+        return ungated_network(layer_norm(g_.add(x, linear(y, d_.width, d_.type))));
+    }
+
+    // Each norm has a weight as wide as its row, like those that join a matmul or attention.
+    ValueId group_norms(ValueId x) {
+        const auto norm = [&](ValueId y) {
+            return g_.group_rms_norm(y, trial_.gain(g_.width(y)), d_.head_size / 2, norm_epsilon);
+        };
+        const ValueId h = norm(x);
+        const ValueId q = linear(h, d_.width, d_.type);
+        const ValueId k = norm(linear(h, d_.head_size, d_.type));
+        const ValueId y = attention(q, k, linear(h, d_.head_size, d_.type));
+        return g_.scale(g_.add(x, norm(linear(y, d_.width, d_.type))), 0.5F);
     }
 
     // As in Gemma 4: results are normalized before they are added, and a slice waits for nothing.
@@ -178,6 +206,19 @@ void check_gpt2(Trial &trial, const Design &design) {
     run_model(trial, g.matmul(layers.layer_norm(g.select_rows(x)), table));
 }
 
+void check_bert(Trial &trial, const Design &design) {
+    GraphBuilder &g = trial.builder();
+    Layers layers(trial, design);
+    ValueId x = layers.layer_norm(g.embed(trial.matrix(design.type, design.width, vocabulary)));
+    for (uint32_t i = 0; i < layer_count; ++i) {
+        x = layers.bert_layer(x);
+    }
+    g.output(g.pool_rows(x, BP_POOL_MEAN, 0));
+    trial.compile();
+    trial.run_every_size();
+    trial.run_mixed_batches();
+}
+
 } // namespace
 
 void add_model_cases(Cases &cases) {
@@ -205,6 +246,22 @@ void add_model_cases(Cases &cases) {
             {.type = type, .pairing = BP_ROPE_HALVES, .has_head_norms = true});
         add("chain clamped " + type_name(type), check_layers<&Layers::clamped_network>,
             {.type = type, .has_biases = true});
+        add("chain rms_norm by groups " + type_name(type), check_layers<&Layers::group_norms>,
+            {type});
+    }
+    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q8_0}) {
+        for (const auto &[activation, function] : later_activations) {
+            const Design design{.type = type, .has_biases = true, .function = function};
+            const std::string name = "chain feed-forward " + type_name(type) + ", ";
+            add(name + activation, check_layers<&Layers::ungated_network>, design);
+            add(name + "gated " + activation, check_layers<&Layers::llama_feed_forward>, design);
+        }
+        add("model bert " + type_name(type), check_bert,
+            {.type = type,
+             .width = 128,
+             .head_size = 32,
+             .has_biases = true,
+             .function = BP_ACTIVATION_GELU});
     }
     for (const uint32_t head_size : {20, 128, 256}) {
         add("chain attention with norms of all heads of " + std::to_string(head_size),

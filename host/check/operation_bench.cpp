@@ -1,6 +1,7 @@
 #include "operation_bench.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "backplane/extensions.hpp"
 #include "cases.hpp"
@@ -94,11 +95,15 @@ std::vector<Timing> time_workload(const Device &device, uint32_t threads,
     const bool is_profiled = trial.program().start_profile();
 
     Sequence context;
-    while (workload.op == BP_OP_ATTENTION && context.length < bench_context) {
-        trial.time(trial.step({{&context, bench_batch}}));
+    const bool reads_context = workload.op == BP_OP_ATTENTION ||
+                               workload.op == BP_OP_LATENT_ATTENTION ||
+                               workload.op == BP_OP_CHOOSE_BLOCKS;
+    const uint32_t batch = trial.fitting(bench_batch);
+    while (reads_context && context.length + batch <= bench_context) {
+        trial.time(trial.step({{&context, batch}}));
     }
     std::vector<Timing> timings;
-    for (const uint32_t tokens : {1U, 32U, bench_batch}) {
+    for (const uint32_t tokens : std::set{1U, trial.fitting(32), batch}) {
         if (!timings.empty() &&
             timings.back().seconds * tokens / timings.back().tokens > longest_step_seconds) {
             break;

@@ -19,18 +19,50 @@ struct DeltaShape {
     uint32_t width() const { return 2 * key_heads * key_size + heads * value_size; }
 };
 
-ValueId convolve(Trial &trial, ValueId x, uint32_t taps, uint32_t function) {
+struct ScanShape {
+    uint32_t groups;
+    uint32_t heads;
+    uint32_t head_size;
+    uint32_t state_size;
+    float least_step = 0;
+
+    uint32_t width() const { return heads * head_size + 2 * groups * state_size; }
+};
+
+ValueId convolve(Trial &trial, ValueId x, uint32_t taps, const ConvolutionParameters &parameters) {
     const uint32_t width = trial.builder().width(x);
     const WeightId weights = trial.matrix(BP_TYPE_F32, taps, width);
-    return trial.builder().causal_convolution(x, weights, trial.state(taps - 1, width), {function});
+    return trial.builder().causal_convolution(
+        x, weights, trial.state((taps - 1) * parameters.dilation, width), parameters);
 }
 
 // The heads range from those that remember hundreds of tokens to those that forget at once.
-ValueId delta_rule(Trial &trial, ValueId x, const DeltaShape &shape) {
-    std::vector<float> rates(shape.heads);
-    for (uint32_t head = 0; head < shape.heads; ++head) {
+WeightId decay_rates(Trial &trial, uint32_t heads) {
+    std::vector<float> rates(heads);
+    for (uint32_t head = 0; head < heads; ++head) {
         rates[head] = -0.003F * std::pow(20.0F, static_cast<float>(head % 4));
     }
+    return trial.vector(rates);
+}
+
+ValueId scan(Trial &trial, ValueId x, ValueId steps, const ScanShape &shape) {
+    return trial.builder().selective_scan(
+        x, steps, trial.state(shape.heads, shape.head_size * shape.state_size),
+        {.groups = shape.groups,
+         .state_size = shape.state_size,
+         .least_step = shape.least_step,
+         .decay_rates = decay_rates(trial, shape.heads),
+         .step_biases = trial.bias(shape.heads),
+         .skips = trial.vector(trial.random().normal(shape.heads, 0, 4))});
+}
+
+// Its inputs are x, B and C, and then the steps.
+ValueId scan_of_inputs(Trial &trial, const ScanShape &shape) {
+    const ValueId x = trial.builder().input(shape.width());
+    return scan(trial, x, trial.builder().input(shape.heads), shape);
+}
+
+ValueId delta_rule(Trial &trial, ValueId x, const DeltaShape &shape) {
     GraphBuilder &g = trial.builder();
     const ValueId steps = g.input(shape.heads);
     const ValueId strengths = g.input(shape.heads);
@@ -40,7 +72,7 @@ ValueId delta_rule(Trial &trial, ValueId x, const DeltaShape &shape) {
                                .key_size = shape.key_size,
                                .order = shape.order,
                                .epsilon = 1e-6F,
-                               .decay_rates = trial.vector(rates),
+                               .decay_rates = decay_rates(trial, shape.heads),
                                .step_biases = trial.bias(shape.heads)});
 }
 
@@ -60,9 +92,82 @@ void run_recurrent(Trial &trial, ValueId y) {
     trial.run(trial.step({{&child, 2}, {&parent, 1}}));
 }
 
+void add_general_convolution_cases(Cases &cases) {
+    struct Shape {
+        uint32_t taps;
+        uint32_t width;
+        uint32_t dilation;
+        bool is_biased;
+        uint32_t function;
+    };
+    constexpr Shape shapes[] = {{4, 1027, 1, true, BP_ACTIVATION_SILU},
+                                {2, 7, 1, true, BP_NONE},
+                                {4, 172, 3, false, BP_ACTIVATION_SILU},
+                                {2, 64, 32, false, BP_NONE},
+                                {BP_MAX_TAPS, 300, 4, true, BP_ACTIVATION_GELU}};
+    for (const Shape &shape : shapes) {
+        cases.add(
+            fmt::format("causal_convolution {} taps {} apart, width {}{}", shape.taps,
+                        shape.dilation, shape.width, shape.is_biased ? ", biased" : ""),
+            [=](Trial &trial) {
+                const WeightId biases = shape.is_biased ? trial.bias(shape.width) : WeightId();
+                run_recurrent(trial, convolve(trial, trial.builder().input(shape.width), shape.taps,
+                                              {shape.function, biases, shape.dilation}));
+            });
+    }
+}
+
+// As in Mamba-2: one matmul gives the gate, the input of the convolution and the steps.
+void check_mamba_layer(Trial &trial, const ScanShape &shape) {
+    GraphBuilder &g = trial.builder();
+    const uint32_t inner = shape.heads * shape.head_size;
+    const ValueId all =
+        g.matmul(g.input(64), trial.matrix(BP_TYPE_F16, 64, inner + shape.width() + shape.heads));
+    const ValueId mixed = convolve(trial, g.slice(all, inner, shape.width()), 4,
+                                   {BP_ACTIVATION_SILU, trial.bias(shape.width())});
+    const ValueId y = scan(trial, mixed, g.slice(all, inner + shape.width(), shape.heads), shape);
+    const ValueId gated = g.gated_activation(g.slice(all, 0, inner), y, BP_ACTIVATION_SILU);
+    const ValueId normed = g.group_rms_norm(gated, trial.gain(inner), inner / shape.groups, 1e-5F);
+    run_recurrent(trial, g.matmul(normed, trial.matrix(BP_TYPE_F16, inner, 64)));
+}
+
+void add_scan_cases(Cases &cases) {
+    constexpr ScanShape shapes[] = {{1, 1, 3, 4},    {2, 6, 37, 20},  {4, 4, 16, 16, 0.7F},
+                                    {2, 8, 64, 128}, {1, 4, 80, 128}, {1, 3, 128, 256},
+                                    {1, 6, 32, 64}};
+    for (const ScanShape &shape : shapes) {
+        cases.add(fmt::format("selective_scan {} heads in {} groups, {} x {}{}", shape.heads,
+                              shape.groups, shape.head_size, shape.state_size,
+                              shape.least_step > 0 ? ", with a least step" : ""),
+                  [=](Trial &trial) { run_recurrent(trial, scan_of_inputs(trial, shape)); });
+    }
+
+    // Steps range from those that leave the state alone to those that overflow exp.
+    constexpr ScanShape layer = {2, 8, 32, 32};
+    cases.add("selective_scan large and small steps", [=](Trial &trial) {
+        trial.adjust_steps(
+            [](Step &step) { std::ranges::for_each(step.inputs[1], [](float &x) { x *= 40; }); });
+        run_recurrent(trial, scan_of_inputs(trial, layer));
+    });
+    for (const float size : {0x1p20F, 0x1p-20F}) {
+        cases.add(fmt::format("range selective_scan, {} inputs", size > 1 ? "large" : "small"),
+                  [=](Trial &trial) {
+                      trial.adjust_steps([=](Step &step) {
+                          std::ranges::for_each(step.inputs[0], [=](float &x) { x *= size; });
+                      });
+                      run_recurrent(trial, scan_of_inputs(trial, layer));
+                  });
+    }
+    cases.add("chain selective_scan layer",
+              [](Trial &trial) { check_mamba_layer(trial, {2, 4, 64, 128}); });
+}
+
 } // namespace
 
 void add_recurrent_cases(Cases &cases) {
+    add_general_convolution_cases(cases);
+    add_scan_cases(cases);
+
     constexpr std::pair<uint32_t, uint32_t> convolutions[] = {
         {2, 7}, {3, 172}, {4, 1027}, {BP_MAX_TAPS, 64}};
     for (const auto &shape : convolutions) {
@@ -71,7 +176,7 @@ void add_recurrent_cases(Cases &cases) {
                                   shape.second, function == BP_NONE ? "" : ", silu"),
                       [=](Trial &trial) {
                           const ValueId x = trial.builder().input(shape.second);
-                          run_recurrent(trial, convolve(trial, x, shape.first, function));
+                          run_recurrent(trial, convolve(trial, x, shape.first, {function}));
                       });
         }
     }
@@ -122,7 +227,7 @@ void add_recurrent_cases(Cases &cases) {
         GraphBuilder &g = trial.builder();
         const ValueId x = g.input(64);
         const ValueId mixed = g.matmul(x, trial.matrix(BP_TYPE_F16, 64, layer.width()));
-        const ValueId y = delta_rule(trial, convolve(trial, mixed, 4, BP_ACTIVATION_SILU), layer);
+        const ValueId y = delta_rule(trial, convolve(trial, mixed, 4, {BP_ACTIVATION_SILU}), layer);
         const ValueId gate = g.matmul(x, trial.matrix(BP_TYPE_F16, 64, g.width(y)));
         const ValueId normed = g.rms_norm(y, trial.gain(layer.value_size), 1e-6F);
         run_recurrent(trial, g.gated_activation(gate, normed, BP_ACTIVATION_SILU));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <stdexcept>
 
@@ -14,10 +15,6 @@
 
 namespace backplane::check {
 namespace {
-
-double soft_cap(double x, double limit) {
-    return limit * std::tanh(x / limit);
-}
 
 template <typename Function>
 Matrix each_element(Matrix x, Function function) {
@@ -49,17 +46,21 @@ Matrix slice(const Matrix &x, size_t offset, size_t width) {
 }
 
 // An RMS norm is a layer norm that takes the mean to be zero.
-Matrix norm(Matrix x, Row gain, Row bias, double epsilon, bool centred) {
-    const auto length = static_cast<double>(gain.size());
-    for (size_t start = 0; start < x.elements.size(); start += gain.size()) {
-        const std::span run(&x.elements[start], gain.size());
-        const double mean = centred ? std::reduce(run.begin(), run.end()) / length : 0;
+Matrix norm(Matrix x, Row gain, Row bias, const bp_node &node) {
+    const auto [epsilon, group_size] = node.parameters.norm;
+    const size_t size = node.flags & BP_NORM_BY_GROUPS ? group_size : gain.size();
+    const auto length = static_cast<double>(size);
+    for (size_t start = 0; start < x.elements.size(); start += size) {
+        const std::span run(&x.elements[start], size);
+        const double mean =
+            node.op == BP_OP_LAYER_NORM ? std::reduce(run.begin(), run.end()) / length : 0;
         for (double &element : run) {
             element -= mean;
         }
         const double deviation = std::sqrt(dot(run, run) / length + epsilon);
         for (size_t i = 0; i < run.size(); ++i) {
-            run[i] = run[i] / deviation * gain[i] + (bias.empty() ? 0 : bias[i]);
+            run[i] =
+                run[i] / deviation * gain[start % gain.size() + i] + (bias.empty() ? 0 : bias[i]);
         }
     }
     return x;
@@ -75,12 +76,14 @@ Matrix matmul(const Matrix &x, const Matrix &weight, Row bias) {
     return y;
 }
 
-Matrix rope(Matrix x, Row frequencies, const bp_node &node, const uint32_t *positions) {
+// `place_of(row, pair)` is the position, or the coordinate that stands for it.
+template <typename PlaceOf>
+Matrix rope(Matrix x, Row frequencies, const bp_node &node, PlaceOf place_of) {
     const auto [head_size, pairing, scale] = node.parameters.rope;
     const bool adjacent = pairing == BP_ROPE_ADJACENT;
     for (size_t r = 0; r < x.rows; ++r) {
         for (size_t i = 0; i < frequencies.size(); ++i) {
-            const double angle = static_cast<float>(positions[r] * frequencies[i]);
+            const double angle = static_cast<float>(place_of(r, i) * frequencies[i]);
             const double cosine = scale * std::cos(angle);
             const double sine = scale * std::sin(angle);
             for (size_t head = 0; head < x.width; head += head_size) {
@@ -93,25 +96,87 @@ Matrix rope(Matrix x, Row frequencies, const bp_node &node, const uint32_t *posi
     return x;
 }
 
-// One query head, over the cache head that starts at `offset` in each slot. `sink` may be empty.
-void attend(Row query, const std::vector<const CacheSlot *> &visible, size_t offset, Row sink,
-            const bp_node &node, std::span<double> y) {
-    const auto &parameters = node.parameters.attention;
-    std::vector<double> scores;
-    for (const CacheSlot *slot : visible) {
-        const double score =
-            parameters.scale * dot(query, Row(slot->keys).subspan(offset, query.size()));
-        scores.push_back(parameters.soft_cap == 0 ? score : soft_cap(score, parameters.soft_cap));
-    }
-    scores.insert(scores.end(), sink.begin(), sink.end());
-
-    const double normaliser = log_sum_exp(scores);
-    for (size_t j = 0; j < visible.size(); ++j) {
-        const double share = std::exp(scores[j] - normaliser);
-        for (size_t i = 0; i < y.size(); ++i) {
-            y[i] += share * visible[j]->values[offset + i];
+Matrix pool_rows(const Matrix &x, const bp_node &node, const bp_step &step) {
+    const auto [kind, count] = node.parameters.pool;
+    Matrix y(step.selected_count, kind == BP_POOL_JOIN ? count * x.width : x.width);
+    for (size_t r = 0; r < y.rows; ++r) {
+        const size_t first = step.selected[r];
+        const size_t rows = count != 0 ? count : sequence_end(step, first) - first;
+        for (size_t i = 0; i < rows * x.width; ++i) {
+            const double element = x.elements.at(first * x.width + i);
+            y.row(r)[i % y.width] +=
+                kind == BP_POOL_JOIN ? element : element / static_cast<double>(rows);
         }
     }
+    return y;
+}
+
+// H of twice the size is [[H, H], [H, -H]] / sqrt(2).
+void transform_run(std::span<double> run) {
+    if (const size_t half = run.size() / 2; half > 0) {
+        transform_run(run.first(half));
+        transform_run(run.last(half));
+        for (size_t i = 0; i < half; ++i) {
+            const double a = run[i] / std::numbers::sqrt2;
+            const double b = run[half + i] / std::numbers::sqrt2;
+            run[i] = a + b;
+            run[half + i] = a - b;
+        }
+    }
+}
+
+Matrix hadamard(Matrix x, Row signs, const bp_node &node) {
+    const auto apply_signs = [&] {
+        for (size_t i = 0; i < x.elements.size() && !signs.empty(); ++i) {
+            x.elements[i] *= signs[i % x.width];
+        }
+    };
+    const bool inverse = (node.flags & BP_HADAMARD_INVERSE) != 0;
+    if (!inverse) {
+        apply_signs();
+    }
+    for (size_t start = 0; start < x.elements.size(); start += node.parameters.hadamard.size) {
+        transform_run({&x.elements[start], node.parameters.hadamard.size});
+    }
+    if (inverse) {
+        apply_signs();
+    }
+    return x;
+}
+
+// `matrices` has those of all heads, one below the other.
+Matrix head_matmul(const Matrix &x, const Matrix &matrices) {
+    const size_t head_rows = matrices.rows / (x.width / matrices.width);
+    Matrix y(x.rows, matrices.rows);
+    for (size_t i = 0; i < matrices.rows; ++i) {
+        for (size_t r = 0; r < x.rows; ++r) {
+            y.row(r)[i] = dot(matrices.row(i),
+                              x.row(r).subspan(i / head_rows * matrices.width, matrices.width));
+        }
+    }
+    return y;
+}
+
+Matrix mix_streams(const Matrix &streams, const Matrix &factors, size_t width) {
+    const size_t count = streams.width / width;
+    Matrix y(streams.rows, width);
+    for (size_t r = 0; r < y.rows; ++r) {
+        for (size_t i = 0; i < streams.width; ++i) {
+            y.row(r)[i % width] +=
+                streams.row(r)[i] * factors.row(r)[i] / static_cast<double>(count);
+        }
+    }
+    return y;
+}
+
+Matrix spread_streams(const Matrix &x, const Matrix &factors, const Matrix *streams) {
+    Matrix y = streams ? *streams : Matrix(x.rows, x.width * factors.width);
+    for (size_t r = 0; r < y.rows; ++r) {
+        for (size_t i = 0; i < y.width; ++i) {
+            y.row(r)[i] += x.row(r)[i % x.width] * factors.row(r)[i / x.width];
+        }
+    }
+    return y;
 }
 
 Matrix scale_rows(Matrix x, const Matrix &factors) {
@@ -175,6 +240,10 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
             return Experts{weights_.at(node.weights[0]), graph.weights[node.weights[0]].rows, w(1)};
         };
         const auto state_of = [&](size_t token) { return state(graph, node.cache, step, token); };
+        const AttentionContext context{node, step, values,
+                                       [&](size_t token, uint32_t position) -> CacheSlot & {
+                                           return slot(graph, node.cache, step, token, position);
+                                       }};
         switch (node.op) {
         case BP_OP_EMBED:
             return node.flags & BP_EMBED_BY_POSITION
@@ -194,7 +263,7 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
             return each_element(x(0), [&](double a) { return soft_cap(a, p.soft_cap.limit); });
         case BP_OP_RMS_NORM:
         case BP_OP_LAYER_NORM:
-            return norm(x(0), w(0), w(1), p.norm.epsilon, node.op == BP_OP_LAYER_NORM);
+            return norm(x(0), w(0), w(1), node);
         case BP_OP_MATMUL:
             return matmul(x(0), weights_.at(node.weights[0]), w(1));
         case BP_OP_ACTIVATION:
@@ -204,9 +273,13 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
                 return activate(p.activation.function, gate) * up;
             });
         case BP_OP_ROPE:
-            return rope(x(0), w(0), node, step.positions);
+            return rope(x(0), w(0), node, [&](size_t r, size_t pair) -> double {
+                return node.flags & BP_ROPE_BY_COORDINATES
+                           ? x(1).row(r)[static_cast<size_t>(w(1)[pair])]
+                           : step.positions[r];
+            });
         case BP_OP_ATTENTION:
-            return attention(graph, node, step, values);
+            return attention(context, graph.caches[node.cache], w(0));
         case BP_OP_TOP_K:
             return top_k(x(0), p.top_k.count);
         case BP_OP_SCALE_ROWS:
@@ -216,18 +289,39 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
                 return clamped_gated_activation(gate, up, p.clamped.limit, p.clamped.slope);
             });
         case BP_OP_ROUTE_EXPERTS:
-            return route_experts(x(0), w(0), node);
+            return route_experts(x(0), w(0), w(1), node);
         case BP_OP_EXPERT_MATMUL:
             return expert_matmul(x(0), x(1), experts());
         case BP_OP_EXPERT_SUM:
             return expert_sum(x(0), x(1), experts());
         case BP_OP_CAUSAL_CONVOLUTION:
-            return causal_convolution(x(0), weights_.at(node.weights[0]), p.activation.function,
-                                      state_of);
+            return causal_convolution(x(0), weights_.at(node.weights[0]), w(1), node, state_of);
         case BP_OP_GATED_DELTA_RULE:
             return gated_delta_rule(x(0), {x(1), x(2), w(0), w(1)}, node, state_of);
         case BP_OP_SAMPLE:
             return sample(x(0), sampling);
+        case BP_OP_ENCODER_ATTENTION:
+            return encoder_attention(context);
+        case BP_OP_POOL_ROWS:
+            return pool_rows(x(0), node, step);
+        case BP_OP_CLAMP:
+            return each_element(
+                x(0), [&](double a) { return std::clamp<double>(a, p.clamp.low, p.clamp.high); });
+        case BP_OP_HADAMARD:
+            return hadamard(x(0), w(0), node);
+        case BP_OP_HEAD_MATMUL:
+            return head_matmul(x(0), weights_.at(node.weights[0]));
+        case BP_OP_LATENT_ATTENTION:
+            return latent_attention(context);
+        case BP_OP_SELECTIVE_SCAN:
+            return selective_scan(x(0), {x(1), w(0), w(1), w(2)}, node, state_of);
+        case BP_OP_CHOOSE_BLOCKS:
+            return choose_blocks(block_scores_[node.output] = score_blocks(context),
+                                 p.blocks.count);
+        case BP_OP_MIX_STREAMS:
+            return mix_streams(x(0), x(1), graph.values[node.output].width);
+        case BP_OP_SPREAD_STREAMS:
+            return spread_streams(x(0), x(1), node.inputs[2] == BP_NONE ? nullptr : &x(2));
         }
         throw std::invalid_argument(fmt::format("operation {} has no reference", node.op));
     };
@@ -237,43 +331,10 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
     return values;
 }
 
-Matrix Reference::attention(const Graph &graph, const bp_node &node, const bp_step &step,
-                            const std::vector<Matrix> &values) {
-    const bp_cache_info &cache = graph.caches[node.cache];
-    std::map<uint32_t, Page> &pages = caches_[node.cache];
-    const auto slot = [&](size_t token, uint32_t position) -> CacheSlot & {
-        const uint32_t *table = bp_pages(&step, cache.page_table, step.sequences[token]);
-        return pages[table[position / BP_PAGE_TOKENS]][position % BP_PAGE_TOKENS];
-    };
-
-    for (size_t t = 0; t < step.token_count && node.inputs[1] != BP_NONE; ++t) {
-        const Row k = values[node.inputs[1]].row(t);
-        const Row v = values[node.inputs[2]].row(t);
-        slot(t, step.positions[t]) = {{k.begin(), k.end()}, {v.begin(), v.end()}};
-    }
-
-    const Matrix &queries = values[node.inputs[0]];
-    const Row sinks = optional_vector(node.weights[0]);
-    const uint32_t window = node.parameters.attention.window;
-    const size_t size = cache.head_size;
-    const size_t head_count = queries.width / size;
-    const size_t group_size = head_count / cache.head_count;
-
-    Matrix y(queries.rows, queries.width);
-    for (size_t t = 0; t < queries.rows; ++t) {
-        std::vector<const CacheSlot *> visible;
-        for (uint32_t j = 0; j <= step.positions[t]; ++j) {
-            if (window == 0 || step.positions[t] - j < window) {
-                visible.push_back(&slot(t, j));
-            }
-        }
-        for (size_t h = 0; h < head_count; ++h) {
-            attend(queries.row(t).subspan(h * size, size), visible, h / group_size * size,
-                   sinks.empty() ? sinks : sinks.subspan(h, 1), node,
-                   y.row(t).subspan(h * size, size));
-        }
-    }
-    return y;
+CacheSlot &Reference::slot(const Graph &graph, uint32_t cache, const bp_step &step, size_t token,
+                           uint32_t position) {
+    const uint32_t *table = bp_pages(&step, graph.caches[cache].page_table, step.sequences[token]);
+    return caches_[cache][table[position / BP_PAGE_TOKENS]][position % BP_PAGE_TOKENS];
 }
 
 std::span<double> Reference::state(const Graph &graph, uint32_t cache, const bp_step &step,

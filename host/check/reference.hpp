@@ -7,15 +7,10 @@
 #include <vector>
 
 #include "graph.hpp"
+#include "reference_attention.hpp"
 #include "reference_math.hpp"
 
 namespace backplane::check {
-
-// What a cache holds for one position: every head, side by side.
-struct CacheSlot {
-    std::vector<double> keys;
-    std::vector<double> values;
-};
 
 // Stands where a session would: it holds the weights and caches of graphs that share their tables.
 class Reference {
@@ -30,17 +25,21 @@ public:
     std::vector<Matrix> run(const Graph &graph, const bp_step &step,
                             std::span<const bp_sampling> sampling = {});
 
+    // Returns the scores from which an indexer chose this value in the last run.
+    const BlockScores &block_scores(uint32_t value) const { return block_scores_.at(value); }
+
 private:
     using Page = std::array<CacheSlot, BP_PAGE_TOKENS>;
 
-    Matrix attention(const Graph &graph, const bp_node &node, const bp_step &step,
-                     const std::vector<Matrix> &values);
+    CacheSlot &slot(const Graph &graph, uint32_t cache, const bp_step &step, size_t token,
+                    uint32_t position);
     std::span<double> state(const Graph &graph, uint32_t cache, const bp_step &step, size_t token);
     std::span<const double> optional_vector(uint32_t weight) const;
 
     std::map<uint32_t, Matrix> weights_;
     std::map<uint32_t, std::map<uint32_t, Page>> caches_;                // by cache, then by page
     std::map<uint32_t, std::map<uint32_t, std::vector<double>>> states_; // likewise
+    std::map<uint32_t, BlockScores> block_scores_;
 };
 
 } // namespace backplane::check

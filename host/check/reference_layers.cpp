@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace backplane::check {
 namespace {
@@ -19,21 +20,55 @@ std::vector<double> unit(Row x, double epsilon) {
     return y;
 }
 
+std::vector<uint32_t> choose_experts(RoutingRanks ranks, const bp_node &node) {
+    if (!ranks.groups.empty()) {
+        const auto groups = best_indices(ranks.groups, node.parameters.routing.chosen_groups);
+        const size_t size = ranks.experts.size() / ranks.groups.size();
+        for (size_t expert = 0; expert < ranks.experts.size(); ++expert) {
+            if (std::ranges::count(groups, expert / size) == 0) {
+                ranks.experts[expert] = -INFINITY;
+            }
+        }
+    }
+    return best_indices(ranks.experts, node.parameters.routing.count);
+}
+
 } // namespace
 
-Matrix route_experts(const Matrix &scores, Row factors, const bp_node &node) {
-    const size_t k = node.parameters.top_k.count;
+RoutingRanks routing_ranks(Row scores, Row biases, const bp_node &node) {
+    const bool by_sigmoid = (node.flags & BP_ROUTE_BY_SIGMOID) != 0;
+    RoutingRanks ranks{.experts = {scores.begin(), scores.end()}};
+    for (size_t i = 0; by_sigmoid && i < scores.size(); ++i) {
+        ranks.experts[i] = sigmoid(scores[i]) + (biases.empty() ? 0 : biases[i]);
+    }
+    if (node.flags & BP_ROUTE_BY_GROUPS) {
+        const size_t size = scores.size() / node.parameters.routing.group_count;
+        for (size_t first = 0; first < scores.size(); first += size) {
+            const Row group = Row(ranks.experts).subspan(first, size);
+            const std::vector<uint32_t> best = best_indices(group, 2);
+            ranks.groups.push_back(group[best[0]] + (by_sigmoid ? group[best[1]] : 0));
+        }
+    }
+    return ranks;
+}
+
+Matrix route_experts(const Matrix &scores, Row factors, Row biases, const bp_node &node) {
+    const size_t k = node.parameters.routing.count;
     Matrix y(scores.rows, 2 * k);
     for (size_t r = 0; r < scores.rows; ++r) {
         const Row all = scores.row(r);
-        const std::vector<uint32_t> chosen = best_indices(all, k);
-        std::vector<double> best(k);
-        std::ranges::transform(chosen, best.begin(), [&](uint32_t expert) { return all[expert]; });
-        const double normaliser = log_sum_exp(node.flags & BP_SHARES_AMONG_ALL ? all : Row(best));
+        const std::vector<uint32_t> chosen = choose_experts(routing_ranks(all, biases, node), node);
+        const bool by_sigmoid = (node.flags & BP_ROUTE_BY_SIGMOID) != 0;
+        const double normaliser = log_sum_exp(all);
+        std::vector<double> weights(k);
+        std::ranges::transform(chosen, weights.begin(), [&](uint32_t expert) {
+            return by_sigmoid ? sigmoid(all[expert]) : std::exp(all[expert] - normaliser);
+        });
+        const double total =
+            node.flags & BP_SHARES_AMONG_ALL ? 1 : std::reduce(weights.begin(), weights.end());
         for (size_t j = 0; j < k; ++j) {
             y.row(r)[j] = chosen[j];
-            y.row(r)[k + j] =
-                std::exp(best[j] - normaliser) * (factors.empty() ? 1 : factors[chosen[j]]);
+            y.row(r)[k + j] = weights[j] / total * (factors.empty() ? 1 : factors[chosen[j]]);
         }
     }
     return y;
@@ -69,17 +104,20 @@ Matrix expert_sum(const Matrix &x, const Matrix &routing, const Experts &experts
     return y;
 }
 
-Matrix causal_convolution(const Matrix &x, const Matrix &taps, uint32_t function,
+Matrix causal_convolution(const Matrix &x, const Matrix &taps, Row biases, const bp_node &node,
                           const StateOf &state_of) {
+    const uint32_t function = node.parameters.convolution.function;
+    const size_t dilation =
+        node.flags & BP_CONVOLUTION_DILATED ? node.parameters.convolution.dilation : 1;
     Matrix y(x.rows, x.width);
     for (size_t r = 0; r < x.rows; ++r) {
-        const std::span<double> earlier = state_of(r); // [tap][channel]
+        const std::span<double> earlier = state_of(r); // [position][channel]
         std::vector<double> window(earlier.begin(), earlier.end());
         window.insert(window.end(), x.row(r).begin(), x.row(r).end());
         for (size_t channel = 0; channel < x.width; ++channel) {
-            double sum = 0;
+            double sum = biases.empty() ? 0 : biases[channel];
             for (size_t tap = 0; tap < taps.width; ++tap) {
-                sum += taps.row(channel)[tap] * window[tap * x.width + channel];
+                sum += taps.row(channel)[tap] * window[tap * dilation * x.width + channel];
             }
             y.row(r)[channel] = function == BP_NONE ? sum : activate(function, sum);
         }
@@ -115,6 +153,34 @@ Matrix gated_delta_rule(const Matrix &x, const DeltaRuleGates &gates, const bp_n
                     column[j] = decay * column[j] + key[j] * correction;
                 }
                 y.row(r)[i] = dot(query, column) / std::sqrt(key_size);
+            }
+        }
+    }
+    return y;
+}
+
+Matrix selective_scan(const Matrix &x, const ScanGates &gates, const bp_node &node,
+                      const StateOf &state_of) {
+    const auto [groups, size, least_step] = node.parameters.scan;
+    const size_t heads = gates.steps.width;
+    Matrix y(x.rows, x.width - size_t{2} * groups * size);
+    const size_t head_size = y.width / heads;
+    for (size_t r = 0; r < x.rows; ++r) {
+        const std::span<double> state = state_of(r); // [head][row][column]
+        for (size_t h = 0; h < heads; ++h) {
+            const size_t group = h / (heads / groups);
+            const Row b = x.row(r).subspan(y.width + group * size, size);
+            const Row c = x.row(r).subspan(y.width + (groups + group) * size, size);
+            const double step = std::max<double>(
+                std::log1p(std::exp(gates.steps.row(r)[h] + gates.step_biases[h])), least_step);
+            const double decay = std::exp(gates.decay_rates[h] * step);
+            for (size_t i = h * head_size; i < (h + 1) * head_size; ++i) {
+                const std::span<double> row = state.subspan(i * size, size);
+                const double input = x.row(r)[i];
+                for (size_t j = 0; j < size; ++j) {
+                    row[j] = decay * row[j] + input * step * b[j];
+                }
+                y.row(r)[i] = dot(row, c) + gates.skips[h] * input;
             }
         }
     }

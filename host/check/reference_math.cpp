@@ -41,6 +41,10 @@ double sigmoid(double x) {
     return 1 / (1 + std::exp(-x));
 }
 
+double soft_cap(double x, double limit) {
+    return limit * std::tanh(x / limit);
+}
+
 double activate(uint32_t function, double x) {
     switch (function) {
     case BP_ACTIVATION_SILU:
@@ -50,6 +54,12 @@ double activate(uint32_t function, double x) {
                (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case BP_ACTIVATION_SIGMOID:
         return sigmoid(x);
+    case BP_ACTIVATION_GELU:
+        return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+    case BP_ACTIVATION_SQUARED_RELU:
+        return x > 0 ? x * x : 0;
+    case BP_ACTIVATION_SIGMOID_ROOT:
+        return sigmoid(std::copysign(std::sqrt(std::abs(x)), x));
     }
     throw std::invalid_argument(fmt::format("activation {} has no reference", function));
 }

@@ -25,6 +25,7 @@ struct Matrix {
 double dot(Row a, Row b);
 double log_sum_exp(Row x);
 double sigmoid(double x);
+double soft_cap(double x, double limit);
 double activate(uint32_t function, double x);
 
 // The indices of the k largest, best first and the lower index first among equals.

@@ -81,9 +81,28 @@ void add_elementwise_cases(Cases &cases) {
         return g.clamped_gated_activation(g.input(n), g.input(n), 1.5F, 1.702F);
     });
 
-    constexpr std::pair<const char *, uint32_t> functions[] = {{"silu", BP_ACTIVATION_SILU},
-                                                               {"gelu", BP_ACTIVATION_GELU_TANH},
-                                                               {"sigmoid", BP_ACTIVATION_SIGMOID}};
+    add_elementwise(cases, "clamp", [](G &g, uint32_t n) { return g.clamp(g.input(n), -0.5F, 2); });
+    add_elementwise(cases, "clamp from below",
+                    [](G &g, uint32_t n) { return g.clamp(g.input(n), 0, INFINITY); });
+    for (const uint32_t count : {1, 3, 4}) {
+        add_elementwise(cases, fmt::format("mix_streams {},", count), [=](G &g, uint32_t n) {
+            return g.mix_streams(g.input(count * n), g.input(count * n), count);
+        });
+        for (const bool adds : {false, true}) {
+            add_elementwise(cases, fmt::format("spread_streams {}{},", count, adds ? " added" : ""),
+                            [=](G &g, uint32_t n) {
+                                const ValueId x = g.input(n);
+                                const ValueId factors = g.input(count);
+                                return g.spread_streams(x, factors,
+                                                        adds ? g.input(count * n) : ValueId());
+                            });
+        }
+    }
+
+    std::vector<std::pair<const char *, uint32_t>> functions = {{"silu", BP_ACTIVATION_SILU},
+                                                                {"gelu", BP_ACTIVATION_GELU_TANH},
+                                                                {"sigmoid", BP_ACTIVATION_SIGMOID}};
+    std::ranges::copy(later_activations, std::back_inserter(functions));
     for (const auto &[name, function] : functions) {
         add_elementwise(cases, fmt::format("activation {}", name),
                         [f = function](G &g, uint32_t n) { return g.activation(g.input(n), f); });
@@ -102,8 +121,8 @@ void check_norm(Trial &trial, ValueId y) {
 }
 
 void add_norm_cases(Cases &cases) {
-    constexpr std::pair<uint32_t, uint32_t> shapes[] = {{1, 64}, {1, 172}, {1, 1027},
-                                                        {5, 8},  {3, 80},  {4, 128}};
+    constexpr std::pair<uint32_t, uint32_t> shapes[] = {{1, 64}, {1, 172}, {1, 1027}, {5, 8},
+                                                        {3, 80}, {4, 128}, {2, 1027}};
     for (const auto &shape : shapes) {
         const uint32_t length = shape.second;
         const uint32_t width = shape.first * length;
@@ -112,6 +131,13 @@ void add_norm_cases(Cases &cases) {
             GraphBuilder &g = trial.builder();
             check_norm(trial, g.rms_norm(g.input(width), trial.gain(length), 1e-5F));
         });
+        if (shape.first > 1) {
+            cases.add("rms_norm by groups, " + name, [=](Trial &trial) {
+                GraphBuilder &g = trial.builder();
+                check_norm(trial,
+                           g.group_rms_norm(g.input(width), trial.gain(width), length, 1e-5F));
+            });
+        }
         for (const bool biased : {false, true}) {
             cases.add("layer_norm " + name + (biased ? " with bias" : ""), [=](Trial &trial) {
                 GraphBuilder &g = trial.builder();
@@ -119,6 +145,25 @@ void add_norm_cases(Cases &cases) {
                 const WeightId bias = biased ? trial.bias(length) : WeightId();
                 check_norm(trial, g.layer_norm(g.input(width), gain, bias, 1e-5F));
             });
+        }
+    }
+}
+
+void add_hadamard_cases(Cases &cases) {
+    constexpr std::pair<uint32_t, uint32_t> shapes[] = {{3, 2},   {9, 4},    {1, 8},   {5, 32},
+                                                        {3, 128}, {5, 1024}, {2, 4096}};
+    for (const auto &shape : shapes) {
+        for (const std::string_view kind : {"", ", with signs", ", inverse with signs"}) {
+            cases.add(fmt::format("hadamard {} runs of {}{}", shape.first, shape.second, kind),
+                      [=](Trial &trial) {
+                          GraphBuilder &g = trial.builder();
+                          const uint32_t width = shape.first * shape.second;
+                          const WeightId signs = kind.empty() ? WeightId() : trial.bias(width);
+                          g.output(g.hadamard(g.input(width), shape.second, signs,
+                                              kind.starts_with(", inverse")));
+                          trial.compile();
+                          trial.run_every_size();
+                      });
         }
     }
 }
@@ -187,6 +232,7 @@ void add_row_cases(Cases &cases) {
     add_embed_cases(cases);
     add_elementwise_cases(cases);
     add_norm_cases(cases);
+    add_hadamard_cases(cases);
     add_rope_cases(cases);
     add_top_k_cases(cases);
 }

@@ -14,7 +14,8 @@ namespace {
 constexpr uint32_t many_sequences = 520;
 
 void check_large_steps(Trial &trial, uint32_t op, const SpecimenShape &shape) {
-    const uint32_t tokens = has_cache(op) ? 2100 : 8200;
+    const uint32_t tokens =
+        trial.fitting(has_cache(op) || op == BP_OP_ENCODER_ATTENTION ? 2100 : 8200);
     trial.use_pages(2 * many_sequences + 64);
     add_specimen(trial, op, shape);
     trial.compile({.max_tokens = tokens,
@@ -232,8 +233,10 @@ void add_size_cases(Cases &cases) {
         if (op == BP_OP_EMBED) {
             add("262144 rows", {.width = 32, .vocabulary = 262144}, check_few_steps);
         }
-        const bool has_heads =
-            op == BP_OP_ROPE || op == BP_OP_ATTENTION || op == BP_OP_GATED_DELTA_RULE;
+        const bool has_heads = op == BP_OP_ROPE || op == BP_OP_ATTENTION ||
+                               op == BP_OP_GATED_DELTA_RULE || op == BP_OP_ENCODER_ATTENTION ||
+                               op == BP_OP_LATENT_ATTENTION || op == BP_OP_HEAD_MATMUL ||
+                               op == BP_OP_SELECTIVE_SCAN;
         add("as wide as in the largest models",
             {.width = op == BP_OP_EXPERT_MATMUL || op == BP_OP_EXPERT_SUM ? 2880U : 66048U,
              .vocabulary = op == BP_OP_EMBED ? 40U : 262144U,

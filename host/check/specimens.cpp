@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include <fmt/core.h>
 
@@ -43,6 +44,29 @@ ValueId cache_specimen(Trial &trial, uint32_t op, const SpecimenShape &s) {
                            trial.cache(s.cache_heads, s.head_size),
                            {1 / std::sqrt(static_cast<float>(s.head_size))});
     }
+    if (op == BP_OP_LATENT_ATTENTION) {
+        const uint32_t latent = std::min(4 * s.head_size, 512U);
+        const uint32_t rotated = std::clamp(s.head_size / 32 * 16, 16U, 64U);
+        return g.latent_attention({g.input(s.heads * latent), g.input(latent),
+                                   g.input(s.heads * rotated), g.input(rotated)},
+                                  trial.latent_cache(latent + rotated),
+                                  1 / std::sqrt(static_cast<float>(latent + rotated)));
+    }
+    if (op == BP_OP_CHOOSE_BLOCKS) {
+        const ValueId queries = g.input(std::min(s.heads, 64U) * s.head_size);
+        return g.choose_blocks(queries, g.input(s.head_size), trial.latent_cache(s.head_size), 4,
+                               s.head_size);
+    }
+    if (op == BP_OP_SELECTIVE_SCAN) {
+        const ValueId x = g.input(s.heads * s.head_size / 2 + 2 * cache_width);
+        return g.selective_scan(x, g.input(s.heads),
+                                trial.state(s.heads, s.head_size / 2 * s.head_size),
+                                {.groups = s.cache_heads,
+                                 .state_size = s.head_size,
+                                 .decay_rates = trial.vector(std::vector(s.heads, -0.1F)),
+                                 .step_biases = trial.bias(s.heads),
+                                 .skips = trial.gain(s.heads)});
+    }
     const ValueId x = g.input(2 * cache_width + s.heads * s.head_size);
     const ValueId steps = g.input(s.heads);
     return g.gated_delta_rule(x, steps, g.input(s.heads),
@@ -62,6 +86,18 @@ ValueId row_specimen(Trial &trial, uint32_t op, const SpecimenShape &s) {
     case BP_OP_ROPE:
         return g.rope(g.input(s.heads * s.head_size), trial.frequencies(s.head_size / 2),
                       {s.head_size});
+    case BP_OP_POOL_ROWS:
+        return g.pool_rows(g.input(s.width), BP_POOL_MEAN, 0);
+    case BP_OP_ENCODER_ATTENTION: {
+        const ValueId queries = g.input(s.heads * s.head_size);
+        const ValueId keys = g.input(s.cache_heads * s.head_size);
+        return g.encoder_attention(queries, keys, g.input(g.width(keys)),
+                                   {s.head_size, 1 / std::sqrt(static_cast<float>(s.head_size))});
+    }
+    case BP_OP_HEAD_MATMUL:
+        return g.head_matmul(
+            g.input(s.heads * s.head_size, s.rows_kind),
+            trial.matrix(BP_TYPE_F16, s.head_size, 4 * s.head_size, {.depth = s.heads}));
     case BP_OP_ROUTE_EXPERTS:
         return g.route_experts(g.input(s.experts, s.rows_kind), {chosen_experts});
     case BP_OP_TOP_K:
@@ -96,6 +132,14 @@ ValueId row_specimen(Trial &trial, uint32_t op, const SpecimenShape &s) {
         return g.scale_rows(x, g.input(1, s.rows_kind));
     case BP_OP_CLAMPED_GATED_ACTIVATION:
         return g.clamped_gated_activation(x, other(), 0.7F, 1);
+    case BP_OP_CLAMP:
+        return g.clamp(x, -0.5F, 1);
+    case BP_OP_HADAMARD:
+        return g.hadamard(x, std::gcd(s.width, 1024U), trial.gain(s.width));
+    case BP_OP_MIX_STREAMS:
+        return g.mix_streams(x, other(), 4);
+    case BP_OP_SPREAD_STREAMS:
+        return g.spread_streams(x, g.input(2, s.rows_kind));
     }
     throw std::invalid_argument(fmt::format("operation {} has no specimen", op));
 }
@@ -116,8 +160,14 @@ bool has_matrix(uint32_t op) {
            op == BP_OP_EXPERT_SUM;
 }
 
+bool keeps_state(uint32_t op) {
+    return op == BP_OP_CAUSAL_CONVOLUTION || op == BP_OP_GATED_DELTA_RULE ||
+           op == BP_OP_SELECTIVE_SCAN;
+}
+
 bool has_cache(uint32_t op) {
-    return op == BP_OP_ATTENTION || op == BP_OP_CAUSAL_CONVOLUTION || op == BP_OP_GATED_DELTA_RULE;
+    return op == BP_OP_ATTENTION || op == BP_OP_LATENT_ATTENTION || op == BP_OP_CHOOSE_BLOCKS ||
+           keeps_state(op);
 }
 
 bool supports_type(const Device &device, uint32_t op, bp_type type) {

@@ -26,6 +26,7 @@ std::vector<uint32_t> all_operations();
 
 bool has_matrix(uint32_t op);
 bool has_cache(uint32_t op);
+bool keeps_state(uint32_t op); // its cache is a BP_CACHE_STATE
 
 // The operation is one that has a matrix.
 bool supports_type(const Device &device, uint32_t op, bp_type type);

@@ -20,13 +20,19 @@ constexpr uint32_t state_table = Trial::default_limits.page_table_count - 1;
 // Outputs start out as this, and so do the rows after them, which must stay that way.
 constexpr float unwritten = std::numeric_limits<float>::quiet_NaN();
 
+bool is_state(const bp_cache_info &cache) {
+    return cache.kind == BP_CACHE_STATE;
+}
+
 // Returns the first position that a token can see through a page table. If nothing uses the table,
 // that lies past all positions.
 uint32_t first_visible(const Graph &graph, uint32_t table, uint32_t position) {
     uint32_t first = UINT32_MAX;
     for (const bp_node &node : graph.nodes) {
-        if (node.op == BP_OP_ATTENTION && graph.caches[node.cache].page_table == table) {
-            const uint32_t window = node.parameters.attention.window;
+        if (node.cache != BP_NONE && !is_state(graph.caches[node.cache]) &&
+            graph.caches[node.cache].page_table == table) {
+            const uint32_t window =
+                node.op == BP_OP_ATTENTION ? node.parameters.attention.window : 0;
             first = std::min(first, window == 0 || position < window ? 0 : position + 1 - window);
         }
     }
@@ -117,13 +123,17 @@ CacheId Trial::cache(uint32_t head_count, uint32_t head_size, uint32_t page_tabl
         {BP_CACHE_ATTENTION, type, head_count, head_size, page_count_, page_table});
 }
 
+CacheId Trial::latent_cache(uint32_t size, uint32_t page_table) {
+    return builder_.cache({BP_CACHE_LATENT, BP_TYPE_F16, 1, size, page_count_, page_table});
+}
+
 CacheId Trial::state(uint32_t head_count, uint32_t head_size) {
     return builder_.cache(
         {BP_CACHE_STATE, BP_TYPE_F32, head_count, head_size, page_count_, state_table});
 }
 
-bool Trial::has_cache(uint32_t kind) const {
-    return std::ranges::count(builder_.graph().caches, kind, &bp_cache_info::kind) != 0;
+bool Trial::has_cache(bool of_states) const {
+    return std::ranges::count(builder_.graph().caches, of_states, is_state) != 0;
 }
 
 WeightId Trial::add_weight(const bp_weight_info &info, WeightData data) {
@@ -211,6 +221,9 @@ size_t Trial::compile(const GraphLimits &limits, Declined declined) {
     sample();
     Graph graph = take_new_part();
     graph.limits = limits;
+    graph.limits.max_tokens = fitting(limits.max_tokens);
+    graph.limits.max_selected = fitting(limits.max_selected);
+    graph.limits.max_sequences = fitting(limits.max_sequences);
     Graph own = leave_out_declined(graph, declined);
     Graph stand_ins = graph;
     std::erase_if(stand_ins.nodes, [&](const bp_node &node) {
@@ -262,11 +275,11 @@ uint32_t Trial::take_page() {
 }
 
 // Returns the new page.
-uint32_t Trial::copy_page(uint32_t page, uint32_t cache_kind) {
+uint32_t Trial::copy_page(uint32_t page, bool of_states) {
     const uint32_t copy = take_page();
     for (auto &[index, cache] : caches_) {
         const bp_cache_info &info = builder_.graph().caches[index];
-        if (info.kind != cache_kind) {
+        if (is_state(info) != of_states) {
             continue;
         }
         const uint32_t from = page_in_table(page, info.page_table);
@@ -283,11 +296,11 @@ uint32_t Trial::copy_page(uint32_t page, uint32_t cache_kind) {
 
 Sequence Trial::fork(const Sequence &parent) {
     Sequence child = parent;
-    if (has_cache(BP_CACHE_ATTENTION) && parent.length % BP_PAGE_TOKENS != 0) {
-        child.pages.back() = copy_page(parent.pages.back(), BP_CACHE_ATTENTION);
+    if (has_cache(/*of_states=*/false) && parent.length % BP_PAGE_TOKENS != 0) {
+        child.pages.back() = copy_page(parent.pages.back(), /*of_states=*/false);
     }
-    if (has_cache(BP_CACHE_STATE)) {
-        child.state_page = copy_page(parent.state_page, BP_CACHE_STATE);
+    if (has_cache(/*of_states=*/true)) {
+        child.state_page = copy_page(parent.state_page, /*of_states=*/true);
     }
     return child;
 }
@@ -306,10 +319,10 @@ void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
     for (const auto &[sequence, token_count] : chunks) {
         const uint32_t needed = (sequence->length + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS;
         step.page_stride = std::max(step.page_stride, needed);
-        while (has_cache(BP_CACHE_ATTENTION) && sequence->pages.size() < needed) {
+        while (has_cache(/*of_states=*/false) && sequence->pages.size() < needed) {
             sequence->pages.push_back(take_page());
         }
-        if (has_cache(BP_CACHE_STATE) && sequence->state_page == BP_NONE) {
+        if (has_cache(/*of_states=*/true) && sequence->state_page == BP_NONE) {
             sequence->state_page = take_page();
         }
     }
@@ -331,6 +344,11 @@ void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
 
 // ---- Steps -------------------------------------------------------------------------------------
 
+uint32_t Trial::fitting(uint32_t wanted) const {
+    const uint32_t most = device().info.max_step_tokens;
+    return most == 0 ? wanted : std::min(wanted, most);
+}
+
 Step Trial::step(const std::vector<Chunk> &chunks) {
     const Graph &graph = current_->graph;
     Step step;
@@ -342,6 +360,10 @@ Step Trial::step(const std::vector<Chunk> &chunks) {
         }
         ++step.sequence_count;
     }
+    if (fitting(step.tokens.size()) < step.tokens.size()) {
+        throw Unsupported(fmt::format("a step of {} tokens is more than its max_step_tokens",
+                                      step.tokens.size()));
+    }
     fill_page_tables(step, chunks);
 
     step.selected = random_.permutation(step.tokens.size());
@@ -352,6 +374,9 @@ Step Trial::step(const std::vector<Chunk> &chunks) {
     }
     step.output_rows.assign(graph.outputs.size(), UINT32_MAX);
     step.sampling.resize(samples(graph) ? step.selected.size() : 0);
+    if (adjust_) {
+        adjust_(step);
+    }
     return step;
 }
 
@@ -447,6 +472,10 @@ void Trial::judge_outputs(const Submission &submission, std::vector<Matrix> &exa
             std::ranges::copy(delivered(logits), exact[last.inputs[0]].elements.begin());
             exact[last.output] = check::sample(exact[last.inputs[0]], sampling);
         }
+        if (const uint32_t value = graph.outputs[port];
+            std::ranges::find(graph.nodes, value, &bp_node::output)->op == BP_OP_CHOOSE_BLOCKS) {
+            adopt_near_ties(delivered(port), reference_.block_scores(value), exact[value]);
+        }
         current_->judges[port].compare(delivered(port), exact, name, sampling);
     }
 }
@@ -470,7 +499,7 @@ void Trial::run_every_size(const std::function<void(Step &)> &adjust) {
     Sequence sequence;
     // Small steps follow large ones, and so meet what those left in scratch memory.
     for (const uint32_t token_count : {1, 2, 133, 3, 70, 4, 33, 5, 17, 8, 16, 9, 1}) {
-        Step next = step({{&sequence, token_count}});
+        Step next = step({{&sequence, fitting(token_count)}});
         if (adjust) {
             adjust(next);
         }
@@ -484,10 +513,19 @@ void Trial::run_mixed_batches() {
     Sequence b;
     Sequence c;
     Sequence d;
-    run(step({{&a, 63}, {&b, 1}, {&c, 5}}));
-    run(step({{&b, 70}, {&a, 1}, {&d, 2}, {&c, 1}}));
+    const auto beside = [&](uint32_t others, uint32_t wanted) {
+        return std::max(fitting(others + wanted), others + 1) - others;
+    };
+    run(step({{&a, beside(6, 63)}, {&b, 1}, {&c, 5}}));
+    run(step({{&b, beside(4, 70)}, {&a, 1}, {&d, 2}, {&c, 1}}));
     run(step({{&a, 1}, {&b, 1}, {&c, 1}, {&d, 1}}));
-    run(step({{&d, 1}, {&b, 1}, {&a, 17}}));
+    run(step({{&d, 1}, {&b, 1}, {&a, beside(2, 17)}}));
+}
+
+void Trial::extend(Sequence &sequence, std::initializer_list<uint32_t> token_counts) {
+    for (const uint32_t token_count : token_counts) {
+        run(step({{&sequence, fitting(token_count)}}));
+    }
 }
 
 double Trial::finish() {

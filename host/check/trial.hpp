@@ -72,6 +72,7 @@ public:
     void use_pages(uint32_t count, std::vector<uint32_t> usable = {});
     CacheId cache(uint32_t head_count, uint32_t head_size, uint32_t page_table = 0,
                   bp_type type = BP_TYPE_F16);
+    CacheId latent_cache(uint32_t size, uint32_t page_table = 0);
     CacheId state(uint32_t head_count, uint32_t head_size); // in the last page table
 
     // Makes a program of the nodes, inputs and outputs added since the last, and returns its
@@ -94,6 +95,13 @@ public:
     // row, in random order, and wants every output. If the graph samples, each row is greedy.
     Step step(const std::vector<Chunk> &chunks);
 
+    // Lets `adjust` change every step before `step` returns it, for inputs that cannot be random.
+    void adjust_steps(std::function<void(Step &)> adjust) { adjust_ = std::move(adjust); }
+
+    // Returns `wanted`, or the device's max_step_tokens if that is less. A longer step makes the
+    // case unsupported.
+    uint32_t fitting(uint32_t wanted) const;
+
     using Outputs = std::vector<std::vector<float>>;
 
     // A step's rows are sampled as late as the ABI allows, unless the case calls `sample` sooner.
@@ -113,6 +121,9 @@ public:
 
     // Runs steps in which some sequences prefill while others decode.
     void run_mixed_batches();
+
+    // Runs steps of these sizes on one sequence.
+    void extend(Sequence &sequence, std::initializer_list<uint32_t> token_counts);
 
     // Returns a sequence that shares the full pages of `parent`, and has copies of its last and its
     // state.
@@ -164,8 +175,8 @@ private:
     void judge_outputs(const Submission &submission, std::vector<Matrix> &exact,
                        std::span<const bp_sampling> sampling);
     uint32_t take_page();
-    uint32_t copy_page(uint32_t page, uint32_t cache_kind);
-    bool has_cache(uint32_t kind) const;
+    uint32_t copy_page(uint32_t page, bool of_states);
+    bool has_cache(bool of_states) const;
     void fill_page_tables(Step &step, const std::vector<Chunk> &chunks);
 
     Random random_;
@@ -174,6 +185,7 @@ private:
     std::deque<WeightData> weight_data_;
     uint32_t page_count_ = 64;
     std::vector<uint32_t> free_pages_;
+    std::function<void(Step &)> adjust_;
 
     Session session_;
     std::map<uint32_t, Weight> weights_;

@@ -61,6 +61,15 @@ std::vector<CaseResult> check_mock(const std::string &fault, const std::string &
     return results;
 }
 
+// Returns the runs side by side, each filled up with zeros to `size` elements.
+std::vector<float> padded(size_t size, const std::vector<std::vector<float>> &runs) {
+    std::vector<float> elements(size * runs.size());
+    for (size_t i = 0; i < runs.size(); ++i) {
+        std::ranges::copy(runs[i], &elements[i * size]);
+    }
+    return elements;
+}
+
 const float ln3 = std::log(3.0F);
 
 } // namespace
@@ -155,6 +164,172 @@ TEST_CASE_METHOD(Worksheet, "the reference's delta rule fades, and corrects what
                                .decay_rates = weight(1, {-1}),
                                .step_biases = weight(1, {0})}),
            {4, -6});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference has exact GELU, squared ReLU, the root and the clamp") {
+    const ValueId a = input(3, {1, -2, 3});
+    // The normal distribution reaches 0.8413447 at 1, 0.0227501 at -2 and 0.9986501 at 3.
+    expect(g.activation(a, BP_ACTIVATION_GELU), {0.8413447, -0.0455003, 2.9959503});
+    expect(g.activation(a, BP_ACTIVATION_SQUARED_RELU), {1, 0, 9});
+    expect(g.activation(input(3, {ln3 * ln3, -ln3 * ln3, 0}), BP_ACTIVATION_SIGMOID_ROOT),
+           {0.75, 0.25, 0.5});
+    expect(g.clamp(a, -1, 2), {1, -1, 2});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference norms by groups, and turns by coordinates") {
+    const ValueId x = input(4, {1, 7, -5, 5});
+    expect(g.group_rms_norm(x, weight(4, {1, 2, 3, 4}), 2, 0), {0.2, 2.8, -3, 4});
+
+    // The first pair takes a quarter turn from the second coordinate, and the other half a turn.
+    const float quarter = std::numbers::pi_v<float> / 2;
+    expect(g.rope(x, weight(2, {quarter, quarter}),
+                  {4, BP_ROPE_ADJACENT, 0.5F, input(2, {2, 1}), weight(2, {1, 0})}),
+           {-3.5, 0.5, 2.5, -2.5});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference's Hadamard matrix has the signs of its definition") {
+    const ValueId x = input(4, {1, 2, 4, 8});
+    const WeightId signs = weight(4, {1, -1, 1, 1});
+    expect(g.hadamard(x, 4), {7.5, -2.5, -4.5, 1.5});
+    expect(g.hadamard(x, 4, signs), {5.5, -0.5, -6.5, 3.5});
+    expect(g.hadamard(x, 4, signs, true), {7.5, 2.5, -4.5, 1.5});
+    const double root = std::numbers::sqrt2;
+    expect(g.hadamard(x, 2), {3 / root, -1 / root, 12 / root, -4 / root});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference mixes and spreads streams") {
+    const ValueId streams = input(4, {1, 2, 3, 4});
+    expect(g.mix_streams(streams, input(4, {10, 20, 30, 40}), 2), {50, 100});
+    const ValueId x = input(2, {1, -1});
+    const ValueId factors = input(2, {10, 100});
+    expect(g.spread_streams(x, factors), {10, -10, 100, -100});
+    expect(g.spread_streams(x, factors, streams), {11, -8, 103, -96});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference pools within a sequence") {
+    step.sequences = {0, 0, 0, 1, 1};
+    step.selected = {3, 0};
+    const ValueId x = input(1, {1, 2, 6, 10, 20});
+    expect(g.pool_rows(x, BP_POOL_MEAN, 0), {15, 3});
+    expect(g.pool_rows(x, BP_POOL_MEAN, 2), {15, 1.5});
+    expect(g.pool_rows(x, BP_POOL_JOIN, 2), {10, 20, 1, 2});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference gives each head its own matrix") {
+    const bp_weight_info info = {BP_TYPE_F16, 8, 1, 2};
+    std::vector<bp_f16> halves(16);
+    halves[0] = halves[9] = 0x4000; // 2, in column 0 of the first head and column 1 of the second
+    const WeightId matrices = g.weight("heads", info);
+    reference.set_weight(matrices.index, info, std::as_bytes(std::span(halves)));
+    expect(g.head_matmul(input(16, padded(8, {{1, 2}, {3, 4}})), matrices), {2, 8});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference attends both ways, within a sequence and a window") {
+    step.sequences = {0, 0, 0, 1};
+    const ValueId q = input(4, padded(4, {{2}, {0}, {2}, {2}}));
+    const ValueId k = input(4, padded(4, {{0}, {ln3}, {0}, {0}}));
+    const ValueId v = input(4, padded(4, {{5}, {10}, {15}, {7}}));
+    const auto first_column = [&](uint32_t window) {
+        return g.slice(g.encoder_attention(q, k, v, {4, 0.5F, window}), 0, 1);
+    };
+    expect(first_column(0), {10, 10, 10, 7});
+    expect(first_column(2), {8.75, 10, 11.25, 7});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference lets a token see ahead") {
+    const ValueId zeros = input(1, {0, 0, 0});
+    const ValueId v = input(1, {3, 5, 10});
+    const ValueId ahead = input(1, {0, 1, 0});
+    const CacheId cache = g.cache({BP_CACHE_ATTENTION, BP_TYPE_F16, 1, 1, 1, 0});
+    expect(g.attention(zeros, zeros, v, cache, {.ahead = ahead}), {3, 6, 6});
+    expect(g.attention(zeros, zeros, v, cache, {.window = 1, .ahead = ahead}), {3, 7.5, 10});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference's latent attention adds both parts of a score") {
+    // For the second token, the first head's scores are 0 and ln 3, and the other's ln 3 and 0.
+    const LatentAttentionInputs inputs = {
+        input(32, padded(16, {{}, {}, {0, 2 * ln3}, {}})), input(16, padded(16, {{4, 0}, {8, 1}})),
+        input(32, padded(16, {{}, {}, {}, {2 * ln3}})), input(16, padded(16, {{1}, {0}}))};
+    const ValueId y =
+        g.latent_attention(inputs, g.cache({BP_CACHE_LATENT, BP_TYPE_F16, 1, 32, 1, 0}), 0.5F);
+    expect(g.slice(y, 0, 2), {4, 0, 7, 0.75});
+    expect(g.slice(y, 16, 2), {4, 0, 5, 0.25});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference attends to chosen blocks and the unfinished one") {
+    // The blocks of two have the keys 1, -3 and 3. The heads, 1 and -1, score each by its size.
+    step.positions = {0, 1, 2, 3, 4, 5};
+    step.sequences.resize(6);
+    std::vector<float> queries;
+    for (int token = 0; token < 6; ++token) {
+        std::ranges::copy(padded(16, {{1}, {-1}}), std::back_inserter(queries));
+    }
+    const ValueId q = input(32, queries);
+    const ValueId keys = input(16, padded(16, {{9}, {1}, {9}, {-3}, {9}, {3}}));
+    const auto choose = [&](uint32_t count) {
+        return g.choose_blocks(q, keys, g.cache({BP_CACHE_LATENT, BP_TYPE_F16, 1, 16, 1, 0}), 2,
+                               count);
+    };
+    const ValueId best = choose(1);
+    expect(best, {-1, 0, 0, 1, 1, 1});
+    expect(choose(2), {-1, -1, 0, -1, 0, -1, 0, 1, 0, 1, 1, 2});
+
+    const ValueId zeros = input(1, std::vector<float>(6));
+    const CacheId cache = g.cache({BP_CACHE_ATTENTION, BP_TYPE_F16, 1, 1, 1, 0});
+    expect(g.attention(zeros, zeros, input(1, {1, 3, 5, 7, 12, 100}), cache, {.blocks = best}),
+           {1, 2, 3, 6, 8, 6});
+}
+
+TEST_CASE("an indexer may differ from the reference only among near ties") {
+    const auto is_adopted = [](const std::vector<float> &chosen) {
+        const BlockScores scores = {{100, 50, 49.9, 50, 49}};
+        Matrix exact = choose_blocks(scores, 2);
+        adopt_near_ties(chosen, scores, exact);
+        return std::ranges::equal(exact.elements, chosen);
+    };
+    CHECK(is_adopted({0, 1}));
+    CHECK(is_adopted({0, 2}));
+    CHECK_FALSE(is_adopted({0, 3})); // an exact tie goes to the lower block
+    CHECK_FALSE(is_adopted({0, 4}));
+    CHECK_FALSE(is_adopted({1, 3}));
+    CHECK_FALSE(is_adopted({2, 0}));
+    CHECK_FALSE(is_adopted({0, 5}));
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference routes by sigmoids, biases and groups") {
+    // The weights are 0.9, 0.1, 0.75 and 0.5, and exp gives 9, 1/9, 3 and 1.
+    const ValueId scores = input(4, {2 * ln3, -2 * ln3, ln3, 0});
+    expect(g.route_experts(scores, {.count = 2, .shares_among_all = true, .by_sigmoid = true}),
+           {0, 2, 0.9, 0.75});
+    expect(g.route_experts(
+               scores, {.count = 2, .by_sigmoid = true, .choice_biases = weight(4, {0, 1, 0, 0})}),
+           {1, 0, 0.1, 0.9});
+    expect(g.route_experts(scores, {.count = 2, .by_sigmoid = true, .group_count = 2}),
+           {2, 3, 0.6, 0.4});
+    expect(g.route_experts(scores, {.count = 2, .group_count = 2}), {0, 1, 81 / 82.0, 1 / 82.0});
+    expect(g.route_experts(scores, {.count = 1, .shares_among_all = true, .group_count = 2}),
+           {0, 81 / 118.0});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference's convolution has a bias, and taps that lie apart") {
+    const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 2, 1, 1, 0});
+    expect(g.causal_convolution(input(1, {1, 2, 3}), weight(2, {10, 1}), state,
+                                {.biases = weight(1, {100}), .dilation = 2}),
+           {101, 102, 113});
+}
+
+TEST_CASE_METHOD(Worksheet, "the reference's scan fades, writes along B and reads along C") {
+    // Each step is 2 and halves the state: (2, 4, 0, 0), and then (1, 2, 0, 0) + (0, 6, 0, 0).
+    const ValueId x = input(9, {1, 1, 2, 0, 0, 1, 0, 0, 0, 3, 0, 1, 0, 0, 1, 0.5F, 0, 0});
+    const CacheId state = g.cache({BP_CACHE_STATE, BP_TYPE_F32, 1, 4, 1, 0});
+    expect(g.selective_scan(x, input(1, {-5, std::log(std::exp(2.0F) - 1) - 1}), state,
+                            {.groups = 1,
+                             .state_size = 4,
+                             .least_step = 2,
+                             .decay_rates = weight(1, {-std::numbers::ln2_v<float> / 2}),
+                             .step_biases = weight(1, {1}),
+                             .skips = weight(1, {10})}),
+           {2 + 10, 5 + 30});
 }
 
 TEST_CASE("the reference samples in the order of rank, after each filter") {

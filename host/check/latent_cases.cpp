@@ -148,7 +148,7 @@ void add_latent_attention_cases(Cases &cases) {
         });
         run_every_way(trial);
     });
-    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q4_K}) {
+    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q4_0}) {
         cases.add("chain latent_attention " + type_name(type),
                   [=](Trial &trial) { check_latent_chain(trial, type); });
     }

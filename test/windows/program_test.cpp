@@ -76,7 +76,7 @@ TEST_CASE("every plugin without a device says why, and what to do") {
     }
 }
 
-TEST_CASE("--cluster says that it is not built") {
+TEST_CASE("the cluster helper says that it is not built") {
     const RunResult result = run_host({"run", "--cluster", "-m", "model.gguf", "-p", "a"});
     CHECK(result.status == 1);
     CHECK_THAT(result.err, has_text("--cluster is not built for Windows; "));

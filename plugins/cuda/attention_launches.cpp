@@ -77,7 +77,7 @@ public:
             if (const std::optional<bp_node> &norm = fused.head_norms[i]) {
                 fixed_.norms[i] = {assembly.vector(norm->weights[0]),
                                    norm->parameters.norm.epsilon};
-                normalizers_[i] = make_normalizer(assembly, norm);
+                normalizers_[i].emplace(assembly, norm);
             }
         }
         head_groups_ = decode_head_groups(info, query_width);
@@ -142,7 +142,7 @@ private:
             if (normalizers_[i]) {
                 ValueForms out = frame.value(node_.inputs[i]);
                 out.floats = normalized;
-                normalizers_[i](frame, std::exchange(*inputs[i], normalized), out);
+                (*normalizers_[i])(frame, std::exchange(*inputs[i], normalized), out);
                 normalized += size_t{out.rows} * out.width;
                 arguments.norms[i] = {};
             }
@@ -170,7 +170,7 @@ private:
     Rope query_rope_;
     Rope key_rope_;
     PrefillKernels prefill_;
-    std::array<Normalizer, 3> normalizers_;
+    std::array<std::optional<Normalizer>, 3> normalizers_;
     AttentionArguments fixed_{};
     uint32_t head_groups_ = 0;
     Kernel decode_;

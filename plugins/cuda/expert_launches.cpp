@@ -82,7 +82,11 @@ private:
             .tokens = out.rows,
             .slab_count = slab_count(),
             .routing = unsorted(frame)};
-        const bool narrow = shape_.sums && out.rows == 1;
+        // A sum for one token takes narrow blocks, unless only some multiprocessors would get two.
+        const uint32_t tiles = divide_up(shape_.weights.rows, kTileRows);
+        const uint32_t multiprocessors = frame.session.card().multiprocessors();
+        const bool narrow = shape_.sums && out.rows == 1 &&
+                            (tiles <= multiprocessors || tiles > 2 * multiprocessors);
         const LaunchShape shape = shape_single(arguments, narrow ? kTileRows : 2 * kTileRows,
                                                shape_.chosen, shape_.sums, frame.session.card());
         frame.session.launch(narrow ? narrow_sum_ : single_, shape, arguments);

@@ -439,7 +439,12 @@ struct NormArguments {
     const float *residual; // may be null; see plugin::NormTail
     float factor;
     ValueForms out;
+    bool is_fp8; // its operand
 };
+
+// A block of the norm that writes a large operand takes this many tokens, and a warp two slabs.
+constexpr uint32_t kOperandNormTokens = 4;
+constexpr uint32_t kWidestOperandNorm = 2 * kSlabColumns * kMaxNormThreads / kWarpSize;
 
 struct AngleArguments {
     StepArrays step;

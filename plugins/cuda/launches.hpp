@@ -118,8 +118,23 @@ Launch mark_blocks(Assembly &assembly, const bp_node &attention);
 Rope make_rope(Assembly &assembly, const bp_node &node);
 
 // Normalizes by `norm` if there is one, and otherwise only changes the form.
-using Normalizer = std::function<void(const Frame &, const float *in, const ValueForms &out)>;
-Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &norm);
+class Normalizer {
+public:
+    Normalizer(Assembly &assembly, const std::optional<bp_node> &norm);
+
+    // Only where this holds can it write an operand of FP8.
+    bool takes_four_rows(const ValueForms &out) const;
+
+    void operator()(const Frame &frame, const float *in, const ValueForms &out,
+                    bool is_fp8 = false) const;
+
+private:
+    NormArguments fixed_{.factor = 1};
+    uint32_t residual_;
+    Kernel general_;
+    Kernel plain_;
+    Kernel to_operand_;
+};
 
 inline Activation activation_of(const plugin::Projection &projection) {
     return projection.clamp ? Activation{kClamped, projection.clamp->limit, projection.clamp->slope}

@@ -55,7 +55,7 @@ class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
-          normalize_(make_normalizer(assembly, fused.norm)),
+          normalize_(assembly, fused.norm),
           single_{assembly.kernel("linear_single", "linear_16x1"),
                   assembly.kernel("linear_single", "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
@@ -110,12 +110,13 @@ public:
         if (needs_operand) {
             frame.place_operand(in, frame.plan.workspace_offset);
         }
-        if (launches_norm || needs_operand) {
-            normalize_(frame, floats, in);
-        }
         const bool is_fp8 =
             takes_fp8_ && large_fp8_.has_fp8 && in.operand && in.rows > kBlockTokens / 2;
-        if (is_fp8) {
+        const bool norm_narrows = is_fp8 && needs_operand && normalize_.takes_four_rows(in);
+        if (launches_norm || needs_operand) {
+            normalize_(frame, floats, in, norm_narrows);
+        }
+        if (is_fp8 && !norm_narrows) {
             in = narrowed(frame, in);
         }
         RowInput row = own_norm_.value_or(RowInput{});
@@ -222,10 +223,10 @@ private:
         arguments.split_count = shape.grid[2];
 
         // Hopper's kernel is the one with a warp for each tile. Its blocks can share their tokens,
-        // which pays where weights that need no expanding leave the L2 cache no time.
+        // which pays where weights of 16 bits or more leave the L2 cache no time.
         shape.is_paired = shape.threads == kLargeTiles * kWarpSize && shape.grid[0] >= 4 &&
                           shape.grid[1] % 2 == 0 &&
-                          !formats::has_integers(arguments.matmuls[0].main.layout);
+                          !formats::is_quantized(arguments.matmuls[0].main.layout);
         frame.session.launch(kernel, shape, arguments);
         if (arguments.split_count > 1) {
             // Its blocks take more tokens where they would not all run at once.
@@ -276,7 +277,8 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
     // whole.
     const double share =
         1.0 * slabs * choices * arguments.tokens / (kMaxSmallWarps * card.multiprocessors());
-    const uint32_t warps = share > 1.5 && share <= 4 ? kMaxSingleWarps : kMaxSmallWarps;
+    const bool is_whole = share > 1.5 && share <= (choices > 1 && arguments.tokens == 1 ? 8 : 4);
+    const uint32_t warps = is_whole ? kMaxSingleWarps : kMaxSmallWarps;
 
     // Blocks grow until all of them run at once, but a thread finishes at most one row.
     SingleShape &shape = arguments.single;

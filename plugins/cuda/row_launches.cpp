@@ -96,7 +96,7 @@ Launch launch_of(Assembly &assembly, const bp_node &node) {
         return hadamard(assembly, node);
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
-        return [=, normalize = make_normalizer(assembly, node)](const Frame &frame) {
+        return [=, normalize = Normalizer(assembly, node)](const Frame &frame) {
             normalize(frame, frame.floats(node.inputs[0]), frame.value(node.output));
         };
     case BP_OP_SELECT_ROWS:
@@ -147,38 +147,52 @@ Rope make_rope(Assembly &assembly, const bp_node &node) {
     return rope;
 }
 
-Normalizer make_normalizer(Assembly &assembly, const std::optional<bp_node> &norm) {
-    NormArguments fixed{.factor = 1};
+Normalizer::Normalizer(Assembly &assembly, const std::optional<bp_node> &norm)
+    : residual_(assembly.tail.residual), general_(assembly.kernel("rows", "normalize")),
+      plain_(assembly.kernel("rows", "normalize_plain")),
+      to_operand_(assembly.kernel("rows", "normalize_operand")) {
     if (norm) {
-        fixed = {.gain = assembly.vector(norm->weights[0]),
-                 .bias = assembly.vector(norm->weights[1]),
-                 .bias_norm = assembly.norm(norm->weights[1]),
-                 .epsilon = norm->parameters.norm.epsilon,
-                 .centred = norm->op == BP_OP_LAYER_NORM,
-                 .size = assembly.weights[norm->weights[0]]->info().columns,
-                 .factor = assembly.tail.factor};
+        fixed_ = {.gain = assembly.vector(norm->weights[0]),
+                  .bias = assembly.vector(norm->weights[1]),
+                  .bias_norm = assembly.norm(norm->weights[1]),
+                  .epsilon = norm->parameters.norm.epsilon,
+                  .centred = norm->op == BP_OP_LAYER_NORM,
+                  .size = assembly.weights[norm->weights[0]]->info().columns,
+                  .factor = assembly.tail.factor};
         if (norm->flags & BP_NORM_BY_GROUPS) {
-            fixed.gain_stride = fixed.size = norm->parameters.norm.group_size;
+            fixed_.gain_stride = fixed_.size = norm->parameters.norm.group_size;
         }
     }
-    return [=, residual = assembly.tail.residual, general = assembly.kernel("rows", "normalize"),
-            plain = assembly.kernel("rows", "normalize_plain")](const Frame &frame, const float *in,
-                                                                const ValueForms &out) {
-        NormArguments arguments = fixed;
-        arguments.in = in;
-        arguments.residual = frame.floats(residual);
-        arguments.out = out;
-        arguments.size = fixed.gain ? fixed.size : out.width;
+}
 
-        // Eight elements a thread, in whole slabs.
-        const uint32_t threads = round_up(divide_up(arguments.size, 8U), kWarpSize);
-        const bool is_plain =
-            !fixed.centred && arguments.size % 2 == 0 && threads <= kMaxNormThreads;
-        frame.session.launch(
-            is_plain ? plain : general,
-            {{out.rows, out.width / arguments.size, 1}, std::min(threads, kMaxNormThreads)},
-            arguments);
-    };
+// With fewer rows, a block for each keeps more of the card busy.
+bool Normalizer::takes_four_rows(const ValueForms &out) const {
+    return out.operand && !out.floats && out.rows > 3 * kBlockTokens &&
+           out.width % kSlabColumns == 0 && out.width <= kWidestOperandNorm;
+}
+
+void Normalizer::operator()(const Frame &frame, const float *in, const ValueForms &out,
+                            bool is_fp8) const {
+    NormArguments arguments = fixed_;
+    arguments.in = in;
+    arguments.residual = frame.floats(residual_);
+    arguments.out = out;
+    arguments.size = fixed_.gain ? fixed_.size : out.width;
+    arguments.is_fp8 = is_fp8;
+    if (takes_four_rows(out)) {
+        frame.session.launch(to_operand_,
+                             {{divide_up(out.rows, kOperandNormTokens), 1, 1},
+                              divide_up(out.width, 2 * kSlabColumns) * kWarpSize},
+                             arguments);
+        return;
+    }
+
+    // Eight elements a thread, in whole slabs.
+    const uint32_t threads = round_up(divide_up(arguments.size, 8U), kWarpSize);
+    const bool is_plain = !fixed_.centred && arguments.size % 2 == 0 && threads <= kMaxNormThreads;
+    frame.session.launch(
+        is_plain ? plain_ : general_,
+        {{out.rows, out.width / arguments.size, 1}, std::min(threads, kMaxNormThreads)}, arguments);
 }
 
 void add_launches(Assembly &assembly, const bp_node &node) {

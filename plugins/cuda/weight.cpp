@@ -61,7 +61,9 @@ PackedMatrix Weight::packed_at(CUdeviceptr tiles) const {
             .layout = layout_of(info_.type),
             .tile_bytes = tile_bytes(info_),
             .slab_bytes = static_cast<uint16_t>(slab_bytes(layout_of(info_.type))),
-            .scale_shift = static_cast<uint16_t>(scale_shift(info_.type))};
+            // Where a row has one scale, kernels read its first block's for all.
+            .scale_shift = static_cast<uint16_t>(
+                info_.hints & BP_WEIGHT_ROW_SCALES ? kWholeRow : scale_shift(info_.type))};
 }
 
 void Weight::launch_loader(const char *name, uint32_t blocks, auto arguments) const {

@@ -39,12 +39,14 @@ constexpr uint32_t block_scale_bytes(bp_type layout) {
     return format.has_single_scale() ? 4 : format.length > 32 ? 2 * format.half_scales() : 0;
 }
 
+constexpr uint32_t kWholeRow = 31;
+
 // 32 << this many columns share those bytes. A type that has no scale gets one for each row.
 constexpr uint32_t scale_shift(bp_type type) {
     const formats::Format format = formats::format_of(type);
     return format.has_single_scale() || format.half_scales() != 0
                ? std::countr_zero(format.length / 32)
-               : 31;
+               : kWholeRow;
 }
 
 // Returns the bits that a lane has for the 32 weights of one row, with the scales that it keeps.

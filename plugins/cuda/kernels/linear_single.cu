@@ -352,11 +352,19 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     ranges.start_loading(matmul);
     if (!kSums && matmul.main.bias && threadIdx.x < rows) {
         prefetch_near(matmul.main.bias + expert * matmul.out.width + row);
+        if (is_gated && matmul.gate.bias) {
+            prefetch_near(matmul.gate.bias + expert * matmul.out.width + row);
+        }
     }
     if constexpr (kSums) {
         // The matmul before a sum starts it only once the routes are known. If another kernel came
         // between, they might not be, and this would merely fetch the wrong weights.
         start_walk().prefetch_unit();
+        if (matmul.main.bias && warp < args.routing.chosen && lane_index() < rows) {
+            prefetch_near(matmul.main.bias +
+                          expert_of(args.routing, blockIdx.z, warp) * matmul.out.width + first_row +
+                          lane_index());
+        }
         await_previous_kernel();
     }
     const auto once_input_exists = [&] {

@@ -22,6 +22,12 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
     // After the sums of a token's rows comes that of its squares.
     constexpr uint32_t kSums = kTileRows + 1;
     __shared__ float by_warp[kMaxSmallWarps][kScoredTokens][kSums];
+    for (uint32_t index = warp + warps; index < slab_count; index += warps) {
+        prefetch_range(tile + index * matmul.main.slab_bytes, matmul.main.slab_bytes);
+    }
+    if (matmul.main.bias && threadIdx.x == 0) {
+        prefetch_near(matmul.main.bias + blockIdx.y * kTileRows);
+    }
     for (uint32_t index = warp; index < slab_count; index += warps) {
         const uint32_t first_column = index * kSlabColumns + 32 * quad_lane();
         float2 weights[2][kLanePairs];

@@ -262,6 +262,90 @@ BP_KERNEL(elementwise_operand, RowArguments, kMaxNormThreads, 1) {
     for_each([&](uint32_t column, float x) { write(args.out, blockIdx.x, column, x, scale); });
 }
 
+// The norm of whole rows of whole slabs, into a large operand. Grid: four tokens, whose pieces of
+// the operand fill whole sectors. Eight lanes have a slab of a token: each has four columns of
+// every 32.
+BP_KERNEL(normalize_operand, NormArguments, kMaxNormThreads, 1) {
+    release_next_kernel();
+    const ValueForms &out = args.out;
+    const uint32_t member = lane_index() / 8;
+    const uint32_t token = kOperandNormTokens * blockIdx.x + member;
+    const uint32_t first_column =
+        2 * kSlabColumns * (threadIdx.x / kWarpSize) + lane_index() % 8 * 4;
+    const int runs = first_column + kSlabColumns < out.width ? 8 : 4;
+    const auto load = [&](const float *row, int run, float absent) {
+        return row && run < runs ? *reinterpret_cast<const float4 *>(row + first_column + 32 * run)
+                                 : float4{absent, absent, absent, absent};
+    };
+    __shared__ float2 by_warp[2][kWarpSize][kOperandNormTokens];
+    const auto over_row = [&](int turn, float2 x) {
+        by_warp[turn][threadIdx.x / kWarpSize][member] = reduce_lanes<8>(x, Sum{});
+        __syncthreads();
+        x = {};
+        for (uint32_t warp = lane_index() % 8; warp < blockDim.x / kWarpSize; warp += 8) {
+            x = Sum{}(x, by_warp[turn][warp][member]);
+        }
+        return reduce_lanes<8>(x, Sum{});
+    };
+    await_previous_kernel();
+
+    float4 x[8];
+    float mean = 0;
+    BP_UNROLL
+    for (int run = 0; run < 8; ++run) {
+        x[run] = load(args.in + size_t{min(token, out.rows - 1)} * out.width, run, 0);
+        mean += x[run].x + x[run].y + x[run].z + x[run].w;
+    }
+    mean = args.centred ? over_row(0, {mean, 0}).x / out.width : 0;
+    float2 squares = {}; // without the gain and with it
+    BP_UNROLL
+    for (int run = 0; run < 8; ++run) {
+        const auto take = [&](float &element, float gain) {
+            element = run < runs ? element - mean : 0;
+            squares.x += element * element;
+            element *= gain;
+            squares.y += element * element;
+        };
+        const float4 gains = load(args.gain, run, 1);
+        take(x[run].x, gains.x);
+        take(x[run].y, gains.y);
+        take(x[run].z, gains.z);
+        take(x[run].w, gains.w);
+    }
+    squares = over_row(1, squares);
+    const float inverse = args.gain ? rsqrtf(__fdividef(squares.x, out.width) + args.epsilon) : 1;
+    const float norm = inverse * root(squares.y) + args.bias_norm;
+    const float scale = scale_for(norm);
+    const float shrink = inverse_of_power(args.is_fp8 ? scale * kFp8Divisor : scale);
+    if (first_column == 0) { // FP8 has no infinity to pass a failure on
+        out.scales[token] = norm < INFINITY ? scale : NAN;
+    }
+
+    BP_UNROLL
+    for (int first = 0; first < 8 && first < runs; first += 4) {
+        uint32_t pairs[2][4];
+        BP_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const float4 y = x[first + i];
+            const float4 bias = load(args.bias, first + i, 0);
+            pairs[0][i] =
+                to_halves((y.x * inverse + bias.x) * shrink, (y.y * inverse + bias.y) * shrink);
+            pairs[1][i] =
+                to_halves((y.z * inverse + bias.z) * shrink, (y.w * inverse + bias.w) * shrink);
+        }
+        auto *fours = reinterpret_cast<uint4 *>(out.operand);
+        const size_t at = operand_word(out, token - token % 8, first_column + 32 * first) / 4;
+        if (args.is_fp8) {
+            fours[at / 2 + token % 8] = {
+                to_fp8(pairs[0][0], pairs[1][0]), to_fp8(pairs[0][1], pairs[1][1]),
+                to_fp8(pairs[0][2], pairs[1][2]), to_fp8(pairs[0][3], pairs[1][3])};
+        } else {
+            fours[at + token % 8] = {pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]};
+            fours[at + 8 + token % 8] = {pairs[1][0], pairs[1][1], pairs[1][2], pairs[1][3]};
+        }
+    }
+}
+
 BP_KERNEL(normalize, NormArguments, kMaxNormThreads, 1) {
     normalize_run<false>(args);
 }

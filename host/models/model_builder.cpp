@@ -52,9 +52,6 @@ ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
     : GraphBuilder({.page_table_count = max_page_groups}), model_(model),
       architecture_(model.metadata.get<std::string>("general.architecture")),
       keys_(architecture_keys(model)) {
-    if (!parameter("attention.causal", true)) {
-        throw std::invalid_argument("it embeds text, and does not continue it; name another model");
-    }
     // The last blocks of some files only draft further tokens, and are no part of the model.
     const auto blocks = parameter<uint32_t>("block_count");
     result_.layer_count = blocks - std::min(blocks, parameter("nextn_predict_layers", 0U));
@@ -292,10 +289,14 @@ void ModelBuilder::replace_in_short_texts(uint32_t max_length, WeightId weight,
 }
 
 ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
-    refuse_unused_scales();
     output(logits, logits_port);
     output(top_k(logits, std::min(candidate_count, width(logits))), top_k_port);
     output(sample(logits), sample_port);
+    return finish_graph();
+}
+
+ModelGraph ModelBuilder::finish_graph() {
+    refuse_unused_scales();
     result_.node_layers.resize(graph().nodes.size(), layer_);
     if (result_.short_context != 0) {
         copy_first_subgraph(short_replacement_.first, short_replacement_.second);

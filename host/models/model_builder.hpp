@@ -19,6 +19,7 @@ struct AttentionShape {
 class ModelBuilder : public GraphBuilder {
 public:
     ModelBuilder(const Model &model, uint32_t context);
+    virtual ~ModelBuilder() = default;
 
     // `key` is without the architecture's prefix: "block_count" for "llama.block_count". The value
     // is the file's, or else the default of its family in model-loader/gguf/families.cpp.
@@ -73,19 +74,22 @@ public:
 
     CacheId attention_cache(const AttentionShape &shape);
     CacheId state_cache(uint32_t head_count, uint32_t head_size);
-    ValueId self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape);
+    virtual ValueId self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape);
 
     // Call this once a layer has mixed its tokens. In the last layer no token affects another from
     // there on, so this drops the rows that were not selected.
-    ValueId needed_rows(ValueId x);
+    virtual ValueId needed_rows(ValueId x);
 
     // Multiplies by the output matrix, or by the embeddings if they are tied. `soft_cap` may be 0.
-    ValueId logits(ValueId x, float soft_cap = 0);
+    virtual ValueId logits(ValueId x, float soft_cap = 0);
 
     // Texts of up to `max_length` tokens are computed with `replacement` in the place of `weight`.
     void replace_in_short_texts(uint32_t max_length, WeightId weight, WeightId replacement);
 
     ModelGraph finish(ValueId logits, uint32_t candidate_count);
+
+    // Ends a graph that has output ports of its own.
+    ModelGraph finish_graph();
 
 private:
     template <class View>

@@ -1,4 +1,5 @@
 backplane_add_library(loader_common
+    base64.cpp
     file.cpp
     file_${system}.cpp
     foreign_file.cpp

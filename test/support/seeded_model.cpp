@@ -40,31 +40,6 @@ void write_values(OutputFile &file, uint64_t start, const SeededTensor &tensor, 
     }
 }
 
-void write_weights(const std::vector<SeededTensor> &tensors, const fs::path &path, uint64_t seed) {
-    Json records = {{"__metadata__", {{"format", "pt"}}}};
-    uint64_t offset = 0;
-    for (const SeededTensor &tensor : tensors) {
-        records[tensor.name] = {{"dtype", tensor.is_bytes ? "U8" : "BF16"},
-                                {"shape", tensor.shape},
-                                {"data_offsets", {offset, offset + byte_count(tensor)}}};
-        offset += byte_count(tensor);
-    }
-    std::string header = records.dump();
-    header.resize((header.size() + 7) / 8 * 8, ' ');
-    const uint64_t header_size = header.size();
-
-    OutputFile file(path);
-    file.write(0, std::as_bytes(std::span(&header_size, 1)));
-    file.write(sizeof header_size, std::as_bytes(std::span(header)));
-    offset = sizeof header_size + header_size;
-    for (const SeededTensor &tensor : tensors) {
-        (tensor.is_bytes ? write_values<uint8_t> : write_values<uint16_t>)(file, offset, tensor,
-                                                                           seed);
-        offset += byte_count(tensor);
-    }
-    file.commit();
-}
-
 // Byte-level vocabularies spell a byte as its own letter of Latin-1 if that is visible, and as the
 // next letter beyond Latin-1 if not.
 Json byte_tokens() {
@@ -94,6 +69,32 @@ void write_tokenizer(const fs::path &folder) {
 
 } // namespace
 
+void write_seeded_weights(const std::vector<SeededTensor> &tensors, const fs::path &path,
+                          uint64_t seed) {
+    Json records = {{"__metadata__", {{"format", "pt"}}}};
+    uint64_t offset = 0;
+    for (const SeededTensor &tensor : tensors) {
+        records[tensor.name] = {{"dtype", tensor.is_bytes ? "U8" : "BF16"},
+                                {"shape", tensor.shape},
+                                {"data_offsets", {offset, offset + byte_count(tensor)}}};
+        offset += byte_count(tensor);
+    }
+    std::string header = records.dump();
+    header.resize((header.size() + 7) / 8 * 8, ' ');
+    const uint64_t header_size = header.size();
+
+    OutputFile file(path);
+    file.write(0, std::as_bytes(std::span(&header_size, 1)));
+    file.write(sizeof header_size, std::as_bytes(std::span(header)));
+    offset = sizeof header_size + header_size;
+    for (const SeededTensor &tensor : tensors) {
+        (tensor.is_bytes ? write_values<uint8_t> : write_values<uint16_t>)(file, offset, tensor,
+                                                                           seed);
+        offset += byte_count(tensor);
+    }
+    file.commit();
+}
+
 void write_folder_without_weights(std::string_view config, const fs::path &folder) {
     write_file(folder / "config.json", config);
     write_tokenizer(folder);
@@ -103,7 +104,7 @@ void write_seeded_folder(std::string_view config, const fs::path &folder, uint64
     const std::vector<SeededTensor> tensors =
         seeded_tensors(JsonNode::parse("config.json", config));
     write_folder_without_weights(config, folder);
-    write_weights(tensors, folder / "model.safetensors", seed);
+    write_seeded_weights(tensors, folder / "model.safetensors", seed);
 }
 
 std::string case_config(const std::string &name) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model.hpp"
+#include "seeded_tensors.hpp"
 
 namespace backplane::test {
 
@@ -10,6 +11,10 @@ namespace backplane::test {
 // for experts that `config` says are quantized.
 void write_seeded_folder(std::string_view config, const std::filesystem::path &folder,
                          uint64_t seed = 1);
+
+// Writes a safetensors file of these tensors.
+void write_seeded_weights(const std::vector<SeededTensor> &tensors,
+                          const std::filesystem::path &path, uint64_t seed);
 
 // Only its config.json and its tokenizer.
 void write_folder_without_weights(std::string_view config, const std::filesystem::path &folder);

@@ -27,7 +27,10 @@ BuildRequires:  boost-devel
 BuildRequires:  pkgconfig(libcrypto)
 BuildRequires:  pkgconfig(libcurl)
 BuildRequires:  pkgconfig(libedit)
+BuildRequires:  pkgconfig(libjpeg)
 BuildRequires:  pkgconfig(libpcre2-8)
+BuildRequires:  pkgconfig(libpng)
+BuildRequires:  pkgconfig(libwebpdemux)
 BuildRequires:  pkgconfig(libutf8proc)
 BuildRequires:  pkgconfig(zlib)
 BuildRequires:  vulkan-headers
@@ -136,6 +139,7 @@ Headers, CMake and pkg-config files, and a plugin to start from.
 %{_libdir}/backplane/plugins/cpu-*.so
 %{_libdir}/backplane/plugins/vulkan.so
 %dir %{_libexecdir}/backplane
+%{_libexecdir}/backplane/decode-image
 %{_libexecdir}/backplane/probe
 %{_libexecdir}/backplane/pull
 %{_libexecdir}/backplane/serve

@@ -2,6 +2,7 @@ backplane_add_library(chat
     argument_readers.cpp
     chat_template.cpp
     conversation.cpp
+    image_reader.cpp
     infill.cpp
     reasoning_splitter.cpp
     reply_constraint.cpp
@@ -17,3 +18,6 @@ backplane_add_library(chat
 target_link_libraries(backplane_chat
     PUBLIC backplane_grammar backplane_text
     PRIVATE nlohmann_json::nlohmann_json PkgConfig::UTF8PROC)
+if(TARGET backplane_image_decoder)
+    add_dependencies(backplane_chat backplane_image_decoder)
+endif()

@@ -118,6 +118,22 @@ Text cut_at_continuation(const Text &text) {
     return is_trimmed ? jinja::strip(start, jinja::Side::right) : start;
 }
 
+std::vector<const ChatImage *> images_of(const std::vector<ChatMessage> &messages) {
+    std::vector<const ChatImage *> images;
+    for (const ChatMessage &message : messages) {
+        for (const ChatImage &image : message.images) {
+            images.push_back(&image);
+        }
+    }
+    if (images.size() > max_prompt_images) {
+        throw ImageError(*images[max_prompt_images],
+                         fmt::format("the messages have {} images, and the limit is {}; leave the "
+                                     "oldest out",
+                                     images.size(), max_prompt_images));
+    }
+    return images;
+}
+
 } // namespace
 
 struct ChatTemplate::Parts {
@@ -138,8 +154,11 @@ struct ChatTemplate::Parts {
     }
 
     Text render(std::span<const ChatMessage> messages, const ChatOptions &options,
-                bool adds_generation_prompt) const;
-    Text write(const std::vector<ChatMessage> &messages, const ChatOptions &options) const;
+                bool adds_generation_prompt, std::string_view image_text) const;
+    Text write(const std::vector<ChatMessage> &messages, const ChatOptions &options,
+               std::string_view image_text = {}) const;
+    Text write_with_images(const std::vector<ChatMessage> &messages, const ChatOptions &options,
+                           const ImageReader &reader, size_t context, PromptTiles &tiles) const;
 
     jinja::Template parsed;
     Tokenizer tokenizer;
@@ -148,9 +167,10 @@ struct ChatTemplate::Parts {
 };
 
 Text ChatTemplate::Parts::render(std::span<const ChatMessage> messages, const ChatOptions &options,
-                                 bool adds_generation_prompt) const {
-    Text text = parsed.render(all_variables(conversation_variables(messages, options.tools, traits),
-                                            adds_generation_prompt, options, tokenizer));
+                                 bool adds_generation_prompt, std::string_view image_text) const {
+    Text text = parsed.render(
+        all_variables(conversation_variables(messages, options.tools, traits, image_text),
+                      adds_generation_prompt, options, tokenizer));
 
     // Gemma 4's template closes a turn that has both text and calls, and then opens no other.
     if (adds_generation_prompt && !messages.empty() && messages.back().role == "tool" &&
@@ -161,16 +181,43 @@ Text ChatTemplate::Parts::render(std::span<const ChatMessage> messages, const Ch
 }
 
 Text ChatTemplate::Parts::write(const std::vector<ChatMessage> &messages,
-                                const ChatOptions &options) const {
+                                const ChatOptions &options, std::string_view image_text) const {
     if (is_continued(messages, options)) {
         std::vector<ChatMessage> marked = messages;
         marked.back().content += continuation_mark;
-        return cut_at_continuation(render(marked, options, false));
+        return cut_at_continuation(render(marked, options, false, image_text));
     }
     if (ends_in_open_answer(messages, options)) { // which is empty
-        return render(std::span(messages).first(messages.size() - 1), options, true);
+        return render(std::span(messages).first(messages.size() - 1), options, true, image_text);
     }
-    return render(messages, options, options.add_generation_prompt);
+    return render(messages, options, options.add_generation_prompt, image_text);
+}
+
+// A template that knows images gets them as parts of the content. One that loses any, or refuses
+// them in some role, gets the model's placeholder within the text instead.
+Text ChatTemplate::Parts::write_with_images(const std::vector<ChatMessage> &messages,
+                                            const ChatOptions &options, const ImageReader &reader,
+                                            size_t context, PromptTiles &tiles) const {
+    const std::vector<const ChatImage *> images = images_of(messages);
+    std::vector<Text> pieces;
+    try {
+        pieces = split_at_own(write(messages, options), reader.marker());
+    } catch (const jinja::Error &) {
+        pieces.clear();
+    }
+    if (pieces.size() != images.size() + 1) {
+        pieces = split_at_own(write(messages, options, reader.placeholder()), reader.marker());
+    }
+    if (pieces.size() != images.size() + 1) {
+        throw std::invalid_argument("the chat template leaves out a message with an image; put the "
+                                    "image into a message of the user");
+    }
+    Text text = pieces[0];
+    for (size_t index = 0; index < images.size(); ++index) {
+        text.append(reader.read(*images[index], options.cache_scope, context, tiles))
+            .append(pieces[index + 1]);
+    }
+    return text;
 }
 
 ChatTemplate::ChatTemplate(const Metadata &metadata, Tokenizer tokenizer)
@@ -187,6 +234,12 @@ ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer) {
     }
 }
 
+ChatTemplate ChatTemplate::with_images(std::shared_ptr<const ImageReader> reader) const {
+    ChatTemplate copy = *this;
+    copy.images_ = std::move(reader);
+    return copy;
+}
+
 TextPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages, const ChatOptions &options,
                                size_t context) const {
     check_tools(options);
@@ -197,15 +250,27 @@ TextPrompt ChatTemplate::apply(const std::vector<ChatMessage> &messages, const C
             "tools out, use a model that calls tools, or give another template with "
             "--chat-template-file");
     }
+    const std::vector<const ChatImage *> images = images_of(messages);
+    if (!images.empty() && !images_) {
+        throw ImageError(*images[0], "the model has no tower for images; use one that has, or give "
+                                     "its projector file with --mmproj");
+    }
     try {
-        const Text text = parts_->write(messages, options);
+        PromptTiles tiles;
+        const Text text =
+            images.empty() ? parts_->write(messages, options)
+                           : parts_->write_with_images(messages, options, *images_, context, tiles);
         if (!options.tools.empty() && options.tool_choice != ToolChoice::none &&
             text.bytes().find(options.tools.back().name) == Text::npos) {
             throw tool_error(options.tools.back(),
                              "the chat template leaves it out with these messages");
         }
         std::vector<int32_t> tokens = tokens_of(text, parts_->tokenizer, parts_->markers, context);
-        return {std::string(text.bytes()), std::move(tokens)};
+        if (!images.empty()) {
+            tokens = images_->with_runs(tokens, tiles);
+            check_fits(tokens.size(), context);
+        }
+        return {std::string(text.bytes()), std::move(tokens), std::move(tiles)};
     } catch (const jinja::Error &error) {
         throw std::invalid_argument(
             fmt::format("the chat template fails on these messages: {}", error.what()));

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "image_reader.hpp"
 #include "messages.hpp"
 #include "tokenizer.hpp"
 
@@ -18,6 +19,7 @@ class ToolSet;
 struct TextPrompt {
     std::string text;
     std::vector<int32_t> tokens;
+    PromptTiles images;
 };
 
 // Copies are cheap, and any thread may use any of them.
@@ -28,6 +30,9 @@ public:
     ChatTemplate(const Metadata &metadata, Tokenizer tokenizer);
     // Takes another template, such as a file's.
     ChatTemplate(std::string_view source, Tokenizer tokenizer);
+
+    // Returns a copy that takes messages with images.
+    ChatTemplate with_images(std::shared_ptr<const ImageReader> reader) const;
 
     // The tokens open with one BOS if the template writes it or the tokenizer wants it. No byte of
     // a message or a tool becomes part of a marker. Throws std::invalid_argument if the template
@@ -43,6 +48,7 @@ public:
 private:
     struct Parts;
     std::shared_ptr<const Parts> parts_;
+    std::shared_ptr<const ImageReader> images_;
 };
 
 // Returns whether the prompt will end inside the last message.

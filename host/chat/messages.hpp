@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,13 +21,28 @@ struct ToolCall {
     bool is_custom = false;
 };
 
+struct ChatImage {
+    size_t offset = 0;                       // in the message's content, where the image stands
+    std::shared_ptr<const std::string> file; // its bytes, as PNG, JPEG or WebP
+    std::string name;                        // for errors: a path, or its place in a request
+};
+
+struct ImageError : std::invalid_argument {
+    ImageError(const ChatImage &image, const std::string &cause)
+        : std::invalid_argument("cannot use the image " + image.name + ": " + cause),
+          name(image.name) {}
+
+    std::string name;
+};
+
 struct ChatMessage {
     std::string role; // system, developer, user, assistant, or tool for the result of a call
     std::string content;
     std::string reasoning; // what an assistant thought before it answered; may be empty
     std::string name;      // of the speaker; may be empty
     std::vector<ToolCall> tool_calls;
-    std::string tool_call_id; // of the call that a result answers
+    std::string tool_call_id;      // of the call that a result answers
+    std::vector<ChatImage> images; // in their order
 };
 
 struct Tool {
@@ -58,6 +75,8 @@ struct ChatOptions {
     ToolChoice tool_choice = ToolChoice::automatic;
     std::vector<std::string> allowed_tools; // if there are any, only these can be called
     bool allows_parallel_calls = true;
+
+    std::string cache_scope; // an image that comes again is known only within one scope
 };
 
 // A piece of a call that the model is writing. Calls come one after another.

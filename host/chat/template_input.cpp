@@ -34,6 +34,22 @@ Text quoted_text(std::string_view text) {
     return Text(text, true);
 }
 
+// This stands for an image while turns are joined. A message cannot forge it, as it is not quoted.
+constexpr std::string_view image_sign = "\x1a";
+
+Text content_of(const ChatMessage &message, std::string_view image_text) {
+    const std::string_view whole = message.content;
+    Text content;
+    size_t done = 0;
+    for (const ChatImage &image : message.images) {
+        const size_t offset = std::clamp(image.offset, done, whole.size());
+        content.append(whole.substr(done, offset - done), true)
+            .append(image_text.empty() ? image_sign : image_text);
+        done = offset;
+    }
+    return content.append(whole.substr(done), true);
+}
+
 void add_paragraph(Text &text, const Text &more) {
     text.append(text.empty() || more.empty() ? "" : "\n\n").append(more);
 }
@@ -51,13 +67,14 @@ std::string short_id(const std::string &id) {
 }
 
 // Gives every call an id, and every result the id and the name of its call.
-Turns turns_of(std::span<const ChatMessage> messages, const TemplateTraits &traits) {
+Turns turns_of(std::span<const ChatMessage> messages, const TemplateTraits &traits,
+               std::string_view image_text) {
     Turns turns;
     std::map<std::string, std::string> names; // by the id of a call
     std::deque<std::string> unanswered;
     for (const ChatMessage &message : messages) {
         Turn &turn = turns.emplace_back(Turn{
-            message.role == "developer" ? "system" : message.role, quoted_text(message.content),
+            message.role == "developer" ? "system" : message.role, content_of(message, image_text),
             message.reasoning, message.name, message.tool_calls, message.tool_call_id});
         if (!turn.calls.empty()) {
             unanswered.clear();
@@ -300,9 +317,26 @@ jinja::Value call_value(const ToolCall &call) {
                           {Text("function"), function}};
 }
 
-jinja::Value turn_value(Turn turn) {
+jinja::Value content_value(Text content, const TemplateTraits &traits) {
+    const std::vector<Text> texts = split_at_own(content, image_sign);
+    if (texts.size() == 1 && !traits.needs_parts) {
+        return content;
+    }
+    jinja::Values parts;
+    for (const Text &text : texts) {
+        if (&text != texts.data()) {
+            parts.emplace_back(jinja::Entries{{Text("type"), Text("image")}});
+        }
+        if (!text.empty() || texts.size() == 1) {
+            parts.emplace_back(jinja::Entries{{Text("type"), Text("text")}, {Text("text"), text}});
+        }
+    }
+    return parts;
+}
+
+jinja::Value turn_value(Turn turn, const TemplateTraits &traits) {
     jinja::Entries fields = {{Text("role"), role_text(turn.role)},
-                             {Text("content"), std::move(turn.content)}};
+                             {Text("content"), content_value(std::move(turn.content), traits)}};
     const auto add = [&](std::string_view key, Text text) {
         if (!text.empty()) {
             fields.emplace_back(Text(key), std::move(text));
@@ -325,9 +359,10 @@ jinja::Value turn_value(Turn turn) {
 } // namespace
 
 jinja::Variables conversation_variables(std::span<const ChatMessage> messages,
-                                        std::span<const Tool> tools, const TemplateTraits &traits) {
+                                        std::span<const Tool> tools, const TemplateTraits &traits,
+                                        std::string_view image_text) {
     const jinja::Budget budget(jinja::max_steps);
-    Turns turns = turns_of(messages, traits);
+    Turns turns = turns_of(messages, traits, image_text);
     adapt_calls(turns, traits);
     turns = with_roles_alternating(with_system_turns_placed(std::move(turns), traits), traits);
 
@@ -348,10 +383,23 @@ jinja::Variables conversation_variables(std::span<const ChatMessage> messages,
     }
     jinja::Values values;
     for (Turn &turn : turns) {
-        values.push_back(turn_value(std::move(turn)));
+        values.push_back(turn_value(std::move(turn), traits));
     }
     variables["messages"] = std::move(values);
     return variables;
+}
+
+std::vector<Text> split_at_own(const Text &text, std::string_view separator) {
+    std::vector<Text> pieces;
+    size_t start = 0;
+    for (size_t at = 0; (at = text.bytes().find(separator, at)) != Text::npos; ++at) {
+        if (!text.has_quoted_bytes(at, separator.size())) {
+            pieces.push_back(text.part(start, at));
+            start = at + separator.size();
+        }
+    }
+    pieces.push_back(text.part(start));
+    return pieces;
 }
 
 Text fill_pattern(std::string_view pattern, const std::function<Text(Step::Kind)> &placeholder) {

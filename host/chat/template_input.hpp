@@ -18,6 +18,7 @@ struct TemplateTraits {
         system_content, // it has no list, and the format's joins the system's message
     };
 
+    bool needs_parts = false; // it takes content only as a list, even where that is all text
     bool has_system = true;
     bool has_later_system = true;     // it leaves a second system message in its place
     bool allows_repeated_role = true; // such as two of the user's messages in a row
@@ -36,9 +37,14 @@ struct TemplateTraits {
 };
 
 // Returns the variables `messages` and `tools`, in which all that the caller wrote is quoted.
-// Throws std::invalid_argument for what cannot be shown to the model.
+// Throws std::invalid_argument for what cannot be shown to the model. An image becomes `image_text`
+// or, if that is empty, a part of its message's content.
 jinja::Variables conversation_variables(std::span<const ChatMessage> messages,
-                                        std::span<const Tool> tools, const TemplateTraits &traits);
+                                        std::span<const Tool> tools, const TemplateTraits &traits,
+                                        std::string_view image_text = {});
+
+// Cuts the text at each `separator` that is not quoted from a message.
+std::vector<jinja::Text> split_at_own(const jinja::Text &text, std::string_view separator);
 
 // Finds the traits of a template by trying short conversations on it. `render` returns an empty
 // text for one that the template refuses.

@@ -30,7 +30,11 @@ public:
         : source_(source), render_(render) {}
 
     TemplateTraits run() {
-        const bool works_alone = shows({question_}, {"probe-question"}); // Some must have tools.
+        bool works_alone = shows({question_}, {"probe-question"}); // Some must have tools.
+        if (!works_alone) {
+            traits_.needs_parts = true;
+            works_alone = traits_.needs_parts = shows({question_}, {"probe-question"});
+        }
         if (works_alone) {
             probe_roles();
         }

@@ -12,5 +12,6 @@ backplane_add_library(decode
     scheduler_admission.cpp
     scheduler_sampling.cpp
     step_inputs.cpp
+    tower_runner.cpp
     worker_pool.cpp)
 target_link_libraries(backplane_decode PUBLIC backplane_runtime Threads::Threads)

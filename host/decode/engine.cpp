@@ -26,6 +26,11 @@ uint32_t max_verified_tokens(Speculation speculation, const std::vector<Device> 
     return static_cast<uint32_t>(tokens);
 }
 
+// A step must have room for a whole tile. Every default batch has room for one of 512 tokens.
+uint32_t batch_with_whole_tiles(uint32_t asked, uint32_t tile_tokens) {
+    return asked == 0 && tile_tokens <= 512 ? 0 : std::max(asked == 0 ? 2048 : asked, tile_tokens);
+}
+
 // Pages and devices may be left in any state once a step is under way, so a lack of memory must not
 // look like the one that changes nothing.
 template <class Work>
@@ -39,10 +44,14 @@ void past_return(Work work) {
 
 } // namespace
 
-Engine::Engine(const Model &model, const std::vector<Device> &devices, const EngineOptions &options)
+Engine::Engine(const Model &model, const std::vector<Device> &devices, EngineOptions options)
     : Engine(build_model_graph(model, options.candidates, options.context),
              [&](const ModelGraph &graph) {
+                 if (model.tower && !options.sessions) { // so that it starts no threads of its own
+                     options.sessions = std::make_shared<SharedSessions>();
+                 }
                  EngineOptions widened = options;
+                 widened.batch = batch_with_whole_tiles(options.batch, graph.whole_tile_tokens);
                  widened.predictions =
                      std::max(options.predictions,
                               std::min(max_verified_tokens(options.speculation, devices),
@@ -54,6 +63,9 @@ Engine::Engine(const Model &model, const std::vector<Device> &devices, const Eng
             std::min(max_verified_tokens(options.speculation, devices), max_predictions());
     }
     looks_up_prompts_ = options.looks_up_prompts;
+    if (model.tower) {
+        tower_ = std::make_unique<TowerRunner>(model, devices, std::move(options));
+    }
 }
 
 Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
@@ -63,6 +75,7 @@ Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
       short_context_(model.short_context), subgraphs_(model.graph.subgraphs),
       executor_(make_executor(model)), capacity_(executor_->capacity()),
       sequences_(model.page_groups, capacity_.page_counts, batch()), inputs_(model) {
+    needs_whole_tiles_ = model.whole_tile_tokens != 0;
     results_.resize(std::max(2U, capacity_.stages));
     arrays_.tokens.reserve(batch());
     for (auto *array : {&arrays_.positions, &arrays_.sequences, &arrays_.selected}) {
@@ -86,6 +99,9 @@ void Engine::check_prompt(const Prompt &prompt) const {
     for (const Span &span : prompt.spans) {
         length += span.tokens.size();
         check_tokens(span.tokens, 0);
+        if (span.tile && !tower_) {
+            throw std::invalid_argument("the prompt has an image, and the model has no tower");
+        }
     }
     if (length == 0) {
         throw std::invalid_argument("the prompt is empty");

@@ -10,6 +10,7 @@
 #include "prediction.hpp"
 #include "sequences.hpp"
 #include "step_inputs.hpp"
+#include "tower_runner.hpp"
 
 namespace backplane {
 
@@ -34,7 +35,7 @@ constexpr bp_sampling greedy_sampling{.top_p = 1};
 class Engine {
 public:
     // `devices` is as choose_devices gives it. The model must outlive the engine.
-    Engine(const Model &model, const std::vector<Device> &devices, const EngineOptions &options);
+    Engine(const Model &model, const std::vector<Device> &devices, EngineOptions options);
 
     using ExecutorMaker = std::function<std::unique_ptr<Executor>(const ModelGraph &model)>;
     Engine(const ModelGraph &model, const ExecutorMaker &make_executor);
@@ -62,6 +63,15 @@ public:
     uint32_t max_length(uint32_t subgraph) const {
         return subgraph == 0 ? context() : short_context_;
     }
+
+    // Returns the model's tower for images, or null. No step may be in flight while it encodes.
+    TowerRunner *tower() const { return tower_.get(); }
+
+    // Returns whether a step must hold all of a tile's tokens that it does not follow.
+    bool needs_whole_tiles() const { return needs_whole_tiles_; }
+
+    // Returns the scale of each adapter, unless a sequence has others.
+    const std::vector<float> &adapter_scales() const { return inputs_.adapter_scales(); }
 
     // Returns the ids of the devices that run any node.
     std::vector<std::string> device_ids() const { return executor_->device_ids(); }
@@ -177,6 +187,8 @@ private:
     uint32_t max_verified_tokens_ = 1; // of a step with drafts
     bool looks_up_prompts_ = true;
     std::unique_ptr<Engine> draft_engine_;
+    std::unique_ptr<TowerRunner> tower_;
+    bool needs_whole_tiles_ = false;
     uint64_t submitted_ = 0;
     uint64_t waited_ = 0;
     bool awaits_sampling_ = false; // the newest step does

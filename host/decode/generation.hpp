@@ -4,9 +4,11 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "constraint.hpp"
+#include "pixels.hpp"
 #include "sampler.hpp"
 
 namespace backplane {
@@ -28,6 +30,8 @@ struct Span {
     // Where the tokens only stand in for other content, this hash identifies that content. Spans
     // with different digests share no cached position. Text has none.
     std::string digest;
+
+    std::optional<ImageTile> tile; // which the tower turns into the rows of these positions
 };
 
 struct Prompt {
@@ -44,6 +48,9 @@ struct GenerationRequest {
     SamplingOptions sampling;
     std::shared_ptr<Constraint> constraint; // optional, and for this request alone
     size_t candidates = 0;                  // the most that a handler asks a prediction for
+
+    // If the model switches adapters, this may have a scale for each in place of its default.
+    std::vector<float> adapter_scales;
 
     // Requests share computed tokens only with others of the same scope, so that neither
     // `cached_tokens` nor the time to the first token tells one scope about another's text.

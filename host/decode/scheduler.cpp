@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include <fmt/format.h>
+
 #include "adaptive_drafter.hpp"
 #include "host_sampling.hpp"
 
@@ -34,8 +36,19 @@ Scheduler::Ticket Scheduler::add(GenerationRequest request) {
     engine_.check_prompt(request.prompt);
     std::list<Job> added(1);
     Job &job = added.back();
-    job.text.scope = request.cache_scope;
+    job.conditions.adapter_scales =
+        request.adapter_scales.empty() ? engine_.adapter_scales() : request.adapter_scales;
+    if (job.conditions.adapter_scales.size() != engine_.adapter_scales().size()) {
+        throw std::invalid_argument("a request needs one scale for each adapter");
+    }
+
+    // Other scales give other keys and values, so they make another scope.
+    job.text.scope =
+        fmt::format("{}:{}", fmt::join(job.conditions.adapter_scales, " "), request.cache_scope);
     for (const Span &span : std::exchange(request.prompt.spans, {})) {
+        if (span.tile) {
+            job.conditions.tiles.push_back({job.length(), *span.tile});
+        }
         job.text.append(span);
     }
     const size_t length = job.length();
@@ -109,8 +122,9 @@ bool Scheduler::can_queue_step() {
                                 (request.sampling.banned.empty() || !sequences_.has_state());
         return (engine_.samples() || takes_best) && !row.drafted;
     };
+    const auto awaits_tower = [&](const Job &job) { return lacks_tiles(job, engine_.batch()); };
     return engine_.can_run_ahead() && std::ranges::all_of(in_flight_[0].rows, can_go_on) &&
-           plan_drafts().empty();
+           std::ranges::none_of(running_, awaits_tower) && plan_drafts().empty();
 }
 
 // Returns how many tokens each running job adds in the next step, and finds the pages for them. A
@@ -186,6 +200,7 @@ void Scheduler::share_among_prompts(std::span<std::pair<const Job *, Growth *>> 
     std::ranges::stable_sort(prompts, {},
                              [&](const auto &prompt) { return pending_count(*prompt.first); });
     size_t tokens_left = engine_.batch() - answer_tokens;
+    size_t room = tokens_left;
     const size_t brief = budget_.prompt_tokens(answer_tokens, tokens_left);
     if (running_.size() > prompts.size() ||
         (prompts.size() > 1 && pending_count(*prompts.front().first) <= brief)) {
@@ -198,7 +213,7 @@ void Scheduler::share_among_prompts(std::span<std::pair<const Job *, Growth *>> 
         const size_t held = sequences_.length(job.sequence);
         const auto checkpoint = job.checkpoints.upper_bound(held);
         const size_t end = checkpoint == job.checkpoints.end() ? job.length() : *checkpoint;
-        size_t count = std::min(end - held - growth.tokens, limit);
+        size_t count = std::min(end - std::min(end, held + growth.tokens), limit);
         if (job.is_scoring() && count != 0) {
             if (logits_for(job, 1) == Logits::all) {
                 rows_left = std::min(rows_left, max_scored_logit_rows);
@@ -207,8 +222,12 @@ void Scheduler::share_among_prompts(std::span<std::pair<const Job *, Growth *>> 
             count = std::min(count, own_row + rows_left);
             rows_left -= count - own_row;
         }
+        if (const size_t start = held + growth.tokens; count != 0) {
+            count = end_beside_tiles(job, start, start + count, room) - start;
+        }
         growth.tokens += count;
-        tokens_left -= count;
+        tokens_left -= std::min(count, tokens_left);
+        room -= count;
     };
     give(*oldest, *oldest_growth, (tokens_left + 1) / 2);
     for (const auto &[job, growth] : prompts) {
@@ -216,9 +235,47 @@ void Scheduler::share_among_prompts(std::span<std::pair<const Job *, Growth *>> 
     }
 }
 
+// ---- Images ----
+
+// Where the tokens of a tile see each other, a share that would end within one takes all of it,
+// even beyond its due, or stops before it if the step lacks the room.
+size_t Scheduler::end_beside_tiles(const Job &job, size_t start, size_t end, size_t room) const {
+    for (const PlacedTile &placed : job.conditions.tiles) {
+        if (engine_.needs_whole_tiles() && placed.position < end && end < placed.end()) {
+            return placed.end() - start <= room ? placed.end() : std::max(start, placed.position);
+        }
+    }
+    return end;
+}
+
+// Returns whether the job's next `count` tokens reach a tile that is not encoded yet.
+bool Scheduler::lacks_tiles(const Job &job, size_t count) const {
+    return std::ranges::any_of(job.conditions.tiles, [&](const PlacedTile &placed) {
+        return !placed.rows && placed.overlaps(sequences_.length(job.sequence), count);
+    });
+}
+
+// Gives rows to the tiles that those tokens reach, and takes them from the others. So a tile that
+// the prefix cache holds is never encoded. Returns false if the job has failed instead.
+bool Scheduler::encode_tiles(Job &job, size_t count) {
+    try {
+        for (PlacedTile &placed : job.conditions.tiles) {
+            if (!placed.overlaps(sequences_.length(job.sequence), count)) {
+                placed.rows.reset();
+            } else if (!placed.rows) {
+                placed.rows = engine_.tower()->encode(placed.tile);
+            }
+        }
+        return true;
+    } catch (...) {
+        fail(job, std::current_exception());
+        return false;
+    }
+}
+
 // ---- Run ----
 
-// Starts the step. Returns false if it has nothing to compute.
+// Starts the step. Returns false if it has nothing to compute, or must be scheduled again.
 bool Scheduler::run(std::span<const Growth> growths) {
     struct Share {
         Job *job;
@@ -235,6 +292,13 @@ bool Scheduler::run(std::span<const Growth> growths) {
     if (shares.empty()) {
         return false;
     }
+    const auto begun = clock_();
+    for (const Share &share : shares) {
+        if ((!in_flight_.empty() && lacks_tiles(*share.job, share.count)) ||
+            !encode_tiles(*share.job, share.count)) {
+            return false;
+        }
+    }
     if (!std::ranges::is_sorted(shares, std::greater(), &Share::logits)) {
         std::ranges::stable_sort(shares, std::greater(), &Share::logits);
     }
@@ -243,10 +307,15 @@ bool Scheduler::run(std::span<const Growth> growths) {
     tokens.reserve(engine_.batch()); // so that the feeds can point into it
     std::vector<Feed> feeds;
     feeds.reserve(shares.size());
-    Step &step = in_flight_.emplace_back(Step{.begun = clock_()});
+    Step &step = in_flight_.emplace_back(Step{.begun = begun});
     try {
         for (const auto &[job, count, logits] : shares) {
             feeds.emplace_back(write_feed(*job, count, tokens, step)).logits = logits;
+        }
+        const auto is_choice = [](int32_t token) { return token < 0; };
+        if (std::ranges::any_of(tokens, is_choice) && !engine_.can_follow(feeds, subgraph_)) {
+            in_flight_.pop_back();
+            return false;
         }
         engine_.start(feeds, subgraph_);
     } catch (...) {
@@ -299,8 +368,10 @@ Feed Scheduler::write_feed(Job &job, size_t count, std::vector<int32_t> &tokens,
             step.rows.push_back({&job, Row::Kind::after_draft});
         }
     }
-    return {job.sequence, std::span(tokens).last(count),
-            static_cast<uint32_t>(step.rows.size() - first_row)};
+    return {.sequence = job.sequence,
+            .tokens = std::span(tokens).last(count),
+            .predictions = static_cast<uint32_t>(step.rows.size() - first_row),
+            .conditions = &job.conditions};
 }
 
 // Returns how much the host must see of the job's rows in a step with `count` of its tokens.

@@ -74,6 +74,7 @@ private:
         Ticket ticket;
         GenerationRequest request;
         PrefixKey text; // its tokens are the prompt, and then those that were chosen
+        Conditions conditions;
         size_t prompt_length;
         size_t max_length;
         size_t scored_length;      // of the prompt, for `on_prompt_token`
@@ -144,6 +145,9 @@ private:
     std::vector<Growth> share_batch();
     void share_among_prompts(std::span<std::pair<const Job *, Growth *>> prompts,
                              size_t answer_tokens) const;
+    size_t end_beside_tiles(const Job &job, size_t start, size_t end, size_t room) const;
+    bool lacks_tiles(const Job &job, size_t count) const;
+    bool encode_tiles(Job &job, size_t count);
     bool run(std::span<const Growth> growths);
     Feed write_feed(Job &job, size_t count, std::vector<int32_t> &tokens, Step &step);
     Logits logits_for(const Job &job, size_t count) const;

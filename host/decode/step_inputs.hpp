@@ -45,6 +45,8 @@ public:
     // Returns whether the host works rows out from tokens, which it must then know beforehand.
     bool reads_tokens() const { return !token_inputs_.empty(); }
 
+    const std::vector<float> &adapter_scales() const { return adapters_.scales; }
+
     // Returns the place in ModelGraph::variants of the cheapest one that can compute these runs.
     uint32_t variant_for(std::span<const StepRun> runs) const;
 

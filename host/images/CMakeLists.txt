@@ -1,2 +1,3 @@
-backplane_add_library(images pixels.cpp)
+backplane_add_library(images image_file.cpp pixels.cpp)
 target_link_libraries(backplane_images PUBLIC backplane_system)
+add_subdirectory(decoder)

@@ -1,4 +1,5 @@
 backplane_add_library(models
+    adapter_nodes.cpp
     architectures/architectures.cpp
     architectures/attention.cpp
     architectures/feed_forward.cpp
@@ -14,6 +15,13 @@ backplane_add_library(models
     architectures/phi3.cpp
     architectures/qwen35.cpp
     architectures/rope.cpp
+    image_nodes.cpp
     model_builder.cpp
-    model_graph.cpp)
+    model_graph.cpp
+    towers/attach.cpp
+    towers/gemma4.cpp
+    towers/qwen3_vl.cpp
+    towers/siglip.cpp
+    towers/tower.cpp
+    variant_writer.cpp)
 target_link_libraries(backplane_models PUBLIC backplane_devices backplane_images backplane_loader)

@@ -14,6 +14,7 @@ backplane_add_library(server
     protocols/anthropic_messages.cpp
     protocols/chat_completions.cpp
     protocols/completions.cpp
+    protocols/content.cpp
     protocols/json_writer.cpp
     protocols/llama_server.cpp
     protocols/ollama.cpp

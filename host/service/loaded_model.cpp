@@ -134,6 +134,28 @@ private:
     std::deque<Event> events_;
 };
 
+// Cuts the prompt at the runs of tokens that stand for its tiles.
+Prompt spans_of(const Request &request) {
+    const auto &[tiles, filler] = request.prompt.images;
+    Prompt prompt;
+    prompt.spans.clear();
+    auto next = request.prompt.tokens.begin();
+    const auto end = request.prompt.tokens.end();
+    for (const ImageTile &tile : tiles) {
+        const auto run = std::find(next, end, filler);
+        const auto length = static_cast<ptrdiff_t>(tile.tokens.area());
+        if (end - run < length) {
+            throw std::invalid_argument("the prompt lacks the tokens of one of its images");
+        }
+        prompt.spans.push_back({{next, run}});
+        next = run + length;
+        prompt.spans.push_back({{run, next}, tile.digest, tile});
+    }
+    prompt.spans.push_back({{next, end}});
+    std::ranges::copy(request.resumed, std::back_inserter(prompt.spans.back().tokens));
+    return prompt;
+}
+
 // A request that was running when a device failed gets that failure itself.
 [[noreturn]] void throw_cause(const std::exception_ptr &error) {
     try {
@@ -176,8 +198,7 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
     std::vector<GenerationRequest> queued;
     const GrammarBudget budget = make_grammar_budget();
     for (const Request &request : requests) {
-        std::vector<int32_t> prompt = request.prompt.tokens;
-        prompt.insert(prompt.end(), request.resumed.begin(), request.resumed.end());
+        const Prompt prompt = spans_of(request);
         SamplingOptions sampling = opened_.sampling_for(request);
         const ReplyConstraints::Maker make_constraint = constraints_for(request);
 
@@ -190,6 +211,7 @@ std::vector<RequestQueue::Ticket> LoadedModel::submit(std::span<const Request> r
                               .sampling = sampling,
                               .constraint = constraint,
                               .candidates = request.logprobs.value_or(0),
+                              .adapter_scales = request.adapter_scales,
                               .cache_scope = request.cache_scope,
                               .on_token = std::bind_front(&Answer::add, answer),
                               .on_end = std::bind_front(&Answer::finish, answer)});

@@ -20,9 +20,11 @@ std::vector<int32_t> find_end_tokens(const Tokenizer &tokenizer) {
 
 OpenedModel::OpenedModel(Model model, std::optional<std::string> template_source)
     : model_(std::move(model)), tokenizer_(model_.metadata),
+      images_(model_.tower ? std::make_shared<const ImageReader>(model_, tokenizer_) : nullptr),
       chat_template_([this, source = std::move(template_source)] {
-          return source ? ChatTemplate(*source, tokenizer_)
-                        : ChatTemplate(model_.metadata, tokenizer_);
+          return (source ? ChatTemplate(*source, tokenizer_)
+                         : ChatTemplate(model_.metadata, tokenizer_))
+              .with_images(images_);
       }),
       end_tokens_([this] { return find_end_tokens(tokenizer_); }) {}
 

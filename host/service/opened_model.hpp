@@ -54,6 +54,7 @@ public:
 private:
     Model model_;
     Tokenizer tokenizer_;
+    std::shared_ptr<const ImageReader> images_; // if the model has a tower
 
     // Both are computed at their first use, since a plain `run` needs neither.
     Lazy<ChatTemplate> chat_template_;

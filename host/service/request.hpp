@@ -25,6 +25,9 @@ struct Request {
     ReplyOptions reply;
     std::string cache_scope; // requests share cached prefixes only within one scope
 
+    // If the model switches adapters, this may have a scale for each in place of its default.
+    std::vector<float> adapter_scales;
+
     // If this is set, each Token event has its log-probability, and this many of the most likely
     // tokens.
     std::optional<size_t> logprobs;

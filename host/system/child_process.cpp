@@ -6,18 +6,34 @@
 
 namespace backplane {
 
+// Within a field, the bytes 0 and 1 travel as a 1 and then their digit.
 std::string packet_of(const Message &message) {
     std::string packet;
     for (const std::string &field : message) {
-        packet.append(field).push_back('\0');
+        const size_t start = packet.size();
+        packet.resize(start + 2 * field.size() + 1);
+        char *out = &packet[start];
+        for (const char byte : field) {
+            const bool is_escaped = byte == 0 || byte == 1;
+            *out = 1;
+            out += is_escaped ? 1 : 0;
+            *out++ = static_cast<char>(is_escaped ? '0' + byte : byte);
+        }
+        packet.resize(out - packet.data() + 1);
     }
     return packet;
 }
 
 Message message_in(std::string_view packet) {
     Message message;
-    for (size_t start = 0; start < packet.size(); start += message.back().size() + 1) {
-        message.emplace_back(packet.substr(start, packet.find('\0', start) - start));
+    while (!packet.empty()) {
+        std::string &field = message.emplace_back(packet.substr(0, packet.find('\0')));
+        packet.remove_prefix(std::min(field.size() + 1, packet.size()));
+        char *out = field.data();
+        for (const char *in = out, *end = in + field.size(); in != end; ++in) {
+            *out++ = static_cast<char>(*in == 1 && in + 1 != end ? *++in - '0' : *in);
+        }
+        field.resize(out - field.data());
     }
     return message;
 }

@@ -14,7 +14,7 @@
 
 namespace backplane {
 
-// A message is a word that says what it is, and then any fields. None may hold a NUL.
+// A message is a word that says what it is, and then any fields. They may hold any bytes.
 using Message = std::vector<std::string>;
 
 // A packet is the form in which a message travels, with a NUL after each field.

@@ -16,8 +16,9 @@ using namespace std::string_view_literals;
 
 constexpr auto pickle_advice = "this is a PyTorch checkpoint (a pickle) or a zip archive; download "
                                "the model as safetensors or GGUF";
-constexpr auto lora_advice = "this is a LoRA adapter, not a model; merge it into the model that it "
-                             "was trained on, and name the result";
+constexpr auto lora_advice =
+    "this is a LoRA adapter, not a model; name the model that it was trained "
+    "on, and give this with --lora";
 constexpr auto archive_advice = "this is a compressed archive; unpack it, and name the model in it";
 
 struct Signature {
@@ -119,8 +120,9 @@ void refuse_foreign_gguf(const Model &model) {
         throw FileError(model.path, "{}", lora_advice);
     }
     if (type == "mmproj" || model.metadata.find<std::string>("general.architecture") == "clip") {
-        throw FileError(model.path, "this is the image or audio encoder (mmproj) of a model; name "
-                                    "the GGUF file of its language model");
+        throw FileError(model.path,
+                        "this is the image or audio encoder (mmproj) of a model; name "
+                        "the GGUF file of its language model, and give this with --mmproj");
     }
 }
 

@@ -330,7 +330,7 @@ const std::vector<Family> &known_families() {
         {.names = {"lfm2"},
          .defaults = {{"attention.causal", false, is_lfm2_colbert}},
          .corrections = {{"tokenizer.ggml.pre", "lfm2", lacks_pre_tokenizer}}},
-        {.names = {"qwen2", "qwen3", "qwen3moe"},
+        {.names = {"qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"},
          .other_keys = {{"norm_top_k_prob", "expert_weights_norm"}},
          .defaults = {{"expert_weights_norm", true}},
          .corrections = {{"tokenizer.ggml.pre", "qwen2", lacks_pre_tokenizer}},

@@ -67,6 +67,8 @@ Architecture translate_qwen35(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen35_moe(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen3_moe(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen3_next(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen3_vl(const JsonNode &config, const Keys &keys);
+Architecture translate_qwen3_vl_moe(const JsonNode &config, const Keys &keys);
 Architecture translate_smollm3(const JsonNode &config, const Keys &keys);
 
 enum class TensorUse {

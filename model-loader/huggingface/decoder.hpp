@@ -90,6 +90,9 @@ void require_heads(const Tensor &tensor, uint64_t length, uint64_t heads, uint64
 std::vector<Tensor> translate_rope(const JsonNode &config, const Keys &keys, uint32_t head_size,
                                    const DecoderDefaults &defaults);
 
+// Sets how many of RoPE's pairs follow time, row and column, in the Qwen models that see images.
+void set_rope_sections(const JsonNode &config, const Keys &keys, std::vector<int32_t> usual);
+
 // Sets the RoPE of the layers with a window, in the models where they have their own.
 void translate_local_rope(const JsonNode &config, const Keys &keys, double usual_base);
 

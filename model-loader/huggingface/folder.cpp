@@ -34,6 +34,7 @@ constexpr ModelType model_types[] = {
     {"granitemoe", "granitemoe", translate_granite_moe},
     {"granitemoehybrid", "granite", translate_granite4},
     {"granitemoeshared", "granitemoe", translate_granite_moe},
+    {"idefics3", "llama", translate_llama},
     {"lfm2", "lfm2", translate_lfm2},
     {"llama", "llama", translate_llama},
     {"ministral", "llama", translate_mistral},
@@ -52,7 +53,10 @@ constexpr ModelType model_types[] = {
     {"qwen3_5_text", "qwen35", translate_qwen35},
     {"qwen3_moe", "qwen3moe", translate_qwen3_moe},
     {"qwen3_next", "qwen3next", translate_qwen3_next},
+    {"qwen3_vl", "qwen3vl", translate_qwen3_vl},
+    {"qwen3_vl_moe", "qwen3vlmoe", translate_qwen3_vl_moe},
     {"smollm3", "smollm3", translate_smollm3},
+    {"smolvlm", "llama", translate_llama},
 };
 
 // In the download cache a model lies in models--OWNER--NAME/snapshots/COMMIT.
@@ -139,9 +143,9 @@ void check_folder_config(const fs::path &config_json) {
 
 std::span<const std::string_view> folder_side_files() {
     static constexpr std::string_view names[] = {
-        "config.json",           "generation_config.json",  tokenizer_file,
-        "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-        "chat_template.json",
+        "config.json",           "generation_config.json",   tokenizer_file,
+        "tokenizer_config.json", "special_tokens_map.json",  "chat_template.jinja",
+        "chat_template.json",    "preprocessor_config.json", "processor_config.json",
     };
     return names;
 }

@@ -52,16 +52,6 @@ uint32_t attention_interval(const JsonNode &config) {
     return attends.empty() ? config["full_attention_interval"].size_or(4) : before + 1;
 }
 
-// Text gives all three of the model's axes the same position, so these do not change a result.
-std::vector<int32_t> rope_sections(const JsonNode &config) {
-    std::vector<int32_t> sections;
-    for (const JsonNode &pairs : config["rope_parameters"]["mrope_section"].members()) {
-        sections.push_back(static_cast<int32_t>(pairs.integer(0, INT32_MAX)));
-    }
-    sections.resize(4);
-    return sections[0] != 0 ? sections : std::vector{11, 11, 10, 0};
-}
-
 // `tiles` says whether the value heads are reordered.
 Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &decoder, bool tiles,
                     std::vector<TensorRule> rules) {
@@ -79,7 +69,7 @@ Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &dec
     keys.set("ssm.inner_size", value_heads * value_size);
     keys.set("full_attention_interval", attention_interval(config));
     if (tiles) {
-        keys.set("rope.dimension_sections", rope_sections(config));
+        set_rope_sections(config, keys, {11, 11, 10});
     } else { // Qwen3-Next joins the matrices, and keeps the rows of each key head together.
         const uint64_t values = uint64_t{value_heads / key_heads} * value_size;
         const auto runs = [=](size_t first, size_t count) {

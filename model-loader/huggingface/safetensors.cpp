@@ -64,6 +64,15 @@ std::vector<std::string> shards_in_index(const fs::path &index) {
     return {names.begin(), names.end()};
 }
 
+Model read_safetensors_file(const fs::path &path) {
+    std::vector<Stored> weights;
+    read_shard(
+        std::make_shared<const InputFile>(path), [](std::string_view) { return true; }, weights);
+    return {.path = path,
+            .format = "safetensors",
+            .tensors = describe_tensors(weights, Quantization::none)};
+}
+
 Model read_safetensors(const fs::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight,
                        Quantization quantization) {

@@ -23,4 +23,7 @@ Model read_safetensors(const std::filesystem::path &folder, const LoadOptions &o
                        const std::function<bool(std::string_view name)> &is_weight,
                        Quantization quantization = Quantization::none);
 
+// Reads all the tensors of one file, under their own names.
+Model read_safetensors_file(const std::filesystem::path &path);
+
 } // namespace backplane

@@ -11,7 +11,8 @@ namespace {
 
 // Checkpoints have these or lack them, by the class that saved them.
 std::string_view without_wrappers(std::string_view name) {
-    for (const std::string_view wrapper : {"model.", "language_model.", "model.", "transformer."}) {
+    for (const std::string_view wrapper :
+         {"model.", "language_model.", "text_model.", "model.", "transformer."}) {
         if (name.starts_with(wrapper)) {
             name.remove_prefix(wrapper.size());
         }
@@ -116,8 +117,8 @@ std::vector<Tensor> translated(const Model &model, const Architecture &architect
 
 TensorUse use_of(std::string_view name, const Architecture &architecture) {
     constexpr std::string_view towers[] = {
-        "audio_tower.", "embed_audio.",           "embed_vision.",   "vision_tower.",
-        "visual.",      "multi_modal_projector.", "vision_embedder."};
+        "audio_tower.",           "embed_audio.",     "embed_vision.", "vision_tower.", "visual.",
+        "multi_modal_projector.", "vision_embedder.", "vision_model.", "connector."};
     name = without_wrappers(name);
     if (std::ranges::any_of(towers, [&](auto tower) { return name.starts_with(tower); })) {
         return TensorUse::other_tower;

@@ -30,6 +30,14 @@ bp_type type_of(const JsonNode &dtype) {
 Tensor plain_tensor(const Stored &stored) {
     const JsonNode &record = stored.record;
     Tensor tensor{.name = record.key(), .type = type_of(record["dtype"]), .shape = stored.shape()};
+
+    // Towers have bounds that are single numbers, and convolutions over five dimensions.
+    if (tensor.shape.empty() && (tensor.name.ends_with("_min") || tensor.name.ends_with("_max"))) {
+        tensor.shape = {1};
+    } else if (tensor.shape.size() == 5 && tensor.shape[3] == 3) { // the colours
+        tensor.shape[3] *= tensor.shape[4];
+        tensor.shape.pop_back();
+    }
     check_tensor_form(tensor, stored.file->path());
     attach_tensor(tensor, stored.file, stored.start(tensor.byte_count()));
     return tensor;

@@ -144,7 +144,7 @@ class Messages(unittest.TestCase):
         search = {"type": "web_search_20250305", "name": "web_search"}
         for message, asked, cause in (
             (long, {}, "prompt is too long"),
-            (user([image]), {}, "'messages[0].content[0].type' is 'image'"),
+            (user([image]), {}, "'messages[0].content[0].source.url' is no URL of the form"),
             (user("="), {"tools": [search]}, "'tools[0].type' is 'web_search_20250305'"),
             (user("="), {"container": "a"}, "'container' is not supported"),
         ):

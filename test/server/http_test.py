@@ -79,14 +79,15 @@ class OneServer(Case):
                     self.assertTrue(answer[1]["error"]["param"].startswith(name))
 
     def test_wrong_messages(self) -> None:
-        image = {"type": "image_url", "image_url": {"url": "data:,"}}
+        image = {"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}
         for messages, cause in (
             ("hi", "'messages' must be an array"),
             ([], "'messages' is empty"),
             ([7], "'messages[0]' must be an object, not 7"),
             ([{"role": "user"}], "'messages[0].content' is missing"),
             ([{"role": "critic", "content": ""}], "'messages[0].role' is 'critic'"),
-            ([{"role": "user", "content": [image]}], "'messages[0].content[0].type'"),
+            ([{"role": "user", "content": [image]}], "the model has no tower for images"),
+            ([{"role": "user", "content": [{"type": "file"}]}], "'messages[0].content[0].type'"),
             ([{"role": "assistant", "tool_calls": [{}]}], "'messages[0].tool_calls[0].function'"),
             ([{"role": "user", "content": "forbidden"}], "not in this house"),
         ):

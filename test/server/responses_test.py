@@ -153,7 +153,7 @@ class Responses(unittest.TestCase):
             ({"background": True}, "background"),
             ({"conversation": "conv_1"}, "conversation"),
             ({"top_logprobs": 2}, "top_logprobs"),
-            ({"input": [image]}, "input[0].content[0].type"),
+            ({"input": [image]}, "input[0].content[0].image_url"),
             ({"input": [{"type": "computer_call_output"}]}, "input[0].type"),
         ):
             with self.subTest(name), self.assertRaises(openai.BadRequestError) as raised:

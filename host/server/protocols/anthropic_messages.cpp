@@ -23,11 +23,11 @@ void read_assistant_block(Field &block, ChatMessage &turn, std::optional<std::st
 
 // Templates have no mark for a failed call, so its result says so itself.
 ChatMessage read_tool_result(Field &block) {
+    ChatMessage result{.role = "tool",
+                       .content = block.flag("is_error") ? "Error: " : "",
+                       .tool_call_id = block.require("tool_use_id").text()};
     const auto content = block.find("content");
-    return {.role = "tool",
-            .content = (block.flag("is_error") ? "Error: " : "") +
-                       (content ? read_content(*content) : std::string()),
-            .tool_call_id = block.require("tool_use_id").text()};
+    return content ? with_content(std::move(result), *content) : result;
 }
 
 // A message stays where it is, also a system message. Moving one up would change the start of the
@@ -42,20 +42,21 @@ void read_anthropic_message(Field &field, Chat &chat) {
                     content.text());
         return;
     }
-    std::optional<std::string> own_words; // They follow the results, which must follow the calls.
+    std::optional<std::string> own_words;
+    MessageParts parts({role.text()}); // They follow the results, which must follow the calls.
     for (Field &block : content.elements(max_messages)) {
         if (is_assistant) {
             read_assistant_block(block, chat.assistant_turn(), own_words);
         } else if (block.require("type").text() == "tool_result") {
             chat.messages.push_back(read_tool_result(block));
         } else {
-            join_part(own_words, read_text_part(block));
+            parts.add(block);
         }
     }
-    if (own_words && is_assistant) {
+    if (own_words) {
         append_part(chat.assistant_turn().content, *own_words);
-    } else if (own_words) {
-        chat.messages.push_back({role.text(), std::move(*own_words)});
+    } else if (!parts.is_empty()) {
+        chat.messages.push_back(parts.finish());
     }
 }
 
@@ -123,7 +124,7 @@ Request read_anthropic_request(Field &body, const ServedModel &model, size_t con
     read_thinking(body, chat);
     read_output_config(body, chat);
     if (const auto system = body.find("system")) {
-        if (std::string text = read_content(*system); !text.empty()) {
+        if (std::string text = read_text(*system); !text.empty()) {
             chat.messages.push_back({"system", std::move(text)});
         }
     }

@@ -103,7 +103,7 @@ ChatMessage read_chat_message(Field &field) {
     // Ollama's client leaves out what is empty, as the result of a tool may be.
     const bool may_be_empty = message.role == "assistant" || message.role == "tool";
     if (const auto content = may_be_empty ? field.find("content") : field.require("content")) {
-        message.content = read_content(*content);
+        message = with_content(std::move(message), *content);
     }
     append_part(message.content, field.text_or_empty("refusal"));
     for (const char *key : {"thinking", "reasoning", "reasoning_content"}) {
@@ -116,7 +116,8 @@ ChatMessage read_chat_message(Field &field) {
             message.tool_calls.push_back(read_chat_call(call));
         }
     }
-    for (const char *key : {"audio", "function_call", "images"}) {
+    read_ollama_images(field, message);
+    for (const char *key : {"audio", "function_call"}) {
         if (const auto lacking = field.find(key); lacking && !lacking->json().empty()) {
             lacking->refuse_as_unsupported();
         }

@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "adapter.hpp"
 #include "sampling_values.hpp"
 #include "token_limit.hpp"
 
@@ -233,12 +234,36 @@ void drop_billing_header(std::vector<ChatMessage> &messages) {
     }
 }
 
+// The name of an adapter picks it alone, and the model's own name none. Any other name will do, and
+// leaves the scales of the command line. llama-server's `lora` gives scales by number.
+void read_adapters(Field &body, const ServedModel &model, Request &request) {
+    const auto &adapters = model.loaded.opened().model().adapters;
+    std::vector<float> scales(adapters.size());
+    const std::string name = body.text_or_empty("model");
+    if (const auto list = body.find("lora"); list && list->json() != Json::array()) {
+        if (adapters.empty()) {
+            list->refuse("names adapters, and the server has none; start it with --lora");
+        }
+        for (Field &entry : list->elements(max_messages)) {
+            const auto scale = entry.find("scale");
+            scales[entry.require("id").integer(0, std::ssize(adapters) - 1)] =
+                scale ? scale->number(-1e4, 1e4) : 1;
+        }
+    } else if (const auto named = std::ranges::find(adapters, name, &Adapter::name);
+               named != adapters.end()) {
+        scales[named - adapters.begin()] = folded_scale((*named)->scale);
+    } else if (name != model.name) {
+        return;
+    }
+    request.adapter_scales = std::move(scales);
+}
+
 } // namespace
 
 void read_request(Field &body, const ServedModel &model, Request &request) {
     ignore_bookkeeping(body);
     allow_neutral_values(body);
-    body.text_or_empty("model"); // Any name will do.
+    read_adapters(body, model, request);
 
     read_sampling(body, model, request);
     for (const char *key :
@@ -270,43 +295,6 @@ void set_grammar(Request &request, const Field &field, GrammarSource grammar) {
 
 GrammarSource read_schema(const Field &field) {
     return {GrammarSource::Kind::json_schema, field.object_text()};
-}
-
-void append_part(std::string &text, std::string_view part) {
-    text.append(text.empty() || part.empty() ? "" : "\n").append(part);
-}
-
-void join_part(std::optional<std::string> &text, std::string_view part) {
-    (text ? text->append("\n") : text.emplace()).append(part);
-}
-
-const std::string &read_text_part(Field &part) {
-    // These are the parts that are text in any protocol, each with the member that holds it.
-    static const std::map<std::string, const char *> text_keys = {{"text", "text"},
-                                                                  {"input_text", "text"},
-                                                                  {"output_text", "text"},
-                                                                  {"reasoning_text", "text"},
-                                                                  {"summary_text", "text"},
-                                                                  {"refusal", "refusal"},
-                                                                  {"tool_reference", "tool_name"}};
-    const Field type = part.require("type");
-    const auto found = text_keys.find(type.text());
-    if (found == text_keys.end()) {
-        type.refuse(fmt::format("is '{:.40}', and only text is supported", type.text()),
-                    "unsupported_value");
-    }
-    return part.require(found->second).text();
-}
-
-std::string read_content(const Field &field) {
-    if (!field.json().is_array()) {
-        return field.text();
-    }
-    std::optional<std::string> text;
-    for (Field &part : field.elements(max_messages)) {
-        join_part(text, read_text_part(part));
-    }
-    return std::move(text).value_or("");
 }
 
 Tool read_function(Field &definition, std::string_view schema_key) {
@@ -398,6 +386,8 @@ TextPrompt checked_prompt(const Field &source, const std::function<TextPrompt()>
                         error.tokens ? std::to_string(*error.tokens) : "far too many",
                         error.context),
             "context_length_exceeded");
+    } catch (const ImageError &error) {
+        throw ApiError(400, error.what(), error.name, "invalid_image");
     } catch (const ToolError &error) {
         throw ApiError(400, error.what(), "tools");
     } catch (const std::invalid_argument &error) {

@@ -1,13 +1,12 @@
 // Reads the parameters that all protocols share, and makes prompts of them.
 #pragma once
 
+#include "content.hpp"
 #include "json.hpp"
 #include "protocol.hpp"
 #include "tool_set.hpp"
 
 namespace backplane::server {
-
-constexpr size_t max_messages = 1 << 14; // also of the parts of one message, and of its calls
 
 // A client that only counts tokens may ask about more than fits, to learn how much it must drop.
 inline size_t max_counted_tokens(const ServedModel &model) {
@@ -21,16 +20,6 @@ void read_request(Field &body, const ServedModel &model, Request &request);
 // Refuses `field` if another field has set a grammar.
 void set_grammar(Request &request, const Field &field, GrammarSource grammar);
 GrammarSource read_schema(const Field &field);
-
-// Adds to a message on a line of its own, unless there is nothing to add or to add to.
-void append_part(std::string &text, std::string_view part);
-
-// Joins the text parts of one message by line breaks, also those that are empty.
-void join_part(std::optional<std::string> &text, std::string_view part);
-
-// Content is a string, or an array of parts that must all be text.
-const std::string &read_text_part(Field &part);
-std::string read_content(const Field &field);
 
 // Reads a tool's name and description, and the schema under `schema_key`.
 Tool read_function(Field &definition, std::string_view schema_key);

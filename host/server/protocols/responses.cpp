@@ -237,9 +237,9 @@ private:
         } else if (type == "reasoning") {
             read_reasoning_item(item);
         } else if (type.ends_with("_output")) {
-            chat.messages.push_back({.role = "tool",
-                                     .content = read_content(item.require("output")),
-                                     .tool_call_id = item.require("call_id").text()});
+            chat.messages.push_back(
+                with_content({.role = "tool", .tool_call_id = item.require("call_id").text()},
+                             item.require("output")));
         } else {
             const bool is_custom = type == "custom_tool_call";
             chat.assistant_turn().tool_calls.push_back(
@@ -250,18 +250,18 @@ private:
 
     void read_message_item(Field &item) {
         const Field role = item.require("role");
-        std::string content = read_content(item.require("content"));
+        const Field content = item.require("content");
         if (role.one_of({"assistant", "user", "system", "developer"}) == 0) {
-            append_part(chat.assistant_turn().content, content);
+            append_part(chat.assistant_turn().content, read_text(content));
         } else {
-            chat.messages.push_back({role.text(), std::move(content)});
+            chat.messages.push_back(with_content({role.text()}, content));
         }
     }
 
     void read_reasoning_item(Field &item) {
         for (const char *key : {"content", "summary"}) {
             if (const auto parts = item.find(key); parts && !parts->json().empty()) {
-                return append_part(chat.assistant_turn().reasoning, read_content(*parts));
+                return append_part(chat.assistant_turn().reasoning, read_text(*parts));
             }
         }
     }

@@ -10,6 +10,7 @@ backplane_add_library(check
     latent_cases.cpp
     matmul_cases.cpp
     model_cases.cpp
+    offload_claims.cpp
     operation_bench.cpp
     plugin_check.cpp
     process_watch_${system}.cpp

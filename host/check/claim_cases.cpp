@@ -12,6 +12,7 @@
 #include "backplane/streaming.h"
 #include "backplane/survey.hpp"
 #include "conformance.hpp"
+#include "offload_claims.hpp"
 #include "process_watch.hpp"
 #include "specimens.hpp"
 
@@ -371,6 +372,12 @@ void streams_weights(const Device &device, uint32_t threads) {
     trial.finish();
 }
 
+void offloads_experts(const Device &device, uint32_t threads) {
+    for (const bp_type type : {BP_TYPE_F16, BP_TYPE_Q4_K}) {
+        check_offloading(device, threads, type);
+    }
+}
+
 } // namespace
 
 std::vector<DeviceCase> claim_cases() {
@@ -399,11 +406,8 @@ std::vector<DeviceCase> claim_cases() {
                   [](const Device &d) {
                       return d.extension<bp_profiling>(BP_EXTENSION_PROFILE) != nullptr;
                   }),
-        rule_case("claim streaming", streams_weights,
-                  [](const Device &d) {
-                      const auto *streaming = d.extension<bp_streaming>(BP_EXTENSION_STREAMING);
-                      return streaming && streaming->can_stream(d.handle);
-                  }),
+        rule_case("claim streaming", streams_weights, can_stream),
+        rule_case("claim offload", offloads_experts, can_stream_experts),
     };
 }
 

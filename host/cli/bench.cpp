@@ -27,6 +27,7 @@ struct Test {
 struct Speed {
     double mean;
     double deviation;
+    ExpertCounts experts;
 };
 
 void add_list(CommandLine &line, const char *names, std::vector<uint32_t> &target,
@@ -54,6 +55,7 @@ public:
         }
         run({test.prompt, std::min(test.generated, 2U), test.depth, test.sequences});
 
+        const ExpertCounts before = engine_.expert_counts();
         std::vector<double> speeds;
         for (uint32_t repeat = 0; repeat < repeats; ++repeat) {
             speeds.push_back((test.prompt + test.generated) * test.sequences / run(test));
@@ -63,7 +65,8 @@ public:
         for (const double speed : speeds) {
             squares += (speed - mean) * (speed - mean);
         }
-        return {mean, repeats > 1 ? std::sqrt(squares / (repeats - 1)) : 0};
+        return {mean, repeats > 1 ? std::sqrt(squares / (repeats - 1)) : 0,
+                engine_.expert_counts().since(before)};
     }
 
 private:
@@ -76,9 +79,11 @@ private:
         return seconds;
     }
 
+    int32_t random_token() { return static_cast<int32_t>(random_() % engine_.vocabulary_size()); }
+
     std::vector<int32_t> random_tokens(uint32_t count) {
         std::vector<int32_t> tokens(count);
-        std::ranges::generate(tokens, [&] { return random_() % engine_.vocabulary_size(); });
+        std::ranges::generate(tokens, [&] { return random_token(); });
         return tokens;
     }
 
@@ -89,6 +94,7 @@ private:
     }
 
     // Makes the calls that the scheduler makes for greedy requests, a step ahead where that pays.
+    // Otherwise the tokens are random, since a text that loops would choose the same few experts.
     void decode(uint32_t sequences, uint32_t steps) {
         std::vector<int32_t> tokens = random_tokens(sequences);
         std::vector<Feed> feeds;
@@ -102,10 +108,11 @@ private:
                 engine_.wait();
             }
             engine_.sample_greedily();
-            const auto predictions =
-                runs_ahead && step + 1 < steps ? std::vector<Prediction>() : engine_.wait();
+            if (!runs_ahead || step + 1 == steps) {
+                engine_.wait();
+            }
             for (uint32_t row = 0; row < sequences; ++row) {
-                tokens[row] = runs_ahead ? BP_PREVIOUS_CHOICE(row) : predictions[row].best();
+                tokens[row] = runs_ahead ? BP_PREVIOUS_CHOICE(row) : random_token();
             }
         }
     }
@@ -175,11 +182,17 @@ void bench_command(CommandLine &line) {
                         {"n_seq", test.sequences},
                         {"avg_ts", speed.mean},
                         {"stddev_ts", speed.deviation}});
+        std::string hits;
+        if (speed.experts.hits + speed.experts.misses != 0) {
+            rows.back()["expert_hit_rate"] = speed.experts.hit_rate();
+            hits = fmt::format("  experts hit {:.1f}%, {} replaced", 100 * speed.experts.hit_rate(),
+                               speed.experts.fills);
+        }
         if (!flags.common.json) {
             fmt::print(results(),
-                       "{:<8} {:>5}  depth {:>6}  sequences {:>3}  {:>10.2f} ± {:.2f} tokens/s\n",
+                       "{:<8} {:>5}  depth {:>6}  sequences {:>3}  {:>10.2f} ± {:.2f} tokens/s{}\n",
                        test.prompt > 0 ? "prompt" : "generate", test.prompt + test.generated,
-                       test.depth, test.sequences, speed.mean, speed.deviation);
+                       test.depth, test.sequences, speed.mean, speed.deviation, hits);
         }
     }
     if (flags.common.json) {

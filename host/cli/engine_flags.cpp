@@ -30,6 +30,20 @@ bp_type parse_cache_type(const std::string &text) {
     throw UsageError("a cache can be f16 or q8_0");
 }
 
+// A comma inside a pattern, as in `x{1,2}`, comes before the rule's `=` and so ends no rule.
+void add_weight_rules(std::string_view text, std::vector<WeightRule> &rules) {
+    do {
+        const size_t equals = text.find('=');
+        const size_t end = std::min(text.find(',', equals), text.size());
+        if (equals == std::string_view::npos || equals == 0 || end == equals + 1) {
+            throw UsageError("a rule is a pattern, `=` and a device, such as exps=CPU");
+        }
+        rules.push_back({std::string(text.substr(0, equals)),
+                         std::string(text.substr(equals + 1, end - equals - 1))});
+        text.remove_prefix(std::min(end + 1, text.size()));
+    } while (!text.empty());
+}
+
 } // namespace
 
 RunningModel::RunningModel(const Model &model, const EngineFlags &flags,
@@ -77,6 +91,7 @@ void RunningModel::load_with_draft_model(const Model &model, const EngineFlags &
                           options.context != 0 ? options.context : default_draft_context,
                       .gpu_layers = options.gpu_layers == 0U ? options.gpu_layers : std::nullopt,
                       .split = {1},
+                      .gpu_memory = options.gpu_memory,
                       .sessions = options.sessions});
     engine_ = std::make_unique<Engine>(model, devices_, options);
     if (engine_->sequences().has_state()) {
@@ -122,7 +137,7 @@ EngineFlags::EngineFlags(CommandLine &line, bool generates)
     line.option("-c,--ctx-size", "N", options.context,
                 "Context in tokens (default: the model's, cut to what memory allows)");
     line.option("-b,--batch-size", "N", options.batch,
-                "Tokens in one step (default: 512, on a GPU 2048)");
+                "Tokens in one step (default: 512, on a GPU 2048 or more)");
     line.add({"-ctk,--cache-type-k", "TYPE", "Type of the cached keys: f16 or q8_0 (default: f16)",
               [this](const std::string &text) { options.cache_type = parse_cache_type(text); }});
     line.add({"-ctv,--cache-type-v", "TYPE", "Type of the cached values, which must be the same",
@@ -141,6 +156,13 @@ EngineFlags::EngineFlags(CommandLine &line, bool generates)
               [this](const std::string &) { options.cpu_expert_layers = UINT32_MAX; }});
     line.option("-ncmoe,--n-cpu-moe", "N", options.cpu_expert_layers,
                 "Keep the experts of the first N layers on the CPU (default: as few as can be)");
+    line.add({"-ot,--override-tensor", "PATTERN=DEVICE,...",
+              "Put the weights whose names match on a device, such as exps=CPU",
+              [this](const std::string &text) { add_weight_rules(text, options.weight_rules); }});
+    line.add({"--gpu-memory", "MIB", "The most memory to take of each GPU (default: what is free)",
+              [this](const std::string &text) {
+                  options.gpu_memory = uint64_t{CommandLine::parse_value<uint32_t>(text)} << 20;
+              }});
     line.add({"-ts,--tensor-split", "LIST", "Each GPU's or rank's share of the layers, such as 3,1",
               [this](const std::string &text) {
                   options.split.clear();

@@ -21,6 +21,8 @@ constexpr SettingDefinition definitions[] = {
 
     {"devices.gpu_only", boolean, "false", "Without --device, fail if there is no usable GPU"},
     {"devices.order", words, "", "Ids or plugins to prefer, and the order to use them in"},
+    {"devices.use_all", boolean, "false",
+     "Give a device that lacks operations all that it supports, even where that is slower"},
 
     {"plugins.disable", words, "", "Plugins to leave alone, by name"},
     {"plugins.extra_path", paths, "", "More directories to look for plugins in"},
@@ -36,8 +38,11 @@ constexpr SettingDefinition definitions[] = {
      "Draft tokens from repetitions in the text, where that pays"},
     {"speculation.exact", boolean, "true", "Draft only on devices where it cannot change a result"},
 
+    {"expert_cache", count, "30",
+     "The percentage of a layer's experts that a GPU caches, where not all of them fit"},
+    {"gpu_memory", count, "0", "The most MiB to take of each GPU; 0 takes what is free"},
     {"stream_from", count, "0",
-     "From this many tokens in a step, a GPU also computes the CPU's layers; 0 is automatic"},
+     "From this many tokens in a step, a GPU also computes the CPU's layers; 0 measures it"},
     {"threads", count, "0", "CPU threads; 0 follows the affinity mask and the cgroup quota"},
 };
 

@@ -80,6 +80,7 @@ public:
     std::string summary() const;
 
     // Tells `profile` of all later steps. None may be in flight.
+    ExpertCounts expert_counts() const { return executor_->expert_counts(); }
     void start_profile(Profile &profile) { executor_->start_profile(profile); }
 
     // Throws std::invalid_argument, in words for the user, unless a sequence can hold the prompt.

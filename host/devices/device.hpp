@@ -31,6 +31,7 @@ struct Device {
 
     std::string same_as; // the id that stands for this piece of hardware, if it is another's
     bool is_default = false;
+    bool is_named = false;   // the user chose it, so it gets nodes even where that does not pay
     bool is_hidden = false;  // the user keeps it from programs, so it is used only when named
     uint32_t preference = 0; // its place in the setting devices.order
 

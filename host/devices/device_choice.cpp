@@ -101,7 +101,8 @@ private:
 std::vector<Device> Choice::candidates() const {
     std::vector<Device> chosen = words_.empty() ? default_devices() : std::vector<Device>();
     for (const std::string &word : words_) {
-        for (const Device &device : devices_named(word)) {
+        for (Device device : devices_named(word)) {
+            device.is_named = true;
             add_once(chosen, device);
         }
     }
@@ -115,6 +116,9 @@ std::vector<Device> Choice::candidates() const {
 std::vector<Device> Choice::default_devices() const {
     std::vector<Device> devices = devices_where(&Device::is_default);
     const Settings &settings = registry_.settings();
+    for (Device &device : devices) {
+        device.is_named = settings.boolean("devices.use_all");
+    }
     if (settings.boolean("devices.gpu_only") && std::ranges::none_of(devices, &Device::is_gpu)) {
         devices = best_gpus();
         if (devices.empty()) {

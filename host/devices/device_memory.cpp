@@ -30,7 +30,8 @@ FreeMemory free_memory(const Device &device) {
     const uint64_t now = std::min(status.available, device.info.memory_total);
     return {.now = now,
             .unclaimed = std::min(now, unclaimed),
-            .dedicated = std::min(now, status.dedicated)};
+            .dedicated = std::min(now, status.dedicated),
+            .overhead = status.overhead};
 }
 
 bool is_overdrawn(const Device &device) {

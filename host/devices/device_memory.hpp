@@ -14,6 +14,9 @@ struct FreeMemory {
 
     // This part of `now` is not taken from the host's memory, though the device shares that.
     uint64_t dedicated = 0;
+
+    // The driver holds about this much for the process, besides what its models take.
+    uint64_t overhead = 0;
 };
 
 // Asks the plugin or, if it cannot tell, subtracts the live claims from what was free when it

@@ -36,6 +36,10 @@ bp_status read_weight(void *context, uint64_t offset, uint64_t size, void *desti
     }
 }
 
+const bp_offload *offload_of(const Device &device) {
+    return device.extension<bp_offload>(BP_EXTENSION_OFFLOAD);
+}
+
 } // namespace
 
 DeviceError::DeviceError(bp_status status, const Device &device, const std::string &message)
@@ -57,6 +61,20 @@ std::optional<bp_memory_estimate> estimate_memory(const Device &device,
     return estimate;
 }
 
+bool can_stream(const Device &device) {
+    const auto *streaming = device.extension<bp_streaming>(BP_EXTENSION_STREAMING);
+    return streaming && streaming->can_stream(device.handle);
+}
+
+bool can_stream_experts(const Device &device) {
+    return can_stream(device) && offload_of(device);
+}
+
+bool can_cache_experts(const Device &device) {
+    return can_stream_experts(device) && offload_of(device)->create_slots &&
+           offload_of(device)->fill_slots;
+}
+
 Session::Session(Device device, uint32_t thread_count)
     : device_(std::move(device)), handle_(nullptr, device_.plugin->close_session) {
     const bp_session_options options{.struct_size = sizeof options, .thread_count = thread_count};
@@ -72,6 +90,11 @@ Session::Session(Device device, uint32_t thread_count)
     handle_.reset(session);
 }
 
+void Session::fill_slots(std::span<const bp_slot_fill> fills) const {
+    const bp_array array{fills.data(), static_cast<uint32_t>(fills.size()), sizeof(bp_slot_fill)};
+    call(device_, "cache experts", offload_of(device_)->fill_slots, handle(), &array);
+}
+
 Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource source)
     : state_(std::make_unique<State>(
           State{std::move(source), {nullptr, session.device().plugin->destroy_weight}})) {
@@ -85,6 +108,24 @@ Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource 
     call(device, "load " + state_->source.name, device.plugin->create_weight, session.handle(),
          &info, &offered, &weight);
     state_->handle.reset(weight);
+}
+
+Weight::Weight(const Session &session, const Weight &experts, uint32_t count)
+    : state_(
+          std::make_unique<State>(State{{}, {nullptr, session.device().plugin->destroy_weight}})) {
+    const Device &device = session.device();
+    bp_weight *slots = nullptr;
+    call(device, "make slots for " + experts.state_->source.name, offload_of(device)->create_slots,
+         experts.handle(), count, &slots);
+    state_->handle.reset(slots);
+}
+
+bool Weight::borrow(const Device &device, const Weight &lender, const Device &lenders_device) {
+    const auto *lending = lenders_device.extension<bp_lending>(BP_EXTENSION_LENDING);
+    const bp_offload *offload = offload_of(device);
+    bp_loan loan{.struct_size = sizeof loan};
+    return lending && offload && offload->borrow && lending->lend(lender.handle(), &loan) &&
+           offload->borrow(handle(), &loan);
 }
 
 Cache::Cache(const Session &session, const bp_cache_info &info)

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "backplane/offload.h"
 #include "backplane/profile.h"
 #include "device.hpp"
 
@@ -35,6 +36,10 @@ private:
 std::optional<bp_memory_estimate> estimate_memory(const Device &device,
                                                   std::span<const bp_graph> graphs);
 
+bool can_stream(const Device &device);
+bool can_stream_experts(const Device &device);
+bool can_cache_experts(const Device &device);
+
 template <typename Object>
 using PluginObject = std::unique_ptr<Object, void (*)(Object *)>;
 
@@ -45,6 +50,9 @@ public:
 
     const Device &device() const { return device_; }
     bp_session *handle() const { return handle_.get(); }
+
+    // Starts these fills, and completes those of the call before. See bp_offload.
+    void fill_slots(std::span<const bp_slot_fill> fills) const;
 
 private:
     Device device_;
@@ -61,6 +69,13 @@ class Weight {
 public:
     // The plugin may use `source` for as long as the weight lives.
     Weight(const Session &session, const bp_weight_info &info, WeightSource source);
+
+    // Makes slots for `count` of some experts, on a device for which can_cache_experts holds.
+    Weight(const Session &session, const Weight &experts, uint32_t count);
+
+    // Offers this streamed weight the lender's copy, and returns whether it took that. The lender
+    // must then outlive it.
+    bool borrow(const Device &device, const Weight &lender, const Device &lenders_device);
 
     bp_weight *handle() const { return state_->handle.get(); }
 

@@ -1,14 +1,26 @@
 backplane_add_library(runtime
+    arrangement.cpp
     device_limits.cpp
     engine_options.cpp
+    expert_cache.cpp
+    expert_parts.cpp
+    expert_slots.cpp
     file_watch.cpp
+    graph_sizing.cpp
     loading.cpp
+    memory_budget.cpp
     node_devices.cpp
+    partial_devices.cpp
     pipeline.cpp
     placement.cpp
+    placement_report.cpp
+    plain_step.cpp
     prediction.cpp
     profile.cpp
     profile_table.cpp
+    residences.cpp
     route.cpp
-    sequences.cpp)
+    sequences.cpp
+    stream_threshold.cpp
+    weight_rules.cpp)
 target_link_libraries(backplane_runtime PUBLIC backplane_models)

@@ -1,13 +1,14 @@
 #include "device_limits.hpp"
 
 #include <algorithm>
-#include <numeric>
+#include <array>
 
 #include "backplane/helpers.h"
 #include "device_memory.hpp"
 #include "graph.hpp"
 #include "log.hpp"
-#include "session.hpp"
+#include "placement.hpp"
+#include "plain_step.hpp"
 
 namespace backplane {
 namespace {
@@ -15,8 +16,16 @@ namespace {
 constexpr uint32_t max_timed_tokens = 512;
 
 // A slow device gets fewer repeats and fewer tokens.
-constexpr int max_repeats = 10;
 constexpr double enough_seconds = 0.1;
+
+// Two devices are compared on at most so many weights, by one token and by a short prompt. One
+// token of so small a matrix is mostly the trip, and the CPU has it in its cache, so there a device
+// loses only by a wide margin.
+constexpr uint32_t max_compared_weights = 1 << 23;
+constexpr uint32_t compared_tokens = 64;
+constexpr double comparing_seconds = 0.003;
+constexpr double single_token_margin = 4;
+constexpr double slowest_trip_seconds = 0.001;
 
 // 272 MiB are beyond the caches of nearly every device.
 uint32_t matrix_side(const Device &device) {
@@ -28,11 +37,10 @@ uint32_t matrix_side(const Device &device) {
     return side;
 }
 
-Graph matmul_graph(uint32_t side) {
-    GraphBuilder builder(
-        {.max_tokens = max_timed_tokens, .max_pages = max_timed_tokens / BP_PAGE_TOKENS});
-    const WeightId matrix = builder.weight("a test matrix", {BP_TYPE_Q8_0, side, side, 1});
-    builder.output(builder.matmul(builder.input(side), matrix));
+Graph matmul_graph(const bp_weight_info &info, uint32_t max_tokens) {
+    GraphBuilder builder({.max_tokens = max_tokens, .max_pages = pages_for(max_tokens)});
+    const WeightId matrix = builder.weight("a test matrix", info);
+    builder.output(builder.matmul(builder.input(info.columns), matrix));
     return builder.finish();
 }
 
@@ -41,60 +49,62 @@ void fill_matrix(uint64_t /*offset*/, std::span<std::byte> bytes) {
     std::ranges::fill(bytes, std::byte{0x15});
 }
 
-// Returns the shortest time of several steps, without their transfers.
-double matmul_seconds(Program &program, uint32_t side, uint32_t token_count) {
-    const std::vector<int32_t> tokens(token_count);
-    const std::vector<uint32_t> zeros(token_count);
-    std::vector<uint32_t> positions(token_count);
-    std::iota(positions.begin(), positions.end(), 0);
-    const std::vector<float> input(size_t{token_count} * side, 1);
-    std::vector<float> output(input.size());
-    const float *const inputs[] = {input.data()};
-    float *const outputs[] = {output.data()};
-    const bp_step step{.struct_size = sizeof step,
-                       .token_count = token_count,
-                       .sequence_count = 1,
-                       .page_stride = (token_count + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS,
-                       .tokens = tokens.data(),
-                       .positions = positions.data(),
-                       .sequences = zeros.data(),
-                       .page_tables = zeros.data(),
-                       .inputs = inputs,
-                       .output_rows = &token_count,
-                       .outputs = outputs};
+// The program of a graph from matmul_graph.
+class TestMatmul {
+public:
+    TestMatmul(const Device &device, const Graph &graph, uint32_t threads)
+        : info_(graph.weights[0]), session_(device, threads),
+          matrix_(session_, info_, {graph.weight_names[0], fill_matrix}),
+          program_(session_, graph.view(), std::array{matrix_.handle()}, {}) {}
 
-    std::vector<double> times;
-    while (times.size() < max_repeats && std::reduce(times.begin(), times.end()) < enough_seconds) {
-        program.submit(step);
-        program.wait();
-        double &seconds = times.emplace_back();
-        for (const bp_span &span : program.spans()) {
-            seconds += span.kind == BP_SPAN_COMPUTE ? span.duration : 0;
+    // From now on the times are the plugin's own, without transfers. Says whether it has any.
+    bool start_profile() { return is_profiled_ = program_.start_profile(); }
+
+    // Returns the shortest time of several steps.
+    double seconds(uint32_t token_count, double enough) {
+        const std::vector<float> input(size_t{token_count} * info_.columns, 1);
+        std::vector<float> output(size_t{token_count} * info_.rows);
+        const float *const inputs[] = {input.data()};
+        PlainStep steps(token_count);
+        const bp_step step = steps.make(token_count, inputs, output.data(), token_count);
+        if (!is_profiled_) {
+            step_seconds(program_, step); // the first may load kernels and touch memory
         }
+        return shortest_seconds(enough, [&] {
+            const double whole = step_seconds(program_, step);
+            double computing = 0;
+            for (const bp_span &span : program_.spans()) {
+                computing += span.kind == BP_SPAN_COMPUTE ? span.duration : 0;
+            }
+            return is_profiled_ ? computing : whole;
+        });
     }
-    return std::ranges::min(times);
-}
+
+private:
+    bp_weight_info info_;
+    Session session_;
+    Weight matrix_;
+    Program program_;
+    bool is_profiled_ = false;
+};
 
 std::optional<DeviceLimits> time_products(const Device &device, uint32_t threads) {
     const uint32_t side = matrix_side(device);
-    const Graph graph = matmul_graph(side);
+    const Graph graph = matmul_graph({BP_TYPE_Q8_0, side, side, 1}, max_timed_tokens);
     if (!device.supports(graph.view(), graph.nodes[0])) {
         return std::nullopt;
     }
-    const Session session(device, threads);
-    const Weight matrix(session, graph.weights[0], {graph.weight_names[0], fill_matrix});
-    bp_weight *const weights[] = {matrix.handle()};
-    Program program(session, graph.view(), weights, {});
-    if (!program.start_profile()) {
+    TestMatmul matmul(device, graph, threads);
+    if (!matmul.start_profile()) {
         return std::nullopt;
     }
 
     const auto bytes = static_cast<double>(bp_weight_bytes(graph.weights.data()));
-    DeviceLimits limits{.bytes_per_second = bytes / matmul_seconds(program, side, 1)};
+    DeviceLimits limits{.bytes_per_second = bytes / matmul.seconds(1, enough_seconds)};
     double seconds = 0;
     for (uint32_t tokens = 32; tokens <= max_timed_tokens && seconds < enough_seconds;
          tokens *= 4) {
-        seconds = matmul_seconds(program, side, tokens);
+        seconds = matmul.seconds(tokens, enough_seconds);
         limits.operations_per_second =
             std::max(limits.operations_per_second, 2.0 * side * side * tokens / seconds);
     }
@@ -109,6 +119,25 @@ std::optional<DeviceLimits> measure_limits(const Device &device, uint32_t thread
     } catch (const DeviceError &error) {
         log_warning(std::string(error.what()) + "; the profile goes without its limits");
         return std::nullopt;
+    }
+}
+
+bool outruns(const Device &device, const Device &cpu, bp_weight_info matrix, uint32_t threads) {
+    matrix.rows = std::clamp(max_compared_weights / matrix.columns, 1U, matrix.rows);
+    matrix.hints = 0;
+    const uint32_t limit = device.info.max_step_tokens;
+    const uint32_t tokens = limit != 0 ? std::min(limit, compared_tokens) : compared_tokens;
+    const Graph graph = matmul_graph(matrix, tokens);
+    try {
+        TestMatmul own(device, graph, threads);
+        TestMatmul other(cpu, graph, threads);
+        return own.seconds(1, comparing_seconds) <
+                   single_token_margin * other.seconds(1, comparing_seconds) +
+                       slowest_trip_seconds &&
+               own.seconds(tokens, comparing_seconds) < other.seconds(tokens, comparing_seconds);
+    } catch (const DeviceError &error) {
+        log_warning(std::string(error.what()) + "; the model goes without it");
+        return false;
     }
 }
 

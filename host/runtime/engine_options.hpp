@@ -24,6 +24,12 @@ enum class Speculation {
     anywhere,
 };
 
+// Sends the nodes whose weights match an ECMAScript regular expression to a device.
+struct WeightRule {
+    std::string pattern;
+    std::string device; // an id, or "cpu", in any letter case
+};
+
 struct EngineOptions {
     uint32_t context = 0;   // tokens of one sequence; 0 for the model's, cut to what memory allows
     uint32_t batch = 0;     // tokens of one step; 0 for what suits the first device
@@ -59,10 +65,15 @@ struct EngineOptions {
     // Each device takes this share of those layers, or by default its share of the free memory.
     std::vector<double> split;
 
-    // From this many tokens in a step, a GPU that can do so also takes the matmuls of the layers
-    // left to the CPU, and streams their weights. With 0, it does so where that should start to
-    // pay.
+    // From this many tokens in a step, a GPU that can do so also computes what was left to the CPU,
+    // and streams those weights. With 0, it does so from where that is measured to pay.
     uint32_t stream_from = 0;
+
+    std::vector<WeightRule> weight_rules; // of which the first that matches a weight counts
+    uint64_t gpu_memory = 0; // the most bytes that the process takes of each GPU; 0 for no limit
+
+    // A layer whose experts do not fit its GPU caches this percentage of them there.
+    uint32_t expert_cache = 30;
 
     Speculation speculation = Speculation::off;
     bool looks_up_prompts = true; // without this, only a draft model drafts
@@ -72,7 +83,7 @@ struct EngineOptions {
     std::shared_ptr<SharedSessions> sessions;
 };
 
-// Fills in what the settings decide. Throws std::invalid_argument for too many threads.
+// Fills in what the settings decide. Throws std::invalid_argument for a number out of range.
 EngineOptions with_settings(EngineOptions options, const Settings &settings);
 
 } // namespace backplane

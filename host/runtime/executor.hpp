@@ -22,6 +22,25 @@ struct Capacity {
     bool samples = false;       // whether steps end with BP_OP_SAMPLE
 };
 
+// Counts the uses of experts in the layers that have a cache of them.
+struct ExpertCounts {
+    uint64_t hits = 0;
+    uint64_t misses = 0;
+    uint64_t fills = 0; // experts that took another's place
+
+    double hit_rate() const {
+        return static_cast<double>(hits) / static_cast<double>(hits + misses);
+    }
+
+    ExpertCounts &operator+=(const ExpertCounts &other) {
+        return *this = {hits + other.hits, misses + other.misses, fills + other.fills};
+    }
+
+    ExpertCounts since(const ExpertCounts &earlier) const {
+        return {hits - earlier.hits, misses - earlier.misses, fills - earlier.fills};
+    }
+};
+
 class Executor {
 public:
     Executor() = default;
@@ -51,6 +70,8 @@ public:
 
     // Returns one line with the devices and their layers.
     virtual std::string summary() const = 0;
+
+    virtual ExpertCounts expert_counts() const { return {}; }
 
     // Tells `profile` of all later steps. None may be in flight.
     virtual void start_profile(Profile &profile) = 0;

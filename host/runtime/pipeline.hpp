@@ -2,12 +2,11 @@
 #pragma once
 
 #include <deque>
-#include <optional>
 #include <queue>
 
 #include "executor.hpp"
-#include "file_watch.hpp"
-#include "placement.hpp"
+#include "expert_cache.hpp"
+#include "residences.hpp"
 #include "route.hpp"
 
 namespace backplane {
@@ -29,31 +28,21 @@ public:
     bool can_touch_new_pages() const override;
     std::vector<std::string> device_ids() const override;
     std::string summary() const override;
+    ExpertCounts expert_counts() const override { return experts_.counts(); }
     void start_profile(Profile &profile) override;
 
 private:
-    // What one device holds. The lists run parallel to the graph's tables.
-    struct Residence {
-        std::shared_ptr<Session> session;
-        std::vector<std::optional<Weight>> weights;
-        std::vector<std::optional<Cache>> caches;
-    };
-
-    Program load(const Part &part, std::span<const WeightSource> sources, const Device &device,
-                 uint32_t threads);
-    void require_unplaced(uint32_t cache, const Device &device) const;
-    std::deque<Route> load_routes(std::span<Part> parts, std::span<const WeightSource> sources,
-                                  uint32_t threads);
-    Route load_route(std::span<Part> parts, std::span<const WeightSource> sources,
-                     uint32_t threads);
-    bool runs_a_part(uint32_t device) const;
+    std::deque<Route> load_routes(std::span<Part> parts);
+    Route load_route(std::span<Part> parts);
+    void load_cached_experts();
 
     Placement placement_;
     std::vector<Device> devices_;
-    std::vector<Residence> residences_; // by device
-    std::deque<Route> resident_;        // by subgraph
-    std::deque<Route> streaming_;       // by subgraph, or empty
     FileWatch files_;
+    Residences residences_;
+    ExpertCache experts_;
+    std::deque<Route> resident_;  // by subgraph
+    std::deque<Route> streaming_; // by subgraph, or empty
     std::queue<Route *> in_flight_;
     bool has_streamed_ = false;
     bool has_warned_ = false;

@@ -11,18 +11,40 @@ namespace backplane {
 // A default context is never made shorter than this.
 constexpr uint32_t least_context = 512;
 
+// A layer whose experts the CPU holds, and a GPU caches. Both of its parts take a row for each use
+// of an expert, and so a routing with one choice.
+struct CachedExperts {
+    size_t part = 0;        // the CPU's among Placement::parts, for which the two stand in
+    uint32_t rows_port = 0; // among that part's inputs; the other one is the routing
+    uint32_t expert_count = 0;
+    uint32_t slot_count = 0;
+    Part hits;
+    Part misses;
+
+    // Each weight of the experts, and the weight that has slots for it.
+    std::vector<std::pair<uint32_t, uint32_t>> weights;
+};
+
 struct Placement {
     Graph graph; // the model's, with limits and page counts
     std::vector<Part> parts;
 
     // Another way through the graph, for steps of `stream_from` tokens or more. May be empty.
     std::vector<Part> streaming_parts;
-    uint32_t stream_from = 0;
+    uint32_t stream_from = 0; // 0 until it is measured
+    uint32_t streaming_device = 0;
+
+    std::vector<CachedExperts> cached_experts;
+
     uint32_t context = 0;
     uint32_t cache_tokens = 0;          // of a shared cache
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one
     uint32_t cpu_expert_layers = 0;     // that are on a GPU but for their experts
     std::vector<uint32_t> page_counts;  // by page group
+    bool gpu_holds_caches = false;      // of the CPU's layers
+    bool cpu_holds_tables = false;      // the embeddings of a GPU's layers
+    uint32_t declined_nodes = 0;        // that the CPU takes from the others, experts aside
+    uint32_t ruled_weights = 0;         // that the options' rules have moved
 
     // The estimates, by device. The CPU's includes what the others take of the host's memory.
     std::vector<uint64_t> bytes;

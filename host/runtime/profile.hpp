@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backplane/profile.h"
+#include "executor.hpp"
 #include "partition.hpp"
 
 namespace backplane {
@@ -37,6 +38,7 @@ struct StageProfile {
     uint64_t tokens = 0;
     double seconds = 0; // with the host's work between steps
     std::map<PhaseKind, Cost> phases;
+    ExpertCounts experts;
 };
 
 struct TraceEvent {
@@ -54,6 +56,9 @@ public:
     // Once for each step, and then just before each part of the model is given it.
     void note_step(const bp_step &step);
     void note_submit(const Part &part);
+
+    // Adds what the cache of experts has counted in the current step.
+    void note_experts(const ExpertCounts &counts) { current_->experts += counts; }
 
     // Call this once the part has finished its oldest step. Without spans, its time is one phase.
     void note_wait(const Part &part, std::vector<bp_span> spans);

@@ -121,6 +121,10 @@ std::string stage_table(std::string_view title, const StageProfile &stage,
         sum_over_phases(stage, [](const PhaseKind &, const Cost &cost) { return cost.seconds; });
     text += cost_line("host", "between phases", {.seconds = std::max(0.0, stage.seconds - busy)},
                       stage.seconds);
+    if (const ExpertCounts &experts = stage.experts; experts.hits + experts.misses != 0) {
+        text += fmt::format("  The cache of experts hit {:.1f}% of {} uses, and replaced {}.\n",
+                            100 * experts.hit_rate(), experts.hits + experts.misses, experts.fills);
+    }
     return text + gain_lines(stage, devices);
 }
 

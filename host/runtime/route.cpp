@@ -3,13 +3,16 @@
 #include <algorithm>
 
 #include "backplane/helpers.h"
+#include "expert_cache.hpp"
 #include "profile.hpp"
 
 namespace backplane {
 
-Route::Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs)
+Route::Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs,
+             ExpertCache &experts)
     : graph_(graph), parts_(parts), inputs_(graph.values_in(parts[0].subgraph, graph.inputs)),
-      outputs_(graph.values_in(parts[0].subgraph, graph.outputs)), programs_(std::move(programs)) {
+      outputs_(graph.values_in(parts[0].subgraph, graph.outputs)), programs_(std::move(programs)),
+      experts_(experts) {
     std::vector<uint32_t> reads_left(graph_.values.size());
     for (const Part &part : parts_) {
         for (const uint32_t input : part.inputs) {
@@ -50,9 +53,11 @@ void Route::submit(const bp_step &step) {
     if (profile_) {
         profile_->note_step(step);
     }
+    experts_.turn_over();
     for (size_t index = 0; index + 1 < programs_.size(); ++index) {
-        submit_part(index, step);
-        wait_for_part(index);
+        if (submit_part(index, step)) {
+            wait_for_part(index);
+        }
 
         // The model's outputs that a later part also reads went to a buffer.
         for (size_t port = 0; port < outputs_.size(); ++port) {
@@ -79,7 +84,7 @@ void Route::wait_for_part(size_t index) {
     }
 }
 
-void Route::submit_part(size_t index, const bp_step &step) {
+bool Route::submit_part(size_t index, const bp_step &step) {
     const Part &part = parts_[index];
 
     std::vector<const float *> inputs;
@@ -110,10 +115,14 @@ void Route::submit_part(size_t index, const bp_step &step) {
     own.inputs = inputs.data();
     own.outputs = outputs.data();
     own.output_rows = output_rows.data();
+    if (index + 1 < parts_.size() && experts_.run(part, own)) {
+        return false;
+    }
     if (profile_) {
         profile_->note_submit(part);
     }
     programs_[index].submit(own);
+    return true;
 }
 
 } // namespace backplane

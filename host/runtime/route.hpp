@@ -6,12 +6,14 @@
 
 namespace backplane {
 
+class ExpertCache;
 class Profile;
 
 class Route {
 public:
-    // `programs` runs parallel to `parts`.
-    Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs);
+    // `programs` runs parallel to `parts`. The cache stands in for those that it has.
+    Route(const Graph &graph, std::span<const Part> parts, std::vector<Program> programs,
+          ExpertCache &experts);
 
     // `step` has the whole subgraph's inputs and outputs. Only the last part runs on after the
     // call, so a token can name the previous choice only where there is just one.
@@ -23,7 +25,8 @@ public:
     void start_profile(Profile &profile);
 
 private:
-    void submit_part(size_t index, const bp_step &step);
+    // Returns false if the part has ended already, and needs no wait.
+    bool submit_part(size_t index, const bp_step &step);
     void wait_for_part(size_t index);
 
     const Graph &graph_;
@@ -36,6 +39,7 @@ private:
     std::vector<uint32_t> value_buffers_; // BP_NONE for a value that does not cross
 
     std::vector<Program> programs_;
+    ExpertCache &experts_;
     Profile *profile_ = nullptr;
 };
 

@@ -1,6 +1,6 @@
 #include "registration.hpp"
 
-#include "backplane/extensions.hpp"
+#include "backplane/offloading.hpp"
 #include "machine.hpp"
 #include "program.hpp"
 #include "system.hpp"
@@ -23,6 +23,21 @@ std::string list_features(Predicate wanted) {
 
 void query_memory(const bp_device & /*device*/, bp_memory_status &status) {
     status.available = describe_machine({}).memory_free;
+}
+
+bool lend(const bp_weight *weight, bp_loan *loan) {
+    const Memory &strips = reinterpret_cast<const Weight *>(weight)->strips();
+    loan->layout = plugin::kStripLayout;
+    loan->data = strips.data();
+    loan->size = strips.size();
+    return strips.size() != 0;
+}
+
+const void *find_extension(const char *name) {
+    static constexpr bp_lending kLending{sizeof(bp_lending), lend};
+    return name == std::string_view(BP_EXTENSION_LENDING)
+               ? &kLending
+               : plugin::find_profile_or_memory_extension<Program, query_memory>(name);
 }
 
 } // namespace
@@ -57,7 +72,7 @@ Registration::Registration(const Variant &variant) {
         plugin_.devices = devices_;
         plugin_.supports = supports;
         plugin_.estimate = estimate;
-        plugin_.extension = plugin::find_profile_or_memory_extension<Program, query_memory>;
+        plugin_.extension = find_extension;
     }
 }
 

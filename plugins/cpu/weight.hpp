@@ -35,6 +35,9 @@ public:
     void load_rows();
     void decode_row(uint32_t row, float *out) const;
 
+    // Empty unless it has repacked the matrix.
+    const Memory &strips() const { return strips_; }
+
     // The memory that it takes of its own, at most.
     static uint64_t resident_bytes(const bp_weight_info &info);
 

@@ -29,9 +29,10 @@ Context::Scope::~Scope() {
     driver_.cuCtxPopCurrent(&popped);
 }
 
-Owned<CUstream> make_stream(const Context &context) {
+Owned<CUstream> make_stream(const Context &context, int priority) {
     CUstream stream = nullptr;
-    check(context.driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "make a stream");
+    check(context.driver().cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, priority),
+          "make a stream");
     return {stream, {&context, context.driver().cuStreamDestroy}};
 }
 

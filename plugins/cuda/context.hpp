@@ -52,7 +52,8 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<Handle>>;
 
 // All that follows is made inside a Scope.
 
-Owned<CUstream> make_stream(const Context &context);
+// The lower its priority, the sooner a stream's kernels run.
+Owned<CUstream> make_stream(const Context &context, int priority = 0);
 Owned<CUevent> make_event(const Context &context, unsigned flags = CU_EVENT_DISABLE_TIMING);
 
 class DeviceMemory {

@@ -29,12 +29,19 @@ struct PackedMatrix {
     uint16_t scale_shift;
 };
 
+// Returns whether the card can repack a type from the CPU's strips, besides from the file's layout.
+constexpr bool takes_strips(bp_type type) {
+    const formats::Format format = formats::format_of(type);
+    return (format.family == formats::Family::kLinear ||
+            format.family == formats::Family::kLevels) &&
+           format.scaling <= formats::Scaling::kSuperNibbles && format.group <= 32;
+}
+
 struct RepackArguments {
-    const std::byte *source; // `rows` rows in the file's layout
+    const std::byte *source; // in the file's layout, or as strips
     std::byte *tiles;
     bp_type type;
-    uint32_t first_row; // counted through all matrices of a stack
-    uint32_t rows;
+    uint32_t matrices;
     uint32_t matrix_rows;
     uint32_t columns;
     uint32_t row_bytes;

@@ -85,7 +85,6 @@ struct Assembly {
     plugin::NormTail tail; // of the phase that is being made
     std::vector<Launch> launches;
     std::set<size_t> angles_launched; // by their offsets
-    bool streams = false; // some launch reads weights on the host, and so cannot be replayed
 
     // Null for an optional weight that is absent.
     const float *vector(uint32_t weight) const {

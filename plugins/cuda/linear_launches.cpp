@@ -4,15 +4,9 @@
 namespace backplane::cuda {
 namespace {
 
-// A matrix with its bias. One that is streamed has no tiles until a step brings them.
-struct Factor {
-    PackedMatrix packed{};
-    Weight *streamed = nullptr;
-};
-
 struct PlannedMatmul {
-    Factor main;
-    Factor gate;
+    PackedMatrix main;
+    PackedMatrix gate;
     Activation activation;
     uint32_t residual;
     uint32_t output;
@@ -69,19 +63,17 @@ public:
                 assembly.kernel("linear_large", "join_splits_32")},
           score_(assembly.kernel("router", "score_experts")) {
         const auto factor = [&](const bp_node &matmul) {
-            Weight *weight = assembly.weights[matmul.weights[0]];
-            Factor made = Weight::is_streamed(weight->info()) ? Factor{.streamed = weight}
-                                                              : Factor{.packed = weight->matrix()};
-            made.packed.bias = assembly.vector(matmul.weights[1]);
-            made.packed.bias_norm = assembly.norm(matmul.weights[1]);
-            takes_fp8_ &= takes_fp8(weight->info());
-            assembly.streams |= made.streamed != nullptr;
+            Weight &weight = *assembly.weights[matmul.weights[0]];
+            PackedMatrix made = weight.matrix();
+            made.bias = assembly.vector(matmul.weights[1]);
+            made.bias_norm = assembly.norm(matmul.weights[1]);
+            takes_fp8_ &= takes_fp8(weight.info());
             return made;
         };
         for (const plugin::Projection &projection : fused.projections) {
             auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : matmuls_;
             kind.push_back({.main = factor(projection.matmul),
-                            .gate = projection.gate ? factor(*projection.gate) : Factor{},
+                            .gate = projection.gate ? factor(*projection.gate) : PackedMatrix{},
                             .activation = activation_of(projection),
                             .residual = projection.residual,
                             .output = projection.output});
@@ -123,21 +115,9 @@ public:
         row.floats = launches_norm ? in.floats : floats;
         row.width = in.width;
 
-        size_t stream_offset = frame.plan.stream_offset;
-        const auto matrix_of = [&](const Factor &factor) {
-            if (!factor.streamed) {
-                return factor.packed;
-            }
-            PackedMatrix matrix =
-                factor.streamed->load_into(frame.session.scratch().address(stream_offset));
-            matrix.bias = factor.packed.bias;
-            matrix.bias_norm = factor.packed.bias_norm;
-            stream_offset += Weight::matrix_bytes(factor.streamed->info());
-            return matrix;
-        };
         const auto matmul_of = [&](const PlannedMatmul &planned) {
-            return Matmul{.main = matrix_of(planned.main),
-                          .gate = matrix_of(planned.gate),
+            return Matmul{.main = planned.main,
+                          .gate = planned.gate,
                           .activation = planned.activation,
                           .residual = frame.floats(planned.residual),
                           .out = frame.value(planned.output)};

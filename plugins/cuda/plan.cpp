@@ -4,7 +4,6 @@
 #include "cache.hpp"
 #include "expert_plan.hpp"
 #include "latent_arguments.hpp"
-#include "weight.hpp"
 
 namespace backplane::cuda {
 namespace {
@@ -129,21 +128,6 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
         }
     }
     return values;
-}
-
-// A phase has the matmuls of one input.
-size_t max_streamed_bytes(const bp_graph &graph) {
-    std::map<uint32_t, size_t> by_input;
-    size_t most = 0;
-    for (uint32_t i = 0; i < graph.nodes.count; ++i) {
-        const bp_node &node = *bp_graph_node(&graph, i);
-        if (node.op == BP_OP_MATMUL) {
-            const bp_weight_info &info = *bp_graph_weight(&graph, node.weights[0]);
-            by_input[node.inputs[0]] += Weight::is_streamed(info) ? Weight::matrix_bytes(info) : 0;
-            most = std::max(most, by_input[node.inputs[0]]);
-        }
-    }
-    return most;
 }
 
 size_t max_normalized_bytes(const bp_graph &graph, const Plan &plan) {
@@ -306,9 +290,8 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     partial_sums_offset = normalized_offset + max_normalized_bytes(graph, *this);
     workspace_offset =
         partial_sums_offset + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;
-    stream_offset =
+    scratch_bytes =
         round_up<size_t>(workspace_offset + workspace, plugin::ScratchLayout::kAlignment);
-    scratch_bytes = stream_offset + max_streamed_bytes(graph);
 }
 
 } // namespace backplane::cuda

@@ -53,7 +53,6 @@ struct Plan {
         0;                     // for the floats of norms that are fused with a router or attention
     size_t visible_offset = 0; // see AttentionArguments
     size_t partial_sums_offset = 0; // see LinearArguments
-    size_t stream_offset = 0;       // room for the matrices that one phase streams
 
     size_t scratch_bytes = 0;
     size_t counter_count = 1; // for blocks to tell which of them is the last

@@ -105,13 +105,15 @@ bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint3
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
         size_t scratch = 0;
-
+        plugin::RingEstimate rings;
         for (const bp_graph *graph : all) {
             const Plan plan(*graph, static_cast<const Card *>(device->context)->multiprocessors());
             scratch = std::max(scratch, plan.scratch_bytes);
+            rings.add({*graph, plan.phases, Weight::matrix_bytes});
         }
-        estimate->host = 2 * (Session::kUploadBytes + plugin::max_port_bytes(all));
-        estimate->device = kDriverBytes + Session::kUploadBytes + scratch +
+        constexpr uint64_t kLaneBytes = Lanes::kCount * Lanes::kRunBytes;
+        estimate->host = kLaneBytes + 2 * plugin::max_port_bytes(all);
+        estimate->device = kDriverBytes + kLaneBytes + scratch + rings.bytes +
                            plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
     });
 }
@@ -129,6 +131,10 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
     counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
 
+    if (!streamer_.emplace(session, graph, plan_.phases, weights).streams()) {
+        streamer_.reset();
+    }
+
     Assembly assembly{session, graph, plan_, weights, caches, plugin::last_top_k(graph)};
     if (const bp_node *node = plugin::sampling_node(graph)) {
         sampler_.emplace(session, *node);
@@ -138,6 +144,11 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     }
     for (const plugin::Phase &phase : plan_.phases) {
         const size_t begin = assembly.launches.size();
+        if (const size_t index = metered_.size(); streamer_) {
+            streamer_->place(index);
+            assembly.launches.emplace_back(
+                [this, index](const Frame &) { streamer_->prepare(index); });
+        }
         assembly.tail = phase.tail;
         if (!sampler_ || &phase != &plan_.phases.back()) {
             std::visit([&](const auto &work) { add_launches(assembly, work); }, phase.work);
@@ -145,7 +156,6 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         metered_.push_back({{graph, phase}, begin, assembly.launches.size()});
     }
     launches_ = std::move(assembly.launches);
-    can_replay_ = !assembly.streams;
     check(session.driver().cuStreamSynchronize(session.stream()), "load the weights");
 }
 
@@ -157,7 +167,7 @@ void Program::submit(const bp_step &step) {
     } else {
         const Frame &frame = frame_.emplace(send_step(step, flight));
         send_inputs(step, flight);
-        if (can_replay_ && frame.run_count == 0) {
+        if (!streamer_ && frame.run_count == 0) {
             replay(frame);
         } else {
             launch_all(frame);

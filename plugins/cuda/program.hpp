@@ -7,6 +7,7 @@
 #include "backplane/survey.hpp"
 #include "sampler.hpp"
 #include "step_timer.hpp"
+#include "streamer.hpp"
 
 namespace backplane::cuda {
 
@@ -52,7 +53,7 @@ private:
     std::vector<uint32_t> outputs_;
     uint32_t page_table_count_;
     std::vector<Launch> launches_;
-    bool can_replay_ = true;
+    std::optional<Streamer> streamer_; // only if weights stream, which a replay cannot do
 
     std::optional<Sampler> sampler_;
     std::optional<Frame> frame_;                    // of the newest step

@@ -1,6 +1,6 @@
 #include "registration.hpp"
 
-#include "backplane/extensions.hpp"
+#include "backplane/offloading.hpp"
 #include "build.hpp"
 #include "program.hpp"
 #include "settings.hpp"
@@ -40,7 +40,13 @@ MemorySizes read_memory_sizes(const Card &card) {
 }
 
 void query_memory(const bp_device &device, bp_memory_status &status) {
-    status.available = read_memory_sizes(*static_cast<const Card *>(device.context)).free;
+    // The driver does not tell what a context takes. Most of that grows with the multiprocessors.
+    constexpr uint64_t kContextBytesEach = 4 << 20;
+    const Card &card = *static_cast<const Card *>(device.context);
+    status.available = read_memory_sizes(card).free;
+    if (status.struct_size >= sizeof status) {
+        status.overhead = kContextBytesEach * card.multiprocessors();
+    }
 }
 
 } // namespace
@@ -96,7 +102,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
-    plugin_.extension = plugin::find_gpu_extension<Program, query_memory>;
+    plugin_.extension = plugin::find_offload_extension<Session, Weight, Program, query_memory>;
     plugin_.shutdown = shutdown;
 }
 

@@ -1,6 +1,7 @@
 #include "session.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace backplane::cuda {
 namespace {
@@ -11,17 +12,16 @@ constexpr int kOverlappingDriver = 12030;
 } // namespace
 
 Session::Session(const bp_device &device, const bp_session_options &options)
-    : card_(*static_cast<Card *>(device.context)), readers_(options) {
+    : card_(*static_cast<Card *>(device.context)) {
     const Context::Scope scope(context());
     stream_ = make_stream(context());
     side_stream_ = make_stream(context());
-    for (Staging &staging : staging_) {
-        staging.copied = make_event(context());
-    }
+    lanes_.emplace(context(), stream(), options);
 }
 
 void Session::drain() const noexcept {
     const Context::Scope scope(context());
+    lanes_->drain();
     driver().cuStreamSynchronize(stream());
 }
 
@@ -31,20 +31,33 @@ DeviceMemory Session::allocate_zeros(size_t bytes) {
     return memory;
 }
 
-void Session::grow(DeviceMemory &memory, size_t bytes) {
-    if (bytes > memory.size()) {
+void Session::reserve_scratch(size_t bytes) {
+    if (bytes > scratch_.size()) {
         check(driver().cuStreamSynchronize(stream()), "finish the queued work");
-        memory = allocate_zeros(bytes);
+        scratch_ = allocate_zeros(bytes);
     }
 }
 
-void Session::reserve_scratch(size_t bytes) {
-    grow(scratch_, bytes);
+std::shared_ptr<const DeviceMemory> Session::ring(size_t bytes) {
+    std::shared_ptr<const DeviceMemory> memory = bytes != 0 ? ring_.lock() : nullptr;
+    if (bytes > (memory ? memory->size() : 0)) {
+        memory = std::make_shared<DeviceMemory>(allocate_zeros(bytes));
+        ring_ = memory;
+    }
+    return memory;
 }
 
-const DeviceMemory &Session::landing(size_t bytes) {
-    grow(landing_, std::max(bytes, kUploadBytes));
-    return landing_;
+void Session::mark_fills() {
+    const Context::Scope scope(context());
+    lanes_->set(fills_);
+    has_fills_ = true;
+}
+
+void Session::await_fills() {
+    if (std::exchange(has_fills_, false)) {
+        const Context::Scope scope(context());
+        lanes_->await(fills_);
+    }
 }
 
 Flight Session::take_flight() {
@@ -56,28 +69,13 @@ Flight Session::take_flight() {
     return flight;
 }
 
-void Session::upload(CUdeviceptr to, const bp_weight_source &source, size_t row_bytes,
-                     size_t first_row, size_t rows) {
-    Staging &staging = staging_[uploads_++ % 2];
-    check(driver().cuEventSynchronize(staging.copied.get()), "upload a weight");
-    const size_t bytes = rows * row_bytes;
-    std::byte *buffer = staging.memory.reserve(context(), bytes);
-
-    readers_.share(rows, row_bytes, [&](size_t row, size_t count) {
-        plugin::read_weight(source, (first_row + row) * row_bytes, count * row_bytes,
-                            buffer + row * row_bytes);
-    });
-    check(driver().cuMemcpyHtoDAsync(to, staging.memory.data(), bytes, stream()),
-          "upload a weight");
-    check(driver().cuEventRecord(staging.copied.get(), stream()), "upload a weight");
-}
-
 void Session::copy_beside(CUdeviceptr to, const void *from, size_t bytes) {
     check(driver().cuMemcpyHtoDAsync(to, from, bytes, side_stream_.get()), "send a step");
     check(driver().cuStreamSynchronize(side_stream_.get()), "send a step");
 }
 
-void Session::launch_untyped(const Kernel &kernel, const LaunchShape &shape, void *arguments) {
+void Session::launch_untyped(CUstream queue, const Kernel &kernel, const LaunchShape &shape,
+                             void *arguments) {
     const auto [x, y, z] = shape.grid;
     if (x == 0 || y == 0 || z == 0) {
         return;
@@ -99,7 +97,7 @@ void Session::launch_untyped(const Kernel &kernel, const LaunchShape &shape, voi
                                 .blockDimY = 1,
                                 .blockDimZ = 1,
                                 .sharedMemBytes = shape.shared_bytes,
-                                .hStream = stream(),
+                                .hStream = queue,
                                 .attrs = attributes,
                                 .numAttrs = count};
     check(driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr),

@@ -1,12 +1,13 @@
-// One stream on a card, with the scratch memory and the upload buffers that its programs share.
+// One stream on a card, with the scratch memory and the lanes for uploads that its programs share.
 #pragma once
 
 #include <array>
 #include <functional>
+#include <optional>
 #include <span>
 
-#include "backplane/staging.hpp"
 #include "card.hpp"
+#include "lanes.hpp"
 
 namespace backplane::cuda {
 
@@ -64,43 +65,44 @@ public:
     // Does nothing for an empty grid.
     template <class Arguments>
     void launch(const Kernel &kernel, const LaunchShape &shape, Arguments arguments) {
-        launch_untyped(kernel, shape, &arguments);
+        launch_untyped(stream(), kernel, shape, &arguments);
     }
 
-    // Queues a copy of some rows of a weight, best about kUploadBytes of them. They pass through
-    // one of two pinned buffers, so that reading the next overlaps this copy.
-    static constexpr size_t kUploadBytes = 16 << 20;
-    void upload(CUdeviceptr to, const bp_weight_source &source, size_t row_bytes, size_t first_row,
-                size_t rows);
+    template <class Arguments>
+    void launch_on(CUstream queue, const Kernel &kernel, const LaunchShape &shape,
+                   Arguments arguments) {
+        launch_untyped(queue, kernel, shape, &arguments);
+    }
+
+    Lanes &lanes() { return *lanes_; }
+
+    // Returns room for streamed matrices, which programs share where it is large enough.
+    std::shared_ptr<const DeviceMemory> ring(size_t bytes);
+
+    // Later steps wait for the fills of slots up to the last mark. Both need no Scope.
+    void mark_fills();
+    void await_fills();
 
     // Copies from pinned memory beside the queued work, and returns once the bytes have arrived.
     void copy_beside(CUdeviceptr to, const void *from, size_t bytes);
-
-    // Room on the card for rows that are yet to be repacked.
-    const DeviceMemory &landing(size_t bytes);
 
     // Flights are used again, by any program, since pinning memory is slow.
     Flight take_flight();
     void return_flight(Flight flight) { idle_flights_.push_back(std::move(flight)); }
 
 private:
-    struct Staging {
-        PinnedMemory memory;
-        Owned<CUevent> copied;
-    };
-
-    void grow(DeviceMemory &memory, size_t bytes);
-    void launch_untyped(const Kernel &kernel, const LaunchShape &shape, void *arguments);
+    void launch_untyped(CUstream queue, const Kernel &kernel, const LaunchShape &shape,
+                        void *arguments);
 
     Card &card_;
     Owned<CUstream> stream_;
     Owned<CUstream> side_stream_;
     DeviceMemory scratch_;
-    DeviceMemory landing_;
     std::vector<Flight> idle_flights_;
-    plugin::Readers readers_;
-    std::array<Staging, 2> staging_;
-    size_t uploads_ = 0;
+    std::optional<Lanes> lanes_; // always there; it is made inside a Scope
+    std::weak_ptr<const DeviceMemory> ring_;
+    Lanes::Mark fills_;
+    bool has_fills_ = false;
 };
 
 } // namespace backplane::cuda

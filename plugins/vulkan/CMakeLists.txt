@@ -80,7 +80,7 @@ add_library(backplane_vulkan_common STATIC
     api.cpp attention_dispatches.cpp flight.cpp gpu.cpp handover.cpp hardware.cpp
     linear_dispatches.cpp pipelines.cpp plan.cpp portable_matrices.cpp product_blocks.cpp program.cpp
     recurrent_dispatches.cpp registration.cpp row_dispatches.cpp sampler.cpp session.cpp settings.cpp
-    step_data.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+    step_data.cpp uploads.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 backplane_add_system_sources(backplane_vulkan_common system)
 target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)
 target_compile_definitions(backplane_vulkan_common PUBLIC BP_PLUGIN_VERSION="${PROJECT_VERSION}")

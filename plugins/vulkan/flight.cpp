@@ -65,12 +65,12 @@ void Flight::begin_commands() {
     bound_ = VK_NULL_HANDLE;
 }
 
-void Flight::submit_commands(VkFence fence) {
+void Flight::submit_commands(VkFence fence, Timeline signalled) {
     for (const auto &command : std::exchange(waiting_, {})) {
         command();
     }
     check(api_.vkEndCommandBuffer(commands_), "record commands");
-    gpu_.submit(commands_, fence);
+    gpu_.submit(commands_, fence, std::exchange(awaited_, {}), signalled);
 }
 
 void Flight::copy(const Buffer &source, size_t from, const Buffer &target, size_t to,
@@ -158,9 +158,14 @@ std::vector<double> Flight::seconds() const {
     return since_first;
 }
 
-void Flight::flush() {
-    submit_commands(VK_NULL_HANDLE);
+void Flight::flush(Timeline signalled) {
+    submit_commands(VK_NULL_HANDLE, signalled);
     begin_commands();
+}
+
+void Flight::await(Timeline point) {
+    flush();
+    awaited_ = point;
 }
 
 void Flight::submit() {

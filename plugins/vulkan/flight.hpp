@@ -65,7 +65,10 @@ public:
     void keep(std::shared_ptr<const void> object) { kept_.push_back(std::move(object)); }
 
     // Lets the device start on the commands so far. More may follow, and then `submit`.
-    void flush();
+    void flush(Timeline signalled = {});
+
+    // Later commands wait for that point, also those of later flights.
+    void await(Timeline point);
 
     void submit();
     void wait();
@@ -86,7 +89,7 @@ private:
                          uint32_t size);
     void reserve(Buffer &buffer, size_t bytes, Buffer::Place place) const;
     void begin_commands();
-    void submit_commands(VkFence fence);
+    void submit_commands(VkFence fence, Timeline signalled = {});
     void record_barrier(VkPipelineStageFlags stages, VkAccessFlags accesses);
 
     Gpu &gpu_;
@@ -98,6 +101,7 @@ private:
     Buffer other_uploads_;
     Buffer downloads_;
     std::vector<std::shared_ptr<const void>> kept_;
+    Timeline awaited_; // by the next submission
 
     std::vector<VkCommandBuffer> command_buffers_;
     size_t buffers_used_ = 0;

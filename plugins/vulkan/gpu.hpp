@@ -1,4 +1,4 @@
-// A logical device with its queue, and the objects that are made on it.
+// A logical device with its queues, and the objects that are made on it.
 #pragma once
 
 #include <atomic>
@@ -22,6 +22,12 @@ struct Destroy {
 
 template <class Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<Handle>>;
+
+// A value of a timeline semaphore, or none.
+struct Timeline {
+    VkSemaphore semaphore = VK_NULL_HANDLE;
+    uint64_t value = 0;
+};
 
 class Gpu {
 public:
@@ -48,17 +54,26 @@ public:
     Owned<VkDeviceMemory> allocate(VkMemoryAllocateInfo info, std::span<const uint32_t> types,
                                    const char *action) const;
 
-    // Sessions on different threads share the queue.
-    void submit(VkCommandBuffer commands, VkFence fence);
+    // Sessions on different threads share the queues.
+    void submit(VkCommandBuffer commands, VkFence fence, Timeline awaited, Timeline signalled) {
+        submit_to(queue_, commands, fence, awaited, signalled);
+    }
+    void submit_transfer(VkCommandBuffer commands, Timeline awaited, Timeline signalled) {
+        submit_to(transfer_queue_, commands, VK_NULL_HANDLE, awaited, signalled);
+    }
     void drain() noexcept;
 
 private:
+    void submit_to(VkQueue queue, VkCommandBuffer commands, VkFence fence, Timeline awaited,
+                   Timeline signalled);
+
     const Hardware &hardware_;
     const bp_host &host_;
     mutable std::atomic<bool> has_spilled_ = false;
     VkDevice device_ = VK_NULL_HANDLE;
     VolkDeviceTable api_{};
     VkQueue queue_ = VK_NULL_HANDLE;
+    VkQueue transfer_queue_ = VK_NULL_HANDLE; // may be the same
     std::mutex queue_mutex_;
 };
 
@@ -66,6 +81,7 @@ class Buffer {
 public:
     enum class Place {
         kDevice,
+        kRefilled, // the device's, which the queue for transfers writes
         kShared,   // the device's, and mapped: only where Hardware::shares_memory
         kUpload,   // the host writes it once, in order
         kDownload, // the host reads it
@@ -73,6 +89,9 @@ public:
 
     Buffer() = default;
     Buffer(const Gpu &gpu, size_t bytes, Place place);
+
+    // Lets the device copy from pages of the host's memory, where Hardware::imports_pages.
+    Buffer(const Gpu &gpu, const void *pages, size_t bytes);
 
     VkBuffer handle() const { return buffer_.get(); }
     size_t size() const { return size_; }

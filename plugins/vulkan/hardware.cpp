@@ -69,6 +69,13 @@ bool find_queue(Hardware &hardware) {
         }
     }
     hardware.queue_family = found.value_or(0);
+    const auto only_copies = std::ranges::find_if(families, [](const auto &family) {
+        return (family.queueFlags & ~VkQueueFlags{VK_QUEUE_SPARSE_BINDING_BIT}) ==
+               VK_QUEUE_TRANSFER_BIT;
+    });
+    hardware.transfer_family = only_copies != families.end()
+                                   ? static_cast<uint32_t>(only_copies - families.begin())
+                                   : hardware.queue_family;
     hardware.timestamp_bits = found ? families[*found].timestampValidBits : 0;
     return found.has_value();
 }
@@ -155,6 +162,11 @@ Hardware::Hardware(VkInstance instance, VkPhysicalDevice physical, const Setting
         driver = properties_of<VkPhysicalDeviceVulkan12Properties>(
             physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES);
         pci_address = has(VK_EXT_PCI_BUS_INFO_EXTENSION_NAME) ? pci_address_of(physical) : "";
+        imports_pages =
+            has(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME) &&
+            properties_of<VkPhysicalDeviceExternalMemoryHostPropertiesEXT>(
+                physical, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT)
+                    .minImportedHostPointerAlignment <= kPageBytes;
         memory = memory_of(physical);
         main_heap = find_main_heap(memory);
         choose_path(instance, *this, settings);

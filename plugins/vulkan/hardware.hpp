@@ -9,6 +9,9 @@
 
 namespace backplane::vulkan {
 
+// The least page of any host.
+constexpr size_t kPageBytes = 4096;
+
 struct Hardware {
     Hardware(VkInstance instance, VkPhysicalDevice physical, const Settings &settings);
 
@@ -25,7 +28,9 @@ struct Hardware {
     std::string pci_address; // empty if unknown
     uint32_t main_heap = 0;  // the largest of the device's own
     uint32_t queue_family = 0;
+    uint32_t transfer_family = 0; // one for copies alone, or else queue_family
     uint32_t timestamp_bits = 0;
+    bool imports_pages = false; // whether any pages of the host's memory can be a buffer
     Path path = Path::kPortable;
 
     // Dot products take two signed factors, instead of a signed and an unsigned one.

@@ -9,7 +9,7 @@ namespace {
 
 struct Factor {
     const Weight *weight = nullptr;
-    Weight::Pieces pieces; // for a streamed weight, only while its step is recorded
+    Weight::Pieces pieces;
     bp_type type = BP_TYPE_F32;
     bool is_float = false;
     Address bias = 0;
@@ -43,13 +43,7 @@ public:
         }
 
         uint64_t rows = 0;
-        for (Product product : products_) {
-            for (Factor *factor : {&product.main, &product.gate}) {
-                if (factor->weight && !factor->pieces) {
-                    factor->pieces = factor->weight->load_pieces();
-                    frame.flight.keep(factor->pieces);
-                }
-            }
+        for (const Product &product : products_) {
             for (size_t piece = 0; piece < product.main.pieces->size(); ++piece) {
                 record_piece(frame, blocks, product, piece);
             }
@@ -74,8 +68,7 @@ private:
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
             (matrix.is_float() ? needs_floats_ : needs_bytes_) = true;
-            return Factor{&matrix, Weight::is_streamed(matrix.info()) ? nullptr : matrix.pieces(),
-                          matrix.info().type, matrix.is_float(),
+            return Factor{&matrix, matrix.pieces(), matrix.info().type, matrix.is_float(),
                           assembly.vector(matmul.weights[1])};
         };
         for (const plugin::Projection &projection : fused.projections) {
@@ -165,10 +158,10 @@ private:
         const Address next_operand = frame.operand(given_);
         const bool normalizes = frame.operand(received_) != 0 && received_->gain != BP_NONE;
         const LinearArguments arguments{
-            .strips = piece.strips.address(),
+            .strips = piece.strips,
             .bias = from_first_row(product.main.bias),
             .operand = operand(frame, blocks, product.main.is_float),
-            .gate_strips = gated ? (*product.gate.pieces)[index].strips.address() : 0,
+            .gate_strips = gated ? (*product.gate.pieces)[index].strips : 0,
             .gate_bias = from_first_row(product.gate.bias),
             .gate_operand = blocks.are_tiles() ? frame.scratch + frame.plan.second_operand_offset
                                                : operand(frame, blocks, product.gate.is_float),

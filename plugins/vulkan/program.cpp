@@ -84,19 +84,15 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
     constexpr uint64_t kDriverBytes = 64 << 20; // pipelines and command buffers
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
-        const auto resident_bytes = [](const bp_weight_info &info) {
-            return Weight::is_streamed(info) ? 0 : Weight::device_bytes(info);
-        };
         size_t scratch = 0;
-        uint64_t streamed = 0; // a step holds all of its own until it ends
+        plugin::RingEstimate rings;
         for (const bp_graph *graph : all) {
-            scratch = std::max(scratch, Plan(*graph).scratch_bytes);
-            streamed = std::max(
-                streamed, plugin::stored_bytes({&graph, 1}, Weight::device_bytes, Cache::bytes) -
-                              plugin::stored_bytes({&graph, 1}, resident_bytes, Cache::bytes));
+            const Plan plan(*graph);
+            scratch = std::max(scratch, plan.scratch_bytes);
+            rings.add({*graph, plan.phases, Weight::matrix_bytes});
         }
-        estimate->device = kDriverBytes + scratch + streamed +
-                           plugin::stored_bytes(all, resident_bytes, Cache::bytes);
+        estimate->device = kDriverBytes + scratch + rings.bytes +
+                           plugin::stored_bytes(all, Weight::device_bytes, Cache::bytes);
         estimate->host = 2 * (Session::kUploadBytes + plugin::max_port_bytes(all));
     });
 }
@@ -116,6 +112,8 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     }
     session.reserve_scratch(plan_.scratch_bytes);
 
+    streamer_.emplace(session, graph, plan_.phases, weights);
+
     Assembly assembly{hardware, graph, weights, caches, frequencies_};
     if (const bp_node *node = plugin::sampling_node(graph)) {
         sampling_node_ = *node;
@@ -126,6 +124,7 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         if (sampler_ && &phase == &plan_.phases.back()) {
             break;
         }
+        streamer_->place(recorders_.size());
         assembly.received = plan_.handovers.received(recorders_.size());
         assembly.given = plan_.handovers.of_value(phase.writes.front());
         assembly.tail = phase.tail;
@@ -166,6 +165,7 @@ void Program::submit(const bp_step &step) {
     pending.end_span({.name = "upload", .kind = BP_SPAN_TRANSFER, .bytes = upload_bytes});
     const Frame frame{flight, plan_, step, data, session_.scratch().address(), choices_.address()};
     for (size_t phase = 0; phase < recorders_.size(); ++phase) {
+        streamer_->prepare(phase, flight);
         recorders_[phase](frame);
         if (pending.spans || plan_.waves.ends_wave(phase)) { // a profile times each phase apart
             flight.barrier();

@@ -7,6 +7,7 @@
 #include "backplane/extensions.hpp"
 #include "dispatches.hpp"
 #include "sampler.hpp"
+#include "streamer.hpp"
 
 namespace backplane::vulkan {
 
@@ -54,6 +55,7 @@ private:
     Frequencies frequencies_;
     std::vector<Recorder> recorders_; // by phase, like `meters_`
     std::vector<plugin::PhaseMeter> meters_;
+    std::optional<Streamer> streamer_; // always there, once the graph is known to be supported
     Buffer choices_;
     std::optional<bp_node> sampling_node_; // it is the last phase, and has no recorder
     std::optional<Sampler> sampler_;

@@ -171,7 +171,7 @@ Registration::Registration(const bp_host &host, void (*shutdown)())
     plugin_.devices = devices_.data();
     plugin_.supports = supports;
     plugin_.estimate = estimate;
-    plugin_.extension = plugin::find_gpu_extension<Program, query_memory>;
+    plugin_.extension = plugin::find_offload_extension<Session, Weight, Program, query_memory>;
     plugin_.shutdown = shutdown;
 }
 

@@ -15,7 +15,7 @@ Recorder embedding(const Assembly &assembly, const bp_node &node) {
             frame.flight.dispatch(
                 shader, {divide_up(columns, 32 * kRowThreads), frame.rows(node.output), 1},
                 EmbedArguments{
-                    .strips = piece.strips.address(),
+                    .strips = piece.strips,
                     .ids = frame.step_array(by_position ? frame.data.positions : frame.data.tokens),
                     .choices = frame.choices,
                     .results = frame.value(node.output),

@@ -1,5 +1,7 @@
 #include "session.hpp"
 
+#include <utility>
+
 namespace backplane::vulkan {
 
 Card::Opened &Card::open() {
@@ -26,7 +28,7 @@ void Session::reserve_scratch(size_t bytes) {
     }
 }
 
-Buffer Session::load(size_t count, size_t item_bytes, const Fill &fill) {
+Buffer Session::load(size_t count, size_t item_bytes, const Uploads::Fill &fill) {
     if (card_.hardware.shares_memory()) {
         Buffer buffer(gpu(), count * item_bytes, Buffer::Place::kShared);
         fill(0, count, buffer.mapping());
@@ -49,6 +51,24 @@ Buffer Session::load(size_t count, size_t item_bytes, const Fill &fill) {
         throw;
     }
     return buffer;
+}
+
+std::shared_ptr<const Buffer> Session::ring(size_t bytes) {
+    std::shared_ptr<const Buffer> buffer = bytes != 0 ? ring_.lock() : nullptr;
+    if (bytes > (buffer ? buffer->size() : 0)) {
+        buffer = std::make_shared<Buffer>(gpu(), bytes, Buffer::Place::kRefilled);
+        ring_ = buffer;
+    }
+    return buffer;
+}
+
+void Session::await_fills() {
+    if (const std::optional<Timeline> fills = std::exchange(fills_, std::nullopt)) {
+        Flight &flight = errand();
+        flight.begin();
+        flight.await(*fills);
+        flight.submit();
+    }
 }
 
 std::unique_ptr<Flight> Session::take_flight() {

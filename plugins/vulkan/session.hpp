@@ -1,10 +1,10 @@
 // What the programs of one session share: scratch memory, staging buffers and flights.
 #pragma once
 
-#include <functional>
+#include <optional>
 
 #include "backplane/staging.hpp"
-#include "flight.hpp"
+#include "uploads.hpp"
 
 namespace backplane::vulkan {
 
@@ -49,9 +49,18 @@ public:
 
     // A buffer of `count` items, which `fill` writes, some at a time, straight into the device's
     // memory or into a staging buffer. There are two of those, so that filling overlaps copying.
-    static constexpr size_t kUploadBytes = 16 << 20;
-    using Fill = std::function<void(size_t first, size_t count, std::byte *to)>;
-    Buffer load(size_t count, size_t item_bytes, const Fill &fill);
+    static constexpr size_t kUploadBytes = Uploads::kStagedBytes;
+    Buffer load(size_t count, size_t item_bytes, const Uploads::Fill &fill);
+
+    // For weights that go up beside steps.
+    Uploads &uploads() { return uploads_ ? *uploads_ : uploads_.emplace(gpu()); }
+
+    // Returns room for streamed matrices, which programs share where it is large enough.
+    std::shared_ptr<const Buffer> ring(size_t bytes);
+
+    // Later steps wait for the fills of slots up to the last mark.
+    void mark_fills() { fills_ = uploads().mark(); }
+    void await_fills();
 
     // For commands that belong to no step. Call begin and submit on it.
     Flight &errand() { return errands_[errands_begun_++ % 2]; }
@@ -67,6 +76,9 @@ private:
     Card::Opened &opened_;
     plugin::Readers readers_;
     Buffer scratch_;
+    std::optional<Uploads> uploads_;
+    std::weak_ptr<const Buffer> ring_;
+    std::optional<Timeline> fills_;
     std::array<Flight, 2> errands_;
     size_t errands_begun_ = 0;
     std::vector<std::unique_ptr<Flight>> idle_flights_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backplane/formats.hpp"
-#include "backplane/streaming.h"
+#include "backplane/offloading.hpp"
 #include "session.hpp"
 
 namespace backplane::vulkan {
@@ -15,6 +15,11 @@ public:
     Weight(const Weight &) = delete;
     Weight &operator=(const Weight &) = delete;
 
+    // These three serve backplane/offload.h.
+    Weight(Weight &experts, uint32_t slot_count);
+    bool borrow(const bp_loan &loan) noexcept;
+    void fill(uint32_t slot, uint32_t expert);
+
     const bp_weight_info &info() const { return info_; }
     bool is_float() const { return !formats::is_quantized(info_.type); }
 
@@ -25,7 +30,7 @@ public:
     // buffer is cut into pieces, at rows that do not depend on its type. A piece has its rows
     // of every expert in turn, each padded to whole strips.
     struct Piece {
-        Buffer strips;
+        VkDeviceAddress strips;
         uint32_t first_row;
         uint32_t rows;
         float scale; // a power of two, which brings the weights that it divides into f16's range
@@ -33,21 +38,41 @@ public:
     using Pieces = std::shared_ptr<const std::vector<Piece>>;
     Pieces pieces();
 
-    // Uploads a copy that lasts only as long as the caller keeps it.
-    Pieces load_pieces() const;
+    // A streamed matrix has no memory of its own. After the first call, pieces() lie in these
+    // matrix_bytes() of the caller's, and the second queues an upload into such room.
+    void place_at(VkDeviceAddress room);
+    void stream_to(const Buffer &room, size_t offset);
 
-    static bool is_streamed(const bp_weight_info &info) { return info.hints & BP_WEIGHT_STREAM; }
-
+    static uint64_t matrix_bytes(const bp_weight_info &info);
     static uint64_t device_bytes(const bp_weight_info &info);
 
 private:
-    // Returns a bound on the weights that it packed.
+    std::vector<Piece> cut_pieces() const;
+    const std::vector<Piece> &measured_pieces();
+    const std::vector<float> &host_copy();
+    void send(const Piece &piece, uint32_t first_expert, uint32_t count, const Buffer &target,
+              size_t to);
+
+    // Both write some strips of a piece, and return a bound on their weights until the pieces are
+    // measured. The first shares the work among threads, and takes null for a `to` that is not
+    // wanted.
+    float write_strips(const Piece &piece, size_t first_strip, size_t strip_count,
+                       std::byte *to) const;
     float pack(const Piece &piece, size_t first_strip, size_t strip_count, std::byte *to) const;
+
+    // Returns where a strip of a piece lies in the borrowed ones.
+    size_t borrowed_offset(const Piece &piece, size_t strip) const;
 
     Session &session_;
     bp_weight_info info_;
     bp_weight_source source_;
+    Weight *experts_ = nullptr;           // for which this one has slots
+    const std::byte *borrowed_ = nullptr; // strips, which take the place of the source
+    Buffer pinned_;                       // the same, if the GPU can copy from them
     Buffer vector_;
+    std::vector<float> host_copy_; // of biases from which slots are filled
+    std::vector<Buffer> buffers_;  // by piece, unless the matrix streams
+    std::vector<Piece> measured_;  // without addresses
     Pieces pieces_;
 };
 

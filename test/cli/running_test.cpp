@@ -182,32 +182,45 @@ TEST_CASE_METHOD(TinyFile, "the example plugin runs its matmuls under any file n
     std::filesystem::copy_file(build_path("examples/example.so"), plugins.back());
     CHECK_THAT(run_host_with(plugins, {"--list-devices"}).out, has_text("example0"));
 
-    check_runs_on({"example0", "cpu0"}, {});
-    check_runs_on({"example0", "cpu0"}, {"-ngl", "all", "-b", "3"});
+    const Words named = {"--device", "example"};
+    check_runs_on({"example0", "cpu0"}, named);
+    check_runs_on({"example0", "cpu0"}, joined(named, {"-ngl", "all", "-b", "3"}));
     check_runs_on({"example0", "cpu0"},
-                  {"-ngl", "2", "--repeat-last-n", "0", "--repeat-penalty", "2"});
-    check_runs_on({"cpu0"}, {"-ngl", "0"});
+                  joined(named, {"-ngl", "2", "--repeat-last-n", "0", "--repeat-penalty", "2"}));
+    check_runs_on({"cpu0"}, joined(named, {"-ngl", "0"}));
+}
+
+TEST_CASE_METHOD(TinyFile, "by default a plugin gets no nodes that would slow a model down") {
+    plugins.push_back(build_path("examples/example.so"));
+    check_runs_on({"cpu0"}, {});
+    CHECK_THAT(run({"--verbose"}).err,
+               has_text("nothing on example0") && has_text("example0 gets no nodes") &&
+                   has_text("example0 declines add (8 nodes), attention (4 nodes)") &&
+                   has_text("splits between devices: 0"));
 }
 
 TEST_CASE("a trained model keeps its text beside the example plugin") {
     SKIP_WITHOUT_TEST_DATA();
     const Stories stories;
-    const json result = output_of(
-        run_host_with(joined(cpu_plugins, {build_path("examples/example.so")}), stories.command()));
+    const json result =
+        output_of(run_host_with(joined(cpu_plugins, {build_path("examples/example.so")}),
+                                joined(stories.command(), {"--device", "example"})));
     CHECK(result["devices"] == Words{"example0", "cpu0"});
     CHECK(result["text"] == stories.expected["expected_text"]);
 }
 
 TEST_CASE_METHOD(TinyFile, "the CPU takes what a plugin refuses to compile, with one warning") {
     plugins.push_back(build_path("test/lib/mock-plugin.so"));
-    const Words refusing = {"--set", "mock-plugin.fault=refuses-to-compile"};
+    const Words refusing = {"--set", "devices.use_all=true", "--set",
+                            "mock-plugin.fault=refuses-to-compile"};
     check_runs_on({"cpu0"}, refusing);
 
     const std::string messages = run(refusing).err;
     CHECK_THAT(messages, has_text("this graph is too odd; cpu0 takes that part"));
     CHECK(messages.rfind("warning: ") == messages.find("warning: "));
 
-    check_failure(run({"--set", "mock-plugin.fault=fails-steps"}), 1, "fell off the bus");
+    check_failure(run({"--device", "mock-plugin", "--set", "mock-plugin.fault=fails-steps"}), 1,
+                  "fell off the bus");
 }
 
 TEST_CASE_METHOD(TinyFile, "a model split over devices gives the text of one") {

@@ -21,7 +21,8 @@ TEST_CASE("a plugin built from each frozen header conforms, and runs a model") {
         const Path plugin = entry.path();
         INFO(plugin);
         CHECK(output_of(run_host({"check-plugin", plugin, "--json"}))["passed"] > 0);
-        const auto result = output_of(run_host_with({plugin_path("cpu-baseline"), plugin}, run));
+        const auto result = output_of(run_host_with({plugin_path("cpu-baseline"), plugin},
+                                                    joined(run, {"--device", "example"})));
         CHECK(result["devices"][0] == "example0");
         CHECK(result["tokens"] == on_cpu["tokens"]);
     }

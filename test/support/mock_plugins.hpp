@@ -11,6 +11,9 @@
 namespace backplane::test {
 
 struct MockPlugins {
+    // The mocks only multiply, which would never pay.
+    MockPlugins() { set("devices.use_all", "true"); }
+
     void add(const std::string &name, uint32_t kind,
              const std::map<std::string, std::string> &claims = {}) {
         std::filesystem::copy_file(build_path("test/lib/mock-plugin.so"),

@@ -19,6 +19,10 @@ typedef struct bp_memory_status {
     /* What an integrated or software device allocates also counts against the host's memory, except
      * for this part of `available`, which the firmware has set aside for the device. */
     uint64_t dedicated;
+
+    /* About what the driver has taken for this process before any session, or 0 if unknown. It
+     * counts against a limit that the user sets on the memory that the process may take. */
+    uint64_t overhead;
 } bp_memory_status;
 
 typedef struct bp_memory_query {

@@ -92,10 +92,9 @@ BP_DEVICE uint32_t block_scales(const formats::Block<Type> &block) {
     }
 }
 
-template <bp_type Type, class Slab>
-BP_DEVICE void pack_fields(const formats::Block<Type> &block, int group, LanePlace<Slab> place) {
-    const LaneQuants quants = read_quants<Type>(block, group);
-
+// `scales` are those of own_scales, and are ignored where the slab keeps none.
+template <class Slab>
+BP_DEVICE void pack_fields(const LaneQuants &quants, uint32_t scales, LanePlace<Slab> place) {
     // This writes the words in which each quant has `count` of its bits, from `first` on.
     const auto pack_bits = [&](int first_word, int first, int count) {
         const int pairs = 16 / count;
@@ -116,9 +115,9 @@ BP_DEVICE void pack_fields(const formats::Block<Type> &block, int group, LanePla
         pack_bits(2 * Slab::kLowBits, Slab::kLowBits, Slab::kTopBits);
     }
     if constexpr (Slab::kScaling == formats::Scaling::kAffine) {
-        place.word(Slab::kScaleWord + place.lower) = own_scales<Type>(block, group);
+        place.word(Slab::kScaleWord + place.lower) = scales;
     } else if constexpr (Slab::kWords > Slab::kScaleWord) {
-        place.half(Slab::kScaleWord) = own_scales<Type>(block, group);
+        place.half(Slab::kScaleWord) = scales;
     }
 }
 
@@ -222,6 +221,20 @@ BP_DEVICE void pack_floats(const RepackArguments &args, const std::byte *source_
     }
 }
 
+// The first 32 weights of a block write its block_scales.
+template <bp_type Type>
+BP_DEVICE void pack_block_scales(const RepackArguments &args, uint32_t scales, uint32_t row,
+                                 uint32_t column, std::byte *tile) {
+    constexpr bp_type kLayout = layout_of(Type);
+    constexpr uint32_t kShift = scale_shift(Type);
+    if (column / 32 % (1U << kShift) == 0) {
+        using Scales = std::conditional_t<block_scale_bytes(kLayout) == 4, uint32_t, uint16_t>;
+        const uint32_t offset = block_scales_offset<kLayout>(divide_up(args.columns, kSlabColumns),
+                                                             column / 32 >> kShift, row % 8);
+        reinterpret_cast<Scales *>(tile + offset)[row % kTileRows / 8] = scales;
+    }
+}
+
 template <bp_type Type>
 BP_DEVICE void pack(const RepackArguments &args, const std::byte *source_row, uint32_t row,
                     uint32_t column, std::byte *tile) {
@@ -239,20 +252,17 @@ BP_DEVICE void pack(const RepackArguments &args, const std::byte *source_row, ui
     } else if constexpr (!Slab::kIsQuantized) {
         pack_floats(args, source_row, column, place);
     } else if constexpr (std::is_same_v<Slab, QuantizedSlab<kLayout>>) {
-        pack_fields<Type>(block, group, place);
+        uint32_t scales = 0;
+        if constexpr (Slab::kWords > Slab::kScaleWord) {
+            scales = own_scales<Type>(block, group);
+        }
+        pack_fields(read_quants<Type>(block, group), scales, place);
     } else {
         pack_bytes<Type>(block, group, place);
     }
 
-    constexpr uint32_t kScaleBytes = block_scale_bytes(kLayout);
-    if constexpr (kScaleBytes != 0) {
-        constexpr uint32_t kShift = scale_shift(Type);
-        if (column / 32 % (1U << kShift) == 0) {
-            using Scales = std::conditional_t<kScaleBytes == 4, uint32_t, uint16_t>;
-            const uint32_t offset = block_scales_offset<kLayout>(
-                divide_up(args.columns, kSlabColumns), column / 32 >> kShift, row % 8);
-            reinterpret_cast<Scales *>(tile + offset)[place.lower] = block_scales<Type>(block);
-        }
+    if constexpr (block_scale_bytes(kLayout) != 0) {
+        pack_block_scales<Type>(args, block_scales<Type>(block), row, column, tile);
     }
 }
 

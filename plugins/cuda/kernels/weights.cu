@@ -1,8 +1,13 @@
 // Into the packed layout, at load; and out of it, for embeddings.
-#include "packing.cuh"
+#include "strip_reading.cuh"
 
 namespace backplane::cuda {
 namespace {
+
+BP_DEVICE std::byte *repacked_tile(const RepackArguments &args, uint32_t matrix, uint32_t row) {
+    const size_t index = matrix * divide_up(args.matrix_rows, kTileRows) + row / kTileRows;
+    return args.tiles + index * args.tile_bytes;
+}
 
 // Whether a type's scales are f16. They are then only ever made smaller: the weights of such a type
 // are whole multiples of the least f16, and so never too small for it.
@@ -41,18 +46,37 @@ BP_DEVICE uint32_t scaled_word(uint32_t word, float factor) {
 BP_KERNEL(repack, RepackArguments, kRowThreads, 1) {
     const uint32_t groups = divide_up(args.columns, 32);
     const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
-    if (index / groups >= args.rows) {
+    if (index / groups >= args.matrices * args.matrix_rows) {
         return;
     }
     const std::byte *source = args.source + size_t{index / groups} * args.row_bytes;
-    const uint32_t matrix = (args.first_row + index / groups) / args.matrix_rows;
-    const uint32_t row = (args.first_row + index / groups) % args.matrix_rows;
-    const size_t tile_index = matrix * divide_up(args.matrix_rows, kTileRows) + row / kTileRows;
-    std::byte *tile = args.tiles + tile_index * args.tile_bytes;
+    const uint32_t row = index / groups % args.matrix_rows;
+    std::byte *tile = repacked_tile(args, index / groups / args.matrix_rows, row);
     switch (args.type) {
 #define BP_ROW(TYPE, ...)                                                                          \
     case BP_TYPE_##TYPE:                                                                           \
         return pack<BP_TYPE_##TYPE>(args, source, row, index % groups * 32, tile);
+        BP_FORMATS(BP_ROW)
+#undef BP_ROW
+    }
+}
+
+// The same from strips. A warp has the 32 rows of a strip, which lie side by side.
+BP_KERNEL(repack_strips, RepackArguments, kRowThreads, 1) {
+    const uint32_t groups = args.columns / 32;
+    const uint32_t matrix_strips = divide_up(args.matrix_rows, strips::kStripRows);
+    const uint32_t index = (blockIdx.x * blockDim.x + threadIdx.x) / strips::kStripRows;
+    const uint32_t strip = index / groups;
+    const uint32_t row =
+        strip % matrix_strips * strips::kStripRows + threadIdx.x % strips::kStripRows;
+    if (strip >= args.matrices * matrix_strips || row >= args.matrix_rows) {
+        return;
+    }
+    std::byte *tile = repacked_tile(args, strip / matrix_strips, row);
+    switch (args.type) {
+#define BP_ROW(TYPE, ...)                                                                          \
+    case BP_TYPE_##TYPE:                                                                           \
+        return pack_strip<BP_TYPE_##TYPE>(args, strip, row, index % groups * 32, tile);
         BP_FORMATS(BP_ROW)
 #undef BP_ROW
     }

@@ -59,6 +59,7 @@ struct State {
     CUresult lasting_error = CUDA_SUCCESS;
     int failing_calls = 0;
     int graph_launches = 0;
+    size_t peak_bytes = 0;
     int retained[8] = {};      // by card; a context is the address of its count
     std::vector<int> contexts; // the current one is last
     std::map<uintptr_t, Object> objects;
@@ -221,6 +222,7 @@ CUresult cuInit(unsigned /*flags*/) {
         std::atexit([] {
             state.has_exited = true;
             log("graph launches: " + std::to_string(state.graph_launches));
+            log("peak MiB: " + std::to_string(state.peak_bytes >> 20));
             log("leftovers: " + std::to_string(mock_cuda_leftovers()));
         });
     }
@@ -332,8 +334,11 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     if (bytes == 0) {
         return CUDA_ERROR_INVALID_VALUE;
     }
-    return bytes > free_memory() ? CUDA_ERROR_OUT_OF_MEMORY
-                                 : make(address, bytes, {.device_bytes = bytes});
+    if (bytes > free_memory()) {
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    state.peak_bytes = std::max(state.peak_bytes, total_memory() - free_memory() + bytes);
+    return make(address, bytes, {.device_bytes = bytes});
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
@@ -349,6 +354,20 @@ CUresult cuMemHostAlloc(void **memory, size_t bytes, unsigned /*flags*/) {
 CUresult cuMemFreeHost(void *memory) {
     NEEDS_CONTEXT(memory)
     return destroy(memory);
+}
+
+CUresult cuMemHostRegister(void *memory, size_t /*bytes*/, unsigned /*flags*/) {
+    NEEDS_CONTEXT()
+    const bool is_new =
+        state.objects.try_emplace(reinterpret_cast<uintptr_t>(memory), Object{current_card()})
+            .second;
+    return is_new ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+}
+
+CUresult cuMemHostUnregister(void *memory) {
+    NEEDS_CONTEXT(memory)
+    state.objects.erase(reinterpret_cast<uintptr_t>(memory));
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
@@ -431,7 +450,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
 
 // ---- Streams, graphs and events ----------------------------------------------------------------
 
-CUresult cuStreamCreate(CUstream *stream, unsigned /*flags*/) {
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned /*flags*/, int /*priority*/) {
     NEEDS_CONTEXT()
     return make(stream);
 }
@@ -439,6 +458,11 @@ CUresult cuStreamCreate(CUstream *stream, unsigned /*flags*/) {
 CUresult cuStreamDestroy(CUstream stream) {
     NEEDS_CONTEXT(stream)
     return destroy(stream);
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+    NEEDS_CONTEXT(stream, event)
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {

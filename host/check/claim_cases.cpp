@@ -292,10 +292,9 @@ Step one_token_of(const Step &whole, Step single, uint32_t index) {
 // The claim does not cover recurrent states, since the host never drafts with those, nor the
 // operations whose rows depend on later ones.
 void is_invariant(const Device &device, uint32_t threads) {
-    const std::string claim = property_of(device, "invariant_tokens");
-    const uint32_t most = std::min<uint32_t>(std::strtoul(claim.c_str(), nullptr, 10), 133);
-    require(most > 0, "its property invariant_tokens is '{}', which is no count", claim);
     Trial trial(device, threads, "invariance");
+    const uint32_t claim = device.info.invariant_tokens;
+    const uint32_t most = trial.fitting(std::min(claim, Trial::default_limits.max_tokens));
     for (const uint32_t op : all_operations()) {
         if (!keeps_state(op) && op != BP_OP_ENCODER_ATTENTION && op != BP_OP_POOL_ROWS) {
             add_specimen(trial, op,
@@ -346,7 +345,7 @@ void profiles(const Device &device, uint32_t threads) {
     compile_supported_specimens(trial);
     trial.program().start_profile();
     Sequence sequence;
-    trial.submit(trial.step({{&sequence, 33}}));
+    trial.submit(trial.step({{&sequence, trial.fitting(33)}}));
     trial.submit(trial.step({{&sequence, 1}}));
     for (int step = 0; step < 2; ++step) {
         trial.wait();
@@ -397,7 +396,7 @@ std::vector<DeviceCase> claim_cases() {
         rule_case("error a cache cannot fit", impossible_cache,
                   [](const Device &d) { return d.plugin->create_cache != nullptr; }),
         rule_case("claim invariant_tokens", is_invariant,
-                  [](const Device &d) { return !property_of(d, "invariant_tokens").empty(); }),
+                  [](const Device &d) { return d.info.invariant_tokens != 0; }),
         rule_case("claim free memory", tells_free_memory,
                   [](const Device &d) {
                       return d.extension<bp_memory_query>(BP_EXTENSION_MEMORY) != nullptr;

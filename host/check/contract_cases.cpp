@@ -24,13 +24,17 @@ KnownMatmul any_matmul(const Device &device) {
     return std::move(matmuls.front());
 }
 
+uint32_t few_tokens(const KnownMatmul &matmul) {
+    return std::min(3U, matmul.max_tokens());
+}
+
 // Holds a program, and all that it needs.
 struct Running {
     Running(const Device &device, uint32_t threads)
         : matmul(any_matmul(device)), session(device, threads), weight(matmul.load(session)),
           program(matmul.compile(session, weight)) {}
 
-    void check() { matmul.ask(program, 3); }
+    void check() { matmul.ask(program, few_tokens(matmul)); }
 
     KnownMatmul matmul;
     Session session;
@@ -102,7 +106,7 @@ void longer_structs(const Device &device, uint32_t threads) {
     const auto infos = lengthen(matmul.graph().weights, graph.known.weights);
     require(device.supports(graph.known, nodes[0].known), "it declines a node for its size");
 
-    const KnownMatmul::Question question(matmul, 3);
+    const KnownMatmul::Question question(matmul, few_tokens(matmul));
     Longer step(question.step);
     step.known.struct_size = sizeof step;
 
@@ -136,12 +140,12 @@ void unused_objects(const Device &device, uint32_t threads) {
     const Weight weight = matmul.load(session);
     matmul.compile(session, weight);
     Program program = matmul.compile(session, weight);
-    matmul.ask(program, 3);
+    matmul.ask(program, few_tokens(matmul));
 }
 
 void steps_in_flight(const Device &device, uint32_t threads) {
     Running running(device, threads);
-    const KnownMatmul::Question first(running.matmul, KnownMatmul::max_tokens);
+    const KnownMatmul::Question first(running.matmul, running.matmul.max_tokens());
     const KnownMatmul::Question second(running.matmul, 1);
     {
         Program abandoned = running.matmul.compile(running.session, running.weight);
@@ -168,7 +172,7 @@ void unreadable_weight(const Device &device, uint32_t threads) {
         throw std::runtime_error("the disk is gone");
     };
     try {
-        const KnownMatmul::Question question(matmul, 3);
+        const KnownMatmul::Question question(matmul, few_tokens(matmul));
         const Session session(device, threads);
         const Weight weight(session, matmul.graph().weights[0], {"a lost weight", read});
         Program program = matmul.compile(session, weight);

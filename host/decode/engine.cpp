@@ -11,19 +11,18 @@
 namespace backplane {
 namespace {
 
-// Returns the length of the longest step with drafts. A device's property `invariant_tokens`
+// Returns the length of the longest step with drafts. A device's `invariant_tokens`
 // promises that a step of so many tokens of one sequence gives the same bits as one token after the
 // other.
 uint32_t max_verified_tokens(Speculation speculation, const std::vector<Device> &devices) {
-    unsigned long tokens =
+    uint32_t tokens =
         speculation == Speculation::off ? 1 : (1 + max_draft_tokens) * max_drafted_answers;
     for (const Device &device : devices) {
         if (speculation == Speculation::exact) {
-            const std::string promise = property_of(device, "invariant_tokens");
-            tokens = std::clamp(std::strtoul(promise.c_str(), nullptr, 10), 1UL, tokens);
+            tokens = std::clamp(device.info.invariant_tokens, 1U, tokens);
         }
     }
-    return static_cast<uint32_t>(tokens);
+    return tokens;
 }
 
 // A step must have room for a whole tile. Every default batch has room for one of 512 tokens.

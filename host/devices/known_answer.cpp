@@ -26,8 +26,10 @@ bool is_quantized(bp_type type) {
     return bp_traits(type).block_length > 1;
 }
 
-Graph matmul_graph(bp_type type) {
-    GraphBuilder builder({.max_tokens = KnownMatmul::max_tokens});
+Graph matmul_graph(bp_type type, uint32_t max_step_tokens) {
+    constexpr uint32_t tokens = 40; // enough for the kernels of prompts
+    GraphBuilder builder(
+        {.max_tokens = max_step_tokens == 0 ? tokens : std::min(tokens, max_step_tokens)});
     const WeightId matrix = builder.weight("the known answer's matrix", {type, columns, rows, 1});
     builder.output(builder.matmul(builder.input(columns), matrix));
     return builder.finish();
@@ -46,8 +48,8 @@ std::vector<std::byte> random_blocks(const bp_weight_info &info, std::minstd_ran
 
 } // namespace
 
-KnownMatmul::KnownMatmul(bp_type type)
-    : graph_(matmul_graph(type)), inputs_(size_t{max_tokens} * columns) {
+KnownMatmul::KnownMatmul(bp_type type, uint32_t max_step_tokens)
+    : graph_(matmul_graph(type, max_step_tokens)), inputs_(size_t{max_tokens()} * columns) {
     std::minstd_rand random;
     blocks_ = random_blocks(graph_.weights[0], random);
 
@@ -62,11 +64,11 @@ std::vector<KnownMatmul> KnownMatmul::supported_by(const Device &device) {
     for (const std::span<const bp_type> types :
          std::initializer_list<std::span<const bp_type>>{float_types, quantized_types}) {
         const auto type = std::ranges::find_if(types, [&](bp_type candidate) {
-            const Graph graph = matmul_graph(candidate);
+            const Graph graph = matmul_graph(candidate, device.info.max_step_tokens);
             return device.supports(graph.view(), graph.nodes[0]);
         });
         if (type != types.end()) {
-            matmuls.emplace_back(*type);
+            matmuls.emplace_back(*type, device.info.max_step_tokens);
         }
     }
     return matmuls;
@@ -142,7 +144,7 @@ std::optional<std::string> known_answer_failure(const Device &device) {
             const Weight weight = matmul.load(session);
             Program program = matmul.compile(session, weight);
             matmul.ask(program, 1);
-            matmul.ask(program, KnownMatmul::max_tokens);
+            matmul.ask(program, matmul.max_tokens());
         }
         return std::nullopt;
     } catch (const DeviceError &error) {

@@ -14,15 +14,15 @@ namespace backplane {
 // Holds one matmul with its data. It must outlive what is loaded from it.
 class KnownMatmul {
 public:
-    static constexpr uint32_t max_tokens = 40; // enough for the kernels of prompts
-
-    explicit KnownMatmul(bp_type type);
+    // `max_step_tokens` is the device's, and may be 0.
+    KnownMatmul(bp_type type, uint32_t max_step_tokens);
 
     // Returns one for the first float type, and one for the first quantized type, that are
     // supported.
     static std::vector<KnownMatmul> supported_by(const Device &device);
 
     const Graph &graph() const { return graph_; }
+    uint32_t max_tokens() const { return graph_.limits.max_tokens; }
     WeightSource source() const;
     Weight load(const Session &session) const { return {session, graph_.weights[0], source()}; }
     Program compile(const Session &session, const Weight &weight) const;

@@ -1,5 +1,6 @@
 #include "registration.hpp"
 
+#include <cstdlib>
 #include <span>
 #include <utility>
 
@@ -72,6 +73,11 @@ Verdict Registration::adopt(const bp_plugin *offered) {
                                 .plugin = &table_,
                                 .info = at_our_size(*device),
                                 .handle = device});
+            // A plugin of ABI 1.0 makes this claim with a property.
+            if (uint32_t &tokens = devices_.back().info.invariant_tokens; tokens == 0) {
+                const std::string claim = property_of(devices_.back(), "invariant_tokens");
+                tokens = static_cast<uint32_t>(std::strtoul(claim.c_str(), nullptr, 10));
+            }
         }
     }
     if (devices_.empty()) {

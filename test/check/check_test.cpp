@@ -455,6 +455,29 @@ TEST_CASE("what a plugin declines is unsupported, not failed") {
     CHECK(check_mock("refuses-to-compile", "matmul f32 7").at(0).outcome == Outcome::unsupported);
 }
 
+TEST_CASE("no step of a check is longer than the device allows") {
+    const Registry registry(Settings(),
+                            {.files = {plugin_path("cpu-baseline")}, .scan_directories = false});
+    static const bp_plugin *cpu = nullptr;
+    static uint32_t longest = 0;
+    Device device = registry.devices().at(0);
+    bp_plugin table = *(cpu = device.plugin);
+    table.submit = [](bp_program *program, const bp_step *step, bp_error *error) {
+        longest = std::max(longest, step->token_count);
+        return cpu->submit(program, step, error);
+    };
+    device.plugin = &table;
+    device.info.max_step_tokens = 24;
+    const auto result_of = [&](const std::string &name) {
+        return device_cases({.name = name}).at(0).run(device, 1);
+    };
+    CHECK(result_of("attention sinks").outcome == Outcome::passed);
+    CHECK(result_of("claim invariant_tokens").outcome == Outcome::passed);
+    CHECK(result_of("lifetime a program is destroyed before its wait").outcome == Outcome::passed);
+    CHECK_THAT(result_of("attention long context").reason, has_text("max_step_tokens"));
+    CHECK(longest == 24);
+}
+
 TEST_CASE("experts are checked on a device that cannot route") {
     const Registry registry(Settings(),
                             {.files = {plugin_path("cpu-baseline")}, .scan_directories = false});

@@ -79,8 +79,7 @@ struct Assembly {
                 .bias = vector(node.weights[1]),
                 .epsilon = node.parameters.norm.epsilon,
                 .centred = node.op == BP_OP_LAYER_NORM,
-                .size = node.flags & BP_NORM_BY_GROUPS ? node.parameters.norm.group_size
-                                                       : weights[node.weights[0]]->info().columns};
+                .size = plugin::norm_size(graph, node)};
     }
 };
 

@@ -54,9 +54,9 @@ macro(add_shader_per_type name file)
     endforeach()
 endmacro()
 
-foreach(name attend attend_single convolve delta_rule elementwise embed merge_splits prepare route
-        sample_begin sample_collect sample_cut sample_scores sample_weigh sort_choices
-        store_keys sum_choices top_k)
+foreach(name attend attend_single choose_blocks convolve delta_rule elementwise embed hadamard
+        merge_splits prepare route sample_begin sample_collect sample_cut sample_scores sample_weigh
+        scan score_blocks sort_choices store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
 add_shader(columns columns.comp)

@@ -33,6 +33,9 @@ private:
             return sizeof(float) * info.head_size * info.head_count;
         }
         const size_t elements = round_up(info.head_size, 8U);
+        if (info.kind == BP_CACHE_LATENT) {
+            return sizeof(bp_f16) * elements * BP_PAGE_TOKENS;
+        }
         const size_t key_bytes = info.type == BP_TYPE_Q8_0
                                      ? elements + sizeof(float) * divide_up(info.head_size, 32U)
                                      : sizeof(bp_f16) * elements;

@@ -99,7 +99,12 @@ Recorder make_recorder(const Assembly &assembly, const plugin::FusedLinear &fuse
 Recorder make_recorder(const Assembly &assembly, const plugin::FusedAttention &fused);
 Recorder make_recorder(const Assembly &assembly, const bp_node &node);
 
+// These take the nodes that have a latent cache, or none.
+Recorder make_attention(const Assembly &assembly, const bp_node &node);
+Recorder make_indexer(const Assembly &assembly, const bp_node &node);
+
 Recorder make_convolution(const Assembly &assembly, const bp_node &node);
 Recorder make_delta_rule(const Assembly &assembly, const bp_node &node);
+Recorder make_scan(const Assembly &assembly, const bp_node &node);
 
 } // namespace backplane::vulkan

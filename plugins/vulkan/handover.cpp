@@ -50,7 +50,7 @@ uint32_t tokens_given(const bp_graph &graph, const plugin::Phase &phase, bool ha
     }
     const auto &node = std::get<bp_node>(phase.work);
     const bool can_give = plugin::is_norm(node)
-                              ? first_weight(graph, node).columns % kGroupColumns == 0
+                              ? plugin::norm_size(graph, node) % kGroupColumns == 0
                               : is_elementwise(node);
     return can_give ? kMostHandedTokens : 0;
 }

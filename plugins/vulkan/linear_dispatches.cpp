@@ -53,7 +53,8 @@ public:
             }
             rows += uint64_t{frame.width(product.output)} * (product.gate.pieces ? 2 : 1);
         }
-        frame.flight.count_work(rows * frame.width(input_) * frame.rows(input_));
+        const uint32_t columns = experts_.are_heads ? columns_ : frame.width(input_);
+        frame.flight.count_work(rows * columns * frame.rows(input_));
     }
 
 private:
@@ -177,7 +178,7 @@ private:
             .result_stride = product.main.weight->info().rows,
             .tokens = frame.rows(input_),
             .group_count = divide_up(columns_, strips::kGroupColumns),
-            .choices_per_operand = experts_.are_summed ? 1 : experts_.chosen,
+            .choices_per_operand = experts_.are_summed || experts_.are_heads ? 1 : experts_.chosen,
             .epsilon = epsilon_,
             .clamp_limit = product.clamp.limit,
             .clamp_slope = product.clamp.slope,

@@ -1,6 +1,7 @@
 #include "plan.hpp"
 
 #include "api.hpp"
+#include "attention_shape.hpp"
 #include "backplane/strips.hpp"
 #include "product_blocks.hpp"
 #include "sampler.hpp"
@@ -13,7 +14,7 @@ namespace {
 // Other phases may have barriers within, or use the workspace or a cache.
 bool touches_only_values(const plugin::Phase &phase) {
     const auto *node = std::get_if<bp_node>(&phase.work);
-    return node && (plugin::is_norm(*node) || is_elementwise(*node));
+    return node && (plugin::is_norm(*node) || node->op == BP_OP_HADAMARD || is_elementwise(*node));
 }
 
 bool can_join(const plugin::Phase &wave, const plugin::Phase &phase) {
@@ -55,10 +56,11 @@ Plan::Plan(const bp_graph &graph)
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);
         const size_t rows = bp_max_row_count(&shapes[node.output], &graph);
-        if (node.op == BP_OP_MATMUL || plugin::uses_experts(node)) {
+        if (node.op == BP_OP_MATMUL || node.op == BP_OP_HEAD_MATMUL || plugin::uses_experts(node)) {
             const bp_weight_info &matrix = *bp_graph_weight(&graph, node.weights[0]);
             const Experts experts(graph, node);
-            const size_t runs = rows * (experts.are_summed ? experts.chosen : 1);
+            const size_t runs =
+                rows * (experts.are_summed || experts.are_heads ? experts.chosen : 1);
             operand_elements =
                 std::max(operand_elements, runs * round_up(matrix.columns, strips::kGroupColumns));
             block_words =
@@ -68,9 +70,12 @@ Plan::Plan(const bp_graph &graph)
                                  size_t{kMostSplitTiles} * kTileSide * kTileSide);
             product_floats =
                 std::max(product_floats, experts.are_summed ? runs * matrix.rows : split_floats);
-        } else if (node.op == BP_OP_ATTENTION) {
-            const size_t partial = bp_graph_cache(&graph, node.cache)->head_size + 2;
-            other_floats = std::max(other_floats, partial * kMostSplitWorkgroups * kMostQueries);
+        } else if (node.op == BP_OP_ATTENTION || node.op == BP_OP_LATENT_ATTENTION ||
+                   node.op == BP_OP_ENCODER_ATTENTION) {
+            other_floats = std::max(
+                other_floats, AttentionShape(graph, node).workspace_bytes(graph) / sizeof(float));
+        } else if (node.op == BP_OP_CHOOSE_BLOCKS) {
+            other_floats = std::max(other_floats, most_block_scores(graph, node));
         } else if (node.op == BP_OP_TOP_K) {
             other_floats =
                 std::max(other_floats, rows * kMostTopKSlices * shapes[node.output].width);

@@ -37,8 +37,10 @@ uint32_t most_column_threads(bp_type type, uint32_t tokens) {
 
 Experts::Experts(const bp_graph &graph, const bp_node &product)
     : count(bp_graph_weight(&graph, product.weights[0])->depth),
-      are_summed(product.op == BP_OP_EXPERT_SUM) {
-    if (product.op != BP_OP_MATMUL) {
+      are_summed(product.op == BP_OP_EXPERT_SUM), are_heads(product.op == BP_OP_HEAD_MATMUL) {
+    if (are_heads) {
+        chosen = count;
+    } else if (product.op != BP_OP_MATMUL) {
         chosen = bp_graph_value(&graph, product.inputs[1])->width / 2;
     }
 }
@@ -50,9 +52,10 @@ Blocks::Blocks(uint32_t tokens, const Experts &experts, Path path) {
                    : std::min(kMostColumnTokens, std::bit_ceil(members));
     };
     const uint32_t choices = tokens * experts.chosen;
-    if (choices == 0) {
+    if (choices == 0 || experts.are_heads) {
+        kind = experts.are_heads ? BlockKind::kHead : BlockKind::kTokens;
         size = size_for(tokens, kLeastTileTokens);
-        count = divide_up(tokens, size);
+        count = divide_up(tokens, size) * experts.count;
     } else if (choices <= experts.count) { // too few share an expert to repay sorting them
         kind = experts.are_summed ? BlockKind::kSum : BlockKind::kChoice;
         count = experts.are_summed ? tokens : choices;

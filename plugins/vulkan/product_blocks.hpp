@@ -7,13 +7,14 @@
 
 namespace backplane::vulkan {
 
-// Of a product. One without experts has none to choose.
+// Of a product. One without experts has none to choose, and one by heads chooses all.
 struct Experts {
     Experts(const bp_graph &graph, const bp_node &product);
 
     uint32_t count;
     uint32_t chosen = 0; // by each token
     bool are_summed;
+    bool are_heads;
 };
 
 struct ProductSize {

@@ -3,14 +3,12 @@
 #include <cstring>
 #include <utility>
 
+#include "attention_shape.hpp"
 #include "backplane/formats.hpp"
 #include "product_blocks.hpp"
 
 namespace backplane::vulkan {
 namespace {
-
-// The longest side of a grid that every device allows.
-constexpr uint32_t kMostWorkgroups = 65535;
 
 // The plugin declines every operation that is not named here.
 // clang-format off
@@ -19,13 +17,18 @@ constexpr uint32_t kOperations[] = {
     BP_OP_SOFT_CAP, BP_OP_RMS_NORM, BP_OP_LAYER_NORM, BP_OP_MATMUL, BP_OP_ACTIVATION,
     BP_OP_GATED_ACTIVATION, BP_OP_ROPE, BP_OP_ATTENTION, BP_OP_TOP_K, BP_OP_SCALE_ROWS,
     BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROUTE_EXPERTS, BP_OP_EXPERT_MATMUL, BP_OP_EXPERT_SUM,
-    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE};
+    BP_OP_CAUSAL_CONVOLUTION, BP_OP_GATED_DELTA_RULE, BP_OP_SAMPLE, BP_OP_ENCODER_ATTENTION,
+    BP_OP_POOL_ROWS, BP_OP_CLAMP, BP_OP_HADAMARD, BP_OP_HEAD_MATMUL, BP_OP_LATENT_ATTENTION,
+    BP_OP_SELECTIVE_SCAN, BP_OP_CHOOSE_BLOCKS, BP_OP_MIX_STREAMS, BP_OP_SPREAD_STREAMS};
 // clang-format on
 
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
-    return plugin::is_known(
-        *graph, *node,
-        {.operations = kOperations, .knows_type = formats::is_first, .quantized_caches = true});
+    return plugin::is_known(*graph, *node,
+                            {.operations = kOperations,
+                             .knows_type = formats::is_first,
+                             .quantized_caches = true,
+                             .flags = 2 * BP_HADAMARD_INVERSE - 1, // all up to that one
+                             .last_activation = BP_ACTIVATION_SIGMOID_ROOT});
 }
 
 // Caches and scratch memory are not cut into pieces. Shaders index them with 32 bits.
@@ -33,10 +36,11 @@ uint64_t largest_allocation(const Hardware &hardware) {
     return std::min<uint64_t>(hardware.identity.maxMemoryAllocationSize, INT32_MAX);
 }
 
-bool fits_attention(const Hardware &hardware, const bp_cache_info &cache) {
-    const size_t query_bytes = sizeof(float) * kMostQueries * round_up(cache.head_size, 8U);
+bool fits_attention(const Hardware &hardware, const AttentionShape &shape) {
+    const size_t query_bytes =
+        sizeof(float) * kMostQueries * round_up(shape.head_size + shape.rotated_size, 8U);
     constexpr size_t kOtherSharedBytes = 5 << 10;
-    return cache.head_size <= 4 * kRowThreads &&
+    return shape.head_size <= 4 * kRowThreads &&
            query_bytes + kOtherSharedBytes <= hardware.properties.limits.maxComputeSharedMemorySize;
 }
 
@@ -58,9 +62,18 @@ bool fits(const Hardware &hardware, const bp_graph &graph, const bp_node &node) 
     }
     switch (node.op) {
     case BP_OP_ATTENTION:
-        return fits_attention(hardware, *bp_graph_cache(&graph, node.cache));
+        return fits_attention(hardware, {graph, node});
+    case BP_OP_ENCODER_ATTENTION:
+    case BP_OP_LATENT_ATTENTION: {
+        const AttentionShape shape(graph, node);
+        return fits_attention(hardware, shape) &&
+               divide_up<uint64_t>(uint64_t{rows} * shape.group_size, kMostQueries) *
+                       shape.head_count <=
+                   hardware.properties.limits.maxComputeWorkGroupCount[0];
+    }
     case BP_OP_ROUTE_EXPERTS:
         return bp_graph_value(&graph, node.inputs[0])->width <= kMostExperts;
+    case BP_OP_HEAD_MATMUL:
     case BP_OP_EXPERT_MATMUL:
     case BP_OP_EXPERT_SUM: {
         const Experts experts(graph, node);

@@ -4,17 +4,21 @@
 namespace backplane::vulkan {
 
 Recorder make_convolution(const Assembly &assembly, const bp_node &node) {
-    return [=, state = assembly.caches[node.cache],
-            taps = assembly.vector(node.weights[0])](const Frame &frame) {
+    const uint32_t dilation =
+        node.flags & BP_CONVOLUTION_DILATED ? node.parameters.convolution.dilation : 1;
+    return [=, state = assembly.caches[node.cache], taps = assembly.vector(node.weights[0]),
+            biases = assembly.vector(node.weights[1])](const Frame &frame) {
         const uint32_t channels = frame.width(node.output);
         frame.flight.dispatch(
-            {"convolve", {state->info().head_count + 1}},
-            {divide_up(channels, kRowThreads), divide_up(frame.data.longest_sequence, kSlideTokens),
+            {"convolve", {state->info().head_count / dilation + 1, dilation}},
+            {divide_up(channels, kRowThreads),
+             divide_up(frame.data.longest_sequence, kSlideTokens * dilation) * dilation,
              frame.step.sequence_count},
             ConvolutionArguments{.sequences = frame.step_array(frame.data.sequences),
                                  .page_table = frame.page_table(*state),
                                  .values = frame.value(node.inputs[0]),
                                  .taps = taps,
+                                 .biases = biases,
                                  .states = state->address(),
                                  .results = frame.value(node.output),
                                  .channels = channels,
@@ -45,6 +49,33 @@ Recorder make_delta_rule(const Assembly &assembly, const bp_node &node) {
                                .order = delta.order,
                                .epsilon = delta.epsilon});
         frame.flight.count_work(uint64_t{4} * frame.step.token_count * info.head_count *
+                                info.head_size);
+    };
+}
+
+Recorder make_scan(const Assembly &assembly, const bp_node &node) {
+    return [=, state = assembly.caches[node.cache], decay_rates = assembly.vector(node.weights[0]),
+            step_biases = assembly.vector(node.weights[1]),
+            skips = assembly.vector(node.weights[2])](const Frame &frame) {
+        const auto &scan = node.parameters.scan;
+        const bp_cache_info &info = state->info();
+        const uint32_t head_size = info.head_size / scan.state_size;
+        frame.flight.dispatch(
+            {"scan", {scan.state_size}},
+            {divide_up(head_size, kScanRows), info.head_count, frame.step.sequence_count},
+            ScanArguments{.sequences = frame.step_array(frame.data.sequences),
+                          .page_table = frame.page_table(*state),
+                          .inputs = frame.value(node.inputs[0]),
+                          .steps = frame.value(node.inputs[1]),
+                          .decay_rates = decay_rates,
+                          .step_biases = step_biases,
+                          .skips = skips,
+                          .states = state->address(),
+                          .results = frame.value(node.output),
+                          .groups = scan.groups,
+                          .head_size = head_size,
+                          .least_step = scan.least_step});
+        frame.flight.count_work(uint64_t{3} * frame.step.token_count * info.head_count *
                                 info.head_size);
     };
 }

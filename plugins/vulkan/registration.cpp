@@ -141,7 +141,8 @@ Registration::Offer::Offer(Hardware found, const Settings &settings)
               .memory_free = hardware.free_memory().value_or(hardware.memory_total()),
               .properties = {properties.data(), static_cast<uint32_t>(properties.size()),
                              sizeof(bp_property)},
-              .context = &card};
+              .context = &card,
+              .max_step_tokens = kMostWorkgroups};
     std::ranges::copy(hardware.identity.deviceUUID, device.uuid);
 }
 

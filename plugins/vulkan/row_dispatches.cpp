@@ -49,18 +49,46 @@ Recorder top_k(const Assembly &assembly, const bp_node &node) {
 }
 
 Recorder routing(const Assembly &assembly, const bp_node &node) {
-    return [=, factors = assembly.vector(node.weights[0])](const Frame &frame) {
-        frame.flight.dispatch({"route", {frame.width(node.inputs[0])}},
-                              {frame.rows(node.output), 1, 1},
+    const bool by_groups = (node.flags & BP_ROUTE_BY_GROUPS) != 0;
+    const ShaderVariant shader{"route",
+                               {bp_graph_value(&assembly.graph, node.inputs[0])->width,
+                                (node.flags & BP_ROUTE_BY_SIGMOID) != 0,
+                                by_groups ? node.parameters.routing.group_count : 1,
+                                by_groups ? node.parameters.routing.chosen_groups : 1}};
+    return [=, factors = assembly.vector(node.weights[0]),
+            biases = assembly.vector(node.weights[1])](const Frame &frame) {
+        frame.flight.dispatch(shader, {frame.rows(node.output), 1, 1},
                               RouteArguments{.scores = frame.value(node.inputs[0]),
                                              .factors = factors,
+                                             .biases = biases,
                                              .results = frame.value(node.output),
                                              .count = node.parameters.top_k.count,
                                              .shares_among_all = node.flags & BP_SHARES_AMONG_ALL});
     };
 }
 
+Recorder hadamard(const Assembly &assembly, const bp_node &node) {
+    const uint32_t threads = assembly.hardware.wide_workgroup();
+    const uint32_t size = node.parameters.hadamard.size;
+    const uint32_t span = std::max(size, 2 * threads);
+    const bool is_inverse = (node.flags & BP_HADAMARD_INVERSE) != 0;
+    return [=, signs = assembly.vector(node.weights[0])](const Frame &frame) {
+        const uint32_t width = frame.width(node.output);
+        frame.flight.dispatch({"hadamard", {size, span, threads}},
+                              {divide_up(width, span), frame.rows(node.output), 1},
+                              HadamardArguments{.values = frame.value(node.inputs[0]),
+                                                .signs_before = is_inverse ? 0 : signs,
+                                                .signs_after = is_inverse ? signs : 0,
+                                                .results = frame.value(node.output),
+                                                .width = width});
+    };
+}
+
+// Coordinates are a value on the device, so the shader finds their angles itself.
 Recorder elementwise(const Assembly &assembly, const bp_node &node) {
+    const bool by_coordinates = (node.flags & BP_ROPE_BY_COORDINATES) != 0;
+    const Address frequencies = by_coordinates ? assembly.vector(node.weights[0]) : 0;
+    const Address axes = by_coordinates ? assembly.vector(node.weights[1]) : 0;
     return [=, rope = node.op == BP_OP_ROPE ? assembly.rope(node) : Rope{}, given = assembly.given,
             next_gain = assembly.next_gain()](const Frame &frame) {
         const uint32_t width = frame.width(node.output);
@@ -68,15 +96,18 @@ Recorder elementwise(const Assembly &assembly, const bp_node &node) {
             {"elementwise"}, {divide_up(width, kRowThreads), frame.rows(node.output), 1},
             ElementwiseArguments{.x0 = frame.value(node.inputs[0]),
                                  .x1 = frame.value(node.inputs[1]),
+                                 .x2 = by_coordinates ? axes : frame.value(node.inputs[2]),
                                  .results = frame.value(node.output),
                                  .selected = frame.step_array(frame.data.selected),
-                                 .angles = rope.angles(frame),
+                                 .angles = by_coordinates ? frequencies : rope.angles(frame),
                                  .next_operand = frame.operand(given),
                                  .next_gain = next_gain,
                                  .op = node.op,
                                  .parameter = node.parameters.words[0],
                                  .second_parameter = node.parameters.words[1],
                                  .x0_width = frame.width(node.inputs[0]),
+                                 .x1_width =
+                                     node.inputs[1] == BP_NONE ? 0 : frame.width(node.inputs[1]),
                                  .width = width,
                                  .rotation = rope.rotation});
     };
@@ -86,12 +117,15 @@ Recorder elementwise(const Assembly &assembly, const bp_node &node) {
 
 Rope Assembly::rope(const bp_node &node) const {
     const uint32_t weight = node.weights[0];
+    const Rotation rotation{2 * weights[weight]->info().columns + node.parameters.rope.pairing,
+                            node.parameters.rope.scale};
+    if (node.flags & BP_ROPE_BY_COORDINATES) {
+        return {rotation};
+    }
     if (!frequencies.contains(weight)) {
         frequencies[weight] = weights[weight]->read_vector();
     }
-    return {{2 * weights[weight]->info().columns + node.parameters.rope.pairing,
-             node.parameters.rope.scale},
-            weight};
+    return {rotation, weight};
 }
 
 Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm, uint32_t run_size)
@@ -99,9 +133,10 @@ Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm,
     if (norm) {
         fixed_ = {.gain = assembly.vector(norm->weights[0]),
                   .bias = assembly.vector(norm->weights[1]),
-                  .size = assembly.weights[norm->weights[0]]->info().columns,
+                  .size = plugin::norm_size(assembly.graph, *norm),
                   .epsilon = norm->parameters.norm.epsilon,
                   .centred = norm->op == BP_OP_LAYER_NORM};
+        fixed_.gain_stride = norm->flags & BP_NORM_BY_GROUPS ? fixed_.size : 0;
     }
 }
 
@@ -150,6 +185,20 @@ Recorder make_recorder(const Assembly &assembly, const bp_node &node) {
         return make_convolution(assembly, node);
     case BP_OP_GATED_DELTA_RULE:
         return make_delta_rule(assembly, node);
+    case BP_OP_SELECTIVE_SCAN:
+        return make_scan(assembly, node);
+    case BP_OP_ENCODER_ATTENTION:
+    case BP_OP_LATENT_ATTENTION:
+        return make_attention(assembly, node);
+    case BP_OP_CHOOSE_BLOCKS:
+        return make_indexer(assembly, node);
+    case BP_OP_HEAD_MATMUL:
+        return make_recorder(
+            assembly,
+            plugin::FusedLinear{.input = node.inputs[0],
+                                .projections = {{.matmul = node, .output = node.output}}});
+    case BP_OP_HADAMARD:
+        return hadamard(assembly, node);
     case BP_OP_RMS_NORM:
     case BP_OP_LAYER_NORM:
         return Preparer::make_norm(assembly, node);

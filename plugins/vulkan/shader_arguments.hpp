@@ -11,6 +11,9 @@ using Address = uint64_t; // 0 for none
 
 constexpr uint32_t kRowThreads = 128;
 
+// The longest side of a grid that every device allows.
+constexpr uint32_t kMostWorkgroups = 65535;
+
 enum class Form : uint32_t { kFloats, kHalves, kBytes };
 
 constexpr uint32_t kByteGroupBytes = 48; // for 32 columns
@@ -29,6 +32,7 @@ struct PrepareArguments {
     float epsilon;
     uint32_t centred;
     float factor = 1;
+    uint32_t gain_stride = 0;
 };
 
 struct LinearArguments {
@@ -55,7 +59,7 @@ struct LinearArguments {
     float gate_scale;
 };
 
-enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted };
+enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted, kHead };
 
 constexpr uint32_t kClamped = UINT32_MAX - 1; // a product's activation, beside BP_ACTIVATION_*
 
@@ -70,6 +74,7 @@ constexpr uint32_t kMostExperts = 2048;
 struct RouteArguments {
     Address scores;
     Address factors;
+    Address biases;
     Address results;
     uint32_t count;
     uint32_t shares_among_all;
@@ -124,6 +129,10 @@ inline bool is_elementwise(const bp_node &node) {
     case BP_OP_SCALE_ROWS:
     case BP_OP_CLAMPED_GATED_ACTIVATION:
     case BP_OP_ROPE:
+    case BP_OP_POOL_ROWS:
+    case BP_OP_CLAMP:
+    case BP_OP_MIX_STREAMS:
+    case BP_OP_SPREAD_STREAMS:
         return true;
     }
     return false;
@@ -132,6 +141,7 @@ inline bool is_elementwise(const bp_node &node) {
 struct ElementwiseArguments {
     Address x0;
     Address x1;
+    Address x2;
     Address results;
     Address selected;
     Address angles;
@@ -141,9 +151,20 @@ struct ElementwiseArguments {
     uint32_t parameter;
     uint32_t second_parameter;
     uint32_t x0_width;
+    uint32_t x1_width;
     uint32_t width;
     Rotation rotation;
 };
+
+struct HadamardArguments {
+    Address values;
+    Address signs_before;
+    Address signs_after;
+    Address results;
+    uint32_t width;
+};
+
+enum class AttentionKind : uint32_t { kCausal, kAhead, kBlocks, kEncoder, kLatent };
 
 // The most queries of a workgroup of attend.comp, and the most tokens of a run: consecutive ones of
 // one sequence.
@@ -151,6 +172,7 @@ constexpr uint32_t kMostQueries = 8;
 
 // Of attend_tiles.comp. A larger head leaves no registers for its sums.
 constexpr uint32_t kTileQueries = 64;
+constexpr uint32_t kLatentTileQueries = 16;
 constexpr uint32_t kLargestTileHead = 256;
 
 // Of attend_single.comp: the positions of a split, and shared memory for each invocation.
@@ -174,12 +196,13 @@ struct AttentionArguments {
     Address partials;
     Address results;
     Address next_operand;
+    Address extra;
     uint32_t split_count;
     uint32_t window;
     float scale;
     float soft_cap;
-    Rotation query_rotation;
-    Rotation key_rotation;
+    float query_rope_scale;
+    float key_rope_scale;
 };
 
 constexpr uint32_t kSlideTokens = 8;
@@ -189,6 +212,7 @@ struct ConvolutionArguments {
     Address page_table;
     Address values;
     Address taps;
+    Address biases;
     Address states;
     Address results;
     uint32_t channels;
@@ -213,6 +237,23 @@ struct DeltaRuleArguments {
     uint32_t value_size;
     uint32_t order;
     float epsilon;
+};
+
+constexpr uint32_t kScanRows = 16;
+
+struct ScanArguments {
+    Address sequences;
+    Address page_table;
+    Address inputs;
+    Address steps;
+    Address decay_rates;
+    Address step_biases;
+    Address skips;
+    Address states;
+    Address results;
+    uint32_t groups;
+    uint32_t head_size;
+    float least_step;
 };
 
 constexpr uint32_t kMostTopKSlices = 128;

@@ -4,13 +4,14 @@
 #include <bit>
 #include <cmath>
 #include <set>
+#include <span>
 
 #include "backplane/helpers.h"
 
 namespace backplane::vulkan {
 namespace {
 
-constexpr size_t kRunWords = 4;
+constexpr size_t kRunWords = StepData::kRunBytes / sizeof(uint32_t);
 
 } // namespace
 
@@ -58,6 +59,11 @@ StepData::StepData(const bp_step &step, uint32_t page_table_count, const Frequen
     tokens = append(step.tokens, step.token_count);
     positions = append(step.positions, step.token_count);
     selected = append(step.selected, step.selected_count);
+    for (const uint32_t token : std::span(step.selected, step.selected_count)) {
+        const uint32_t *own =
+            &words[sequences / sizeof(uint32_t) + kRunWords * step.sequences[token]];
+        words.push_back(own[0] + own[1] - token);
+    }
     page_tables =
         append(step.page_tables, size_t{page_table_count} * step.sequence_count * step.page_stride);
 }
@@ -72,7 +78,7 @@ size_t StepData::most_bytes(const bp_graph &graph) {
         }
     }
     return sizeof(uint32_t) *
-           (token_words * graph.max_tokens + graph.max_selected +
+           (token_words * graph.max_tokens + size_t{2} * graph.max_selected +
             size_t{graph.page_table_count} * graph.max_sequences * graph.max_pages);
 }
 

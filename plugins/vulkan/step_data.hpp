@@ -14,6 +14,8 @@ namespace backplane::vulkan {
 using Frequencies = std::map<uint32_t, std::vector<float>>;
 
 struct StepData {
+    static constexpr size_t kRunBytes = 16;
+
     StepData(const bp_step &step, uint32_t page_table_count, const Frequencies &frequencies);
 
     static size_t most_bytes(const bp_graph &graph);
@@ -24,7 +26,7 @@ struct StepData {
     size_t sequences = 0; // each like a run, but with all its tokens
     size_t tokens = 0;
     size_t positions = 0;
-    size_t selected = 0;
+    size_t selected = 0; // and then, for each, the tokens of its sequence from there on
     size_t page_tables = 0;
     std::map<uint32_t, size_t> angles;
 

@@ -20,6 +20,12 @@ inline bool is_norm(const bp_node &node) {
     return node.op == BP_OP_RMS_NORM || node.op == BP_OP_LAYER_NORM;
 }
 
+// Returns the length of the runs that a norm treats apart.
+inline uint32_t norm_size(const bp_graph &graph, const bp_node &norm) {
+    return norm.flags & BP_NORM_BY_GROUPS ? norm.parameters.norm.group_size
+                                          : bp_graph_weight(&graph, norm.weights[0])->columns;
+}
+
 inline bool uses_experts(const bp_node &node) {
     return node.op == BP_OP_EXPERT_MATMUL || node.op == BP_OP_EXPERT_SUM;
 }

@@ -12,7 +12,7 @@ const uint kTeams = kTile / kOctets;  // each sums the values of every kTeams-th
 const uint kInFlight = 4;             // loads; more make code that takes longer to fetch than they save
 const uint kSegments = kTile / 16;
 
-shared vec4 queries[8 * kOctets * kQuads];   // [element][quad]; in the end the results, as [query][element]
+shared vec4 queries[8 * kKeyOctets * kQuads]; // [element][quad]; in the end the results, as [query][element]
 shared vec4 by_position[2 * kTile];          // [quad][position]: scores, weights, and last of all sums
 shared vec4 by_segment[kQuads * kSegments];
 
@@ -22,7 +22,7 @@ vec4 totals[kQuads];
 vec4 weighted[2 * kQueries];
 
 void load_queries() {
-    for (uint element = gl_LocalInvocationID.x; element < 8 * kOctets; element += kTile) {
+    for (uint element = gl_LocalInvocationID.x; element < 8 * kKeyOctets; element += kTile) {
         [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
             vec4 four;
             [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -60,14 +60,15 @@ void score(uint at, bool is_inside, out vec4 scores[kQuads]) {
     [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
         scores[quad] = vec4(0);
     }
-    const uint start = keys_start(run.w, head, at);
-    [[dont_unroll]] for (uint batch = 0; batch < kOctets; batch += kInFlight) {
+    const uint stored = stored_position(at);
+    const uint start = keys_start(run.w, head, stored);
+    [[dont_unroll]] for (uint batch = 0; batch < kKeyOctets; batch += kInFlight) {
         uvec4 keys[kInFlight];
         [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
-            keys[i] = load_octet(start, true, at % kPage, min(batch + i, kOctets - 1));
+            keys[i] = load_octet(start, true, stored % kPage, min(batch + i, kKeyOctets - 1));
         }
         [[unroll]] for (uint octet = 0; octet < kInFlight; ++octet) {
-            if (kOctets % kInFlight == 0 || batch + octet < kOctets) {
+            if (kKeyOctets % kInFlight == 0 || batch + octet < kKeyOctets) {
                 const mat2x4 key = unpack_octet(keys[octet]);
                 [[unroll]] for (uint i = 0; i < 8; ++i) {
                     [[unroll]] for (uint quad = 0; quad < kQuads; ++quad) {
@@ -80,7 +81,7 @@ void score(uint at, bool is_inside, out vec4 scores[kQuads]) {
     [[unroll]] for (uint query = 0; query < kQueries; ++query) {
         const uint position = run.z + token_of(query);
         const float raw = scores[query / 4][query % 4];
-        const bool is_seen = is_inside && at <= position && at >= oldest_visible(position);
+        const bool is_seen = is_inside && at <= latest_visible(position) && at >= oldest_visible(position);
         scores[query / 4][query % 4] =
             !is_seen ? 2 * kBelowAnyScore : args.soft_cap != 0 ? soft_cap(raw, args.soft_cap) : raw;
     }
@@ -119,7 +120,10 @@ void add_values(uint tile_begin, uint oldest, uint latest) {
         uvec4 values[kInFlight];
         [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             const uint at = clamp(tile_begin + min(batch + i * kTeams, kTile - 1), oldest, latest);
-            values[i] = load_octet(at - tile_begin < kPage ? pages.x : pages.y, false, at % kPage, octet);
+            const uint stored = stored_position(at);
+            const uint start =
+                kKind == kBlocks ? keys_start(run.w, head, stored) : at - tile_begin < kPage ? pages.x : pages.y;
+            values[i] = load_octet(start, false, stored % kPage, octet);
         }
         [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             const mat2x4 value = unpack_octet(values[i]);
@@ -186,7 +190,7 @@ void main() {
     const uint latest = context.latest;
 
     load_queries();
-    if (IS_GIVEN(args.keys) && latest >= context.begin && latest < context.end && thread < 2 * kOctets) {
+    if (kKind == kCausal && IS_GIVEN(args.keys) && latest >= context.begin && latest < context.end && thread < 2 * kOctets) {
         store_octet(run.x, run.z, run.w, head, thread);
     }
     groupMemoryBarrier();

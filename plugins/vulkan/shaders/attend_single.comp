@@ -14,8 +14,9 @@ const uint kInFlight = 4;             // loads
 // Each sums the values of every kTeams-th position. More would take longer to add up than they save.
 const uint kTeams = kThreads / kOctets < 64 ? kThreads / kOctets : 64;
 
-shared float query[8 * kOctets];
+shared float query[8 * kKeyOctets];
 shared uint starts[kSpan];      // of each position's page
+shared uint slots[kKind == kBlocks ? kSpan : 1];
 shared float scores[kThreads];  // [part][position], and then their sums in the first part
 shared uint highest_order;
 shared vec4 team_sums[kTeams * 2 * kOctets];
@@ -26,18 +27,19 @@ uint count; // of positions; 0 in a split that a short sequence does not reach
 
 uvec4 octet_at(bool is_key, uint offset, uint octet) {
     const uint inside = min(offset, max(count, 1) - 1);
-    return load_octet(starts[inside], is_key, (begin + inside) % kPage, min(octet, kOctets - 1));
+    return load_octet(starts[inside], is_key, kKind == kBlocks ? slots[inside] : (begin + inside) % kPage,
+                      min(octet, kKeyOctets - 1));
 }
 
 float part_of_score(uint offset, uint part) {
     vec4 sums = vec4(0);
-    [[dont_unroll]] for (uint batch = part; batch < kOctets && offset < count; batch += kInFlight * kParts) {
+    [[dont_unroll]] for (uint batch = part; batch < kKeyOctets && offset < count; batch += kInFlight * kParts) {
         uvec4 keys[kInFlight];
         [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
             keys[i] = octet_at(true, offset, batch + i * kParts);
         }
         [[unroll]] for (uint i = 0; i < kInFlight; ++i) {
-            const uint octet = min(batch + i * kParts, kOctets - 1);
+            const uint octet = min(batch + i * kParts, kKeyOctets - 1);
             const mat2x4 key = unpack_octet(keys[i]);
             const vec4 products = key[0] * FOUR_OF(query, 2 * octet) + key[1] * FOUR_OF(query, 2 * octet + 1);
             sums += octet == batch + i * kParts ? products : vec4(0);
@@ -106,12 +108,16 @@ void main() {
 
     // The first invocations store the token, so the last load the query.
     if (thread < kSpan) {
-        starts[thread] = keys_start(run.w, head, min(begin + thread, position));
+        const uint stored = stored_position(min(begin + thread, position));
+        starts[thread] = keys_start(run.w, head, stored);
+        if (kKind == kBlocks) {
+            slots[thread] = stored % kPage;
+        }
     }
-    for (uint element = kThreads - 1 - thread; element < 8 * kOctets; element += kThreads) {
+    for (uint element = kThreads - 1 - thread; element < 8 * kKeyOctets; element += kThreads) {
         query[element] = query_element(0, element);
     }
-    if (IS_GIVEN(args.keys) && begin + count == position + 1 && thread < 2 * kOctets) {
+    if (kKind == kCausal && IS_GIVEN(args.keys) && begin + count == position + 1 && thread < 2 * kOctets) {
         store_octet(run.x, run.z, run.w, head, thread);
     }
     if (thread == 0) {

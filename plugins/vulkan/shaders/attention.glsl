@@ -4,6 +4,14 @@
 // invocation scores one position, and then values as [slot][octet], since it sums one octet.
 // Where it is quantized, an octet is eight bytes, and the f32 scales of the keys and then of the
 // values follow, each as [group of four octets][slot].
+//
+// The other kinds of attention differ from the causal one as follows:
+//
+//     ahead     `extra` tells how many later positions each token sees
+//     blocks    `extra` lists each token's blocks; queries.glsl sets them side by side
+//     encoder   the cache is in the workspace, and a token's position is its number in the step
+//     latent    a page is [slot][octet] of keys, which begin with the values. Here `keys` is the
+//               latent, `values` the rotated key, and `extra` the rotated queries
 
 layout(constant_id = 0) const uint kHeadSize = 64;
 layout(constant_id = 1) const uint kQueries = 8; // of one workgroup
@@ -12,7 +20,17 @@ layout(constant_id = 3) const uint kHeadCount = 1; // in the cache
 layout(constant_id = 4) const uint kGroupSize = 1; // query heads for each of those
 layout(local_size_x_id = 5) in;                     // kRowThreads, but for attend_single.comp
 
+const uint kCausal = 0, kAhead = 1, kBlocks = 2, kEncoder = 3, kLatent = 4;
+layout(constant_id = 6) const uint kKind = kCausal;
+layout(constant_id = 7) const uint kQueryPairs = 0; // as Rotation has them
+layout(constant_id = 8) const uint kKeyPairs = 0;
+layout(constant_id = 9) const uint kRotatedSize = 0; // what a latent's key has beyond kHeadSize
+layout(constant_id = 10) const uint kBlockSize = 1;
+layout(constant_id = 11) const uint kChosenBlocks = 1;
+
 const uint kOctets = (kHeadSize + 7) / 8;
+const uint kKeyOctets = kOctets + kRotatedSize / 8;
+const uint kStoredOctets = kKind == kLatent ? kKeyOctets : 2 * kOctets; // of a position
 const uint kGroups = (kOctets + 3) / 4;
 
 // A softmax before its division: the weighted values, the highest score, the total weight.
@@ -36,22 +54,23 @@ layout(push_constant) uniform Arguments {
     Floats partials; // [token][query head][split]
     Floats results;
     Words next_operand; // null unless the results are handed over; see Handover
+    Floats extra;
     uint split_count;
     uint window;
     float scale;
     float soft_cap;
-    Rotation query_rotation;
-    Rotation key_rotation;
+    float query_rope_scale;
+    float key_rope_scale;
 } args;
 
 uint keys_start(uint pages, uint head, uint position) {
-    const uint page = args.page_table.at[pages + position / kPage];
-    return (page * kHeadCount + head) * (2 * kOctets + (kIsQuantized ? kGroups : 0)) * kPage;
+    const uint page = kKind == kEncoder ? position / kPage : args.page_table.at[pages + position / kPage];
+    return (page * kHeadCount + head) * (kStoredOctets + (kIsQuantized ? kGroups : 0)) * kPage;
 }
 
 // `start` is what keys_start gave.
 uint octet_index(uint start, bool is_key, uint slot, uint octet) {
-    return start + (is_key ? octet * kPage + slot : (kPage + slot) * kOctets + octet);
+    return start + (kKind == kLatent ? slot * kKeyOctets + octet : is_key ? octet * kPage + slot : (kPage + slot) * kOctets + octet);
 }
 
 uint scale_index(uint start, bool is_key, uint slot, uint octet) {
@@ -60,6 +79,9 @@ uint scale_index(uint start, bool is_key, uint slot, uint octet) {
 
 // For unpack_octet, which is apart so that several loads can be in flight.
 uvec4 load_octet(uint start, bool is_key, uint slot, uint octet) {
+    if (kKind != kCausal && !kIsQuantized) { // an earlier dispatch has stored it, so it may be cached
+        return Words4(uvec2(args.cache)).at[octet_index(start, is_key, slot, octet)];
+    }
     if (!kIsQuantized) {
         return args.cache.at[octet_index(start, is_key, slot, octet)];
     }
@@ -82,12 +104,13 @@ uvec4 pack_octet(mat2x4 elements) {
 
 // From the step's inputs. Padding repeats the last element, and meets zeros in the query.
 mat2x4 input_octet(uint token, uint head, bool is_key, uint octet) {
-    const uint first = (token * kHeadCount + head) * kHeadSize;
+    const uint size = kKind == kLatent && !is_key ? kRotatedSize : kHeadSize;
+    const uint first = (token * kHeadCount + head) * size;
     Floats source = Floats(is_key ? uvec2(args.keys) : uvec2(args.values));
-    const Rotation rotation = Rotation(is_key ? args.key_rotation.pairs : 0, args.key_rotation.scale);
+    const Rotation rotation = Rotation(is_key ? kKeyPairs : 0, args.key_rope_scale);
     mat2x4 elements;
     [[unroll]] for (uint i = 0; i < 8; ++i) {
-        elements[i / 4][i % 4] = rotated(rotation, args.key_angles, token, source, first, min(8 * octet + i, kHeadSize - 1));
+        elements[i / 4][i % 4] = rotated(rotation, args.key_angles, token, source, first, min(8 * octet + i, size - 1));
     }
     return elements;
 }
@@ -95,9 +118,9 @@ mat2x4 input_octet(uint token, uint head, bool is_key, uint octet) {
 // Stores one octet of a key, or for `index` >= kOctets of a value.
 void store_octet(uint token, uint position, uint pages, uint head, uint index) {
     const bool is_key = index < kOctets;
-    const uint octet = index % kOctets;
+    const uint octet = is_key ? index : index - kOctets;
     const uint start = keys_start(pages, head, position);
-    const uint at = octet_index(start, is_key, position % kPage, octet);
+    const uint at = octet_index(start, is_key, position % kPage, kKind == kLatent ? index : octet);
     const mat2x4 elements = input_octet(token, head, is_key, octet);
     if (!kIsQuantized) {
         args.cache.at[at] = pack_octet(elements);

@@ -17,6 +17,9 @@ layout(buffer_reference, std430, buffer_reference_align = 4) buffer Floats { flo
 const uint kActivationSilu = 0;
 const uint kActivationGeluTanh = 1;
 const uint kActivationSigmoid = 2;
+const uint kActivationGelu = 3;
+const uint kActivationSquaredRelu = 4;
+const uint kActivationSigmoidRoot = 5;
 const uint kRopeAdjacent = 0;
 const uint kPage = 64;
 const uint kMostChoices = 64;
@@ -67,6 +70,20 @@ float soft_cap(float x, float limit) {
                         : limit * (2 * sigmoid(2 * u) - 1);
 }
 
+// A GPU's logarithm is coarse near 1, which would spoil the slowest decays.
+float softplus(float x) {
+    const float small = exp(-abs(x));
+    return max(x, 0) + (small < 0.03 ? small * (1 - small * (0.5 - small / 3)) : log(1 + small));
+}
+
+// Shaders have no erf. This is the fit of the CPU's kernels/functions.hpp.
+float exact_gelu(float x) {
+    const float a = min(abs(x), 12.0);
+    const float series = -0.797898254 +
+        a * (-0.31817036 + a * (-0.0367929441 + a * (5.46598945e-3 + a * (-4.99100766e-4 + a * 2.01748034e-5))));
+    return 0.5 * (x + abs(x) - a * exp(a * series));
+}
+
 // With a function of BP_NONE, x stays as it is.
 float activate(uint function, float x) {
     switch (function) {
@@ -78,6 +95,15 @@ float activate(uint function, float x) {
         break;
     case kActivationSigmoid:
         x = sigmoid(x);
+        break;
+    case kActivationGelu:
+        x = exact_gelu(x);
+        break;
+    case kActivationSquaredRelu:
+        x *= max(x, 0);
+        break;
+    case kActivationSigmoidRoot:
+        x = sigmoid(sign(x) * sqrt(abs(x)));
         break;
     }
     return x;
@@ -93,22 +119,39 @@ struct Rotation {
     float scale;
 };
 
-// Element `index` of the head that starts at `head`, after RoPE. `angles` is [token][pair] of
-// cosine and sine.
-float rotated(Rotation rotation, Floats angles, uint token, Floats values, uint head, uint index) {
+// An element of a head, as RoPE sees it.
+struct Paired {
+    bool turns;
+    bool is_second;
+    uint pair;
+    uint partner;
+};
+
+Paired paired(Rotation rotation, uint index) {
     const uint pair_count = rotation.pairs / 2;
     const bool turns = index < 2 * pair_count;
     const bool adjacent = rotation.pairs % 2 == kRopeAdjacent;
     const bool second = adjacent ? index % 2 != 0 : index >= pair_count;
     const uint gap = !turns ? 0 : adjacent ? 1 : pair_count;
-    const uint pair = adjacent ? index / 2 : index - (second ? gap : 0);
+    return Paired(turns, second, adjacent ? index / 2 : index - (second ? gap : 0), second ? index - gap : index + gap);
+}
+
+// Element `index` of the head that starts at `head`, after a turn of this cosine and sine.
+float turned(Rotation rotation, vec2 turn, Floats values, uint head, uint index) {
+    const Paired place = paired(rotation, index);
+    const float own = values.at[head + index];
+    const float partner = values.at[head + place.partner];
+    return place.turns ? rotation.scale * (own * turn.x + (place.is_second ? partner : -partner) * turn.y) : own;
+}
+
+// The same after RoPE by positions. `angles` is [token][pair] of cosine and sine.
+float rotated(Rotation rotation, Floats angles, uint token, Floats values, uint head, uint index) {
+    const Paired place = paired(rotation, index);
 
     // Without a branch, so that the loads of many overlap. Any memory will do for an unused angle.
-    Words2 table = Words2(turns ? uvec2(angles) : uvec2(values));
-    const vec2 turn = uintBitsToFloat(table.at[turns ? token * pair_count + pair : 0]);
-    const float own = values.at[head + index];
-    const float partner = values.at[head + (second ? index - gap : index + gap)];
-    return turns ? rotation.scale * (own * turn.x + (second ? partner : -partner) * turn.y) : own;
+    Words2 table = Words2(place.turns ? uvec2(angles) : uvec2(values));
+    const uint at = place.turns ? token * (rotation.pairs / 2) + place.pair : 0;
+    return turned(rotation, uintBitsToFloat(table.at[at]), values, head, index);
 }
 
 // These two read a routing, in which each token has `count` choices, numbered on through the tokens.
@@ -127,11 +170,11 @@ const uint kBlockExpert = 0, kBlockLength = 1, kBlockHeader = 2;
 struct Sequence {
     uint first;
     uint count;
-    bool is_new; // so its state counts as zero
+    uint position; // of the first; at 0 its state counts as zero
     uint page;
 };
 
 Sequence sequence_of(Words sequences, Words page_table, uint index) {
-    return Sequence(sequences.at[4 * index], sequences.at[4 * index + 1], sequences.at[4 * index + 2] == 0,
+    return Sequence(sequences.at[4 * index], sequences.at[4 * index + 1], sequences.at[4 * index + 2],
                     page_table.at[sequences.at[4 * index + 3]]);
 }

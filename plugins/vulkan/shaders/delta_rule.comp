@@ -57,12 +57,6 @@ vec4 state[kPartQuads];
 
 #define EACH_TOKEN(t) [[unroll]] for (uint t = 0; t < kChunk; ++t) if (t < token_count)
 
-// A GPU's logarithm is coarse near 1, which would spoil the slowest decays.
-float softplus(float x) {
-    const float small = exp(-abs(x));
-    return max(x, 0) + (small < 0.03 ? small * (1 - small * (0.5 - small / 3)) : log(1 + small));
-}
-
 vec4 load_quad(uint first, uint quad) {
     vec4 four;
     [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -189,7 +183,7 @@ void main() {
 
     [[unroll]] for (uint quad = 0; quad < kPartQuads; ++quad) {
         [[unroll]] for (uint i = 0; i < 4; ++i) {
-            const bool is_stored = is_inside && !sequence.is_new && first_row + 4 * quad + i < kKeySize;
+            const bool is_stored = is_inside && sequence.position != 0 && first_row + 4 * quad + i < kKeySize;
             state[quad][i] = is_stored ? args.states.at[first_element + (4 * quad + i) * args.value_size] : 0;
         }
     }

@@ -6,8 +6,9 @@
 //     choice    one choice of an expert by a token
 //     sum       one token, whose choices are added up as if they were one long row
 //     sorted    choices of the same expert, from sort_choices.comp
+//     head      consecutive tokens for one head. Each token makes kChoices choices, one of each head
 
-const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3;
+const uint kTokenBlocks = 0, kChoiceBlocks = 1, kSumBlocks = 2, kSortedBlocks = 3, kHeadBlocks = 4;
 const uint kClamped = 0xfffffffeu; // an activation that only a gated matmul has
 
 #ifdef ONLY_TYPE
@@ -51,8 +52,17 @@ uint sorted_word(uint index) {
     return Words(args.routing).at[gl_WorkGroupID.x * (kBlockHeader + kBlockSize) + index];
 }
 
+// The blocks of a head follow each other, so that they find its matrix in the cache.
+uint blocks_of_a_head() {
+    return gl_NumWorkGroups.x / kChoices;
+}
+
+uint first_member() {
+    return (kBlocks == kHeadBlocks ? gl_WorkGroupID.x % blocks_of_a_head() : gl_WorkGroupID.x) * kBlockSize;
+}
+
 uint block_length() {
-    return kBlocks == kTokenBlocks    ? min(kBlockSize, args.tokens - gl_WorkGroupID.x * kBlockSize)
+    return kBlocks == kTokenBlocks || kBlocks == kHeadBlocks ? min(kBlockSize, args.tokens - first_member())
            : kBlocks == kSortedBlocks ? sorted_word(kBlockLength)
                                       : 1;
 }
@@ -60,7 +70,9 @@ uint block_length() {
 // The token or choice that a member of the block is. Members past the last repeat it.
 uint result_of(uint member) {
     const uint place = min(member, block_length() - 1);
-    return kBlocks == kSortedBlocks ? sorted_word(kBlockHeader + place) : gl_WorkGroupID.x * kBlockSize + place;
+    return kBlocks == kSortedBlocks ? sorted_word(kBlockHeader + place)
+           : kBlocks == kHeadBlocks ? (first_member() + place) * kChoices + gl_WorkGroupID.x / blocks_of_a_head()
+                                    : first_member() + place;
 }
 
 // Its first run of columns in the operand.
@@ -76,6 +88,7 @@ const uint kRuns = kBlocks == kSumBlocks ? kChoices : 1;
 uint run_expert(uint run) {
     return kBlocks == kTokenBlocks    ? 0
            : kBlocks == kSortedBlocks ? sorted_word(kBlockExpert)
+           : kBlocks == kHeadBlocks   ? gl_WorkGroupID.x / blocks_of_a_head()
                                       : expert_of(args.routing, kChoices, gl_WorkGroupID.x * kRuns + run);
 }
 

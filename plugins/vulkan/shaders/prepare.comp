@@ -29,6 +29,7 @@ layout(push_constant) uniform Arguments {
     float epsilon;
     uint centred;
     float factor;
+    uint gain_stride; // from one run of a row to the next; 0 where they share the gain
 } args;
 
 #include "workgroup_sum.glsl"
@@ -165,7 +166,7 @@ void main() {
                                ? load_four(args.next_gain, gl_WorkGroupID.y * args.size, column, 0)
                                : vec4(1);
     if (IS_GIVEN(args.gain)) {
-        const vec4 gain = load_four(args.gain, 0, column, 0);
+        const vec4 gain = load_four(args.gain, gl_WorkGroupID.y * args.gain_stride, column, 0);
         x = normalized(x, gain, column, statistics(run));
     }
 

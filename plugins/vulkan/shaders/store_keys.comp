@@ -6,8 +6,9 @@
 // Grid: cached heads; runs.
 void main() {
     const uvec4 run = args.runs.at[gl_WorkGroupID.y];
-    for (uint i = gl_LocalInvocationID.x; i < run.y * 2 * kOctets; i += kRowThreads) {
-        const uint token = i / (2 * kOctets);
-        store_octet(run.x + token, run.z + token, run.w, gl_WorkGroupID.x, i % (2 * kOctets));
+    for (uint i = gl_LocalInvocationID.x; i < run.y * kStoredOctets; i += kRowThreads) {
+        const uint token = i / kStoredOctets;
+        store_octet(run.x + token, (kKind == kEncoder ? run.x : run.z) + token, run.w, gl_WorkGroupID.x,
+                    i % kStoredOctets);
     }
 }

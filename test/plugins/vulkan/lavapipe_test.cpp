@@ -145,6 +145,13 @@ TEST_CASE_METHOD(Lavapipe, "norms and experts conform when they hand their resul
     check_conformance({"chain post-norms q8_0, wide", "chain experts q4_0 clamped"});
 }
 
+TEST_CASE_METHOD(Lavapipe, "the other kinds of attention, the indexer and the scan conform") {
+    SKIP_WITHOUT_LAVAPIPE();
+    check_conformance({"encoder_attention head 32, 2 groups of 1, window 7",
+                       "latent_attention 3 heads", "attention by blocks, 20 blocks of 4",
+                       "attention ahead, head 8", "selective_scan 6 heads in 2"});
+}
+
 TEST_CASE_METHOD(Lavapipe, "sampling conforms with masks and adjustments, and a step ahead") {
     SKIP_WITHOUT_LAVAPIPE();
     check_conformance({"sample of 151936", "sample of 7,", "sample beside", "sample a step ahead"});

@@ -149,7 +149,7 @@ TEST_CASE_METHOD(Lavapipe, "the other kinds of attention, the indexer and the sc
     SKIP_WITHOUT_LAVAPIPE();
     check_conformance({"encoder_attention head 32, 2 groups of 1, window 7",
                        "latent_attention 3 heads", "attention by blocks, 20 blocks of 4",
-                       "attention ahead, head 8", "selective_scan 6 heads in 2"});
+                       "attention ahead, head 64", "selective_scan 6 heads in 2"});
 }
 
 TEST_CASE_METHOD(Lavapipe, "sampling conforms with masks and adjustments, and a step ahead") {

@@ -4,6 +4,7 @@ backplane_add_library(chat
     conversation.cpp
     image_reader.cpp
     infill.cpp
+    named_templates.cpp
     reasoning_splitter.cpp
     reply_constraint.cpp
     reply_decoder.cpp

@@ -56,16 +56,41 @@ TextPrompt Conversation::prompt() const {
     return result;
 }
 
+// Each try renders the whole text. Its length is close to linear in the number of turns, so
+// interpolation needs only a few tries; bisection takes over where it is not.
 size_t Conversation::shorten_to(size_t token_count) {
-    size_t dropped = 0;
-    for (; prompt().tokens.size() > token_count; ++dropped) {
-        const auto question = std::ranges::find(messages_, "user", &ChatMessage::role);
-        if (messages_.end() - question <= 2) {
-            break;
-        }
-        messages_.erase(question, question + 2);
+    constexpr size_t max_interpolations = 5;
+    const auto first = std::ranges::find(messages_, "user", &ChatMessage::role) - messages_.begin();
+    const auto without_turns = [&](size_t turns) {
+        std::vector<ChatMessage> kept(messages_.begin(), messages_.begin() + first);
+        kept.insert(kept.end(), messages_.begin() + first + 2 * static_cast<ptrdiff_t>(turns),
+                    messages_.end());
+        return kept;
+    };
+    struct Try {
+        size_t turns;
+        size_t tokens;
+    };
+    const auto measure = [&](size_t turns) {
+        return Try{turns, template_.apply(without_turns(turns), options_).tokens.size()};
+    };
+
+    Try too_few{0, prompt().tokens.size()};
+    if (too_few.tokens <= token_count || std::ssize(messages_) - first <= 2) {
+        return 0;
     }
-    return dropped;
+    Try enough = measure(static_cast<size_t>(std::ssize(messages_) - first - 1) / 2);
+    for (size_t tries = 0; enough.tokens <= token_count && enough.turns - too_few.turns > 1;
+         ++tries) {
+        const size_t range = enough.turns - too_few.turns;
+        const size_t step = tries < max_interpolations ? range * (too_few.tokens - token_count) /
+                                                             (too_few.tokens - enough.tokens)
+                                                       : range / 2;
+        const Try next = measure(too_few.turns + std::clamp<size_t>(step, 1, range - 1));
+        (next.tokens <= token_count ? enough : too_few) = next;
+    }
+    messages_ = without_turns(enough.turns);
+    return enough.turns;
 }
 
 } // namespace backplane

@@ -17,11 +17,17 @@ backplane_add_library(commands
     inspect.cpp
     json_output.cpp
     list_devices.cpp
+    llama_option_table.cpp
+    llama_options.cpp
+    local_models.cpp
+    log_flags.cpp
+    metadata_flags.cpp
     model_options.cpp
     perplexity.cpp
     profiler.cpp
     program.cpp
     prompt_options.cpp
+    ps.cpp
     pull.cpp
     quantize.cpp
     run.cpp
@@ -33,6 +39,7 @@ backplane_add_library(commands
     version.cpp)
 target_link_libraries(backplane_commands
     PUBLIC
+        backplane_catalog
         backplane_check
         backplane_command_line
         backplane_service
@@ -54,7 +61,7 @@ else()
     target_link_libraries(backplane_commands PRIVATE PkgConfig::LIBEDIT)
 endif()
 
-add_library(backplane_serve_command OBJECT serve.cpp)
+add_library(backplane_serve_command OBJECT serve.cpp served_models.cpp)
 target_link_libraries(backplane_serve_command PUBLIC backplane_commands backplane_server)
 
 add_executable(backplane_serve)

@@ -10,6 +10,7 @@
 #include "commands.hpp"
 #include "engine_flags.hpp"
 #include "json_output.hpp"
+#include "llama_options.hpp"
 #include "process.hpp"
 #include "stopwatch.hpp"
 #include "words.hpp"
@@ -146,6 +147,7 @@ void bench_command(CommandLine &line) {
     add_list(line, "-d,--n-depth", depths, "Tokens already in each sequence (default: 0)");
     add_list(line, "-np,--parallel", sequence_counts, "Sequences; speeds are totals (default: 1)");
     line.option("-r,--repetitions", "N", repeats, "Repeats of each test (default: 5)");
+    add_llama_options(line);
     line.parse();
 
     std::vector<Test> tests;

@@ -5,6 +5,7 @@
 #include "continuation.hpp"
 #include "conversation.hpp"
 #include "engine_flags.hpp"
+#include "llama_options.hpp"
 #include "loaded_model.hpp"
 #include "log.hpp"
 #include "process.hpp"
@@ -19,7 +20,7 @@ namespace {
 
 struct ChatFlags {
     explicit ChatFlags(CommandLine &line)
-        : engine(line), question(line), continuation(line), chat_template(line) {
+        : engine(line), question(line), continuation(line, question.escapes), chat_template(line) {
         line.add({"-sys,--system-prompt", "TEXT", "The system's message",
                   [this](const std::string &text) {
                       require_utf8(text, "the text of -sys");
@@ -27,6 +28,10 @@ struct ChatFlags {
                   }});
         line.add({"-sysf,--system-prompt-file", "FILE", "A file that holds the system's message",
                   [this](const std::string &path) { system = read_message_file(path); }});
+        line.flag("-cnv,--conversation,-i,--interactive,-if,--interactive-first", goes_on,
+                  "Go on with the conversation after the answer to -p");
+        line.flag("-st,--single-turn", is_single_turn, "End after the first answer");
+        line.flag("--no-show-timings", hides_speeds, "Leave out the speed after each answer");
     }
 
     EngineFlags engine;
@@ -34,6 +39,9 @@ struct ChatFlags {
     ContinuationFlags continuation;
     TemplateFlags chat_template;
     std::optional<std::string> system;
+    bool goes_on = false;
+    bool is_single_turn = false;
+    bool hides_speeds = false;
 };
 
 // Shows a reply as it arrives: the answer on standard output, and the reasoning on standard error.
@@ -83,9 +91,10 @@ Finished join_parts(const Finished &first, Finished second) {
 class Chat {
 public:
     // Each answer is asked for as `request` says.
-    Chat(LoadedModel &model, Request request, bool prints_json, double load_seconds)
+    Chat(LoadedModel &model, Request request, const ChatFlags &flags, double load_seconds)
         : model_(model), context_(model.engine().context()), request_(std::move(request)),
-          prints_json_(prints_json), load_seconds_(load_seconds) {}
+          prints_json_(flags.engine.common.json),
+          shows_speeds_(!prints_json_ && !flags.hides_speeds), load_seconds_(load_seconds) {}
 
     // Returns the conversation with this turn. Throws std::invalid_argument if it cannot be put to
     // the model.
@@ -147,15 +156,21 @@ private:
             document["cached_tokens"] = reply.usage.cached_tokens;
             document["dropped_turns"] = dropped_turns;
             print_json(document);
-            std::fflush(results());
+            if (std::fflush(results()) != 0 || std::ferror(results())) {
+                throw std::system_error(errno, std::generic_category(), "cannot write the answer");
+            }
+        } else if (reply.reason == FinishReason::max_tokens) {
+            log_info(fmt::format("[cut after {} tokens, as -n says]", request_.max_tokens));
+        } else if (reply.reason == FinishReason::cancelled) {
+            log_info("[cut by Ctrl-C]");
         }
-        log_verbose(reply.speeds());
+        (shows_speeds_ ? log_info : log_verbose)(reply.speeds());
         if (dropped_turns > 0) {
             log_info(fmt::format("the context was full; oldest turns dropped: {}", dropped_turns));
         }
         if (reply.reason == FinishReason::context_full) {
-            log_warning(fmt::format("stopped, since this turn alone fills the context of {} tokens",
-                                    context_));
+            log_warning(
+                fmt::format("cut, since this turn alone fills the context of {} tokens", context_));
         }
     }
 
@@ -163,41 +178,156 @@ private:
     size_t context_;
     Request request_;
     bool prints_json_;
+    bool shows_speeds_;
     double load_seconds_;
 };
 
-void converse(Chat &chat, const Conversation &start) {
-    MessageReader reader;
-    if (reader.is_interactive()) {
-        log_info("Ctrl-C stops an answer, /clear starts anew, and Ctrl-D or /exit ends the chat.");
+// Joins the parts of one message by an empty line.
+std::string joined_text(const std::string &first, const std::string &second) {
+    return first.empty() || second.empty() ? first + second : first + "\n\n" + second;
+}
+
+// The turns of one conversation, and the commands that a person at a terminal may type instead.
+class Dialogue {
+public:
+    Dialogue(Chat &chat, const Conversation &start)
+        : chat_(chat), start_(start), before_last_(start), conversation_(start) {}
+
+    void ask(const std::string &text) {
+        std::string question = joined_text(attached_, text);
+        Conversation answered = chat_.answer(conversation_, question);
+        before_last_ = std::exchange(conversation_, std::move(answered));
+        last_question_ = std::move(question);
+        attached_.clear();
     }
-    Conversation conversation = start;
-    while (const std::optional<std::string> message = reader.read()) {
-        if (!reader.is_interactive()) {
-            conversation = chat.answer(conversation, *message);
-        } else if (*message == "/exit") {
-            break;
-        } else if (*message == "/clear") {
-            conversation = start;
-        } else {
+
+    void read_messages(bool is_single_turn) {
+        MessageReader reader;
+        if (reader.is_interactive()) {
+            log_info("Ctrl-C stops an answer, /help lists the commands, and Ctrl-D ends the chat.");
+        }
+        while (!has_ended_ && !(is_single_turn && last_question_)) {
+            const std::optional<std::string> message = reader.read();
+            if (!message) {
+                break;
+            }
             try {
-                conversation = chat.answer(conversation, *message);
+                if (!reader.is_interactive() || !run_slash_command(*message)) {
+                    ask(*message);
+                }
             } catch (const std::invalid_argument &refusal) {
+                if (!reader.is_interactive()) {
+                    throw;
+                }
                 log_error(refusal.what());
             }
         }
     }
-}
+
+private:
+    struct SlashCommand {
+        std::string_view name;
+        std::string_view argument; // empty if it takes none
+        void (Dialogue::*run)(const std::string &argument);
+        const char *help;
+    };
+
+    static std::span<const SlashCommand> slash_commands() {
+        static constexpr SlashCommand table[] = {
+            {"/regen", "", &Dialogue::regenerate, "Answer the last message again"},
+            {"/read", "FILE", &Dialogue::attach, "Put a file's text before the next message"},
+            {"/clear", "", &Dialogue::clear, "Start a new conversation"},
+            {"/help", "", &Dialogue::show_help, "List these commands"},
+            {"/bye", "", &Dialogue::end, "End the chat, as Ctrl-D does"},
+            {"/exit", "", &Dialogue::end, "The same"},
+        };
+        return table;
+    }
+
+    // Returns false for a message, which may well begin with a path or a comment.
+    bool run_slash_command(const std::string &message) {
+        const std::string name = message.substr(0, message.find(' '));
+        std::string argument = message.substr(name.size());
+        argument.erase(argument.find_last_not_of(' ') + 1)
+            .erase(0, argument.find_first_not_of(' '));
+        for (const SlashCommand &command : slash_commands()) {
+            if (command.name == name && message.find('\n') == std::string::npos) {
+                if (command.argument.empty() != argument.empty()) {
+                    throw std::invalid_argument(
+                        fmt::format("{} takes {}", name,
+                                    argument.empty() ? command.argument : "nothing after it"));
+                }
+                (this->*command.run)(argument);
+                return true;
+            }
+        }
+        if (message.starts_with('/') &&
+            message.find_first_not_of("abcdefghijklmnopqrstuvwxyz?", 1) == std::string::npos) {
+            throw std::invalid_argument(
+                fmt::format("there is no command {}; /help lists the commands", message));
+        }
+        return false;
+    }
+
+    void regenerate(const std::string & /*argument*/) {
+        if (!last_question_) {
+            throw std::invalid_argument("there is no answer yet to write again");
+        }
+        conversation_ = chat_.answer(before_last_, *last_question_);
+    }
+
+    void attach(const std::string &path) {
+        try {
+            const std::string text = read_message_file(path);
+            attached_ = joined_text(attached_, text);
+            log_info(fmt::format("the next message begins with {} bytes of {}", text.size(), path));
+        } catch (const std::runtime_error &error) {
+            throw std::invalid_argument(error.what());
+        }
+    }
+
+    void clear(const std::string & /*argument*/) {
+        conversation_ = start_;
+        last_question_.reset();
+        attached_.clear();
+    }
+
+    void show_help(const std::string & /*argument*/) {
+        for (const SlashCommand &command : slash_commands()) {
+            log_info(fmt::format(
+                "  {:<12} {}", fmt::format("{} {}", command.name, command.argument), command.help));
+        }
+        log_info("A paste is one message, and a backslash at the end of a line continues it.");
+    }
+
+    void end(const std::string & /*argument*/) { has_ended_ = true; }
+
+    Chat &chat_;
+    const Conversation start_;
+    Conversation before_last_;
+    Conversation conversation_;
+    std::optional<std::string> last_question_;
+    std::string attached_; // by /read, for the next message
+    bool has_ended_ = false;
+};
 
 } // namespace
 
 void chat_command(CommandLine &line) {
     ChatFlags flags(line);
+    add_llama_options(line);
+    if (line.has("--no-conversation")) {
+        throw OtherCommand{"run", line.arguments()};
+    }
     line.parse();
 
     Stopwatch stopwatch;
-    const std::string question = flags.question.is_given() ? flags.question.read_message() : "";
-    const OpenedModel opened(flags.engine.model.load(), flags.chat_template.read_file());
+    const bool asks_once = flags.question.is_given() && (!flags.goes_on || flags.is_single_turn);
+    std::string question = flags.question.is_given() ? flags.question.read_message() : "";
+    const OpenedModel opened(flags.engine.model.load(), flags.chat_template.read_source());
+    if (asks_once && !flags.question.names_file()) {
+        question = joined_text(read_piped_message(), question);
+    }
     Conversation conversation(opened.chat_template(), opened.tokenizer(),
                               flags.chat_template.options);
     if (flags.system) {
@@ -205,19 +335,25 @@ void chat_command(CommandLine &line) {
     }
 
     Request request = flags.continuation.request_for(opened);
+    request.reasoning_budget = flags.chat_template.reasoning_budget;
     request.reply.splits_reasoning = true;
+    if (!flags.chat_template.splits_reasoning) {
+        keep_reasoning_in_answer(request);
+    }
 
     EngineOptions &options = flags.engine.options;
-    options.shares_cache = !flags.question.is_given();
+    options.shares_cache = !asks_once;
     options.candidates = opened.candidates_for(request);
     RunningModel running = flags.engine.start(opened.model());
     {
         LoadedModel loaded(opened, running.engine());
-        Chat chat(loaded, std::move(request), flags.engine.common.json, stopwatch.lap());
+        Chat chat(loaded, std::move(request), flags, stopwatch.lap());
+        Dialogue dialogue(chat, conversation);
         if (flags.question.is_given()) {
-            chat.answer(conversation, question);
-        } else {
-            converse(chat, conversation);
+            dialogue.ask(question);
+        }
+        if (!asks_once) {
+            dialogue.read_messages(flags.is_single_turn);
         }
     }
     running.finish();

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <concepts>
 #include <functional>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -27,16 +28,33 @@ struct HelpRequest {
     std::string text;
 };
 
+// A command throws this to have another run in its place.
+struct OtherCommand {
+    std::string name;
+    std::vector<std::string> arguments;
+};
+
 class CommandLine {
 public:
     // Receives each value of an option. A UsageError that it throws gets the option's name.
     using Handler = std::function<void(const std::string &value)>;
 
     struct Option {
-        std::string names;      // "-m,--model"; without a dash, a positional argument
-        std::string value_name; // empty for a flag
-        std::string help;
+        std::string names; // "-m,--model"; without a dash, a positional argument
+
+        // This is empty for a flag. A value written "[=FILE]" can only follow an equals sign, and
+        // one written "[on|off]" is the next word only if that is a switch's value. Either is empty
+        // when it is left out.
+        std::string value_name;
+
+        std::string help; // without it, --help leaves the option out
         Handler handler;
+
+        // The first of these variables that is set gives the value, unless the option is among the
+        // arguments. A flag's must say "on", or "off" if its name comes after a "!".
+        std::vector<std::string> variables{};
+
+        std::string opposite{}; // names an option that this one undoes, and is undone by
     };
 
     CommandLine(std::string name, std::string summary, std::vector<std::string> arguments)
@@ -46,6 +64,12 @@ public:
     const std::vector<std::string> &arguments() const { return arguments_; }
 
     void add(Option option) { options_.push_back(std::move(option)); }
+
+    // Returns the option that has this name, or null. It is valid until the next is added.
+    Option *find(const std::string &name);
+
+    // Returns whether the arguments hold this option. All options must have been declared.
+    bool has(const std::string &name);
 
     void flag(const char *names, bool &target, const char *help) {
         add({names, "", help, [&target](const std::string &) { target = true; }});
@@ -67,8 +91,11 @@ public:
     // Runs at the end of parse, for a group of options that must see all its values together.
     void when_parsed(std::function<void()> action) { actions_.push_back(std::move(action)); }
 
-    // Calls the handlers in the order in which the options were declared.
-    void parse() const;
+    // Calls the handlers in the order in which the options were declared. A UsageError has a line
+    // for each mistake.
+    void parse();
+
+    [[noreturn]] void refuse_stray_word(const std::string &word) const;
 
     // Lets a handler read a value as `option` would.
     template <typename Target>
@@ -78,7 +105,19 @@ public:
         return target;
     }
 
+    // Returns what a word such as "on", "true" or "0" says, or nothing for any other.
+    static std::optional<bool> parse_switch(const std::string &text);
+
 private:
+    // The words that belong to no option are under null.
+    struct SortedArguments {
+        std::map<const Option *, std::vector<std::string>> values;
+        std::vector<std::string> mistakes;
+    };
+
+    const SortedArguments &sorted();
+    void handle_variables(const Option &option, std::vector<std::string> &mistakes);
+
     template <typename Target>
     static void store(const std::string &text, Target &target) {
         if constexpr (std::is_arithmetic_v<Target>) {
@@ -118,6 +157,7 @@ private:
     std::vector<std::string> arguments_;
     std::vector<Option> options_;
     std::vector<std::function<void()>> actions_;
+    std::optional<SortedArguments> sorted_;
 };
 
 } // namespace backplane

@@ -1,4 +1,4 @@
-// The commands, each in the file of its name. One that fails throws.
+// The commands, most in the file of its name. One that fails throws.
 #pragma once
 
 #include "command_line.hpp"
@@ -10,10 +10,14 @@ void chat_command(CommandLine &line);
 void check_plugin_command(CommandLine &line);
 void config_command(CommandLine &line);
 void inspect_command(CommandLine &line);
+void list_command(CommandLine &line);
 void list_devices_command(CommandLine &line);
+void llama_options_command(CommandLine &line);
 void perplexity_command(CommandLine &line);
+void ps_command(CommandLine &line);
 void pull_command(CommandLine &line);
 void quantize_command(CommandLine &line);
+void rm_command(CommandLine &line);
 void run_command(CommandLine &line);
 void serve_command(CommandLine &line);
 void tokenize_command(CommandLine &line);

@@ -6,6 +6,14 @@
 
 namespace backplane {
 
+size_t common_option_words(const std::string &word) {
+    const std::string option = word.substr(0, word.find('='));
+    if (option == "--set" || option == "--plugin" || option == "--plugin-dir") {
+        return option == word ? 2 : 1;
+    }
+    return word == "--json" || word == "--cluster" || word == "--verbose" || word == "-v" ? 1 : 0;
+}
+
 CommonOptions::CommonOptions(CommandLine &line, ReadSettings moment) {
     line.flag("--json", json, "Print the result as JSON");
     line.add({"-v,--verbose", "", "Say more on standard error",

@@ -9,6 +9,10 @@
 
 namespace backplane {
 
+// Returns how many arguments the option takes up that begins with this word, or 0 unless it is one
+// that may come before the name of a command.
+size_t common_option_words(const std::string &word);
+
 // Like every group of options, it declares itself when it is made, and is filled by line.parse().
 struct CommonOptions {
     // A command that must work while a settings file is broken reads them only on request.

@@ -36,23 +36,14 @@ const char *name_of(FinishReason reason) {
 
 } // namespace
 
-ContinuationFlags::ContinuationFlags(CommandLine &line) : sampling_(line), grammar_(line) {
-    line.add({"-n,--n-predict", "N",
-              "Tokens to generate (default: -1, until the text or the context ends)",
-              [this](const std::string &text) {
-                  const auto count = CommandLine::parse_value<int64_t>(text);
-                  max_tokens_ = count < 0 ? SIZE_MAX : static_cast<size_t>(count);
-              }});
-    line.option("-r,--reverse-prompt,--stop", "TEXT", stops_,
-                "End the answer just before this text (repeatable)");
+ContinuationFlags::ContinuationFlags(CommandLine &line, const EscapeFlags &escapes)
+    : sampling_(line, escapes), grammar_(line) {
     line.option("--logprobs", "K", logprobs_, "With --json, the K best tokens of each step");
 }
 
 Request ContinuationFlags::request_for(const OpenedModel &model) const {
     Request request = sampling_.request_for(model.model());
-    request.max_tokens = max_tokens_;
     request.logprobs = logprobs_ == 0 ? std::nullopt : std::optional<size_t>(logprobs_);
-    request.reply.stops = stops_;
     grammar_.apply(model, request);
     return request;
 }

@@ -9,7 +9,7 @@ namespace backplane {
 
 class ContinuationFlags {
 public:
-    explicit ContinuationFlags(CommandLine &line);
+    ContinuationFlags(CommandLine &line, const EscapeFlags &escapes);
 
     // Returns the request that the flags describe, which still lacks its prompt.
     Request request_for(const OpenedModel &model) const;
@@ -17,9 +17,7 @@ public:
 private:
     SamplingFlags sampling_;
     GrammarFlags grammar_;
-    size_t max_tokens_ = SIZE_MAX;
     uint32_t logprobs_ = 0;
-    std::vector<std::string> stops_;
 };
 
 // Collects the events of one answer.

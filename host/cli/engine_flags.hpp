@@ -4,6 +4,7 @@
 #include "cluster_flag.hpp"
 #include "common_options.hpp"
 #include "engine.hpp"
+#include "log_flags.hpp"
 #include "model_options.hpp"
 #include "profiler.hpp"
 
@@ -14,19 +15,24 @@ struct EngineFlags;
 // A model at work, with the plugins that must outlive it.
 class RunningModel {
 public:
+    // Opens the plugins, and chooses the devices that the flags name.
     RunningModel(const Model &model, const EngineFlags &flags, const EngineOptions &options);
 
+    // Uses devices whose registry the caller keeps.
+    RunningModel(const Model &model, const EngineFlags &flags, const EngineOptions &options,
+                 std::vector<Device> devices);
+
     Engine &engine() { return *engine_; }
-    const Registry &registry() const { return registry_; }
 
     // Unloads the model, and reports the profile if one was asked for.
     void finish();
 
 private:
+    void load(const Model &model, const EngineFlags &flags, const EngineOptions &options);
     void load_with_draft_model(const Model &model, const EngineFlags &flags, EngineOptions options);
 
     std::optional<Profiler> profiler_;
-    Registry registry_;
+    std::optional<Registry> registry_;
     std::vector<Device> devices_;
     uint32_t threads_;
     std::unique_ptr<Model> draft_model_;
@@ -37,19 +43,30 @@ struct EngineFlags {
     // A command that does not generate text takes no draft model.
     explicit EngineFlags(CommandLine &line, bool generates = true);
 
+    // Returns `options` with what the settings decide.
+    EngineOptions chosen_options() const;
+
     // Says on standard error where the model went.
     RunningModel start(const Model &loaded) const;
 
     ClusterFlag cluster;
     CommonOptions common;
+    LogFlags log;
     ModelOptions model;
     EngineOptions options; // a command adds what it needs before it starts
     std::string device_text;
-    std::filesystem::path draft_path;             // empty for no draft model
-    std::optional<std::filesystem::path> profile; // empty for no trace
+    std::function<std::filesystem::path()> locate_draft; // empty for no draft model
+    std::optional<std::filesystem::path> profile;        // empty for no trace
 
 private:
-    bp_type value_type_ = BP_TYPE_F16;
+    void add_draft_flags(CommandLine &line);
+    void add_cache_flags(CommandLine &line);
+    void add_split_flags(CommandLine &line);
+
+    std::optional<bp_type> key_type_;
+    std::optional<bp_type> value_type_;
+    bool uses_one_gpu_ = false;
+    uint8_t main_gpu_ = 0;
 };
 
 } // namespace backplane

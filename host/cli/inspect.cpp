@@ -7,6 +7,7 @@
 #include "console.hpp"
 #include "file_error.hpp"
 #include "json_output.hpp"
+#include "local_models.hpp"
 #include "log.hpp"
 #include "model.hpp"
 
@@ -119,10 +120,12 @@ void print_model(const Model &model) {
 void inspect_command(CommandLine &line) {
     CommonOptions common(line);
     std::filesystem::path path;
-    line.positional("MODEL", path, "A model file, or a Hugging Face folder");
+    line.positional("MODEL", path,
+                    "A model file, a Hugging Face folder, or a name that `list` shows");
     line.parse();
 
-    const Model model = load_model(path, {.map = false, .only_describes = true});
+    const Model model = load_model(locate_local_model(path.string(), common.settings),
+                                   {.map = false, .only_describes = true});
     warn_of_foreign_types(model);
     if (common.json) {
         print_json(model_json(model));

@@ -10,6 +10,8 @@
 #include "memory_lock.hpp"
 #include "progress_bar.hpp"
 #include "pull.hpp"
+#include "variables.hpp"
+#include "words.hpp"
 
 namespace backplane {
 
@@ -56,37 +58,108 @@ private:
     std::optional<ProgressBar> bar_;
 };
 
-ModelOptions::ModelOptions(CommandLine &line) {
-    line.option("-m,--model", "MODEL", path_, "A model file, or a Hugging Face folder");
-    line.option("-hf,--hf-repo", "OWNER/REPO[:QUANT]", repository_,
-                "A model on Hugging Face, downloaded once");
+// Takes the place of a tensor's `read`, so each model carries its own count.
+struct ModelOptions::CountedRead {
+    void operator()(uint64_t offset, std::span<std::byte> destination) const {
+        read(offset, destination);
+        reads->add(tensor, destination.size());
+    }
+
+    decltype(Tensor::read) read;
+    std::shared_ptr<Reads> reads;
+    size_t tensor;
+};
+
+ModelOptions::ModelOptions(CommandLine &line, CommonOptions &common)
+    : common_(common), folder_(line, common), metadata_(line) {
+    line.positional(
+        "[MODEL]", name_,
+        "A path, a name that `list` shows, OWNER/REPO[:QUANT] or a URL on Hugging Face");
+    line.option("-m,--model", "MODEL", path_, "The same, of a model on this machine");
+    add_hub_flags(line);
     line.flag("--no-mmap", no_mmap_, "Read the model instead of mapping it");
     line.flag("--mlock", mlock_, "Keep the model in memory, so that it is never paged out");
+    line.add({"-lm,--load-mode", "MODE", "Both as one word: mmap, none, mlock or mmap+mlock",
+              [this](const std::string &mode) {
+                  if (std::ranges::count(split_list("mmap,none,dio,mlock,mmap+mlock", ','), mode) ==
+                      0) {
+                      throw UsageError("'" + mode + "' is not mmap, none, mlock or mmap+mlock");
+                  }
+                  // Only weights that are used in place can be locked, so those stay mapped.
+                  no_mmap_ = mode == "none" || mode == "dio";
+                  mlock_ = mode.ends_with("mlock");
+              }});
+    line.when_parsed([this, &line] { settle_model(line); });
 }
 
-Model ModelOptions::load() const {
-    if (path_.empty() && repository_.empty()) {
+void ModelOptions::add_hub_flags(CommandLine &line) {
+    line.option("-hf,--hf-repo,-mu,--model-url", "OWNER/REPO[:QUANT]", repository_,
+                "A model on Hugging Face, or its URL, downloaded once");
+    line.option("-hff,--hf-file", "FILE", hub_file_, "The GGUF file to take of that repository");
+    line.add({"-hft,--hf-token", "TOKEN", "The token for Hugging Face (default: HF_TOKEN)",
+              [](const std::string &token) { set_variable("HF_TOKEN", token); }});
+    line.add({"--offline", "", "Use only models that are on this machine",
+              [](const std::string &) { forbid_downloads("--offline"); }});
+}
+
+// A model among the arguments goes before one that a variable names.
+void ModelOptions::settle_model(CommandLine &line) {
+    if (!name_.empty() && (line.has("-m") || line.has("-hf"))) {
+        line.refuse_stray_word(name_);
+    }
+    if (!name_.empty() || (line.has("-hf") && !line.has("-m"))) {
+        path_.clear();
+    }
+    if (!name_.empty() || (line.has("-m") && !line.has("-hf"))) {
+        repository_.clear();
+    }
+    if (line.has("--hf-file") && repository_.empty()) {
+        throw UsageError("--hf-file names a file of a repository; name that with -hf OWNER/REPO");
+    }
+}
+
+std::optional<std::string> ModelOptions::given_name() const {
+    const std::string &name = path_.empty() ? name_ : path_;
+    std::error_code ignored;
+    return name.empty() || std::filesystem::exists(name, ignored) ? std::nullopt
+                                                                  : std::optional(name);
+}
+
+std::filesystem::path ModelOptions::locate() const {
+    if (!names_model()) {
         throw UsageError("no model was given; name one with -m MODEL or -hf OWNER/REPO");
     }
     if (!path_.empty() && !repository_.empty()) {
         throw UsageError("-m and -hf each name a model; give only one of them");
     }
-    Model model = load_model(path_.empty() ? fetch_model(repository_) : path_, load_options());
-    log_info(model.summary());
+    if (!repository_.empty()) {
+        const size_t quant = repository_.find(':', repository_.rfind('/'));
+        return fetch_model(hub_file_.empty() ? repository_
+                                             : repository_.substr(0, quant) + ':' + hub_file_);
+    }
+    return path_.empty() ? locate_model(name_, common_.settings)
+                         : locate_local_model(path_, common_.settings);
+}
 
-    reads_ = std::make_shared<Reads>(model);
+Model ModelOptions::read(const std::filesystem::path &path) const {
+    Model model = load_model(path, load_options());
+    metadata_.apply(model.metadata);
+    const auto reads = std::make_shared<Reads>(model);
     for (size_t index = 0; Tensor & tensor : model.tensors) {
-        tensor.read = [read = std::move(tensor.read), reads = reads_,
-                       own = index++](uint64_t offset, std::span<std::byte> destination) {
-            read(offset, destination);
-            reads->add(own, destination.size());
-        };
+        tensor.read = CountedRead{std::move(tensor.read), reads, index++};
     }
     return model;
 }
 
+Model ModelOptions::load() const {
+    Model model = read(locate());
+    log_info(model.summary());
+    return model;
+}
+
 void ModelOptions::finish_loading(const Model &model, std::span<const WeightSource> used) const {
-    std::vector<std::span<const std::byte>> in_place = reads_->finish(model);
+    const std::shared_ptr<Reads> &reads = model.tensors.front().read.target<CountedRead>()->reads;
+    std::vector<std::span<const std::byte>> in_place = reads->finish(model);
     if (!mlock_) {
         return;
     }

@@ -1,24 +1,36 @@
-// -m, -hf, --no-mmap and --mlock: which model, and how to read it.
+// The options that say which model to use, and how to read it.
 #pragma once
 
 #include <filesystem>
 #include <memory>
 #include <string>
 
-#include "command_line.hpp"
-#include "model.hpp"
+#include "local_models.hpp"
+#include "metadata_flags.hpp"
 #include "session.hpp"
 
 namespace backplane {
 
 class ModelOptions {
 public:
-    explicit ModelOptions(CommandLine &line);
+    ModelOptions(CommandLine &line, CommonOptions &common);
     ModelOptions(const ModelOptions &) = delete;
     ModelOptions &operator=(const ModelOptions &) = delete;
 
-    // Downloads the model first, if it has to. From here on, a long read of its weights shows
-    // progress.
+    bool names_model() const { return !name_.empty() || !path_.empty() || !repository_.empty(); }
+
+    // Returns the name by which the model was asked for, unless that was its path or -hf.
+    std::optional<std::string> given_name() const;
+
+    bool names_folder() const { return folder_.is_given; }
+
+    // Returns the path of the model that the options name, which it downloads if it has to.
+    std::filesystem::path locate() const;
+
+    // Opens a model as the options say. From here on, a long read of its weights shows progress.
+    // Any thread may call it.
+    Model read(const std::filesystem::path &path) const;
+
     Model load() const;
 
     LoadOptions load_options() const { return {.map = !no_mmap_}; }
@@ -29,12 +41,20 @@ public:
 
 private:
     class Reads;
+    struct CountedRead;
 
-    std::filesystem::path path_;
+    void add_hub_flags(CommandLine &line);
+    void settle_model(CommandLine &line);
+
+    const CommonOptions &common_;
+    std::string name_; // the positional argument
+    std::string path_;
     std::string repository_;
+    std::string hub_file_;
     bool no_mmap_ = false;
     bool mlock_ = false;
-    mutable std::shared_ptr<Reads> reads_; // of the model that was loaded last
+    ModelsFolderFlag folder_;
+    MetadataFlags metadata_;
 };
 
 } // namespace backplane

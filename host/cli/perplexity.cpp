@@ -7,6 +7,7 @@
 #include "commands.hpp"
 #include "engine_flags.hpp"
 #include "json_output.hpp"
+#include "llama_options.hpp"
 #include "log.hpp"
 #include "process.hpp"
 #include "prompt_options.hpp"
@@ -54,6 +55,7 @@ void perplexity_command(CommandLine &line) {
     uint32_t max_chunks = UINT32_MAX;
     line.option("--chunks", "N", max_chunks,
                 "Stop after this many chunks of -c (default 512) tokens");
+    add_llama_options(line);
     line.parse();
 
     const uint32_t context = flags.options.context != 0 ? flags.options.context : 512;

@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 
 #include "commands.hpp"
+#include "common_options.hpp"
 #include "console.hpp"
 #include "conventions.hpp"
 #include "log.hpp"
@@ -28,15 +29,20 @@ struct Command {
 constexpr Command commands[] = {
     {"run", run_command, "Continue a text"},
     {"chat", chat_command, "Talk with a model, in its chat template"},
-    {"serve", serve_command, "Answer OpenAI's clients over HTTP"},
+    {"serve", serve_command,
+     "Serve a page to chat in, and the APIs of OpenAI, Anthropic and Ollama"},
     {"bench", bench_command, "Measure the speed of prompts and of generation"},
     {"perplexity", perplexity_command, "Measure how well a model predicts a text"},
     {"inspect", inspect_command, "Show a model's format, metadata and tensors"},
     {"tokenize", tokenize_command, "Show the tokens of a text"},
     {"quantize", quantize_command, "Write a model as one GGUF file of a chosen type"},
     {"pull", pull_command, "Download a model from Hugging Face"},
+    {"list", list_command, "List the models on this machine"},
+    {"rm", rm_command, "Delete a model from this machine"},
+    {"ps", ps_command, "Show the models that a server has loaded"},
     {"config", config_command, "Show the settings with their origins, or change one"},
     {"check-plugin", check_plugin_command, "Compare a plugin with the reference operations"},
+    {"llama-options", llama_options_command, "Show what becomes of each of llama.cpp's options"},
     {"--list-devices", list_devices_command, "List the devices, and the plugins that gave none"},
     {"--version", version_command, "Print the release and the version of the plugin ABI"},
 };
@@ -56,10 +62,9 @@ std::string overview(const std::string &program) {
 std::string take_command_name(std::vector<std::string> &arguments) {
     for (size_t i = 0; i < arguments.size(); ++i) {
         std::string word = arguments[i];
-        const std::string option = word.substr(0, word.find('='));
-        if (option == "--set" || option == "--plugin" || option == "--plugin-dir") {
-            i += option == word ? 1 : 0;
-        } else if (word != "--json" && word != "--cluster" && word != "--verbose" && word != "-v") {
+        if (const size_t count = common_option_words(word); count != 0) {
+            i += count - 1;
+        } else {
             if (word.starts_with('-') && std::ranges::count(commands, word, &Command::name) == 0) {
                 break;
             }
@@ -71,6 +76,9 @@ std::string take_command_name(std::vector<std::string> &arguments) {
 }
 
 const Command &find_command(const std::string &name) {
+    if (name == "ls" || name == "show") { // as Ollama calls them
+        return find_command(name == "ls" ? "list" : "inspect");
+    }
     std::vector<std::string> names;
     for (const Command &command : commands) {
         if (command.name == name) {
@@ -96,6 +104,9 @@ void dispatch(const std::string &program, std::vector<std::string> arguments) {
         command.run(line);
     } catch (const HelpRequest &help) {
         fmt::print("{}", help.text);
+    } catch (OtherCommand &other) {
+        other.arguments.insert(other.arguments.begin(), other.name);
+        dispatch(program, std::move(other.arguments));
     }
 }
 

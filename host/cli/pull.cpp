@@ -35,7 +35,7 @@ std::filesystem::path fetch_model(std::string_view spec) {
 void pull_command(CommandLine &line) {
     CommonOptions common(line);
     std::string spec;
-    line.positional("REPO", spec, "A model on Hugging Face: OWNER/REPO[:QUANT]");
+    line.positional("REPO", spec, "A model on Hugging Face: OWNER/REPO[:QUANT], or its URL");
     line.parse();
 
     const std::string path = fetch_model(spec).string();

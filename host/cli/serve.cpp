@@ -1,73 +1,71 @@
-// host serve, in its helper: answers OpenAI's clients over HTTP.
-#include <ctime>
+// host serve, in its helper: answers clients over HTTP.
 #include <system_error>
 
 #include <fmt/core.h>
 
 #include "api.hpp"
 #include "commands.hpp"
-#include "device_listing.hpp"
-#include "engine_flags.hpp"
 #include "file_error.hpp"
+#include "installation.hpp"
+#include "llama_options.hpp"
 #include "log.hpp"
 #include "memory_reserve.hpp"
-#include "sampling_flags.hpp"
+#include "page.hpp"
+#include "served_models.hpp"
 #include "server_process.hpp"
-#include "template_flags.hpp"
 #include "words.hpp"
 
 namespace backplane {
 namespace {
 
-// So many answers share a step on any machine, and more do as far as memory is to spare.
-constexpr uint32_t least_sequences_per_step = 64;
-
-constexpr uint32_t max_queue = 65536;
-
 // A stop takes at most this long, which leaves the system time to take the process's memory back.
 constexpr std::chrono::milliseconds time_to_exit(1500);
 
+// A server of several models unloads one that nobody has used for this long.
+constexpr ModelPool::Seconds default_keep_alive = std::chrono::minutes(30);
+
 struct ServerFlags {
-    explicit ServerFlags(CommandLine &line) : chat(line) {
+    explicit ServerFlags(CommandLine &line) {
         line.option("--host", "ADDRESS", host, "Where to listen (default: 127.0.0.1)");
         line.option("--port", "N", port, "The port; 0 takes any that is free (default: 8080)");
-        line.add({"--api-key", "KEY", "Ask clients for this key (repeatable)",
-                  [this](const std::string &key) {
+        line.add({"--api-key", "KEY,...", "Ask clients for one of these keys (repeatable)",
+                  [this](const std::string &list) {
                       try {
-                          access.keys.push_back(server::checked_key(key));
+                          const std::vector<std::string> keys = split_list(list, ',');
+                          for (const std::string &key :
+                               keys.empty() ? std::vector<std::string>(1) : keys) {
+                              access.keys.push_back(server::checked_key(key));
+                          }
                       } catch (const std::invalid_argument &error) {
                           throw UsageError(error.what());
                       }
                   }});
         line.option("--api-key-file", "FILE", key_files, "A file with one key on each line");
-        line.add({"--allow-origin", "ORIGIN",
+        line.add({"--allow-origin,--cors-origins", "ORIGIN,...",
                   "Let web pages from there call the server; * for all (repeatable)",
-                  [this](const std::string &origin) {
-                      access.origins.push_back(
-                          lower_case(origin.substr(0, origin.find_last_not_of('/') + 1)));
+                  [this](const std::string &list) {
+                      for (const std::string &origin : split_list(list, ',')) {
+                          access.origins.push_back(
+                              lower_case(origin.substr(0, origin.find_last_not_of('/') + 1)));
+                      }
                   }});
         line.option("--allow-host", "NAME", access.hosts,
                     "Without a key, answer to this Host too; * for all (repeatable)");
-        line.add({"--max-queue", "N", "Answers that may run or wait at once (default: 1024)",
-                  [this](const std::string &text) {
-                      queue = CommandLine::parse_value<uint32_t>(text);
-                      if (queue == 0 || queue > max_queue) {
-                          throw UsageError(fmt::format("it must be 1 to {}", max_queue));
-                      }
-                  }});
-        line.option("-a,--alias", "NAME", alias, "The model's name (default: that of its file)");
-        line.option("-n,--n-predict", "N", max_tokens,
-                    "The most tokens of any answer (default: -1, no limit)");
+        line.flag("--no-webui", has_no_page, "Serve no page at /");
+        line.option("--models-max", "N", max_models,
+                    "The most models that are loaded at once (default: 0, as many as fit)");
+        line.option("--keep-alive,--sleep-idle-seconds", "SECONDS", keep_alive,
+                    "Unload a model after so long without a request; -1 for never (default: "
+                    "1800, or never for a single model)");
     }
 
     std::string host = "127.0.0.1";
     uint16_t port = 8080;
     server::Access access;
     std::vector<std::filesystem::path> key_files;
-    uint32_t queue = 1024;
-    std::string alias;
-    int64_t max_tokens = -1;
-    TemplateFlags chat;
+    bool has_no_page = false;
+    size_t max_models = 0;
+    std::optional<double> keep_alive;
 };
 
 server::Access complete_access(const ServerFlags &flags, const Settings &settings,
@@ -100,63 +98,38 @@ server::Access complete_access(const ServerFlags &flags, const Settings &setting
     return access;
 }
 
-std::string name_of(const Model &model) {
-    const std::filesystem::path path = std::filesystem::absolute(model.path).lexically_normal();
-    return (path.has_filename() ? path : path.parent_path()).filename().string();
-}
-
-// A model without a template can still continue a text, but a template file that was named must
-// work.
-void check_template(const OpenedModel &opened, const TemplateFlags &flags) {
-    try {
-        opened.chat_template();
-    } catch (const std::runtime_error &error) {
-        if (flags.names_file()) {
-            throw;
-        }
-        log_info(fmt::format("only /v1/completions is served: {}", error.what()));
-    }
-}
-
-server::ServedModel describe(LoadedModel &loaded, const Registry &registry,
-                             const ServerFlags &flags, const SamplingFlags &sampling) {
-    const Model &model = loaded.opened().model();
-    Json devices = device_listing(registry);
-    devices["in_use"] = loaded.engine().device_ids();
-    server::ServedModel served{.loaded = loaded,
-                               .name = flags.alias.empty() ? name_of(model) : flags.alias,
-                               .defaults = sampling.request_for(model),
-                               .default_chat_options = flags.chat.options,
-                               .devices =
-                                   devices.dump(-1, ' ', false, Json::error_handler_t::replace)};
-    served.start_time = std::time(nullptr);
-    served.defaults.max_tokens =
-        flags.max_tokens < 0 ? SIZE_MAX : static_cast<size_t>(flags.max_tokens);
-    return served;
-}
-
-// A restart cures a lost device, so the server then stops. One whose model's file has changed stays
-// up to say so, since a restart could load a file that is only half written.
-void handle_failure(const QueueClosed &closed, std::atomic<bool> &has_failed) {
+// A restart cures a lost device, so the server then stops. A single model whose file has changed
+// stays to say so, since a restart could load a file that is only half written. One of several that
+// fails for any reason of its own is only unloaded.
+void handle_failure(const QueueClosed &closed, bool is_only_model, std::atomic<bool> &has_failed) {
+    bool stops = is_only_model;
     try {
         std::rethrow_exception(closed.device_failure);
     } catch (const FileError &) {
-        log_error(closed.what());
+        stops = false;
+    } catch (const DeviceError &error) {
+        stops = stops || error.status() != BP_OUT_OF_MEMORY;
     } catch (...) {
+        stops = is_only_model;
+    }
+    if (stops) {
         has_failed = true;
         server::request_stop();
-        log_error(closed.what());
     }
+    log_error(closed.what());
 }
 
 // Returns once the server has stopped, and whether that was for a failure.
-bool serve(server::HttpServer &http, server::ServedModel model, server::Access access) {
+bool serve(server::HttpServer &http, ModelPool &pool, server::Access access,
+           std::vector<server::Route> routes) {
     std::atomic<bool> has_failed = false;
     std::optional<server::Api> api;
     server::become_server();
     try {
-        api.emplace(http, std::move(model), std::move(access), server::protocol_routes(),
-                    [&](const QueueClosed &closed) { handle_failure(closed, has_failed); });
+        api.emplace(http, pool, std::move(access), std::move(routes),
+                    [&](const QueueClosed &closed) {
+                        handle_failure(closed, pool.only_model().has_value(), has_failed);
+                    });
     } catch (const std::system_error &error) {
         throw std::runtime_error(
             fmt::format("cannot start the server's threads: {}; raise the limit on processes or "
@@ -176,35 +149,44 @@ bool serve(server::HttpServer &http, server::ServedModel model, server::Access a
 } // namespace
 
 void serve_command(CommandLine &line) {
-    EngineFlags flags(line);
+    ServingFlags flags(line);
     ServerFlags server_flags(line);
-    SamplingFlags sampling(line);
-    flags.common.plugins.only_for_default = false; // a route lists every device
-    EngineOptions &options = flags.options;
-    line.option("--cache-tokens", "N", options.cache_tokens,
-                "Tokens that all answers can hold together (default: what memory allows)");
+    add_llama_options(line);
     line.parse();
-
-    // Whatever can fail quickly comes before the model is loaded.
-    server::HttpServer http(server_flags.host, server_flags.port);
-    server::Access access = complete_access(server_flags, flags.common.settings, http.address());
-    const OpenedModel opened(flags.model.load(), server_flags.chat.read_file());
-    check_template(opened, server_flags.chat);
-
-    options.sequences = std::min({least_sequences_per_step, server_flags.queue,
-                                  options.batch != 0 ? options.batch : UINT32_MAX});
-    options.wanted_sequences = server_flags.queue;
-    options.shares_cache = true;
-    options.candidates = BP_MAX_TOP_K;
-    RunningModel running = flags.start(opened.model());
-    {
-        LoadedModel loaded(opened, running.engine(), server_flags.queue);
-        if (serve(http, describe(loaded, running.registry(), server_flags, sampling),
-                  std::move(access))) {
-            throw std::runtime_error("the server has stopped, so that it can be started again");
-        }
+    const bool is_single = flags.engine.model.names_model() && !flags.engine.model.names_folder();
+    if (flags.engine.cluster.rank && (!is_single || server_flags.keep_alive >= 0)) {
+        throw UsageError("a cluster keeps one model loaded; name it with -m, and leave out "
+                         "--models-dir and --keep-alive");
     }
-    running.finish();
+    if (!is_single && (flags.engine.locate_draft || flags.engine.profile)) {
+        throw UsageError("-md and --profile are for a single model; name it with -m, and leave out "
+                         "--models-dir");
+    }
+    const ModelPool::Limits limits{
+        .max_models = server_flags.max_models == 0 ? SIZE_MAX : server_flags.max_models,
+        .keep_alive = ModelPool::Seconds(
+            server_flags.keep_alive.value_or(is_single ? -1 : default_keep_alive.count()))};
+
+    // Whatever can fail quickly comes before a model is loaded.
+    server::HttpServer http(server_flags.host, server_flags.port);
+    server::Access access =
+        complete_access(server_flags, flags.engine.common.settings, http.address());
+    ServedModels models(flags, is_single);
+    const std::unique_ptr<ModelPool> pool = models.make_pool(limits);
+
+    std::vector<server::Route> routes = server::protocol_routes();
+    routes.push_back(
+        {.method = "GET", .path = "/devices", .answer = [&](const server::PlainCall &) {
+             return server::HttpResponse{models.describe_devices(*pool)};
+         }});
+    if (!server_flags.has_no_page) {
+        std::ranges::move(server::page_routes(installation_prefix() / "share/backplane/page"),
+                          std::back_inserter(routes));
+    }
+    if (serve(http, *pool, std::move(access), std::move(routes))) {
+        throw std::runtime_error("the server has stopped, so that it can be started again");
+    }
+    pool->unload_all();
 }
 
 } // namespace backplane

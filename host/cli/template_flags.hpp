@@ -14,13 +14,16 @@ public:
     TemplateFlags(const TemplateFlags &) = delete;
     TemplateFlags &operator=(const TemplateFlags &) = delete;
 
-    // Returns the text of --chat-template-file, if that was given.
-    std::optional<std::string> read_file() const;
-    bool names_file() const { return !file_.empty(); }
+    // Returns the template that takes the place of the model's, if one was given.
+    std::optional<std::string> read_source() const;
+    bool names_template() const { return source_ || !file_.empty(); }
 
     ChatOptions options;
+    std::optional<size_t> reasoning_budget;
+    bool splits_reasoning = true;
 
 private:
+    std::optional<std::string> source_;
     std::filesystem::path file_;
 };
 

@@ -25,15 +25,19 @@ std::optional<std::string> MessageReader::read() {
     const auto is_blank = [&] { return message.find_first_not_of(" \t\n") == std::string::npos; };
     while (true) {
         try {
-            const std::optional<std::string> line = read_line(!message.empty());
+            const std::optional<std::string> line =
+                has_ended_ ? std::nullopt : read_line(!message.empty());
             if (!line) {
+                has_ended_ = true;
                 return is_blank() ? std::nullopt : std::optional(message);
             }
             message += *line;
         } catch (const LineEditor::Abandoned &) {
             message.clear();
         }
-        if (message.ends_with('\\')) {
+        if (editor_ && !is_blank() && editor_->has_more_input()) {
+            message += '\n';
+        } else if (message.ends_with('\\')) {
             message.back() = '\n';
         } else if (is_blank()) {
             message.clear();

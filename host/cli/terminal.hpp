@@ -37,6 +37,9 @@ public:
 
     // Shows the prompt for a message's first line, or for a further one. Nothing at Ctrl-D.
     virtual std::optional<std::string> read(bool continues) = 0;
+
+    // Returns whether more keys are waiting already, as after a line in the middle of a paste.
+    virtual bool has_more_input() = 0;
 };
 
 std::unique_ptr<LineEditor> make_line_editor();
@@ -48,14 +51,15 @@ public:
 
     bool is_interactive() const { return editor_ != nullptr; }
 
-    // The next line that is not blank, with those that a final backslash joins to it. Nothing at
-    // the end of the input. Ctrl-C at a terminal starts the message again.
+    // The next line that is not blank, with those that a paste or a final backslash joins to it.
+    // Nothing at the end of the input. Ctrl-C at a terminal starts the message again.
     std::optional<std::string> read();
 
 private:
     std::optional<std::string> read_line(bool continues);
 
     std::unique_ptr<LineEditor> editor_;
+    bool has_ended_ = false;
 };
 
 } // namespace backplane

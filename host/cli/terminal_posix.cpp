@@ -3,8 +3,10 @@
 #include <atomic>
 #include <clocale>
 #include <csignal>
+#include <cstdlib>
 
 #include <histedit.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include "process.hpp"
@@ -45,6 +47,25 @@ bool InterruptWatch::was_interrupted() const {
 
 namespace {
 
+// A terminal in bracketed-paste mode puts a paste between two escape sequences. This runs after the
+// first, and puts the text into the line, so that its line breaks do not end the message.
+unsigned char insert_paste(EditLine *editor, wint_t /*key*/) {
+    constexpr std::wstring_view paste_end = L"\033[201~";
+    std::wstring text;
+    wchar_t line_break = 0; // the character before, if it began one
+    for (wchar_t next = 0; !text.ends_with(paste_end) && el_wgetc(editor, &next) == 1;) {
+        const bool breaks = next == L'\r' || next == L'\n';
+        const bool ends_pair = breaks && line_break != 0 && line_break != next;
+        line_break = breaks && !ends_pair ? next : 0;
+        if (!ends_pair && next != 0) {
+            text += breaks ? L'\n' : next;
+        }
+    }
+    text.resize(text.size() - (text.ends_with(paste_end) ? paste_end.size() : 0));
+    el_winsertstr(editor, text.c_str());
+    return CC_REFRESH;
+}
+
 class Libedit : public LineEditor {
 public:
     Libedit() {
@@ -63,6 +84,8 @@ public:
         el_set(editor_.get(), EL_BIND, "^R", "em-inc-search-prev", nullptr);
         el_set(editor_.get(), EL_BIND, "^W", "ed-delete-prev-word", nullptr);
         el_set(editor_.get(), EL_BIND, "\\e[3~", "ed-delete-next-char", nullptr);
+        el_wset(editor_.get(), EL_ADDFN, L"insert-paste", L"Insert a paste", insert_paste);
+        el_set(editor_.get(), EL_BIND, "\\e[200~", "insert-paste", nullptr);
         el_source(editor_.get(), nullptr); // ~/.editrc
     }
 
@@ -79,7 +102,9 @@ public:
         // Left to itself, libedit shows the prompt first, and a Ctrl-D typed in between is garbled.
         el_set(editor_.get(), EL_PREP_TERM, 1);
         int length = 0;
+        mark_pastes(true);
         const char *text = el_gets(editor_.get(), &length);
+        mark_pastes(false);
         if (!text) {
             if (watch.was_interrupted()) {
                 throw Abandoned();
@@ -97,7 +122,19 @@ public:
         return line;
     }
 
+    bool has_more_input() override {
+        pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+        return poll(&input, 1, 0) == 1 && input.revents == POLLIN;
+    }
+
 private:
+    void mark_pastes(bool is_on) const {
+        if (const char *kind = std::getenv("TERM"); kind && std::string_view(kind) != "dumb") {
+            std::fputs(is_on ? "\033[?2004h" : "\033[?2004l", screen_);
+            std::fflush(screen_);
+        }
+    }
+
     static constexpr int remembered_lines = 1000;
 
     std::FILE *screen_ = is_terminal(results()) ? results() : stderr;

@@ -1,5 +1,7 @@
 #include "terminal.hpp"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <csignal>
 
@@ -39,6 +41,15 @@ public:
             return std::nullopt;
         }
         return win32::to_utf8(line.erase(line.find_last_not_of(L"\r\n") + 1));
+    }
+
+    bool has_more_input() override {
+        std::array<INPUT_RECORD, 8> events{};
+        DWORD count = 0;
+        PeekConsoleInputW(GetStdHandle(STD_INPUT_HANDLE), events.data(), events.size(), &count);
+        return std::any_of(events.begin(), events.begin() + count, [](const INPUT_RECORD &event) {
+            return event.EventType == KEY_EVENT && event.Event.KeyEvent.bKeyDown;
+        });
     }
 
 private:

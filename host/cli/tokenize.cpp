@@ -12,7 +12,7 @@ namespace backplane {
 
 void tokenize_command(CommandLine &line) {
     CommonOptions common(line);
-    ModelOptions model(line);
+    ModelOptions model(line, common);
     PromptOptions prompt(line);
     bool no_bos = false;
     bool no_parse_special = false;

@@ -15,6 +15,7 @@ using enum SettingType;
 // docs/settings.md has a row for each.
 constexpr SettingDefinition definitions[] = {
     {"cache_dir", path, "", "Where compiled shaders and the like are kept"},
+    {"models_dir", path, "", "A folder of models, which are then known by their names"},
     {"offline", boolean, "false", "Forbid downloads; models already in the cache still load"},
 
     {"cluster.timeout", seconds, "30", "How long a rank may be silent before its job is ended"},

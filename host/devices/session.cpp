@@ -76,7 +76,8 @@ bool can_cache_experts(const Device &device) {
 }
 
 Session::Session(Device device, uint32_t thread_count)
-    : device_(std::move(device)), handle_(nullptr, device_.plugin->close_session) {
+    : device_(std::move(device)),
+      handle_(nullptr, {device_.plugin->close_session, std::make_shared<TurnLock>()}) {
     const bp_session_options options{.struct_size = sizeof options, .thread_count = thread_count};
     bp_session *session = nullptr;
     bp_error error{};
@@ -92,12 +93,14 @@ Session::Session(Device device, uint32_t thread_count)
 
 void Session::fill_slots(std::span<const bp_slot_fill> fills) const {
     const bp_array array{fills.data(), static_cast<uint32_t>(fills.size()), sizeof(bp_slot_fill)};
+    const std::lock_guard turn(*turns());
     call(device_, "cache experts", offload_of(device_)->fill_slots, handle(), &array);
 }
 
 Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource source)
     : state_(std::make_unique<State>(
-          State{std::move(source), {nullptr, session.device().plugin->destroy_weight}})) {
+          State{std::move(source),
+                {nullptr, {session.device().plugin->destroy_weight, session.turns()}}})) {
     const Device &device = session.device();
     const bp_weight_source offered{.struct_size = sizeof offered,
                                    .name = state_->source.name.c_str(),
@@ -105,6 +108,7 @@ Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource 
                                    .read = read_weight,
                                    .mapping = state_->source.mapping};
     bp_weight *weight = nullptr;
+    const std::lock_guard turn(*session.turns());
     call(device, "load " + state_->source.name, device.plugin->create_weight, session.handle(),
          &info, &offered, &weight);
     state_->handle.reset(weight);
@@ -112,9 +116,10 @@ Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource 
 
 Weight::Weight(const Session &session, const Weight &experts, uint32_t count)
     : state_(
-          std::make_unique<State>(State{{}, {nullptr, session.device().plugin->destroy_weight}})) {
+          std::make_unique<State>(State{{}, {nullptr, {session.device().plugin->destroy_weight, session.turns()}}})) {
     const Device &device = session.device();
     bp_weight *slots = nullptr;
+    const std::lock_guard turn(*session.turns());
     call(device, "make slots for " + experts.state_->source.name, offload_of(device)->create_slots,
          experts.handle(), count, &slots);
     state_->handle.reset(slots);
@@ -124,34 +129,41 @@ bool Weight::borrow(const Device &device, const Weight &lender, const Device &le
     const auto *lending = lenders_device.extension<bp_lending>(BP_EXTENSION_LENDING);
     const bp_offload *offload = offload_of(device);
     bp_loan loan{.struct_size = sizeof loan};
+    const std::lock_guard turn(*lender.state_->handle.get_deleter().turns);
     return lending && offload && offload->borrow && lending->lend(lender.handle(), &loan) &&
            offload->borrow(handle(), &loan);
 }
 
 Cache::Cache(const Session &session, const bp_cache_info &info)
-    : device_(session.device()), handle_(nullptr, device_.plugin->destroy_cache) {
+    : device_(session.device()),
+      handle_(nullptr, {device_.plugin->destroy_cache, session.turns()}) {
     if (!device_.plugin->create_cache) {
         throw DeviceError(BP_UNSUPPORTED, device_, "cannot make a cache: the plugin has none");
     }
     bp_cache *cache = nullptr;
+    const std::lock_guard turn(*session.turns());
     call(device_, "make a cache", device_.plugin->create_cache, session.handle(), &info, &cache);
     handle_.reset(cache);
 }
 
 void Cache::copy_page(uint32_t from, uint32_t to) {
+    const std::lock_guard turn(*handle_.get_deleter().turns);
     call(device_, "copy a page", device_.plugin->copy_page, handle(), from, to);
 }
 
 Program::Program(const Session &session, const bp_graph &graph, std::span<bp_weight *const> weights,
                  std::span<bp_cache *const> caches)
-    : device_(session.device()), handle_(nullptr, device_.plugin->destroy_program) {
+    : device_(session.device()),
+      handle_(nullptr, {device_.plugin->destroy_program, session.turns()}) {
     bp_program *program = nullptr;
+    const std::lock_guard turn(*session.turns());
     call(device_, "compile a graph", device_.plugin->compile, session.handle(), &graph,
          weights.data(), caches.data(), &program);
     handle_.reset(program);
 }
 
 void Program::submit(const bp_step &step) {
+    const std::lock_guard turn(*handle_.get_deleter().turns);
     call(device_, "start a step", device_.plugin->submit, handle_.get(), &step);
 }
 
@@ -160,11 +172,13 @@ void Program::sample(std::span<const bp_sampling> rows) {
         throw DeviceError(BP_UNSUPPORTED, device_, "cannot sample: its table lacks `sample`");
     }
     const bp_array array{rows.data(), static_cast<uint32_t>(rows.size()), sizeof(bp_sampling)};
+    const std::lock_guard turn(*handle_.get_deleter().turns);
     call(device_, "sample", device_.plugin->sample, handle_.get(), &array);
 }
 
 void Program::wait() {
     if (device_.plugin->wait) {
+        const std::lock_guard turn(*handle_.get_deleter().turns);
         call(device_, "finish a step", device_.plugin->wait, handle_.get());
     }
 }

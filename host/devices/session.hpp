@@ -16,6 +16,7 @@
 #include "backplane/offload.h"
 #include "backplane/profile.h"
 #include "device.hpp"
+#include "turn_lock.hpp"
 
 namespace backplane {
 
@@ -40,8 +41,21 @@ bool can_stream(const Device &device);
 bool can_stream_experts(const Device &device);
 bool can_cache_experts(const Device &device);
 
+// The ABI lets no two calls on one session overlap, so each waits for its turn at the session's
+// lock.
 template <typename Object>
-using PluginObject = std::unique_ptr<Object, void (*)(Object *)>;
+struct Destroyer {
+    void (*destroy)(Object *);
+    std::shared_ptr<TurnLock> turns;
+
+    void operator()(Object *object) const {
+        const std::lock_guard turn(*turns);
+        destroy(object);
+    }
+};
+
+template <typename Object>
+using PluginObject = std::unique_ptr<Object, Destroyer<Object>>;
 
 class Session {
 public:
@@ -53,6 +67,9 @@ public:
 
     // Starts these fills, and completes those of the call before. See bp_offload.
     void fill_slots(std::span<const bp_slot_fill> fills) const;
+    // Threads that share the session hold this from a step's submit to its sample, since no other
+    // call may come between those.
+    const std::shared_ptr<TurnLock> &turns() const { return handle_.get_deleter().turns; }
 
 private:
     Device device_;

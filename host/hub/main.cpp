@@ -1,10 +1,13 @@
 // pull OWNER/REPO[:QUANT] ORIGIN: the helper behind `host pull` and -hf. ORIGIN is empty, or says
 // where the setting `offline` was switched on.
+// pull --get URL: the helper behind `host ps`, which answers with the body at that URL. It sends
+// the key in BACKPLANE_API_KEY.
 //
 // Standard output is the answer to the host: the model's path with exit status 0, and otherwise
 // the error, with 2 for wrong usage and 1 for the rest. Progress goes to standard error. The
 // helper ends when the host does.
 #include <algorithm>
+#include <cstdlib>
 
 #include <fmt/core.h>
 
@@ -127,6 +130,26 @@ fs::path pull(std::string_view text, std::string_view offline_origin) {
     }
 }
 
+std::string get_from_server(const std::string &url) {
+    constexpr size_t max_answer_bytes = 16 << 20;
+    const char *key = std::getenv("BACKPLANE_API_KEY");
+    std::string body;
+    const Response response =
+        Http({.endpoint = url, .token = key ? key : ""})
+            .send({.url = url, .receive = [&](const Response &, std::string_view bytes) {
+                       if (body.append(bytes).size() > max_answer_bytes) {
+                           throw std::runtime_error("its answer is too long");
+                       }
+                   }});
+    if (response.cause != Response::Cause::none) {
+        throw std::runtime_error(response.status == 401
+                                     ? "it needs a key; give that with --api-key"
+                                     : response.failure + "; start one with `backplane serve`, or "
+                                                          "name another with --host and --port");
+    }
+    return body;
+}
+
 } // namespace
 } // namespace backplane::hub
 
@@ -137,7 +160,9 @@ int main(int argc, char **argv) {
             throw std::invalid_argument("this program is run by `backplane pull`");
         }
         backplane::hub::exit_when_output_closes();
-        fmt::print("{}", backplane::hub::pull(argv[1], argv[2]).string());
+        fmt::print("{}", std::string_view(argv[1]) == "--get"
+                             ? backplane::hub::get_from_server(argv[2])
+                             : backplane::hub::pull(argv[1], argv[2]).string());
         return 0;
     } catch (const std::invalid_argument &error) {
         fmt::print("{}", error.what());

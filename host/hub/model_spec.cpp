@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cstdio>
+#include <cstdlib>
 #include <stdexcept>
 
 #include <fmt/format.h>
@@ -31,6 +32,9 @@ constexpr std::string_view companion_words[] = {"mtp",    "eagle3", "dflash",
                                                 "dspark", "mmproj", "imatrix"};
 // With these too, other publishers name drafters. They also occur in the names of models.
 constexpr std::string_view drafter_words[] = {"assistant", "draft", "eagle"};
+
+// One of these, and then a branch, follows the repository in the URL of a file or a folder.
+constexpr std::string_view url_views[] = {"blob", "resolve", "tree"};
 
 // The cache joins owner and name with "--", so neither may hold that.
 bool is_valid_name(std::string_view name) {
@@ -234,9 +238,54 @@ std::vector<Candidate> default_candidates(const Listing &listing) {
     return candidates;
 }
 
+// Returns what follows the hub's address in a URL, or nothing if the text has none.
+std::optional<std::string_view> after_hub_address(std::string_view text) {
+    const char *mirror = std::getenv("HF_ENDPOINT");
+    std::string endpoint = mirror ? mirror : "";
+    endpoint.erase(endpoint.find_last_not_of('/') + 1);
+    if (!endpoint.empty() && text.starts_with(endpoint + '/')) {
+        return text.substr(endpoint.size() + 1);
+    }
+    for (const std::string scheme : {"https://", "http://", ""}) {
+        for (const char *host : {"huggingface.co/", "www.huggingface.co/", "hf.co/", "hf://"}) {
+            if (const std::string address = scheme + host; text.starts_with(address)) {
+                return text.substr(address.size());
+            }
+        }
+    }
+    return std::nullopt;
+}
+
+// Turns OWNER/REPO/blob/main/FILE and its like into OWNER/REPO:FILE.
+std::string spec_of_url(std::string_view url, std::string_view path) {
+    const Names parts = split_list(path.substr(0, path.find_first_of("?#")), '/');
+    const size_t file = parts.size() > 3 && has_any({parts[2]}, url_views) ? 4 : 2;
+    if (parts.size() < 2 || (file == 4 && parts[3] != "main")) {
+        throw std::invalid_argument(fmt::format(
+            "{} is not on the branch main of a model; download it, and give its path", url));
+    }
+    const std::string repository = parts[0] + '/' + parts[1];
+    if (parts.size() > file && parts.back().ends_with(gguf_ending)) {
+        return fmt::format("{}:{}", repository, fmt::join(std::span(parts).subspan(file), "/"));
+    }
+    // A subfolder is named for its quant.
+    return parts.size() > file && parts[2] == "tree" ? repository + ':' + parts.back() : repository;
+}
+
 } // namespace
 
+bool ModelSpec::is_url(std::string_view text) {
+    return text.find("://") != std::string_view::npos || after_hub_address(text);
+}
+
 ModelSpec ModelSpec::parse(std::string_view text) {
+    if (const auto path = after_hub_address(text)) {
+        return parse(spec_of_url(text, *path));
+    }
+    if (is_url(text)) {
+        throw std::invalid_argument(
+            fmt::format("{} is not on Hugging Face; download the file, and give its path", text));
+    }
     const std::string_view repository = text.substr(0, text.find(':'));
     const std::string_view owner = repository.substr(0, repository.find('/'));
     const auto after = [](std::string_view whole, std::string_view start) {
@@ -256,6 +305,34 @@ std::vector<Candidate> find_candidates(const ModelSpec &spec, const Listing &lis
                                             : named_candidates(lower_case(spec.quant), listing);
     std::ranges::stable_sort(candidates, {}, &Candidate::rank);
     return candidates;
+}
+
+std::vector<StoredModel> stored_models(const Listing &listing,
+                                       const std::filesystem::path &folder) {
+    std::vector<StoredModel> models;
+    if (has_folder(listing)) {
+        Candidate whole = folder_candidate(listing);
+        for (const auto &[name, info] : listing) {
+            if (name.ends_with(".safetensors") && name.starts_with("model")) {
+                whole.files.push_back(name);
+            }
+        }
+        try {
+            std::ranges::copy(weight_files(listing, folder), std::back_inserter(whole.files));
+        } catch (const FileError &) { // NOLINT(bugprone-empty-catch): Loading reports the index.
+        }
+        std::ranges::sort(whole.files);
+        whole.files.erase(std::unique(whole.files.begin(), whole.files.end()), whole.files.end());
+        std::erase_if(whole.files,
+                      [&](const std::string &name) { return !listing.contains(name); });
+        models.push_back({"", std::move(whole)});
+    }
+    for (const GgufModel &file : gguf_files(listing)) {
+        if (!is_companion(file) && !file.stem.empty()) {
+            models.push_back({file.stem, gguf_candidate(file, 0)});
+        }
+    }
+    return models;
 }
 
 bool has_clear_choice(const std::vector<Candidate> &candidates) {

@@ -11,8 +11,9 @@
 namespace backplane::hub {
 
 struct ModelSpec {
-    // Throws std::invalid_argument.
+    // Takes the URL of a repository or of a file in it too. Throws std::invalid_argument.
     static ModelSpec parse(std::string_view text);
+    static bool is_url(std::string_view text);
 
     std::string owner;
     std::string name;
@@ -33,6 +34,14 @@ struct Candidate {
 
 // Returns the candidates, best first.
 std::vector<Candidate> find_candidates(const ModelSpec &spec, const Listing &listing);
+
+struct StoredModel {
+    std::string stem; // the path of a GGUF model without its ending; empty for the folder
+    Candidate files;  // of a folder, with its weights
+};
+
+// Returns every model among the files of `folder`.
+std::vector<StoredModel> stored_models(const Listing &listing, const std::filesystem::path &folder);
 
 // Returns whether the first candidate is meant. It is not if there is none, or if nothing sets it
 // before the others.

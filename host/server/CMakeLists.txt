@@ -1,4 +1,5 @@
 add_subdirectory(http)
+add_subdirectory(page)
 
 find_package(ZLIB REQUIRED)
 
@@ -11,12 +12,15 @@ backplane_add_library(server
     json.cpp
     memory_reserve.cpp
     metrics.cpp
+    model_choice.cpp
+    page.cpp
     protocols/anthropic_messages.cpp
     protocols/chat_completions.cpp
     protocols/completions.cpp
     protocols/content.cpp
     protocols/json_writer.cpp
     protocols/llama_server.cpp
+    protocols/model_lists.cpp
     protocols/ollama.cpp
     protocols/openai.cpp
     protocols/parameters.cpp

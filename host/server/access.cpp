@@ -96,7 +96,19 @@ void Access::check_host(const HttpRequest &request) const {
 }
 
 // A browser hides the answer from a page that is not allowed, but may still send its request.
-void Access::check_origin(const std::string &origin) const {
+//
+// Our own page has the origin that the Host names. So has a page that has made its name resolve to
+// us, which a key keeps out. Without one, the name must be none that a stranger can register.
+void Access::check_origin(const HttpRequest &request, const std::string &origin) const {
+    const std::string host = request.header("host").value_or("");
+    const std::string name = host_name(host);
+    const auto is_name = [&](const std::string &allowed) { return host_name(allowed) == name; };
+    const bool is_private = name.find('.') == std::string::npos || name.ends_with(".local") ||
+                            name.find_first_not_of("0123456789.") == std::string::npos;
+    if ((origin == "http://" + host || origin == "https://" + host) &&
+        (!keys.empty() || is_private || std::ranges::any_of(hosts, is_name))) {
+        return;
+    }
     const auto allows = [&](const std::string &allowed) {
         return allowed == "*" || allowed == lower_case(origin);
     };

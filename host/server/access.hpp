@@ -19,7 +19,7 @@ struct Access {
     // Returns a name for the request's key, which is the same for all requests with that key.
     std::string check_key(const HttpRequest &request) const;
 
-    void check_origin(const std::string &origin) const;
+    void check_origin(const HttpRequest &request, const std::string &origin) const;
     void check_host(const HttpRequest &request) const;
 };
 

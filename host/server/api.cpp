@@ -26,6 +26,12 @@ size_t writer_count() {
     return std::clamp(std::thread::hardware_concurrency() / 4, 2u, 4u);
 }
 
+// Monitors and the page ask for these all the time.
+bool is_routine(std::string_view path) {
+    constexpr std::string_view paths[] = {health_path, metrics_path, "/", "/api/ps", "/devices"};
+    return std::ranges::count(paths, path) != 0 || path.starts_with("/page/");
+}
+
 bool has_path(const Route &route, std::string_view path) {
     const bool is_prefix = route.path.ends_with('/') && route.path != "/";
     return is_prefix ? path.starts_with(route.path) : path == route.path;
@@ -40,7 +46,7 @@ public:
         : api_(api), request_(std::move(request)),
           client_(
               std::make_shared<Client>(request_, std::move(responder), api.metrics_, api.log_)) {
-        client_->is_routine = request_.path == health_path || request_.path == metrics_path;
+        client_->is_routine = is_routine(request_.path);
         find_route(api.own_routes_);
         is_own_route_ = route_ != nullptr;
         find_route(api.protocol_routes_);
@@ -51,14 +57,14 @@ public:
         try {
             api_.access_.check_host(request_);
             if (const auto origin = request_.header("origin")) {
-                api_.access_.check_origin(*origin);
+                api_.access_.check_origin(request_, *origin);
                 client_->headers = {{"Access-Control-Allow-Origin", *origin}, {"Vary", "Origin"}};
                 if (request_.method == "OPTIONS") {
                     client_->respond(preflight_response());
                     return false;
                 }
             }
-            if (request_.path != health_path) {
+            if (!route_ || route_->needs_key) {
                 scope_ = api_.access_.check_key(request_);
             }
             check_route();
@@ -70,29 +76,43 @@ public:
     }
 
     void on_body(std::string body) override {
+        waiting_.body = std::move(body);
         if (is_own_route_) {
-            handle(std::move(request_));
-            return;
+            guarded([this] { client_->respond(*route_->answer(plain_call(request_))); });
+        } else if (needs_model() && api_.models_.only_model()) {
+            guarded([this] { acquire({*api_.models_.only_model()}); });
+        } else {
+            api_.readers_.post([self = shared_from_this()] { self->find_model(); });
         }
-        request_.body = std::move(body);
-        expectation_.emplace(api_.model_.loaded.queue(), max_wait_for_reader);
-        api_.readers_.post([self = shared_from_this()] { self->read(); });
     }
 
     void on_error(int status, const std::string &message) override {
         client_->refuse({status, message});
     }
 
-    // A request that still waits for a reader gives its memory up now.
+    // A request that still waits for a reader or a model gives its memory up now.
     void on_leave() override {
-        if (!is_taken_.exchange(true)) {
-            std::string().swap(request_.body);
-            expectation_.reset();
-        }
+        has_left_ = true;
+        api_.models_.cancel(take().ticket);
         client_->leave();
     }
 
 private:
+    // What a request holds while it waits. Its members end in the reverse of this order.
+    struct Waiting {
+        std::optional<std::string> body; // absent once a reader has it, or the client has left
+        ModelPool::Ticket ticket = 0;
+        ModelPool::Lease model;
+        std::unique_ptr<RequestQueue::Expectation> expectation;
+    };
+
+    bool needs_model() const { return route_->handle || route_->embed; }
+
+    PlainCall plain_call(const HttpRequest &request) const {
+        return {request, api_.models_, std::string_view(request.path).substr(route_->path.size()),
+                scope_};
+    }
+
     void find_route(const std::vector<Route> &routes) {
         const std::string_view method =
             request_.method == "HEAD" ? std::string_view("GET") : request_.method;
@@ -143,65 +163,166 @@ private:
                             {"Access-Control-Max-Age", "600"}}};
     }
 
-    void read() {
-        if (!is_taken_.exchange(true)) {
-            restore_memory_reserve();
-            handle(std::move(request_));
-            expectation_.reset();
-        }
-    }
-
-    void handle(HttpRequest request) {
+    template <class Work>
+    void guarded(Work work) {
         try {
-            if (api_.is_stopping_ && !is_own_route_) {
-                std::rethrow_exception(api_.model_.loaded.queue().status().closed);
-            }
-            if (const size_t sent = request.body.size(); sent > 0) {
-                unpack_body(request);
-                client_->hold_unpacked(std::max(request.body.size(), sent) - sent);
-            }
-            const std::string_view rest =
-                std::string_view(request.path).substr(route_->path.size());
-            Reply reply = route_->handle({request, api_.model_, rest, scope_});
-            if (Generation *generation = std::get_if<Generation>(&reply)) {
-                for (Request &each : generation->requests) {
-                    each.cache_scope = scope_;
-                }
-                api_.completions_.start(std::move(*generation), client_);
-            } else {
-                client_->respond(std::get<HttpResponse>(std::move(reply)));
-            }
+            work();
         } catch (const std::exception &) {
+            take();
             client_->refuse(ApiError::from(std::current_exception()));
         }
     }
 
+    Waiting take() {
+        const std::lock_guard lock(mutex_);
+        return std::exchange(waiting_, {});
+    }
+
+    // Gives the request its body, for as long as a reader works on it.
+    HttpRequest with_body(std::string body) {
+        restore_memory_reserve();
+        if (api_.is_stopping_) {
+            std::rethrow_exception(api_.models_.status().closed);
+        }
+        HttpRequest request = request_;
+        request.body = std::move(body);
+        if (const size_t sent = request.body.size();
+            sent > 0 && !std::exchange(is_unpacked_, true)) {
+            unpack_body(request);
+            client_->hold_unpacked(std::max(request.body.size(), sent) - sent);
+        }
+        return request;
+    }
+
+    // Runs on a reader, which does not wait while the model is loaded.
+    void find_model() {
+        guarded([this] {
+            Waiting waiting = take();
+            if (!waiting.body) {
+                return;
+            }
+            HttpRequest request = with_body(std::move(*waiting.body));
+            if (auto response =
+                    route_->answer ? route_->answer(plain_call(request)) : std::nullopt) {
+                client_->respond(std::move(*response));
+                return;
+            }
+            const ModelChoice choice = choose_model(request, api_.models_);
+            {
+                const std::lock_guard lock(mutex_);
+                if (has_left_) {
+                    return;
+                }
+                waiting_.body = std::move(request.body);
+            }
+            acquire(choice);
+        });
+    }
+
+    void acquire(const ModelChoice &choice) {
+        const ModelPool::Ticket ticket =
+            api_.models_.acquire(choice.offer, choice.keep_alive,
+                                 std::bind_front(&Exchange::on_model, shared_from_this()));
+        const std::lock_guard lock(mutex_);
+        waiting_.ticket = ticket;
+    }
+
+    void on_model(const ModelPool::Lease &model, const std::exception_ptr &error) {
+        guarded([&] {
+            if (error) {
+                std::rethrow_exception(error);
+            }
+            const std::lock_guard lock(mutex_);
+            if (!waiting_.body) {
+                return;
+            }
+            waiting_.model = model;
+            if (model->generator) {
+                waiting_.expectation = std::make_unique<RequestQueue::Expectation>(
+                    model->generator->loaded.queue(), max_wait_for_reader);
+            }
+            api_.readers_.post([self = shared_from_this()] { self->read(); });
+        });
+    }
+
+    void read() {
+        Waiting waiting = take();
+        if (waiting.body) {
+            guarded([&] { handle(with_body(std::move(*waiting.body)), waiting.model); });
+        }
+    }
+
+    void handle(const HttpRequest &request, const ModelPool::Lease &model) {
+        if (model->generator && !route_->handle) {
+            throw ApiError(400,
+                           fmt::format("{} generates text; name an embedding model, or start a "
+                                       "server for this one with --embeddings",
+                                       model->generator->name),
+                           "model");
+        }
+        if (model->embedder && !route_->embed) {
+            throw ApiError(400,
+                           fmt::format("{} only embeds or ranks texts; name a model that generates",
+                                       model->embedder->name),
+                           "model");
+        }
+        Reply reply = model->generator ? route_->handle({plain_call(request), *model->generator})
+                                       : route_->embed({plain_call(request), *model->embedder});
+        if (Generation *generation = std::get_if<Generation>(&reply)) {
+            for (Request &each : generation->requests) {
+                each.cache_scope = scope_;
+                if (!model->generator->splits_reasoning) {
+                    keep_reasoning_in_answer(each);
+                }
+            }
+            api_.completions_.start(model, std::move(*generation), client_);
+        } else if (const Deferred *deferred = std::get_if<Deferred>(&reply)) {
+            defer(*deferred, model);
+        } else {
+            client_->respond(std::get<HttpResponse>(std::move(reply)));
+        }
+    }
+
+    // The model may be gone once the work has dropped `done`, so the way to cancel lives in that.
+    void defer(const Deferred &deferred, const ModelPool::Lease &model) {
+        struct Work {
+            ModelPool::Lease model;
+            std::function<void()> cancel;
+        };
+        const auto work = std::make_shared<Work>(Work{model, {}});
+        work->cancel = deferred.start(
+            [self = shared_from_this(), work](std::function<HttpResponse()> respond) {
+                self->api_.readers_.post([self, work, respond = std::move(respond)] {
+                    self->guarded([&] { self->client_->respond(respond()); });
+                });
+            });
+        client_->when_left([under_way = std::weak_ptr(work)] {
+            if (const auto held = under_way.lock(); held && held->cancel) {
+                held->cancel();
+            }
+        });
+    }
+
     Api &api_;
-    HttpRequest request_;
+    const HttpRequest request_; // without its body
     const std::shared_ptr<Client> client_;
     const Route *route_ = nullptr;
     bool is_own_route_ = false;
     std::vector<std::string_view> methods_; // that the path takes
     std::string scope_;
-    std::optional<RequestQueue::Expectation> expectation_;
+    bool is_unpacked_ = false;
+    std::atomic<bool> has_left_ = false;
 
-    // Whoever sets this has the request and the expectation: a reader, or a client that leaves.
-    std::atomic<bool> is_taken_ = false;
+    std::mutex mutex_; // guards what follows, once another thread knows of the request
+    Waiting waiting_;
 };
 
-Api::Api(HttpServer &http, ServedModel model, Access access, std::vector<Route> routes,
+Api::Api(HttpServer &http, ModelPool &models, Access access, std::vector<Route> routes,
          std::function<void(const QueueClosed &)> on_failure)
-    : http_(http), model_(std::move(model)), access_(std::move(access)),
-      protocol_routes_(std::move(routes)), own_routes_(own_routes()),
-      completions_(model_.loaded, metrics_, writer_count()), readers_(reader_count()) {
+    : http_(http), models_(models), access_(std::move(access)), protocol_routes_(std::move(routes)),
+      own_routes_(own_routes()), completions_(metrics_, writer_count()), readers_(reader_count()) {
     try {
-        model_.loaded.queue().start_thread(
-            [this] { completions_.write_events(); },
-            [on_failure = std::move(on_failure)](const QueueClosed &closed) {
-                if (closed.device_failure && on_failure) {
-                    on_failure(closed);
-                }
-            });
+        models_.start([this] { completions_.write_events(); }, std::move(on_failure));
         http_.start([this](HttpRequest request, std::shared_ptr<HttpResponder> responder) {
             return std::make_shared<Exchange>(*this, std::move(request), std::move(responder));
         });
@@ -212,26 +333,25 @@ Api::Api(HttpServer &http, ServedModel model, Access access, std::vector<Route> 
 }
 
 void Api::stop() {
-    RequestQueue &queue = model_.loaded.queue();
-    queue.close();
+    models_.close();
     is_stopping_ = true;
-    completions_.fail_all(queue.status().closed);
+    completions_.fail_all(models_.status().closed);
     http_.stop();
-    queue.stop();
+    models_.stop();
 }
 
 std::vector<Route> Api::own_routes() {
-    const auto metrics = [this](const Call &) {
-        return HttpResponse{.body = metrics_.page(model_.loaded.queue().status()),
+    const auto metrics = [this](const PlainCall &) {
+        return HttpResponse{.body = metrics_.page(models_.status()),
                             .content_type = "text/plain; version=0.0.4; charset=utf-8"};
     };
-    return {{"GET", health_path, [this](const Call &call) { return health(call.http); }},
-            {"GET", metrics_path, metrics},
-            {"GET", "/devices", [](const Call &call) { return HttpResponse{call.model.devices}; }}};
+    const auto check_health = [this](const PlainCall &call) { return health(call.http); };
+    return {{.method = "GET", .path = health_path, .answer = check_health, .needs_key = false},
+            {.method = "GET", .path = metrics_path, .answer = metrics}};
 }
 
 HttpResponse Api::health(const HttpRequest &request) const {
-    const std::exception_ptr closed = model_.loaded.queue().status().closed;
+    const std::exception_ptr closed = models_.status().closed;
     if (!closed) {
         return {R"({"status":"ok"})"};
     }

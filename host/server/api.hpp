@@ -8,10 +8,11 @@ namespace backplane::server {
 
 class Api {
 public:
-    // Serves the routes, and /health, /metrics and /devices, until it is destroyed. `on_failure` is
-    // called on the scheduler's thread if the model fails, once every request has got the error.
+    // Serves the routes, and /health and /metrics, until it is destroyed. It starts and stops the
+    // pool. `on_failure` is called on a scheduler's thread if its model fails, once every request
+    // has got the error.
     // Throws std::system_error if a thread cannot start.
-    Api(HttpServer &http, ServedModel model, Access access, std::vector<Route> routes,
+    Api(HttpServer &http, ModelPool &models, Access access, std::vector<Route> routes,
         std::function<void(const QueueClosed &)> on_failure = {});
 
     // Ends the answers under way with an error at once, and then waits for the step in progress.
@@ -28,7 +29,7 @@ private:
     void stop();
 
     HttpServer &http_;
-    const ServedModel model_;
+    ModelPool &models_;
     const Access access_;
     const std::vector<Route> protocol_routes_;
     const std::vector<Route> own_routes_; // which are quick, and so run on the server's thread

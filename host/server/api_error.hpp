@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "request_queue.hpp"
+#include "model_pool.hpp"
 
 namespace backplane::server {
 
@@ -23,6 +23,8 @@ public:
             std::rethrow_exception(exception);
         } catch (const ApiError &error) {
             return error;
+        } catch (const NoSuchModel &error) {
+            return {404, error.what(), "model", "model_not_found"};
         } catch (const QueueFull &error) {
             return {429, error.what(), "", "queue_full"};
         } catch (const QueueClosed &error) {

@@ -2,23 +2,23 @@
 
 #include <fmt/core.h>
 
+#include "clock.hpp"
+
 namespace backplane::server {
 namespace {
 
 // A response that does not stream is written in batches of this many events.
 constexpr size_t events_in_a_batch = 64;
 
-double seconds_between(Client::Clock::time_point start, Client::Clock::time_point end) {
-    return std::chrono::duration<double>(end - start).count();
-}
-
 } // namespace
 
 class Completions::Completion : public std::enable_shared_from_this<Completion> {
 public:
-    Completion(Completions &owner, Generation &generation, std::shared_ptr<Client> client)
+    Completion(Completions &owner, ModelPool::Lease model, Generation &generation,
+               std::shared_ptr<Client> client)
         : owner_(owner), client_(std::move(client)), streams_(generation.stream),
-          answers_each_(generation.answers_each), writer_(std::move(generation.writer)),
+          answers_each_(generation.answers_each), model_(std::move(model)),
+          writer_(std::move(generation.writer)),
           answers_(generation.requests.size() * answers_each_), unfinished_(answers_.size()) {
         for (const Request &request : generation.requests) {
             totals_.prompt_tokens += request.prompt.tokens.size();
@@ -84,8 +84,19 @@ private:
 
     // The work is cancelled here and not by a writer, so that it ends before the next step.
     void abandon() {
-        owner_.model_.queue().cancel(tickets_);
+        cancel();
         interrupt(std::make_exception_ptr(std::runtime_error("the client has left")));
+    }
+
+    void cancel() {
+        if (const ModelPool::Lease model = hold_model()) {
+            model->generator->loaded.queue().cancel(tickets_);
+        }
+    }
+
+    ModelPool::Lease hold_model() {
+        const std::lock_guard lock(mutex_);
+        return model_;
     }
 
     // The caller holds the mutex.
@@ -174,7 +185,7 @@ private:
     }
 
     void fail(const std::exception_ptr &exception) {
-        owner_.model_.queue().cancel(tickets_);
+        cancel();
         try {
             client_->report(totals_);
             if (has_begun_) {
@@ -193,8 +204,16 @@ private:
 
     void end() {
         writer_.reset();
+        let_go_of_model();
         const std::lock_guard lock(owner_.mutex_);
         owner_.under_way_.erase(shared_from_this());
+    }
+
+    // The scheduler may hold this object for longer, so the lease must not wait for its end.
+    void let_go_of_model() {
+        ModelPool::Lease last; // It is given back after the lock.
+        const std::lock_guard lock(mutex_);
+        last.swap(model_);
     }
 
     Completions &owner_;
@@ -203,7 +222,8 @@ private:
     const size_t answers_each_;
     std::vector<RequestQueue::Ticket> tickets_; // constant once the response is open
 
-    std::mutex mutex_; // guards these three
+    std::mutex mutex_;       // guards these four
+    ModelPool::Lease model_; // null once the response has ended
     std::vector<TimedEvent> inbox_;
     std::exception_ptr error_;
     bool is_scheduled_ = true; // `write` is queued or running, or `open` has yet to call it
@@ -218,21 +238,23 @@ private:
     RequestTotals totals_;
 };
 
-Completions::Completions(LoadedModel &model, Metrics &metrics, size_t threads)
-    : model_(model), metrics_(metrics), writers_(threads) {}
+Completions::Completions(Metrics &metrics, size_t threads) : metrics_(metrics), writers_(threads) {}
 
-void Completions::start(Generation generation, std::shared_ptr<Client> client) {
+void Completions::start(ModelPool::Lease model, Generation generation,
+                        std::shared_ptr<Client> client) {
+    LoadedModel &loaded = model->generator->loaded;
     const size_t answers = generation.requests.size() * generation.answers_each;
-    if (answers > model_.queue().capacity()) {
+    if (answers > loaded.queue().capacity()) {
         throw ApiError(400,
                        fmt::format("{} choices are more than the queue of {} holds; ask for fewer",
-                                   answers, model_.queue().capacity()),
+                                   answers, loaded.queue().capacity()),
                        "n");
     }
-    const auto completion = std::make_shared<Completion>(*this, generation, std::move(client));
+    const auto completion =
+        std::make_shared<Completion>(*this, std::move(model), generation, std::move(client));
     std::set entry = {completion}; // allocated now, since nothing may fail after `submit`
     std::vector<RequestQueue::Ticket> tickets =
-        model_.submit(generation.requests, generation.answers_each,
+        loaded.submit(generation.requests, generation.answers_each,
                       std::bind_front(&Completion::take, completion));
     {
         const std::lock_guard lock(mutex_);

@@ -11,12 +11,12 @@ namespace backplane::server {
 // The scheduler's thread only notes each event, and wakes the writers' threads once for a step.
 class Completions {
 public:
-    // Both must outlive it, and the model's queue must be stopped before it is destroyed.
-    Completions(LoadedModel &model, Metrics &metrics, size_t threads);
+    // The metrics must outlive it, and the models' queues must be stopped before it is destroyed.
+    Completions(Metrics &metrics, size_t threads);
 
     // Queues the generation, and answers the client as its events come. If it throws, nothing was
     // queued or sent.
-    void start(Generation generation, std::shared_ptr<Client> client);
+    void start(ModelPool::Lease model, Generation generation, std::shared_ptr<Client> client);
 
     // The scheduler's thread calls this after the events of each step.
     void write_events() { writers_.wake(); }
@@ -27,7 +27,6 @@ public:
 private:
     class Completion;
 
-    LoadedModel &model_;
     Metrics &metrics_;
     std::mutex mutex_; // guards the set
     std::set<std::shared_ptr<Completion>> under_way_;

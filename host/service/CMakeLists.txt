@@ -1,5 +1,6 @@
 backplane_add_library(service
     loaded_model.cpp
+    model_pool.cpp
     opened_model.cpp
     request_queue.cpp
     sampling_values.cpp)

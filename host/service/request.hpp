@@ -41,6 +41,14 @@ struct Request {
     std::optional<size_t> reasoning_budget;
 };
 
+// Leaves a chat model's reasoning in the text of its answer, unless something needs to know where
+// the reasoning ends.
+inline void keep_reasoning_in_answer(Request &request) {
+    if (!request.reply.tools && !request.grammar && !request.reasoning_budget) {
+        request.reply.splits_reasoning = false;
+    }
+}
+
 // The log-probability is the model's own, before biases, penalties and temperature.
 struct ScoredToken {
     int32_t id = 0;

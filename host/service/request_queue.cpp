@@ -85,7 +85,9 @@ void RequestQueue::work_until(const std::function<bool()> &is_done) {
 }
 
 void RequestQueue::start_thread(std::function<void()> after_events,
-                                std::function<void(const QueueClosed &)> on_closed) {
+                                std::function<void(const QueueClosed &)> on_closed,
+                                std::shared_ptr<TurnLock> turns) {
+    turns_ = std::move(turns);
     after_events_ = std::move(after_events);
     thread_ = std::thread([this, on_closed = std::move(on_closed)] {
         work_until([this] { return status_.closed && entries_.empty(); });
@@ -132,7 +134,7 @@ void RequestQueue::step(std::unique_lock<std::mutex> &lock) {
             changed_.wait_for(lock, max_wait_for_expected_, [this] { return expected_ == 0; });
         }
         update_scheduler(lock);
-        scheduler_.step();
+        step_scheduler();
         const Scheduler::Load load = scheduler_.load();
         lock.lock();
         status_.load = load;
@@ -141,7 +143,7 @@ void RequestQueue::step(std::unique_lock<std::mutex> &lock) {
 
         // Nobody would come back for a step that was submitted ahead of the last answer's end.
         while (load.running + load.waiting == 0 && !scheduler_.is_idle()) {
-            scheduler_.step();
+            step_scheduler();
         }
     } catch (const std::bad_alloc &) {
         closed = std::make_exception_ptr(
@@ -190,6 +192,11 @@ void RequestQueue::update_scheduler(std::unique_lock<std::mutex> &lock) {
             scheduler_.cancel(entry->second.scheduled);
         }
     }
+}
+
+void RequestQueue::step_scheduler() {
+    const auto turn = turns_ ? std::unique_lock(*turns_) : std::unique_lock<TurnLock>();
+    scheduler_.step();
 }
 
 void RequestQueue::announce_events() {

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "scheduler.hpp"
+#include "turn_lock.hpp"
 
 namespace backplane {
 
@@ -71,9 +72,11 @@ public:
     void work_until(const std::function<bool()> &is_done);
 
     // Starts a thread that runs steps until the queue closes. It calls `after_events` once it has
-    // called the handlers of a step, and `on_closed` when it has ended the last request.
+    // called the handlers of a step, and `on_closed` when it has ended the last request. Models
+    // that share a session give its `turns`, which each holds for a whole step.
     void start_thread(std::function<void()> after_events = {},
-                      std::function<void(const QueueClosed &)> on_closed = {});
+                      std::function<void(const QueueClosed &)> on_closed = {},
+                      std::shared_ptr<TurnLock> turns = {});
 
     // Closes the queue. After the step in progress, every request ends with QueueClosed.
     void close();
@@ -101,6 +104,7 @@ private:
 
     void step(std::unique_lock<std::mutex> &lock);
     void update_scheduler(std::unique_lock<std::mutex> &lock);
+    void step_scheduler();
     void announce_events();
     void fail_all(std::unique_lock<std::mutex> &lock);
     void end(Ticket ticket, const Outcome &outcome);
@@ -109,6 +113,7 @@ private:
     const size_t capacity_;
     Scheduler scheduler_;                // used only by the thread that has set `is_stepping_`
     std::function<void()> after_events_; // likewise
+    std::shared_ptr<TurnLock> turns_;    // likewise; may be null
 
     mutable std::mutex mutex_; // guards what follows
     std::condition_variable changed_;

@@ -44,6 +44,39 @@ void read_count(const Metadata &metadata, const char *key, uint32_t &count, uint
 
 } // namespace
 
+std::string sampler_letters(const std::vector<std::string> &names) {
+    static const std::map<std::string, char> letters = {
+        {"penalties", 'e'}, {"top_k", 'k'}, {"top-k", 'k'}, {"top_p", 'p'},       {"top-p", 'p'},
+        {"nucleus", 'p'},   {"min_p", 'm'}, {"min-p", 'm'}, {"temperature", 't'}, {"temp", 't'}};
+    std::string result;
+    for (const std::string &name : names) {
+        if (const auto found = letters.find(name); found != letters.end()) {
+            result += found->second;
+        }
+    }
+    return result;
+}
+
+void keep_samplers(std::string letters, SamplingOptions &options) {
+    std::string ours = "ekpmt";
+    std::erase_if(letters, [&](char letter) { return ours.find(letter) == std::string::npos; });
+    std::erase_if(ours, [&](char letter) { return letters.find(letter) == std::string::npos; });
+    if (letters != ours) {
+        throw std::invalid_argument("has an order that is not supported; use penalties, top_k, "
+                                    "top_p, min_p, temperature");
+    }
+    const auto turn_off = [&](char letter, auto &option, auto off) {
+        option = letters.find(letter) == std::string::npos ? off : option;
+    };
+    turn_off('e', options.repeat_penalty, 1.0f);
+    turn_off('e', options.presence_penalty, 0.0f);
+    turn_off('e', options.frequency_penalty, 0.0f);
+    turn_off('k', options.top_k, 0u);
+    turn_off('p', options.top_p, 1.0f);
+    turn_off('m', options.min_p, 0.0f);
+    turn_off('t', options.temperature, 1.0f);
+}
+
 void check_sampling(const SamplingOptions &options) {
     for (const SamplingNumber &number : sampling_numbers) {
         if (const float value = options.*number.member;

@@ -35,6 +35,13 @@ inline constexpr SamplingNumber sampling_numbers[] = {
 // Throws std::invalid_argument, which names the option, unless the sampler can take these values.
 void check_sampling(const SamplingOptions &options);
 
+// Returns llama.cpp's letter for each of these samplers that we have.
+std::string sampler_letters(const std::vector<std::string> &names);
+
+// Turns off each sampler whose letter is missing. Those that we lack are off anyway. Throws
+// std::invalid_argument, with the end of a sentence, for another order than ours.
+void keep_samplers(std::string letters, SamplingOptions &options);
+
 // Returns our defaults, overridden by the model's general.sampling.* keys. It warns of each
 // recommendation that cannot be followed.
 SamplingOptions recommended_sampling(const Metadata &metadata);

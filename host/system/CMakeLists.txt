@@ -12,6 +12,7 @@ backplane_add_library(system
     release.cpp
     process.cpp
     system_state_${system}.cpp
+    variables_${system}.cpp
     words.cpp)
 target_link_libraries(backplane_system PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(WIN32)

@@ -8,6 +8,7 @@ backplane_add_library(loader_common
     memory_lock_${system}.cpp
     metadata.cpp
     model.cpp
+    model_facts.cpp
     pre_tokenizers.cpp
     stored_tensor.cpp
     tensor_views.cpp

@@ -57,7 +57,12 @@ TEST_CASE("a repeated option collects its values, or takes the last") {
 TEST_CASE("wrong usage names the option and the fault") {
     const std::pair<std::vector<std::string>, const char *> mistakes[] = {
         {{"--tmep", "1"}, "no option --tmep; did you mean --temp?"},
-        {{"-nlg", "1"}, "did you mean -ngl?"},
+        {{"-nlg", "1"}, "no option -nlg; --help"},
+        {{"--ngl", "1"}, "did you mean -ngl?"},
+        {{"-np", "4"}, "no option -np; --help"},
+        {{"--a", "-1", "--temp", "x", "-b"},
+         "--a; --help lists the options\n       there is no option -b; --help lists the options\n"
+         "       --temp: 'x' is not a number"},
         {{"--colour"}, "no option --colour; --help"},
         {{"-ngl"}, "-ngl needs a value"},
         {{"-ngl", "-1"}, "-ngl: '-1' is not a whole number, 0 or more"},

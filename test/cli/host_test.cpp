@@ -28,8 +28,7 @@ TEST_CASE("wrong usage gives one line and status 2") {
         {{"check-plugin"}, "FILE is required"},
         {{"check-plugin", example, "--filter", "nothing has this name"}, "no case"},
         {{"--list-devices", "--set", "threads=all"}, "threads is 'all'"},
-        {{"bench", "-m", "any", "-ctk", "q4_0"}, "f16 or q8_0"},
-        {{"bench", "-m", "any", "-ctv", "q8_0"}, "-ctk and -ctv must agree"},
+        {{"bench", "-m", "any", "-ctk", "q3"}, "f16 or q8_0"},
     };
     for (const auto &[arguments, message] : mistakes) {
         const RunResult result = run_host(arguments);

@@ -26,9 +26,14 @@ STORIES = Path(DATA) / "models/stories260K-f32.gguf"
 scratch = tempfile.TemporaryDirectory()
 SCRATCH = Path(scratch.name)
 (SCRATCH / "cpu.so").symlink_to(BUILD / "lib/backplane/plugins/cpu-baseline.so")
-ENVIRONMENT = {name: value for name, value in os.environ.items() if "BACKPLANE_" not in name} | {
+ENVIRONMENT = {
+    name: value for name, value in os.environ.items() if not re.match("BACKPLANE_|LLAMA_", name)
+} | {
     "XDG_CONFIG_HOME": scratch.name,
     "XDG_CACHE_HOME": scratch.name,
+    "HF_HUB_CACHE": str(SCRATCH / "hub"),
+    "HF_HUB_OFFLINE": "1",
+    "OLLAMA_MODELS": str(SCRATCH / "ollama"),
 }
 
 # Some tests open thousands of connections.
@@ -39,9 +44,9 @@ SCRIPTED = SCRATCH / "scripted.gguf"
 scripted_model.write(SCRIPTED)
 
 
-def serve_command(*flags: str | Path, model: Path = SCRIPTED) -> list[str | Path]:
+def serve_command(*flags: str | Path, model: Path | None = SCRIPTED) -> list[str | Path]:
     fixed = ["--port", "0", "-t", "1", "--plugin-dir", SCRATCH]
-    return [BUILD / "bin/host", "serve", "-m", model, *fixed, *flags]
+    return [BUILD / "bin/host", "serve", *(["-m", model] if model else []), *fixed, *flags]
 
 
 def wait_until(condition: Callable[[], object]) -> None:
@@ -69,7 +74,7 @@ class Server:
     def __init__(
         self,
         *flags: str | Path,
-        model: Path = SCRIPTED,
+        model: Path | None = SCRIPTED,
         environment: dict[str, str] | None = None,
         command: list[str | Path] | None = None,
         must_end_well: bool = True,
@@ -123,6 +128,11 @@ class Server:
         self, path: str, body: object = None, method: str = "", **headers: str
     ) -> http.client.HTTPResponse:
         """Closing the response closes the connection."""
+        return self.send(path, body, method, **headers).getresponse()
+
+    def send(
+        self, path: str, body: object = None, method: str = "", **headers: str
+    ) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(self.host, self.port, timeout=120)
         connection.request(
             method or ("GET" if body is None else "POST"),
@@ -131,7 +141,7 @@ class Server:
             {"Connection": "close"}
             | {name.replace("_", "-"): value for name, value in headers.items()},
         )
-        return connection.getresponse()
+        return connection
 
     def call(self, path: str, body: object = None, **headers: str) -> tuple[int, Any]:
         with self.open(path, body, **headers) as response:

@@ -1,9 +1,12 @@
 """Each route of Ollama's API, through Ollama's own client, on a model whose answers are known."""
 
 import json
+import time
 import unittest
 
 from agent_tools import QUESTION, agent_server, ollama_loop, require
+from harness import Server
+from model_folder import FOLDER
 from scripted_model import VERDICT
 
 require("ollama")
@@ -58,6 +61,25 @@ class Ollama(unittest.TestCase):
         self.assertEqual(shown.capabilities, ["completion", "tools", "thinking"])
         self.assertEqual(shown.modelinfo["llama.context_length"], 16384)
         self.assertRegex(self.server.call("/api/version")[1]["version"], r"^\d+\.\d+\.\d+$")
+
+    def test_several_models(self):
+        flags = ["--models-dir", FOLDER, "-c", "512", "--temp", "0"]
+        with (
+            Server(*flags, model=None) as server,
+            ollama.Client(server.url, trust_env=False) as client,
+        ):
+            self.assertEqual([m.model for m in client.list().models], ["a", "b", "broken", "c"])
+            self.assertEqual(client.show("a").details.family, "llama")
+            self.assertEqual(client.ps().models, [])
+            self.assertEqual(client.chat("c:latest", HI, keep_alive="2h").message.content, HELLO)
+            (model,) = client.ps().models
+            hours = (model.expires_at.timestamp() - time.time()) / 3600
+            self.assertEqual((model.name, round(hours), model.size_vram), ("c", 2, 0))
+            for name in ("c", "a"):
+                self.assertEqual(client.generate(name, keep_alive=0).done_reason, "unload")
+            self.assertEqual(client.ps().models, [])
+            with self.assertRaisesRegex(ollama.ResponseError, "not found.*404"):
+                client.chat("llama3", HI)
 
     def test_what_is_unsupported_is_refused_by_name(self):
         with self.assertRaisesRegex(ollama.ResponseError, "'options.mirostat' is not supported"):

@@ -133,14 +133,18 @@ def packed_value(value: bool | int | float | str | list[str] | list[int]) -> byt
     return struct.pack("<I" + form, kind, value)
 
 
-def write(path: Path, template: str | None = TEMPLATE, keys: dict | None = None) -> None:
+def write(
+    path: Path, template: str | None = TEMPLATE, keys: dict | None = None, verdict: str = VERDICT
+) -> None:
+    """`verdict` is the text of the token that follows "N"."""
     names = [
         "<unk>",
         *CONTROL,
         *WORDS,
         *TAGS,
         *(f"<0x{byte:02X}>" for byte in range(256)),
-        *PHRASES,
+        *PHRASES[:-1],
+        verdict,
     ]
     types = [2] + [3] * len(CONTROL) + [1] * len(WORDS) + [4] * len(TAGS) + [6] * 256
     metadata = {

@@ -57,11 +57,32 @@ struct QuietLog {
     ~QuietLog() { set_log_sink({}); }
 };
 
+// Offers a model whose engine the test has made.
+struct ReadyModel : PooledModel {
+    ReadyModel(const OpenedModel &model, Engine &engine) : loaded(model, engine, 64) {}
+
+    const OpenedModel &opened() const override { return loaded.opened(); }
+    bool fits() const override { return true; }
+    void load() override { generator.emplace(ServedModel{loaded}); }
+
+    LoadedModel loaded;
+};
+
+struct NoOtherModels : ModelSource {
+    std::vector<OfferedModel> list() override { return {}; }
+    OfferedModel find(const std::string &name) override { throw NoSuchModel(name); }
+    std::unique_ptr<PooledModel> open(const OfferedModel &offer) override {
+        throw NoSuchModel(offer.name);
+    }
+};
+
 struct Serving : Tiny {
-    void start(Engine &engine, std::optional<LoadedModel> &loaded, std::optional<Api> &api,
+    void start(Engine &engine, std::optional<ModelPool> &pool, std::optional<Api> &api,
                std::vector<Route> routes = {}) {
         routes.push_back({"POST", "/ids/", generate_ids});
-        api.emplace(http, ServedModel{loaded.emplace(opened, engine, 64)}, Access{}, routes);
+        pool.emplace(source, ModelPool::Limits{}, OfferedModel{},
+                     std::make_unique<ReadyModel>(opened, engine));
+        api.emplace(http, *pool, Access{}, routes);
     }
 
     // The response to HTTP/1.0 has no chunks, and ends with its connection.
@@ -82,6 +103,7 @@ struct Serving : Tiny {
     }
 
     const QuietLog quiet;
+    NoOtherModels source;
     const OpenedModel opened{model};
     HttpServer http{"127.0.0.1", 0};
 };
@@ -91,9 +113,9 @@ struct Serving : Tiny {
 TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get their own text") {
     Engine engine(model, GENERATE(false, true) ? gpus() : cpu(),
                   {.sequences = 8, .threads = 1, .shares_cache = true, .cache_tokens = 384});
-    std::optional<LoadedModel> loaded;
+    std::optional<ModelPool> pool;
     std::optional<Api> api;
-    start(engine, loaded, api);
+    start(engine, pool, api);
 
     std::vector<std::string> expected;
     std::vector<std::future<std::string>> answers;
@@ -115,9 +137,9 @@ TEST_CASE_METHOD(Serving, "clients that come and go on many threads each get the
 
 TEST_CASE_METHOD(Serving, "a stop reaches every client, whenever it came") {
     Engine engine(model, cpu(), {.sequences = 2, .threads = 1, .shares_cache = true});
-    std::optional<LoadedModel> loaded;
+    std::optional<ModelPool> pool;
     std::optional<Api> api;
-    start(engine, loaded, api);
+    start(engine, pool, api);
     std::list<SocketClient> clients;
     for (int32_t client = 0; client < 48; ++client) {
         clients.emplace_back(http.port(), request("/ids/stream", {client % 8}));
@@ -134,9 +156,9 @@ TEST_CASE_METHOD(Serving, "a stop reaches every client, whenever it came") {
 
 TEST_CASE_METHOD(Serving, "a failed allocation fails one request") {
     Engine engine(model, cpu(), {.sequences = 2, .threads = 1, .shares_cache = true});
-    std::optional<LoadedModel> loaded;
+    std::optional<ModelPool> pool;
     std::optional<Api> api;
-    start(engine, loaded, api);
+    start(engine, pool, api);
     SocketClient other(http.port(), request("/ids/stream", {1}));
     for (const char *path :
          {"/ids/reader-fails", "/ids/writer-fails", "/ids/stream,writer-fails"}) {
@@ -153,9 +175,9 @@ TEST_CASE_METHOD(Serving, "health is answered while every reader is busy") {
         released.wait();
         return HttpResponse{"released"};
     };
-    std::optional<LoadedModel> loaded;
+    std::optional<ModelPool> pool;
     std::optional<Api> api;
-    start(engine, loaded, api, {{"POST", "/wait", wait}});
+    start(engine, pool, api, {{"POST", "/wait", wait}});
     std::list<SocketClient> clients;
     for (int i = 0; i < 32; ++i) {
         clients.emplace_back(http.port(), request("/wait", {}));

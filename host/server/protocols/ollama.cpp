@@ -1,7 +1,5 @@
-// Ollama's API, for the one model that is served.
+// Ollama's API for generating text. model_lists.cpp has its lists of models.
 #include <ctime>
-
-#include <fmt/chrono.h>
 
 #include "handlers.hpp"
 #include "openai.hpp"
@@ -12,12 +10,6 @@ namespace {
 // Clients compare this with the release of Ollama that brought a feature, so it names the release
 // whose forms we follow.
 constexpr const char *ollama_version = "0.12.0";
-
-std::string iso_time(std::time_t seconds) {
-    return fmt::format("{:%FT%TZ}", fmt::gmtime(seconds));
-}
-
-// ---- Generation ----
 
 // Reads what /api/chat and /api/generate have in common.
 Chat read_ollama_options(Field &body, const ServedModel &model) {
@@ -53,8 +45,8 @@ Chat read_ollama_options(Field &body, const ServedModel &model) {
 // Writes a line of JSON for each piece of a stream, or one for the whole answer.
 class OllamaWriter final : public BlockWriter {
 public:
-    OllamaWriter(const ServedModel &model, bool is_chat, bool streams)
-        : BlockWriter(streams, "call_"), model_(model), is_chat_(is_chat) {}
+    OllamaWriter(std::string model, bool is_chat, bool streams)
+        : BlockWriter(streams, "call_"), model_(std::move(model)), is_chat_(is_chat) {}
 
     void close(std::string &out) override {
         const Usage &usage = finished().usage;
@@ -77,11 +69,11 @@ public:
         out += ollama_error_body(error) + '\n';
     }
 
-    // A request without a prompt only asks for the model to be loaded, as it is already.
-    HttpResponse loaded() const {
+    // A request without a prompt only asks for the model to be loaded or unloaded.
+    HttpResponse without_text(const char *reason) const {
         HttpResponse response;
         JsonWriter json(response.body);
-        begin_line(json, {}).member("done", true).member("done_reason", "load").end();
+        begin_line(json, {}).member("done", true).member("done_reason", reason).end();
         return response;
     }
 
@@ -118,7 +110,7 @@ private:
                 calls.push_back(&block);
             }
         }
-        json.object().member("model", model_.name).member("created_at", created_);
+        json.object().member("model", model_).member("created_at", created_);
         if (is_chat_) {
             json.object("message").member("role", "assistant");
         }
@@ -138,80 +130,20 @@ private:
         return is_chat_ ? json.end() : json;
     }
 
-    const ServedModel &model_;
+    const std::string model_;
     const bool is_chat_;
     const std::string created_ = iso_time(std::time(nullptr));
 };
 
 Reply generate_lines(Request request, Field &body, const ServedModel &model, bool is_chat) {
     const bool streams = body.flag("stream", true);
-    auto writer = std::make_unique<OllamaWriter>(model, is_chat, streams);
+    auto writer = std::make_unique<OllamaWriter>(model.name, is_chat, streams);
     if (request.prompt.tokens.empty()) {
-        return writer->loaded();
+        return writer->without_text("load");
     }
     Generation generation = generate_one(std::move(request), streams, std::move(writer));
     generation.content_type = "application/x-ndjson";
     return generation;
-}
-
-// ---- The model's description ----
-
-struct ModelFacts {
-    explicit ModelFacts(const ServedModel &served) {
-        const Model &model = served.loaded.opened().model();
-        std::map<bp_type, uint64_t> parameters_by_type;
-        for (const Tensor &tensor : model.tensors) {
-            bytes += tensor.byte_count();
-            parameters += tensor.element_count();
-            parameters_by_type[tensor.type] += tensor.element_count();
-        }
-        const auto commonest = std::ranges::max_element(
-            parameters_by_type, {}, [](const auto &entry) { return entry.second; });
-        const auto millions = static_cast<double>(parameters) / 1e6;
-        family = model.metadata.find<std::string>("general.architecture").value_or("");
-        details = {{"parent_model", ""},
-                   {"format", model.format},
-                   {"family", family},
-                   {"families", Json::array({family})},
-                   {"parameter_size", millions < 1000 ? fmt::format("{:.2f}M", millions)
-                                                      : fmt::format("{:.1f}B", millions / 1000)},
-                   {"quantization_level", bp_traits(commonest->first).name}};
-    }
-
-    uint64_t bytes = 0;
-    uint64_t parameters = 0;
-    std::string family;
-    Json details;
-};
-
-// Each capability is found by making a prompt that needs it.
-Json find_capabilities(const OpenedModel &opened) {
-    const auto prompt_or_nothing = [](const auto &make) {
-        try {
-            return make().text;
-        } catch (const std::exception &) {
-            return std::string();
-        }
-    };
-    const auto chat_prompt = [&](const ChatOptions &options) {
-        return prompt_or_nothing(
-            [&] { return opened.chat_request({}, {{"user", "Hello"}}, options).prompt; });
-    };
-    const auto thinking_prompt = [&](bool thinks) {
-        return chat_prompt({.variables = {{"enable_thinking", thinks},
-                                          {"reasoning_effort", thinks ? "high" : "low"}}});
-    };
-    Json capabilities = Json::array({"completion"});
-    if (!chat_prompt({.tools = {{.name = "test"}}}).empty()) {
-        capabilities.push_back("tools");
-    }
-    if (thinking_prompt(true) != thinking_prompt(false)) {
-        capabilities.push_back("thinking");
-    }
-    if (!prompt_or_nothing([&] { return opened.infill_prompt({.prefix = "a"}); }).empty()) {
-        capabilities.push_back("insert");
-    }
-    return capabilities;
 }
 
 } // namespace
@@ -265,32 +197,29 @@ Reply ollama_generate(const Call &call) {
     return generate_lines(std::move(chat.request), body, call.model, false);
 }
 
-Reply ollama_list(const Call &call) {
-    const ModelFacts facts(call.model);
-    const Json model = {{"name", call.model.name},
-                        {"model", call.model.name},
-                        {"modified_at", iso_time(call.model.start_time)},
-                        {"size", facts.bytes},
-                        {"digest", ""},
-                        {"details", facts.details},
-                        {"context_length", call.model.context()}};
-    return HttpResponse{to_text({{"models", Json::array({model})}})};
+// A request without a prompt, whose `keep_alive` is 0, asks for the model to be unloaded.
+std::optional<HttpResponse> ollama_unload(const PlainCall &call) {
+    if (call.http.body.find("\"keep_alive\"") == std::string::npos) {
+        return std::nullopt;
+    }
+    const auto [offer, keep_alive] = choose_model(call.http, call.models);
+    if (keep_alive != ModelPool::Seconds(0)) {
+        return std::nullopt;
+    }
+    const Json document = parse_body(call.http.body);
+    Field body(document);
+    for (const char *key : {"messages", "prompt", "suffix"}) {
+        if (const auto field = body.find(key);
+            field && field->json() != "" && field->json() != Json::array()) {
+            return std::nullopt;
+        }
+    }
+    call.models.expire(offer.name);
+    return OllamaWriter(offer.name, call.http.path.ends_with("chat"), false).without_text("unload");
 }
 
-Reply ollama_show(const Call &call) {
-    const ModelFacts facts(call.model);
-    const OpenedModel &opened = call.model.loaded.opened();
-    return HttpResponse{to_text({{"modified_at", iso_time(call.model.start_time)},
-                                 {"details", facts.details},
-                                 {"capabilities", find_capabilities(opened)},
-                                 {"model_info",
-                                  {{"general.architecture", facts.family},
-                                   {"general.parameter_count", facts.parameters},
-                                   {facts.family + ".context_length", call.model.context()}}}})};
-}
-
-Reply ollama_api_version(const Call & /*call*/) {
-    return HttpResponse{to_text({{"version", ollama_version}})};
+HttpResponse ollama_api_version(const PlainCall & /*call*/) {
+    return {to_text({{"version", ollama_version}})};
 }
 
 std::string ollama_error_body(const ApiError &error) {

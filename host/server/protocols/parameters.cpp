@@ -1,7 +1,6 @@
 #include "parameters.hpp"
 
 #include <charconv>
-#include <cstring>
 
 #include <fmt/core.h>
 
@@ -81,38 +80,17 @@ std::map<int32_t, float> read_biases(const Field &field, uint32_t vocabulary_siz
     return biases;
 }
 
-// This is llama-server's list of the samplers to run, by name or by letter. One that it leaves out
-// is off. Those that we lack are off anyway, or their own parameters have been refused.
+// This is llama-server's list of the samplers to run, by name or by letter.
 void read_sampler_order(const Field &field, SamplingOptions &options) {
-    static const std::map<std::string, char> letters = {
-        {"penalties", 'e'}, {"top_k", 'k'}, {"top_p", 'p'}, {"min_p", 'm'}, {"temperature", 't'}};
-    std::string order;
-    if (field.json().is_string()) {
-        order = field.text();
-    } else {
-        for (const Field &name : field.elements(max_stops)) {
-            const auto found = letters.find(name.text());
-            order += found == letters.end() ? ' ' : found->second;
-        }
+    std::vector<std::string> names;
+    if (!field.json().is_string()) {
+        std::ranges::transform(field.elements(max_stops), std::back_inserter(names), &Field::text);
     }
-    std::erase_if(order, [](char letter) { return !std::strchr("ekpmt", letter); });
-    std::string ours = "ekpmt";
-    std::erase_if(ours, [&](char letter) { return order.find(letter) == std::string::npos; });
-    if (order != ours) {
-        field.refuse("has an order that is not supported; use penalties, top_k, top_p, min_p, "
-                     "temperature",
-                     "unsupported_value");
+    try {
+        keep_samplers(field.json().is_string() ? field.text() : sampler_letters(names), options);
+    } catch (const std::invalid_argument &error) {
+        field.refuse(error.what(), "unsupported_value");
     }
-    const auto turn_off = [&](char letter, auto &option, auto off) {
-        option = order.find(letter) == std::string::npos ? off : option;
-    };
-    turn_off('e', options.repeat_penalty, 1.0f);
-    turn_off('e', options.presence_penalty, 0.0f);
-    turn_off('e', options.frequency_penalty, 0.0f);
-    turn_off('k', options.top_k, 0u);
-    turn_off('p', options.top_p, 1.0f);
-    turn_off('m', options.min_p, 0.0f);
-    turn_off('t', options.temperature, 1.0f);
 }
 
 void read_sampling(Field &body, const ServedModel &model, Request &request) {

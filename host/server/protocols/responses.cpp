@@ -515,7 +515,7 @@ Reply count_input_tokens(const Call &call, ResponseStore &store) {
                                  {"input_tokens", asked.chat.request.prompt.tokens.size()}})};
 }
 
-Reply retrieve_response(const Call &call, ResponseStore &store) {
+HttpResponse retrieve_response(const PlainCall &call, ResponseStore &store) {
     const auto stored = store.find(call.scope, std::string(call.rest));
     if (!stored) {
         refuse_unknown_response(call.rest, 404, "", "not_found");
@@ -523,7 +523,7 @@ Reply retrieve_response(const Call &call, ResponseStore &store) {
     return HttpResponse{stored->body};
 }
 
-Reply delete_response(const Call &call, ResponseStore &store) {
+HttpResponse delete_response(const PlainCall &call, ResponseStore &store) {
     if (!store.erase(call.scope, std::string(call.rest))) {
         refuse_unknown_response(call.rest, 404, "", "not_found");
     }

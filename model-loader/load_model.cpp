@@ -35,7 +35,7 @@ Model load_model(const std::filesystem::path &path, const LoadOptions &options) 
     Model model = read_file(std::make_shared<const InputFile>(path, options.map), options);
     if (model.format != "gguf" || model.version == 1) {
         model.notices.emplace_back(
-            "to convert this old format, run `host quantize IN OUT.gguf copy`");
+            "to convert this old format, run `backplane quantize IN OUT.gguf copy`");
     }
     return model;
 }

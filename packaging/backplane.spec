@@ -129,6 +129,7 @@ Headers, CMake and pkg-config files, and a plugin to start from.
 %dir %{_docdir}/%{name}
 %license %{_docdir}/%{name}/LICENSE
 %doc %{_docdir}/%{name}/*.md
+%doc %{_docdir}/%{name}/*.png
 %doc %{_docdir}/%{name}/*.svg
 %dir %{_sysconfdir}/backplane
 %dir %{_sysconfdir}/backplane/config.d
@@ -144,6 +145,8 @@ Headers, CMake and pkg-config files, and a plugin to start from.
 %{_libexecdir}/backplane/pull
 %{_libexecdir}/backplane/serve
 %{_unitdir}/backplane.service
+%dir %{_datadir}/backplane
+%{_datadir}/backplane/page/
 %{_datadir}/bash-completion/completions/backplane
 %{_datadir}/fish/vendor_completions.d/backplane.fish
 %{_datadir}/zsh/site-functions/_backplane

@@ -34,6 +34,15 @@ while read -r soname path; do
     dpkg-query --show --showformat="$soname: \${source:Package} \${source:Version}\n" \
         "$package:$(dpkg --print-architecture)" >>"$licences/SOURCES"
 done <<<"$needed"
+
+# The page's libraries, which Debian's package only links to.
+while read -r source name; do
+    if [[ -f /$source && -d $prefix/share/backplane/page ]]; then
+        cp --remove-destination "/$source" "$prefix/${name#usr/}"
+        package=$(dpkg-query --search "$(realpath "/$source")" | sed -n '1s/:.*//p')
+        cp "/usr/share/doc/$package/copyright" "$licences/$package"
+    fi
+done <"$(dirname "${BASH_SOURCE[0]}")/debian/backplane.links"
 cp -RL /usr/share/common-licenses "$licences/"
 
 for file in "${binaries[@]}"; do

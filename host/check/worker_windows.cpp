@@ -21,7 +21,7 @@ ChildProcess start_worker(Worker worker, size_t skipped) {
         return {helper, arguments, stderr};
     } catch (const std::system_error &error) {
         throw std::runtime_error(fmt::format(
-            "cannot run {}: {}; install it with the host, or set plugins.probe to false",
+            "cannot run {}: {}; install it with backplane, or set plugins.probe to false",
             helper.string(), error.code().message()));
     }
 }

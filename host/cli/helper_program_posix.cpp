@@ -63,7 +63,7 @@ HelperResult run_helper(const std::string &name, std::vector<std::string> argume
     std::string output = read_to_end(read_end);
     ::close(read_end);
     if (error != 0) {
-        throw cannot_run(path, error, "install or build it with the host");
+        throw cannot_run(path, error, "install or build it with backplane");
     }
 
     int status = 0;

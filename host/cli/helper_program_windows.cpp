@@ -43,7 +43,7 @@ HelperResult run_helper(const std::string &name, std::vector<std::string> argume
     const win32::Handle read_end(ends[0]);
     win32::Handle write_end(ends[1]);
     const Job helper = start_helper(name, std::move(arguments), write_end.get(),
-                                    "install or build it with the host");
+                                    "install or build it with backplane");
     write_end.reset();
 
     std::string output;

@@ -31,11 +31,8 @@ struct ServerFlags {
         line.add({"--api-key", "KEY,...", "Ask clients for one of these keys (repeatable)",
                   [this](const std::string &list) {
                       try {
-                          const std::vector<std::string> keys = split_list(list, ',');
-                          for (const std::string &key :
-                               keys.empty() ? std::vector<std::string>(1) : keys) {
-                              access.keys.push_back(server::checked_key(key));
-                          }
+                          std::ranges::move(server::read_key_list(list),
+                                            std::back_inserter(access.keys));
                       } catch (const std::invalid_argument &error) {
                           throw UsageError(error.what());
                       }

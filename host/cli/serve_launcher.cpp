@@ -5,7 +5,7 @@
 namespace backplane {
 
 void serve_command(CommandLine &line) {
-    become_helper("serve", line, "install or build it with the host");
+    become_helper("serve", line, "install or build it with backplane");
 }
 
 } // namespace backplane

@@ -1,7 +1,6 @@
-// pull OWNER/REPO[:QUANT] ORIGIN: the helper behind `host pull` and -hf. ORIGIN is empty, or says
-// where the setting `offline` was switched on.
-// pull --get URL: the helper behind `host ps`, which answers with the body at that URL. It sends
-// the key in BACKPLANE_API_KEY.
+// pull OWNER/REPO[:QUANT] ORIGIN: the helper behind `backplane pull` and -hf. ORIGIN is empty, or
+// says where the setting `offline` was switched on. pull --get URL: the helper behind `backplane
+// ps`, which answers with the body at that URL. It sends the key in BACKPLANE_API_KEY.
 //
 // Standard output is the answer to the host: the model's path with exit status 0, and otherwise
 // the error, with 2 for wrong usage and 1 for the rest. Progress goes to standard error. The

@@ -131,6 +131,16 @@ std::string checked_key(std::string_view key) {
     return std::string(key);
 }
 
+std::vector<std::string> read_key_list(std::string_view list) {
+    const std::string whole = checked_key(list);
+    if (whole.find(',') == std::string::npos || whole.find_first_of(" \t") != std::string::npos) {
+        return {whole};
+    }
+    std::vector<std::string> keys = split_list(whole, ',');
+    keys.push_back(checked_key(keys.empty() ? "" : whole));
+    return keys;
+}
+
 std::vector<std::string> read_key_file(const std::filesystem::path &path) {
     std::ifstream file(path, std::ios::binary);
     std::string text(max_key_file_bytes + 1, '\0');

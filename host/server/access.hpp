@@ -27,6 +27,10 @@ struct Access {
 // std::invalid_argument for a key that is empty, or that no header can hold.
 std::string checked_key(std::string_view key);
 
+// Reads llama.cpp's list, which has commas between its keys and no white space. The whole text is a
+// key too. Throws as checked_key does.
+std::vector<std::string> read_key_list(std::string_view list);
+
 // Reads one key from each line, up to a comment. Throws if there is none, since the server would
 // then be open to all.
 std::vector<std::string> read_key_file(const std::filesystem::path &path);

@@ -30,7 +30,7 @@ struct Signature {
 // safetensors file, the one format of ours that has no magic.
 constexpr auto signatures = std::to_array<Signature>({
     {"version https://git-lfs", "this is a Git LFS pointer, not the file itself; run "
-                                "`git lfs pull` in its repository, or use `host pull`"},
+                                "`git lfs pull` in its repository, or use `backplane pull`"},
     {"PK\x03\x04", pickle_advice},
     {"\x80\x02\x8a\x0a", pickle_advice},
     {"\xfd"
@@ -72,7 +72,7 @@ void refuse_foreign_file(const InputFile &file) {
     const std::string start = start_of(file);
     if (is_web_page(start)) {
         throw FileError(file.path(), "this is a web page (HTML), not a model; download from the "
-                                     "file's own link, or use `host pull`");
+                                     "file's own link, or use `backplane pull`");
     }
     for (const Signature &signature : signatures) {
         if (start.starts_with(signature.start)) {

@@ -62,7 +62,7 @@ TEST_CASE_METHOD(LegacyFile, "each container before GGUF is described as GGUF") 
     keep_fuzz_seed("legacy", legacy.file());
     const Model model = load(legacy.file());
     CHECK(model.container() == name);
-    CHECK_THAT(model.summary(), has_text("host quantize IN OUT.gguf copy"));
+    CHECK_THAT(model.summary(), has_text("backplane quantize IN OUT.gguf copy"));
     CHECK(model.tensors.size() == 12);
     CHECK(values_of(tensor_named(model, "blk.0.attn_q.weight")) == Floats{0, 1, 2, 3});
     CHECK(model.metadata.get<float>("llama.attention.layer_norm_rms_epsilon") == 1e-6f);

@@ -109,7 +109,7 @@ TEST_CASE("what is no model gets its cause and its fix, in a second and a gibiby
     // The name, the bytes, the cause and the fix.
     const std::vector<std::array<std::string, 4>> cases = {
         {"a.gguf", "", "is empty", "download it again"},
-        {"a.gguf", "<!DOCTYPE html>\n<html>", "HTML", "host pull"},
+        {"a.gguf", "<!DOCTYPE html>\n<html>", "HTML", "backplane pull"},
         {"a.gguf", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n",
          "Git LFS pointer", "git lfs pull"},
         {"a.pth", "PK\x03\x04 data.pkl", "PyTorch", "safetensors or GGUF"},

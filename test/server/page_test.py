@@ -142,7 +142,7 @@ class Page(unittest.TestCase):
         self.wait_for_answers(1)
         self.assertIn("<script>window.hacked = 1</script>", self.texts()[1])
         tags = set(self.run_script("$$('.markdown :not(.bar *)').map(node => node.localName)"))
-        self.assertEqual(tags, {"div", "p", "br", "a", "strong", "pre", "code", "span"})
+        self.assertEqual(tags, {"div", "p", "a", "strong", "pre", "code", "span"})
         links = self.run_script("$$('.markdown a').map(link => link.href)")
         self.assertTrue(all(link.startswith(ELSEWHERE) for link in links), links)
         self.assertEqual(self.run_script("$('.hljs-keyword').textContent"), "def")

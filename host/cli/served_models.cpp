@@ -78,14 +78,14 @@ MemoryAmounts needed_memory(const Model &model, std::vector<Device> devices,
 
 // Left alone, a model's context would take all the memory that there is. This gives it what it
 // needs and half of the rest, so that another can run beside it.
-std::vector<Device> with_room_for_others(std::vector<Device> devices, MemoryAmounts needed, uint64_t cap) {
+std::vector<Device> with_room_for_others(std::vector<Device> devices, MemoryAmounts needed,
+                                         uint64_t cap) {
     MemoryAmounts unclaimed = unclaimed_memory(devices, cap);
     for (Device &device : devices) {
         if (const double all = unclaimed.of(device);
             std::isfinite(all) && all > needed.of(device)) {
             const double share = (1 + needed.of(device) / all) / 2;
-            device.info.memory_free =
-                static_cast<uint64_t>(share * unclaimed_bytes(device, cap));
+            device.info.memory_free = static_cast<uint64_t>(share * unclaimed_bytes(device, cap));
         }
     }
     return devices;

@@ -115,8 +115,8 @@ Weight::Weight(const Session &session, const bp_weight_info &info, WeightSource 
 }
 
 Weight::Weight(const Session &session, const Weight &experts, uint32_t count)
-    : state_(
-          std::make_unique<State>(State{{}, {nullptr, {session.device().plugin->destroy_weight, session.turns()}}})) {
+    : state_(std::make_unique<State>(
+          State{{}, {nullptr, {session.device().plugin->destroy_weight, session.turns()}}})) {
     const Device &device = session.device();
     bp_weight *slots = nullptr;
     const std::lock_guard turn(*session.turns());

@@ -67,6 +67,7 @@ public:
 
     // Starts these fills, and completes those of the call before. See bp_offload.
     void fill_slots(std::span<const bp_slot_fill> fills) const;
+
     // Threads that share the session hold this from a step's submit to its sample, since no other
     // call may come between those.
     const std::shared_ptr<TurnLock> &turns() const { return handle_.get_deleter().turns; }

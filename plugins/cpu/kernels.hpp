@@ -46,6 +46,14 @@ struct ActivationChunk {
     ActivationGroup groups[kChunkGroups];
 };
 
+// A chunk of activations, rounded to 16 bits, for float weights and many tokens.
+constexpr uint32_t kShortColumns = 256;
+
+struct alignas(64) ShortChunk {
+    uint32_t pairs[kShortColumns / 2];
+    float unit;
+};
+
 // The input of a matmul, in the forms that its weights need.
 struct Activations {
     uint32_t columns;
@@ -53,6 +61,7 @@ struct Activations {
     const float *floats;           // [token][column]
     const ActivationChunk *chunks; // [chunk][token], with `chunk_stride` tokens in a row
     size_t chunk_stride;
+    const ShortChunk *shorts; // likewise; null unless the matmul is to be in 16 bits
 };
 
 // The results of one strip for one token.
@@ -65,6 +74,14 @@ struct MatrixKernels {
     void (*multiply)(const std::byte *strip, const Activations &activations, StripSums *sums);
     // Null for floats, which are never repacked.
     void (*decode_row)(const std::byte *strip, uint32_t row, uint32_t columns, float *out);
+};
+
+// Both are null in a variant that multiplies 16-bit integers no faster than floats.
+struct ShortKernels {
+    void (*round)(const float *row, uint32_t columns, ShortChunk *out, size_t chunk_stride);
+    // Like MatrixKernels::multiply, for F32, F16 and BF16.
+    void (*multiply)(bp_type type, const std::byte *strip, const Activations &activations,
+                     StripSums *sums);
 };
 
 // What becomes of a strip's sums: out = activation(gates) * sums + residual, or without gates
@@ -330,6 +347,7 @@ struct Kernels {
     MatrixKernels (*matrix)(bp_type type);
     void (*quantize)(const float *row, uint32_t columns, ActivationChunk *out, size_t chunk_stride);
     void (*finish_strip)(const Epilogue &epilogue);
+    const ShortKernels *shorts;
 
     void (*store_key_value)(const CachedHead &head, uint32_t position, const float *key,
                             const float *value);

@@ -16,6 +16,14 @@ constexpr uint32_t kBlockActivations = 1 << 19;
 // Up to here each worker prepares the input for itself, which costs less than meeting again.
 constexpr uint32_t kMaxPrivateTokens = 4;
 
+// From here, rounding float weights to 16-bit integers costs less than it saves.
+constexpr uint32_t kMinShortTokens = 20;
+static_assert(kMinShortTokens > kInvariantTokens && kMinShortTokens > kMaxPrivateTokens);
+
+// Weights are rounded again for each block, so blocks are long where the workers have tasks enough.
+constexpr uint32_t kShortBlockTokens = 256;
+constexpr uint32_t kMinWorkerShortTasks = 4;
+
 // The strips of a run take turns to finish this many tokens, so that the pages and lines of the
 // output are visited once and in order.
 constexpr uint32_t kFinishTokens = 8;
@@ -37,7 +45,8 @@ class LinearPhase : public Phase {
 public:
     LinearPhase(Assembly &assembly, const plugin::FusedLinear &fused)
         : session_(assembly.session), input_(fused.input),
-          columns_(bp_graph_value(&assembly.graph, fused.input)->width) {
+          columns_(bp_graph_value(&assembly.graph, fused.input)->width),
+          can_shorten_(session_.kernels.shorts->round && columns_ >= kShortColumns) {
         if (fused.norm) {
             norm_ = assembly.norm(*fused.norm);
         }
@@ -55,6 +64,10 @@ public:
         Carver shared;
         carve_input(shared, max_tokens);
         session_.phase_scratch.reserve(shared.used());
+        if (can_shorten_) {
+            session_.phase_scratch.reserve(sizeof(ShortChunk) * max_tokens *
+                                           divide_up(columns_, kShortColumns));
+        }
         if (session_.kernels.tiles) {
             session_.phase_scratch.reserve(TileInput::bytes(columns_, max_tokens, keeps_floats_));
         }
@@ -87,17 +100,19 @@ public:
             run_on_tiles(frame, workspace, worker);
             return;
         }
-        const Activations all = prepare_input(in, workspace, worker);
+        const Activations all = can_shorten_ && in.rows >= kMinShortTokens
+                                    ? prepare_shorts(in, workspace, worker)
+                                    : prepare_input(in, workspace, worker);
 
         // Equal blocks, in whole register tiles.
-        const uint32_t block_tokens = equal_block_tokens(
-            in.rows, std::clamp(kBlockActivations / columns_, kMinBlockTokens, kMaxBlockTokens), 8);
+        const uint32_t block_tokens = equal_block_tokens(in.rows, max_block_tokens(all), 8);
         worker.share(divide_up(in.rows, block_tokens) * strip_count_, [&](uint32_t task) {
             const uint32_t first_token = task / strip_count_ * block_tokens;
             Activations block = all;
             block.tokens = std::min(block_tokens, in.rows - first_token);
             block.floats += size_t{first_token} * columns_;
             block.chunks += quantizes_ ? first_token : 0;
+            block.shorts += all.shorts ? first_token : 0;
             run_strip(frame, task % strip_count_, first_token, block, workspace);
         });
     }
@@ -116,10 +131,20 @@ private:
         Input input;
     };
 
+    uint32_t max_block_tokens(const Activations &all) const {
+        if (!all.shorts) {
+            return std::clamp(kBlockActivations / columns_, kMinBlockTokens, kMaxBlockTokens);
+        }
+        const uint32_t tasks = strip_count_ * divide_up(all.tokens, kShortBlockTokens);
+        return tasks >= kMinWorkerShortTasks * session_.pool.size() ? kShortBlockTokens
+                                                                    : kMaxBlockTokens;
+    }
+
     Factor add_factor(Assembly &assembly, const bp_node &matmul) {
         Weight &matrix = *assembly.weights[matmul.weights[0]];
         matrix.load_strips();
         (formats::is_quantized(matrix.info().type) ? quantizes_ : keeps_floats_) = true;
+        can_shorten_ = can_shorten_ && !formats::is_quantized(matrix.info().type);
         strip_scratch_bytes_ = std::max(strip_scratch_bytes_, matrix.scratch_bytes());
         return {&matrix, assembly.vector(matmul.weights[1])};
     }
@@ -131,7 +156,7 @@ private:
     }
 
     Workspace carve_workspace(Carver &carver) const {
-        const size_t sums = session_.kernels.tiles ? kTileTaskSums : kMaxBlockTokens;
+        const size_t sums = session_.kernels.tiles ? kTileTaskSums : kShortBlockTokens;
         return {carver.take<StripSums>(sums), carver.take<StripSums>(sums),
                 carver.take<std::byte>(strip_scratch_bytes_), carver.take<float>(columns_),
                 carve_input(carver, kMaxPrivateTokens)};
@@ -165,6 +190,27 @@ private:
                 .floats = norm_ && keeps_floats_ ? input.normalized : in.data,
                 .chunks = input.chunks,
                 .chunk_stride = in.rows};
+    }
+
+    Activations prepare_shorts(const Matrix &in, const Workspace &workspace, Worker &worker) const {
+        auto *shorts = session_.phase_scratch.data<ShortChunk>();
+        worker.share(in.rows, [&](uint32_t token) {
+            session_.kernels.shorts->round(normalized(in.row(token), workspace), columns_,
+                                           shorts + token, in.rows);
+        });
+        return {.columns = columns_,
+                .tokens = in.rows,
+                .floats = in.data,
+                .chunk_stride = in.rows,
+                .shorts = shorts};
+    }
+
+    // Returns the row itself if the phase has no norm.
+    const float *normalized(const float *row, const Workspace &workspace) const {
+        if (norm_) {
+            session_.kernels.normalize(*norm_, row, workspace.row);
+        }
+        return norm_ ? workspace.row : row;
     }
 
     // Strips are numbered through all the matmuls. This leaves the number within the one found.
@@ -221,10 +267,7 @@ private:
         const Matrix &in = frame.values[input_];
         const TileInput input(session_, columns_, in.rows, keeps_floats_);
         worker.share(in.rows, [&](uint32_t token) {
-            if (norm_) {
-                session_.kernels.normalize(*norm_, in.row(token), workspace.row);
-            }
-            input.set(token, norm_ ? workspace.row : in.row(token));
+            input.set(token, normalized(in.row(token), workspace));
         });
 
         // The blocks of a run follow each other, so that its weights come from memory once.
@@ -271,6 +314,7 @@ private:
     Session &session_;
     uint32_t input_;
     uint32_t columns_;
+    bool can_shorten_;
     std::optional<Norm> norm_;
     std::vector<Matmul> matmuls_;
     uint32_t strip_count_ = 0;

@@ -131,7 +131,11 @@ const std::byte *Weight::strip_at(uint32_t strip, std::byte *scratch) const {
 
 void Weight::multiply(uint32_t strip, const Activations &in, StripSums *sums,
                       std::byte *scratch) const {
-    kernels_.multiply(strip_at(strip, scratch), in, sums);
+    if (in.shorts) {
+        session_.kernels.shorts->multiply(info_.type, strip_at(strip, scratch), in, sums);
+    } else {
+        kernels_.multiply(strip_at(strip, scratch), in, sums);
+    }
 }
 
 void Weight::multiply(StripRange run, const TileActivations &in, StripSums *sums,

@@ -17,7 +17,8 @@ struct Gemm {
     uint32_t depth;
     uint32_t width; // a multiple of kLanes
 
-    // How far from `right` the bytes lie that will be needed next.
+    // How far from `right` the bytes lie that will be needed next. A `right` of f32 is already
+    // in the cache, and asks for nothing.
     ptrdiff_t prefetch_distance;
 
     size_t left_step = 1;        // from one element of a row of `left` to the next
@@ -45,10 +46,11 @@ template <int Rows, int Vectors, class Element>
                      BP_INLINE { sums[row][vector] = load(out + row * width + vector * kLanes); });
     }
     const size_t step = gemm.left_step;
+#pragma GCC unroll 2
     for (const Element *end = right + gemm.depth * width; right != end;
          left += step, right += width) {
         constexpr size_t kBytes = sizeof(Element) * Vectors * kLanes;
-        unrolled<(kBytes + kCacheLine - 1) / kCacheLine>(
+        unrolled<sizeof(Element) < sizeof(float) ? (kBytes + kCacheLine - 1) / kCacheLine : 0>(
             [&](auto line) BP_INLINE { prefetch(right, distance + line * kCacheLine); });
         Floats columns[Vectors];
         unrolled<Vectors>([&](auto i) BP_INLINE { columns[i] = load(right + i * kLanes); });

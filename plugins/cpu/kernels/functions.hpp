@@ -34,6 +34,20 @@ inline Floats exponential(Floats x) {
     return multiply_add(power, fraction, power);
 }
 
+// Returns e^x for x <= 0, within 1e-5 and in two thirds of the instructions. It is exactly 1 at 0,
+// and exactly 0 for masked scores. Adding kRounder leaves the biased exponent in the lowest bits.
+inline Floats softmax_weight(Floats x) {
+    constexpr float kRounder = 0x1.8p23f + 127;
+    const Floats power = maximum(splat(-127.0f), x * splat(1.44269504f));
+    const Floats rounded = power + splat(kRounder);
+    const Floats fraction = power - (rounded - splat(kRounder));
+    Floats series = splat(9.66636852e-3f);
+    for (const float coefficient : {0.0559219758f, 0.24022349f, 0.693121034f, 1.0f}) {
+        series = multiply_add(series, fraction, splat(coefficient));
+    }
+    return series * std::bit_cast<Floats>(shift_left(std::bit_cast<Ints>(rounded), 23));
+}
+
 inline Floats sigmoid(Floats x) {
     return splat(1.0f) / (splat(1.0f) + exponential(-x));
 }

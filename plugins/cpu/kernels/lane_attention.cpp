@@ -189,10 +189,10 @@ private:
             for (size_t key = 0; key < keys; ++key) {
                 highest = maximum(highest, load(scores + key * width));
             }
-            const Floats shrink = exponential(before - highest);
+            const Floats shrink = softmax_weight(before - highest);
             Floats total = pinned(load(total_ + first) * shrink);
             for (size_t key = 0; key < keys; ++key) {
-                const Floats weights = exponential(load(scores + key * width) - highest);
+                const Floats weights = softmax_weight(load(scores + key * width) - highest);
                 store(scores + key * width, weights);
                 total += weights;
             }

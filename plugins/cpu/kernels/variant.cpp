@@ -7,6 +7,7 @@ constinit const Kernels kKernels{
     .matrix = matrix,
     .quantize = quantize,
     .finish_strip = finish_strip,
+    .shorts = &kShortKernels,
     .store_key_value = store_key_value,
     .attend = attend,
     .attend_both_ways = attend_both_ways,

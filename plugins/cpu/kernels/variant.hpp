@@ -6,6 +6,7 @@
 namespace backplane::cpu::BP_CPU_VARIANT {
 
 extern const Kernels kKernels;
+extern const ShortKernels kShortKernels;
 
 MatrixKernels matrix(bp_type type);
 MatrixKernels quantized_matrix(bp_type type);

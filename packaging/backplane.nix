@@ -9,11 +9,15 @@
   curl,
   fmt,
   libedit,
+  libjpeg,
+  libpng,
+  libwebp,
   ninja,
   nlohmann_json,
   openssl,
   pcre2,
   pkg-config,
+  protozero,
   shaderc,
   tomlplusplus,
   utf8proc,
@@ -37,9 +41,13 @@ stdenv.mkDerivation {
     curl
     fmt
     libedit
+    libjpeg
+    libpng
+    libwebp
     nlohmann_json
     openssl
     pcre2
+    protozero
     tomlplusplus
     utf8proc
     vulkan-headers

@@ -1,6 +1,8 @@
 # For Fedora. --with cuda adds the package of the CUDA plugin, and --without mpi leaves out that of
-# the cluster helper. Elsewhere, `rpmbuild --load rpm-macros` supplies Fedora's macros.
+# the cluster helper. --with page_libraries copies in the JavaScript libraries of the server's page,
+# which Fedora does not package. Elsewhere, `rpmbuild --load rpm-macros` supplies Fedora's macros.
 %bcond_with cuda
+%bcond_with page_libraries
 %bcond_without mpi
 %bcond_without check
 
@@ -104,6 +106,7 @@ Headers, CMake and pkg-config files, and a plugin to start from.
     -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
     -DBACKPLANE_CUDA=%{with cuda} \
     -DBACKPLANE_MPI=%{with mpi} \
+    %{!?with_page_libraries:-DBACKPLANE_PAGE_HIGHLIGHT=OFF -DBACKPLANE_PAGE_MARKED=OFF -DBACKPLANE_PAGE_PURIFY=OFF} \
     -DBACKPLANE_VULKAN=ON \
     -DBUILD_TESTING=%{with check}
 %cmake_build
@@ -170,7 +173,8 @@ Headers, CMake and pkg-config files, and a plugin to start from.
 %{_libdir}/cmake/Backplane/
 %{_libdir}/libbackplane.so
 %{_libdir}/pkgconfig/backplane*.pc
-%{_datadir}/backplane/
+%{_datadir}/backplane/examples/
+%{_datadir}/backplane/plugin-*/
 
 %changelog
 * Sat Dec 26 2026 The Backplane authors <backplane@example.org> - 0.1.0-1

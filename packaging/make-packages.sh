@@ -78,7 +78,7 @@ make_tarball() {
 }
 
 make_rpm() {
-    local options=()
+    local options=(--with page_libraries)
     [[ " ${DEB_BUILD_OPTIONS:-} " == *" nocheck "* ]] && options+=(--without check)
     $has_cuda && options+=(--with cuda)
     [[ $(rpm --eval '%{defined cmake_build}') == 1 ]] || options+=(--load "$root/packaging/rpm-macros")

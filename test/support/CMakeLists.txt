@@ -21,6 +21,10 @@ target_link_libraries(backplane_tiny_model PUBLIC backplane_loader backplane_wri
 add_library(linked-example OBJECT "${PROJECT_SOURCE_DIR}/plugin-api/example/example.c")
 target_link_libraries(linked-example PUBLIC Backplane::plugin_api)
 target_compile_definitions(linked-example PRIVATE BP_PLUGIN_ENTRY_NAME=example_reg)
+if(WIN32)
+    # A DLL would export that name beside its own entry point, and no linker option prevents it.
+    target_compile_definitions(linked-example PRIVATE dllexport=used)
+endif()
 
 backplane_add_library(seeded_model
     random_blocks.cpp seeded_gguf.cpp seeded_model.cpp seeded_tensors.cpp)

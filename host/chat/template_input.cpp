@@ -71,6 +71,8 @@ Turns turns_of(std::span<const ChatMessage> messages, const TemplateTraits &trai
                std::string_view image_text) {
     Turns turns;
     std::map<std::string, std::string> names; // by the id of a call
+    std::map<std::string, std::string> numbered_ids;
+    size_t call_count = 0;
     std::deque<std::string> unanswered;
     for (const ChatMessage &message : messages) {
         Turn &turn = turns.emplace_back(Turn{
@@ -82,10 +84,17 @@ Turns turns_of(std::span<const ChatMessage> messages, const TemplateTraits &trai
         for (ToolCall &call : turn.calls) {
             call.id = call.id.empty() ? fmt::format("call{:05}", names.size()) : call.id;
             call.id = traits.needs_short_ids ? short_id(call.id) : call.id;
+            if (traits.format && traits.format->numbers_calls) {
+                std::string &numbered = numbered_ids[call.id];
+                call.id = numbered = fmt::format("functions.{}:{}", call.name, call_count++);
+            }
             names[call.id] = call.name;
             unanswered.push_back(call.id);
         }
         if (turn.role == "tool") {
+            if (const auto id = numbered_ids.find(turn.call_id); id != numbered_ids.end()) {
+                turn.call_id = id->second;
+            }
             if (!unanswered.empty()) {
                 turn.call_id = turn.call_id.empty() ? unanswered.front() : turn.call_id;
                 unanswered.pop_front();
@@ -160,6 +169,9 @@ void write_calls_as_content(Turn &turn, const ToolFormat *format) {
     for (const ToolCall &call : turn.calls) {
         turn.content.append(&call == turn.calls.data() ? "" : format->separator)
             .append(fill_pattern(format->calls.front(), [&](Step::Kind kind) {
+                if (kind == Step::Kind::id) {
+                    return quoted_text(call.id.substr(call.id.rfind(':') + 1));
+                }
                 return kind == Step::Kind::name ? quoted_text(call.name)
                                                 : arguments_text(call, *format);
             }));
@@ -309,9 +321,12 @@ Text role_text(std::string_view role) {
     return Text(role, std::ranges::find(usual, role) == usual.end());
 }
 
-jinja::Value call_value(const ToolCall &call) {
-    const jinja::Entries function = {{Text("name"), quoted_text(call.name)},
-                                     {Text("arguments"), arguments_value(call)}};
+jinja::Value call_value(const ToolCall &call, const TemplateTraits &traits) {
+    const jinja::Value arguments = arguments_value(call);
+    const jinja::Entries function = {
+        {Text("name"), quoted_text(call.name)},
+        {Text("arguments"),
+         traits.needs_text_arguments ? jinja::Value(jinja::to_json(arguments, {})) : arguments}};
     return jinja::Entries{{Text("id"), quoted_text(call.id)},
                           {Text("type"), Text("function")},
                           {Text("function"), function}};
@@ -350,7 +365,9 @@ jinja::Value turn_value(Turn turn, const TemplateTraits &traits) {
     add("tools", std::move(turn.tools));
     if (!turn.calls.empty()) {
         jinja::Values calls;
-        std::ranges::transform(turn.calls, std::back_inserter(calls), call_value);
+        for (const ToolCall &call : turn.calls) {
+            calls.push_back(call_value(call, traits));
+        }
         fields.emplace_back(Text("tool_calls"), std::move(calls));
     }
     return fields;

@@ -28,6 +28,7 @@ struct TemplateTraits {
     ToolList tool_list = ToolList::variable;
     bool needs_descriptions = false;
     bool needs_short_ids = false;
+    bool needs_text_arguments = false; // it joins a call's arguments to a string, as JSON
     bool writes_calls = true;
     bool writes_parallel_calls = true;
     bool writes_text_and_reasoning = true; // in one message with a call

@@ -95,6 +95,10 @@ private:
             .role = "assistant",
             .tool_calls = {{"probe-long-id", "probe_called", R"({"key": "probe-first"})"}}};
         ChatMessage result{"tool", "probe-result"};
+        if (text_of({question_, call, result}).empty()) {
+            traits_.needs_text_arguments = true;
+            traits_.needs_text_arguments = !text_of({question_, call, result}).empty();
+        }
         traits_.needs_short_ids = text_of({question_, call, result}).empty();
         call.tool_calls.front().id = "probe0001";
         traits_.uses_metadata = true;
@@ -138,7 +142,7 @@ private:
     }
 
     bool has_format(const ToolFormat &format) const {
-        if (!traits_.writes_calls) {
+        if (!traits_.writes_calls || format.numbers_calls) {
             return !format.signs.empty() &&
                    std::ranges::all_of(format.signs, [&](std::string_view sign) {
                        return contains_in_order(source_, {sign});
@@ -159,7 +163,7 @@ private:
     const ToolFormat *find_format(bool lists_tools) const {
         const ToolFormat *found = nullptr;
         for (const ToolFormat &format : tool_formats()) {
-            if (format.listing.empty() == lists_tools && has_format(format)) {
+            if ((lists_tools || !format.listing.empty()) && has_format(format)) {
                 found = &format;
             }
         }

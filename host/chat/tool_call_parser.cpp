@@ -116,12 +116,18 @@ bool ToolCallParser::read_placeholder(const Step &step, const Path &path) {
         return !text.empty();
     }
 
-    const size_t length =
+    const std::string &next_word = path[path.size() - 2]->text;
+    size_t length =
         step.kind == Step::Kind::key
-            ? text.find(path[path.size() - 2]->text)
+            ? text.find(next_word)
             : static_cast<size_t>(std::ranges::find_if_not(text, is_name_byte) - text.begin());
     if (length >= text.size()) {
         return false;
+    }
+    // The word after a name may be spelled with the bytes of names, as the colon in "name:0" is.
+    if (const size_t end = text.substr(0, length).rfind(next_word);
+        step.kind == Step::Kind::name && end < length && tools_->find(text.substr(0, end))) {
+        length = end;
     }
     const std::string_view name = take(gap + length).substr(gap);
     if (step.kind == Step::Kind::name) {

@@ -16,11 +16,6 @@ std::vector<ToolFormat> describe_formats() {
     using enum ToolFormat::Place;
     using enum ToolFormat::Notation;
     return {
-        {.name = "Qwen JSON", // also of Granite 4, Hermes, and SmolLM3 with its maker's template
-         .opening = "<tool_call>",
-         .calls = {hermes_call},
-         .separator = "\n<tool_call>",
-         .signs = {"<tool_call>", "arguments"}},
         {.name = "SmolLM3",
          .opening = "<tool_call>",
          .calls = {hermes_call},
@@ -29,6 +24,11 @@ std::vector<ToolFormat> describe_formats() {
          .listing = "### Tools\n\nThese functions can be called:\n<tools>\n$tools</tools>\n\n"
                     "Write each call in this form:\n<tool_call>\n"
                     "{\"name\": <function-name>, \"arguments\": <args-json-object>}\n</tool_call>"},
+        {.name = "Qwen JSON", // also of Granite 4, Hermes, and SmolLM3 with its maker's template
+         .opening = "<tool_call>",
+         .calls = {hermes_call},
+         .separator = "\n<tool_call>",
+         .signs = {"<tool_call>", "arguments"}},
         {.name = "Qwen XML",
          .opening = "<tool_call>",
          .calls = {"\n<function=$name>$arguments\n</function>\n</tool_call>"},
@@ -94,6 +94,47 @@ std::vector<ToolFormat> describe_formats() {
          .separator = "\n",
          .closing = "</function_calls>",
          .notation = keywords},
+        {.name = "Nemotron Nano 2",
+         .opening = "<TOOLCALL>[",
+         .calls = {json_call},
+         .separator = ", ",
+         .closing = "]</TOOLCALL>"},
+        {.name = "MiniMax M2",
+         .opening = "<minimax:tool_call>",
+         .calls = {"\n<invoke name=\"$name\">$arguments\n</invoke>"},
+         .separator = "\n",
+         .closing = "\n</minimax:tool_call>",
+         .notation = members,
+         .member = "\n<parameter name=\"$key\">$value</parameter>"},
+        {.name = "DeepSeek V3.1",
+         .opening = "<｜tool▁calls▁begin｜>",
+         .calls = {"<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>"},
+         .separator = "\n",
+         .closing = "<｜tool▁calls▁end｜>",
+         .signs = {"<｜tool▁calls▁begin｜>"},
+         .listing = "## Tools\n\nThese functions can be called:\n$tools\n"
+                    "Write the calls in this form, with JSON for the arguments:\n"
+                    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>name<｜tool▁sep｜>arguments"
+                    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+        {.name = "DeepSeek V3",
+         .opening = "<｜tool▁calls▁begin｜>",
+         .calls = {"<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```"
+                   "<｜tool▁call▁end｜>"},
+         .separator = "\n",
+         .closing = "<｜tool▁calls▁end｜>",
+         .signs = {"<｜tool▁calls▁begin｜>", "```json"},
+         .listing = "## Tools\n\nThese functions can be called:\n$tools\n"
+                    "Write the calls in this form:\n"
+                    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>name\n"
+                    "```json\narguments\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
+        {.name = "Kimi K2",
+         .opening = "<|tool_calls_section_begin|>",
+         .calls = {"<|tool_call_begin|>functions.$name:$id<|tool_call_argument_begin|>$arguments"
+                   "<|tool_call_end|>"},
+         .separator = "\n",
+         .closing = "<|tool_calls_section_end|>",
+         .signs = {"<|tool_call_argument_begin|>"},
+         .numbers_calls = true},
         {.name = "Llama 3",
          .place = start,
          .calls =

@@ -44,6 +44,10 @@ struct ToolFormat {
     // For a template that lists no tools either, this joins the system's message. It has the tools
     // in place of $tools.
     std::string_view listing;
+
+    // The model knows a call by the id "functions.NAME:N", where N counts the calls of the chat.
+    // Templates write whatever id they are given, so this format is told by its signs alone.
+    bool numbers_calls = false;
 };
 
 std::span<const ToolFormat> tool_formats();

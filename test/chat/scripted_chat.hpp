@@ -14,13 +14,25 @@ namespace backplane::test {
 
 // The name of each short template, and of its format.
 inline const std::pair<const char *, const char *> short_formats[] = {
-    {"qwen-json", "Qwen JSON"}, {"qwen-xml", "Qwen XML"},
-    {"llama-3", "Llama 3"},     {"mistral-nemo", "Mistral Nemo"},
-    {"mistral", "Mistral"},     {"gemma-4", "Gemma 4"},
-    {"gpt-oss", "gpt-oss"},     {"phi-4", "Phi-4"},
-    {"smollm3", "Qwen JSON"},   {"granite-3", "Granite 3"},
-    {"glm-4", "GLM-4"},         {"glm-4.5", "GLM-4.5"},
-    {"lfm2", "LFM2"},           {"olmo-3", "OLMo 3"}};
+    {"qwen-json", "Qwen JSON"},
+    {"qwen-xml", "Qwen XML"},
+    {"llama-3", "Llama 3"},
+    {"mistral-nemo", "Mistral Nemo"},
+    {"mistral", "Mistral"},
+    {"gemma-4", "Gemma 4"},
+    {"gpt-oss", "gpt-oss"},
+    {"phi-4", "Phi-4"},
+    {"smollm3", "Qwen JSON"},
+    {"granite-3", "Granite 3"},
+    {"glm-4", "GLM-4"},
+    {"glm-4.5", "GLM-4.5"},
+    {"lfm2", "LFM2"},
+    {"olmo-3", "OLMo 3"},
+    {"nemotron-nano-2", "Nemotron Nano 2"},
+    {"minimax-m2", "MiniMax M2"},
+    {"deepseek-v3", "DeepSeek V3"},
+    {"deepseek-v3.1", "DeepSeek V3.1"},
+    {"kimi-k2", "Kimi K2"}};
 
 // Returns one of the project's own short templates, of which there is one for each format.
 inline std::string short_template(const std::string &name) {
@@ -116,7 +128,7 @@ public:
 private:
     static std::vector<std::string> markers_of(const std::string &source,
                                                const std::set<std::string> &absent) {
-        static const std::regex tag(R"(<\|"\|>|<[|/]*[a-z_]+\|?>|\[/?[A-Z_]+\])");
+        static const std::regex tag(R"(<\|"\|>|<[|/]*[a-z_:]+\|?>|<｜[^>]+>|\[/?[A-Z_]+\])");
         std::set<std::string> tags;
         for (std::sregex_iterator match(source.begin(), source.end(), tag), end; match != end;
              ++match) {

@@ -79,7 +79,13 @@ void check_every_split(const ScriptedChat &chat, const std::vector<int32_t> &rep
 void check_round_trips(ScriptedChat &chat) {
     chat.options.tools = sample_tools;
     chat.options.variables["enable_thinking"] = false;
-    const auto check = [&](const std::vector<ToolCall> &calls) {
+    const auto check = [&](std::vector<ToolCall> calls) {
+        // In this format, nothing tells these characters in a string from the end of the string.
+        for (ToolCall &call : calls) {
+            if (chat.reply_options().tools->format.name == "MiniMax M2") {
+                call.arguments = replace_all(call.arguments, "</parameter>", "</parameter");
+            }
+        }
         const std::vector<int32_t> reply = chat.written({.role = "assistant", .tool_calls = calls});
         std::string text;
         for (const int32_t token : reply) {
@@ -152,7 +158,11 @@ TEST_CASE("the calls that published templates write are read back and allowed") 
         {"ibm-granite-granite-4.0", "Qwen JSON"},
         {"GLM-4.6", "GLM-4.5"},
         {"NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "Qwen JSON"},
-        {"LFM2-8B-A1B", "LFM2"}};
+        {"LFM2-8B-A1B", "LFM2"},
+        {"GLM-4.7-Flash", "GLM-4.5"},
+        {"NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "Qwen XML"},
+        {"deepseek-ai-DeepSeek-V3.1", "DeepSeek V3.1"},
+        {"moonshotai-Kimi-K2", "Kimi K2"}};
     size_t found = 0;
     for (const auto &[name, format] : published) {
         const char *more = std::getenv("MORE_CHAT_TEMPLATES");
@@ -322,6 +332,21 @@ TEST_CASE("arguments are passed on while they are written") {
         CHECK(pieces == 5);
         CHECK(decoder.has_whole_calls());
     }
+}
+
+TEST_CASE("Kimi is shown its calls under the ids that it would have given them") {
+    ScriptedChat chat(short_template("kimi-k2"));
+    chat.options.tools = {{"f"}, {"f:g"}};
+    chat.messages.push_back(
+        {.role = "assistant", .tool_calls = {{"call_a", "f", "{}"}, {"call_b", "f:g", "{}"}}});
+    chat.messages.push_back({.role = "tool", .content = "B", .tool_call_id = "call_b"});
+    chat.messages.push_back({.role = "tool", .content = "A", .tool_call_id = "call_a"});
+    CHECK_THAT(chat.prompt().text, has_text("<|tool_call_begin|>functions.f:g:1<|") &&
+                                       has_text("B answers functions.f:g:1") &&
+                                       has_text("A answers functions.f:0"));
+    CHECK(chat.read("<|tool_calls_section_begin|><|tool_call_begin|>functions.f:g:2"
+                    "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>") ==
+          "¦¦f:g {}");
 }
 
 TEST_CASE("Llama's reply is a call only if it begins as one and names a tool") {

@@ -26,6 +26,7 @@ BuildRequires:  cmake(fmt)
 BuildRequires:  cmake(nlohmann_json)
 BuildRequires:  cmake(tomlplusplus)
 BuildRequires:  boost-devel
+BuildRequires:  protozero-devel
 BuildRequires:  pkgconfig(libcrypto)
 BuildRequires:  pkgconfig(libcurl)
 BuildRequires:  pkgconfig(libedit)

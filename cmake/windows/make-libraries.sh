@@ -53,12 +53,12 @@ build_library() {
 }
 
 # /usr/include itself would bring glibc's headers with it.
-ln -sft "$folder/include" /usr/include/{boost,catch2,fmt,nlohmann,toml++,vk_video,volk.c,volk.h,vulkan}
+ln -sft "$folder/include" /usr/include/{boost,catch2,fmt,nlohmann,protozero,toml++,vk_video,volk.c,volk.h,vulkan}
 ln -sft "$folder/include" /usr/x86_64-w64-mingw32/include/{zconf,zlib}.h
 ln -sft "$folder/lib" /usr/x86_64-w64-mingw32/lib/libz.a
 ln -sft "$folder/lib/cmake" /usr/lib/cmake/Catch2
 for package in libboost-dev libfmt-dev libtomlplusplus-dev libvulkan-volk-dev libz-mingw-w64-dev \
-    nlohmann-json3-dev gcc-mingw-w64-base mingw-w64-common \
+    libprotozero-dev nlohmann-json3-dev gcc-mingw-w64-base mingw-w64-common \
     libjs-highlight.js libjs-marked node-dompurify; do
     cp "/usr/share/doc/$package/copyright" "$folder/licences/$package.txt"
 done

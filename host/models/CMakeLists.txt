@@ -2,6 +2,7 @@ backplane_add_library(models
     adapter_nodes.cpp
     architectures/architectures.cpp
     architectures/attention.cpp
+    architectures/deepseek2.cpp
     architectures/feed_forward.cpp
     architectures/gemma.cpp
     architectures/gemma4.cpp
@@ -11,9 +12,13 @@ backplane_add_library(models
     architectures/granite.cpp
     architectures/lfm2.cpp
     architectures/llama.cpp
+    architectures/mamba2.cpp
+    architectures/nemotron_h.cpp
+    architectures/ngram_table.cpp
     architectures/olmo2.cpp
     architectures/phi3.cpp
     architectures/qwen35.cpp
+    architectures/qwen4_exp.cpp
     architectures/rope.cpp
     image_nodes.cpp
     model_builder.cpp

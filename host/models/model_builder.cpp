@@ -62,6 +62,13 @@ ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
     context_ = context != 0 ? context : result_.trained_context;
 }
 
+void ModelBuilder::check_length(std::string_view key, size_t length, size_t wanted) const {
+    if (length != wanted) {
+        throw std::invalid_argument(
+            fmt::format("{} has {} elements, not {}", prefixed(key), length, wanted));
+    }
+}
+
 uint32_t ModelBuilder::head_size() const {
     const uint32_t heads = checked_head_count(parameter<uint32_t>("attention.head_count"));
     return checked_head_size(
@@ -118,6 +125,12 @@ WeightId ModelBuilder::float_tensor(std::string_view name) {
     return add_weight(widened_to_f32(stored(name)));
 }
 
+WeightId ModelBuilder::flat_tensor(std::string_view name) {
+    Tensor flat = widened_to_f32(stored(name));
+    flat.shape = {flat.element_count()};
+    return add_weight(flat);
+}
+
 WeightId ModelBuilder::add_weight(const Tensor &view) {
     const bool is_vector = !view.shape.empty() && view.element_count() == view.shape[0];
     const Tensor offered = is_vector ? widened_to_f32(view) : view;
@@ -151,6 +164,12 @@ ValueId ModelBuilder::rms_norm(ValueId x, WeightId gain) {
     return GraphBuilder::rms_norm(x, gain, parameter<float>("attention.layer_norm_rms_epsilon"));
 }
 
+ValueId ModelBuilder::rms_norm_by_groups(ValueId x, std::string_view name, uint32_t group_count) {
+    return group_rms_norm(x, flat_tensor(fmt::format("{}.weight", name)),
+                          width(x) / std::max(group_count, 1U),
+                          parameter<float>("attention.layer_norm_rms_epsilon"));
+}
+
 ValueId ModelBuilder::layer_norm(ValueId x, std::string_view name) {
     const WeightId gain = tensor(fmt::format("{}.weight", name));
     return GraphBuilder::layer_norm(x, gain, optional_tensor(fmt::format("{}.bias", name)),
@@ -179,6 +198,14 @@ ValueId ModelBuilder::linear_alternate(ValueId x, std::string_view name, uint32_
                                        uint32_t first) {
     return linear_view(x, name,
                        [=](const Tensor &whole) { return alternate_rows(whole, run, first); });
+}
+
+ValueId ModelBuilder::linear_ungrouped(ValueId x, std::string_view name,
+                                       std::array<uint32_t, 2> runs, uint32_t which) {
+    return linear_view(x, name, [=](const Tensor &whole) {
+        const uint64_t groups = row_count(whole) / std::max(runs[0] + runs[1], 1U);
+        return ungrouped_rows(whole, groups, {runs[0], runs[1]}, which, 1);
+    });
 }
 
 ValueId ModelBuilder::needed_rows(ValueId x) {
@@ -216,6 +243,11 @@ std::optional<T> ModelBuilder::layer_element(std::string_view key) const {
     return keys_.find_array<T>(prefixed(key)).value()[layer_];
 }
 
+uint32_t ModelBuilder::layer_parameter(std::string_view key) const {
+    const std::optional<uint32_t> element = layer_element<uint32_t>(key);
+    return element ? *element : parameter<uint32_t>(key);
+}
+
 AttentionShape ModelBuilder::attention_shape() const {
     const uint32_t heads = checked_head_count(parameter<uint32_t>("attention.head_count"));
     std::optional<uint32_t> kv_heads = layer_element<uint32_t>("attention.head_count_kv");
@@ -243,7 +275,6 @@ AttentionShape ModelBuilder::attention_shape() const {
 
 CacheId ModelBuilder::grouped_cache(const PageGroup &group, bp_cache_info info) {
     std::vector<PageGroup> &groups = result_.page_groups;
-    info.kind = group.kind;
     info.page_count = 1;
     info.page_table = static_cast<uint32_t>(std::ranges::find(groups, group) - groups.begin());
     if (info.page_table == groups.size()) {
@@ -253,14 +284,24 @@ CacheId ModelBuilder::grouped_cache(const PageGroup &group, bp_cache_info info) 
 }
 
 CacheId ModelBuilder::attention_cache(const AttentionShape &shape) {
-    return grouped_cache(
-        {.window = shape.parameters.window},
-        {.type = BP_TYPE_F16, .head_count = shape.kv_heads, .head_size = shape.head_size});
+    return grouped_cache({.window = shape.parameters.window}, {.kind = BP_CACHE_ATTENTION,
+                                                               .type = BP_TYPE_F16,
+                                                               .head_count = shape.kv_heads,
+                                                               .head_size = shape.head_size});
 }
 
 CacheId ModelBuilder::state_cache(uint32_t head_count, uint32_t head_size) {
-    return grouped_cache({.kind = BP_CACHE_STATE},
-                         {.type = BP_TYPE_F32, .head_count = head_count, .head_size = head_size});
+    return grouped_cache({.kind = BP_CACHE_STATE}, {.kind = BP_CACHE_STATE,
+                                                    .type = BP_TYPE_F32,
+                                                    .head_count = head_count,
+                                                    .head_size = head_size});
+}
+
+// Its pages are those of the layers that see everything.
+CacheId ModelBuilder::latent_cache(uint32_t row_length) {
+    return grouped_cache(
+        {},
+        {.kind = BP_CACHE_LATENT, .type = BP_TYPE_F16, .head_count = 1, .head_size = row_length});
 }
 
 ValueId ModelBuilder::self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape) {

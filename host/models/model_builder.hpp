@@ -1,6 +1,7 @@
 // What an architecture is written with: the operations, and the model's numbers and tensors.
 #pragma once
 
+#include <array>
 #include <map>
 
 #include "model_graph.hpp"
@@ -34,6 +35,17 @@ public:
         return keys_.find<T>(prefixed(key)).value_or(fallback);
     }
 
+    // Returns the elements of an array, which must have `count`.
+    template <class T>
+    std::vector<T> parameters(std::string_view key, size_t count) const {
+        std::vector<T> elements = keys_.find_array<T>(prefixed(key)).value_or(std::vector<T>());
+        check_length(key, elements.size(), count);
+        return elements;
+    }
+
+    // Returns the current layer's element of a key, or the key's one value if it is no array.
+    uint32_t layer_parameter(std::string_view key) const;
+
     bool has_parameter(std::string_view key) const { return keys_.contains(prefixed(key)); }
 
     uint32_t context() const { return context_; } // that was asked for, or else the model's
@@ -51,6 +63,7 @@ public:
 
     WeightId tensor(std::string_view name);
     WeightId float_tensor(std::string_view name); // whatever its type in the file
+    WeightId flat_tensor(std::string_view name);  // as one vector, whatever its shape
     WeightId add_weight(const Tensor &view);
     WeightId add_vector(std::string name, std::vector<float> elements);
 
@@ -62,11 +75,16 @@ public:
     ValueId rms_norm(ValueId x, std::string_view name);
     ValueId layer_norm(ValueId x, std::string_view name);
     ValueId rms_norm(ValueId x, WeightId gain);
+    ValueId rms_norm_by_groups(ValueId x, std::string_view name, uint32_t group_count);
 
     // These compute some outputs of a linear layer that the file stores joined with others: one
     // range of them, or every other run from run number `first` on.
     ValueId linear_part(ValueId x, std::string_view name, uint32_t first, uint32_t count);
     ValueId linear_alternate(ValueId x, std::string_view name, uint32_t run, uint32_t first);
+
+    // The outputs are groups of two runs, as long as `runs` says. This computes run `which` of all.
+    ValueId linear_ungrouped(ValueId x, std::string_view name, std::array<uint32_t, 2> runs,
+                             uint32_t which);
 
     // Describes the current layer. Scores are scaled by 1 / sqrt(head_size) unless the file says
     // otherwise.
@@ -74,6 +92,7 @@ public:
 
     CacheId attention_cache(const AttentionShape &shape);
     CacheId state_cache(uint32_t head_count, uint32_t head_size);
+    CacheId latent_cache(uint32_t row_length);
     virtual ValueId self_attention(ValueId q, ValueId k, ValueId v, const AttentionShape &shape);
 
     // Call this once a layer has mixed its tokens. In the last layer no token affects another from
@@ -99,6 +118,7 @@ private:
     std::optional<T> layer_element(std::string_view key) const;
 
     void refuse_unused_scales() const;
+    void check_length(std::string_view key, size_t length, size_t wanted) const;
     WeightId optional_tensor(std::string_view name);
     CacheId grouped_cache(const PageGroup &group, bp_cache_info info);
     std::string prefixed(std::string_view key) const;

@@ -39,6 +39,14 @@ constexpr std::string_view bailing_pattern =
 constexpr std::string_view seed_pattern =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
     R"( ?[^\s\p{L}\p{N}]+|\s*[\r\n]+|\s+(?!\S)|\s+)";
+// Han characters are words by themselves, and no part of those in other scripts.
+constexpr std::string_view kimi_pattern =
+    R"(\p{sc=Han}+|)"
+    R"([^\r\n\p{L}\p{N}]?(?:(?!\p{sc=Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])*)"
+    R"((?:(?!\p{sc=Han})[\p{Ll}\p{Lm}\p{Lo}\p{M}])+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|)"
+    R"([^\r\n\p{L}\p{N}]?(?:(?!\p{sc=Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])+)"
+    R"((?:(?!\p{sc=Han})[\p{Ll}\p{Lm}\p{Lo}\p{M}])*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|)"
+    R"(\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr std::string_view bloom_pattern = R"( ?[^\s()|.,!?…。，、\x{964}\x{6d4}\x{60c}]+)";
 constexpr std::string_view deepseek3_pattern =
     R"([!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|)"
@@ -120,6 +128,7 @@ std::span<const PreTokenizer> known_pre_tokenizers() {
          .adds_bos = true},
         {.names = {"gpt-4o", "llama4"}, .patterns = {gpt4o_pattern}, .keeps_known_words = true},
         {.names = {"minimax-m2", "kanana2"}, .patterns = {gpt4o_pattern}},
+        {.names = {"kimi-k2"}, .patterns = {kimi_pattern}, .keeps_known_words = true},
         {.names = {"deepseek-llm"},
          .patterns = {R"([\r\n])", deepseek_letters,
                       R"(\s?[!-/:-~！-／：-～\x{2018}-\x{201f}\x{3000}-\x{3002}]+)",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <stdexcept>
 
@@ -88,6 +89,17 @@ void gather_rows(const Tensor &source, std::span<const uint64_t> rows, std::byte
     }
 }
 
+// Returns the rows of the keys, or with 1 those of the values, as a matrix for each head.
+Tensor latent_rows(Tensor source, uint64_t heads, uint64_t key_size, size_t run) {
+    require(source.shape.size() == 2 && heads != 0 && key_size != 0 &&
+                source.shape[1] / heads > key_size,
+            source, fmt::format("{} heads of more than {} rows", heads, key_size));
+    const std::vector runs = {key_size, source.shape[1] / heads - key_size};
+    Tensor view = ungrouped_rows(std::move(source), heads, runs, run, 1);
+    view.shape = {view.shape[0], runs[run], heads};
+    return view;
+}
+
 } // namespace
 
 Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units) {
@@ -129,6 +141,23 @@ Tensor widened_to_f32(Tensor source) {
                     });
 }
 
+Tensor rounded_to_f16(Tensor source) {
+    if (source.type == BP_TYPE_F16) {
+        return source;
+    }
+    Tensor view{.name = source.name, .type = BP_TYPE_F16, .shape = source.shape};
+    return computed(std::move(view), sizeof(bp_f16),
+                    [floats = widened_to_f32(std::move(source))](uint64_t first, uint64_t count,
+                                                                 std::byte *out) {
+                        std::vector<float> values(count);
+                        floats.read(first * sizeof(float),
+                                    std::as_writable_bytes(std::span(values)));
+                        std::vector<bp_f16> halves(count);
+                        std::ranges::transform(values, halves.begin(), bp_f32_to_f16);
+                        std::memcpy(out, halves.data(), count * sizeof(bp_f16));
+                    });
+}
+
 Tensor with_values(Tensor source, float (*function)(float)) {
     source = widened_to_f32(std::move(source));
     return computed(like(source), sizeof(float),
@@ -141,24 +170,40 @@ Tensor with_values(Tensor source, float (*function)(float)) {
                     });
 }
 
-Tensor stacked(std::vector<Tensor> matrices) {
+Tensor concatenated(std::vector<Tensor> matrices) {
     Tensor view = like(matrices.at(0));
+    std::vector<uint64_t> starts = {0}; // of each matrix, and then the number of all rows
     for (const Tensor &matrix : matrices) {
-        require(matrix.shape.size() == 2 && matrix.shape == view.shape && matrix.type == view.type,
+        require(matrix.shape.size() == 2 && matrix.shape[0] == view.shape[0] &&
+                    matrix.type == view.type,
+                matrix, "to be a matrix with rows like those of its other parts");
+        starts.push_back(starts.back() + matrix.shape[1]);
+    }
+    view.shape[1] = starts.back();
+    const uint64_t bytes = row_bytes(view);
+    const auto read = [parts = std::make_shared<const std::vector<Tensor>>(std::move(matrices)),
+                       starts, bytes](uint64_t first, uint64_t count, std::byte *out) {
+        for (uint64_t row = first, run = 0; row < first + count; row += run) {
+            const auto next = std::ranges::upper_bound(starts, row);
+            run = std::min(*next, first + count) - row;
+            (*parts)[next - starts.begin() - 1].read((row - next[-1]) * bytes,
+                                                     {out + (row - first) * bytes, run * bytes});
+        }
+    };
+    return computed(std::move(view), bytes, read);
+}
+
+Tensor stacked(std::vector<Tensor> matrices) {
+    std::vector<uint64_t> shape = matrices.at(0).shape;
+    for (const Tensor &matrix : matrices) {
+        require(matrix.shape.size() == 2 && matrix.shape == shape &&
+                    matrix.type == matrices[0].type,
                 matrix, "to be a matrix like the other experts'");
     }
-    const uint64_t rows = view.shape[1];
-    const uint64_t bytes = row_bytes(view);
-    view.shape.push_back(matrices.size());
-    return computed(std::move(view), bytes,
-                    [matrices = std::move(matrices), rows, bytes](uint64_t first, uint64_t count,
-                                                                  std::byte *out) {
-                        for (uint64_t row = first, run = 0; row < first + count; row += run) {
-                            run = std::min(rows - row % rows, first + count - row);
-                            matrices[row / rows].read(row % rows * bytes,
-                                                      {out + (row - first) * bytes, run * bytes});
-                        }
-                    });
+    shape.push_back(matrices.size());
+    Tensor view = concatenated(std::move(matrices));
+    view.shape = shape;
+    return view;
 }
 
 Tensor transposed(Tensor source) {
@@ -270,6 +315,29 @@ Tensor ungrouped_rows(Tensor source, uint64_t groups, std::vector<uint64_t> runs
     };
     return picked_rows(std::move(source), groups * (starts.at(first + count) - starts[first]),
                        pick);
+}
+
+Tensor latent_key_matrices(Tensor source, uint64_t heads, uint64_t key_size) {
+    const Tensor keys = widened_to_f32(latent_rows(std::move(source), heads, key_size, 0));
+    const uint64_t latent = keys.shape[0];
+    const auto read = [=](uint64_t first, uint64_t count, std::byte *out) {
+        std::vector<float> matrix(key_size * latent);
+        for (uint64_t row = first; row < first + count; ++row) {
+            if (row == first || row % latent == 0) {
+                keys.read(row / latent * matrix.size() * sizeof(float),
+                          std::as_writable_bytes(std::span(matrix)));
+            }
+            for (uint64_t column = 0; column < key_size; ++column, out += sizeof(float)) {
+                std::memcpy(out, &matrix[column * latent + row % latent], sizeof(float));
+            }
+        }
+    };
+    return computed({.name = keys.name, .shape = {key_size, latent, heads}},
+                    key_size * sizeof(float), read);
+}
+
+Tensor latent_value_matrices(Tensor source, uint64_t heads, uint64_t key_size) {
+    return latent_rows(std::move(source), heads, key_size, 1);
 }
 
 } // namespace backplane

@@ -17,9 +17,13 @@ Tensor computed(Tensor view, uint64_t unit_bytes, ReadUnits read_units);
 Tensor make_vector(std::string name, std::vector<float> values);
 
 Tensor widened_to_f32(Tensor source);
+Tensor rounded_to_f16(Tensor source);
 
 // Widens to f32, and applies `function` to each value.
 Tensor with_values(Tensor source, float (*function)(float));
+
+// Matrices of one type and row length, one below the other.
+Tensor concatenated(std::vector<Tensor> matrices);
 
 // Matrices of one shape and type, as one tensor of three dimensions.
 Tensor stacked(std::vector<Tensor> matrices);
@@ -53,5 +57,11 @@ Tensor alternate_rows(Tensor source, uint64_t run, uint64_t first);
 // run `first` of all groups, then the next run of all groups, and so on for `count` runs.
 Tensor ungrouped_rows(Tensor source, uint64_t groups, std::vector<uint64_t> runs, size_t first,
                       size_t count);
+
+// The source has the rows of `heads` heads in latent attention: for each, `key_size` rows that
+// expand the latent to a key, and then those that expand it to a value. These return a matrix for
+// each head. Those of the keys are transposed, since they are applied to the queries.
+Tensor latent_key_matrices(Tensor source, uint64_t heads, uint64_t key_size);
+Tensor latent_value_matrices(Tensor source, uint64_t heads, uint64_t key_size);
 
 } // namespace backplane

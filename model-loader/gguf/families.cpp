@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "expert_gating.hpp"
 #include "file_error.hpp"
 #include "tensor_layouts.hpp"
 #include "text_steps.hpp"
@@ -187,6 +188,27 @@ bool has_layers(const Model &model) {
     return value_of<uint32_t>(model, "block_count") == Count;
 }
 
+template <uint32_t Count>
+bool has_so_many_experts(const Model &model) {
+    return value_of<uint32_t>(model, "expert_count") == Count;
+}
+
+// Only routers that use the sigmoid have these, and GLM-4.7-Flash's first files do not say so.
+bool has_choice_biases(const Model &model) {
+    return std::ranges::any_of(model.tensors, [](const Tensor &tensor) {
+        return tensor.name.ends_with(".exp_probs_b.bias");
+    });
+}
+
+// Files from before October 2025 do not say that DeepSeek V2 and V3 choose experts by groups.
+bool is_deepseek_v2(const Model &model) {
+    return has_layers<60>(model) && has_so_many_experts<160>(model);
+}
+
+bool is_deepseek_v3(const Model &model) {
+    return has_layers<61>(model) && has_so_many_experts<256>(model);
+}
+
 // Each version of Ollama's converter has left at least one of these traces.
 bool is_ollamas_gemma3(const Model &model) {
     constexpr std::string_view traces[] = {
@@ -317,6 +339,36 @@ const std::vector<Family> &known_families() {
          .required =
              {{"attention.scale"}, {"embedding_scale"}, {"residual_scale"}, {"logit_scale"}},
          .layouts = {split_attention_matrices}},
+        {.names = {"granitehybrid"},
+         .defaults = {{"expert_weights_norm", true}},
+         .required = {{"attention.scale"},
+                      {"embedding_scale"},
+                      {"residual_scale"},
+                      {"logit_scale"},
+                      {"rope.scaling.finetuned"}}},
+        {.names = {"nemotron_h_moe", "nemotron_h"},
+         .ollamas_name = "nemotron_h_omni",
+         .other_keys = {{"attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"}},
+         .defaults = {{"expert_gating_func", sigmoid_gating}, {"expert_weights_norm", true}},
+         .corrections = {{"tokenizer.ggml.pre", "tekken", lacks_pre_tokenizer}},
+         .required = {{"attention.key_length"}},
+         .other_tensors = {{"ffn_latent_in", "ffn_latent_down"},
+                           {"ffn_latent_out", "ffn_latent_up"}}},
+        {.names = {"deepseek2"},
+         .ollamas_name = "glm4moelite",
+         .defaults = {{"expert_gating_func", sigmoid_gating, has_choice_biases},
+                      {"expert_weights_norm", false},
+                      {"expert_group_count", 8U, is_deepseek_v2},
+                      {"expert_group_count", 8U, is_deepseek_v3},
+                      {"expert_group_used_count", 3U, is_deepseek_v2},
+                      {"expert_group_used_count", 4U, is_deepseek_v3}},
+         .corrections = {{"rope.scaling.type", "none", declares_plain_rope}},
+         .required = {{"attention.key_length"}, {"rope.dimension_count"}},
+         .layouts = {split_latent_matrices}},
+        {.names = {"glm4moe", "minimax-m2"},
+         .defaults = {{"expert_gating_func", sigmoid_gating}, {"expert_weights_norm", true}},
+         .required = {{"rope.dimension_count"}},
+         .layouts = {split_attention_matrices}},
         {.names = {"olmo2"},
          .ollamas_name = "olmo3",
          .defaults = {{"rope.freq_base_swa", global_base, has_base},
@@ -327,8 +379,10 @@ const std::vector<Family> &known_families() {
         {.names = {"glm4"},
          .required = {{"rope.dimension_count"}},
          .layouts = {split_attention_matrices}},
-        {.names = {"lfm2"},
-         .defaults = {{"attention.causal", false, is_lfm2_colbert}},
+        {.names = {"lfm2", "lfm2moe"},
+         .defaults = {{"attention.causal", false, is_lfm2_colbert},
+                      {"expert_gating_func", sigmoid_gating},
+                      {"expert_weights_norm", true}},
          .corrections = {{"tokenizer.ggml.pre", "lfm2", lacks_pre_tokenizer}}},
         {.names = {"qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"},
          .other_keys = {{"norm_top_k_prob", "expert_weights_norm"}},
@@ -348,6 +402,13 @@ const std::vector<Family> &known_families() {
          .corrections = {{"tokenizer.ggml.pre", "qwen35", lacks_pre_tokenizer}},
          .required = {{"attention.key_length"}, {"rope.dimension_count"}},
          .other_tensors = {{"ssm_dt", "ssm_dt.bias"}}},
+        {.names = {"qwen4exp"},
+         .defaults = {{"expert_weights_norm", true},
+                      {"ssm.v_head_reordered", true},
+                      {"ssm.sigmoid_gate", true}},
+         .corrections = {{"tokenizer.ggml.pre", "qwen35", lacks_pre_tokenizer}},
+         .required = {{"attention.key_length"}, {"rope.dimension_count"}},
+         .layouts = {split_qwen4_matrices}},
         {.names = {"gemma2"},
          .defaults = {{"rope.freq_base", 1e4f},
                       {"attention.sliding_window", 4096U},

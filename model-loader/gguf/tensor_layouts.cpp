@@ -53,6 +53,20 @@ Tensor under_name(Tensor tensor, std::string_view stem, std::string_view suffix)
     return tensor;
 }
 
+// Files with split matrices describe the cache as one head, which is the latent and the rotated
+// key.
+void use_keys_of_split_latents(Metadata &metadata) {
+    const std::string prefix = "deepseek2.attention.";
+    const auto latent = metadata.get<uint32_t>(prefix + "kv_lora_rank");
+    for (const char *length : {"key_length", "value_length"}) {
+        metadata.set(prefix + length + "_mla", metadata.get<uint32_t>(prefix + length));
+    }
+    metadata.set(prefix + "key_length",
+                 latent + metadata.get<uint32_t>("deepseek2.rope.dimension_count"));
+    metadata.set(prefix + "value_length", latent);
+    metadata.set(prefix + "head_count_kv", 1U);
+}
+
 } // namespace
 
 void rename_layer_tensors(Model &model, std::span<const OtherName> names) {
@@ -121,6 +135,53 @@ void split_delta_net_matrices(Model &model) {
             under_name(ungrouped_rows(joined, heads, runs, 0, 3), "attn_qkv", ".weight"),
             under_name(ungrouped_rows(joined, heads, runs, 3, 1), "attn_gate", ".weight")};
     });
+}
+
+void split_qwen4_matrices(Model &model) {
+    struct Joined {
+        std::string_view name;
+        std::string_view first;
+        std::string_view second;
+        const char *rows_of_second; // a key
+    };
+    constexpr Joined table[] = {
+        {"attn_qkv_gate.weight", "attn_qkv", "attn_gate", "qwen4exp.ssm.inner_size"},
+        {"ssm_beta_alpha.weight", "ssm_beta", "ssm_alpha", "qwen4exp.ssm.time_step_rank"},
+        {"hc_attn_down_inject.weight", "hc_attn_down", "hc_attn_inject",
+         "qwen4exp.hyper_connection.count"},
+        {"hc_ffn_down_inject.weight", "hc_ffn_down", "hc_ffn_inject",
+         "qwen4exp.hyper_connection.count"},
+    };
+    replace_layer_tensors(model, [&](const Tensor &tensor, std::string_view name) {
+        const Joined *joined = std::ranges::find(table, name, &Joined::name);
+        if (joined == std::end(table)) {
+            return std::vector<Tensor>();
+        }
+        const uint64_t last = model.metadata.get<uint32_t>(joined->rows_of_second);
+        const uint64_t first = row_count(tensor) - std::min(last, row_count(tensor));
+        return std::vector{under_name(row_range(tensor, 0, first), joined->first, ".weight"),
+                           under_name(row_range(tensor, first, last), joined->second, ".weight")};
+    });
+}
+
+void split_latent_matrices(Model &model) {
+    const bool is_split = model.find_tensor("blk.0.attn_k_b.weight") != nullptr; // Some have both.
+    replace_layer_tensors(model, [&](const Tensor &joined, std::string_view name) {
+        if (name != "attn_kv_b.weight" || is_split) {
+            return std::vector<Tensor>();
+        }
+        const auto size = [&](const std::string &key) {
+            return model.metadata.get<uint32_t>("deepseek2." + key);
+        };
+        const uint32_t heads = size("attention.head_count");
+        const uint32_t plain = size("attention.key_length") - size("rope.dimension_count");
+        return std::vector{
+            under_name(latent_key_matrices(joined, heads, plain), "attn_k_b", ".weight"),
+            under_name(latent_value_matrices(joined, heads, plain), "attn_v_b", ".weight")};
+    });
+    if (!is_split && model.find_tensor("blk.0.attn_k_b.weight")) {
+        use_keys_of_split_latents(model.metadata);
+    }
 }
 
 void drop_tokens_without_embeddings(Model &model) {

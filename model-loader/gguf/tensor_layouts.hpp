@@ -24,6 +24,12 @@ void split_alternating_experts(Model &model);
 // Cuts each ssm_in of Qwen3-Next's first files into attn_qkv and attn_gate.
 void split_delta_net_matrices(Model &model);
 
+// Cuts the matrices that some files of Qwen3.8-Flash-Next join because they have the same input.
+void split_qwen4_matrices(Model &model);
+
+// Cuts each attn_kv_b of DeepSeek's first files into attn_k_b and attn_v_b.
+void split_latent_matrices(Model &model);
+
 // Ollama's Gemma 3 lists a token for images beyond the last row of its embeddings.
 void drop_tokens_without_embeddings(Model &model);
 

@@ -1,6 +1,7 @@
 backplane_add_library(huggingface
     band_cache.cpp
     decoder.cpp
+    deepseek.cpp
     folder.cpp
     gemma.cpp
     glm4.cpp
@@ -10,10 +11,13 @@ backplane_add_library(huggingface
     integer_matrix.cpp
     lfm2.cpp
     llama.cpp
+    mamba2.cpp
+    nemotron.cpp
     olmo.cpp
     quantization.cpp
     qwen.cpp
     qwen35.cpp
+    qwen4_exp.cpp
     rope_settings.cpp
     safetensors.cpp
     sentencepiece_model.cpp
@@ -24,3 +28,6 @@ backplane_add_library(huggingface
     tokenizer_pipeline.cpp
     vocabulary_files.cpp)
 target_link_libraries(backplane_huggingface PUBLIC backplane_loader_common)
+
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
+target_include_directories(backplane_huggingface SYSTEM PRIVATE "${PROTOZERO_INCLUDE_DIR}")

@@ -1,7 +1,9 @@
 #include "decoder.hpp"
 
 #include <algorithm>
+#include <cmath>
 
+#include "expert_gating.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane::huggingface {
@@ -34,18 +36,6 @@ void check_layer_settings(const JsonNode &config, bool has_heads_by_layer) {
             }
         }
     }
-}
-
-// Transformers pairs element i of a head with element i + head_size / 2. So in each head, row i
-// becomes row 2i, and row i + head_size / 2 becomes row 2i + 1.
-Rearrange interleave(uint64_t heads, uint64_t head_size) {
-    return [=](const Tensor &tensor) {
-        require_heads(tensor, row_count(tensor), heads, head_size);
-        return picked_rows(tensor, heads * head_size, [=](uint64_t row) {
-            const uint64_t place = row % head_size;
-            return row - place + place / 2 + place % 2 * (head_size / 2);
-        });
-    };
 }
 
 } // namespace
@@ -110,13 +100,6 @@ void Decoder::set_window_everywhere() const {
     }
 }
 
-void Decoder::set_experts(const JsonNode &count, const JsonNode &used,
-                          const JsonNode &width) const {
-    keys_.set("expert_count", count.size());
-    keys_.set("expert_used_count", static_cast<uint32_t>(used.integer(1, count.size())));
-    keys_.set("expert_feed_forward_length", width.size());
-}
-
 Architecture Decoder::finish(std::vector<TensorRule> own) const {
     keys_.set("attention.key_length", head_size);
     keys_.set("attention.value_length", head_size);
@@ -146,6 +129,40 @@ Architecture Decoder::finish(std::vector<TensorRule> own) const {
             .ties_embeddings = defaults_.ties_embeddings};
 }
 
+void set_experts(const Keys &keys, const JsonNode &count, const JsonNode &used,
+                 const JsonNode &width) {
+    keys.set("expert_count", count.size());
+    keys.set("expert_used_count", static_cast<uint32_t>(used.integer(1, count.size())));
+    keys.set("expert_feed_forward_length", width.size());
+}
+
+void set_sigmoid_routing(const JsonNode &config, const Keys &keys,
+                         const RoutingDefaults &defaults) {
+    if (const JsonNode function = config["scoring_func"];
+        function.text_or("sigmoid") != "sigmoid") {
+        throw function.unsupported("these models choose their experts by the sigmoid");
+    }
+    keys.set("expert_gating_func", sigmoid_gating);
+    keys.set("expert_weights_norm", config["norm_topk_prob"].flag_or(true));
+    keys.set(
+        "expert_weights_scale",
+        static_cast<float>(config["routed_scaling_factor"].positive_number_or(defaults.scale)));
+    keys.set("expert_group_count", config["n_group"].size_or(defaults.groups));
+    keys.set("expert_group_used_count", config["topk_group"].size_or(defaults.chosen_groups));
+}
+
+// Transformers pairs element i of a head with element i + head_size / 2. So in each head, row i
+// becomes row 2i, and row i + head_size / 2 becomes row 2i + 1.
+Rearrange interleave(uint64_t heads, uint64_t head_size) {
+    return [=](const Tensor &tensor) {
+        require_heads(tensor, row_count(tensor), heads, head_size);
+        return picked_rows(tensor, heads * head_size, [=](uint64_t row) {
+            const uint64_t place = row % head_size;
+            return row - place + place / 2 + place % 2 * (head_size / 2);
+        });
+    };
+}
+
 std::vector<TensorRule> with_adjacent_pairs(const Decoder &decoder, std::vector<TensorRule> rules) {
     rules.push_back({"layers.*.self_attn.q_proj", "blk.*.attn_q",
                      interleave(decoder.heads, decoder.head_size)});
@@ -171,6 +188,10 @@ Tensor taps_as_matrix(Tensor taps) {
     return widened_to_f32(std::move(taps));
 }
 
+Tensor decay_rates(Tensor logarithms) {
+    return with_values(std::move(logarithms), [](float log) { return -std::exp(log); });
+}
+
 std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules) {
     rules.insert(
         rules.end(),
@@ -188,7 +209,7 @@ std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules) {
 
 Architecture with_shifted_norms(Architecture architecture) {
     for (TensorRule &rule : architecture.tensors) {
-        if (rule.gguf_name.ends_with("norm") && !rule.rearrange) {
+        if (rule.gguf_name.find("_norm") != std::string_view::npos && !rule.rearrange) {
             rule.rearrange = [](Tensor gain) {
                 return with_values(std::move(gain), [](float w) { return 1 + w; });
             };
@@ -208,10 +229,11 @@ std::vector<JsonNode> layer_types(const JsonNode &config) {
 }
 
 bool attends_fully(const JsonNode &type, std::string_view other_type) {
-    // Transformers still reads these older names.
-    const std::string_view name = type.text() == "attention" ? "full_attention"
-                                  : type.text() == "mamba"   ? "linear_attention"
-                                                             : std::string_view(type.text());
+    // The first and the last are older names, which transformers still reads.
+    const std::string_view name = type.text() == "attention" || type.text() == "indexed_attention"
+                                      ? "full_attention"
+                                  : type.text() == "mamba" ? "linear_attention"
+                                                           : std::string_view(type.text());
     if (name != "full_attention" && name != other_type) {
         throw type.unsupported(
             fmt::format("the layers of this model are full_attention or {}", other_type));

@@ -39,8 +39,6 @@ public:
     // Gives the window to every layer, for the models that do not read layer_types.
     void set_window_everywhere() const;
 
-    void set_experts(const JsonNode &count, const JsonNode &used, const JsonNode &width) const;
-
     // Sets the RoPE, and adds LLaMA's rules for the names that `own` has none for.
     Architecture finish(std::vector<TensorRule> own) const;
 
@@ -55,6 +53,22 @@ private:
     DecoderDefaults defaults_;
 };
 
+void set_experts(const Keys &keys, const JsonNode &count, const JsonNode &used,
+                 const JsonNode &width);
+
+// These are the defaults of a router that uses the sigmoid.
+struct RoutingDefaults {
+    double scale = 1;
+    uint32_t groups = 1;
+    uint32_t chosen_groups = 1;
+};
+
+void set_sigmoid_routing(const JsonNode &config, const Keys &keys,
+                         const RoutingDefaults &defaults = {});
+
+// Makes neighbours of the elements of a head that transformers pairs for RoPE.
+Rearrange interleave(uint64_t heads, uint64_t head_size);
+
 // Adds the rules for models whose GGUF files pair neighbouring elements of a head for RoPE.
 std::vector<TensorRule> with_adjacent_pairs(const Decoder &decoder, std::vector<TensorRule> rules);
 
@@ -66,6 +80,9 @@ Rearrange half_of_rows(uint64_t half);
 
 // Gives the taps of a convolution in which each channel sees only itself as a matrix.
 Tensor taps_as_matrix(Tensor taps);
+
+// Turns the logarithms of the rates at which a state decays into those rates, which are negative.
+Tensor decay_rates(Tensor logarithms);
 
 // Adds the rules for experts under "mlp.experts", stored one by one or all together.
 std::vector<TensorRule> with_expert_rules(std::vector<TensorRule> rules);

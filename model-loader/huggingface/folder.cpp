@@ -17,9 +17,14 @@ struct ModelType {
     std::string_view name;
     std::string_view gguf_name;
     Architecture (*translate)(const JsonNode &config, const Keys &keys);
+
+    // Where this is set, it gives the name in place of `gguf_name`.
+    std::string_view (*gguf_name_of)(const JsonNode &config) = nullptr;
 };
 
 constexpr ModelType model_types[] = {
+    {"deepseek_v2", "deepseek2", translate_deepseek_v2},
+    {"deepseek_v3", "deepseek2", translate_deepseek_v3},
     {"gemma2", "gemma2", translate_gemma2},
     {"gemma3", "gemma3", translate_gemma3},
     {"gemma3_text", "gemma3", translate_gemma3},
@@ -28,20 +33,26 @@ constexpr ModelType model_types[] = {
     {"gemma4_unified", "gemma4", translate_gemma4_unified},
     {"gemma4_unified_text", "gemma4", translate_gemma4_unified},
     {"glm4", "glm4", translate_glm4},
+    {"glm4_moe", "glm4moe", translate_glm4_moe},
+    {"glm4_moe_lite", "deepseek2", translate_glm4_moe_lite},
     {"gpt2", "gpt2", translate_gpt2},
     {"gpt_oss", "gpt-oss", translate_gpt_oss},
     {"granite", "granite", translate_granite},
     {"granitemoe", "granitemoe", translate_granite_moe},
-    {"granitemoehybrid", "granite", translate_granite4},
+    {"granitemoehybrid", "", translate_granite4, granite4_gguf_name},
     {"granitemoeshared", "granitemoe", translate_granite_moe},
     {"idefics3", "llama", translate_llama},
+    {"kimi_k2", "deepseek2", translate_deepseek_v3},
     {"lfm2", "lfm2", translate_lfm2},
+    {"lfm2_moe", "lfm2moe", translate_lfm2_moe},
     {"llama", "llama", translate_llama},
+    {"minimax_m2", "minimax-m2", translate_minimax_m2},
     {"ministral", "llama", translate_mistral},
     {"ministral3", "mistral3", translate_ministral3},
     {"mistral", "llama", translate_mistral},
     {"mistral3", "mistral3", translate_mistral3},
     {"mixtral", "llama", translate_mixtral},
+    {"nemotron_h", "", translate_nemotron_h, nemotron_h_gguf_name},
     {"olmo2", "olmo2", translate_olmo2},
     {"olmo3", "olmo2", translate_olmo3},
     {"phi3", "phi3", translate_phi3},
@@ -55,6 +66,8 @@ constexpr ModelType model_types[] = {
     {"qwen3_next", "qwen3next", translate_qwen3_next},
     {"qwen3_vl", "qwen3vl", translate_qwen3_vl},
     {"qwen3_vl_moe", "qwen3vlmoe", translate_qwen3_vl_moe},
+    {"qwen4_exp", "qwen4exp", translate_qwen4_exp},
+    {"qwen4_exp_text", "qwen4exp", translate_qwen4_exp},
     {"smollm3", "smollm3", translate_smollm3},
     {"smolvlm", "llama", translate_llama},
 };
@@ -85,11 +98,16 @@ JsonNode language_config(const JsonNode &config) {
     return config["text_config"] ? config["text_config"] : config;
 }
 
+std::string_view gguf_name_of(const JsonNode &config) {
+    const ModelType &type = type_of(config);
+    return type.gguf_name_of ? type.gguf_name_of(language_config(config)) : type.gguf_name;
+}
+
 // Sets the hyperparameters, and refuses the settings that cannot be honoured.
 Architecture translate_config(const JsonNode &config, Metadata &metadata) {
-    const ModelType &type = type_of(config);
-    metadata.set("general.architecture", type.gguf_name);
-    return type.translate(language_config(config), {metadata, type.gguf_name});
+    const std::string_view name = gguf_name_of(config);
+    metadata.set("general.architecture", name);
+    return type_of(config).translate(language_config(config), {metadata, name});
 }
 
 Model read_language_weights(const ReadWeights &read_weights, const Architecture &architecture) {
@@ -174,7 +192,7 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
     constexpr std::string_view ties = "tie_word_embeddings";
     tie_embeddings(model, config[ties].flag_or(text[ties].flag_or(architecture.ties_embeddings)));
     const uint32_t token_count = count_tokens(model, text["vocab_size"]);
-    Keys{metadata, type_of(config).gguf_name}.set("vocab_size", token_count);
+    Keys{metadata, gguf_name_of(config)}.set("vocab_size", token_count);
     translate_tokenizer(folder, config, token_count, metadata);
     translate_generation_config(folder, config, metadata);
     model.metadata = std::move(metadata);

@@ -97,8 +97,8 @@ Architecture gemma4(const JsonNode &config, const Keys &keys, DecoderDefaults ow
         keys.set("feed_forward_length", widths);
     }
     if (config["enable_moe_block"].flag_or(false)) {
-        decoder.set_experts(config["num_experts"], config["top_k_experts"],
-                            config["moe_intermediate_size"]);
+        set_experts(keys, config["num_experts"], config["top_k_experts"],
+                    config["moe_intermediate_size"]);
     }
     return decoder.finish(with_norm_rules(with_query_key_norms({
         {"layers.*.layer_scalar", "blk.*.layer_output_scale.weight"},

@@ -38,8 +38,8 @@ Architecture translate_gpt_oss(const JsonNode &config, const Keys &keys) {
         throw config["rope_scaling"].must_be("the settings of YaRN");
     }
     decoder.set_window(decoder.sliding_layers([](uint32_t layer) { return layer % 2 == 0; }));
-    decoder.set_experts(config["num_local_experts"], config["num_experts_per_tok"],
-                        config["intermediate_size"]);
+    set_experts(keys, config["num_local_experts"], config["num_experts_per_tok"],
+                config["intermediate_size"]);
     return decoder.finish({
         {"layers.*.self_attn.sinks", "blk.*.attn_sinks.weight"},
         {"layers.*.post_attention_layernorm", "blk.*.post_attention_norm"},

@@ -1,4 +1,4 @@
-// Translates LFM2 without experts.
+// Translates LFM2, dense and with experts.
 #include "decoder.hpp"
 
 namespace backplane::huggingface {
@@ -64,6 +64,27 @@ Architecture translate_lfm2(const JsonNode &config, const Keys &keys) {
         {"layers.*.feed_forward.w2", "blk.*.ffn_down"},
         {"embedding_norm", "token_embd_norm"},
     });
+}
+
+Architecture translate_lfm2_moe(const JsonNode &config, const Keys &keys) {
+    Architecture architecture = translate_lfm2(config, keys);
+    keys.set("feed_forward_length", config["intermediate_size"].size_or(7168));
+    keys.set("leading_dense_block_count", count_or(config["num_dense_layers"], 2));
+    set_experts(keys, config["num_experts"], config["num_experts_per_tok"],
+                config["moe_intermediate_size"]);
+    set_sigmoid_routing(config, keys);
+    architecture.add({
+        {"layers.*.feed_forward.gate", "blk.*.ffn_gate_inp"},
+        {"layers.*.feed_forward.expert_bias", "blk.*.exp_probs_b.bias"},
+        {"layers.*.feed_forward.experts.*.w1", "blk.*.ffn_gate_exps"},
+        {"layers.*.feed_forward.experts.*.w3", "blk.*.ffn_up_exps"},
+        {"layers.*.feed_forward.experts.*.w2", "blk.*.ffn_down_exps"},
+        {"layers.*.feed_forward.experts.gate_up_proj", "blk.*.ffn_gate_exps.weight",
+         half_of_rows(0)},
+        {"layers.*.feed_forward.experts.gate_up_proj", "blk.*.ffn_up_exps.weight", half_of_rows(1)},
+        {"layers.*.feed_forward.experts.down_proj", "blk.*.ffn_down_exps.weight"},
+    });
+    return architecture;
 }
 
 } // namespace backplane::huggingface

@@ -1,5 +1,5 @@
-// Translates Llama and its closest relatives: Mistral, Ministral, Mixtral, SmolLM3, Phi-3 and
-// Phi-4.
+// Translates Llama and its closest relatives: Mistral, Ministral, Mixtral, MiniMax M2, SmolLM3,
+// Phi-3 and Phi-4.
 #include <algorithm>
 
 #include "decoder.hpp"
@@ -9,6 +9,19 @@ namespace {
 
 Architecture finish(const Decoder &decoder, std::vector<TensorRule> rules = {}) {
     return decoder.finish(with_adjacent_pairs(decoder, std::move(rules)));
+}
+
+std::vector<TensorRule> with_mixtral_experts(const JsonNode &config, const Keys &keys,
+                                             std::vector<TensorRule> rules) {
+    set_experts(keys, config["num_local_experts"], config["num_experts_per_tok"],
+                config["intermediate_size"]);
+    rules.insert(rules.end(), {
+                                  {"layers.*.block_sparse_moe.gate", "blk.*.ffn_gate_inp"},
+                                  {"layers.*.block_sparse_moe.experts.*.w1", "blk.*.ffn_gate_exps"},
+                                  {"layers.*.block_sparse_moe.experts.*.w3", "blk.*.ffn_up_exps"},
+                                  {"layers.*.block_sparse_moe.experts.*.w2", "blk.*.ffn_down_exps"},
+                              });
+    return with_expert_rules(std::move(rules));
 }
 
 } // namespace
@@ -55,14 +68,27 @@ Architecture translate_mixtral(const JsonNode &config, const Keys &keys) {
     const Decoder decoder(config, keys,
                           {.context = 131072, .kv_heads = 8, .epsilon = 1e-5, .rope_base = 1e6});
     decoder.set_window_everywhere();
-    decoder.set_experts(config["num_local_experts"], config["num_experts_per_tok"],
-                        config["intermediate_size"]);
-    return finish(decoder, with_expert_rules({
-                               {"layers.*.block_sparse_moe.gate", "blk.*.ffn_gate_inp"},
-                               {"layers.*.block_sparse_moe.experts.*.w1", "blk.*.ffn_gate_exps"},
-                               {"layers.*.block_sparse_moe.experts.*.w3", "blk.*.ffn_up_exps"},
-                               {"layers.*.block_sparse_moe.experts.*.w2", "blk.*.ffn_down_exps"},
-                           }));
+    return finish(decoder, with_mixtral_experts(config, keys, {}));
+}
+
+Architecture translate_minimax_m2(const JsonNode &config, const Keys &keys) {
+    const double head_size = config["head_dim"].size_or(128);
+    const JsonNode rotated = config["rotary_dim"];
+    // The half keeps the product of the share and the head's size from being rounded down.
+    const double share = rotated ? (rotated.size() + 0.5) / head_size : 1;
+    const Decoder decoder(config, keys,
+                          {.context = 196608,
+                           .kv_heads = 8,
+                           .head_size = 128,
+                           .rope_base = 5e6,
+                           .rotated_share = share});
+    set_sigmoid_routing(config, keys);
+    return decoder.finish(with_mixtral_experts(
+        config, keys,
+        with_query_key_norms({
+            {"layers.*.block_sparse_moe.e_score_correction_bias", "blk.*.exp_probs_b.bias"},
+            {"layers.*.mlp.e_score_correction_bias", "blk.*.exp_probs_b.bias"},
+        })));
 }
 
 Architecture translate_smollm3(const JsonNode &config, const Keys &keys) {

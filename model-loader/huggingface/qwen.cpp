@@ -42,8 +42,8 @@ Architecture translate_qwen3_moe(const JsonNode &config, const Keys &keys) {
     if (config["use_sliding_window"].flag_or(false)) {
         decoder.set_window_everywhere();
     }
-    decoder.set_experts(config[config["num_experts"] ? "num_experts" : "num_local_experts"],
-                        config["num_experts_per_tok"], config["moe_intermediate_size"]);
+    set_experts(keys, config[config["num_experts"] ? "num_experts" : "num_local_experts"],
+                config["num_experts_per_tok"], config["moe_intermediate_size"]);
     keys.set("expert_weights_norm", config["norm_topk_prob"].flag_or(false));
     return decoder.finish(with_expert_rules(with_query_key_norms()));
 }
@@ -70,8 +70,8 @@ Architecture translate_qwen3_vl(const JsonNode &config, const Keys &keys) {
 Architecture translate_qwen3_vl_moe(const JsonNode &config, const Keys &keys) {
     const Decoder decoder(config, keys, {.context = 128000, .kv_heads = 16, .rope_base = 5e5});
     set_rope_sections(config, keys, {24, 20, 20});
-    decoder.set_experts(config[config["num_experts"] ? "num_experts" : "num_local_experts"],
-                        config["num_experts_per_tok"], config["moe_intermediate_size"]);
+    set_experts(keys, config[config["num_experts"] ? "num_experts" : "num_local_experts"],
+                config["num_experts_per_tok"], config["moe_intermediate_size"]);
     std::vector<TensorRule> rules = with_expert_rules(with_query_key_norms());
     for (TensorRule &rule : rules) {
         if (rule.name.ends_with("experts.gate_up_proj") ||

@@ -1,6 +1,5 @@
 // Translates Qwen3-Next and Qwen 3.5, dense and with experts.
 #include <algorithm>
-#include <cmath>
 
 #include "decoder.hpp"
 #include "tensor_views.hpp"
@@ -87,9 +86,7 @@ Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &dec
     const Rearrange each = heads.rows(1);
     const Rearrange after_keys = heads.rows(value_size, uint64_t{2} * key_heads * key_size);
     const auto taps = [=](Tensor stored) { return after_keys(taps_as_matrix(std::move(stored))); };
-    const auto rates = [=](Tensor logs) {
-        return each(with_values(std::move(logs), [](float log) { return -std::exp(log); }));
-    };
+    const auto rates = [=](Tensor logs) { return each(decay_rates(std::move(logs))); };
     rules.insert(rules.end(),
                  {
                      {"layers.*.post_attention_layernorm", "blk.*.post_attention_norm"},
@@ -109,8 +106,8 @@ Architecture finish(const JsonNode &config, const Keys &keys, const Decoder &dec
 Architecture with_experts(const JsonNode &config, const Keys &keys, bool tiles) {
     const Decoder decoder(
         config, keys, {.context = 32768, .kv_heads = 2, .head_size = 256, .rotated_share = 0.25});
-    decoder.set_experts(config["num_experts"], config["num_experts_per_tok"],
-                        config["moe_intermediate_size"]);
+    set_experts(keys, config["num_experts"], config["num_experts_per_tok"],
+                config["moe_intermediate_size"]);
     keys.set("expert_shared_feed_forward_length", config["shared_expert_intermediate_size"].size());
     return finish(config, keys, decoder, tiles,
                   with_expert_rules({

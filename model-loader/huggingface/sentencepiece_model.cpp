@@ -1,11 +1,12 @@
 #include "sentencepiece_model.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <cstring>
 #include <functional>
+#include <optional>
 #include <unordered_set>
+
+#include <protozero/pbf_reader.hpp>
 
 #include "file.hpp"
 #include "file_error.hpp"
@@ -17,89 +18,40 @@ namespace {
 
 constexpr size_t max_piece_bytes = 512;
 
-// A field has either a value or bytes, which are a string or another message.
-struct ProtoField {
-    uint64_t number = 0;
-    uint64_t value = 0;
-    std::string_view bytes;
-};
-
 FileError not_sentencepiece(const std::filesystem::path &path) {
     return {path, "it is damaged, or no model of SentencePiece; download it again, or the model's "
                   "tokenizer.json"};
 }
 
-class ProtoReader {
-public:
-    ProtoReader(std::string_view message, const std::filesystem::path &path)
-        : rest_(message), path_(path) {}
-
-    std::optional<ProtoField> next() {
-        if (rest_.empty()) {
-            return std::nullopt;
-        }
-        const uint64_t tag = varint();
-        ProtoField field{.number = tag >> 3};
-        switch (tag & 7) {
-        case 0:
-            field.value = varint();
-            break;
-        case 1:
-            std::memcpy(&field.value, take(8).data(), 8);
-            break;
-        case 2:
-            field.bytes = take(varint());
-            break;
-        case 5:
-            std::memcpy(&field.value, take(4).data(), 4);
-            break;
-        default:
-            throw not_sentencepiece(path_);
-        }
-        return field;
-    }
-
-private:
-    std::string_view take(uint64_t count) {
-        if (count > rest_.size()) {
-            throw not_sentencepiece(path_);
-        }
-        const std::string_view taken = rest_.substr(0, count);
-        rest_.remove_prefix(count);
-        return taken;
-    }
-
-    uint64_t varint() {
-        uint64_t value = 0;
-        for (int shift = 0; shift < 64; shift += 7) {
-            const uint64_t byte = static_cast<uint8_t>(take(1)[0]);
-            value |= (byte & 127) << shift;
-            if (byte < 128) {
-                return value;
-            }
-        }
-        throw not_sentencepiece(path_);
-    }
-
-    std::string_view rest_;
-    const std::filesystem::path &path_;
-};
-
-// Returns the last field of that number, or else one with the `usual` value.
-ProtoField proto_field(std::string_view message, const std::filesystem::path &path, uint64_t number,
-                       uint64_t usual = 0) {
-    ProtoField found{.value = usual};
-    for (ProtoReader reader(message, path); const auto field = reader.next();) {
-        found = field->number == number ? *field : found;
+// Returns a reader at the last field that has this number and type, or nothing.
+std::optional<protozero::pbf_reader> last_field(protozero::pbf_reader message, uint32_t number,
+                                                protozero::pbf_wire_type type) {
+    std::optional<protozero::pbf_reader> found;
+    for (; message.next(number, type); message.skip()) {
+        found = message;
     }
     return found;
 }
 
-SentencePieceModel::Piece read_piece(std::string_view message, const std::filesystem::path &path) {
-    const std::string_view text = proto_field(message, path, 1).bytes;
-    const auto score =
-        std::bit_cast<float>(static_cast<uint32_t>(proto_field(message, path, 2).value));
-    const uint64_t type = proto_field(message, path, 3, 1).value; // GGUF took over its numbers.
+// Returns a field that is a string or another message.
+protozero::data_view bytes_field(protozero::data_view message, uint32_t number) {
+    auto field = last_field(protozero::pbf_reader(message), number,
+                            protozero::pbf_wire_type::length_delimited);
+    return field ? field->get_view() : protozero::data_view("");
+}
+
+uint64_t number_field(protozero::data_view message, uint32_t number, uint64_t usual = 0) {
+    auto field =
+        last_field(protozero::pbf_reader(message), number, protozero::pbf_wire_type::varint);
+    return field ? field->get_uint64() : usual;
+}
+
+SentencePieceModel::Piece read_piece(protozero::data_view message,
+                                     const std::filesystem::path &path) {
+    std::string text(bytes_field(message, 1));
+    auto scored = last_field(protozero::pbf_reader(message), 2, protozero::pbf_wire_type::fixed32);
+    const float score = scored ? scored->get_float() : 0;
+    const uint64_t type = number_field(message, 3, 1); // GGUF took over its numbers.
     if (text.empty() || std::isnan(score) || type < 1 || type > 6) {
         throw not_sentencepiece(path);
     }
@@ -107,24 +59,22 @@ SentencePieceModel::Piece read_piece(std::string_view message, const std::filesy
         throw FileError(path, "the piece {} is beyond the limit of {} bytes", quoted_excerpt(text),
                         max_piece_bytes);
     }
-    return {std::string(text), score, static_cast<TokenType>(type)};
+    return {std::move(text), score, static_cast<TokenType>(type)};
 }
 
 } // namespace
 
-SentencePieceModel::SentencePieceModel(const std::filesystem::path &path, size_t max_pieces) {
+SentencePieceModel::SentencePieceModel(const std::filesystem::path &path, size_t max_pieces) try {
     const InputFile file(path);
     if (file.size() > max_json_bytes) {
         throw FileError(path, "a vocabulary beyond the limit of {} MiB", max_json_bytes >> 20);
     }
     refuse_foreign_file(file);
     const std::string message = file.read_text(0, file.size());
-    for (ProtoReader reader(message, path); const auto field = reader.next();) {
-        if (field->number != 1) {
-            continue;
-        }
+    for (protozero::pbf_reader reader(message);
+         reader.next(1, protozero::pbf_wire_type::length_delimited);) {
         // The small Gemma 3 models have no row for their tokenizer's last marker.
-        if (Piece piece = read_piece(field->bytes, path); pieces.size() < max_pieces) {
+        if (Piece piece = read_piece(reader.get_view(), path); pieces.size() < max_pieces) {
             pieces.push_back(std::move(piece));
         } else if (piece.type == TokenType::normal) {
             throw FileError(path,
@@ -134,8 +84,8 @@ SentencePieceModel::SentencePieceModel(const std::filesystem::path &path, size_t
         }
     }
 
-    const std::string_view trainer = proto_field(message, path, 2).bytes;
-    const std::string_view normalizer = proto_field(message, path, 3).bytes;
+    const protozero::data_view trainer = bytes_field(message, 2);
+    const protozero::data_view normalizer = bytes_field(message, 3);
     if (pieces.empty() || trainer.empty() || normalizer.empty()) {
         throw not_sentencepiece(path);
     }
@@ -147,13 +97,13 @@ SentencePieceModel::SentencePieceModel(const std::filesystem::path &path, size_t
                             setting);
         }
     };
-    require(proto_field(trainer, path, 3, 1).value == 2, "the model_type BPE");
-    require(proto_field(trainer, path, 35).value != 0, "byte_fallback");
-    require(proto_field(trainer, path, 24).value == 0, "no treat_whitespace_as_suffix");
-    require(proto_field(normalizer, path, 2).bytes.empty(), "the normalization_rule_name identity");
-    require(proto_field(normalizer, path, 4, 1).value == 0, "no remove_extra_whitespaces");
-    require(proto_field(normalizer, path, 5, 1).value != 0, "escape_whitespaces");
-    adds_space = proto_field(normalizer, path, 3, 1).value != 0;
+    require(number_field(trainer, 3, 1) == 2, "the model_type BPE");
+    require(number_field(trainer, 35) != 0, "byte_fallback");
+    require(number_field(trainer, 24) == 0, "no treat_whitespace_as_suffix");
+    require(bytes_field(normalizer, 2).empty(), "the normalization_rule_name identity");
+    require(number_field(normalizer, 4, 1) == 0, "no remove_extra_whitespaces");
+    require(number_field(normalizer, 5, 1) != 0, "escape_whitespaces");
+    adds_space = number_field(normalizer, 3, 1) != 0;
 
     // Gemma lists its runs of spaces as words of the user's, with scores that merge them first.
     for (Piece &piece : pieces) {
@@ -162,6 +112,8 @@ SentencePieceModel::SentencePieceModel(const std::filesystem::path &path, size_t
             piece.type = TokenType::normal;
         }
     }
+} catch (const protozero::exception &) {
+    throw not_sentencepiece(path);
 }
 
 StringList SentencePieceModel::merges() const {

@@ -1,6 +1,7 @@
 #include "architecture.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <set>
 
@@ -12,13 +13,15 @@ namespace {
 // Checkpoints have these or lack them, by the class that saved them.
 std::string_view without_wrappers(std::string_view name) {
     for (const std::string_view wrapper :
-         {"model.", "language_model.", "text_model.", "model.", "transformer."}) {
+         {"model.", "language_model.", "text_model.", "model.", "transformer.", "backbone."}) {
         if (name.starts_with(wrapper)) {
             name.remove_prefix(wrapper.size());
         }
     }
     return name;
 }
+
+constexpr std::string_view shard_prefix = "shard_";
 
 // "model.layers.7.mlp.up_proj.weight" is {"layers.*.mlp.up_proj", {"7"}, ".weight"}.
 struct TensorName {
@@ -38,14 +41,28 @@ TensorName parse_name(std::string_view name) {
     name.remove_suffix(parsed.suffix.size());
     for (size_t begin = 0, end = 0; end < name.size(); begin = end + 1) {
         end = std::min(name.find('.', begin), name.size());
-        const std::string_view word = name.substr(begin, end - begin);
+        std::string_view word = name.substr(begin, end - begin);
+        parsed.pattern.append(begin == 0 ? "" : ".");
+        if (word.starts_with(shard_prefix)) {
+            parsed.pattern.append(shard_prefix);
+            word.remove_prefix(shard_prefix.size());
+        }
         const bool is_number = word.find_first_not_of("0123456789") == std::string_view::npos;
         if (is_number || word == "*") {
             parsed.numbers.emplace_back(word);
         }
-        parsed.pattern.append(begin == 0 ? "" : ".").append(is_number ? "*" : word);
+        parsed.pattern.append(is_number ? "*" : word);
     }
     return parsed;
+}
+
+bool only_drafts(std::string_view name, const Architecture &architecture) {
+    constexpr std::string_view layers = "layers.";
+    uint32_t layer = 0;
+    if (architecture.first_drafting_layer != 0 && name.starts_with(layers)) {
+        std::from_chars(name.data() + layers.size(), name.data() + name.size(), layer);
+    }
+    return name.starts_with("mtp.") || (layer != 0 && layer >= architecture.first_drafting_layer);
 }
 
 Tensor apply(const TensorRule &rule, const TensorName &name, Tensor tensor) {
@@ -62,24 +79,29 @@ Tensor apply(const TensorRule &rule, const TensorName &name, Tensor tensor) {
     return tensor;
 }
 
-using Experts = std::map<std::string, Tensor>; // by number
+// These are the matrices of experts, or the shards of one large matrix.
+struct NumberedTensors {
+    std::map<std::string, Tensor> by_number;
+    bool are_shards = false;
+};
 
-Tensor stack(const Experts &experts) {
+Tensor join(const NumberedTensors &parts) {
     std::vector<Tensor> matrices;
-    while (matrices.size() < experts.size()) {
-        const auto next = experts.find(std::to_string(matrices.size()));
-        if (next == experts.end()) {
-            throw std::invalid_argument(fmt::format("expert {} of {} is missing", matrices.size(),
-                                                    experts.begin()->second.name));
+    while (matrices.size() < parts.by_number.size()) {
+        const auto next = parts.by_number.find(std::to_string(matrices.size()));
+        if (next == parts.by_number.end()) {
+            throw std::invalid_argument(
+                fmt::format("{} {} of {} is missing", parts.are_shards ? "shard" : "expert",
+                            matrices.size(), parts.by_number.begin()->second.name));
         }
         matrices.push_back(next->second);
     }
-    return stacked(std::move(matrices));
+    return (parts.are_shards ? concatenated : stacked)(std::move(matrices));
 }
 
 std::vector<Tensor> translated(const Model &model, const Architecture &architecture) {
     std::vector<Tensor> tensors = architecture.derived_tensors;
-    std::map<std::string, Experts> stacks;
+    std::map<std::string, NumberedTensors> stacks;
     for (const Tensor &stored : model.tensors) {
         const TensorName name = parse_name(stored.name);
         if (std::ranges::count(architecture.tensors, name.pattern, &TensorRule::name) == 0) {
@@ -95,13 +117,17 @@ std::vector<Tensor> translated(const Model &model, const Architecture &architect
             const Tensor tensor = apply(rule, name, stored);
             if (name.numbers.size() < 2) {
                 tensors.push_back(tensor);
-            } else if (!stacks[tensor.name].emplace(name.numbers[1], tensor).second) {
+                continue;
+            }
+            NumberedTensors &parts = stacks[tensor.name];
+            parts.are_shards = rule.name.find(shard_prefix) != std::string::npos;
+            if (!parts.by_number.emplace(name.numbers[1], tensor).second) {
                 throw std::invalid_argument("tensor " + stored.name + " is stored twice");
             }
         }
     }
-    for (const auto &[name, experts] : stacks) {
-        tensors.push_back(stack(experts));
+    for (const auto &[name, parts] : stacks) {
+        tensors.push_back(join(parts));
     }
 
     std::set<std::string_view> names;
@@ -125,7 +151,7 @@ TensorUse use_of(std::string_view name, const Architecture &architecture) {
     }
     const bool is_buffer =
         std::ranges::any_of(architecture.buffers, [&](auto end) { return name.ends_with(end); });
-    return is_buffer || name.starts_with("mtp.") ? TensorUse::none : TensorUse::language;
+    return is_buffer || only_drafts(name, architecture) ? TensorUse::none : TensorUse::language;
 }
 
 void translate_tensors(Model &model, const Architecture &architecture) {

@@ -39,10 +39,12 @@ Names recorded_cases() {
     return names;
 }
 
-// Those with experts, a window, shared caches, recurrent layers or factors by position.
-const Names unusual_cases = {"mixtral", "mistral_window", "gemma4",      "gemma4_moe",
-                             "gpt_oss", "qwen3_5",        "qwen3_5_moe", "qwen3_next",
-                             "lfm2",    "olmo3",          "ministral3",  "granite_moe_shared"};
+// Those with experts, a window, shared or latent caches, recurrent layers or factors by position.
+const Names unusual_cases = {
+    "mixtral",    "mistral_window",     "gemma4",          "gemma4_moe",     "gpt_oss",
+    "qwen3_5",    "qwen3_5_moe",        "qwen3_next",      "lfm2",           "olmo3",
+    "ministral3", "granite_moe_shared", "granite4_hybrid", "nemotron_h_moe", "deepseek_v3",
+    "glm4_moe",   "qwen4_exp"};
 
 struct Seeded : TestDevices {
     Engine start(const Model &model, std::vector<Device> devices, EngineOptions options) const {
@@ -193,6 +195,20 @@ TEST_CASE_METHOD(Seeded, "blocks that only draft tokens are left out") {
     check_prompt(engine, "qwen3_5");
 }
 
+TEST_CASE_METHOD(Seeded, "so are the layers of a folder that follow those in its config.json") {
+    for (const std::string name : {"deepseek_v3", "glm4_moe"}) {
+        Json longer = Json::parse(case_config(name));
+        longer["num_hidden_layers"] = 5;
+        const TemporaryDirectory folder;
+        write_seeded_folder(longer.dump(), folder.path());
+        write_folder_without_weights(case_config(name), folder.path());
+        const Model model = load_model(folder.path());
+        CHECK_FALSE(model.find_tensor("blk.4.attn_norm.weight"));
+        Engine engine = start(model, cpu(), {});
+        check_prompt(engine, name);
+    }
+}
+
 TEST_CASE_METHOD(TestDevices, "experts stay on the CPU as asked, or as far as memory is short") {
     // Each of the four layers has 3 MiB of experts, and the rest takes less than 1 MiB in all.
     const Model model = with_changes("mixtral", {{"intermediate_size", 2048}});
@@ -249,6 +265,17 @@ TEST_CASE_METHOD(TestDevices, "a window's cache and a state do not grow with the
     CHECK(pages("qwen3_5", 1024) == Numbers{1, 1, 1, 1, 1, 1, 16});
 }
 
+TEST_CASE_METHOD(TestDevices, "latent attention caches one row for all heads") {
+    const ModelGraph graph = build_model_graph(seeded_case("deepseek_v3"), 1);
+    const Placement placement = place(graph, cpu(), {.context = 256, .cache_type = BP_TYPE_Q8_0});
+    REQUIRE(placement.graph.caches.size() == 4);
+    for (const bp_cache_info &cache : placement.graph.caches) {
+        CHECK(cache.head_count * cache.head_size == 64 + 16);
+        CHECK(cache.type == BP_TYPE_F16);
+        CHECK(cache.page_count == 4);
+    }
+}
+
 TEST_CASE_METHOD(TestDevices, "recurrent states count against a GPU's memory") {
     // Each of the three recurrent layers has 24 KiB of state for a sequence, and 0.3 MiB of
     // weights.
@@ -275,7 +302,7 @@ TEST_CASE("a model that does not hold together is refused with the cause") {
         return std::string("no error");
     };
     CHECK_THAT(refusal("qwen3", "general.architecture", "mamba"),
-               has_text("'mamba', and the known ones are gemma2, gemma3"));
+               has_text("'mamba', and the known ones are deepseek2, gemma2"));
     CHECK_THAT(refusal("qwen3", "qwen3.rope.scaling.type", "dynamic"), has_text("'dynamic'"));
     CHECK_THAT(refusal("qwen3", "qwen3.rope.scaling.type", "longrope"),
                has_text("lacks the tensor rope_factors"));
@@ -289,10 +316,15 @@ TEST_CASE("a model that does not hold together is refused with the cause") {
 }
 
 TEST_CASE("a folder that needs an operation that we lack is refused by name") {
-    CHECK_THROWS_WITH(
-        with_changes("granite4", {{"layer_types", {"attention", "mamba", "mamba", "attention"}}}),
-        has_text("'mamba'") && has_text("Mamba-2"));
-    CHECK_THROWS_WITH(with_changes("granite4", {{"layer_types", nullptr}}), has_text("Mamba-2"));
+    CHECK_THROWS_WITH(with_changes("nemotron_h", {{"time_step_limit", {0, 0.1}}}),
+                      has_text("time_step_limit") && has_text("no upper limit"));
+    CHECK_THROWS_WITH(with_changes("nemotron_h", {{"mlp_hidden_act", "gelu"}}), has_text("'gelu'"));
+    CHECK_THROWS_WITH(with_changes("deepseek_v3", {{"rope_interleave", false}}),
+                      has_text("rope_interleave"));
+    CHECK_THROWS_WITH(with_changes("deepseek_v3", {{"scoring_func", "softmax"}}),
+                      has_text("scoring_func"));
+    CHECK_THROWS_WITH(with_changes("deepseek_v2", {{"topk_method", "noaux_tc"}}),
+                      has_text("topk_method"));
     CHECK_THROWS_WITH(with_changes("lfm2", {{"conv_bias", true}}), has_text("conv_bias"));
     CHECK_THROWS_WITH(with_changes("mistral3", {{"text_config", {{"model_type", "mistral4"}}}}),
                       has_text("'mistral4'"));
@@ -305,7 +337,9 @@ TEST_CASE("each architecture holds together at a size that a fuzzer can start fr
         "n_embd": 2, "n_head": 2, "n_layer": 2, "n_positions": 8, "num_experts": 3,
         "num_local_experts": 2, "moe_intermediate_size": 2, "shared_expert_intermediate_size": 2,
         "linear_key_head_dim": 2, "linear_value_head_dim": 2, "num_kv_shared_layers": 0,
-        "hidden_size_per_layer_input": 1})");
+        "hidden_size_per_layer_input": 1, "mamba_n_heads": 2, "mamba_d_head": 2,
+        "mamba_head_dim": 2, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 2,
+        "hc_lowrank": 2})");
     for (const std::string &name : recorded_cases()) {
         Json config = Json::parse(case_config(name));
         config.erase("quantization_config"); // whose blocks are longer than these rows

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine.hpp"
+#include "families.hpp"
 #include "huggingface/safetensors.hpp"
 #include "seeded_model.hpp"
 #include "tensor_views.hpp"
@@ -295,6 +296,94 @@ TEST_CASE_METHOD(Published, "Ollama can say that neighbouring heads of Qwen 3.5 
     CHECK_FALSE(file_predicts_as(grouped, seeded_case("qwen3_5")));
 }
 
+TEST_CASE_METHOD(Published, "DeepSeek's first files join the matrices that expand the latent") {
+    const TemporaryDirectory folder;
+    write_seeded_folder(case_config("deepseek_v2"), folder.path());
+    const Model plain = load_model(folder.path());
+    Model model = without_keys(
+        plain, {"attention.key_length_mla", "attention.value_length_mla", "expert_gating_func"});
+    model.metadata.set("deepseek2.attention.key_length", 32U);
+    model.metadata.set("deepseek2.attention.value_length", 24U);
+    model.metadata.set("deepseek2.attention.head_count_kv", 4U);
+    std::erase_if(model.tensors, [](const Tensor &tensor) {
+        return tensor.name.ends_with("_k_b.weight") || tensor.name.ends_with("_v_b.weight");
+    });
+    const auto is_joined = [](std::string_view name) { return name.ends_with("kv_b_proj.weight"); };
+    std::ranges::copy(read_safetensors(folder.path(), {}, is_joined).tensors,
+                      std::back_inserter(model.tensors));
+    respell_tensors(model, "model.layers", "blk");
+    respell_tensors(model, "self_attn.kv_b_proj", "attn_kv_b");
+    CHECK(file_predicts_as(model, plain));
+
+    const Metadata repaired = reopened(model).metadata;
+    for (const auto &[key, value] : plain.metadata.entries()) {
+        if (key.starts_with("deepseek2.attention.")) {
+            CAPTURE(key);
+            CHECK(*repaired.find_value(key) == value);
+        }
+    }
+}
+
+TEST_CASE_METHOD(Published, "files that do not say how experts are chosen get their model's way") {
+    const Model flash = seeded_case("glm4_moe_lite");
+    Model ollamas = without_keys(flash, {"expert_gating_func", "expert_group_count"});
+    respell_keys(ollamas, "deepseek2.", "glm4moelite.");
+    ollamas.metadata.set("general.architecture", "glm4moelite");
+    CHECK(file_predicts_as(ollamas, flash));
+
+    Model large =
+        without_keys(seeded_case("deepseek_v3"), {"expert_group_count", "expert_group_used_count"});
+    large.metadata.set("deepseek2.block_count", 61U);
+    large.metadata.set("deepseek2.expert_count", 256U);
+    CHECK(architecture_keys(large).get<uint32_t>("deepseek2.expert_group_count") == 8);
+    CHECK(architecture_keys(large).get<uint32_t>("deepseek2.expert_group_used_count") == 4);
+    large.metadata.set("deepseek2.expert_count", 384U); // Kimi K2
+    CHECK_FALSE(architecture_keys(large).contains("deepseek2.expert_group_count"));
+}
+
+TEST_CASE_METHOD(Published, "Ollama's Nemotron has its own names") {
+    const Model plain = seeded_case("nemotron_h_moe_latent");
+    Model model = without_keys(plain, {"expert_gating_func"});
+    respell_keys(model, "nemotron_h_moe.", "nemotron_h_omni.");
+    model.metadata.set("general.architecture", "nemotron_h_omni");
+    respell_tensors(model, "latent_down", "latent_in");
+    respell_tensors(model, "latent_up", "latent_out");
+    model.tensors.push_back(make_vector("mtp.layers.0.enorm.weight", {1, 2}));
+    CHECK(file_predicts_as(model, plain));
+}
+
+TEST_CASE_METHOD(Published, "files of Qwen3.8-Flash-Next may join the matrices of one input") {
+    const Model plain = seeded_case("qwen4_exp");
+    Model model = without_keys(plain, {"ssm.sigmoid_gate", "expert_weights_norm"});
+    const auto join = [&](const std::string &name, const char *first, const char *second) {
+        const auto full = [](const std::string &part) { return "blk.1." + part + ".weight"; };
+        join_tensors(model, full(name), {full(first), full(second)}, 1);
+    };
+    join("attn_qkv_gate", "attn_qkv", "attn_gate");
+    join("ssm_beta_alpha", "ssm_beta", "ssm_alpha");
+    join("hc_attn_down_inject", "hc_attn_down", "hc_attn_inject");
+    join("hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject");
+    CHECK(file_predicts_as(model, plain));
+}
+
+TEST_CASE_METHOD(Published, "of a table of n-grams, only the rows of the text are read") {
+    Model model = seeded_case("qwen4_exp");
+    const auto table =
+        std::ranges::find(model.tensors, "per_layer_token_embd.weight", &Tensor::name);
+    uint64_t bytes_read = 0;
+    table->read = [&bytes_read, read = table->read](uint64_t offset, std::span<std::byte> out) {
+        bytes_read += out.size();
+        read(offset, out);
+    };
+    Engine engine(model, cpu(), {.context = 128, .threads = 1});
+    CHECK(bytes_read == 0);
+    engine.prefill(0, std::vector{1, 2, 3}, Logits::all);
+    CHECK(bytes_read == 3 * 128 * sizeof(uint16_t));
+
+    model.metadata.set("qwen4exp.ple.head_offsets", std::vector{0, 53, 112, 250});
+    CHECK_THROWS_WITH(logits(model), has_text("head 3 of its n-grams"));
+}
+
 TEST_CASE_METHOD(Published, "a key that is left out has the value of the model's own family") {
     Model plain = seeded_case("gemma2");
     plain.metadata.set("gemma2.attn_logit_softcapping", 50.0f);
@@ -328,6 +417,13 @@ TEST_CASE("a key that could only be guessed is asked for by name") {
         {"qwen3_5", "rope.dimension_count"},
         {"qwen3_next", "rope.dimension_count"},
         {"glm4", "rope.dimension_count"},
+        {"glm4_moe", "rope.dimension_count"},
+        {"minimax_m2", "rope.dimension_count"},
+        {"deepseek_v3", "rope.dimension_count"},
+        {"deepseek_v3", "expert_group_used_count"},
+        {"granite4_hybrid", "rope.scaling.finetuned"},
+        {"qwen4_exp", "attention.compress_ratios"},
+        {"qwen4_exp", "ple.layer_multipliers"},
         {"granite", "attention.scale"},
         {"granite", "residual_scale"},
         {"ministral3", "rope.scaling.original_context_length"},

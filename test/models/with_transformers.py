@@ -12,6 +12,7 @@ import argparse
 import itertools
 import json
 import logging
+import re
 import shutil
 import subprocess
 import sys
@@ -47,14 +48,20 @@ QUANTIZED_TOLERANCE = 4e-2
 # Two experts are tied if their scores differ by less than one product may err.
 TIE = FLOAT_TOLERANCE / 2
 
-# The converter needs these as Granite 4 and Gemma 4 were published, not as transformers saves them.
+# The converter needs these as the models were published, not as transformers saves them.
 PUBLISHED_KEYS = [
     "layer_types",
     "global_head_dim",
     "num_global_key_value_heads",
     "hidden_size_per_layer_input",
     "moe_intermediate_size",
+    "hybrid_override_pattern",
+    "num_hidden_layers",
+    "rotary_dim",
 ]
+
+# Transformers derives these buffers from the configuration, as we do.
+HASH_CONSTANTS = "layer_multipliers|ngram_heads_"
 
 Choice = tuple[int, int]  # a layer with experts, and a position
 
@@ -79,6 +86,17 @@ def without_mxfp4(folder: Path, to: Path) -> Path:
     return to
 
 
+def in_f16(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    return [tensor.half().float() for tensor in tensors]
+
+
+def cache_latents_in_f16(model: torch.nn.Module) -> None:
+    """Latent attention caches what its keys and values are expanded from."""
+    for module in model.modules():
+        if expand := getattr(module, "expand_kv", None):
+            module.expand_kv = lambda *cached, expand=expand: expand(*in_f16(cached))
+
+
 def generate(build: Path, name: str, work: Path) -> tuple[Path, torch.nn.Module]:
     """Returns the seeded folder, and the model that transformers makes of it."""
     folder = work / "seeded"
@@ -92,8 +110,10 @@ def generate(build: Path, name: str, work: Path) -> tuple[Path, torch.nn.Module]
         output_loading_info=True,
     )
     lacking = [key for key in report["missing_keys"] if not has_towers or "language" in key]
+    lacking = [key for key in lacking if not re.search(HASH_CONSTANTS, key)]
     if lacking or report["unexpected_keys"]:
         sys.exit(f"{name}: lacks {lacking}, and should not have {report['unexpected_keys']}")
+    cache_latents_in_f16(model)
     return folder, model
 
 
@@ -105,8 +125,9 @@ def log_probabilities(model: torch.nn.Module, tokens: list[int]) -> torch.Tensor
     def attend_in_f16(
         module: object, query: object, *rest: torch.Tensor, **named: object
     ) -> object:
-        key, value = (tensor.half().float() for tensor in rest[:2])
-        return attend(module, query, key, value, *rest[2:], **named)
+        if hasattr(module, "expand_kv"):
+            return attend(module, query, *rest, **named)
+        return attend(module, query, *in_f16(rest[:2]), *rest[2:], **named)
 
     with torch.no_grad(), patch.object(code, "eager_attention_forward", attend_in_f16):
         return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
@@ -120,11 +141,15 @@ def with_runner_up(
     layers = itertools.count()
     ties: list[Choice] = []
 
-    def choose(scores: torch.Tensor, k: int, dim: int = -1) -> tuple[torch.Tensor, torch.Tensor]:
+    def choose(scores: torch.Tensor, k: int, dim: int = -1, **_: bool) -> tuple[torch.Tensor, ...]:
+        if scores.dim() == 3 and len(scores) == 1:  # an indexer's choice of blocks
+            return tuple(part[None] for part in choose(scores[0], k))
+        if scores.dim() != 2 or k == scores.shape[1]:  # no choice of experts or of their groups
+            return top_k(scores, k, dim)
         layer = next(layers)
         logits = scores if scores.min() < 0 else scores.log()  # some routers rank shares
         last, runner_up = top_k(logits, k + 1, dim).values[:, -2:].T
-        is_tied = last - runner_up < TIE * logits.std()
+        is_tied = last - runner_up < TIE * logits[logits.isfinite()].std()
         ties.extend((layer, position) for position in is_tied.nonzero().flatten().tolist())
 
         experts = top_k(scores, k + 1, dim).indices
@@ -164,7 +189,10 @@ def convert(folder: Path, seeded: Path, output: Path) -> Path:
     for key, value in config.get("text_config", config).items():
         if key in PUBLISHED_KEYS:
             settings.get("text_config", settings)[key] = value
-    writer = converter(folder, gguf.LlamaFileType.ALL_F32, output, eager=True, hparams=settings)
+    if "E" not in settings.get("hybrid_override_pattern", "E"):
+        del settings["num_experts_per_tok"]  # which would make it a Nemotron with experts
+    with patch.object(conversion.ModelBase, "load_hparams", lambda *_, **__: settings):
+        writer = converter(folder, gguf.LlamaFileType.ALL_F32, output, eager=True, hparams=settings)
     writer = getattr(writer, "impl", writer)  # Mistral 3's hands its work on
 
     # It knows only the vocabularies of published models.
@@ -194,7 +222,7 @@ def error_of(
 
 def save_sources(name: str, model: torch.nn.Module, seeded: Path, to: Path) -> dict[str, Path]:
     sources = {"folder": saved_by_transformers(model, seeded, to / "folder")}
-    if name not in CASES["lost_in_gguf"]:
+    if name not in CASES["lost_in_gguf"] + CASES["without_converter"]:
         sources["gguf"] = convert(sources["folder"], seeded, to / "model.gguf")
     return sources
 
@@ -203,9 +231,13 @@ def tolerance_of(seeded: Path) -> float:
     return QUANTIZED_TOLERANCE if "quantization_config" in config_of(seeded) else FLOAT_TOLERANCE
 
 
+def chosen_cases(options: argparse.Namespace) -> list[str]:
+    return [name for name in CASES["cases"] if re.search(options.filter, name)]
+
+
 def compare(options: argparse.Namespace) -> int:
     failures = 0
-    for name in (name for name in CASES["cases"] if options.filter in name):
+    for name in chosen_cases(options):
         with tempfile.TemporaryDirectory() as directory:
             work = Path(directory)
             seeded, model = generate(options.build, name, work)
@@ -220,7 +252,7 @@ def compare(options: argparse.Namespace) -> int:
 
 def export(options: argparse.Namespace) -> int:
     prompt = list(PROMPT.encode())
-    for name in (name for name in CASES["cases"] if options.filter in name):
+    for name in chosen_cases(options):
         with tempfile.TemporaryDirectory() as directory:
             seeded, model = generate(options.build, name, Path(directory))
             save_sources(name, model, seeded, options.to / name)
@@ -263,12 +295,17 @@ def record_long_rope(build: Path) -> None:
 
 
 def record(options: argparse.Namespace) -> int:
-    record_long_rope(options.build)
+    chosen = chosen_cases(options)
+    if "phi3_long" in chosen:
+        record_long_rope(options.build)
+    earlier = json.loads((HERE / "recorded.json").read_text())["log_probabilities"]
     lines = []
     for name in (name for name in CASES["cases"] if name not in CASES["not_recorded"]):
-        with tempfile.TemporaryDirectory() as directory:
-            _, model = generate(options.build, name, Path(directory))
-            rows = log_probabilities(model, list(PROMPT.encode()))[RECORDED_POSITIONS]
+        rows = earlier.get(name)
+        if name in chosen or rows is None:
+            with tempfile.TemporaryDirectory() as directory:
+                _, model = generate(options.build, name, Path(directory))
+                rows = log_probabilities(model, list(PROMPT.encode()))[RECORDED_POSITIONS]
         numbers = (", ".join(f"{x:.4f}" for x in row[:RECORDED_TOKENS]) for row in rows)
         lines.append(f'  "{name}": [\n' + ",\n".join(f"   [{row}]" for row in numbers) + "]")
     head = {
@@ -295,7 +332,7 @@ def main() -> int:
     parser.add_argument("--build", type=Path, default=HERE.parent.parent / "build")
     parser.add_argument("--llama-cpp", type=Path, help="its source, for compare and export")
     parser.add_argument("--to", type=Path, default=Path("architectures"), help="for export")
-    parser.add_argument("--filter", default="", help="only the cases with this in their name")
+    parser.add_argument("--filter", default="", help="only the cases whose name has this pattern")
     options, options_of_host = parser.parse_known_args()
     options.host_arguments = options_of_host
     if options.llama_cpp:

@@ -29,7 +29,7 @@ double gain_for_even_routing(std::string_view name, uint64_t row_length) {
     if (name.ends_with("bias") && !name.ends_with("dt_bias")) {
         return 0.02;
     }
-    if (name.ends_with("embed_tokens.weight")) {
+    if (name.ends_with("embed_tokens.weight") || name.ends_with(".embeddings.weight")) {
         return std::sqrt(row_length);
     }
     return name.ends_with("o_proj.weight") || name.ends_with("out_proj.weight") ? 0.1 : 1;

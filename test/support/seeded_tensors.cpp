@@ -15,13 +15,15 @@ public:
           width_(config_[is("gpt2") ? "n_embd" : "hidden_size"].size()) {}
 
     std::vector<SeededTensor> list() && {
-        is("gpt2") ? gpt2() : decoder();
+        is("gpt2") ? gpt2() : is("nemotron_h") ? nemotron_h() : decoder();
         return std::move(tensors_);
     }
 
 private:
     bool is(std::string_view family) const { return type_.starts_with(family); }
-    bool has_delta_nets() const { return is("qwen3_5") || is("qwen3_next"); }
+    bool has_delta_nets() const { return is("qwen3_5") || is("qwen3_next") || has_streams(); }
+    bool has_streams() const { return is("qwen4_exp"); }
+    bool is_dense_glm4() const { return type_ == "glm4"; }
     bool has(std::string_view flag) const { return config_[flag].flag_or(false); }
     uint64_t size(std::string_view key) const { return config_[key].size(); }
     uint64_t count(std::string_view key) const {
@@ -83,7 +85,11 @@ private:
         }
         prefix_ = root;
         linear("embed_tokens", width_, tokens);
-        norm(is("lfm2") ? "embedding_norm" : "norm", width_);
+        if (has_streams()) {
+            hyper_connection("hyper_connection_mixer", false);
+        } else {
+            norm(is("lfm2") ? "embedding_norm" : "norm", width_);
+        }
         if (const uint64_t each = count("hidden_size_per_layer_input")) {
             matrices("embed_tokens_per_layer.weight", {tokens, layers * each}, each);
             linear("per_layer_model_projection", width_, layers * each);
@@ -93,21 +99,38 @@ private:
         for (uint64_t layer = 0; layer < layers; ++layer) {
             prefix_ = fmt::format("{}layers.{}.", root, layer);
             if (is("lfm2")) {
-                lfm2_layer(layer_type(layer) == "conv");
+                lfm2_layer(layer);
                 continue;
             }
-            const std::string type = is("gemma4") || has_delta_nets() ? layer_type(layer) : "";
+            if (has_streams()) {
+                qwen4_layer(layer);
+                continue;
+            }
+            const bool has_types = is("gemma4") || has_delta_nets() || is("granitemoehybrid");
+            const std::string type = has_types ? layer_type(layer) : "";
             const bool shares_cache = layers - layer <= count("num_kv_shared_layers");
             norm(is("olmo") ? "post_feedforward_layernorm" : "input_layernorm", width_);
-            type == "linear_attention" ? delta_net()
-                                       : attention(type == "full_attention", shares_cache);
+            if (type == "mamba") {
+                mamba2("mamba", size("mamba_n_heads"), size("mamba_d_head"),
+                       size("mamba_n_groups") * size("mamba_d_state"), size("mamba_d_conv"));
+            } else if (type == "linear_attention") {
+                delta_net();
+            } else if (config_["kv_lora_rank"]) {
+                latent_attention();
+            } else {
+                attention(type == "full_attention", shares_cache);
+            }
             norm("post_attention_layernorm", width_);
-            feed_forward(shares_cache && has("use_double_wide_mlp"));
+            if (config_["n_routed_experts"] && layer >= count("first_k_dense_replace")) {
+                deepseek_experts();
+            } else {
+                feed_forward(shares_cache && has("use_double_wide_mlp"));
+            }
             if (is("gemma")) {
                 norm("pre_feedforward_layernorm", width_);
                 norm("post_feedforward_layernorm", width_);
             }
-            if (is("glm4")) {
+            if (is_dense_glm4()) {
                 norm("post_self_attn_layernorm", width_);
                 norm("post_mlp_layernorm", width_);
             }
@@ -135,9 +158,11 @@ private:
             head *
             config_[values_are_keys ? "num_global_key_value_heads" : "num_key_value_heads"].size_or(
                 heads);
-        const bool biased = config_["attention_bias"].flag_or(is("gpt_oss") || is("glm4"));
+        const bool biased = config_["attention_bias"].flag_or(is("gpt_oss") || is_dense_glm4());
         const bool inputs_biased = biased || is("qwen2");
-        const bool normalizes = is("qwen3") || is("gemma3") || is("gemma4") || is("olmo");
+        const bool normalizes_rows = is("olmo") || is("minimax");
+        const bool normalizes = is("qwen3") || has_streams() || is("gemma3") || is("gemma4") ||
+                                normalizes_rows || has("use_qk_norm");
         constexpr double sharpness = 2; // the deviation of the scores
 
         linear("self_attn.o_proj", heads * head, width_, biased && !is("glm4"));
@@ -148,7 +173,7 @@ private:
         linear("self_attn.q_proj", width_, heads * head * (has_delta_nets() ? 2 : 1), inputs_biased,
                sharpness);
         if (normalizes) {
-            norm("self_attn.q_norm", is("olmo") ? heads * head : head,
+            norm("self_attn.q_norm", normalizes_rows ? heads * head : head,
                  sharpness / (is("gemma4") ? std::sqrt(head) : 1));
         }
         if (is("gpt_oss")) {
@@ -159,7 +184,7 @@ private:
         }
         linear("self_attn.k_proj", width_, keys, inputs_biased);
         if (normalizes) {
-            norm("self_attn.k_norm", is("olmo") ? keys : head);
+            norm("self_attn.k_norm", normalizes_rows ? keys : head);
         }
         if (!values_are_keys) {
             linear("self_attn.v_proj", width_, keys, inputs_biased);
@@ -188,9 +213,165 @@ private:
         linear("linear_attn.out_proj", values, width_);
     }
 
-    void lfm2_layer(bool convolves) {
+    void latent_attention() {
+        const uint64_t heads = size("num_attention_heads");
+        const uint64_t latent = size("kv_lora_rank");
+        const uint64_t plain = size("qk_nope_head_dim");
+        const uint64_t rotated = size("qk_rope_head_dim");
+        const bool biased = has("attention_bias");
+        if (const uint64_t rank = count("q_lora_rank")) {
+            linear("self_attn.q_a_proj", width_, rank, biased);
+            norm("self_attn.q_a_layernorm", rank);
+            linear("self_attn.q_b_proj", rank, heads * (plain + rotated), false, 2);
+        } else {
+            linear("self_attn.q_proj", width_, heads * (plain + rotated), false, 2);
+        }
+        linear("self_attn.kv_a_proj_with_mqa", width_, latent + rotated, biased);
+        norm("self_attn.kv_a_layernorm", latent);
+        linear("self_attn.kv_b_proj", latent, heads * (plain + size("v_head_dim")));
+        linear("self_attn.o_proj", heads * size("v_head_dim"), width_, biased);
+    }
+
+    // `shared` is the length of the vectors B of all groups.
+    void mamba2(const std::string &name, uint64_t heads, uint64_t head_size, uint64_t shared,
+                uint64_t taps) {
+        const uint64_t inner = heads * head_size;
+        const uint64_t convolved = inner + 2 * shared;
+        linear(name + ".in_proj", width_, inner + convolved + heads, has("mamba_proj_bias"));
+        matrices(name + ".conv1d.weight", {convolved, 1, taps}, taps);
+        add(name + ".conv1d.bias", {convolved}, 0, 0.3);
+        add(name + ".A_log", {heads}, -1, 2); // heads that remember 1 to 150 tokens
+        add(name + ".dt_bias", {heads}, -2, 1);
+        add(name + ".D", {heads}, 1, 0.5);
+        norm(name + ".norm", inner);
+        linear(name + ".out_proj", inner, width_, has("mamba_proj_bias"));
+    }
+
+    void nemotron_h() {
+        linear("lm_head", width_, size("vocab_size"));
+        prefix_ = "backbone.";
+        linear("embeddings", width_, size("vocab_size"));
+        norm("norm_f", width_);
+        const std::string blocks = config_["hybrid_override_pattern"].text();
+        for (size_t layer = 0; layer < blocks.size(); ++layer) {
+            prefix_ = fmt::format("backbone.layers.{}.", layer);
+            norm("norm", width_);
+            if (blocks[layer] == 'M') {
+                mamba2("mixer", size("mamba_num_heads"), size("mamba_head_dim"),
+                       size("n_groups") * size("ssm_state_size"), size("conv_kernel"));
+            } else if (blocks[layer] == '*') {
+                const uint64_t queries = size("num_attention_heads") * size("head_dim");
+                const uint64_t keys = size("num_key_value_heads") * size("head_dim");
+                linear("mixer.q_proj", width_, queries, false, 2);
+                linear("mixer.k_proj", width_, keys);
+                linear("mixer.v_proj", width_, keys);
+                linear("mixer.o_proj", queries, width_);
+            } else if (blocks[layer] == '-') {
+                ungated("mixer", width_, size("intermediate_size"));
+            } else {
+                nemotron_experts();
+            }
+        }
+    }
+
+    void ungated(const std::string &name, uint64_t width, uint64_t hidden) {
+        linear(name + ".up_proj", width, hidden);
+        linear(name + ".down_proj", hidden, width, false, 0.4);
+    }
+
+    void nemotron_experts() {
+        const uint64_t narrowed = count("moe_latent_size");
+        router("mixer.gate", "mixer.gate.e_score_correction_bias", size("n_routed_experts"));
+        for (uint64_t expert = 0; expert < size("n_routed_experts"); ++expert) {
+            ungated(fmt::format("mixer.experts.{}", expert), narrowed != 0 ? narrowed : width_,
+                    size("moe_intermediate_size"));
+        }
+        ungated("mixer.shared_experts", width_, size("moe_shared_expert_intermediate_size"));
+        if (narrowed != 0) {
+            linear("mixer.fc1_latent_proj", width_, narrowed);
+            linear("mixer.fc2_latent_proj", narrowed, width_);
+        }
+    }
+
+    void router(const std::string &name, const std::string &biases, uint64_t experts) {
+        linear(name, width_, experts);
+        if (!is("deepseek_v2")) {
+            add(biases, {experts}, 0, 0.1);
+        }
+    }
+
+    void deepseek_experts() {
+        const uint64_t hidden = size("moe_intermediate_size");
+        router("mlp.gate", "mlp.gate.e_score_correction_bias", size("n_routed_experts"));
+        for (uint64_t expert = 0; expert < size("n_routed_experts"); ++expert) {
+            gated(fmt::format("mlp.experts.{}", expert), hidden);
+        }
+        gated("mlp.shared_experts", size("n_shared_experts") * hidden);
+    }
+
+    // Mixtral and LFM2 number the three matrices of a gated network.
+    void numbered(const std::string &name, uint64_t hidden) {
+        linear(name + ".w1", width_, hidden);
+        linear(name + ".w2", hidden, width_);
+        linear(name + ".w3", width_, hidden);
+    }
+
+    void hyper_connection(const std::string &name, bool injects = true) {
+        const uint64_t streams = size("hc_count");
+        const auto gain = static_cast<double>(streams); // by which the products are divided
+        norm(name + ".hc_norm", streams * width_, 2);
+        linear(name + ".input_mix_weight_down", streams * width_, size("hc_lowrank"), false,
+               gain / 2);
+        linear(name + ".input_mix_weight_up", size("hc_lowrank"), streams * width_);
+        if (injects) {
+            linear(name + ".block_inject_weight", streams * width_, streams, false, gain / 2);
+        }
+    }
+
+    void qwen4_layer(uint64_t layer) {
+        hyper_connection("attn_hyper_connection");
+        if (layer_type(layer) == "linear_attention") {
+            delta_net();
+        } else {
+            const uint64_t head = size("indexer_head_dim");
+            attention(true, false);
+            linear("self_attn.indexer.index_qk_proj", width_, (size("indexer_n_heads") + 1) * head);
+            norm("self_attn.indexer.q_layernorm", head);
+            norm("self_attn.indexer.k_layernorm", head);
+        }
+        hyper_connection("mlp_hyper_connection");
+        feed_forward(false);
+        for (const JsonNode &number : config_["ple_layer_ids"].members()) {
+            if (number.size() == layer + 1) {
+                ngram_embedding();
+            }
+        }
+    }
+
+    // The heads have a prime number of rows each, and the table is padded to a round number. So
+    // the configuration must pad it to just this many.
+    void ngram_embedding() {
+        const uint64_t rows = size("make_ngram_vocab_size_divisible_by");
+        const uint64_t parts = size("split_ngram_parts");
+        const uint64_t embedded = size("ple_embed_dim");
+        const uint64_t heads = (size("ngram_size") - 1) * size("heads_per_ngram");
+        for (uint64_t part = 0; part < parts; ++part) {
+            add(fmt::format("ple.ple_embedding.ngram_embedding.shard_{}.weight", part),
+                {rows / parts, embedded / heads}, 0, 1.7);
+        }
+        const uint64_t all = size("hc_count") * width_;
+        const uint64_t taps = size("ple_conv_kernel_size");
+        linear("ple.key_proj", embedded, all);
+        linear("ple.value_proj", embedded, width_);
+        for (const char *name : {"ple.norm_key", "ple.norm_query", "ple.norm_conv"}) {
+            norm(name, all);
+        }
+        matrices("ple.conv1d.weight", {all, 1, taps}, taps);
+    }
+
+    void lfm2_layer(uint64_t layer) {
         norm("operator_norm", width_);
-        if (convolves) {
+        if (layer_type(layer) == "conv") {
             const uint64_t taps = size("conv_L_cache");
             linear("conv.in_proj", width_, 3 * width_);
             matrices("conv.conv.weight", {width_, 1, taps}, taps);
@@ -205,9 +386,14 @@ private:
             norm("self_attn.k_layernorm", head);
         }
         norm("ffn_norm", width_);
-        linear("feed_forward.w1", width_, size("intermediate_size"));
-        linear("feed_forward.w2", size("intermediate_size"), width_);
-        linear("feed_forward.w3", width_, size("intermediate_size"));
+        if (!is("lfm2_moe") || layer < count("num_dense_layers")) {
+            numbered("feed_forward", size("intermediate_size"));
+            return;
+        }
+        router("feed_forward.gate", "feed_forward.expert_bias", size("num_experts"));
+        for (uint64_t expert = 0; expert < size("num_experts"); ++expert) {
+            numbered(fmt::format("feed_forward.experts.{}", expert), size("moe_intermediate_size"));
+        }
     }
 
     void granite_experts() {
@@ -254,23 +440,25 @@ private:
     void feed_forward(bool is_double) {
         if (is("granitemoe")) {
             granite_experts();
-        } else if (is("phi3") || is("glm4")) {
+        } else if (is("phi3") || is_dense_glm4()) {
             linear("mlp.gate_up_proj", width_, 2 * size("intermediate_size"));
             linear("mlp.down_proj", size("intermediate_size"), width_);
-        } else if (is("mixtral")) {
+        } else if (is("mixtral") || is("minimax")) {
             linear("block_sparse_moe.gate", width_, size("num_local_experts"));
+            if (is("minimax")) {
+                add("block_sparse_moe.e_score_correction_bias", {size("num_local_experts")}, 0,
+                    0.1);
+            }
             for (uint64_t expert = 0; expert < size("num_local_experts"); ++expert) {
-                const std::string name = fmt::format("block_sparse_moe.experts.{}", expert);
-                linear(name + ".w1", width_, size("intermediate_size"));
-                linear(name + ".w2", size("intermediate_size"), width_);
-                linear(name + ".w3", width_, size("intermediate_size"));
+                numbered(fmt::format("block_sparse_moe.experts.{}", expert),
+                         size("intermediate_size"));
             }
         } else if (is("qwen3_moe")) {
             linear("mlp.gate", width_, size("num_experts"));
             for (uint64_t expert = 0; expert < size("num_experts"); ++expert) {
                 gated(fmt::format("mlp.experts.{}", expert), size("moe_intermediate_size"));
             }
-        } else if (is("qwen3_5_moe") || is("qwen3_next")) {
+        } else if (is("qwen3_5_moe") || is("qwen3_next") || has_streams()) {
             linear("mlp.gate", width_, size("num_experts"));
             joined_experts("mlp.experts");
             linear("mlp.shared_expert_gate", width_, 1);

@@ -137,6 +137,8 @@ TEST_CASE("newer pre-tokenizers heed case and marks") {
           "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/\n|/b|");
     CHECK(words_of("seed-coder", text) ==
           "camelCase| HTTPs| I|'LL| |1|2|3|4|5| क|\u093fत|\u093eब| a|/|\n|/b|");
+    CHECK(words_of("kimi-k2", "camelCase中文ab I'LL 12345 漢字、かな字。a/\n/b") ==
+          "camel|Case|中文|ab| I'LL| |123|45| |漢字|、かな|字|。a|/\n|/b|");
     CHECK(words_of("qwen2", "e\u0301") == "é|");
 }
 

@@ -20,21 +20,26 @@ using Architecture = ValueId (*)(ModelBuilder &g);
 // Finds an architecture by GGUF's name for it, and throws for one that is unknown.
 Architecture find_architecture(std::string_view name);
 
+ValueId deepseek2(ModelBuilder &g);
 ValueId gemma2(ModelBuilder &g);
 ValueId gemma3(ModelBuilder &g);
 ValueId gemma4(ModelBuilder &g);
 ValueId glm4(ModelBuilder &g);
+ValueId glm4_moe(ModelBuilder &g);
 ValueId gpt2(ModelBuilder &g);
 ValueId gpt_oss(ModelBuilder &g);
 ValueId granite(ModelBuilder &g);
 ValueId lfm2(ModelBuilder &g);
 ValueId llama(ModelBuilder &g);
+ValueId minimax_m2(ModelBuilder &g);
 ValueId mistral3(ModelBuilder &g);
+ValueId nemotron_h(ModelBuilder &g);
 ValueId olmo2(ModelBuilder &g);
 ValueId phi3(ModelBuilder &g);
 ValueId qwen2(ModelBuilder &g);
 ValueId qwen3(ModelBuilder &g);
 ValueId qwen35(ModelBuilder &g);
+ValueId qwen4_exp(ModelBuilder &g);
 ValueId smollm3(ModelBuilder &g);
 
 // ---- Rotary positions (Su et al., 2021), in rope.cpp -------------------------------------------
@@ -66,6 +71,26 @@ struct QueryKeySteps {
 // Returns the results of all heads, before the output matrix.
 ValueId attend(ModelBuilder &g, ValueId x, const QueryKeySteps &steps);
 
+// ---- The Mamba-2 block of the current layer, in mamba2.cpp -------------------------------------
+
+// Returns its result before the output matrix, ssm_out.
+ValueId mamba2(ModelBuilder &g, ValueId x);
+
+// ---- The blocks of Qwen 3.5 that its successors keep, in qwen35.cpp -----------------------------
+
+// These two return their results before the output matrix. `blocks` are those that an indexer
+// chose.
+ValueId gated_attention(ModelBuilder &g, ValueId x, const Rope &rope, ValueId blocks = {});
+ValueId gated_delta_net(ModelBuilder &g, ValueId x);
+
+// Beside the chosen experts is one that all tokens use, each as much as its own gate says.
+ValueId experts_with_gated_shared(ModelBuilder &g, ValueId x);
+
+// ---- A table of n-grams that stays on disk, in ngram_table.cpp ---------------------------------
+
+// Returns the rows that the n-grams ending in each token hash to, side by side.
+ValueId embed_ngrams(ModelBuilder &g);
+
 // ---- The gated feed-forward network of the current layer, in feed_forward.cpp -----------------
 
 // Returns down(activation(gate(x)) * up(x)). A shared expert's names end in the `suffix` "_shexp".
@@ -77,7 +102,8 @@ ValueId joined_gated_network(ModelBuilder &g, ValueId x, uint32_t activation);
 
 bool has_experts(const ModelBuilder &g);
 
-// Turns a score for each expert into the experts that each token uses, with their shares.
+// Turns a score for each expert into the experts that each token uses, with their shares. Without
+// `factors`, the shares are multiplied by the model's expert_weights_scale.
 ValueId choose_experts(ModelBuilder &g, ValueId scores, WeightId factors = {});
 
 // Multiplies by the matrix `part`, which is "gate" or "up", of each chosen expert.
@@ -91,5 +117,8 @@ ValueId gated_experts(ModelBuilder &g, ValueId x, ValueId routing, uint32_t acti
 
 // Applies the gated network with SiLU, through the experts if the layer has a router.
 ValueId swiglu(ModelBuilder &g, ValueId x);
+
+// Returns residual + swiglu(x), and adds the expert that all tokens share if the layer has one.
+ValueId add_swiglu(ModelBuilder &g, ValueId residual, ValueId x);
 
 } // namespace backplane

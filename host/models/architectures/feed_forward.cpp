@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "expert_gating.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane {
@@ -46,9 +47,27 @@ bool has_experts(const ModelBuilder &g) {
 }
 
 ValueId choose_experts(ModelBuilder &g, ValueId scores, WeightId factors) {
-    return g.route_experts(scores, {.count = g.parameter<uint32_t>("expert_used_count"),
-                                    .shares_among_all = !g.parameter<bool>("expert_weights_norm"),
-                                    .factors = factors});
+    const uint32_t gating = g.parameter("expert_gating_func", 0U);
+    if (gating > sigmoid_gating) {
+        throw std::invalid_argument(fmt::format(
+            "its expert_gating_func is {}, and the known ones are 1 (softmax) and 2 (sigmoid)",
+            gating));
+    }
+    if (const float scale = g.parameter("expert_weights_scale", 0.0f);
+        factors.index == BP_NONE && scale != 0 && scale != 1) {
+        factors = g.add_vector("expert factors", std::vector(g.width(scores), scale));
+    }
+    const uint32_t groups = g.parameter("expert_group_count", 1U);
+    constexpr std::string_view biases = ".exp_probs_b.bias";
+    return g.route_experts(
+        scores,
+        {.count = g.parameter<uint32_t>("expert_used_count"),
+         .shares_among_all = !g.parameter<bool>("expert_weights_norm"),
+         .factors = factors,
+         .by_sigmoid = gating == sigmoid_gating,
+         .choice_biases = g.has(biases) ? g.tensor(biases) : WeightId{},
+         .group_count = groups,
+         .chosen_groups = groups > 1 ? g.parameter<uint32_t>("expert_group_used_count") : 1});
 }
 
 ValueId expert_linear(ModelBuilder &g, ValueId x, ValueId routing, std::string_view part) {
@@ -72,6 +91,14 @@ ValueId swiglu(ModelBuilder &g, ValueId x) {
         return gated_network(g, x, BP_ACTIVATION_SILU);
     }
     return gated_experts(g, x, choose_experts(g, g.linear(x, ".ffn_gate_inp")), BP_ACTIVATION_SILU);
+}
+
+// The shared expert comes first, so that each sum joins the phase of the matmul before it.
+ValueId add_swiglu(ModelBuilder &g, ValueId residual, ValueId x) {
+    if (g.has(".ffn_up_shexp.weight")) {
+        residual = g.add(residual, gated_network(g, x, BP_ACTIVATION_SILU, "_shexp"));
+    }
+    return g.add(residual, swiglu(g, x));
 }
 
 } // namespace backplane

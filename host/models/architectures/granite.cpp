@@ -1,5 +1,6 @@
 // Granite 3 and 4 (Granite Team, 2024), dense or with experts: LLaMA with constant factors on the
-// embeddings, the scores of attention, the output of each block, and the logits.
+// embeddings, the scores of attention, the output of each block, and the logits. In the H models,
+// most layers have Mamba-2 in the place of attention.
 //
 // Only norms read the residual stream. So x is that stream divided by the blocks' factor, and the
 // norms' epsilon is divided by its square. Each block is then added as it is, in the same phase as
@@ -35,16 +36,15 @@ ValueId granite(ModelBuilder &g) {
     x = g.scale(x, granite_factor(g, "embedding_scale") / block_factor);
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
-        ValueId h = norm(x, g.tensor(".attn_norm.weight"));                    // [T, D]
-        h = g.needed_rows(attend(g, h, {.rope = has_rope ? &rope : nullptr})); // [T, H*d]
-        x = g.needed_rows(x);
-        x = g.add(x, g.linear(h, ".attn_output")); // [T, D]
+        const bool is_recurrent = g.has(".ssm_in.weight");
 
-        h = norm(x, g.tensor(".ffn_norm.weight")); // [T, D]
-        if (g.has(".ffn_up_shexp.weight")) {
-            x = g.add(x, gated_network(g, h, BP_ACTIVATION_SILU, "_shexp"));
-        }
-        x = g.add(x, swiglu(g, h)); // [T, D]
+        ValueId h = norm(x, g.tensor(".attn_norm.weight")); // [T, D]
+        h = is_recurrent ? mamba2(g, h) : attend(g, h, {.rope = has_rope ? &rope : nullptr});
+        h = g.needed_rows(h);
+        x = g.needed_rows(x);
+        x = g.add(x, g.linear(h, is_recurrent ? ".ssm_out" : ".attn_output")); // [T, D]
+
+        x = add_swiglu(g, x, norm(x, g.tensor(".ffn_norm.weight"))); // [T, D]
     }
 
     g.begin_output();

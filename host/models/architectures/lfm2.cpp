@@ -1,5 +1,5 @@
 // LFM2 (Liquid AI, 2025): most layers mix their tokens with a short convolution between two gates,
-// and the others with attention on normalized queries and keys.
+// and the others with attention on normalized queries and keys. The larger models have experts.
 #include "architectures.hpp"
 
 namespace backplane {
@@ -36,7 +36,7 @@ ValueId lfm2(ModelBuilder &g) {
         x = g.needed_rows(x);
         x = g.add(x, g.linear(h, convolves ? ".shortconv.out_proj" : ".attn_output")); // [T, D]
 
-        x = g.add(x, gated_network(g, g.rms_norm(x, ".ffn_norm"), BP_ACTIVATION_SILU)); // [T, D]
+        x = g.add(x, swiglu(g, g.rms_norm(x, ".ffn_norm"))); // [T, D]
     }
 
     g.begin_output();

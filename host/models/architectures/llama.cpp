@@ -15,6 +15,7 @@ struct LlamaVariant {
     bool has_qk_norm = false;
     uint32_t nope_period = 0; // the last of each so many layers has no RoPE
     ValueId query_factors;
+    std::string_view second_norm = ".ffn_norm";
 };
 
 ValueId llama_like(ModelBuilder &g, const LlamaVariant &variant) {
@@ -32,7 +33,7 @@ ValueId llama_like(ModelBuilder &g, const LlamaVariant &variant) {
         x = g.needed_rows(x);
         x = g.add(x, g.linear(h, ".attn_output")); // [T, D]
 
-        x = g.add(x, swiglu(g, g.rms_norm(x, ".ffn_norm"))); // [T, D]
+        x = add_swiglu(g, x, g.rms_norm(x, variant.second_norm)); // [T, D]
     }
 
     g.begin_output();
@@ -57,6 +58,19 @@ ValueId factors_by_position(ModelBuilder &g, double slope, uint32_t period) {
 
 ValueId llama(ModelBuilder &g) {
     return llama_like(g, {.pairing = BP_ROPE_ADJACENT});
+}
+
+// GLM-4.5 to 4.7 (GLM-4.5 Team, 2025) turn half of each head, and have DeepSeek V3's experts after
+// their first layers. The Air models do not normalize their queries and keys.
+ValueId glm4_moe(ModelBuilder &g) {
+    return llama_like(g, {.pairing = BP_ROPE_HALVES,
+                          .has_qk_norm = g.has(".attn_q_norm.weight"),
+                          .second_norm = ".post_attention_norm"});
+}
+
+// MiniMax M2 (2025) normalizes the whole rows of its queries and keys, and routes by the sigmoid.
+ValueId minimax_m2(ModelBuilder &g) {
+    return llama_like(g, {.pairing = BP_ROPE_HALVES, .has_qk_norm = true});
 }
 
 // Ministral 3 and Devstral 2 sharpen the attention of tokens beyond their original context, as

@@ -8,17 +8,6 @@ namespace {
 
 constexpr uint32_t silu = BP_ACTIVATION_SILU;
 
-ValueId gated_attention(ModelBuilder &g, ValueId x, const Rope &rope) {
-    const AttentionShape shape = g.attention_shape();
-    // The matrix holds each query head, and then its gate.
-    ValueId q = g.linear_alternate(x, ".attn_q", shape.head_size, 0);          // [T, H*d]
-    const ValueId gate = g.linear_alternate(x, ".attn_q", shape.head_size, 1); // [T, H*d]
-    q = rope(g, g.rms_norm(q, ".attn_q_norm"));
-    const ValueId k = rope(g, g.rms_norm(g.linear(x, ".attn_k"), ".attn_k_norm")); // [T, G*d]
-    const ValueId v = g.linear(x, ".attn_v");                                      // [T, G*d]
-    return g.gated_activation(gate, g.self_attention(q, k, v, shape), BP_ACTIVATION_SIGMOID);
-}
-
 // Qwen3-Next has one matrix for the strengths and the steps. Its rows are those of the first key
 // head's values in both, then those of the second's, and so on.
 ValueId for_each_value_head(ModelBuilder &g, ValueId x, std::string_view name, uint32_t turn) {
@@ -28,6 +17,20 @@ ValueId for_each_value_head(ModelBuilder &g, ValueId x, std::string_view name, u
     const uint32_t key_heads = std::max(g.parameter<uint32_t>("ssm.group_count"), 1U);
     return g.linear_alternate(x, ".ssm_ba", g.parameter<uint32_t>("ssm.time_step_rank") / key_heads,
                               turn);
+}
+
+} // namespace
+
+ValueId gated_attention(ModelBuilder &g, ValueId x, const Rope &rope, ValueId blocks) {
+    AttentionShape shape = g.attention_shape();
+    shape.parameters.blocks = blocks;
+    // The matrix holds each query head, and then its gate.
+    ValueId q = g.linear_alternate(x, ".attn_q", shape.head_size, 0);          // [T, H*d]
+    const ValueId gate = g.linear_alternate(x, ".attn_q", shape.head_size, 1); // [T, H*d]
+    q = rope(g, g.rms_norm(q, ".attn_q_norm"));
+    const ValueId k = rope(g, g.rms_norm(g.linear(x, ".attn_k"), ".attn_k_norm")); // [T, G*d]
+    const ValueId v = g.linear(x, ".attn_v");                                      // [T, G*d]
+    return g.gated_activation(gate, g.self_attention(q, k, v, shape), BP_ACTIVATION_SIGMOID);
 }
 
 // The queries and keys have Hk heads of size dk here, and the values Hv heads of size dv.
@@ -53,18 +56,17 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
                             .epsilon = 1e-6f,
                             .decay_rates = g.tensor(".ssm_a"),
                             .step_biases = g.tensor(".ssm_dt.bias")});
-    return g.gated_activation(gate, g.rms_norm(recalled, ".ssm_norm"), silu);
+    return g.gated_activation(gate, g.rms_norm(recalled, ".ssm_norm"),
+                              g.parameter("ssm.sigmoid_gate", false) ? BP_ACTIVATION_SIGMOID
+                                                                     : silu);
 }
 
-// Beside the chosen experts is one that all tokens use, each as much as its own gate says.
-ValueId experts(ModelBuilder &g, ValueId x) {
+ValueId experts_with_gated_shared(ModelBuilder &g, ValueId x) {
     const ValueId scores = g.linear(x, ".ffn_gate_inp"); // [T, E]
     const ValueId gate = g.activation(g.linear(x, ".ffn_gate_inp_shexp"), BP_ACTIVATION_SIGMOID);
     const ValueId shared = g.scale_rows(gated_network(g, x, silu, "_shexp"), gate); // [T, D]
     return g.add(shared, gated_experts(g, x, choose_experts(g, scores), silu));
 }
-
-} // namespace
 
 ValueId qwen35(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_HALVES);
@@ -79,8 +81,9 @@ ValueId qwen35(ModelBuilder &g) {
         x = g.needed_rows(x);
         x = g.add(x, g.linear(h, is_recurrent ? ".ssm_out" : ".attn_output")); // [T, D]
 
-        h = g.rms_norm(x, ".post_attention_norm");                                // [T, D]
-        x = g.add(x, has_experts(g) ? experts(g, h) : gated_network(g, h, silu)); // [T, D]
+        h = g.rms_norm(x, ".post_attention_norm"); // [T, D]
+        x = g.add(x, has_experts(g) ? experts_with_gated_shared(g, h)
+                                    : gated_network(g, h, silu)); // [T, D]
     }
 
     g.begin_output();

@@ -183,17 +183,17 @@ void check_turned_attention(Trial &trial, bool has_cache) {
 }
 
 void add_coordinate_cases(Cases &cases) {
-    struct Shape {
+    struct Turning {
         RopeParameters parameters;
         uint32_t pair_count;
         uint32_t axis_count;
     };
-    constexpr Shape shapes[] = {{{72, BP_ROPE_HALVES}, 36, 2},
-                                {{128, BP_ROPE_HALVES}, 64, 3},
-                                {{256, BP_ROPE_HALVES}, 32, 3},
-                                {{64, BP_ROPE_ADJACENT}, 32, 4},
-                                {{20, BP_ROPE_ADJACENT, 1.2F}, 7, 1}};
-    for (const Shape &s : shapes) {
+    constexpr Turning shapes[] = {{{72, BP_ROPE_HALVES}, 36, 2},
+                                  {{128, BP_ROPE_HALVES}, 64, 3},
+                                  {{256, BP_ROPE_HALVES}, 32, 3},
+                                  {{64, BP_ROPE_ADJACENT}, 32, 4},
+                                  {{20, BP_ROPE_ADJACENT, 1.2F}, 7, 1}};
+    for (const Turning &s : shapes) {
         cases.add(
             fmt::format("rope by {} coordinates, head {}", s.axis_count, s.parameters.head_size),
             [=](Trial &trial) {

@@ -93,19 +93,19 @@ void run_recurrent(Trial &trial, ValueId y) {
 }
 
 void add_general_convolution_cases(Cases &cases) {
-    struct Shape {
+    struct Convolution {
         uint32_t taps;
         uint32_t width;
         uint32_t dilation;
         bool is_biased;
         uint32_t function;
     };
-    constexpr Shape shapes[] = {{4, 1027, 1, true, BP_ACTIVATION_SILU},
-                                {2, 7, 1, true, BP_NONE},
-                                {4, 172, 3, false, BP_ACTIVATION_SILU},
-                                {2, 64, 32, false, BP_NONE},
-                                {BP_MAX_TAPS, 300, 4, true, BP_ACTIVATION_GELU}};
-    for (const Shape &shape : shapes) {
+    constexpr Convolution shapes[] = {{4, 1027, 1, true, BP_ACTIVATION_SILU},
+                                      {2, 7, 1, true, BP_NONE},
+                                      {4, 172, 3, false, BP_ACTIVATION_SILU},
+                                      {2, 64, 32, false, BP_NONE},
+                                      {BP_MAX_TAPS, 300, 4, true, BP_ACTIVATION_GELU}};
+    for (const Convolution &shape : shapes) {
         cases.add(
             fmt::format("causal_convolution {} taps {} apart, width {}{}", shape.taps,
                         shape.dilation, shape.width, shape.is_biased ? ", biased" : ""),

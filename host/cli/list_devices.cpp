@@ -1,6 +1,8 @@
+#include <algorithm>
+#include <set>
 #include <utility>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "cluster_flag.hpp"
 #include "commands.hpp"
@@ -32,12 +34,22 @@ std::string device_row(const Device &device) {
                        kind_name(device.info.kind), text);
 }
 
-void print_device(const Device &device) {
-    fmt::print(results(), "  {}\n", device_row(device));
-    for (const auto &[key, value] : properties_of(device)) {
-        // By this ending a plugin marks what it chose on the user's behalf, and why.
-        if (is_verbose() || std::string_view(key).ends_with("_choice")) {
-            fmt::print(results(), "      {}: {}\n", key, value);
+// By the ending `_choice` a plugin marks what it chose on the user's behalf, and why. Without
+// --verbose only those are shown, each once, and only the best route to each piece of hardware.
+void print_devices(const std::vector<Device> &devices) {
+    fmt::print(results(), "Devices:{}\n", devices.empty() ? " none" : "");
+    std::set<std::string> shown;
+    for (const Device &device : devices) {
+        if (!is_verbose() && !device.same_as.empty()) {
+            continue;
+        }
+        fmt::print(results(), "  {}\n", device_row(device));
+        for (const auto &[key, value] : properties_of(device)) {
+            const std::string line = fmt::format("{}: {}", key, value);
+            if (is_verbose() ||
+                (std::string_view(key).ends_with("_choice") && shown.insert(line).second)) {
+                fmt::print(results(), "      {}\n", line);
+            }
         }
     }
 }
@@ -50,35 +62,62 @@ void print_advice(const std::string &reason, const std::string &hint) {
     }
 }
 
-void print_listing(const Registry &registry) {
-    fmt::print(results(), "Devices:{}\n", registry.devices().empty() ? " none" : "");
-    for (const Device &device : registry.devices()) {
-        print_device(device);
-    }
-
-    const char *heading = "\nGPUs that no plugin serves:\n";
+void print_unused_cards(const Registry &registry) {
+    const char *heading = "\nCards that no plugin serves:\n";
     for (const UnusedCard &card : unused_cards(registry)) {
         fmt::print(results(), "{}  {}  {}, kernel driver: {}\n", std::exchange(heading, ""),
                    card.address, card.description,
                    card.kernel_driver.empty() ? "none" : card.kernel_driver);
         print_advice(card.reason, card.hint);
     }
+}
 
-    heading = is_verbose() ? "\nPlugins:\n" : "\nPlugins that gave no device:\n";
+// A plugin without devices is news if it is broken or has warned, unless another build of it works.
+// One that has quietly found no driver is only named, and a variant for other processors not even
+// that. Without a CPU nothing runs, so then all is shown, as with --verbose.
+void print_plugins(const Registry &registry, bool shows_all) {
+    std::set<std::string> working;
+    for (const Device &device : registry.devices()) {
+        working.insert(device.plugin_name);
+    }
+    std::set<std::string> driverless;
+    std::set<std::string> disabled;
+    const char *heading = shows_all ? "\nPlugins:\n" : "\nPlugins that failed:\n";
     for (const auto &plugin : registry.plugins()) {
-        if (is_verbose() || plugin->devices().empty()) {
-            const Verdict &verdict = plugin->verdict();
+        const Verdict &verdict = plugin->verdict();
+        const bool is_idle = !working.contains(plugin->name());
+        if (shows_all || verdict.is_fault() || (is_idle && plugin->has_warned())) {
             fmt::print(results(), "{}  {:<13} {:<12} {}\n", std::exchange(heading, ""),
                        plugin->name(), status_name(verdict.status), plugin->path().string());
             print_advice(verdict.reason, verdict.hint);
+        } else if (verdict.status == PluginStatus::disabled) {
+            disabled.insert(plugin->name());
+        } else if (is_idle && !is_cpu_variant(plugin->name())) {
+            driverless.insert(plugin->name());
         }
     }
+    if (!driverless.empty()) {
+        fmt::print(results(), "No driver or device for: {} (--verbose tells more)\n",
+                   fmt::join(driverless, ", "));
+    }
+    if (!disabled.empty()) {
+        fmt::print(results(), "Disabled by plugins.disable: {}\n", fmt::join(disabled, ", "));
+    }
+}
 
-    fmt::print(results(), "\nLooked for plugins in:\n");
-    for (const std::filesystem::path &directory : registry.directories()) {
-        std::error_code ignored;
-        fmt::print(results(), "  {}{}\n", directory.string(),
-                   std::filesystem::exists(directory, ignored) ? "" : " (does not exist)");
+void print_listing(const Registry &registry) {
+    const bool shows_all =
+        is_verbose() || std::ranges::none_of(registry.devices(), &Device::is_cpu);
+    print_devices(registry.devices());
+    print_unused_cards(registry);
+    print_plugins(registry, shows_all);
+    if (shows_all) {
+        fmt::print(results(), "\nLooked for plugins in:\n");
+        for (const std::filesystem::path &directory : registry.directories()) {
+            std::error_code ignored;
+            fmt::print(results(), "  {}{}\n", directory.string(),
+                       std::filesystem::exists(directory, ignored) ? "" : " (does not exist)");
+        }
     }
 }
 

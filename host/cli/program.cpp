@@ -11,6 +11,7 @@
 #include "common_options.hpp"
 #include "console.hpp"
 #include "conventions.hpp"
+#include "crash_trap.hpp"
 #include "log.hpp"
 #include "process.hpp"
 #include "words.hpp"
@@ -141,7 +142,12 @@ int run_program(int argc, char **argv) {
     // Packages install the program under another name, which its messages should use.
     const std::filesystem::path file = std::filesystem::path(argv[0]).filename();
     const std::string program = (file.extension() == program_suffix ? file.stem() : file).string();
-    return run(program, {argv + 1, argv + argc});
+    const ExitStatus status = run(program, {argv + 1, argv + argc});
+    if (CrashTrap::has_sprung()) { // the destructors of a driver that has crashed must not run
+        std::fflush(nullptr);
+        std::_Exit(status);
+    }
+    return status;
 }
 
 } // namespace backplane

@@ -53,13 +53,17 @@ Engine::Engine(const Model &model, const std::vector<Device> &devices, EngineOpt
                  widened.batch = batch_with_whole_tiles(options.batch, graph.whole_tile_tokens);
                  widened.predictions =
                      std::max(options.predictions,
-                              std::min(max_verified_tokens(options.speculation, devices),
+                              std::min(max_verified_tokens(options.speculation, {devices.back()}),
                                        1 + max_draft_tokens));
                  return place_and_load(graph, devices, widened);
              }) {
-    if (!sequences_.has_state()) { // a state could not take a wrong draft back
+    if (!sequences_.has_state()) {          // a state could not take a wrong draft back
+        std::vector<Device> used = devices; // one that got no nodes rules out no draft
+        std::erase_if(used, [ids = executor_->device_ids()](const Device &device) {
+            return std::ranges::count(ids, device.id) == 0;
+        });
         max_verified_tokens_ =
-            std::min(max_verified_tokens(options.speculation, devices), max_predictions());
+            std::min(max_verified_tokens(options.speculation, used), max_predictions());
     }
     looks_up_prompts_ = options.looks_up_prompts;
     if (model.tower) {

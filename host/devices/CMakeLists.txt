@@ -9,6 +9,7 @@ backplane_add_library(devices
     library_file_${system}.cpp
     linked_plugins.cpp
     loaded_plugin.cpp
+    pci_names.cpp
     plugin_defects.cpp
     probe.cpp
     registration.cpp

@@ -5,10 +5,12 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <variant>
 
 #include <fmt/core.h>
 
 #include "child_process.hpp"
+#include "crash_trap.hpp"
 #include "device_sketch.hpp"
 #include "known_answer.hpp"
 #include "log.hpp"
@@ -21,21 +23,38 @@
 namespace backplane {
 namespace {
 
-// Returns nothing if the time runs out. The work then goes on, so it must own all that it uses.
+// Runs a stage of a plugin on a thread of its own. A driver may have turned faulty since its probe,
+// so a crash or a hang there gives a verdict instead. That thread is then left behind, and so the
+// work must own all that it uses.
 template <typename Work>
-auto within(double seconds, Work work) -> std::optional<decltype(work())> {
-    const auto task = std::make_shared<std::packaged_task<decltype(work())()>>(std::move(work));
-    auto result = task->get_future();
+auto run_apart(const std::string &name, std::string_view stage, double seconds, Work work)
+    -> std::variant<decltype(work()), Verdict> {
+    struct Job {
+        std::packaged_task<decltype(work())()> task;
+        std::atomic<const char *> crash = nullptr;
+    };
+    const std::shared_ptr<Job> job(new Job{decltype(Job::task)(std::move(work))});
+    auto result = job->task.get_future();
     std::thread thread;
     try {
-        thread = std::thread([task] { (*task)(); });
+        thread = std::thread([job] {
+            const CrashTrap trap(job->crash);
+            job->task();
+        });
     } catch (const std::system_error &) {
-        (*task)(); // a sandbox that allows no child may allow no thread either
+        job->task(); // a sandbox that allows no child may allow no thread either
         return result.get();
     }
-    if (result.wait_until(deadline_in(seconds)) == std::future_status::timeout) {
-        thread.detach();
-        return std::nullopt;
+
+    // A thread that crashes can wake nobody.
+    constexpr std::chrono::milliseconds between_looks(10);
+    const Deadline deadline = deadline_in(seconds);
+    while (result.wait_for(between_looks) == std::future_status::timeout) {
+        if (const char *crash = job->crash; crash || Deadline::clock::now() >= deadline) {
+            thread.detach();
+            return crash ? crash_verdict(name, fmt::format("it {} {}", crash, stage))
+                         : timeout_verdict(name, stage, seconds);
+        }
     }
     thread.join();
     return result.get();
@@ -138,16 +157,17 @@ void LoadedPlugin::load() {
         .log = [log = log_](uint32_t level, const std::string &text) { log->write(level, text); }};
     const double seconds = settings_.seconds("plugins.timeout");
     try {
-        registration_ = within(seconds, [source = source_, services] {
-                            return std::make_shared<Registration>(source, services);
-                        }).value_or(nullptr);
+        auto outcome = run_apart(name_, stages::registering, seconds, [source = source_, services] {
+            return std::make_shared<Registration>(source, services);
+        });
+        if (const auto *failure = std::get_if<Verdict>(&outcome)) {
+            verdict_ = *failure;
+            return;
+        }
+        registration_ = std::get<0>(std::move(outcome));
     } catch (...) {
         verdict_ = crash_verdict(
             name_, fmt::format("it {} {}", current_exception_text(), stages::registering));
-        return;
-    }
-    if (!registration_) {
-        verdict_ = timeout_verdict(name_, stages::registering, seconds);
         return;
     }
 
@@ -175,7 +195,9 @@ void LoadedPlugin::withdraw_all(Verdict verdict) {
 }
 
 std::vector<std::string> LoadedPlugin::take_warnings() {
-    return log_->release();
+    std::vector<std::string> warnings = log_->release();
+    has_warned_ |= !warnings.empty();
+    return warnings;
 }
 
 std::optional<Verdict> LoadedPlugin::verify(const Device &device) const {
@@ -198,13 +220,14 @@ std::optional<Verdict> LoadedPlugin::compute_known_answer(const Device &device) 
     }
 
     const double seconds = settings_.seconds("plugins.timeout");
-    const auto failure =
-        within(seconds, [device, alive = registration_] { return known_answer_failure(device); });
-    if (!failure) {
-        return timeout_verdict(name_, stages::computing, seconds);
+    const auto outcome =
+        run_apart(name_, stages::computing, seconds,
+                  [device, alive = registration_] { return known_answer_failure(device); });
+    if (const auto *harm = std::get_if<Verdict>(&outcome)) {
+        return *harm;
     }
-    if (*failure) {
-        return Verdict{PluginStatus::invalid, "it fails to compute a known answer: " + **failure,
+    if (const std::optional<std::string> &failure = std::get<0>(outcome)) {
+        return Verdict{PluginStatus::invalid, "it fails to compute a known answer: " + *failure,
                        fmt::format("update the plugin or its driver; `check-plugin {}` tells more",
                                    path().string())};
     }

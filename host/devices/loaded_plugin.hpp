@@ -60,6 +60,7 @@ public:
     // Returns the warnings that it gave while it registered. They are held back until it is known
     // that no other build of it works. Later ones are shown at once.
     std::vector<std::string> take_warnings();
+    bool has_warned() const { return has_warned_; }
 
     // Has the device compute the known answer, once, and says what is wrong with it, if anything.
     // May be called from any thread.
@@ -80,6 +81,7 @@ private:
     std::unique_ptr<Probe> probe_;
     std::unique_ptr<SketchedDevices> sketched_;
     bool is_waiting_ = false;
+    bool has_warned_ = false;
 
     // A thread that hangs in the plugin, and may yet come back, shares this.
     std::shared_ptr<Log> log_;

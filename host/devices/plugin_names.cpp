@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 #include <fmt/format.h>
 
+#include "pci_names.hpp"
 #include "plugin_names.hpp"
-#include "system_state.hpp"
 #include "words.hpp"
 
 namespace backplane {
@@ -75,8 +75,10 @@ bool is_reached(const KernelCard &card, const std::vector<Device> &devices) {
             return pci_address(device.info) == card.address;
         }
         const std::string vendor = property_of(device, "vendor_id");
-        return device.is_gpu() && (vendor.empty() || card.vendor_id == 0 ||
-                                   vendor == fmt::format("{:#06x}", card.vendor_id));
+        const bool is_its_kind =
+            device.is_gpu() || (card.is_accelerator && device.info.kind == BP_KIND_ACCELERATOR);
+        return is_its_kind && (vendor.empty() || card.vendor_id == 0 ||
+                               vendor == fmt::format("{:#06x}", card.vendor_id));
     });
 }
 
@@ -155,9 +157,34 @@ Advice diagnose(const KernelCard &card, const Maker &maker, const Registry &regi
                             "the card",
                             maker.needs)};
     }
-    return {
-        fmt::format("the plugin {} has the status {}", maker.plugin, status_name(verdict.status)),
-        verdict.hint, verdict.status == PluginStatus::disabled};
+    return {fmt::format("the plugin {} has the status {} ({})", maker.plugin,
+                        status_name(verdict.status), verdict.reason),
+            verdict.hint, verdict.status == PluginStatus::disabled};
+}
+
+// Only NVIDIA's accelerators take a plugin of ours. Many laptops have another, unasked for, so a
+// run does not warn of those.
+std::optional<Advice> advise(const KernelCard &card, const Registry &registry,
+                             const fs::path &root) {
+    if (card.is_accelerator && card.vendor_id != nvidia.vendor_id) {
+        return Advice{"no installed plugin serves this kind of accelerator",
+                      "its maker may offer a plugin for it", true};
+    }
+    const Maker *maker = maker_of(card);
+    return maker ? diagnose(card, *maker, registry, root) : about_node(card.render_node);
+}
+
+std::string describe(const KernelCard &card, const fs::path &root) {
+    const char *kind = card.is_accelerator ? "accelerator" : "GPU";
+    if (card.vendor_id == 0) {
+        return kind;
+    }
+    const PciNames names = find_pci_names(card, root);
+    const Maker *maker = maker_of(card);
+    const std::string vendor = maker ? maker->name : names.vendor;
+    return fmt::format("{}{}{} {:04x}:{:04x}", vendor, vendor.empty() ? "" : " ",
+                       names.product.empty() ? kind : names.product, card.vendor_id,
+                       card.device_id);
 }
 
 } // namespace
@@ -199,15 +226,9 @@ std::vector<UnusedCard> unused_cards(const Registry &registry) {
         if (is_reached(card, registry.devices())) {
             continue;
         }
-        const Maker *maker = maker_of(card);
-        if (const auto advice =
-                maker ? diagnose(card, *maker, registry, root) : about_node(card.render_node)) {
-            cards.push_back({card.address,
-                             maker ? fmt::format("{} GPU {:04x}:{:04x}", maker->name,
-                                                 card.vendor_id, card.device_id)
-                                   : "GPU",
-                             card.kernel_driver, advice->reason, advice->hint,
-                             advice->is_deliberate});
+        if (const std::optional<Advice> advice = advise(card, registry, root)) {
+            cards.push_back({card.address, describe(card, root), card.kernel_driver, advice->reason,
+                             advice->hint, advice->is_deliberate});
         }
     }
     return cards;

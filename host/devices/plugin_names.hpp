@@ -19,10 +19,11 @@ inline constexpr const char *hiding_variable = "CUDA_VISIBLE_DEVICES";
 // `all` has every device of the registry, with `same_as` filled in.
 bool is_hidden(const Device &device, std::span<const Device> all);
 
-// Describes a GPU that the machine has and no device stands for, with what to install or fix.
+// Describes a GPU or an accelerator that the machine has and no device stands for, with what to
+// install or fix.
 struct UnusedCard {
     std::string address;
-    std::string description;   // "NVIDIA GPU 10de:2330"
+    std::string description;   // "NVIDIA GPU 10de:2330", or with the product's name
     std::string kernel_driver; // empty if none is bound
     std::string reason;
     std::string hint;

@@ -3,6 +3,7 @@ backplane_add_library(system
     child_process_${system}.cpp
     console.cpp
     console_${system}.cpp
+    crash_trap_${system}.cpp
     file_lock_${system}.cpp
     file_trust_${system}.cpp
     installation.cpp

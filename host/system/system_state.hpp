@@ -15,6 +15,7 @@ struct KernelCard {
     uint32_t device_id = 0;
     std::string kernel_driver;         // empty if none is bound
     std::filesystem::path render_node; // empty if it has none
+    bool is_accelerator = false;       // by its PCI class, and so no display adapter
 };
 
 // /sys and /dev are under `root`. Wakes no card that sleeps.

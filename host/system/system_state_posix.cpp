@@ -18,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint32_t display_class = 0x03;
+constexpr uint32_t accelerator_class = 0x12;
 
 uint32_t number_in(const fs::path &file) {
     uint32_t number = 0;
@@ -81,9 +82,11 @@ std::vector<KernelCard> kernel_cards(const fs::path &root) {
     std::map<std::string, KernelCard> by_address;
     std::error_code ignored;
     for (const fs::path &entry : fs::directory_iterator(root / "sys/bus/pci/devices", ignored)) {
-        if (number_in(entry / "class") >> 16 == display_class) {
+        const uint32_t kind = number_in(entry / "class") >> 16;
+        if (kind == display_class || kind == accelerator_class) {
             const std::string address = entry.filename().string();
             by_address[address] = card_at(address, entry);
+            by_address[address].is_accelerator = kind == accelerator_class;
         }
     }
     for (const fs::path &entry : fs::directory_iterator(root / "sys/class/drm", ignored)) {

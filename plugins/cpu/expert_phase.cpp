@@ -29,6 +29,27 @@ struct Batch {
     uint32_t count;
 };
 
+// The first node that reads a routing asks for the chosen experts of all such nodes. Returns their
+// matrices that stay in the file, or none for a later node.
+std::vector<const Weight *> matrices_to_request(const Assembly &assembly, const bp_node &node) {
+    std::vector<const Weight *> matrices;
+    bool has_met_node = false;
+    for (uint32_t i = 0; i < assembly.graph.nodes.count; ++i) {
+        const bp_node &other = *bp_graph_node(&assembly.graph, i);
+        if (plugin::uses_experts(other) && other.inputs[1] == node.inputs[1]) {
+            has_met_node |= other.output == node.output;
+            if (!has_met_node) {
+                return {};
+            }
+            if (const Weight *matrix = assembly.weights[other.weights[0]];
+                matrix->stays_in_file()) {
+                matrices.push_back(matrix);
+            }
+        }
+    }
+    return matrices;
+}
+
 class ExpertPhase : public Phase {
 public:
     ExpertPhase(Assembly &assembly, const bp_node &node)
@@ -37,6 +58,7 @@ public:
           choices_(bp_graph_value(&assembly.graph, node.inputs[1])->width / 2),
           quantizes_(formats::is_quantized(info_.type)) {
         experts_.load_strips();
+        requested_ = matrices_to_request(assembly, node);
         const uint32_t max_visits =
             choices_ *
             bp_max_row_count(bp_graph_value(&assembly.graph, node.output), &assembly.graph);
@@ -61,6 +83,12 @@ public:
             return;
         }
         worker.share(1, [&](uint32_t) { sort_visits(frame.values[node_.inputs[1]]); });
+        if (!requested_.empty()) {
+            worker.share(batches_.size() * requested_.size(), [&](uint32_t task) {
+                requested_[task % requested_.size()]->request_expert(
+                    batches_[task / requested_.size()].expert);
+            });
+        }
 
         Carver shared(session_.phase_scratch);
         const Input input = carve_input(shared, visits_.size());
@@ -250,6 +278,7 @@ private:
     bp_weight_info info_;
     uint32_t choices_;
     bool quantizes_;
+    std::vector<const Weight *> requested_;
 
     // For the current step.
     bool on_tiles_ = false;

@@ -13,6 +13,9 @@ namespace backplane::cpu {
 void *take_pages(size_t bytes, Memory::Use use);
 void return_pages(void *pages, size_t bytes);
 
+// Asks for these bytes of a mapped file to be read, and returns without waiting for them.
+void request_pages(const void *first, size_t bytes);
+
 void sleep_while_equal(const std::atomic<uint32_t> &value, uint32_t seen);
 void wake_sleepers(std::atomic<uint32_t> &value);
 

@@ -1,5 +1,6 @@
 #include "system.hpp"
 
+#include <algorithm>
 #include <cerrno>
 
 #include <sys/mman.h>
@@ -21,6 +22,16 @@ void *take_pages(size_t bytes, Memory::Use use) {
 
 void return_pages(void *pages, size_t bytes) {
     munmap(pages, bytes);
+}
+
+// Linux cuts each request to a device's read-ahead, which is seldom less than one piece.
+void request_pages(const void *first, size_t bytes) {
+    static const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+    const uintptr_t piece = std::max<uintptr_t>(128 << 10, page);
+    const uintptr_t end = reinterpret_cast<uintptr_t>(first) + bytes;
+    for (uintptr_t at = (end - bytes) / page * page; at < end; at += piece) {
+        madvise(reinterpret_cast<void *>(at), std::min(piece, end - at), MADV_WILLNEED);
+    }
 }
 
 void sleep_while_equal(const std::atomic<uint32_t> &value, uint32_t seen) {

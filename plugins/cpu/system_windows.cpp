@@ -14,6 +14,11 @@ void return_pages(void *pages, size_t /*bytes*/) {
 }
 
 // Not std::atomic::wait: where it has no futex, that of libstdc++ 12 can miss its notification.
+void request_pages(const void *first, size_t bytes) {
+    WIN32_MEMORY_RANGE_ENTRY range{const_cast<void *>(first), bytes};
+    PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0);
+}
+
 void sleep_while_equal(const std::atomic<uint32_t> &value, uint32_t seen) {
     while (value.load() == seen) {
         WaitOnAddress(const_cast<std::atomic<uint32_t> *>(&value), &seen, sizeof seen, INFINITE);

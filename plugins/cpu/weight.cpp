@@ -5,6 +5,7 @@
 
 #include "backplane/adapter.hpp"
 #include "backplane/decode.h"
+#include "system.hpp"
 
 namespace backplane::cpu {
 namespace {
@@ -75,7 +76,7 @@ void Weight::load_strips() {
         load_rows();
         return;
     }
-    if (strips_.size() != 0 || ((info_.hints & BP_WEIGHT_KEEP_IN_PLACE) && source_.mapping)) {
+    if (strips_.size() != 0 || stays_in_file()) {
         return;
     }
     const uint32_t all_strips = strip_count() * info_.depth;
@@ -147,6 +148,10 @@ void Weight::multiply(StripRange run, const TileActivations &in, StripSums *sums
             {info_.type, strip_at(strip, scratch), strip_bytes_, at_once}, in, sums);
         sums += whole_tiles(in.tokens);
     }
+}
+
+void Weight::request_expert(uint32_t expert) const {
+    request_pages(file_rows() + file_offset(expert * strip_count()), info_.rows * row_bytes_);
 }
 
 void Weight::load_rows() {

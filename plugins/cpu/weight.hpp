@@ -35,6 +35,13 @@ public:
     void load_rows();
     void decode_row(uint32_t row, float *out) const;
 
+    // Returns whether it is read from its file at each use, for lack of memory. One expert of such
+    // a weight can be asked for ahead of that use.
+    bool stays_in_file() const {
+        return (info_.hints & BP_WEIGHT_KEEP_IN_PLACE) && source_.mapping;
+    }
+    void request_expert(uint32_t expert) const;
+
     // Empty unless it has repacked the matrix.
     const Memory &strips() const { return strips_; }
 

@@ -34,7 +34,15 @@ DeviceMemory Session::allocate_zeros(size_t bytes) {
 void Session::reserve_scratch(size_t bytes) {
     if (bytes > scratch_.size()) {
         check(driver().cuStreamSynchronize(stream()), "finish the queued work");
-        scratch_ = allocate_zeros(bytes);
+
+        // The old goes first, so that the card never has both. Earlier programs need it back.
+        const size_t before = std::exchange(scratch_, DeviceMemory()).size();
+        try {
+            scratch_ = allocate_zeros(bytes);
+        } catch (const DriverError &) {
+            scratch_ = before != 0 ? allocate_zeros(before) : DeviceMemory();
+            throw;
+        }
     }
 }
 

@@ -24,7 +24,15 @@ Session::~Session() {
 void Session::reserve_scratch(size_t bytes) {
     if (bytes > scratch_.size()) {
         gpu().drain();
-        scratch_ = Buffer(gpu(), bytes, Buffer::Place::kDevice);
+
+        // The old goes first, so that the GPU never has both. Earlier programs need it back.
+        const size_t before = std::exchange(scratch_, Buffer()).size();
+        try {
+            scratch_ = Buffer(gpu(), bytes, Buffer::Place::kDevice);
+        } catch (const plugin::Failure &) {
+            scratch_ = before != 0 ? Buffer(gpu(), before, Buffer::Place::kDevice) : Buffer();
+            throw;
+        }
     }
 }
 

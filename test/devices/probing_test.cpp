@@ -124,6 +124,48 @@ TEST_CASE_METHOD(RememberingMachine, "a plugin for the CPU is remembered, howeve
     check_verdict(verdicts()["processor"], "crashed", "while it looked for devices");
 }
 
+TEST_CASE_METHOD(RememberingMachine,
+                 "a driver that turns faulty after a good probe spares the host") {
+    const auto [fault, reason] = GENERATE(table<std::string, std::string>({
+        {"aborts", "while it looked for devices"},
+        {"bad-address", "while it looked for devices"},
+        {"exits", "it called exit"},
+        {"aborts-in-steps", "while it computed a known answer"},
+    }));
+    SKIP_UNLESS(!is_windows || fault.starts_with("aborts"),
+                "there exit and raise end the process at once");
+    add_slow("card", BP_KIND_GPU, {{"fault_file", scratch / "fault"}});
+    const json expected_tokens = output_of(run())["tokens"];
+    take_call_count("card");
+
+    write_file(scratch / "fault", fault);
+    const RunResult result = run();
+    CHECK(take_call_count("card") == 1); // no child has tried it first
+    CHECK(output_of(result)["tokens"] == expected_tokens);
+    CHECK_THAT(result.err, has_text("warning: ") && has_text(reason));
+    CHECK(output_of(run())["tokens"] == expected_tokens);
+}
+
+TEST_CASE_METHOD(Machine, "the listing of a healthy machine is short, and a failure is explained") {
+    add("card", BP_KIND_GPU, {{"uuid", "1"}, {"rank", "200"}});
+    add("lesser", BP_KIND_GPU, {{"uuid", "1"}});
+    add("cpu-wide", BP_KIND_CPU, {{"fault", "declines"}});
+    add("first", BP_KIND_GPU, {{"fault", "declines"}});
+    add("second", BP_KIND_GPU, {{"devices", "0"}});
+    options.environment["BACKPLANE_SYSROOT"] = scratch.path();
+    const std::string healthy = host({"--list-devices"}).out;
+    CHECK(std::ranges::count(healthy, '\n') == 4);
+    CHECK_THAT(healthy, has_text("cpu0") && has_text("card0") &&
+                            has_text("No driver or device for: first, second"));
+    CHECK_THAT(host({"--list-devices", "--verbose"}).out,
+               has_text("lesser0") && has_text("cpu-wide") && has_text("install one"));
+
+    add_faulty("aborts");
+    CHECK_THAT(host({"--list-devices"}).out, has_text("Plugins that failed") &&
+                                                 has_text("the firmware is too old") &&
+                                                 has_text("update the plugin or its driver"));
+}
+
 TEST_CASE_METHOD(RememberingMachine, "a CPU variant that declines is asked again, but not probed") {
     add("cpu-wide", BP_KIND_CPU, {{"fault", "declines"}, {"journal", scratch / "cpu-wide"}});
     verdicts();
@@ -149,7 +191,8 @@ TEST_CASE_METHOD(RememberingMachine, "a run starts no driver whose devices would
     CHECK(take_call_count("built-in") == 0);
 
     SECTION("but the listing does") {
-        CHECK_THAT(host({"--list-devices"}).out, has_text("lesser0") && has_text("built-in0"));
+        CHECK_THAT(host({"--list-devices", "--json"}).out,
+                   has_text("lesser0") && has_text("built-in0"));
     }
     SECTION("unless one is named") {
         CHECK(devices({"--device", "lesser0"}) == json{"lesser0", "cpu0"});

@@ -89,6 +89,23 @@ TEST_CASE_METHOD(PciBus, "a card that no plugin serves is named, with what to in
     CHECK(unused_cards(open()).empty());
 }
 
+TEST_CASE_METHOD(PciBus, "a card has its name from the PCI database, and so has an accelerator") {
+    write_file(root / GENERATE("usr/share/misc/pci.ids", "usr/share/hwdata/pci.ids"),
+               "# A list\n10dd  Other\n\t2330  Wrong\n10de  NVIDIA Corporation\n\t2321  Older\n"
+               "\t\t10de 2330  A board\n# A remark\n\t2330  GH100 [H100 SXM5 80GB]\n"
+               "1da3  Habana Labs Ltd.\n1da4  Later\n\t2330  Wrong\n");
+    plug_in(address, "0x030200", "0x10de", "nvidia");
+    plug_in("0000:4c:00.0", "0x120000", "0x1da3", "habanalabs");
+    const std::vector<UnusedCard> cards = unused_cards(open());
+    REQUIRE(cards.size() == 2);
+    CHECK(cards[0].description == "NVIDIA GH100 [H100 SXM5 80GB] 10de:2330");
+    CHECK(cards[1].description == "Habana Labs Ltd. accelerator 1da3:2330");
+    CHECK_THAT(cards[1].reason, has_text("no installed plugin serves"));
+
+    add("gaudi", BP_KIND_ACCELERATOR, {{"pci", "0000:4c:00.0"}});
+    CHECK(only_card().address == address);
+}
+
 TEST_CASE_METHOD(PciBus, "a card's kernel driver may be what is wrong") {
     const auto [driver, reason, hint] = GENERATE(table<std::string, std::string, std::string>({
         {"nouveau", "nouveau, which cannot run CUDA", "install NVIDIA's driver"},

@@ -4,6 +4,7 @@
 //     NAME.name, NAME.kind, NAME.rank, NAME.family, NAME.uuid, NAME.pci, NAME.devices, NAME.fault
 //     NAME.hosts     names one device for each of its entries, which commas separate
 //     NAME.journal   a file that gets a line at each call of the entry point, with the process's id
+//     NAME.fault_file  a file that names the fault instead, once it exists
 //     NAME.delay     milliseconds that such a call takes
 //
 // Constructors and destructors get no settings, so their faults go by the name itself.
@@ -107,6 +108,8 @@ void misbehave_in_entry() {
     if (mock.fault == "aborts") {
         std::fputs("the firmware is too old\n", stderr);
         std::abort();
+    } else if (mock.fault == "bad-address") { // unlike `crash`, this leaves handlers in place
+        std::raise(SIGSEGV);
     } else if (mock.fault == "throws") {
         throw std::runtime_error("no such register");
     } else if (mock.fault == "exits") {
@@ -170,6 +173,8 @@ bp_status submit(bp_program *program, const bp_step *step, bp_error *error) {
     }
     if (mock.fault == "crashes-in-steps") {
         crash();
+    } else if (mock.fault == "aborts-in-steps") {
+        std::abort();
     } else if (mock.fault == "hangs-in-steps") {
         hang();
     } else if (mock.fault == "noisy") {
@@ -246,6 +251,7 @@ void spoil(bp_plugin &table) {
 BP_PLUGIN_ENTRY(host) {
     mock = {.host = host, .name = lifetime.name};
     mock.fault = setting("fault", "");
+    std::ifstream(setting("fault_file", "")) >> mock.fault;
     misbehave_in_entry();
     if (mock.fault == "silent-null") {
         return nullptr;

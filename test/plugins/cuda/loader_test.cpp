@@ -74,7 +74,8 @@ TEST_CASE_METHOD(Loader, "a machine without a driver runs on the CPU, with no wa
     const RunResult result = run({"--json"});
     CHECK(output_of(result)["devices"] == json{"cpu0"});
     CHECK_THAT(result.err, !has_text("warning"));
-    CHECK_THAT(host({"--list-devices"}).out, has_text("there is no driver"));
+    CHECK_THAT(host({"--list-devices"}).out, has_text("No driver or device for: cuda"));
+    CHECK_THAT(host({"--list-devices", "--verbose"}).out, has_text("there is no driver"));
     check_gpu_is_refused("there is no driver");
 }
 

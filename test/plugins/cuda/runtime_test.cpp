@@ -51,8 +51,9 @@ TEST_CASE_METHOD(Builds, "cuda.runtime picks among the builds that the driver ca
 TEST_CASE_METHOD(Builds, "the listing says which build was chosen, and why not the others") {
     mock("VERSION", "12080");
     CHECK_THAT(host({"--list-devices"}).out,
-               has_text("the build for CUDA 12.8, the newest that") &&
-                   has_text("needs a driver for CUDA 13.0") &&
+               has_text("the build for CUDA 12.8, the newest that") && !has_text("CUDA 13.0"));
+    CHECK_THAT(host({"--list-devices", "--verbose", "--set", "plugins.verify=false"}).out,
+               has_text("needs a driver for CUDA 13.0") &&
                    has_text(native_name("cuda.12.so has the same name, and ranks higher")));
 
     environment["BACKPLANE_CUDA_RUNTIME"] = "newest";

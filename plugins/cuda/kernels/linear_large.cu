@@ -163,7 +163,7 @@ BP_DEVICE void multiply_fp8(const std::byte *const (&tiles)[kTiles], TileShape s
         }
     };
 
-    // Two sets of registers take turns, so a slab has the time of two to arrive.
+    // A stage has two slabs, and each has its own registers, so it has the time of both to arrive.
     Fp8Slab slabs[2][kTiles];
     const auto load = [&](int turn, uint32_t index) {
         BP_UNROLL
@@ -171,7 +171,7 @@ BP_DEVICE void multiply_fp8(const std::byte *const (&tiles)[kTiles], TileShape s
             load_slab(slabs[turn][tile], tiles[tile], index, shape, range);
         }
     };
-    const auto take = [&](int turn, uint32_t index) {
+    const auto take = [&](int turn, uint32_t index, uint32_t right) {
         uint4 left[kTiles][kSteps];
         BP_UNROLL
         for (int i = 0; i < 2 * kTiles; ++i) {
@@ -186,19 +186,20 @@ BP_DEVICE void multiply_fp8(const std::byte *const (&tiles)[kTiles], TileShape s
         for (int tile = 0; tile < kTiles; ++tile) {
             memcpy(left[tile], slabs[turn][tile].own.words, sizeof left[tile]);
         }
-        multiply_shared<Factors::kFp8>(sums, left, ring.acquire(index - range.begin),
+        multiply_shared<Factors::kFp8>(sums, left, right + turn * kLargeStageBytes / 2,
                                        kOctetBytes / 2);
-        ring.release();
         load(turn, index + 2);
     };
     load(0, range.begin);
     load(1, range.begin + 1);
 #pragma unroll 1
     for (uint32_t index = range.begin; index < range.end; index += 2) {
-        take(0, index);
+        const uint32_t right = ring.acquire((index - range.begin) / 2);
+        take(0, index, right);
         if (index + 1 < range.end) {
-            take(1, index + 1);
+            take(1, index + 1, right);
         }
+        ring.release();
     }
     BP_UNROLL
     for (int i = 0; i < 2 * kTiles; ++i) {
@@ -441,10 +442,9 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
         reinterpret_cast<const uint32_t *>(args.operand) +
         (size_t{token_block} * args.slab_count + range.begin) * (kSlabWords / kPacking);
     const uint32_t octets = Kind == Factors::kFp8 ? kOctets : octets_for(batch.count);
-    auto ring = make_ring<kLargeStageBytes / kPacking, kCanPair>(
-        args.stage_count, range.end - range.begin,
-        [=](uint32_t slab) { return operand + slab * (kSlabWords / kPacking); },
-        octets * kOctetBytes / kPacking);
+    auto ring = make_ring<kLargeStageBytes, kCanPair>(
+        args.stage_count, divide_up(range.end - range.begin, kPacking),
+        [=](uint32_t stage) { return operand + stage * kSlabWords; }, octets * kOctetBytes);
     await_previous_kernel();
     ring.start();
     if (gridDim.z == 1 && threadIdx.x < batch.count && lane_index() < 2) { // for find_token_scales

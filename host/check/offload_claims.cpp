@@ -157,6 +157,9 @@ bool check_offloading(const Device &device, uint32_t threads, bp_type type, cons
     if (!device.supports(model.graph.view(), model.graph.nodes[0])) {
         return false;
     }
+    if (lender && !lender->supports(model.graph.view(), model.graph.nodes[0])) {
+        lender = nullptr;
+    }
     std::optional<Session> lenders_session;
     std::vector<Weight> lent;
     if (lender) {

@@ -41,6 +41,8 @@ constexpr SettingDefinition definitions[] = {
 
     {"expert_cache", count, "30",
      "The percentage of a layer's experts that a GPU caches, where not all of them fit"},
+    {"expert_cache_at_once", boolean, "false",
+     "Cache experts from the start, and not only once that is seen to pay"},
     {"gpu_memory", count, "0", "The most MiB to take of each GPU; 0 takes what is free"},
     {"stream_from", count, "0",
      "From this many tokens in a step, a GPU also computes the CPU's layers; 0 measures it"},

@@ -1,5 +1,6 @@
 backplane_add_library(runtime
     arrangement.cpp
+    cache_forecast.cpp
     device_limits.cpp
     engine_options.cpp
     expert_cache.cpp

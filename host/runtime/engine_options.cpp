@@ -16,6 +16,7 @@ EngineOptions with_settings(EngineOptions options, const Settings &settings) {
         throw std::invalid_argument(fmt::format(
             "expert_cache is a percentage from 0 to 99, and not {}", options.expert_cache));
     }
+    options.caches_experts_at_once = settings.boolean("expert_cache_at_once");
     if (options.gpu_memory == 0) {
         options.gpu_memory = uint64_t{settings.count("gpu_memory")} << 20;
     }

@@ -78,6 +78,8 @@ struct EngineOptions {
     Speculation speculation = Speculation::off;
     bool looks_up_prompts = true; // without this, only a draft model drafts
 
+    bool caches_experts_at_once = false; // and not only once that is seen to pay
+
     // Engines that are given the same sessions share the threads and the scratch memory of each
     // device. Their calls may then not overlap.
     std::shared_ptr<SharedSessions> sessions;

@@ -17,26 +17,6 @@ bool works_on_each_choice(const bp_node &node) {
     return std::ranges::count(elementwise, node.op) != 0;
 }
 
-// Returns whether the part takes rows and their routing to the sum of their experts, and no more.
-bool has_only_experts(const Part &part) {
-    const bp_node &first = part.nodes.front();
-    const bp_node &last = part.nodes.back();
-    const auto is_inner = [&](uint32_t value) {
-        return std::ranges::count(part.inputs, value) == 0;
-    };
-    const auto belongs = [&](const bp_node &node) {
-        if (!multiplies_experts(node)) {
-            return works_on_each_choice(node) && std::ranges::all_of(node.inputs, is_inner);
-        }
-        return node.flags == 0 && node.inputs[1] == first.inputs[1] &&
-               (&node == &last
-                    ? is_inner(node.inputs[0])
-                    : node.op == BP_OP_EXPERT_MATMUL && node.inputs[0] == first.inputs[0]);
-    };
-    return last.op == BP_OP_EXPERT_SUM && part.inputs.size() == 2 &&
-           part.outputs == std::vector{last.output} && std::ranges::all_of(part.nodes, belongs);
-}
-
 // Returns the part as it is for one choice in each row, with new values.
 Part for_single_choices(Graph &graph, const Part &part, uint32_t chosen) {
     const uint32_t rows = part.nodes.front().inputs[0];
@@ -67,6 +47,25 @@ Part for_single_choices(Graph &graph, const Part &part, uint32_t chosen) {
 }
 
 } // namespace
+
+bool has_only_experts(const Part &part) {
+    const bp_node &first = part.nodes.front();
+    const bp_node &last = part.nodes.back();
+    const auto is_inner = [&](uint32_t value) {
+        return std::ranges::count(part.inputs, value) == 0;
+    };
+    const auto belongs = [&](const bp_node &node) {
+        if (!multiplies_experts(node)) {
+            return works_on_each_choice(node) && std::ranges::all_of(node.inputs, is_inner);
+        }
+        return node.flags == 0 && node.inputs[1] == first.inputs[1] &&
+               (&node == &last
+                    ? is_inner(node.inputs[0])
+                    : node.op == BP_OP_EXPERT_MATMUL && node.inputs[0] == first.inputs[0]);
+    };
+    return last.op == BP_OP_EXPERT_SUM && part.inputs.size() == 2 &&
+           part.outputs == std::vector{last.output} && std::ranges::all_of(part.nodes, belongs);
+}
 
 void cache_experts(Placement &placement, size_t part, uint32_t slot_count, uint32_t gpu,
                    std::span<const Device> devices) {

@@ -15,6 +15,13 @@ Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
                    std::vector<Device> devices, uint32_t threads)
     : placement_(std::move(placement)), devices_(std::move(devices)),
       residences_(placement_, sources, devices_, threads, files_), experts_(placement_.graph) {
+    load_all();
+    if (placement_.with_expert_cache) {
+        forecast_.emplace(placement_);
+    }
+}
+
+void Pipeline::load_all() {
     resident_ = load_routes(placement_.parts);
     streaming_ = load_routes(placement_.streaming_parts);
     load_cached_experts();
@@ -25,6 +32,32 @@ Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
     files_.finish_loading();
     log_placement_details(placement_, devices_);
     residences_.log_loans();
+}
+
+// The CPU loads the experts that it is to take over first, so a failure there loses nothing.
+void Pipeline::begin_to_cache_experts() {
+    forecast_.reset();
+    Placement cached = *std::exchange(placement_.with_expert_cache, nullptr);
+    try {
+        for (const CachedExperts &experts : cached.cached_experts) {
+            residences_.compile(cached.parts[experts.part]);
+        }
+    } catch (const DeviceError &error) {
+        log_warning(fmt::format("{}; the model goes on without a cache of experts", error.what()));
+        return;
+    }
+
+    resident_.clear();
+    streaming_.clear();
+    residences_.prepare_for(cached.graph, cached.parts);
+    cached.stream_from = placement_.stream_from;
+    cached.claims = std::move(placement_.claims);
+    placement_ = std::move(cached);
+    load_all();
+    if (profile_) {
+        start_profile(*profile_);
+    }
+    log_verbose(summary());
 }
 
 std::deque<Route> Pipeline::load_routes(std::span<Part> parts) {
@@ -126,13 +159,21 @@ void Pipeline::start_profile(Profile &profile) {
         }
     }
     experts_.start_profile(profile);
+    profile_ = &profile;
 }
 
 void Pipeline::submit(uint32_t subgraph, const bp_step &step) {
     files_.check();
+    if (const auto hit_rate = forecast_ ? forecast_->verdict() : std::nullopt;
+        hit_rate && in_flight_.empty()) {
+        log_verbose(fmt::format("a cache of experts would hit {:.0f}% of their uses, and pay",
+                                100 * *hit_rate));
+        begin_to_cache_experts();
+    }
+    submitted_ = std::chrono::steady_clock::now();
     const bool streams = !streaming_.empty() && step.token_count >= placement_.stream_from;
     Route &route = (streams ? streaming_ : resident_).at(subgraph);
-    route.submit(step);
+    route.submit(step, forecast_ ? &*forecast_ : nullptr);
     in_flight_.push(&route);
     has_streamed_ |= streams;
 }
@@ -141,6 +182,10 @@ void Pipeline::wait() {
     Route &route = *in_flight_.front();
     in_flight_.pop();
     route.wait();
+    if (forecast_) {
+        const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - submitted_;
+        forecast_->note_step(taken.count());
+    }
     files_.check();
 }
 

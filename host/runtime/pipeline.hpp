@@ -1,9 +1,11 @@
 // A placed model, loaded on its devices.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <queue>
 
+#include "cache_forecast.hpp"
 #include "executor.hpp"
 #include "expert_cache.hpp"
 #include "residences.hpp"
@@ -31,18 +33,26 @@ public:
     ExpertCounts expert_counts() const override { return experts_.counts(); }
     void start_profile(Profile &profile) override;
 
+    // Changes to the placement's alternative with a cache of experts, which it must have. No step
+    // may be in flight. `submit` calls this once the forecast says so.
+    void begin_to_cache_experts();
+
 private:
     std::deque<Route> load_routes(std::span<Part> parts);
     Route load_route(std::span<Part> parts);
     void load_cached_experts();
+    void load_all();
 
     Placement placement_;
     std::vector<Device> devices_;
     FileWatch files_;
     Residences residences_;
     ExpertCache experts_;
-    std::deque<Route> resident_;  // by subgraph
-    std::deque<Route> streaming_; // by subgraph, or empty
+    std::deque<Route> resident_;            // by subgraph
+    std::deque<Route> streaming_;           // by subgraph, or empty
+    std::optional<CacheForecast> forecast_; // while a cache of experts is an alternative
+    std::chrono::steady_clock::time_point submitted_;
+    Profile *profile_ = nullptr;
     std::queue<Route *> in_flight_;
     bool has_streamed_ = false;
     bool has_warned_ = false;

@@ -101,6 +101,9 @@ public:
         Placement placement = arranger_.arrange(layout);
         placement.sessions = options_.sessions;
         placement.bytes = budget_.needed_bytes(placement, cpu_ + 1);
+        if (!placement.cached_experts.empty() && !options_.caches_experts_at_once) {
+            return with_fixed_start(std::move(placement), layout);
+        }
         return placement;
     }
 
@@ -252,6 +255,18 @@ private:
             !arranger_.arrange(tried).cached_experts.empty()) {
             layout = tried;
         }
+    }
+
+    // Only the routing can tell whether the cache beats a fixed split, so the model starts on that.
+    Placement with_fixed_start(Placement cached, Layout layout) const {
+        layout.expert_slots = 0;
+        layout.cpu_experts = fewest_cpu_experts(layout);
+        Placement fixed = arranger_.arrange(layout);
+        fixed.sessions = options_.sessions;
+        fixed.bytes = budget_.needed_bytes(fixed, cpu_ + 1);
+        std::ranges::transform(fixed.bytes, cached.bytes, fixed.bytes.begin(), std::ranges::max);
+        fixed.with_expert_cache = std::make_shared<Placement>(std::move(cached));
+        return fixed;
     }
 
     // Returns how many of the layout's layers can stay on the GPUs.

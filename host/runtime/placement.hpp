@@ -36,6 +36,10 @@ struct Placement {
 
     std::vector<CachedExperts> cached_experts;
 
+    // Where a fixed split is the start, the same caches and limits with a cache of experts, to
+    // which the pipeline changes if the routing shows that it pays.
+    std::shared_ptr<Placement> with_expert_cache;
+
     uint32_t context = 0;
     uint32_t cache_tokens = 0;          // of a shared cache
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one

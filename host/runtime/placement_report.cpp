@@ -97,6 +97,9 @@ std::string placement_line(const Placement &placement, std::span<const Device> d
                                       placement.cached_experts.size(), first.slot_count,
                                       first.expert_count, devices[first.hits.device].id));
     }
+    if (placement.with_expert_cache) {
+        clauses.emplace_back("experts are cached once that pays");
+    }
     const uint32_t batch = placement.graph.limits.max_tokens;
     if (!placement.streaming_parts.empty() && placement.stream_from <= batch) {
         clauses.push_back(fmt::format("batches of {} to {} tokens stream through {}",

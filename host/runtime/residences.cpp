@@ -24,8 +24,9 @@ auto handles_of(const std::vector<std::optional<Object>> &objects) {
 
 Residences::Residences(const Placement &placement, std::span<const WeightSource> sources,
                        std::span<const Device> devices, uint32_t threads, FileWatch &files)
-    : graph_(placement.graph), shared_sessions_(placement.sessions), sources_(sources),
-      devices_(devices), threads_(threads), files_(files), homes_(devices.size()) {}
+    : graph_(placement.graph), shared_sessions_(placement.sessions),
+      sources_(sources.begin(), sources.end()), devices_(devices), threads_(threads), files_(files),
+      homes_(devices.size()) {}
 
 // Slots come after their experts in the table, and the CPU, which lends, is the last device.
 Residences::~Residences() {
@@ -108,6 +109,32 @@ bp_weight *Residences::make_slots(uint32_t device, uint32_t experts, uint32_t sl
         add_weight(device, experts, info);
     }
     return home.weights[slots].emplace(*home.session, *home.weights[experts], count).handle();
+}
+
+// The GPUs come first, and so give back what they have borrowed.
+void Residences::prepare_for(const Graph &graph, std::span<const Part> parts) {
+    for (uint32_t device = 0; device < homes_.size(); ++device) {
+        std::vector<bool> is_kept(graph.weights.size());
+        for (const Part &part : parts) {
+            for (const bp_node &node : part.nodes) {
+                for (const uint32_t weight : node.weights) {
+                    if (part.device == device && weight != BP_NONE) {
+                        is_kept[weight] = true;
+                    }
+                }
+            }
+        }
+        std::vector<std::optional<Weight>> &weights = homes_[device].weights;
+        for (size_t weight = 0; weight < weights.size(); ++weight) {
+            const bool has_streamed =
+                device + 1 < homes_.size() && (graph_.weights[weight].hints & BP_WEIGHT_STREAM);
+            if (!is_kept[weight] || has_streamed) {
+                weights[weight].reset();
+            }
+        }
+        weights.resize(graph.weights.size());
+    }
+    streamed_bytes_ = borrowed_bytes_ = 0;
 }
 
 // A part that its device refused takes its caches to the CPU. Later parts that need them are then

@@ -10,7 +10,6 @@ namespace backplane {
 
 class Residences {
 public:
-    // `sources` is needed only for as long as parts are compiled.
     Residences(const Placement &placement, std::span<const WeightSource> sources,
                std::span<const Device> devices, uint32_t threads, FileWatch &files);
     ~Residences();
@@ -23,6 +22,11 @@ public:
 
     // Makes the weight `slots` for `count` of the weight `experts`, and returns its handle.
     bp_weight *make_slots(uint32_t device, uint32_t experts, uint32_t slots, uint32_t count);
+
+    // Call this once no program is left, before the placement gets another graph. It frees the
+    // streamed weights, and those that a device does not need for these resident parts. All caches
+    // stay.
+    void prepare_for(const Graph &graph, std::span<const Part> parts);
 
     const Session &session(uint32_t device) { return *open(device).session; }
     void copy_page(uint32_t group, uint32_t from, uint32_t to);
@@ -45,7 +49,7 @@ private:
 
     const Graph &graph_;
     std::shared_ptr<SharedSessions> shared_sessions_;
-    std::span<const WeightSource> sources_;
+    std::vector<WeightSource> sources_;
     std::span<const Device> devices_;
     uint32_t threads_;
     FileWatch &files_;

@@ -1,8 +1,10 @@
 #include "route.hpp"
 
 #include <algorithm>
+#include <chrono>
 
 #include "backplane/helpers.h"
+#include "cache_forecast.hpp"
 #include "expert_cache.hpp"
 #include "profile.hpp"
 
@@ -49,13 +51,13 @@ void Route::start_profile(Profile &profile) {
     profile_ = &profile;
 }
 
-void Route::submit(const bp_step &step) {
+void Route::submit(const bp_step &step, CacheForecast *forecast) {
     if (profile_) {
         profile_->note_step(step);
     }
     experts_.turn_over();
     for (size_t index = 0; index + 1 < programs_.size(); ++index) {
-        if (submit_part(index, step)) {
+        if (submit_part(index, step, forecast)) {
             wait_for_part(index);
         }
 
@@ -84,7 +86,7 @@ void Route::wait_for_part(size_t index) {
     }
 }
 
-bool Route::submit_part(size_t index, const bp_step &step) {
+bool Route::submit_part(size_t index, const bp_step &step, CacheForecast *forecast) {
     const Part &part = parts_[index];
 
     std::vector<const float *> inputs;
@@ -121,7 +123,12 @@ bool Route::submit_part(size_t index, const bp_step &step) {
     if (profile_) {
         profile_->note_submit(part);
     }
+    const auto begun = std::chrono::steady_clock::now();
     programs_[index].submit(own);
+    if (forecast) { // the CPU has computed its part by now
+        const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - begun;
+        forecast->note_part(part, own, taken.count());
+    }
     return true;
 }
 

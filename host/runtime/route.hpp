@@ -6,6 +6,7 @@
 
 namespace backplane {
 
+class CacheForecast;
 class ExpertCache;
 class Profile;
 
@@ -17,7 +18,7 @@ public:
 
     // `step` has the whole subgraph's inputs and outputs. Only the last part runs on after the
     // call, so a token can name the previous choice only where there is just one.
-    void submit(const bp_step &step);
+    void submit(const bp_step &step, CacheForecast *forecast = nullptr);
     void sample(std::span<const bp_sampling> rows) { programs_.back().sample(rows); }
     void wait();
 
@@ -26,7 +27,7 @@ public:
 
 private:
     // Returns false if the part has ended already, and needs no wait.
-    bool submit_part(size_t index, const bp_step &step);
+    bool submit_part(size_t index, const bp_step &step, CacheForecast *forecast = nullptr);
     void wait_for_part(size_t index);
 
     const Graph &graph_;

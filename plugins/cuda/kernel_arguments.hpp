@@ -48,6 +48,18 @@ struct RepackArguments {
     uint32_t tile_bytes;
 };
 
+// A few small copies between pinned memory and the card, which one kernel makes sooner than the
+// copy engine makes them one by one.
+constexpr uint32_t kMaxCarried = 8;
+
+struct CarryArguments {
+    struct Copy {
+        const uint32_t *from;
+        uint32_t *to;
+        uint32_t words;
+    } copies[kMaxCarried];
+};
+
 struct RangeArguments {
     std::byte *tiles;
     MatrixRange *range;

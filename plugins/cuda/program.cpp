@@ -156,6 +156,10 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         metered_.push_back({{graph, phase}, begin, assembly.launches.size()});
     }
     launches_ = std::move(assembly.launches);
+    if (!inputs_.empty() && !streamer_) {
+        carry_ = assembly.kernel("weights", "carry");
+        carry_->is_modern = false; // it must not start early, as it never waits
+    }
     check(session.driver().cuStreamSynchronize(session.stream()), "load the weights");
 }
 
@@ -165,8 +169,10 @@ void Program::submit(const bp_step &step) {
     if (timer_) {
         queue_timed(step, flight);
     } else {
-        const Frame &frame = frame_.emplace(send_step(step, flight));
-        send_inputs(step, flight);
+        Carrier carrier(session_, carry_ ? &*carry_ : nullptr);
+        const Frame &frame = frame_.emplace(send_step(step, flight, carrier));
+        send_inputs(step, flight, carrier);
+        carrier.finish();
         if (!streamer_ && frame.run_count == 0) {
             replay(frame);
         } else {
@@ -211,11 +217,12 @@ void Program::wait() {
 // Never replayed, since each step in flight needs events of its own.
 void Program::queue_timed(const bp_step &step, Flight &flight) {
     timer_->begin_step();
-    const Frame &frame = frame_.emplace(send_step(step, flight));
+    Carrier carrier(session_, nullptr);
+    const Frame &frame = frame_.emplace(send_step(step, flight, carrier));
     const size_t sent =
         step_bytes(step.token_count, step.selected_count,
                    size_t{page_table_count_} * step.sequence_count * step.page_stride) +
-        send_inputs(step, flight);
+        send_inputs(step, flight, carrier);
     timer_->end_span({.name = "copy to the card", .kind = BP_SPAN_TRANSFER, .bytes = sent});
     for (const plugin::MeteredPhase &phase : metered_) {
         for (size_t i = phase.begin; i < phase.end; ++i) {
@@ -232,7 +239,7 @@ void Program::queue_timed(const bp_step &step, Flight &flight) {
 }
 
 // Only the page tables, which come last, change their size between steps that share a capture.
-Frame Program::send_step(const bp_step &step, Flight &flight) {
+Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) {
     const std::vector<uint32_t> starts = sequence_starts(step);
     const auto [decoded, runs] = AttentionLists(starts, plan_.most_decoded);
     const size_t page_entries =
@@ -256,9 +263,10 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
                             .choices = choices_.pointer<int32_t>(),
                             .sequence_count = step.sequence_count,
                             .most_decoded = plan_.most_decoded};
-    check(session_.driver().cuMemcpyHtoDAsync(step_arrays_.address(), packed, bytes,
-                                              session_.stream()),
-          "send a step");
+    if (!runs.empty()) {
+        carrier.use_copy_engine();
+    }
+    carrier.send(step_arrays_.address(), packed, bytes, "send a step");
 
     uint32_t longest_sequence = 0;
     for (uint32_t i = 0; i < step.sequence_count; ++i) {
@@ -276,7 +284,7 @@ Frame Program::send_step(const bp_step &step, Flight &flight) {
             .longest_sequence = longest_sequence};
 }
 
-size_t Program::send_inputs(const bp_step &step, Flight &flight) {
+size_t Program::send_inputs(const bp_step &step, Flight &flight, Carrier &carrier) {
     const auto bytes_of = [&](uint32_t value) {
         const bp_value &shape = plan_.values[value].shape;
         return sizeof(float) * bp_row_count(&shape, &step) * shape.width;
@@ -290,8 +298,7 @@ size_t Program::send_inputs(const bp_step &step, Flight &flight) {
         if (const size_t bytes = bytes_of(inputs_[i])) {
             std::memcpy(pinned, step.inputs[i], bytes);
             const CUdeviceptr to = session_.scratch().address(plan_.values[inputs_[i]].offset);
-            check(session_.driver().cuMemcpyHtoDAsync(to, pinned, bytes, session_.stream()),
-                  "send an input");
+            carrier.send(to, pinned, bytes, "send an input");
             pinned += bytes;
         }
     }
@@ -318,14 +325,14 @@ size_t Program::fetch_outputs(const bp_step &step, Flight &flight) {
 }
 
 void Program::copy_outputs(const Flight &flight, bool sampled) const {
+    Carrier carrier(session_, carry_ && !sampler_ && !ranked_rows_ ? &*carry_ : nullptr);
     for (const auto &[value, pinned, to] : flight.deliveries) {
         if (!to.empty() && sampled == (sampler_ && value == sampler_->output())) {
             const CUdeviceptr from = session_.scratch().address(plan_.values[value].offset);
-            check(session_.driver().cuMemcpyDtoHAsync(pinned, from, to.size_bytes(),
-                                                      session_.stream()),
-                  "fetch an output");
+            carrier.fetch(pinned, from, to.size_bytes(), "fetch an output");
         }
     }
+    carrier.finish();
 }
 
 void Program::launch_all(const Frame &frame) const {

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "backplane/survey.hpp"
+#include "carrier.hpp"
 #include "sampler.hpp"
 #include "step_timer.hpp"
 #include "streamer.hpp"
@@ -34,10 +35,10 @@ public:
 private:
     void queue_timed(const bp_step &step, Flight &flight);
     void end_step(const Flight &flight) const;
-    Frame send_step(const bp_step &step, Flight &flight);
+    Frame send_step(const bp_step &step, Flight &flight, Carrier &carrier);
 
     // Both return the bytes that they copy.
-    size_t send_inputs(const bp_step &step, Flight &flight);
+    size_t send_inputs(const bp_step &step, Flight &flight, Carrier &carrier);
     size_t fetch_outputs(const bp_step &step, Flight &flight);
 
     // Queues the copy of the sampler's output, or of all the others.
@@ -53,6 +54,7 @@ private:
     std::vector<uint32_t> outputs_;
     uint32_t page_table_count_;
     std::vector<Launch> launches_;
+    std::optional<Kernel> carry_;      // only in a graph with inputs
     std::optional<Streamer> streamer_; // only if weights stream, which a replay cannot do
 
     std::optional<Sampler> sampler_;

@@ -1,6 +1,7 @@
 // Models larger than their GPU: on the mock, on the emulated CUDA card and on lavapipe. The answers
 // are those that transformers gave, which test/models/with_transformers.py recorded.
 #include <cmath>
+#include <numeric>
 #include <random>
 #include <set>
 #include <thread>
@@ -73,7 +74,8 @@ struct Offloading {
                 .batch = PromptRuns::shared_batch,
                 .sequences = PromptRuns::sequence_count,
                 .threads = 1,
-                .stream_from = 16};
+                .stream_from = 16,
+                .caches_experts_at_once = true};
     }
 
     // Returns one cap for each placement that the caps from nothing to everything give.
@@ -97,7 +99,11 @@ struct Offloading {
     // The bound is twice an operation's, since four layers add theirs in squares.
     void check(const std::string &name, const Prediction &prediction, uint32_t sequence,
                size_t row) const {
-        const std::vector<double> expected = recorded.at("log_probabilities").at(name).at(row);
+        const auto own = references.find({sequence, row});
+        const std::vector<double> expected =
+            own != references.end()
+                ? own->second
+                : recorded.at("log_probabilities").at(name).at(row).get<std::vector<double>>();
         double squares = 0;
         for (size_t id = 0; id < expected.size(); ++id) {
             squares +=
@@ -114,7 +120,9 @@ struct Offloading {
         runs.together(engine, std::bind_front(&Offloading::check, this, name));
     }
 
-    Json recorded = Json::parse(read_file(BACKPLANE_RECORDED));
+    // These take the place of the record, by sequence and row.
+    std::map<std::pair<uint32_t, size_t>, std::vector<double>> references;
+    const Json recorded = Json::parse(read_file(BACKPLANE_RECORDED));
     const std::string text = recorded.at("prompt");
     const PromptRuns runs{{text.begin(), text.end()}, recorded.at("positions")};
     std::optional<Registry> registry;
@@ -191,15 +199,17 @@ TEST_CASE_METHOD(Offloading, "at every cap, several sequences give the recorded 
 }
 
 // A GPU rounds its router's weights, and so may settle a near tie otherwise than the record does.
-// Its own answers for the whole model are therefore the ones to keep.
+// How it rounds also depends on the length of a step. So the answers to keep are its own for the
+// whole model, in the same steps.
 TEST_CASE_METHOD(Offloading, "a real plugin keeps its answers while experts stream and turn over") {
     const std::string gpu = GENERATE("cuda", "vulkan");
     SKIP_UNLESS(open(gpu), missing);
     const Model model = seeded_case("qwen3_moe");
     const EngineOptions options = base_options();
     Engine whole(model, devices, options);
-    runs.alone(whole, [&](const Prediction &prediction, uint32_t, size_t row) {
-        Json &expected = recorded["log_probabilities"]["qwen3_moe"][row];
+    runs.together(whole, [&](const Prediction &prediction, uint32_t sequence, size_t row) {
+        std::vector<double> &expected = references[{sequence, row}];
+        expected.resize(recorded.at("log_probabilities").at("qwen3_moe").at(row).size());
         for (size_t id = 0; id < expected.size(); ++id) {
             expected[id] = prediction.log_probability(prediction.logits()[id]);
         }
@@ -305,7 +315,8 @@ TEST_CASE_METHOD(Offloading,
                       .batch = 1,
                       .stream_from = 1,
                       .gpu_memory = (mebibytes << 20) * 100 / 95,
-                      .expert_cache = percentage});
+                      .expert_cache = percentage,
+                      .caches_experts_at_once = true});
     };
     CHECK(placed(60).parts.size() == 1);
     CHECK(operations_on(placed(55).parts, 1) == std::multiset<uint32_t>{BP_OP_EMBED});
@@ -432,6 +443,58 @@ TEST_CASE_METHOD(Offloading, "where memory is short only the experts stay in the
             CHECK(((placement.graph.weights[node.weights[0]].hints & BP_WEIGHT_KEEP_IN_PLACE) !=
                    0) == (node.op == BP_OP_EXPERT_SUM));
         }
+    }
+}
+
+TEST_CASE_METHOD(Offloading, "a fixed split changes to the cache only where the routing pays") {
+    open("mock");
+    const Model model = large_model("qwen3_moe", {{"moe_intermediate_size", 2752}});
+    const ModelGraph graph = build_model_graph(model, 1);
+    const EngineOptions options{
+        .context = 192, .batch = 2, .threads = 1, .stream_from = 2, .gpu_memory = 22 << 20};
+    const Placement fixed = place(graph, devices, options);
+    REQUIRE(fixed.with_expert_cache);
+    CHECK(fixed.cached_experts.empty());
+
+    SECTION("by the forecast") {
+        std::mt19937 random;
+        const bool is_random = GENERATE(true, false);
+        CacheForecast forecast(fixed);
+        for (int token = 0; token < 512; ++token) {
+            for (const Part &part : fixed.parts) {
+                std::vector<float> routing(12);
+                std::iota(routing.begin(), routing.end(), 0.0F);
+                std::shuffle(routing.begin(), is_random ? routing.end() : routing.begin() + 4,
+                             random);
+                const float *const inputs[] = {routing.data(), routing.data()};
+                forecast.note_part(
+                    part,
+                    {.token_count = 1, .sequence_count = 1, .selected_count = 1, .inputs = inputs},
+                    1);
+            }
+            forecast.note_step(fixed.cpu_expert_layers + 0.5);
+        }
+        CHECK(forecast.verdict().has_value() == !is_random);
+    }
+    SECTION("and the text goes on as it would have") {
+        Engine plain(model, {devices[1]}, {.context = 192, .threads = 1});
+        Pipeline *pipeline = nullptr;
+        Engine engine(graph, [&](const ModelGraph &own) {
+            std::unique_ptr<Pipeline> loaded = place_and_load(own, devices, options);
+            pipeline = loaded.get();
+            return loaded;
+        });
+        const std::vector<int32_t> more = {1, 2, 3, 4, 5};
+        plain.prefill(0, more);
+        engine.prefill(0, more);
+        pipeline->begin_to_cache_experts();
+        CHECK_THAT(engine.summary(), has_text("layers cache"));
+        const Prediction expected = plain.prefill(0, more, Logits::all);
+        const Prediction actual = engine.prefill(0, more, Logits::all);
+        CHECK(std::ranges::equal(actual.logits(), expected.logits(), [](float a, float b) {
+            return std::abs(a - b) < 2 * BP_TOLERANCE_ATTENTION;
+        }));
+        CHECK(engine.expert_counts().hits > 0);
     }
 }
 

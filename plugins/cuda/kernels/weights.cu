@@ -1,4 +1,5 @@
-// Into the packed layout, at load; and out of it, for embeddings.
+// Into the packed layout, at load; out of it, for embeddings; and the small
+// copies of a step.
 #include "strip_reading.cuh"
 
 namespace backplane::cuda {
@@ -79,6 +80,14 @@ BP_KERNEL(repack_strips, RepackArguments, kRowThreads, 1) {
         return pack_strip<BP_TYPE_##TYPE>(args, strip, row, index % groups * 32, tile);
         BP_FORMATS(BP_ROW)
 #undef BP_ROW
+    }
+}
+
+// Grid: words of the longest copy, and copies.
+BP_KERNEL(carry, CarryArguments, kRowThreads, 1) {
+    const CarryArguments::Copy &copy = args.copies[blockIdx.y];
+    if (const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x; index < copy.words) {
+        copy.to[index] = copy.from[index];
     }
 }
 

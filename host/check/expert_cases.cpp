@@ -24,6 +24,7 @@ struct Mixture {
     uint32_t function = BP_ACTIVATION_SILU;
     bool is_gated = true;
     MatrixOptions options;
+    bp_type up_type = type; // beside a gate of `type`
 };
 
 void check_routing(Trial &trial, uint32_t experts, const RoutingParameters &parameters) {
@@ -163,14 +164,17 @@ void check_chain(Trial &trial, const Mixture &m) {
     const ValueId routing = g.route_experts(g.select_rows(g.input(m.experts)), {m.chosen});
     const ValueId x = g.select_rows(g.input(m.columns));
     const ValueId h = g.rms_norm(x, trial.gain(m.columns), 1e-5F);
-    const auto widen = [&] {
-        const WeightId experts = stack(trial, m, m.columns, m.rows);
+    const auto widen = [&](bp_type type) {
+        Mixture own = m;
+        own.type = type;
+        const WeightId experts = stack(trial, own, m.columns, m.rows);
         return g.expert_matmul(h, routing, experts, biases(trial, m, m.rows));
     };
-    const ValueId gate = widen();
-    const ValueId gated = !m.is_gated    ? g.activation(gate, m.function)
-                          : m.has_biases ? g.clamped_gated_activation(gate, widen(), 2, 1.702F)
-                                         : g.gated_activation(gate, widen(), m.function);
+    const ValueId gate = widen(m.type);
+    const ValueId gated = !m.is_gated ? g.activation(gate, m.function)
+                          : m.has_biases
+                              ? g.clamped_gated_activation(gate, widen(m.up_type), 2, 1.702F)
+                              : g.gated_activation(gate, widen(m.up_type), m.function);
     const WeightId down = stack(trial, m, m.rows, m.columns);
     const ValueId y = g.add(x, g.expert_sum(gated, routing, down, biases(trial, m, m.columns)));
     const ValueId normalized = g.rms_norm(y, trial.gain(m.columns), 1e-5F);
@@ -227,6 +231,9 @@ void add_expert_cases(Cases &cases) {
 
     add_router_cases(cases);
 
+    cases.add("chain experts iq2_xxs and iq3_xxs", [](Trial &trial) {
+        check_chain(trial, {.type = BP_TYPE_IQ2_XXS, .rows = 256, .up_type = BP_TYPE_IQ3_XXS});
+    });
     for (const bp_type type : weight_types) {
         add_products(cases, type_name(type), {type});
     }

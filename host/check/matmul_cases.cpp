@@ -108,6 +108,31 @@ void check_two_programs(Trial &trial, bp_type type, Shape shape, bool second_emb
     }
 }
 
+// A feed-forward network with a bias and a residual, in steps that are large enough for tensor
+// cores.
+void check_fp8_activations(Trial &trial, bp_type type, uint32_t hints) {
+    const uint32_t width = 3 * 128 + (type == BP_TYPE_FP8_32 ? 32 : 0);
+    constexpr uint32_t hidden = 640;
+    GraphBuilder &g = trial.builder();
+    const auto matrix = [&](uint32_t columns, uint32_t rows) {
+        return trial.matrix(type, columns, rows, {.hints = hints});
+    };
+    const ValueId x = g.input(width);
+    const ValueId h = g.rms_norm(x, trial.gain(width), 1e-5F);
+    const ValueId gate = g.matmul(h, matrix(width, hidden));
+    const ValueId up = g.matmul(h, matrix(width, hidden));
+    const ValueId y =
+        g.add(x, g.matmul(g.gated_activation(gate, up, BP_ACTIVATION_SILU), matrix(hidden, width)));
+    g.output(y);
+    const WeightId last = matrix(width, 70);
+    g.output(g.matmul(x, last, trial.bias(70)));
+    trial.compile({.max_tokens = 420, .max_selected = 1, .max_pages = 16});
+    Sequence sequence;
+    for (const uint32_t token_count : {420U, 1U, 65U, 9U}) {
+        trial.run(trial.step({{&sequence, token_count}}));
+    }
+}
+
 void add_type_cases(Cases &cases, bp_type type) {
     const auto add = [&](const std::string &what, const std::function<void(Trial &)> &check) {
         cases.add(fmt::format("matmul {} {}", type_name(type), what), check);
@@ -140,6 +165,15 @@ void add_type_cases(Cases &cases, bp_type type) {
         [=](Trial &trial) { check_two_programs(trial, type, shape, true); });
     if (is_quantized(type)) {
         add("extreme quants", [=](Trial &trial) { check_extreme_quants(trial, type); });
+    }
+
+    if (formats::format_of(type).scaling == formats::Scaling::kSingle) {
+        constexpr uint32_t made_for = BP_WEIGHT_FP8_ACTIVATIONS;
+        add("for FP8 activations",
+            [=](Trial &trial) { check_fp8_activations(trial, type, made_for); });
+        add("for FP8 activations, with row scales", [=](Trial &trial) {
+            check_fp8_activations(trial, type, made_for | BP_WEIGHT_ROW_SCALES);
+        });
     }
 
     // The reference is slow, so only the commonest types get the largest shape.

@@ -13,6 +13,8 @@ constexpr uint32_t layer_count = 2;
 struct Design {
     bp_type type = BP_TYPE_F32;
     bp_type fine_type = type; // of the matrices that mixed quantizations give more bits
+    bp_type up_type = type;   // beside a gate of `type`
+    uint32_t hints = 0;
     uint32_t width = 256;
     uint32_t hidden = is_quantized(type) ? 256 : 172;
     uint32_t head_size = 64;
@@ -53,7 +55,7 @@ public:
     ValueId llama_feed_forward(ValueId x) {
         const ValueId h = rms_norm(x, d_.width);
         const ValueId gate = shown(linear(h, d_.hidden, d_.type));
-        const ValueId up = linear(h, d_.hidden, d_.type);
+        const ValueId up = linear(h, d_.hidden, d_.up_type);
         const ValueId gated = shown(g_.gated_activation(gate, up, d_.function));
         return g_.add(x, shown(linear(gated, d_.width, d_.fine_type)));
     }
@@ -127,7 +129,7 @@ public:
 
 private:
     ValueId linear(ValueId x, uint32_t rows, bp_type type) {
-        const WeightId matrix = trial_.matrix(type, g_.width(x), rows);
+        const WeightId matrix = trial_.matrix(type, g_.width(x), rows, {.hints = d_.hints});
         return g_.matmul(x, matrix, d_.has_biases ? trial_.bias(rows) : WeightId());
     }
 
@@ -235,6 +237,14 @@ void add_model_cases(Cases &cases) {
         add_chains(type_name(type), {type});
     }
     add_chains("q4_K and q6_K", {BP_TYPE_Q4_K, BP_TYPE_Q6_K});
+    add_chains("iq2_xs and iq3_s", {BP_TYPE_IQ2_XS, BP_TYPE_IQ3_S, BP_TYPE_IQ3_S});
+    add_chains("iq1_m, q2_K and iq4_xs", {BP_TYPE_IQ1_M, BP_TYPE_Q2_K, BP_TYPE_IQ4_XS});
+    add_chains("fp8_128 and nvfp4_256", {BP_TYPE_FP8_128, BP_TYPE_NVFP4_256, BP_TYPE_NVFP4_256});
+    add_chains("fp8_128 for FP8 activations",
+               {.type = BP_TYPE_FP8_128, .hints = BP_WEIGHT_FP8_ACTIVATIONS});
+    add_chains(
+        "fp8_128 for FP8 activations, with row scales",
+        {.type = BP_TYPE_FP8_128, .hints = BP_WEIGHT_FP8_ACTIVATIONS | BP_WEIGHT_ROW_SCALES});
     add_chains("q8_0 and f16", {BP_TYPE_Q8_0, BP_TYPE_F16});
     for (const bp_type type : {BP_TYPE_F32, BP_TYPE_Q4_0}) {
         add_chains(type_name(type) + " with intermediates as outputs",

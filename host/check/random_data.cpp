@@ -141,6 +141,7 @@ std::vector<std::byte> Random::matrix(const bp_weight_info &info, Quants quants,
     const float size = gain / std::sqrt(static_cast<float>(info.columns));
 
     std::vector<std::byte> bytes(bp_weight_bytes(&info));
+    const size_t row_bytes = bp_row_bytes(info.type, info.columns);
     fill(bytes);
     formats::with_type(info.type, [&]<bp_type Type>() {
         formats::Block<Type> block;
@@ -150,6 +151,12 @@ std::vector<std::byte> Random::matrix(const bp_weight_info &info, Quants quants,
                 set_extreme_quants<Type>(block, *this);
             }
             set_size<Type>(block, size, *this);
+            if constexpr (formats::format_of(Type).has_single_scale()) {
+                if (const size_t skipped = at % row_bytes;
+                    info.hints & BP_WEIGHT_ROW_SCALES && skipped != 0) {
+                    std::memcpy(&block.scale, &bytes[at - skipped], sizeof block.scale);
+                }
+            }
             if (quants == Quants::some_zero && at / sizeof block % 3 == 1) {
                 block = {};
             }

@@ -18,12 +18,7 @@ struct Gains {
     float down;
 };
 
-// Most types keep their weights or scales as f16 or in 8 bits, and so cannot have tiny ones.
-bool has_wide_range(bp_type type) {
-    const formats::Format format = formats::format_of(type);
-    return type == BP_TYPE_F32 || type == BP_TYPE_BF16 ||
-           format.scaling == formats::Scaling::kPower || format.has_single_scale();
-}
+using formats::has_wide_range;
 
 // The weights themselves pass 65,504 wherever their type can hold that.
 Gains large_gains(bp_type type) {

@@ -40,8 +40,9 @@ function(add_cpu_kernels name)
     endif()
     set(sources ${arg_SOURCES})
     if(NOT sources)
-        set(sources attention.cpp float_matmul.cpp lane_attention.cpp quantized_matmul.cpp
-            recurrent.cpp rows.cpp sampling.cpp short_matmul.cpp variant.cpp)
+        set(sources attention.cpp codebook_matmul.cpp float_matmul.cpp lane_attention.cpp
+            panel_matmul.cpp quantized_matmul.cpp recurrent.cpp rows.cpp sampling.cpp
+            short_matmul.cpp variant.cpp)
     endif()
     list(TRANSFORM sources PREPEND "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/")
 

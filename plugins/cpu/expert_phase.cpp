@@ -56,7 +56,7 @@ public:
         : session_(assembly.session), node_(node), experts_(*assembly.weights[node.weights[0]]),
           biases_(assembly.vector(node.weights[1])), info_(experts_.info()),
           choices_(bp_graph_value(&assembly.graph, node.inputs[1])->width / 2),
-          quantizes_(formats::is_quantized(info_.type)) {
+          quantizes_(formats::has_integers(info_.type)) {
         experts_.load_strips();
         requested_ = matrices_to_request(assembly, node);
         const uint32_t max_visits =

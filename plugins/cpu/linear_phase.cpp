@@ -143,8 +143,8 @@ private:
     Factor add_factor(Assembly &assembly, const bp_node &matmul) {
         Weight &matrix = *assembly.weights[matmul.weights[0]];
         matrix.load_strips();
-        (formats::is_quantized(matrix.info().type) ? quantizes_ : keeps_floats_) = true;
-        can_shorten_ = can_shorten_ && !formats::is_quantized(matrix.info().type);
+        (formats::has_integers(matrix.info().type) ? quantizes_ : keeps_floats_) = true;
+        can_shorten_ = can_shorten_ && format_of(matrix.info().type).bits >= 16;
         strip_scratch_bytes_ = std::max(strip_scratch_bytes_, matrix.scratch_bytes());
         return {&matrix, assembly.vector(matmul.weights[1])};
     }

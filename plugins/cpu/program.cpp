@@ -22,7 +22,7 @@ constexpr uint32_t kOperations[] = {
 bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(*graph, *node,
                             {.operations = kOperations,
-                             .knows_type = formats::is_first,
+                             .knows_type = formats::is_known,
                              .quantized_caches = true,
                              .flags = 2 * BP_HADAMARD_INVERSE - 1, // all up to that one
                              .last_activation = BP_ACTIVATION_SIGMOID_ROOT});

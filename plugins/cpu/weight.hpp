@@ -49,7 +49,7 @@ public:
     static uint64_t resident_bytes(const bp_weight_info &info);
 
 private:
-    bool has_floats() const { return !formats::is_quantized(info_.type); }
+    bool has_floats() const { return !formats::has_integers(info_.type); }
     bool is_resident(uint32_t strip) const;
     const std::byte *strip_at(uint32_t strip, std::byte *scratch) const;
     uint64_t file_offset(uint32_t strip) const;

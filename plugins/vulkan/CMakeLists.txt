@@ -15,9 +15,12 @@ file(READ "${api_directory}/backplane/blocks.h" blocks)
 string(REGEX MATCHALL "BP_TYPE_[A-Z0-9_]+ = [0-9]+" type_constants "${blocks}")
 string(REGEX MATCHALL "#define BP_[A-Z0-9_]+_LEVELS [^\n]*" level_tables "${blocks}")
 string(REGEX MATCHALL "\n    X\\([^)]*\\)" format_rows "${blocks}")
-list(TRANSFORM type_constants REPLACE ".* = " "" OUTPUT_VARIABLE type_ids)
-list(FILTER type_ids INCLUDE REGEX "^([0-8]|1[0-4]|2[03]|3[09])$")
+string(REGEX MATCHALL "\n    ROW\\([^)]*\\)" codebook_rows "${blocks}")
+list(SUBLIST format_rows 0 16 common_types)
+list(TRANSFORM common_types REPLACE "^\n +X\\(([A-Z0-9_]+),.*" "BP_TYPE_\\1")
 list(TRANSFORM format_rows REPLACE "^\n +X\\(" "FORMAT_IF(type, ")
+list(TRANSFORM codebook_rows REPLACE "^\n +ROW\\(" "CODEBOOK_IF(type, ")
+list(JOIN codebook_rows " " codebook_rows)
 list(JOIN type_constants ", " type_constants)
 list(JOIN level_tables "\n" level_tables)
 list(JOIN format_rows " " format_rows)
@@ -25,6 +28,7 @@ file(CONFIGURE OUTPUT formats.glsl @ONLY CONTENT [[
 const uint @type_constants@;
 @level_tables@
 #define FORMAT_OF(type) (@format_rows@ 0u)
+#define CODEBOOK_OF(type) (@codebook_rows@ 0u)
 ]])
 
 set(shader_outputs "")
@@ -46,10 +50,12 @@ macro(add_shader name file)
         "            ;\n        return kCode;\n    }\n")
 endmacro()
 
-# Drivers compile a matmul in under half the time if it knows only one weight type. The general
-# build, which has the bare name, is for a gate of another type.
+# Drivers compile a matmul in under half the time if it knows only one weight type. The first 16
+# of the table, which most files have, get such builds. The general build, which has the bare name, is
+# for the others and for a gate of another type.
 macro(add_shader_per_type name file)
-    foreach(type IN LISTS type_ids)
+    foreach(constant IN LISTS common_types)
+        string(REGEX REPLACE ".*${constant} = ([0-9]+).*" "\\1" type "${type_constants}")
         add_shader(${name}_${type} ${file} -DONLY_TYPE=${type} ${ARGN})
     endforeach()
 endmacro()

@@ -196,11 +196,11 @@ uint64_t Hardware::free_dedicated_memory() const {
     return total - std::min(total, read("used"));
 }
 
-uint32_t Hardware::widest_workgroup(uint32_t shared_bytes) const {
+uint32_t Hardware::widest_workgroup(uint32_t shared_bytes, uint32_t common_bytes) const {
     const VkPhysicalDeviceLimits &limits = properties.limits;
     return std::bit_floor(
         std::min({1024U, limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0],
-                  limits.maxComputeSharedMemorySize / shared_bytes}));
+                  (limits.maxComputeSharedMemorySize - common_bytes) / shared_bytes}));
 }
 
 } // namespace backplane::vulkan

@@ -50,8 +50,9 @@ struct Hardware {
                properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
     }
 
-    // The most invocations, from 128 to 1,024, that can each have so much shared memory.
-    uint32_t widest_workgroup(uint32_t shared_bytes) const;
+    // The most invocations, from 128 to 1,024, that can each have so much shared memory, beside
+    // what they have in common.
+    uint32_t widest_workgroup(uint32_t shared_bytes, uint32_t common_bytes = 0) const;
 
     // 256 invocations where the device allows them.
     uint32_t wide_workgroup() const { return std::min(256U, widest_workgroup(32)); }

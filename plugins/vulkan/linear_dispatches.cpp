@@ -1,5 +1,8 @@
 // A linear phase: its input in the form that the weights need, then all its products at once.
 // They may be the products of experts.
+#include <array>
+#include <bit>
+
 #include "backplane/strips.hpp"
 #include "dispatches.hpp"
 #include "product_blocks.hpp"
@@ -13,6 +16,7 @@ struct Factor {
     bp_type type = BP_TYPE_F32;
     bool is_float = false;
     Address bias = 0;
+    Address codebooks = 0;
 };
 
 struct Product {
@@ -69,8 +73,12 @@ private:
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
             (matrix.is_float() ? needs_floats_ : needs_bytes_) = true;
-            return Factor{&matrix, matrix.pieces(), matrix.info().type, matrix.is_float(),
-                          assembly.vector(matmul.weights[1])};
+            return Factor{&matrix,
+                          matrix.pieces(),
+                          matrix.info().type,
+                          matrix.is_float(),
+                          assembly.vector(matmul.weights[1]),
+                          matrix.codebooks()};
         };
         for (const plugin::Projection &projection : fused.projections) {
             products_.push_back({.main = factor(projection.matmul),
@@ -90,7 +98,8 @@ private:
         return {.type = product.main.type,
                 .is_gated = product.gate.weight != nullptr,
                 .rows = rows_,
-                .groups = runs * divide_up(columns_, strips::kGroupColumns)};
+                .groups = runs * divide_up(columns_, strips::kGroupColumns),
+                .gate_type = product.gate.type};
     }
 
     // A sum cannot be activated in parts, and there is room for those of one product.
@@ -158,6 +167,7 @@ private:
         const bool is_final = !sums_afterwards(blocks);
         const Address next_operand = frame.operand(given_);
         const bool normalizes = frame.operand(received_) != 0 && received_->gain != BP_NONE;
+        const std::array scales = {piece.scale, gated ? (*product.gate.pieces)[index].scale : 1};
         const LinearArguments arguments{
             .strips = piece.strips,
             .bias = from_first_row(product.main.bias),
@@ -172,7 +182,9 @@ private:
             .routing = blocks.kind == BlockKind::kSorted ? frame.scratch + frame.plan.blocks_offset
                                                          : frame.value(routing_),
             .next_operand =
-                next_operand + piece.first_row / strips::kGroupColumns * kByteGroupBytes,
+                blocks.are_tiles()
+                    ? std::bit_cast<Address>(scales)
+                    : next_operand + piece.first_row / strips::kGroupColumns * kByteGroupBytes,
             .next_gain = from_first_row(next_gain_),
             .rows = piece.rows,
             .result_stride = product.main.weight->info().rows,
@@ -182,8 +194,7 @@ private:
             .epsilon = epsilon_,
             .clamp_limit = product.clamp.limit,
             .clamp_slope = product.clamp.slope,
-            .scale = piece.scale,
-            .gate_scale = gated ? (*product.gate.pieces)[index].scale : 1};
+            .codebooks = std::max(product.main.codebooks, product.gate.codebooks)};
         const bp_type gate_type = gated ? product.gate.type : product.main.type;
         ShaderVariant shader{"tiles",
                              {product.main.type, gate_type, static_cast<uint32_t>(blocks.kind),

@@ -66,10 +66,10 @@ const Pipelines::Future &Pipelines::get(const ShaderVariant &variant) {
 
 Owned<VkPipeline> Pipelines::compile(const ShaderVariant &variant) const {
     const VolkDeviceTable &api = gpu_.api();
-    const std::vector<uint32_t> code = with_portable_matrices(
-        variant.type == BP_NONE
-            ? shader_code(variant.name)
-            : shader_code(std::string(variant.name) + "_" + std::to_string(variant.type)));
+    const std::span own =
+        shader_code(std::string(variant.name) + "_" + std::to_string(variant.type));
+    const std::vector<uint32_t> code =
+        with_portable_matrices(own.empty() ? shader_code(variant.name) : own);
     const auto module =
         gpu_.make(api.vkCreateShaderModule, api.vkDestroyShaderModule,
                   VkShaderModuleCreateInfo{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,

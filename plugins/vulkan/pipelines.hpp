@@ -15,7 +15,7 @@ constexpr uint32_t kPushConstantBytes = 128;
 struct ShaderVariant {
     std::string_view name;
     std::vector<uint32_t> constants; // in the order of their ids
-    bp_type type = BP_NONE;          // for the build of a product that knows this one alone
+    bp_type type = BP_NONE;          // for a build that knows this one alone, if there is one
 
     auto operator<=>(const ShaderVariant &) const = default;
 };

@@ -29,8 +29,15 @@ constexpr uint64_t kResidentThreads = 128 << 10;
 // The widest workgroup leaves an invocation registers only for plain nibbles and one token.
 uint32_t most_column_threads(bp_type type, uint32_t tokens) {
     const formats::Format format = formats::format_of(type);
-    const bool is_light = format.bits <= 4 && !format.has_factors() && !format.has_offset();
+    const bool is_light = format.bits <= 4 && !format.has_factors() && !format.has_offset() &&
+                          !format.has_tiny_factors();
     return is_light && tokens == 1 ? 1024 : 512;
+}
+
+// Returns the shared memory that columns.comp fills with a type's codebook.
+uint32_t codebook_bytes(bp_type type) {
+    const int index_bits = formats::codebook_format_of(type).index_bits;
+    return index_bits == 0 ? 0 : sizeof(uint32_t) << index_bits;
 }
 
 } // namespace
@@ -92,8 +99,11 @@ ColumnShape Blocks::shape_columns(const ProductSize &product, bool hands_over,
     const uint64_t share = kResidentThreads * rows / all_rows * quarters / 4;
     const uint32_t parts = is_float ? kFloatParts : 1;
     const uint64_t wanted = std::min<uint64_t>(share, teams * product.groups * parts * rows / 4);
-    const uint32_t most = std::min(most_column_threads(product.type, size),
-                                   hardware.widest_workgroup(kColumnSharedBytes * size));
+    const uint32_t most =
+        std::min(most_column_threads(product.type, size),
+                 hardware.widest_workgroup(kColumnSharedBytes * size,
+                                           codebook_bytes(product.type) +
+                                               codebook_bytes(product.gate_type)));
     return {rows,
             static_cast<uint32_t>(std::bit_floor(std::clamp<uint64_t>(wanted, kRowThreads, most)))};
 }

@@ -22,6 +22,7 @@ struct ProductSize {
     bool is_gated;
     uint32_t rows;   // with those of the products that run beside it
     uint32_t groups; // of columns
+    bp_type gate_type = BP_TYPE_F32;
 };
 
 // Of a workgroup of columns.comp.

@@ -25,7 +25,7 @@ constexpr uint32_t kOperations[] = {
 bool is_known(const bp_device * /*device*/, const bp_graph *graph, const bp_node *node) {
     return plugin::is_known(*graph, *node,
                             {.operations = kOperations,
-                             .knows_type = formats::is_first,
+                             .knows_type = formats::is_known,
                              .quantized_caches = true,
                              .flags = 2 * BP_HADAMARD_INVERSE - 1, // all up to that one
                              .last_activation = BP_ACTIVATION_SIGMOID_ROOT});
@@ -58,6 +58,13 @@ bool fits(const Hardware &hardware, const bp_graph &graph, const bp_node &node) 
     if (rows > kMostWorkgroups ||
         (node.cache != BP_NONE &&
          Cache::bytes(*bp_graph_cache(&graph, node.cache)) > largest_allocation(hardware))) {
+        return false;
+    }
+    // Two codebooks take up to 12 KiB of shared memory.
+    if (node.weights[0] != BP_NONE &&
+        hardware.properties.limits.maxComputeSharedMemorySize < 24 << 10 &&
+        formats::format_of(bp_graph_weight(&graph, node.weights[0])->type).family ==
+            formats::Family::kCodebook) {
         return false;
     }
     switch (node.op) {

@@ -7,7 +7,7 @@ namespace {
 
 Recorder embedding(const Assembly &assembly, const bp_node &node) {
     Weight &table = *assembly.weights[node.weights[0]];
-    return [=, pieces = table.pieces(),
+    return [=, pieces = table.pieces(), codebooks = table.codebooks(),
             shader = ShaderVariant{"embed", {table.info().type}}](const Frame &frame) {
         const uint32_t columns = frame.width(node.output);
         const bool by_position = (node.flags & BP_EMBED_BY_POSITION) != 0;
@@ -19,6 +19,7 @@ Recorder embedding(const Assembly &assembly, const bp_node &node) {
                     .ids = frame.step_array(by_position ? frame.data.positions : frame.data.tokens),
                     .choices = frame.choices,
                     .results = frame.value(node.output),
+                    .codebooks = codebooks,
                     .first_row = piece.first_row,
                     .rows = piece.rows,
                     .columns = columns});

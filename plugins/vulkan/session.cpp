@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "backplane/codebooks.hpp"
+#include "shader_arguments.hpp"
+
 namespace backplane::vulkan {
 
 Card::Opened &Card::open() {
@@ -59,6 +62,21 @@ Buffer Session::load(size_t count, size_t item_bytes, const Uploads::Fill &fill)
         throw;
     }
     return buffer;
+}
+
+VkDeviceAddress Session::codebooks() {
+    if (codebooks_.size() == 0) {
+        std::vector<uint32_t> words((BP_TYPE_IQ1_M + 1 - BP_TYPE_IQ2_XXS) * kCodebookWords);
+#define BP_ROW(TYPE, ...)                                                                          \
+    std::ranges::copy(formats::Codebook<BP_TYPE_##TYPE>::kEntries,                                 \
+                      &words.at((BP_TYPE_##TYPE - BP_TYPE_IQ2_XXS) * kCodebookWords));
+        BP_CODEBOOK_FORMATS(BP_ROW)
+#undef BP_ROW
+        const std::span bytes = std::as_bytes(std::span(words));
+        codebooks_ = load(1, bytes.size(),
+                          [&](size_t, size_t, std::byte *to) { std::ranges::copy(bytes, to); });
+    }
+    return codebooks_.address();
 }
 
 std::shared_ptr<const Buffer> Session::ring(size_t bytes) {

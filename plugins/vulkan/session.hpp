@@ -62,6 +62,9 @@ public:
     void mark_fills() { fills_ = uploads().mark(); }
     void await_fills();
 
+    // Uploads the codebooks of all weight types, the first time.
+    VkDeviceAddress codebooks();
+
     // For commands that belong to no step. Call begin and submit on it.
     Flight &errand() { return errands_[errands_begun_++ % 2]; }
 
@@ -76,6 +79,7 @@ private:
     Card::Opened &opened_;
     plugin::Readers readers_;
     Buffer scratch_;
+    Buffer codebooks_;
     std::optional<Uploads> uploads_;
     std::weak_ptr<const Buffer> ring_;
     std::optional<Timeline> fills_;

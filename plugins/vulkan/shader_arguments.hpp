@@ -45,7 +45,7 @@ struct LinearArguments {
     Address residual;
     Address results;
     Address routing;
-    Address next_operand;
+    Address next_operand; // for tiles.comp, the scales of the piece and of its gate
     Address next_gain;
     uint32_t rows;
     uint32_t result_stride;
@@ -55,9 +55,11 @@ struct LinearArguments {
     float epsilon;
     float clamp_limit;
     float clamp_slope;
-    float scale;
-    float gate_scale;
+    Address codebooks;
 };
+
+// The codebook of a type starts so many words times (type - BP_TYPE_IQ2_XXS) into their buffer.
+constexpr uint32_t kCodebookWords = 2048;
 
 enum class BlockKind : uint32_t { kTokens, kChoice, kSum, kSorted, kHead };
 
@@ -105,6 +107,7 @@ struct EmbedArguments {
     Address ids;
     Address choices;
     Address results;
+    Address codebooks;
     uint32_t first_row;
     uint32_t rows;
     uint32_t columns;

@@ -26,12 +26,11 @@ size_t piece_bytes(const bp_weight_info &info, const Weight::Piece &piece) {
     return strip_bytes(info) * divide_up(piece.rows, kStripRows);
 }
 
-// The weights of a type with f16 scales are whole multiples of the least f16, so only a large bound
-// calls for a scale.
+// The weights of a type whose scales have 16 bits or fewer are not too small for f16, so only a
+// large bound calls for a scale.
 float scale_for(bp_type type, float bound) {
     const float scale = std::ldexp(1.0F, std::ilogb(std::max(bound, 0x1p-100F)) - 14);
-    const bool is_half = type == BP_TYPE_F16 || formats::format_of(type).half_scales() != 0;
-    return is_half ? std::max(scale, 1.0F) : scale;
+    return formats::has_wide_range(type) ? scale : std::max(scale, 1.0F);
 }
 
 } // namespace
@@ -107,6 +106,12 @@ std::vector<float> Weight::read_vector() const {
     std::vector<float> elements(info_.columns);
     plugin::read_weight(source_, 0, bp_weight_bytes(&info_), elements.data());
     return elements;
+}
+
+VkDeviceAddress Weight::codebooks() const {
+    return formats::format_of(info_.type).family == formats::Family::kCodebook
+               ? session_.codebooks()
+               : 0;
 }
 
 VkDeviceAddress Weight::vector() {

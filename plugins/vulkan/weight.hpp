@@ -25,6 +25,7 @@ public:
 
     std::vector<float> read_vector() const;
     VkDeviceAddress vector();
+    VkDeviceAddress codebooks() const; // 0 unless its type has one
 
     // The matrix as strips, with float rows padded to whole groups. One that exceeds the largest
     // buffer is cut into pieces, at rows that do not depend on its type. A piece has its rows

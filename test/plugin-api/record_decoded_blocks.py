@@ -78,7 +78,7 @@ def record(name: str, number: int, block_length: int, block_bytes: int) -> str:
 if __name__ == "__main__":
     header = BLOCKS_HEADER.read_text()
     numbers = dict(re.findall(r"BP_TYPE_(\w+) = (\d+)", header))
-    rows = re.findall(r"^ +[XY]\((\w+), +\w+, +\w+, +(\d+), +(\d+),", header, re.MULTILINE)
+    rows = re.findall(r"^ +X\((\w+), +\w+, +\w+, +(\d+), +(\d+),", header, re.MULTILINE)
     lines = [
         record(name, int(numbers[name]), int(length), int(size)) for name, length, size in rows
     ]

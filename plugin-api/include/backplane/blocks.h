@@ -326,7 +326,7 @@ typedef struct bp_block_int4_128 {
  *   group          is the number of consecutive weights that are scaled alike.
  */
 /* clang-format off */
-#define BP_FIRST_FORMATS(X)                                                                        \
+#define BP_FORMATS(X)                                                                              \
     X(F32,    f32,    float,             1,   4, Float,  32,   0, None,          1, NO)            \
     X(F16,    f16,    bp_f16,            1,   2, Float,  16,   0, None,          1, NO)            \
     X(BF16,   bf16,   uint16_t,          1,   2, Float,  16,   0, None,          1, NO)            \
@@ -342,28 +342,26 @@ typedef struct bp_block_int4_128 {
     X(Q4_K,   q4_K,   bp_block_q4_k,   256, 144, Linear,  4,   0, SuperAffine,  32, NO)            \
     X(Q5_K,   q5_K,   bp_block_q5_k,   256, 176, Linear,  5,   0, SuperAffine,  32, NO)            \
     X(Q6_K,   q6_K,   bp_block_q6_k,   256, 210, Linear,  6,  32, Super,        16, NO)            \
-    X(IQ4_XS, iq4_xs, bp_block_iq4_xs, 256, 136, Levels,  4,   0, Super,        32, IQ4)
-#define BP_LATER_FORMATS(Y) \
-    Y(IQ1_S,     iq1_s,     bp_block_iq1_s,     256,  50, Codebook, 4, 0, SuperOdd,    32, IQ1) \
-    Y(IQ1_M,     iq1_m,     bp_block_iq1_m,     256,  56, Codebook, 4, 0, SuperOdd,    16, IQ1) \
-    Y(IQ2_XXS,   iq2_xxs,   bp_block_iq2_xxs,   256,  66, Codebook, 4, 0, SuperOdd,    32, IQ2) \
-    Y(IQ2_XS,    iq2_xs,    bp_block_iq2_xs,    256,  74, Codebook, 4, 0, SuperOdd,    16, IQ2) \
-    Y(IQ2_S,     iq2_s,     bp_block_iq2_s,     256,  82, Codebook, 4, 0, SuperOdd,    16, IQ2) \
-    Y(IQ3_XXS,   iq3_xxs,   bp_block_iq3_xxs,   256,  98, Codebook, 4, 0, SuperOdd,    32, IQ3_XXS) \
-    Y(IQ3_S,     iq3_s,     bp_block_iq3_s,     256, 110, Codebook, 4, 0, SuperOdd,    32, IQ3_S) \
-    Y(TQ1_0,     tq1_0,     bp_block_tq1_0,     256,  54, Ternary,  2, 1, Half,       256, NO) \
-    Y(TQ2_0,     tq2_0,     bp_block_tq2_0,     256,  66, Linear,   2, 1, Half,       256, NO) \
-    Y(Q1_0,      q1_0,      bp_block_q1_0,      128,  18, Levels,   1, 0, Half,       128, SIGN) \
-    Y(Q2_0,      q2_0,      bp_block_q2_0,       64,  18, Linear,   2, 1, Half,        64, NO) \
-    Y(NVFP4,     nvfp4,     bp_block_nvfp4,      64,  36, Levels,   4, 0, Tiny,        16, MXFP4) \
-    Y(NVFP4_64,  nvfp4_64,  bp_block_nvfp4_64,   64,  40, Levels,   4, 0, SingleTiny,  16, MXFP4) \
-    Y(NVFP4_256, nvfp4_256, bp_block_nvfp4_256, 256, 148, Levels,   4, 0, SingleTiny,  16, MXFP4) \
-    Y(F8_E4M3,   f8_e4m3,   bp_e4m3,              1,   1, Float,    8, 0, None,         1, NO) \
-    Y(FP8_32,    fp8_32,    bp_block_fp8_32,     32,  36, Float,    8, 0, Single,      32, NO) \
-    Y(FP8_128,   fp8_128,   bp_block_fp8_128,   128, 132, Float,    8, 0, Single,     128, NO) \
-    Y(INT4_32,   int4_32,   bp_block_int4_32,    32,  20, Linear,   4, 0, ZeroPoint,   32, NO) \
-    Y(INT4_128,  int4_128,  bp_block_int4_128,  128,  68, Linear,   4, 0, ZeroPoint,  128, NO)
-#define BP_FORMATS(X) BP_FIRST_FORMATS(X) BP_LATER_FORMATS(X)
+    X(IQ4_XS, iq4_xs, bp_block_iq4_xs, 256, 136, Levels,  4,   0, Super,        32, IQ4)           \
+    X(IQ1_S,   iq1_s,   bp_block_iq1_s,   256,  50, Codebook, 4, 0, SuperOdd, 32, IQ1)             \
+    X(IQ1_M,   iq1_m,   bp_block_iq1_m,   256,  56, Codebook, 4, 0, SuperOdd, 16, IQ1)             \
+    X(IQ2_XXS, iq2_xxs, bp_block_iq2_xxs, 256,  66, Codebook, 4, 0, SuperOdd, 32, IQ2)             \
+    X(IQ2_XS,  iq2_xs,  bp_block_iq2_xs,  256,  74, Codebook, 4, 0, SuperOdd, 16, IQ2)             \
+    X(IQ2_S,   iq2_s,   bp_block_iq2_s,   256,  82, Codebook, 4, 0, SuperOdd, 16, IQ2)             \
+    X(IQ3_XXS, iq3_xxs, bp_block_iq3_xxs, 256,  98, Codebook, 4, 0, SuperOdd, 32, IQ3_XXS)         \
+    X(IQ3_S,   iq3_s,   bp_block_iq3_s,   256, 110, Codebook, 4, 0, SuperOdd, 32, IQ3_S)           \
+    X(TQ1_0,     tq1_0,     bp_block_tq1_0,     256,  54, Ternary, 2, 1, Half,       256, NO)      \
+    X(TQ2_0,     tq2_0,     bp_block_tq2_0,     256,  66, Linear,  2, 1, Half,       256, NO)      \
+    X(Q1_0,      q1_0,      bp_block_q1_0,      128,  18, Levels,  1, 0, Half,       128, SIGN)    \
+    X(Q2_0,      q2_0,      bp_block_q2_0,       64,  18, Linear,  2, 1, Half,        64, NO)      \
+    X(NVFP4,     nvfp4,     bp_block_nvfp4,      64,  36, Levels,  4, 0, Tiny,        16, MXFP4)   \
+    X(NVFP4_64,  nvfp4_64,  bp_block_nvfp4_64,   64,  40, Levels,  4, 0, SingleTiny,  16, MXFP4)   \
+    X(NVFP4_256, nvfp4_256, bp_block_nvfp4_256, 256, 148, Levels,  4, 0, SingleTiny,  16, MXFP4)   \
+    X(F8_E4M3,   f8_e4m3,   bp_e4m3,              1,   1, Float,   8, 0, None,         1, NO)      \
+    X(FP8_32,    fp8_32,    bp_block_fp8_32,     32,  36, Float,   8, 0, Single,      32, NO)      \
+    X(FP8_128,   fp8_128,   bp_block_fp8_128,   128, 132, Float,   8, 0, Single,     128, NO)      \
+    X(INT4_32,   int4_32,   bp_block_int4_32,    32,  20, Linear,  4, 0, ZeroPoint,   32, NO)      \
+    X(INT4_128,  int4_128,  bp_block_int4_128,  128,  68, Linear,  4, 0, ZeroPoint,  128, NO)
 
 /* More facts of the family Codebook.
  * A row is ROW(TYPE, codebook, entry_length, index_bits, sign_bits, factor_bits, divisor):

@@ -24,9 +24,8 @@ BP_CODEBOOK_FORMATS(BP_ROW)
 template <bp_type Type>
 BP_ANYWHERE inline uint32_t eight_quants(const bp_octet &octet, const uint32_t *entries) {
     constexpr bool kHasTwo = codebook_format_of(Type).entry_length == 4;
-    const auto signs = static_cast<uint8_t>(octet.signs);
     return entries[octet.indices[0]] | (kHasTwo ? entries[octet.indices[1]] << 4 : 0) |
-           four_fields<1, 1>(&signs, 0) << 3 | four_fields<1, 1>(&signs, 4) << 7;
+           spread_signs(octet.signs) << 3;
 }
 
 } // namespace backplane::formats

@@ -96,6 +96,13 @@ constexpr bool has_integers(bp_type type) {
     return format_of(type).family != Family::kFloat;
 }
 
+// Returns whether a type's weights can be as small as an f32. The others end about where f16 does.
+constexpr bool has_wide_range(bp_type type) {
+    const Format format = format_of(type);
+    return type == BP_TYPE_F32 || type == BP_TYPE_BF16 || format.scaling == Scaling::kPower ||
+           format.has_single_scale();
+}
+
 // A row of BP_CODEBOOK_FORMATS, which explains the fields. codebooks.hpp has the entries.
 struct CodebookFormat {
     int entry_length = 0;
@@ -108,13 +115,6 @@ struct CodebookFormat {
 constexpr CodebookFormat codebook_format_of(bp_type type) {
 #define BP_ROW(TYPE, codebook, ...) type == BP_TYPE_##TYPE ? CodebookFormat{__VA_ARGS__}:
     return BP_CODEBOOK_FORMATS(BP_ROW) CodebookFormat{};
-#undef BP_ROW
-}
-
-// Returns whether a type is a row of BP_FIRST_FORMATS.
-constexpr bool is_first(bp_type type) {
-#define BP_ROW(TYPE, ...) type == BP_TYPE_##TYPE ||
-    return BP_FIRST_FORMATS(BP_ROW) false;
 #undef BP_ROW
 }
 
@@ -196,6 +196,12 @@ BP_READER uint32_t four_fields(const void *array, int i) {
         std::memcpy(&word, bytes, sizeof word);
         return field(word, i / Run % kPerByte * Bits, Bits);
     }
+}
+
+// Moves bit j of 8 to the bottom of the nibble that quant j has in the entry of a codebook.
+BP_READER uint32_t spread_signs(uint32_t signs) {
+    const auto byte = static_cast<uint8_t>(signs);
+    return four_fields<1, 1>(&byte, 0) | four_fields<1, 1>(&byte, 4) << 4;
 }
 
 // Returns one digit in base 3 of each byte of a word, as a fraction of 256. The first is digit 0.

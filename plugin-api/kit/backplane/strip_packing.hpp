@@ -52,6 +52,13 @@ inline void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
         for (size_t index = 0; index < 3; ++index) {
             plane(index) = steps[2 * index + 1] | steps[2 * index] << 3 | tops[index] << 6;
         }
+    } else if constexpr (Bits == 1) {
+        uint32_t bits = 0;
+#pragma GCC unroll 8
+        for (int step = 0; step < kGroupSteps; ++step) {
+            bits |= steps[step] << step;
+        }
+        plane(0) = bits;
     } else if constexpr (Bits == 2) {
         plane(0) = steps[0] | steps[1] << 2 | steps[2] << 4 | steps[3] << 6;
         plane(1) = steps[4] | steps[5] << 2 | steps[6] << 4 | steps[7] << 6;
@@ -73,15 +80,94 @@ inline void store(const Steps &steps, uint32_t row, Quants<Bits> &quants) {
 }
 
 template <bp_type Type>
-void repack(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &block) {
+void repack_trits(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &block) {
+    constexpr int kSteps = format_of(Type).length / 4;
+    block.scales[row] = source.scale;
+#pragma GCC unroll 16
+    for (int first = 0; first < kSteps; first += kPlaneTrits) {
+        uint32_t numbers = 0; // from 0 to 242 in each byte
+#pragma GCC unroll 8
+        for (int step = first; step < first + kPlaneTrits; ++step) {
+            numbers =
+                3 * numbers + (step < kSteps ? formats::four_quants<Type>(source, 4 * step) : 0);
+        }
+        uint32_t fractions = 0;
+        for (int shift = 0; shift < 32; shift += 8) {
+            fractions |= ((numbers >> shift & 0xff) * 256 + 242) / 243 << shift;
+        }
+        block.planes[first / kPlaneTrits].words[row] = fractions;
+    }
+}
+
+template <bp_type Type>
+void repack_indices(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &block) {
+    constexpr formats::CodebookFormat kFormat = formats::codebook_format_of(Type);
+    constexpr CodebookLayout kLayout(Type);
+    block.scales[row] = bp_codebook_scale(Type, &source);
+    for (int group = 0; group < static_cast<int>(std::size(block.groups)); ++group) {
+        uint32_t indices[2] = {};
+        uint32_t factors[2] = {};
+        uint32_t signs = 0;
+        uint32_t extras = 0;
+#pragma GCC unroll 4
+        for (int place = 0; place < 4; ++place) {
+            const bp_octet octet = bp_read_octet(Type, &source, 4 * group + place);
+            for (int i = 0; i < kLayout.index_planes; ++i) {
+                const int number = place * kLayout.index_planes + i;
+                indices[number / 4] |= (octet.indices[i] & 0xff) << number % 4 * 8;
+                extras |= octet.indices[i] >> 8 << number * kLayout.top_bits;
+            }
+            if constexpr (kLayout.has_sign_plane) {
+                signs |= formats::spread_signs(octet.signs) << place;
+            } else {
+                extras |= (octet.signs & 1) << (kLayout.signs_at + place % kFormat.sign_bits);
+            }
+            factors[place / 2] = octet.factor;
+        }
+        for (int part = kLayout.hidden_factors; part < format_of(Type).parts(); ++part) {
+            extras |= factors[part] << (kLayout.factors_at +
+                                        (part - kLayout.hidden_factors) * kFormat.factor_bits);
+        }
+
+        uint32_t *words = block.groups[group];
+        for (int plane = 0; plane < kLayout.index_planes; ++plane) {
+            words[plane * kStripRows + row] = indices[plane];
+        }
+        if constexpr (kLayout.has_sign_plane) {
+            words[kLayout.index_planes * kStripRows + row] =
+                signs ^ factors[0] * kLayout.hidden_factors << 28;
+        }
+        auto *bytes = reinterpret_cast<uint8_t *>(words + kLayout.extras_word());
+        for (int byte = 0; byte < kLayout.extra_bytes; ++byte) {
+            bytes[byte * kStripRows + row] = static_cast<uint8_t>(extras >> 8 * byte);
+        }
+    }
+}
+
+// For each factor of NVFP4, its form in a strip, or 0 if it stands for 0.
+inline constexpr std::array<uint8_t, 256> kTinyFactors = [] {
+    std::array<uint8_t, 256> factors{};
+    for (uint32_t byte = 1; byte < factors.size(); ++byte) {
+        const uint32_t magnitude = byte & 0x7f;
+        const int shift = std::max(4 - static_cast<int>(std::bit_width(magnitude)), 0);
+        const bool is_zero = magnitude == 0 || byte == 0x7f;
+        factors[byte] = is_zero ? 0 : static_cast<uint8_t>((magnitude << shift) + 8 * (3 - shift));
+    }
+    return factors;
+}();
+
+template <bp_type Type>
+void repack_quants(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &block) {
     constexpr Format kFormat = format_of(Type);
     if constexpr (kFormat.scaling == Scaling::kPower) {
         block.exponents[row] = source.exponent == 0 ? 0 : source.exponent - 1;
-    } else {
+    } else if constexpr (kFormat.scaling != Scaling::kTiny) {
         block.scales[row] = source.scale;
     }
     if constexpr (kFormat.scaling == Scaling::kAffine) {
         block.offsets[row] = source.offset;
+    } else if constexpr (kFormat.scaling == Scaling::kZeroPoint) {
+        block.zero_points[row] = source.zero_point;
     } else if constexpr (kFormat.has_offset()) {
         block.minimum_scales[row] = source.minimum_scale;
     }
@@ -97,6 +183,8 @@ void repack(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &
             block.minimums[i][row] = static_cast<int8_t>(minimum);
         } else if constexpr (kFormat.scaling == Scaling::kSuperNibbles) {
             block.factors_and_minimums[i][row] = source.groups[i];
+        } else if constexpr (kFormat.has_tiny_factors()) {
+            block.factors[i][row] = kTinyFactors[source.factors[i]];
         }
     }
 #pragma GCC unroll 8
@@ -105,8 +193,22 @@ void repack(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &
 #pragma GCC unroll 8
         for (int step = 0; step < kGroupSteps; ++step) {
             steps[step] = formats::four_quants<Type>(source, group * kGroupColumns + 4 * step);
+            if constexpr (kFormat.has_tiny_factors()) {
+                steps[step] *= kTinyFactors[source.factors[2 * group + step / 4]] != 0;
+            }
         }
         store(steps, row, block.groups[group]);
+    }
+}
+
+template <bp_type Type>
+void repack(const formats::Block<Type> &source, uint32_t row, StripBlock<Type> &block) {
+    if constexpr (format_of(Type).family == Family::kTernary) {
+        repack_trits<Type>(source, row, block);
+    } else if constexpr (format_of(Type).family == Family::kCodebook) {
+        repack_indices<Type>(source, row, block);
+    } else {
+        repack_quants<Type>(source, row, block);
     }
 }
 
@@ -173,11 +275,9 @@ inline constexpr StripFormat kStripFormat{BlockColumns, sizeof(Packed),
 
 // Returns null for a type that is not in the table.
 inline const StripFormat *strip_format(bp_type type) {
-    return formats::with_type(type, []<bp_type Type>() -> const StripFormat * {
+    return formats::with_type(type, []<bp_type Type>() {
         using Source = formats::Block<Type>;
-        if constexpr (!formats::is_first(Type)) {
-            return nullptr;
-        } else if constexpr (formats::is_quantized(Type)) {
+        if constexpr (formats::is_quantized(Type)) {
             return &packing::kStripFormat<Source, StripBlock<Type>, format_of(Type).length>;
         } else {
             return &packing::kStripFormat<Source, std::array<Source, kStripRows>, 1>;
@@ -186,7 +286,7 @@ inline const StripFormat *strip_format(bp_type type) {
 }
 
 // Returns a number that no weight of a strip exceeds, or 0 if the strip has one that is not finite
-// or is F16, whose range is known.
+// or has a type whose range is known and within that of f16.
 inline float weight_bound(bp_type type, std::span<const std::byte> strip) {
     using packing::largest_magnitude;
     const Format format = format_of(type);
@@ -206,9 +306,18 @@ inline float weight_bound(bp_type type, std::span<const std::byte> strip) {
         }
         bound = static_cast<float>(multiple) *
                 std::bit_cast<float>(std::to_integer<uint32_t>(exponent) << 23);
+    } else if (format.has_single_scale()) {
+        int32_t largest = 0;
+        for (size_t at = 0; at < strip.size(); at += block_bytes) {
+            largest = std::max(
+                largest, largest_magnitude<int32_t>(strip.subspan(at, sizeof(float) * kStripRows)));
+        }
+        bound = (format.has_tiny_factors() ? 240.0F * 12 : 448.0F) * std::bit_cast<float>(largest);
     } else if (format.half_scales() != 0) {
         constexpr float kLargestMultiple = 128 * 32; // of a scale, in Q6_K
-        const size_t scale_bytes = sizeof(bp_f16) * kStripRows * format.half_scales();
+        const size_t scale_bytes =
+            sizeof(bp_f16) * kStripRows *
+            (format.scaling == Scaling::kZeroPoint ? 1 : format.half_scales());
         int16_t largest = 0;
         for (size_t at = 0; at < strip.size(); at += block_bytes) {
             largest = std::max(largest, largest_magnitude<int16_t>(strip.subspan(at, scale_bytes)));

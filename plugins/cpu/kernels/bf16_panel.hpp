@@ -1,7 +1,8 @@
 // Strips of every type as BF16, in the form that tiles load.
 #pragma once
 
-#include "readers.hpp"
+#include "codebook_readers.hpp"
+#include "float_rows.hpp"
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 
@@ -59,9 +60,12 @@ BP_INLINE inline void expand_tile(const Reader &reader, uint32_t row, Bf16Group 
     const auto weights = [&](Ints quants, int byte, int part) BP_INLINE {
         return multiply_add(Quant::of(quants, byte), scales[part], offsets[part]);
     };
+    Ints steps[kGroupSteps];
+    unrolled<kGroupSteps>([&](auto step)
+                              BP_INLINE { steps[step] = reader.template quants<step>(row); });
     unrolled<kGroupSteps / 2>([&](auto step) BP_INLINE {
-        const Ints low = reader.template quants<step>(row);
-        const Ints high = reader.template quants<step + kGroupSteps / 2>(row);
+        const Ints low = steps[step];
+        const Ints high = steps[step + kGroupSteps / 2];
         unrolled<4>([&](auto byte) BP_INLINE {
             store_words(out.pairs[row / kLanes][4 * step + byte],
                         bf16_pairs(weights(low, byte, 0), weights(high, byte, Reader::kParts - 1)));
@@ -95,28 +99,30 @@ void expand_quantized(const StripPart &part, const StripPart &next, Bf16Group *p
     };
     const auto *blocks = blocks_of(part);
     const void *wanted = blocks_of(next);
-    for (uint32_t group = 0, end = part.count / kGroupColumns; group < end; ++group) {
-        prefetch_group<sizeof *blocks / Reader::kBlockGroups>(wanted, group);
-        for (uint32_t row = 0; row < kStripRows; row += kLanes) {
-            expand_tile(Reader(blocks, group), row, panel[group]);
-        }
-    }
+    Reader::for_tiles(blocks, part.count / kGroupColumns,
+                      [&](const Reader &tile, uint32_t group, uint32_t row) BP_INLINE {
+                          if (row == 0) {
+                              prefetch_group<sizeof *blocks / Reader::kBlockGroups>(wanted, group);
+                          }
+                          expand_tile(tile, row, panel[group]);
+                      });
 }
 
 // Zeros fill the last group.
-template <class Element, bool Remainder = false>
+template <bp_type Type, bool Remainder = false>
 void expand_floats(const StripPart &part, const StripPart &next, Bf16Group *panel) {
     for (uint32_t first_row = 0; first_row < kStripRows; first_row += kLanes) {
         for (uint32_t group = 0; group * kGroupColumns < part.count; ++group) {
             const uint32_t column = part.first + group * kGroupColumns;
             Floats square[kLanes];
             unrolled<kLanes>([&](auto i) BP_INLINE {
-                const size_t start = size_t{part.width} * (first_row + i);
-                prefetch_group<sizeof(Element) * kGroupColumns>(
-                    reinterpret_cast<const Element *>(next.strip) + start + next.first, group);
-                const Element *row = reinterpret_cast<const Element *>(part.strip) + start;
-                const Floats low = load_padded(row, column, part.width);
-                const Floats high = load_padded(row, column + kGroupPairs, part.width);
+                using Row = FloatRow<Type>;
+                prefetch_group<Row::bytes_of(kGroupColumns)>(
+                    Row(next.strip, part.width, first_row + i).start() + Row::bytes_of(next.first),
+                    group);
+                const Row row(part.strip, part.width, first_row + i);
+                const Floats low = row.padded(column);
+                const Floats high = row.padded(column + kGroupPairs);
                 square[i] = _mm512_castsi512_ps(Remainder ? remainder_pairs(low, high)
                                                           : bf16_pairs(low, high));
             });
@@ -135,14 +141,12 @@ struct Terms {
 
 inline Terms terms_of(bp_type type) {
     return formats::with_type(type, []<bp_type Type>() -> Terms {
-        if constexpr (!formats::is_first(Type)) {
-            return {};
-        } else if constexpr (formats::is_quantized(Type)) {
-            return {expand_quantized<StripReader<Type>>};
-        } else if constexpr (Type == BP_TYPE_BF16) {
-            return {expand_floats<Bf16>, nullptr, true};
+        if constexpr (formats::has_integers(Type)) {
+            return {expand_quantized<ReaderOf<Type>>};
+        } else if constexpr (Type == BP_TYPE_F32 || Type == BP_TYPE_F16) {
+            return {expand_floats<Type>, expand_floats<Type, true>, true};
         } else {
-            return {expand_floats<ElementOf<Type>>, expand_floats<ElementOf<Type>, true>, true};
+            return {expand_floats<Type>, nullptr, !formats::is_quantized(Type)};
         }
     });
 }

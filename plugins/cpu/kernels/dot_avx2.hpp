@@ -11,7 +11,8 @@ namespace backplane::cpu::BP_CPU_VARIANT {
 // At 4 bits, 16 products fit. At 5 bits 16 products, and at 6 bits 8, fit once the quants are
 // centred: the sums start from the centring term, and may wrap around on the way.
 //
-// At 8 bits even two unsigned products saturate, so the quant's sign moves to the activation.
+// At 7 bits each step is widened. At 8 bits even two unsigned products saturate, so the quant's
+// sign moves to the activation.
 template <int Bits>
 class Dot {
 public:
@@ -37,12 +38,14 @@ public:
             const Ints pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(quants),
                                                     _mm256_sign_epi8(activations, quants));
             sum_ = pinned(_mm256_add_epi32(sum_, widen(pairs)));
+        } else if constexpr (Bits == 7) {
+            sum_ = pinned(_mm256_add_epi32(sum_, widen(_mm256_maddubs_epi16(quants, activations))));
         } else {
             sum_ = pinned(_mm256_add_epi16(sum_, _mm256_maddubs_epi16(quants, activations)));
         }
     }
 
-    Ints total() const { return kSignedQuants ? sum_ : widen(sum_); }
+    Ints total() const { return Bits >= 7 ? sum_ : widen(sum_); }
 
 private:
     static Ints widen(Ints pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }

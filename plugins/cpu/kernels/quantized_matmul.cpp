@@ -1,10 +1,10 @@
-// Matmuls of quantized strips and 8-bit activations.
+// Matmuls of 8-bit activations and strips of the families kLinear and kLevels.
 //
-// One token and a few tokens unpack the weights in registers as they stream from memory. Prefill
-// unpacks each chunk once, into a panel that all its tokens then use.
+// One token and a few tokens unpack the weights in registers as they stream from memory. More go
+// through a panel.
 #include <algorithm>
 
-#include "readers.hpp"
+#include "integer_products.hpp"
 #include "variant.hpp"
 
 // AVX2 has two more kernels for 8-bit quants, and a shorter look ahead. They are faster on an EPYC
@@ -17,124 +17,18 @@
 namespace backplane::cpu::BP_CPU_VARIANT {
 namespace {
 
-// Tokens that share one unpacking in registers, and the count from which a panel repays its stores.
-constexpr int kFewTokens = std::min(4, Dot<4>::kPrefillTokens);
-constexpr uint32_t kPanelTokens = 2 * kFewTokens + 1;
-
-// Tiles that share each broadcast of activations.
-template <int Tokens>
-constexpr int kTiles = std::min<int>(Tokens == 1 ? 4 : 2, kStripRows / kLanes);
-
-BP_INLINE inline Ints splat_step(const ActivationGroup &activations, int step) {
-    uint32_t four = 0;
-    std::memcpy(&four, activations.quants + sizeof four * step, sizeof four);
-    return splat_word(four);
+// Tokens that share one unpacking in registers. Each count is a kernel to compile, so the types
+// that seldom serve batches have one only.
+constexpr int few_tokens(bp_type type) {
+    const Format format = format_of(type);
+    const bool is_rare = format.has_tiny_factors() || (format.bits <= 2 && !format.has_factors()) ||
+                         type == BP_TYPE_INT4_32;
+    return is_rare ? 1 : std::min(4, Dot<4>::kPrefillTokens);
 }
 
-template <int Bits>
-BP_INLINE inline Dot<Bits> start_dot(const ActivationGroup &activations, int part) {
-    if constexpr (Bits == 6) {
-        return Dot<Bits>(splat_word(activations.centring[part]));
-    } else if constexpr (Bits == 5) {
-        return Dot<Bits>(Dot<Bits>::mean(splat_word(activations.centring[0]),
-                                         splat_word(activations.centring[1])));
-    } else {
-        return {};
-    }
-}
-
+// Beyond two passes, a panel repays its stores.
 template <class Reader>
-BP_INLINE inline Floats add_scaled(const Reader &reader, int part, uint32_t row, Ints dot,
-                                   const ActivationGroup &activations, Floats sum) {
-    Floats product = to_floats(dot) * splat(activations.scale);
-    if constexpr (Reader::kZero != 0) {
-        product = multiply_add(to_floats(dot), splat(activations.scale),
-                               splat(activations.sum) * splat(-Reader::kZero));
-    }
-    if constexpr (Reader::kHasOffset) {
-        const float of_part = Reader::kParts == 1 ? activations.sum : activations.half_sums[part];
-        sum = multiply_add(reader.offset(part, row), splat(of_part), sum);
-    }
-    return multiply_add(reader.scale(part, row), product, sum);
-}
-
-// Of the `Lines` from `wanted` on, those that fall to one step of a group.
-template <int Lines, int Step>
-BP_INLINE inline void prefetch_share(uintptr_t wanted) {
-    unrolled<Lines>([&](auto line) BP_INLINE {
-        if constexpr (line * kGroupSteps / Lines == Step) {
-            asm volatile(""); // or the compiler gathers all the requests at the start
-            prefetch(reinterpret_cast<const void *>(wanted), line * kCacheLine);
-        }
-    });
-}
-
-// The bytes of one group of packed weights. A panel is in the cache already, and has none to ask
-// for.
-template <class Reader>
-constexpr size_t kStreamedBytes = 0;
-template <class Reader>
-    requires requires { Reader::kBlockGroups; }
-constexpr size_t kStreamedBytes<Reader> = sizeof(typename Reader::Block) / Reader::kBlockGroups;
-
-// One group of a few tiles, for a few tokens. The integer sums fill the registers, so the float
-// sums stay in memory. It asks for as many bytes at `wanted` as it reads, a few in each step, so
-// that requests flow evenly.
-template <int Tokens, class Reader>
-BP_INLINE inline void add_tiles(const Reader &reader, uint32_t first_row,
-                                const ActivationChunk *tokens, size_t group,
-                                StripSums *__restrict sums, uintptr_t wanted) {
-    constexpr size_t kBytes = kStreamedBytes<Reader> * kTiles<Tokens> * kLanes / kStripRows;
-    constexpr int kSteps = kGroupSteps / Reader::kParts;
-    unrolled<Reader::kParts>([&](auto part) BP_INLINE {
-        Dot<Reader::kBits> dots[Tokens][kTiles<Tokens>];
-        unrolled<kSteps>([&](auto step_in_part) BP_INLINE {
-            constexpr int kStep = decltype(part)::value * kSteps + step_in_part;
-            prefetch_share<(kBytes + kCacheLine - 1) / kCacheLine, kStep>(wanted);
-            Ints quants[kTiles<Tokens>];
-            unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
-                quants[tile] = reader.template quants<kStep>(first_row + tile * kLanes);
-            });
-            unrolled<Tokens>([&](auto token) BP_INLINE {
-                const ActivationGroup &activations = tokens[token].groups[group];
-                const Ints four = splat_step(activations, kStep);
-                unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
-                    if (step_in_part == 0) {
-                        dots[token][tile] = start_dot<Reader::kBits>(activations, part);
-                    }
-                    dots[token][tile].add(quants[tile], four);
-                });
-            });
-        });
-        unrolled<Tokens>([&](auto token) BP_INLINE {
-            unrolled<kTiles<Tokens>>([&](auto tile) BP_INLINE {
-                const uint32_t row = first_row + tile * kLanes;
-                float *sum = sums[token].rows + row;
-                store(sum, add_scaled(reader, part, row, dots[token][tile].total(),
-                                      tokens[token].groups[group], load(sum)));
-            });
-        });
-    });
-}
-
-// Packed weights are asked for `Distance` bytes ahead. As an argument it would make GCC clone this
-// for panels, and forget `__restrict` in the clone.
-template <class Reader, int Tokens, ptrdiff_t Distance = kPrefetchDistance>
-[[gnu::noinline]] void add_chunk(const typename Reader::Block *blocks, uint32_t group_count,
-                                 const ActivationChunk *tokens, StripSums *__restrict sums) {
-    constexpr uint32_t kRowsAtOnce = kTiles<Tokens> * kLanes;
-#pragma GCC unroll 1
-    for (uint32_t group = 0; group < group_count; ++group) {
-#pragma GCC unroll 1
-        for (uint32_t row = 0; row < kStripRows; row += kRowsAtOnce) {
-            const size_t offset =
-                group * kStreamedBytes<Reader> + row * (kStreamedBytes<Reader> / kStripRows);
-            add_tiles<Tokens>(Reader(blocks, group), row, tokens, group, sums,
-                              reinterpret_cast<uintptr_t>(blocks) + Distance + offset);
-            asm("" ::: "memory"); // or the compiler hoists every broadcast, and spills them all
-        }
-    }
-}
+constexpr uint32_t kPanelTokens = 2 * few_tokens(Reader::kType) + 1;
 
 // With one token, Q8_0 takes so few instructions for each byte that a core's own prefetcher stays
 // ahead, if it has several streams to follow. On an EPYC that is a third faster than asking for
@@ -188,87 +82,35 @@ template <class Reader>
     }
 }
 
-// A chunk of weights, unpacked once for many tokens.
-template <class Reader>
-struct Panel {
-    static constexpr int kMaxTokens = Dot<Reader::kBits>::kPrefillTokens;
-
-    BP_INLINE void set_weights(const Reader &reader, uint32_t group, uint32_t row) {
-        expand(reader, row, groups[group]);
-    }
-
-    template <int Tokens>
-    void add(const ActivationChunk *tokens, uint32_t group_count, StripSums *sums) const {
-        add_chunk<PanelReaderOf<Reader>, Tokens>(groups, group_count, tokens, sums);
-    }
-
-    PanelGroup groups[kChunkGroups];
-};
-
-template <class Reader, class AnyPanel>
-void add_chunk_by_panel(const typename Reader::Block *blocks, uint32_t group_count,
-                        const ActivationChunk *tokens, uint32_t token_count, StripSums *sums) {
-    AnyPanel panel;
-    for (uint32_t group = 0; group < group_count; ++group) {
-        for (uint32_t row = 0; row < kStripRows; row += kLanes) {
-            panel.set_weights(Reader(blocks, group), group, row);
-        }
-    }
-
-    // Meanwhile the next chunk comes in from memory, a part in each pass.
-    constexpr int kPassTokens = AnyPanel::kMaxTokens;
-    const size_t chunk_bytes = group_count / Reader::kBlockGroups * sizeof *blocks;
-    const size_t pass_bytes = chunk_bytes * kPassTokens / token_count;
-    size_t requested = 0;
-    for_passes<kPassTokens>(token_count, [&](uint32_t token, auto count) BP_INLINE {
-        const size_t until = std::min(requested + pass_bytes, chunk_bytes);
-        for (; requested < until; requested += kCacheLine) {
-            prefetch(blocks, chunk_bytes + requested);
-        }
-        panel.template add<count>(tokens + token, group_count, sums + token);
-    });
-}
-
-template <class Reader, class AnyPanel = Panel<Reader>, ptrdiff_t LoneDistance = kPrefetchDistance>
+template <class Reader, ptrdiff_t LoneDistance = kPrefetchDistance>
 void multiply(const std::byte *strip, const Activations &in, StripSums *sums) {
+    if (in.tokens >= kPanelTokens<Reader>) {
+        multiply_by_panel(Reader::kType, kPanelSource<Reader>, strip, in, sums);
+        return;
+    }
     const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
     const ActivationChunk *tokens = in.chunks;
     for (uint32_t column = 0; column < in.columns; column += kChunkColumns) {
         const uint32_t group_count = std::min(kChunkGroups, (in.columns - column) / kGroupColumns);
-        if (in.tokens >= kPanelTokens) {
-            add_chunk_by_panel<Reader, AnyPanel>(blocks, group_count, tokens, in.tokens, sums);
-        } else {
-            for_passes<kFewTokens>(in.tokens, [&](uint32_t token, auto count) {
-                constexpr ptrdiff_t kDistance = count == 1 ? LoneDistance : kPrefetchDistance;
-                add_chunk<Reader, count, kDistance>(blocks, group_count, tokens + token,
-                                                    sums + token);
-            });
-        }
+        for_passes<few_tokens(Reader::kType)>(in.tokens, [&](uint32_t token, auto count) {
+            constexpr ptrdiff_t kDistance = count == 1 ? LoneDistance : kPrefetchDistance;
+            add_chunk<Reader, count, kDistance>(blocks, group_count, tokens + token, sums + token);
+        });
         blocks += group_count / Reader::kBlockGroups;
         tokens += in.chunk_stride;
-    }
-}
-
-template <class Reader>
-void decode_row(const std::byte *strip, uint32_t row, uint32_t columns, float *out) {
-    using Quant = std::conditional_t<Dot<Reader::kBits>::kSignedQuants, int8_t, uint8_t>;
-    const auto *blocks = reinterpret_cast<const typename Reader::Block *>(strip);
-    PanelGroup panel{};
-    for (uint32_t group = 0; group < columns / kGroupColumns; ++group) {
-        expand(Reader(blocks, group), row - row % kLanes, panel);
-        for (uint32_t i = 0; i < kGroupColumns; ++i) {
-            const auto quant = static_cast<Quant>(panel.steps[i / 4].words[row] >> i % 4 * 8);
-            const int centred = quant - centre_of(Reader::kBits) - Reader::kZero;
-            const uint32_t part = i * Reader::kParts / kGroupColumns;
-            *out++ =
-                panel.scales[part][row] * static_cast<float>(centred) + panel.offsets[part][row];
-        }
     }
 }
 
 #ifdef BP_HAS_KERNELS_FOR_AMD
 // One token measures a tenth faster with this than with a page, and four tokens slower.
 constexpr ptrdiff_t kLoneDistanceOnAmd = 1536;
+
+void multiply_by_halves(PanelSource<HalvedProducts> source, const std::byte *strip,
+                        const Activations &in, StripSums *sums) {
+    for_panels<HalvedProducts::kMaxTokens>(source, strip, in, sums,
+                                           [](const HalvedProducts &panel, auto count, auto... rest)
+                                               BP_INLINE { panel.add<count>(rest...); });
+}
 
 template <class Reader>
 void multiply_on_amd(const std::byte *strip, const Activations &in, StripSums *sums) {
@@ -278,8 +120,13 @@ void multiply_on_amd(const std::byte *strip, const Activations &in, StripSums *s
             return;
         }
     }
-    using AnyPanel = std::conditional_t<Reader::kBits == 8, HalvedProducts, Panel<Reader>>;
-    multiply<Reader, AnyPanel, kLoneDistanceOnAmd>(strip, in, sums);
+    if constexpr (Reader::kBits == 8) {
+        if (in.tokens >= kPanelTokens<Reader>) {
+            multiply_by_halves(kPanelSource<Reader, HalvedProducts>, strip, in, sums);
+            return;
+        }
+    }
+    multiply<Reader, kLoneDistanceOnAmd>(strip, in, sums);
 }
 #endif
 
@@ -322,7 +169,8 @@ void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t c
 
 MatrixKernels quantized_matrix(bp_type type) {
     return formats::with_type(type, []<bp_type Type>() -> MatrixKernels {
-        if constexpr (formats::is_quantized(Type) && formats::is_first(Type)) {
+        constexpr Family kFamily = format_of(Type).family;
+        if constexpr (kFamily == Family::kLinear || kFamily == Family::kLevels) {
             return kernels_for<StripReader<Type>>();
         }
         return {};

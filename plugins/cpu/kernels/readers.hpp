@@ -6,12 +6,22 @@
 // with one scale and offset for each of the kParts parts of a group. Quants of 5 and 6 bits count
 // as centred: the matmul subtracts 16 or 32 from them in integers (see Dot). A reader's kBits is
 // the width that it unpacks to, so that types can share the kernels of a panel.
+//
+// A reader's for_tiles calls body(tile, group, row) for each tile of some groups, which are whole
+// blocks. The tile's `quants`, `scale` and `offset` take that row.
 #pragma once
 
 #include "kernels.hpp"
 #include "simd.hpp"
 
 namespace backplane::cpu::BP_CPU_VARIANT {
+
+// Ints, with the operators of unsigned lanes of 32 bits.
+using Words [[gnu::vector_size(sizeof(Ints))]] = uint32_t;
+
+inline Words as_words(Ints x) {
+    return reinterpret_cast<Words>(x);
+}
 
 constexpr int centre_of(int bits) {
     return bits == 5 || bits == 6 ? 1 << (bits - 1) : 0;
@@ -48,6 +58,8 @@ BP_INLINE inline Ints unpack(const Quants<Bits> &quants, uint32_t row) {
         }
     } else if constexpr (Bits == 2) {
         return bits(Step / 4, Step % 4 * 2, 2, 0);
+    } else if constexpr (Bits == 1) { // times 2, so that 1 lies in the middle
+        return bits(0, Step, 1, 1);
     } else {
         const Ints nibbles = bits(Step % 4, Step / 4 * 4, 4, 0);
         if constexpr (Bits == 5) {
@@ -57,34 +69,36 @@ BP_INLINE inline Ints unpack(const Quants<Bits> &quants, uint32_t row) {
     }
 }
 
-// Quants of 3 bits unpack to 6. Levels become the quants of Q5_0 if they fit, or those of Q8_0.
+// Quants of 1 bit unpack to 2, and those of 3 bits to 6. Levels become the narrowest quants that
+// hold them; Dot can centre those of 5 bits only in whole groups.
 consteval int unpacked_bits(const Format &format) {
-    if (format.family == Family::kLevels) {
-        return std::ranges::min(format.levels) >= -16 && std::ranges::max(format.levels) < 16 ? 5
-                                                                                              : 8;
+    if (format.bits == 4 && format.has_levels()) {
+        const int largest =
+            std::max(-1 - std::ranges::min(format.levels), +std::ranges::max(format.levels));
+        return largest < 16 && format.parts() == 1 ? 5 : largest < 32 ? 6 : largest < 64 ? 7 : 8;
     }
-    return format.bits == 3 ? 6 : format.bits;
+    return format.bits == 1 ? 2 : format.bits == 3 ? 6 : format.bits;
 }
 
-// Reads one group of a run of blocks.
+// The form that a type unpacks to.
 template <bp_type Type>
-struct StripReader {
+struct Unpacked {
     using Block = StripBlock<Type>;
+    static constexpr bp_type kType = Type;
     static constexpr Format kFormat = format_of(Type);
     static constexpr uint32_t kBlockGroups = kFormat.length / kGroupColumns;
     static constexpr int kBits = unpacked_bits(kFormat);
-    static constexpr int kParts = kFormat.parts();
+    static constexpr int kParts = kBits == 6 ? 2 : kFormat.parts();
     static constexpr bool kHasOffset = kFormat.has_offset();
 
     // This is the unpacked quant that stands for 0, and kZero is what Dot leaves of it.
-    static constexpr int kMiddle = kFormat.family == Family::kLevels
-                                       ? 1 << (kBits - 1)
-                                       : kFormat.zero << (kBits - kFormat.bits);
+    static constexpr int kMiddle = kFormat.bits == 1      ? 1
+                                   : kFormat.has_levels() ? 1 << (kBits - 1)
+                                                          : kFormat.zero << (kBits - kFormat.bits);
     static constexpr int kZero =
         kHasOffset ? 0 : kMiddle - (Dot<kBits>::kSignedQuants ? 128 : centre_of(kBits));
     static_assert(kFormat.bits != 3 || kFormat.scaling == Scaling::kSuper);
-    static_assert(kParts == 1 ? kBits != 6 : kBits != 5 && kZero == 0,
-                  "the kernels cannot centre these quants in groups of this length");
+    static_assert(kParts == 1 || kBits != 5, "Dot cannot centre these quants in half a group");
     static_assert(!kHasOffset || (kFormat.family == Family::kLinear && kBits < 8));
 
     static constexpr Levels kQuants = [] {
@@ -94,6 +108,25 @@ struct StripReader {
         }
         return quants;
     }();
+};
+
+// Reads one group of a run of blocks, of the family kLinear or kLevels.
+template <bp_type Type>
+struct StripReader : Unpacked<Type> {
+    using Block = StripBlock<Type>;
+    using Unpacked<Type>::kFormat;
+    using Unpacked<Type>::kBlockGroups;
+    using Unpacked<Type>::kBits;
+    using Unpacked<Type>::kParts;
+
+    template <class Body>
+    BP_INLINE static void for_tiles(const Block *blocks, uint32_t group_count, Body body) {
+        for (uint32_t index = 0; index < group_count; ++index) {
+            for (uint32_t row = 0; row < kStripRows; row += kLanes) {
+                body(StripReader(blocks, index), index, row);
+            }
+        }
+    }
 
     StripReader(const Block *blocks, uint32_t index)
         : block(blocks[index / kBlockGroups]), group(index % kBlockGroups) {}
@@ -101,10 +134,10 @@ struct StripReader {
     template <int Step>
     BP_INLINE Ints quants(uint32_t row) const {
         const Ints stored = unpack<Step>(block.groups[group], row);
-        if constexpr (kFormat.family == Family::kLevels) {
-            return look_up<kQuants>(stored);
+        if constexpr (kFormat.has_levels() && kFormat.bits == 4) {
+            return look_up<Unpacked<Type>::kQuants>(stored);
         } else {
-            static_assert(kFormat.family == Family::kLinear);
+            static_assert(kFormat.family == Family::kLinear || kFormat.levels == Levels{-1, 1});
             return stored;
         }
     }
@@ -118,8 +151,15 @@ struct StripReader {
             const Floats whole = load_halves(block.scales + row);
             return (kFormat.bits == 3 ? whole * splat(0.125f) : whole) *
                    load(block.factors[kParts * group + part] + row);
+        } else if constexpr (kFormat.has_tiny_factors()) {
+            const Words factors = as_words(load_bytes(block.factors[2 * group + part] + row));
+            const auto step = reinterpret_cast<Floats>((factors << 20) + kTinyBias);
+            if constexpr (kFormat.has_single_scale()) {
+                return load(block.scales + row) * step;
+            }
+            return step;
         } else {
-            static_assert(kFormat.scaling == Scaling::kHalf || kFormat.scaling == Scaling::kAffine);
+            static_assert(kFormat.half_scales() != 0);
             return load_halves(block.scales + row);
         }
     }
@@ -128,6 +168,8 @@ struct StripReader {
         Floats lowest;
         if constexpr (kFormat.scaling == Scaling::kAffine) {
             lowest = load_halves(block.offsets + row);
+        } else if constexpr (kFormat.scaling == Scaling::kZeroPoint) {
+            lowest = -(scale(part, row) * load_halves(block.zero_points + row));
         } else if constexpr (kFormat.scaling == Scaling::kSuperAffine) {
             lowest = -(load_halves(block.minimum_scales + row) * load(block.minimums[group] + row));
         } else {

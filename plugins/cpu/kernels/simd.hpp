@@ -16,15 +16,10 @@
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 
-// The 16-bit floats, as types that `load` can tell apart.
+// The narrow floats, as types that `load` can tell apart.
 enum class Half : uint16_t {};
 enum class Bf16 : uint16_t {};
-
-// The element that `load` takes for weights of a float type.
-template <bp_type Type>
-    requires(Type == BP_TYPE_F32 || Type == BP_TYPE_F16 || Type == BP_TYPE_BF16)
-using ElementOf = std::conditional_t<Type == BP_TYPE_F32, float,
-                                     std::conditional_t<Type == BP_TYPE_F16, Half, Bf16>>;
+enum class E4m3 : uint8_t {};
 
 using formats::Levels;
 
@@ -87,6 +82,11 @@ constexpr ptrdiff_t kPrefetchDistance = 4096;
 
 namespace backplane::cpu::BP_CPU_VARIANT {
 
+// A variant's load_256ths moves the fields of each number to their places in an f16.
+inline Floats load(const E4m3 *from) {
+    return load_256ths(from) * splat(256);
+}
+
 // Loads numbers that are known to be finite, such as weights. A variant may have a quicker way.
 template <class Element>
 Floats load_finite(const Element *from) {
@@ -104,6 +104,35 @@ inline void store_words(uint32_t *to, Ints words) {
 }
 inline Ints splat_byte(uint8_t byte) {
     return splat_word(byte * 0x01010101U);
+}
+
+// Returns table[indices[Stride * lane]] in each lane. Plain loads do that faster than the gather
+// instructions of AMD processors, or of Intel's with their microcode against Downfall.
+template <int Stride, class Index>
+BP_INLINE inline Ints gather(const uint32_t *table, const Index *indices) {
+#if BP_CPU_LANES == 4
+    using Four [[gnu::vector_size(sizeof(Ints))]] = uint32_t;
+    return reinterpret_cast<Ints>(Four{table[indices[0]], table[indices[Stride]],
+                                       table[indices[2 * Stride]], table[indices[3 * Stride]]});
+#else
+    const auto four = [&](const Index *first) BP_INLINE {
+        __m128i words = _mm_cvtsi32_si128(static_cast<int>(table[*first]));
+        unrolled<3>([&](auto before) BP_INLINE {
+            constexpr int kLane = before + 1;
+            words = _mm_insert_epi32(words, static_cast<int>(table[first[kLane * Stride]]), kLane);
+        });
+        return words;
+    };
+    const auto eight = [&](const Index *first) BP_INLINE {
+        return _mm256_set_m128i(four(first + 4 * Stride), four(first));
+    };
+#if BP_CPU_LANES == 8
+    return eight(indices);
+#else
+    return _mm512_inserti64x4(_mm512_castsi256_si512(eight(indices)), eight(indices + 8 * Stride),
+                              1);
+#endif
+#endif
 }
 
 inline float sum_of_lanes(Floats x) {

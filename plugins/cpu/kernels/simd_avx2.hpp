@@ -28,6 +28,11 @@ inline Floats load(const Bf16 *from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(from)), 16));
 }
 
+inline Floats load_256ths(const E4m3 *from) {
+    const __m128i shorts = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(shorts & _mm_set1_epi16(~0x4000));
+}
+
 inline Floats load(const int8_t *from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 }

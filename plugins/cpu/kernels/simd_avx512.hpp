@@ -32,6 +32,11 @@ inline Floats load(const Bf16 *from) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(from)), 16));
 }
 
+inline Floats load_256ths(const E4m3 *from) {
+    const __m256i shorts = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_16_bytes(from)), 7);
+    return _mm512_cvtph_ps(shorts & _mm256_set1_epi16(~0x4000));
+}
+
 inline Floats load(const int8_t *from) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_16_bytes(from)));
 }

@@ -49,6 +49,11 @@ inline void store(Half *to, Floats x) {
     std::memcpy(to, &halves, sizeof halves);
 }
 
+inline Floats load_256ths(const E4m3 *from) {
+    const int16x4_t shorts = vget_low_s16(vshll_n_s8(vreinterpret_s8_u8(load_4_bytes(from)), 7));
+    return vcvt_f32_f16(vreinterpret_f16_s16(vbic_s16(shorts, vdup_n_s16(0x4000))));
+}
+
 inline Floats load(const int8_t *from) {
     const int16x8_t shorts = vmovl_s8(vreinterpret_s8_u8(load_4_bytes(from)));
     return vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));

@@ -89,6 +89,11 @@ inline Ints load_bytes(const uint8_t *from) {
     return by_lane<Ints>([from](int lane) { return int32_t{from[lane]}; });
 }
 
+inline Floats load_256ths(const E4m3 *from) {
+    const Ints high = shift_left(load_bytes(reinterpret_cast<const uint8_t *>(from)), 24);
+    return reinterpret_cast<Floats>((high >> 4) & splat_word(0x87f00000)) * splat(0x1p112f);
+}
+
 inline void store(int8_t *to, Ints x) {
     for (uint32_t lane = 0; lane < kLanes; ++lane) {
         to[lane] = static_cast<int8_t>(std::clamp(int32_t{x[lane]}, INT8_MIN, INT8_MAX));

@@ -46,6 +46,12 @@ inline void store(Half *to, Floats x) {
     }
 }
 
+inline Floats load_256ths(const E4m3 *from) {
+    const Ints bytes = _mm_loadu_si32(from);
+    const Ints high = _mm_unpacklo_epi16(_mm_setzero_si128(), _mm_unpacklo_epi8(bytes, bytes));
+    return _mm_castsi128_ps(_mm_srai_epi32(high, 4) & splat_word(0x87f00000)) * splat(0x1p112f);
+}
+
 inline Floats load(const int8_t *from) {
     const Ints bytes = _mm_loadu_si32(from);
     const Ints doubled = _mm_unpacklo_epi8(bytes, bytes);

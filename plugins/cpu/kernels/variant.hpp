@@ -9,7 +9,8 @@ extern const Kernels kKernels;
 extern const ShortKernels kShortKernels;
 
 MatrixKernels matrix(bp_type type);
-MatrixKernels quantized_matrix(bp_type type);
+MatrixKernels quantized_matrix(bp_type type); // of the families kLinear and kLevels
+MatrixKernels codebook_matrix(bp_type type);  // of kCodebook and kTernary
 void quantize(const float *row, uint32_t columns, ActivationChunk *out, size_t chunk_stride);
 void finish_strip(const Epilogue &epilogue);
 

@@ -50,11 +50,52 @@ vec4 dots(uvec4 quants, uint activations) {
 }
 #endif
 
+// The codebook of the matrix, and then that of a gate of another type.
+const uint kMainEntries = CODEBOOK_LENGTH(kMainType);
+const uint kGateEntries = kGateType == kMainType ? 0 : CODEBOOK_LENGTH(kGateType);
+shared uint codebooks[kMainEntries + kGateEntries + 1];
+
+uint codebook_entry(uint format, uint index) {
+    return codebooks[(format == kMainFormat ? 0 : kMainEntries) + index];
+}
+
+void share_codebooks() {
+    for (uint i = gl_LocalInvocationID.x; i < kMainEntries + kGateEntries; i += gl_WorkGroupSize.x) {
+        codebooks[i] = args.codebooks.at[i < kMainEntries ? codebook_start(kMainFormat) + i
+                                                          : codebook_start(kGateFormat) + i - kMainEntries];
+    }
+    barrier();
+}
+
 vec4 sums[kTokens];
 float squares[kTokens];
 uint operand_groups[kTokens]; // where each token's groups start in the operand
 
+Words4 group_of_token(Words4 operand, uint token, uint group) {
+    return Words4(advanced(Words(operand), (operand_groups[token] + group) * kGroupWords));
+}
+
+// The quants are 8-bit floats, and meet the activations as floats.
+void add_float_group(uint format, Group weights, Words4 operand, uint group, uint row, float share) {
+    vec4 totals[kTokens];
+    [[unroll]] for (uint step = 0; step < 8; ++step) {
+        const uvec4 words = weights.planes[step];
+        const mat4 quants = mat4(e4m3_256ths(words.x), e4m3_256ths(words.y), e4m3_256ths(words.z), e4m3_256ths(words.w));
+        [[unroll]] for (uint token = 0; token < kTokens; ++token) {
+            const uvec4 activations = group_of_token(operand, token, group).at[step / 4];
+            totals[token] = (step == 0 ? vec4(0) : totals[token]) + unpackSnorm4x8(activations[step % 4]) * quants;
+        }
+    }
+    [[unroll]] for (uint token = 0; token < kTokens; ++token) {
+        const vec4 summary = uintBitsToFloat(group_of_token(operand, token, group).at[2]);
+        squares[token] += summary.w;
+        sums[token] += scale_of(format, weights, 0, row) * ((256.0 * 127.0) * share * summary.x * totals[token]);
+    }
+}
+
 void add_quantized_group(uint format, Group weights, Words4 operand, uint group, uint row, float share) {
+    unpack_steps(format, weights, row);
+
     // Quants of fewer than 8 bits are signed bytes as they are. The others become so by losing the
     // 128 that stands for a weight of 0, which leaves them no offset.
     const bool is_centered = kSignedDot && zero_of(format) == 128;
@@ -63,7 +104,7 @@ void add_quantized_group(uint format, Group weights, Words4 operand, uint group,
         quants[step] = step_quants(format, weights, step) ^ (is_centered ? 0x80808080u : 0u);
     }
     [[unroll]] for (uint token = 0; token < kTokens; ++token) {
-        Words4 own = Words4(advanced(Words(operand), (operand_groups[token] + group) * kGroupWords));
+        Words4 own = group_of_token(operand, token, group);
         const vec4 summary = uintBitsToFloat(own.at[2]);
         const vec3 scale_and_sums = share * summary.xyz;
         squares[token] += summary.w;
@@ -124,6 +165,12 @@ void multiply_quants(uint format, Words strips, Words4 operand, uint row, uint m
         if (group + kTeamSize < end) {
             next = load_group(format, strips, index_of(group + kTeamSize, row), row % kStripRows);
         }
+#ifndef ONLY_TYPE
+        if (family_of(format) == kFloat) {
+            add_float_group(format, weights, operand, group, row % kStripRows, share);
+            continue;
+        }
+#endif
         add_quantized_group(format, weights, operand, group, row % kStripRows, share);
     }
 }
@@ -145,6 +192,9 @@ void main() {
     }
     if (shares_levels(kMainFormat) || shares_levels(kGateFormat)) {
         share_levels();
+    }
+    if (kMainEntries + kGateEntries != 0) {
+        share_codebooks();
     }
     const uint thread = gl_LocalInvocationID.x;
     const bool is_gate = thread / kLanes >= kTeamSize;

@@ -12,10 +12,15 @@ layout(push_constant) uniform Arguments {
     Words ids; // tokens or positions
     Words choices;
     Floats results;
+    Words codebooks;
     uint first_row;
     uint rows;
     uint columns;
 } args;
+
+uint codebook_entry(uint format, uint index) {
+    return args.codebooks.at[codebook_start(format) + index];
+}
 
 // Grid: a group an invocation; tokens.
 void main() {
@@ -35,6 +40,7 @@ void main() {
     Group group;
     if (!is_float(kFormat)) {
         group = load_group(kFormat, args.strips, index, row);
+        unpack_steps(kFormat, group, row);
     }
     [[unroll]] for (uint step = 0; step < 8; ++step) {
         const vec4 weights = step_weights(kFormat, args.strips, group, index, step, row);

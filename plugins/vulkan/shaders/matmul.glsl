@@ -34,7 +34,7 @@ layout(push_constant) uniform Arguments {
     Floats residual;
     Floats results;
     Floats routing; // or the sorted blocks
-    Words next_operand; // see Handover
+    Words next_operand; // see Handover; tiles.comp has here Weight::Piece::scale of both matrices
     Floats next_gain;
     uint rows;
     uint result_stride;
@@ -44,8 +44,7 @@ layout(push_constant) uniform Arguments {
     float epsilon;
     float clamp_limit;
     float clamp_slope;
-    float scale; // see Weight::Piece
-    float gate_scale;
+    Words codebooks;
 } args;
 
 uint sorted_word(uint index) {

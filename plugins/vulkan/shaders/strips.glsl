@@ -6,26 +6,36 @@
 #include "formats.glsl"
 
 // A row with a family, a scaling or levels that are not named here does not compile.
-const uint kFloat = 0, kLinear = 1, kLevels = 2;
-const uint kNone = 0, kHalf = 1, kAffine = 2, kPower = 3, kSuper = 4, kSuperAffine = 5, kSuperNibbles = 6;
-const uint kLevelsNO = 0, kLevelsIQ4 = 1, kLevelsMXFP4 = 2;
+const uint kFloat = 0, kLinear = 1, kLevels = 2, kTernary = 3, kCodebook = 4;
+const uint kNone = 0, kHalf = 1, kAffine = 2, kPower = 3, kZeroPoint = 4, kSingle = 5, kSuperOdd = 6, kTiny = 7,
+           kSingleTiny = 8, kSuper = 9, kSuperAffine = 10, kSuperNibbles = 11;
+const uint kLevelsNO = 0, kLevelsIQ4 = 1, kLevelsMXFP4 = 2, kLevelsSIGN = 3, kLevelsIQ1 = 4, kLevelsIQ2 = 5,
+           kLevelsIQ3_XXS = 6, kLevelsIQ3_S = 7;
 
 #define FORMAT_IF(type, TYPE, name, block, length, bytes, family, bits, zero, scaling, group, levels) \
-    type == BP_TYPE_##TYPE ? k##family | k##scaling << 2 | kLevels##levels << 5 | uint(group == 16) << 7 | \
-                             length / 32 << 8 | bits % 16 << 12 | zero << 16 | BP_TYPE_##TYPE << 24 :
+    type == BP_TYPE_##TYPE ? k##family | k##scaling << 3 | uint(group == 16) << 7 | length / 32 << 8 | \
+                             bits % 16 << 12 | zero << 16 | kLevels##levels << 24 | BP_TYPE_##TYPE % 32 << 27 :
 
-uint family_of(uint format) { return format & 3; }
-uint scaling_of(uint format) { return format >> 2 & 7; }
-uint table_of(uint format) { return format >> 5 & 3; }
+uint family_of(uint format) { return format & 7; }
+uint scaling_of(uint format) { return format >> 3 & 15; }
 bool is_halved(uint format) { return (format >> 7 & 1) != 0; } // each half of a group has its own scale
 uint block_groups_of(uint format) { return format >> 8 & 15; }
 uint bits_of(uint format) { return format >> 12 & 15; } // of a quant
-uint zero_of(uint format) { return family_of(format) == kLevels ? 128 : format >> 16 & 255; } // the quant of a weight of 0
-uint type_of(uint format) { return format >> 24; }
+uint table_of(uint format) { return format >> 24 & 7; }
+uint type_of(uint format) { return format >> 27; } // of floats of 16 bits or more, and of codebooks
 
-bool is_float(uint format) { return family_of(format) == kFloat; }
+// The quant of a weight of 0.
+uint zero_of(uint format) {
+    return table_of(format) == kLevelsNO ? format >> 16 & 255 : table_of(format) == kLevelsSIGN ? 1 : 128;
+}
+
+bool is_float(uint format) { return scaling_of(format) == kNone; }
 bool is_super(uint format) { return scaling_of(format) >= kSuper; }
-bool is_affine(uint format) { return scaling_of(format) == kAffine || scaling_of(format) >= kSuperAffine; }
+bool is_tiny(uint format) { return scaling_of(format) == kTiny || scaling_of(format) == kSingleTiny; }
+bool is_single(uint format) { return scaling_of(format) == kSingle || scaling_of(format) == kSingleTiny; }
+bool is_affine(uint format) {
+    return scaling_of(format) == kAffine || scaling_of(format) == kZeroPoint || scaling_of(format) >= kSuperAffine;
+}
 bool shares_levels(uint format) { return table_of(format) == kLevelsIQ4; }
 
 const uint kStripRows = 32;
@@ -88,8 +98,28 @@ ROW_WORDS mxfp4_levels(ROW_WORDS nibbles, uint shift) {
     return ((magnitudes >> shift & 0x0f0f0f0fu | 0x80808080u) ^ signs * 255) + signs;
 }
 
+// Returns bytes 0 and 2 of a word of 8-bit floats, and bytes 1 and 3, as f16 that are 256 times smaller.
+uvec2 e4m3_halves(uint word) {
+    return uvec2(word << 8, word) & 0x80008000u | uvec2(word << 7, word >> 1) & 0x3f803f80u;
+}
+
+vec4 e4m3_256ths(uint word) {
+    const uvec2 halves = e4m3_halves(word);
+    return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)).xzyw;
+}
+
 // `column` counts on through the strips: strip * padded columns + column.
 ROW_FLOATS float_weight(uint format, Words strips, uint column, uint row) {
+#ifndef ONLY_TYPE
+    if (bits_of(format) == 8) {
+        const vec4 four = 256 * e4m3_256ths(strips.at[column * (kStripRows / 4) + row / 4]);
+#ifdef FOUR_ROWS
+        return four;
+#else
+        return four[row % 4];
+#endif
+    }
+#endif
     if (type_of(format) == BP_TYPE_F32) {
         return uintBitsToFloat(load_words(strips, column * kStripRows, row));
     }
@@ -102,17 +132,30 @@ ROW_FLOATS float_weight(uint format, Words strips, uint column, uint row) {
 struct Group {
     ROW_WORDS planes[8];
     ROW_SHORTS scale;
-    ROW_SHORTS second_scale; // the offset, or the scale of the minimums
-    uvec2 factors;           // factor and minimum, or the bytes of both halves, or an exponent
+    ROW_SHORTS second_scale; // the offset, the zero point, or the scale of the minimums
+    uvec3 factors;           // factor and minimum, or the bytes of both halves, or an exponent; see unpack_steps
+    ROW_FLOATS scales[2];    // of both halves, for the scalings from kSingle to kSingleTiny
 };
+
+#include "packed_steps.glsl"
 
 // `index` counts on through the strips: strip * groups in a row + group.
 Group load_group(uint format, Words strips, uint index, uint row) {
+#ifndef ONLY_TYPE
+    if (family_of(format) == kCodebook) {
+        return load_indices(format, strips, index, row);
+    }
+    if (family_of(format) == kTernary) {
+        return load_trits(strips, index, row);
+    }
+#endif
     const uint group_words = kStripRows * bits_of(format);
-    const uint scale_words = scaling_of(format) == kPower ? 8 : is_affine(format) ? 32 : 16;
+    const uint scale_words = scaling_of(format) == kPower ? 8 : scaling_of(format) == kTiny ? 0
+                             : is_affine(format) || is_single(format) ? 32 : 16;
+    const bool has_factors = is_super(format) || is_tiny(format);
     const bool has_two_bytes = is_halved(format) || is_affine(format); // of factors, in each group
-    const uint header_words = scale_words + (!is_super(format) ? 0 : has_two_bytes ? 128 : 64);
     const uint block_groups = block_groups_of(format);
+    const uint header_words = scale_words + block_groups * (!has_factors ? 0 : has_two_bytes ? 16 : 8);
     const uint block = index / block_groups * (header_words + block_groups * group_words);
     const uint member = index % block_groups;
 
@@ -126,13 +169,15 @@ Group load_group(uint format, Words strips, uint index, uint row) {
     Words scales = advanced(strips, block + row / 2);
     if (scaling_of(format) == kPower) {
         group.factors.x = strips.at[block + row / 4];
-    } else {
+    } else if (is_single(format)) {
+        group.scales[0] = uintBitsToFloat(load_words(strips, block, row));
+    } else if (!is_tiny(format)) {
         group.scale = load_shorts(scales, 0, 0);
     }
     if (is_affine(format)) {
         group.second_scale = load_shorts(scales, 16, 0);
     }
-    if (is_super(format)) {
+    if (has_factors) {
         Words factors = advanced(strips, block + scale_words + (is_halved(format) ? 16 : 8) * member + row / 4);
         group.factors.x = factors.at[0];
         if (has_two_bytes) {
@@ -142,8 +187,14 @@ Group load_group(uint format, Words strips, uint index, uint row) {
     return group;
 }
 
-// Returns four quants, as unsigned bytes.
+// Returns four quants, as unsigned bytes. The group has been through unpack_steps.
 ROW_WORDS step_quants(uint format, Group group, uint step) {
+    if (family_of(format) >= kTernary) {
+        return group.planes[step];
+    }
+    if (bits_of(format) == 1) {
+        return (group.planes[0] >> step & 0x01010101u) << 1;
+    }
     if (bits_of(format) == 8) {
         return group.planes[step] ^ 0x80808080u;
     }
@@ -177,6 +228,9 @@ ROW_FLOATS scale_of(uint format, Group group, uint half_index, uint row) {
     if (scaling_of(format) == kPower) {
         return uintBitsToFloat(bits_at(group.factors.x, row, 0, 0xff) << 23);
     }
+    if (scaling_of(format) >= kSingle && scaling_of(format) <= kSingleTiny) {
+        return group.scales[is_halved(format) ? half_index : 0];
+    }
     const ROW_FLOATS scale = halves_of(group.scale, row);
     if (scaling_of(format) == kSuperNibbles) {
         return scale * ROW_FLOATS(bits_at(group.factors[half_index], row, 0, 15));
@@ -189,6 +243,9 @@ ROW_FLOATS offset_of(uint format, Group group, uint half_index, uint row) {
         return scale_of(format, group, half_index, row) * -float(zero_of(format));
     }
     const ROW_FLOATS second = halves_of(group.second_scale, row);
+    if (scaling_of(format) == kZeroPoint) {
+        return -second * halves_of(group.scale, row);
+    }
     if (scaling_of(format) == kSuperNibbles) {
         return -second * ROW_FLOATS(bits_at(group.factors[half_index], row, 4, 15));
     }
@@ -204,6 +261,11 @@ vec4 step_weights(uint format, Words strips, Group group, uint index, uint step,
         return vec4(float_weight(format, strips, column, row), float_weight(format, strips, column + 1, row),
                     float_weight(format, strips, column + 2, row), float_weight(format, strips, column + 3, row));
     }
+#ifndef ONLY_TYPE
+    if (family_of(format) == kFloat) {
+        return 256 * e4m3_256ths(group.planes[step]) * scale_of(format, group, 0, row);
+    }
+#endif
     const uvec4 bytes = uvec4(step_quants(format, group, step)) >> uvec4(0, 8, 16, 24) & 0xffu;
     precise const vec4 quants = uintBitsToFloat(bytes | 0x4b000000u) - 8388608.0;
     return quants * scale_of(format, group, step / 4, row) + offset_of(format, group, step / 4, row);

@@ -45,6 +45,15 @@ uvec4 next_octets[4];
 // combine one constant, the mask, with a register but not with another.
 uvec2 exponents;
 
+vec2 matrix_scales() {
+    return uintBitsToFloat(uvec2(args.next_operand));
+}
+
+// Shared memory has no room for codebooks, and a lookup serves all the tokens.
+uint codebook_entry(uint format, uint index) {
+    return args.codebooks.at[codebook_start(format) + index];
+}
+
 // The four weights of a step, in the order 0, 2, 1, 3. A quant becomes f16 as the low bits of a
 // power of two, which is then taken off again.
 uvec2 step_halves(uint format, Group group, uint index, uint step) {
@@ -52,6 +61,13 @@ uvec2 step_halves(uint format, Group group, uint index, uint step) {
         const vec4 weights = step_weights(format, Words(strips), group, index, step, row) * (type_of(format) == BP_TYPE_F16 ? 1 : inverse_scale);
         return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
     }
+#ifndef ONLY_TYPE
+    if (family_of(format) == kFloat) {
+        const f16vec2 factor = f16vec2(256 * (scale_of(format, group, 0, row) * inverse_scale));
+        const uvec2 pairs = e4m3_halves(group.planes[step]);
+        return uvec2(packFloat2x16(unpackFloat2x16(pairs.x) * factor), packFloat2x16(unpackFloat2x16(pairs.y) * factor));
+    }
+#endif
     // Plain nibbles are taken where they lie, the upper ones with the lower exponent.
     const bool has_nibbles = bits_of(format) == 4 && family_of(format) == kLinear;
     const bool is_upper = has_nibbles && step >= 4;
@@ -84,6 +100,7 @@ void fetch(uint group) {
 }
 
 void expand(uint format, uint to) {
+    unpack_steps(format, next_group, row);
     [[unroll]] for (uint octet = 0; octet < 4; ++octet) {
         staged[to + octet] = uvec4(step_halves(format, next_group, next_index, 2 * octet),
                                    step_halves(format, next_group, next_index, 2 * octet + 1));
@@ -168,7 +185,7 @@ void write_results(uint token_count) {
             places[i] = (result_of(first_token + token) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * args.result_stride +
                         min(matrix_row, args.rows - 1);
             const vec2 scaled = vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows));
-            results[i] = activated(scaled * vec2(args.scale, args.gate_scale) * token_scales[first_token + token] + biases);
+            results[i] = activated(scaled * matrix_scales() * token_scales[first_token + token] + biases);
         }
         if (IS_GIVEN(args.residual)) {
             [[unroll]] for (uint i = 0; i < kOwn; ++i) {
@@ -198,7 +215,7 @@ void main() {
     const uint matrix_row = min(gl_WorkGroupID.y * kRows + thread % kRows, args.rows - 1);
     is_other_type = kGateFormat != kMainFormat && is_gate;
     strips = is_gate ? uvec2(args.gate_strips) : uvec2(args.strips);
-    inverse_scale = 1 / (is_gate ? args.gate_scale : args.scale);
+    inverse_scale = 1 / (is_gate ? matrix_scales().y : matrix_scales().x);
     row = matrix_row % kStripRows;
     first_group = first_group_of(run_expert(0), matrix_row);
     exponents = uvec2(0x64006400u, 0x54005400u) + (args.rows >> 31);

@@ -140,6 +140,12 @@ TEST_CASE_METHOD(Lavapipe, "the path of integer dot products conforms with the s
                                                   "mxfp4 extreme quants", "q6_K extreme quants"});
 }
 
+TEST_CASE_METHOD(Lavapipe, "each family of weights conforms, also beside a gate of another") {
+    SKIP_WITHOUT_LAVAPIPE();
+    check_conformance({"iq1_m tied to embed", "tq1_0 tied to embed", "nvfp4_64 tied to embed",
+                       "fp8_32 tied to embed", "chain feed-forward iq2_xs and iq3_s"});
+}
+
 TEST_CASE_METHOD(Lavapipe, "norms and experts conform when they hand their results over") {
     SKIP_WITHOUT_LAVAPIPE();
     check_conformance({"chain post-norms q8_0, wide", "chain experts q4_0 clamped"});

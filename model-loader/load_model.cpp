@@ -5,6 +5,7 @@
 #include "gguf.hpp"
 #include "huggingface/folder.hpp"
 #include "legacy/old_model.hpp"
+#include "quantizer_traces.hpp"
 
 namespace backplane {
 namespace {
@@ -16,7 +17,13 @@ Model read_file(const std::shared_ptr<const InputFile> &file, const LoadOptions 
     if (gguf_magic.starts_with(magic)) {
         Model model = with_other_parts(read_gguf(file, options), options);
         refuse_foreign_gguf(model);
+        if (!options.only_describes) {
+            fold_matrix_scales(model);
+        }
         repair_gguf(model);
+        if (!options.only_describes) {
+            group_rotated_value_heads(model);
+        }
         return model;
     }
     if (legacy::has_magic(magic)) {

@@ -23,6 +23,7 @@ backplane_add_library(models
     image_nodes.cpp
     model_builder.cpp
     model_graph.cpp
+    rotations.cpp
     towers/attach.cpp
     towers/gemma4.cpp
     towers/qwen3_vl.cpp

@@ -27,7 +27,8 @@ bp_weight_info weight_info(const Tensor &tensor) {
     return {.type = tensor.type,
             .columns = static_cast<uint32_t>(sides[0]),
             .rows = static_cast<uint32_t>(sides[1]),
-            .depth = static_cast<uint32_t>(sides[2])};
+            .depth = static_cast<uint32_t>(sides[2]),
+            .hints = tensor.hints};
 }
 
 uint32_t checked_head_size(uint32_t size) {
@@ -51,7 +52,7 @@ uint32_t checked_head_count(uint32_t count) {
 ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
     : GraphBuilder({.page_table_count = max_page_groups}), model_(model),
       architecture_(model.metadata.get<std::string>("general.architecture")),
-      keys_(architecture_keys(model)) {
+      keys_(architecture_keys(model)), rotations_(model.metadata) {
     // The last blocks of some files only draft further tokens, and are no part of the model.
     const auto blocks = parameter<uint32_t>("block_count");
     result_.layer_count = blocks - std::min(blocks, parameter("nextn_predict_layers", 0U));
@@ -147,6 +148,51 @@ ValueId ModelBuilder::token_input(std::string name, uint32_t width, uint32_t loo
                                   TokenInput::Fill fill) {
     result_.token_inputs.push_back({name, lookback, std::move(fill)});
     return input(width, BP_ROWS_TOKENS, std::move(name));
+}
+
+// ---- Rotated matrices --------------------------------------------------------------------------
+
+// Matrices that read one value share its transform, and so stay fused.
+ValueId ModelBuilder::rotated(ValueId x, WeightId matrix, bool inverse) {
+    const std::string name = graph().weight_names.at(matrix.index);
+    if (!rotations_.has(name)) {
+        return x;
+    }
+    const uint32_t columns = graph().weights[matrix.index].columns;
+    if (rotations_.size() == 0 || columns % rotations_.size() != 0) {
+        throw std::invalid_argument(fmt::format(
+            "prism.hadamard.block_size is {}, which does not divide the {} columns of {}",
+            rotations_.size(), columns, name));
+    }
+    const auto [signs, is_new] = rotation_signs_.try_emplace({columns, width(x)});
+    if (is_new && rotations_.has_signs()) {
+        signs->second = add_vector(fmt::format("hadamard signs of {}", columns),
+                                   rotations_.signs(columns, width(x)));
+    }
+    if (inverse) {
+        return hadamard(x, rotations_.size(), signs->second, true);
+    }
+    const auto [result, is_first] = rotated_inputs_.try_emplace({x.index, columns});
+    if (is_first) {
+        result->second = hadamard(x, rotations_.size(), signs->second);
+    }
+    return result->second;
+}
+
+ValueId ModelBuilder::embed(WeightId table) {
+    return rotated(GraphBuilder::embed(table), table, true);
+}
+
+ValueId ModelBuilder::matmul(ValueId x, WeightId matrix, WeightId bias) {
+    return GraphBuilder::matmul(rotated(x, matrix), matrix, bias);
+}
+
+ValueId ModelBuilder::expert_matmul(ValueId x, ValueId routing, WeightId experts, WeightId biases) {
+    return GraphBuilder::expert_matmul(rotated(x, experts), routing, experts, biases);
+}
+
+ValueId ModelBuilder::expert_sum(ValueId x, ValueId routing, WeightId experts, WeightId biases) {
+    return GraphBuilder::expert_sum(rotated(x, experts), routing, experts, biases);
 }
 
 // ---- Layers ------------------------------------------------------------------------------------
@@ -346,6 +392,13 @@ ModelGraph ModelBuilder::finish_graph() {
     }
     result_.graph = GraphBuilder::finish();
     for (const bp_node &node : result_.graph.nodes) {
+        if (node.op == BP_OP_HEAD_MATMUL &&
+            rotations_.has(result_.graph.weight_names[node.weights[0]])) {
+            throw std::invalid_argument(
+                fmt::format("prism.hadamard.weight_names has {}, and the matrices of heads cannot "
+                            "be rotated; use another file of the model",
+                            result_.graph.weight_names[node.weights[0]]));
+        }
         if (node.op == BP_OP_EMBED && (node.flags & BP_EMBED_BY_POSITION)) {
             result_.can_exceed_context = false;
             result_.trained_context =

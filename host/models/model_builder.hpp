@@ -5,6 +5,7 @@
 #include <map>
 
 #include "model_graph.hpp"
+#include "rotations.hpp"
 
 namespace backplane {
 
@@ -70,6 +71,12 @@ public:
     // Adds an input with a row for each token, which the engine fills as TokenInput describes.
     ValueId token_input(std::string name, uint32_t width, uint32_t lookback, TokenInput::Fill fill);
 
+    // These work like GraphBuilder's, and add the transform that a rotated matrix needs.
+    ValueId embed(WeightId table);
+    ValueId matmul(ValueId x, WeightId matrix, WeightId bias = {});
+    ValueId expert_matmul(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
+    ValueId expert_sum(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
+
     // These take NAME.weight, and NAME.bias if the model has it.
     ValueId linear(ValueId x, std::string_view name);
     ValueId rms_norm(ValueId x, std::string_view name);
@@ -117,6 +124,7 @@ private:
     template <class T>
     std::optional<T> layer_element(std::string_view key) const;
 
+    ValueId rotated(ValueId x, WeightId matrix, bool inverse = false);
     void refuse_unused_scales() const;
     void check_length(std::string_view key, size_t length, size_t wanted) const;
     WeightId optional_tensor(std::string_view name);
@@ -127,6 +135,9 @@ private:
     const Model &model_;
     std::string architecture_;
     Metadata keys_;
+    Rotations rotations_;
+    std::map<std::pair<uint32_t, uint32_t>, ValueId> rotated_inputs_;  // by value and columns
+    std::map<std::pair<uint32_t, uint32_t>, WeightId> rotation_signs_; // by columns and width
     uint32_t context_;
     uint32_t layer_ = 0;
     std::map<const Tensor *, WeightId> weights_;

@@ -10,6 +10,7 @@ backplane_add_library(loader_common
     model.cpp
     model_facts.cpp
     pre_tokenizers.cpp
+    scaled_blocks.cpp
     stored_tensor.cpp
     tensor_views.cpp
     text_steps.cpp)

@@ -26,7 +26,7 @@ void check_tensor_runs(const Tensor &tensor, const std::filesystem::path &path) 
     if (!bp_traits(tensor.type).name) {
         throw FileError(path,
                         "tensor {} has type {}, which is not supported; download the model as "
-                        "Q4_K_M, or as Q2_K, Q3_K_M, IQ4_XS, Q5_K_M, Q6_K, Q8_0 or F16",
+                        "Q4_K_M, or in another type that llama.cpp itself writes",
                         quoted_excerpt(tensor.name), tensor.type_name());
     }
 }

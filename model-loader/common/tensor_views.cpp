@@ -11,6 +11,7 @@
 #include "backplane/decode.h"
 
 #include "file.hpp"
+#include "scaled_blocks.hpp"
 
 namespace backplane {
 namespace {
@@ -33,7 +34,7 @@ uint64_t row_bytes(const Tensor &tensor) {
 
 // Returns a tensor with the source's name, type and shape, and no data yet.
 Tensor like(const Tensor &source) {
-    return {.name = source.name, .type = source.type, .shape = source.shape};
+    return {.name = source.name, .type = source.type, .shape = source.shape, .hints = source.hints};
 }
 
 // Has `view` read the source's bytes from `skipped` on.
@@ -87,6 +88,17 @@ void gather_rows(const Tensor &source, std::span<const uint64_t> rows, std::byte
     for (const uint64_t row : rows) {
         out = std::copy_n(&span[(row - lowest) * bytes], bytes, out);
     }
+}
+
+bool picks_whole_blocks(bp_type type, uint64_t count, const Pick &pick) {
+    const uint64_t length = bp_traits(type).block_length;
+    for (uint64_t column = 0; column < count && length > 1; ++column) {
+        const uint64_t start = pick(column - column % length);
+        if (count % length != 0 || start % length != 0 || pick(column) != start + column % length) {
+            return false;
+        }
+    }
+    return true;
 }
 
 // Returns the rows of the keys, or with 1 those of the values, as a matrix for each head.
@@ -178,6 +190,7 @@ Tensor concatenated(std::vector<Tensor> matrices) {
                     matrix.type == view.type,
                 matrix, "to be a matrix with rows like those of its other parts");
         starts.push_back(starts.back() + matrix.shape[1]);
+        view.hints &= matrix.hints;
     }
     view.shape[1] = starts.back();
     const uint64_t bytes = row_bytes(view);
@@ -221,18 +234,19 @@ Tensor transposed(Tensor source) {
         return stacked(std::move(matrices));
     }
     std::swap(view.shape[0], view.shape[1]);
-    const auto read = source.type == BP_TYPE_F32 ? read_columns<4> : read_columns<2>;
+    const auto read = source.type == BP_TYPE_F32       ? read_columns<4>
+                      : source.type == BP_TYPE_F8_E4M3 ? read_columns<1>
+                                                       : read_columns<2>;
     return computed(view, row_bytes(view), std::bind_front(read, std::move(source)));
 }
 
 Tensor picked_columns(Tensor source, uint64_t count, Pick pick) {
-    const uint64_t length = bp_traits(source.type).block_length;
-    for (uint64_t column = 0; column < count && length > 1; ++column) {
-        const uint64_t start = pick(column - column % length);
-        require(count % length == 0 && start % length == 0 &&
-                    pick(column) == start + column % length,
-                source, "a float type, or blocks that can be moved whole");
+    if (!picks_whole_blocks(source.type, count, pick)) {
+        source = in_short_blocks(std::move(source));
+        require(picks_whole_blocks(source.type, count, pick), source,
+                "a float type, or blocks that can be moved whole");
     }
+    const uint64_t length = bp_traits(source.type).block_length;
     Tensor view = like(source);
     view.shape[0] = count;
     const auto read = [source = std::move(source), length, blocks = count / length,

@@ -1,6 +1,7 @@
 backplane_add_library(gguf
     families.cpp
     gguf.cpp
+    quantizer_traces.cpp
     split_gguf.cpp
     tensor_layouts.cpp)
 target_link_libraries(backplane_gguf PUBLIC backplane_loader_common)

@@ -2,6 +2,7 @@ backplane_add_library(huggingface
     band_cache.cpp
     decoder.cpp
     deepseek.cpp
+    float_matrix.cpp
     folder.cpp
     gemma.cpp
     glm4.cpp

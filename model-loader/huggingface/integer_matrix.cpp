@@ -1,7 +1,6 @@
 #include "integer_matrix.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -169,7 +168,7 @@ struct MatrixSizes {
 // The layers of one model may differ in their bits and groups, so these come from the shapes.
 MatrixSizes sizes_of(const IntegerMatrix &matrix) {
     const auto [scale_lines, scale_length] = sides_of(matrix.scales, {"F16", "BF16"});
-    if (matrix.quantization == Quantization::compressed_tensors) {
+    if (matrix.packing == Quantization::compressed_tensors) {
         if (!matrix.shape) {
             return {scale_lines, sides_of(matrix.quants, {"I8"}).second, scale_length, 8};
         }
@@ -178,7 +177,7 @@ MatrixSizes sizes_of(const IntegerMatrix &matrix) {
         return {scale_lines, columns, scale_length, words * word_bits / columns};
     }
     const uint64_t lines = sides_of(matrix.quants, {"I32"}).first;
-    if (matrix.quantization == Quantization::awq) {
+    if (matrix.packing == Quantization::awq) {
         return {scale_length, lines, scale_lines, 4};
     }
     const uint64_t bits = sides_of(matrix.zeros.value(), {"I32"}).second * word_bits / scale_length;
@@ -209,11 +208,11 @@ std::optional<CellTable> zero_table(const IntegerMatrix &matrix, const MatrixSiz
         return std::nullopt;
     }
     CellLayout layout{.bits = sizes.bits};
-    if (matrix.quantization != Quantization::compressed_tensors) {
+    if (matrix.packing != Quantization::compressed_tensors) {
         sides_of(*matrix.zeros, {"I32"});
         layout.is_transposed = true;
-        layout.has_awq_order = matrix.quantization == Quantization::awq;
-        layout.is_less_one = matrix.quantization == Quantization::gptq;
+        layout.has_awq_order = matrix.packing == Quantization::awq;
+        layout.is_less_one = matrix.packing == Quantization::gptq;
     } else if (matrix.zeros->dtype() == "I32") {
         layout.packs_lines = true;
     } else {
@@ -240,27 +239,13 @@ bool is_symmetric(const std::optional<CellTable> &zeros, const MatrixSizes &size
 
 // ---- Converting it -----------------------------------------------------------------------------
 
-using Differences = std::array<int, block_length>;
-
-// Returns whether the block can hold them.
-template <class Block, int Levels>
-bool pack_differences(const Differences &differences, bp_f16 scale, std::byte *out) {
-    Block block{.scale = scale};
-    unsigned all_bits = 0;
-    for (size_t i = 0; i < block_length; ++i) {
-        const auto quant = static_cast<unsigned>(differences[i] + Levels / 2);
-        all_bits |= quant;
-        if constexpr (Levels == 256) {
-            block.quants[i] = static_cast<int8_t>(differences[i]);
-        } else {
-            block.nibbles[i % 16] |= (quant & 15) << (i / 16 * 4);
-        }
-        if constexpr (Levels == 32) {
-            block.fifth_bits[i / 8] |= (quant >> 4) << (i % 8);
-        }
+// Writes the quants of 32 columns, without a sign if they have 4 bits.
+void pack_quants(const Cells &cells, uint64_t row, uint64_t first, uint64_t bits, std::byte *out) {
+    for (uint64_t i = 0; i < block_length * bits / 8; ++i) {
+        const int quant = cells.integer_at(row, first + i);
+        out[i] = static_cast<std::byte>(
+            bits == 8 ? quant : (quant + 8) | (cells.integer_at(row, first + i + 16) + 8) << 4);
     }
-    std::memcpy(out, &block, sizeof block);
-    return all_bits < Levels;
 }
 
 struct BandConverter {
@@ -297,23 +282,27 @@ struct BandConverter {
         const Cells cells(quants, first, count);
         const std::vector<bp_f16> halves = read_scales(first, count);
         const auto zero_cells = zeros ? std::optional(Cells(*zeros, first, count)) : std::nullopt;
-        const auto pack = type == BP_TYPE_Q4_0   ? pack_differences<bp_block_q4_0, 16>
-                          : type == BP_TYPE_Q5_0 ? pack_differences<bp_block_q5_0, 32>
-                                                 : pack_differences<bp_block_q8_0, 256>;
-        const uint64_t block_bytes = bp_row_bytes(type, block_length);
-        const uint64_t blocks = quants.columns / block_length;
+        const bp_type_traits traits = bp_traits(type);
+        const bool has_zero_points = type == BP_TYPE_INT4_128 || type == BP_TYPE_INT4_32;
+        const uint64_t header_bytes = (has_zero_points ? 2 : 1) * sizeof(bp_f16);
+        const uint64_t bits = quants.layout.bits;
+        const uint64_t blocks = quants.columns / traits.block_length;
         for (uint64_t block = 0; block < blocks; ++block) {
             const uint64_t group = block / (blocks / scales.columns);
             for (uint64_t row = 0; row < count; ++row) {
                 const int zero = zero_cells ? zero_cells->integer_at(row, group) : 0;
-                Differences differences;
-                for (uint64_t i = 0; i < block_length; ++i) {
-                    differences[i] = cells.integer_at(row, block * block_length + i) - zero;
-                }
-                if (!pack(differences, halves[group * count + row],
-                          out + (row * blocks + block) * block_bytes)) {
+                if (has_zero_points ? zero < -8 || zero > 8 : zero != 0) {
                     throw inexact(quants.file->path(), name,
-                                  "has zero points only in its later rows");
+                                  has_zero_points ? "has zero points beyond its quants"
+                                                  : "has zero points only in its later rows");
+                }
+                const bp_f16 header[] = {halves[group * count + row],
+                                         bp_f32_to_f16(static_cast<float>(zero + 8))};
+                std::byte *to = out + (row * blocks + block) * traits.block_bytes;
+                std::memcpy(to, header, header_bytes);
+                for (uint64_t i = 0; i < traits.block_length; i += block_length) {
+                    pack_quants(cells, row, block * traits.block_length + i, bits,
+                                to + header_bytes + i * bits / 8);
                 }
             }
         }
@@ -325,8 +314,8 @@ struct BandConverter {
 Tensor integer_tensor(const IntegerMatrix &matrix, BandCache &cache) {
     const MatrixSizes sizes = sizes_of(matrix);
     check_groups(matrix, sizes);
-    const bool is_transposed = matrix.quantization != Quantization::compressed_tensors;
-    const bool is_awq = matrix.quantization == Quantization::awq;
+    const bool is_transposed = matrix.packing != Quantization::compressed_tensors;
+    const bool is_awq = matrix.packing == Quantization::awq;
     const CellLayout layout{.bits = sizes.bits,
                             .is_transposed = is_transposed,
                             .packs_lines = is_transposed && !is_awq,
@@ -341,11 +330,14 @@ Tensor integer_tensor(const IntegerMatrix &matrix, BandCache &cache) {
                                        sizes.groups},
                             .zeros = zero_table(matrix, sizes),
                             .has_bf16_scales = matrix.scales.dtype() == "BF16"};
-    if (!is_symmetric(converter.zeros, sizes)) {
+    if (sizes.bits == 4 &&
+        sizes.columns / sizes.groups % bp_traits(BP_TYPE_INT4_128).block_length == 0) {
+        converter.type = BP_TYPE_INT4_128;
+    } else if (!is_symmetric(converter.zeros, sizes)) {
         if (sizes.bits != 4) {
             throw inexact(matrix.quants.file->path(), matrix.name, "has zero points beside 8 bits");
         }
-        converter.type = BP_TYPE_Q5_0;
+        converter.type = BP_TYPE_INT4_32;
     }
     Tensor tensor{
         .name = matrix.name, .type = converter.type, .shape = {sizes.columns, sizes.rows}};

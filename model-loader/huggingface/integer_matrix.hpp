@@ -11,7 +11,7 @@ namespace backplane {
 
 struct IntegerMatrix {
     std::string name;
-    Quantization quantization;
+    Quantization::Packing packing;
     Stored quants;
     Stored scales;
     std::optional<Stored> zeros;
@@ -19,8 +19,8 @@ struct IntegerMatrix {
     std::optional<Stored> shape;         // where packing hides it
 };
 
-// Gives the matrix the smallest type that holds each difference quant - zero: Q4_0 or Q8_0 if the
-// zero points are in the middle of the range, and Q5_0 for 4 bits with other zero points.
+// Gives the matrix the smallest type that holds it: INT4_128 for 4 bits in groups that long, Q4_0
+// or Q8_0 if the zero points are in the middle of the range, and else INT4_32.
 Tensor integer_tensor(const IntegerMatrix &matrix, BandCache &cache);
 
 } // namespace backplane

@@ -56,26 +56,67 @@ Quantization check_gptq(const JsonNode &settings) {
     return format.text_or("") == "gptq_v2" ? Quantization::gptq_v2 : Quantization::gptq;
 }
 
+// Older files spell the sides of a block as text, and then have the usual ones.
+void note_block(const JsonNode &sides, Quantization &quantization) {
+    if (sides.is_array() && sides.members().size() == 2) {
+        quantization.blocks.push_back({sides.members()[0].size(), sides.members()[1].size()});
+    } else if (sides && !sides.is_string()) {
+        throw sides.must_be("a pair of numbers");
+    }
+}
+
+Quantization scaled_floats(Quantization::Packing packing, bool fp8_activations) {
+    Quantization quantization(packing);
+    quantization.scales_floats = true;
+    quantization.fp8_activations = fp8_activations;
+    return quantization;
+}
+
+Quantization check_fp8(const JsonNode &settings) {
+    require_one_of(settings["fmt"], {"e4m3"});
+    Quantization quantization = scaled_floats(Quantization::none, true);
+    note_block(settings["weight_block_size"], quantization);
+    return quantization;
+}
+
+// The other algorithms of ModelOpt also scale each activation, or pack integers.
+Quantization check_modelopt(const JsonNode &settings) {
+    const JsonNode algorithm = settings["quant_algo"];
+    require_one_of(algorithm, {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "NVFP4",
+                               "W4A16_NVFP4", "MIXED_PRECISION"});
+    return scaled_floats(Quantization::none, algorithm.text_or("") != "FP8_PB_WO");
+}
+
 Quantization check_compressed_tensors(const JsonNode &settings) {
     require_one_of(settings["sparsity_config"]["format"], {"dense"});
     if (const JsonNode transforms = settings["transform_config"]; !transforms.members().empty()) {
         throw no_exact_type(transforms);
     }
+    Quantization quantization = scaled_floats(Quantization::compressed_tensors, false);
     for (const JsonNode &group : settings["config_groups"].members()) {
-        const JsonNode format = group["format"] ? group["format"] : settings["format"];
-        require_one_of(format, {"pack-quantized", "int-quantized", "mxfp4-pack-quantized"});
-        if (format.text_or("") == "mxfp4-pack-quantized") {
-            continue;
-        }
+        require_one_of(group["format"] ? group["format"] : settings["format"],
+                       {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+                        "mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized",
+                        "mixed-precision"});
         const JsonNode weights = group["weights"];
-        require_one_of(weights["type"], {"int"});
-        require_one_of(weights["strategy"], {"group", "channel"});
         if (const JsonNode order = weights["actorder"]; order.is_string() || order.flag_or(false)) {
             require_one_of(order, {"weight", "static"});
         }
-        check_integers(weights["num_bits"], weights["group_size"], weights["symmetric"]);
+        if (weights["type"].text_or("int") == "int") {
+            require_one_of(weights["strategy"], {"group", "channel"});
+            check_integers(weights["num_bits"], weights["group_size"], weights["symmetric"]);
+            continue;
+        }
+        require_one_of(weights["type"], {"float"});
+        if (!weights["symmetric"].flag_or(true)) {
+            throw no_exact_type(weights["symmetric"]);
+        }
+        note_block(weights["block_structure"], quantization);
+        const JsonNode inputs = group["input_activations"];
+        quantization.fp8_activations |=
+            inputs["type"].text_or("") == "float" && inputs["num_bits"].size_or(8) == 8;
     }
-    return Quantization::compressed_tensors;
+    return quantization;
 }
 
 } // namespace
@@ -95,9 +136,15 @@ Quantization quantization_of(const JsonNode &config) {
     if (method == "compressed-tensors") {
         return check_compressed_tensors(settings);
     }
+    if (method == "fp8" || method == "fbgemm_fp8" || method == "mxfp8") {
+        return check_fp8(settings);
+    }
+    if (method.starts_with("modelopt") || (method.empty() && settings["quant_algo"])) {
+        return check_modelopt(settings);
+    }
     throw(method.empty() ? settings : settings["quant_method"])
-        .unsupported("the methods known are awq, compressed-tensors, gptq and mxfp4; download the "
-                     "unquantized model, or a GGUF file");
+        .unsupported("the methods known are awq, compressed-tensors, fbgemm_fp8, fp8, gptq, "
+                     "modelopt, mxfp4 and mxfp8; download the unquantized model, or a GGUF file");
 }
 
 } // namespace backplane

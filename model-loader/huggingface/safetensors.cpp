@@ -75,7 +75,7 @@ Model read_safetensors_file(const fs::path &path) {
 
 Model read_safetensors(const fs::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight,
-                       Quantization quantization) {
+                       const Quantization &quantization) {
     const std::vector<std::string> shards = shard_names(folder);
     std::vector<Stored> weights;
     for (const std::string &shard : shards) {

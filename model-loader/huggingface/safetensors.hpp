@@ -21,7 +21,7 @@ std::vector<std::string> shards_in_index(const std::filesystem::path &index);
 // become one tensor.
 Model read_safetensors(const std::filesystem::path &folder, const LoadOptions &options,
                        const std::function<bool(std::string_view name)> &is_weight,
-                       Quantization quantization = Quantization::none);
+                       const Quantization &quantization = Quantization::none);
 
 // Reads all the tensors of one file, under their own names.
 Model read_safetensors_file(const std::filesystem::path &path);

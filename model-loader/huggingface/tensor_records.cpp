@@ -1,87 +1,30 @@
 #include "tensor_records.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <set>
 
+#include "float_matrix.hpp"
 #include "integer_matrix.hpp"
 #include "stored_tensor.hpp"
-#include "tensor_views.hpp"
 
 namespace backplane {
 namespace {
 
 constexpr uint64_t max_extent = uint64_t{1} << 50;
 
-bp_type type_of(const JsonNode &dtype) {
-    if (dtype.text() == "F32") {
-        return BP_TYPE_F32;
-    }
-    if (dtype.text() == "F16") {
-        return BP_TYPE_F16;
-    }
-    if (dtype.text() == "BF16") {
-        return BP_TYPE_BF16;
-    }
-    throw dtype.unsupported("download the model as BF16, F16 or F32, or as GGUF");
-}
-
 Tensor plain_tensor(const Stored &stored) {
-    const JsonNode &record = stored.record;
-    Tensor tensor{.name = record.key(), .type = type_of(record["dtype"]), .shape = stored.shape()};
+    const std::string &name = stored.record.key();
+    std::vector<uint64_t> shape = stored.shape();
 
     // Towers have bounds that are single numbers, and convolutions over five dimensions.
-    if (tensor.shape.empty() && (tensor.name.ends_with("_min") || tensor.name.ends_with("_max"))) {
-        tensor.shape = {1};
-    } else if (tensor.shape.size() == 5 && tensor.shape[3] == 3) { // the colours
-        tensor.shape[3] *= tensor.shape[4];
-        tensor.shape.pop_back();
+    if (shape.empty() && (name.ends_with("_min") || name.ends_with("_max"))) {
+        shape = {1};
+    } else if (shape.size() == 5 && shape[3] == 3) { // the colours
+        shape[3] *= shape[4];
+        shape.pop_back();
     }
-    check_tensor_form(tensor, stored.file->path());
-    attach_tensor(tensor, stored.file, stored.start(tensor.byte_count()));
-    return tensor;
-}
-
-// The pair has neighbouring weights in a byte, and our block has those that are 16 apart.
-bp_block_mxfp4 mxfp4_block(uint8_t exponent, const uint8_t *pairs) {
-    bp_block_mxfp4 block{.exponent = exponent};
-    for (size_t i = 0; i < 8; ++i) {
-        block.nibbles[2 * i] = (pairs[i] & 0x0f) | (pairs[i + 8] << 4);
-        block.nibbles[2 * i + 1] = (pairs[i] >> 4) | (pairs[i + 8] & 0xf0);
-    }
-    return block;
-}
-
-Tensor mxfp4_tensor(std::string name, const Stored &blocks, const Stored &scales) {
-    constexpr uint64_t nibble_bytes = sizeof bp_block_mxfp4::nibbles;
-    Tensor tensor{.name = std::move(name), .type = BP_TYPE_MXFP4, .shape = scales.shape()};
-    std::vector<uint64_t> blocks_shape = tensor.shape;
-    blocks_shape.insert(blocks_shape.begin(), nibble_bytes);
-    if (blocks.shape().size() == 2 && blocks_shape.size() == 3) { // A row may be one dimension.
-        blocks_shape = {nibble_bytes * blocks_shape[1], blocks_shape[2]};
-    }
-    if (tensor.shape.empty() || blocks.shape() != blocks_shape) {
-        throw blocks.record["shape"].must_be("that of its scales, with 16 bytes for each");
-    }
-    tensor.shape[0] *= 2 * nibble_bytes;
-    check_tensor_form(tensor, blocks.file->path());
-
-    const uint64_t total = tensor.byte_count() / sizeof(bp_block_mxfp4);
-    const auto read = [blocks_file = blocks.file, blocks_start = blocks.start(total * nibble_bytes),
-                       scales_file = scales.file, scales_start = scales.start(total)](
-                          uint64_t first, uint64_t count, std::byte *out) {
-        std::vector<uint8_t> pairs(count * nibble_bytes);
-        std::vector<uint8_t> exponents(count);
-        blocks_file->read(blocks_start + first * nibble_bytes,
-                          std::as_writable_bytes(std::span(pairs)));
-        scales_file->read(scales_start + first, std::as_writable_bytes(std::span(exponents)));
-        for (uint64_t i = 0; i < count; ++i) {
-            const bp_block_mxfp4 block = mxfp4_block(exponents[i], &pairs[i * nibble_bytes]);
-            std::memcpy(out + i * sizeof block, &block, sizeof block);
-        }
-    };
-    return computed(std::move(tensor), sizeof(bp_block_mxfp4), read);
+    return stored.as_tensor(stored.float_type(), std::move(shape));
 }
 
 // Finds the tensors that belong to a quantized matrix, and remembers which it has handed out.
@@ -117,32 +60,65 @@ private:
     std::set<std::string> taken_;
 };
 
-// Returns nothing unless `stored` holds the quants of a matrix.
-std::optional<Tensor> quantized_tensor(const Stored &stored, Quantization quantization,
-                                       Companions &others, BandCache &cache) {
+// Returns nothing unless `stored` holds floats of 4 or 8 bits that have scales. The tensors tell,
+// since ModelOpt's older folders have no quantization_config.
+std::optional<Tensor> scaled_float_tensor(const Stored &stored, Quantization quantization,
+                                          Companions &others) {
     const std::string &key = stored.record.key();
-    if (constexpr std::string_view ending = "_blocks";
-        key.ends_with(ending) && stored.dtype() == "U8") {
+    if (stored.dtype() == "F8_E4M3" && !key.ends_with("_scale")) {
+        quantization.fp8_activations |=
+            others.find(key.substr(0, key.rfind('.')) + ".input_scale").has_value();
+        for (const char *ending : {"_scale_inv", "_scale"}) {
+            if (const std::optional<Stored> scales = others.find(key + ending)) {
+                return fp8_tensor(stored, *scales, quantization);
+            }
+        }
+        if (quantization.scales_floats) {
+            others.get(key + "_scale", stored, "scales");
+        }
+    }
+    if (stored.dtype() != "U8") {
+        return std::nullopt;
+    }
+    if (constexpr std::string_view ending = "_blocks"; key.ends_with(ending)) {
         const std::string name = key.substr(0, key.size() - ending.size());
         return mxfp4_tensor(name, stored, others.get(name + "_scales", stored, "scales"));
     }
+    const bool is_compressed = key.ends_with(".weight_packed");
+    const std::string name = is_compressed ? key.substr(0, key.rfind('_')) : key;
+    const std::optional<Stored> scales = is_compressed
+                                             ? others.get(name + "_scale", stored, "scales")
+                                             : others.find(name + "_scale");
+    if (scales && scales->dtype() == "F8_E4M3") {
+        const std::string global = name + (is_compressed ? "_global_scale" : "_scale_2");
+        return nvfp4_tensor(name, stored, *scales, others.get(global, stored, "global scale"),
+                            is_compressed);
+    }
+    return is_compressed ? std::optional(mxfp4_tensor(name, stored, *scales)) : std::nullopt;
+}
+
+// Returns nothing unless `stored` holds the quants of a matrix.
+std::optional<Tensor> quantized_tensor(const Stored &stored, const Quantization &quantization,
+                                       Companions &others, BandCache &cache) {
+    if (std::optional<Tensor> floats = scaled_float_tensor(stored, quantization, others)) {
+        return floats;
+    }
+    const std::string &key = stored.record.key();
     const std::string layer = key.substr(0, key.rfind('.') + 1);
     const std::string role = key.substr(layer.size());
-    IntegerMatrix matrix{.name = layer + "weight", .quantization = quantization, .quants = stored};
-    if (quantization == Quantization::compressed_tensors) {
+    IntegerMatrix matrix{
+        .name = layer + "weight", .packing = quantization.packing, .quants = stored};
+    if (matrix.packing == Quantization::compressed_tensors) {
         if (role != "weight_packed" && (role != "weight" || stored.dtype() != "I8")) {
             return std::nullopt;
         }
         matrix.scales = others.get(layer + "weight_scale", stored, "scales");
-        if (stored.dtype() == "U8") {
-            return mxfp4_tensor(matrix.name, stored, matrix.scales);
-        }
         matrix.zeros = others.find(layer + "weight_zero_point");
         matrix.column_groups = others.find(layer + "weight_g_idx");
         if (role == "weight_packed") {
             matrix.shape = others.get(layer + "weight_shape", stored, "shape");
         }
-    } else if (quantization != Quantization::none && role == "qweight") {
+    } else if (matrix.packing != Quantization::none && role == "qweight") {
         matrix.scales = others.get(layer + "scales", stored, "scales");
         matrix.zeros = others.get(layer + "qzeros", stored, "zero points");
         matrix.column_groups = others.find(layer + "g_idx");
@@ -152,10 +128,13 @@ std::optional<Tensor> quantized_tensor(const Stored &stored, Quantization quanti
     return integer_tensor(matrix, cache);
 }
 
-// These say how compressed-tensors would round activations and the cache, which is up to a backend.
+// These say how to round activations and the cache, which is up to a backend.
 bool is_for_activations(std::string_view name) {
-    constexpr std::string_view endings[] = {".input_scale", ".input_zero_point", ".k_scale",
-                                            ".v_scale", ".q_scale"};
+    constexpr std::string_view endings[] = {".input_scale",      ".input_global_scale",
+                                            ".input_scale_ub",   ".input_zero_point",
+                                            ".activation_scale", ".output_scale",
+                                            ".kv_scale",         ".k_scale",
+                                            ".v_scale",          ".q_scale"};
     return std::ranges::any_of(endings, [&](auto ending) { return name.ends_with(ending); });
 }
 
@@ -188,7 +167,28 @@ uint64_t Stored::start(uint64_t size) const {
     return data_start + begin;
 }
 
-std::vector<Tensor> describe_tensors(const std::vector<Stored> &all, Quantization quantization) {
+bp_type Stored::float_type() const {
+    constexpr std::pair<std::string_view, bp_type> types[] = {{"F32", BP_TYPE_F32},
+                                                              {"F16", BP_TYPE_F16},
+                                                              {"BF16", BP_TYPE_BF16},
+                                                              {"F8_E4M3", BP_TYPE_F8_E4M3}};
+    for (const auto &[name, type] : types) {
+        if (dtype() == name) {
+            return type;
+        }
+    }
+    throw record["dtype"].unsupported("download the model as BF16, F16 or F32, or as GGUF");
+}
+
+Tensor Stored::as_tensor(bp_type type, std::vector<uint64_t> sides) const {
+    Tensor tensor{.name = record.key(), .type = type, .shape = std::move(sides)};
+    check_tensor_form(tensor, file->path());
+    attach_tensor(tensor, file, start(tensor.byte_count()));
+    return tensor;
+}
+
+std::vector<Tensor> describe_tensors(const std::vector<Stored> &all,
+                                     const Quantization &quantization) {
     Companions others(all);
     const auto cache = std::make_shared<BandCache>();
     std::vector<std::optional<Tensor>> quantized;
@@ -202,8 +202,7 @@ std::vector<Tensor> describe_tensors(const std::vector<Stored> &all, Quantizatio
         const std::string &key = all[i].record.key();
         if (quantized[i]) {
             tensors.push_back(*std::move(quantized[i]));
-        } else if (!others.is_taken(key) &&
-                   !(quantization == Quantization::compressed_tensors && is_for_activations(key))) {
+        } else if (!others.is_taken(key) && !is_for_activations(key)) {
             tensors.push_back(plain_tensor(all[i]));
         }
     }

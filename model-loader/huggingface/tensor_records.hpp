@@ -26,9 +26,13 @@ struct Stored {
 
     // Returns where in the file the tensor's bytes begin, of which there must be `size`.
     uint64_t start(uint64_t size) const;
+
+    bp_type float_type() const; // throws for other dtypes
+    Tensor as_tensor(bp_type type, std::vector<uint64_t> sides) const;
 };
 
 // A quantized matrix is stored as several tensors, perhaps in several shards. These become one.
-std::vector<Tensor> describe_tensors(const std::vector<Stored> &all, Quantization quantization);
+std::vector<Tensor> describe_tensors(const std::vector<Stored> &all,
+                                     const Quantization &quantization);
 
 } // namespace backplane

@@ -11,6 +11,7 @@
 #include "file_error.hpp"
 #include "gguf_writer.hpp"
 #include "recipes.hpp"
+#include "scaled_blocks.hpp"
 
 namespace backplane {
 namespace {
@@ -55,6 +56,22 @@ bool is_too_small_for(const Tensor &tensor, bp_type type) {
         }
     }
     return has_weights;
+}
+
+// Returns the model in types that GGUF defines, with exactly the same weights.
+Model in_gguf_types(Model model) {
+    for (Tensor &tensor : model.tensors) {
+        if (tensor.type == BP_TYPE_INT4_128 || tensor.type == BP_TYPE_INT4_32) {
+            tensor = int4_as_gguf_type(std::move(tensor));
+        } else if (tensor.type >= BP_FIRST_OWN_TYPE) {
+            throw FileError(
+                model.path,
+                "tensor {} has scales that no type of GGUF holds, so it cannot be copied; "
+                "run the model as it is, or name a type such as Q8_0",
+                quoted_excerpt(tensor.name));
+        }
+    }
+    return model;
 }
 
 std::vector<Tensor> plan_tensors(const Model &model, const QuantizeOptions &options) {
@@ -149,6 +166,11 @@ void quantize(const Model &model, const fs::path &output, const QuantizeOptions 
     if (is_input(model, output)) {
         throw FileError(
             output, "this is the input or a part of it, which would be lost; name another output");
+    }
+    const auto is_own = [](const Tensor &tensor) { return tensor.type >= BP_FIRST_OWN_TYPE; };
+    if (!options.type && !options.keeps_own_types && std::ranges::any_of(model.tensors, is_own)) {
+        quantize(in_gguf_types(model), output, options);
+        return;
     }
     constexpr uint32_t block_layouts_version = 2;
     Metadata metadata = model.metadata;

@@ -14,6 +14,7 @@ struct QuantizeOptions {
     bool is_small = false; // asks for Q4_K_S in place of Q4_K_M
     bool pure = false;     // gives no matrix a finer type
     unsigned threads = 1;
+    bool keeps_own_types = false; // in a copy, which then no other program can read
     // One thread at a time calls this, with counts of weights. It may throw, to stop the work.
     std::function<void(uint64_t done, uint64_t total)> progress;
 };

@@ -7,9 +7,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "backplane/graph.h"
 #include "huggingface/folder.hpp"
 #include "model_files.hpp"
 #include "packed_folder.hpp"
+#include "quantizer.hpp"
 #include "tensor_views.hpp"
 
 namespace backplane::test {
@@ -87,7 +89,7 @@ TEST_CASE("a quantized folder has exactly the weights that its own library gives
         CAPTURE(entry.key());
         const QuantizedFolder folder(entry.key());
         const Tensor matrix = folder.matrix();
-        CHECK(matrix.shape == std::vector<uint64_t>{128, 544});
+        CHECK(matrix.shape == std::vector<uint64_t>{entry.value().at("columns"), 544});
         CHECK(matrix.type_name() == entry.value().at("type").get<std::string>());
         CHECK(checksum_of(matrix) == entry.value().at("checksum"));
     }
@@ -121,6 +123,54 @@ TEST_CASE("the heads among a quantized matrix's columns can be reordered") {
                       has_text("blocks that can be moved whole"));
 }
 
+TEST_CASE("a long block gives way to short ones where heads cut it") {
+    for (const char *name : {"awq_128", "fp8_by_block", "modelopt_nvfp4"}) {
+        CAPTURE(name);
+        const QuantizedFolder folder(name);
+        const Tensor matrix = folder.matrix();
+        const auto swap_heads = [](uint64_t column) { return column ^ 64; };
+        CHECK((values_of(picked_columns(matrix, matrix.shape[0], swap_heads)) ==
+               values_of(picked_columns(widened_to_f32(matrix), matrix.shape[0], swap_heads))));
+    }
+}
+
+TEST_CASE("a matrix tells whether it was made for FP8 activations, and has a scale for each row") {
+    constexpr uint32_t made_for = BP_WEIGHT_FP8_ACTIVATIONS;
+    constexpr uint32_t by_row = BP_WEIGHT_ROW_SCALES;
+    const std::string inputs =
+        R"({"config": {"config_groups": {"0": {"input_activations": {"type": "float", "num_bits": 8}}}}})";
+    const std::tuple<std::string, std::string, uint32_t> cases[] = {
+        {"compressed_fp8_by_channel", "{}", by_row},
+        {"compressed_fp8_by_channel", inputs, made_for | by_row},
+        {"compressed_fp8_by_block", inputs, made_for},
+        {"modelopt_fp8", "{}", made_for | by_row},
+        {"fp8_by_small_block", "{}", 0},
+    };
+    for (const auto &[name, changes, hints] : cases) {
+        CAPTURE(name, changes);
+        const QuantizedFolder folder(name, changes);
+        CHECK(alternate_rows(folder.matrix(), 8, 0).hints == hints);
+    }
+}
+
+TEST_CASE("a copy of a quantized folder has the same weights in GGUF's types, or is refused") {
+    const std::pair<std::string, std::string> cases[] = {
+        {"awq", "q5_0"}, {"awq_128", "q5_0"}, {"gptq_128", "q4_0"}};
+    for (const auto &[name, type] : cases) {
+        const QuantizedFolder folder(name);
+        quantize(load_model(folder.directory.path()), folder.directory / "copy.gguf",
+                 {.type = std::nullopt});
+        const Tensor copy =
+            tensor_named(load_model(folder.directory / "copy.gguf"), "blk.0.ffn_up.weight");
+        CHECK(copy.type_name() == type);
+        CHECK(checksum_of(copy) == quantized_cases().at(name).at("checksum"));
+    }
+    const QuantizedFolder folder("modelopt_fp8");
+    CHECK_THROWS_WITH(quantize(load_model(folder.directory.path()), folder.directory / "copy.gguf",
+                               {.type = std::nullopt}),
+                      has_text("ffn_up") && has_text("name a type such as Q8_0"));
+}
+
 TEST_CASE("the scales of activations are left to the backends") {
     const QuantizedFolder folder(
         "bytes", R"({"tensors": {"input_scale": {"dtype": "BF16", "shape": [1]}}})");
@@ -132,7 +182,9 @@ TEST_CASE("a quantization that no type holds exactly is refused by its config.js
         return R"({"config_groups": {"0": {"weights": {)" + setting + "}}}}";
     };
     const std::vector<std::array<std::string, 3>> cases = {
-        {"awq", R"({"quant_method": "fp8"})", "quant_method' is 'fp8'"},
+        {"awq", R"({"quant_method": "hqq"})", "quant_method' is 'hqq'"},
+        {"fp8_by_block", R"({"fmt": "e5m2"})", "'e5m2'"},
+        {"modelopt_nvfp4", R"({"quant_algo": "NVFP4_AWQ"})", "'NVFP4_AWQ'"},
         {"awq", R"({"version": "gemv"})", "'gemv'"},
         {"awq", R"({"bits": 8})", "bits' is"},
         {"gptq", R"({"bits": 3})", "bits' is"},
@@ -140,8 +192,8 @@ TEST_CASE("a quantization that no type holds exactly is refused by its config.js
         {"gptq", R"({"desc_act": true})", "desc_act"},
         {"gptq", R"({"checkpoint_format": "marlin"})", "'marlin'"},
         {"gptq_8_bits", R"({"sym": false})", "sym' is"},
-        {"packed", R"({"format": "float-quantized"})", "'float-quantized'"},
-        {"packed", R"({"format": "nvfp4-pack-quantized"})", "'nvfp4-pack-quantized'"},
+        {"packed", R"({"format": "marlin-24"})", "'marlin-24'"},
+        {"compressed_nvfp4", weights(R"("symmetric": false)"), "symmetric"},
         {"packed", R"({"transform_config": {"config_groups": {}}})", "transform_config"},
         {"packed", R"({"sparsity_config": {"format": "sparse-24-bitmask"}})", "sparse-24-bitmask"},
         {"packed", weights(R"("actorder": "group")"), "actorder"},
@@ -159,6 +211,11 @@ TEST_CASE("a quantized matrix that cannot be read exactly is named") {
     const std::vector<std::array<std::string, 3>> cases = {
         {"gptq", R"({"g_idx": {"values": null, "mask": 3}})", "in the order of the activations"},
         {"gptq", R"({"scales": null})", "lacks its scales"},
+        {"fp8_by_block", R"({"weight_scale_inv": null})", "lacks its scales"},
+        {"fp8_by_block", R"({"weight_scale_inv": {"shape": [7, 1]}})", "a grid over a matrix"},
+        {"modelopt_nvfp4", R"({"weight_scale_2": null})", "lacks its global scale"},
+        {"modelopt_nvfp4", R"({"weight_scale_2": {"shape": [2]}})", "one number for each matrix"},
+        {"modelopt_nvfp4", R"({"weight": {"shape": [544, 64]}})", "with 8 bytes for each"},
         {"gptq", R"({"qzeros": {"shape": [4, 34]}})", "quants of 2 bits"},
         {"gptq", R"({"qweight": {"shape": [16, 8]}})", "must be [16, 544]"},
         {"gptq_8_bits", R"({"qzeros": {"mask": 255}})", "zero points beside 8 bits"},

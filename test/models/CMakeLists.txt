@@ -8,6 +8,7 @@ set_target_properties(generate-model check-architectures PROPERTIES
 
 backplane_add_test(models
     SOURCES architectures_test.cpp long_rope_test.cpp published_files_test.cpp
+        quantized_files_test.cpp
     LIBRARIES backplane_decode backplane_seeded_model backplane_tiny_model nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline mock-gpu)
 target_include_directories(test-models PRIVATE ../decode)

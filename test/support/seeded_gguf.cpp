@@ -88,8 +88,8 @@ class BlockRings {
 public:
     explicit BlockRings(uint64_t seed) : seed_(seed) {}
 
-    void refill(Tensor &matrix, bp_type type) {
-        const long half_octaves = std::lround(2 * std::log2(first_row_deviation(matrix)));
+    void refill(Tensor &matrix, bp_type type, double wanted_deviation) {
+        const long half_octaves = std::lround(2 * std::log2(wanted_deviation));
         std::vector<std::byte> &ring = rings_[{type, half_octaves}];
         if (ring.empty()) {
             const double deviation = std::exp2(static_cast<double>(half_octaves) / 2);
@@ -170,13 +170,28 @@ void write_seeded_gguf(std::string_view config, const std::filesystem::path &pat
         type == BP_TYPE_MXFP4 && std::ranges::any_of(model.tensors, is_experts);
     const TypeChooser chooser(model, only_experts ? bp_type{BP_TYPE_Q8_0} : type, false);
     BlockRings rings(seed);
+    std::vector<Tensor> scales;
     for (Tensor &tensor : model.tensors) {
         const bp_type chosen = only_experts && is_experts(tensor) ? type : chooser.choose(tensor);
-        if (chosen != BP_TYPE_F32) {
-            rings.refill(tensor, chosen);
+        const std::string layer = tensor.name.substr(0, tensor.name.rfind('.'));
+        if (chosen == BP_TYPE_F8_E4M3 && layer.starts_with("blk.") &&
+            !model.find_tensor(layer + ".scale")) {
+            constexpr double quant_deviation = 64;
+            const auto scale = static_cast<float>(first_row_deviation(tensor) / quant_deviation);
+            scales.push_back(make_vector(
+                layer + ".scale", std::vector(tensor.element_count() / tensor.shape[0], scale)));
+            scales.push_back(make_vector(layer + ".input_scale", {1}));
+            rings.refill(tensor, chosen, quant_deviation);
+        } else if (chosen != BP_TYPE_F32) {
+            rings.refill(tensor, chosen == BP_TYPE_F8_E4M3 ? bp_type{BP_TYPE_BF16} : chosen,
+                         first_row_deviation(tensor));
         }
     }
-    quantize(model, path, {.type = std::nullopt, .threads = std::thread::hardware_concurrency()});
+    model.tensors.insert(model.tensors.end(), scales.begin(), scales.end());
+    quantize(model, path,
+             {.type = std::nullopt,
+              .threads = std::thread::hardware_concurrency(),
+              .keeps_own_types = true});
 }
 
 } // namespace backplane::test

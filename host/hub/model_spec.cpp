@@ -182,16 +182,18 @@ bool has_folder(const Listing &listing) {
 
 Candidate folder_candidate(const Listing &listing) {
     Candidate folder{.rank = folder_rank};
-    const bool takes_sentencepiece = !listing.contains(huggingface::tokenizer_file) &&
-                                     listing.contains(huggingface::sentencepiece_file);
+    const bool takes_other_vocabulary = !listing.contains(huggingface::tokenizer_file) &&
+                                        (listing.contains(huggingface::sentencepiece_file) ||
+                                         listing.contains(huggingface::tiktoken_file));
     for (const std::string_view name : huggingface::folder_side_files()) {
         if (listing.contains(std::string(name)) ||
-            (name == huggingface::tokenizer_file && !takes_sentencepiece)) {
+            (name == huggingface::tokenizer_file && !takes_other_vocabulary)) {
             folder.files.emplace_back(name);
         }
     }
-    for (const char *name : {huggingface::sentencepiece_file, huggingface::added_tokens_file}) {
-        if (takes_sentencepiece && listing.contains(name)) {
+    for (const char *name : {huggingface::sentencepiece_file, huggingface::added_tokens_file,
+                             huggingface::tiktoken_file}) {
+        if (takes_other_vocabulary && listing.contains(name)) {
             folder.files.emplace_back(name);
         }
     }

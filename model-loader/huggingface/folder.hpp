@@ -11,12 +11,13 @@ Model read_folder(const std::filesystem::path &folder, const LoadOptions &option
 // download can be refused before the weights are fetched.
 void check_folder_config(const std::filesystem::path &config_json);
 
-// Of the side files, config.json must be there, and this one or the next.
+// Of the side files, config.json must be there, and this one or a vocabulary of the next.
 constexpr const char *tokenizer_file = "tokenizer.json";
 
-// These are read only in a folder that lacks it. The second is optional.
+// These are read only in a folder that lacks it. The second may go with the first.
 constexpr const char *sentencepiece_file = "tokenizer.model";
 constexpr const char *added_tokens_file = "added_tokens.json";
+constexpr const char *tiktoken_file = "tiktoken.model";
 
 // Names every file that read_folder reads if it is there, besides the weights and their index.
 std::span<const std::string_view> folder_side_files();

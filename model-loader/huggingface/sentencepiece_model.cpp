@@ -16,8 +16,6 @@
 namespace backplane::huggingface {
 namespace {
 
-constexpr size_t max_piece_bytes = 512;
-
 FileError not_sentencepiece(const std::filesystem::path &path) {
     return {path, "it is damaged, or no model of SentencePiece; download it again, or the model's "
                   "tokenizer.json"};
@@ -117,11 +115,9 @@ SentencePieceModel::SentencePieceModel(const std::filesystem::path &path, size_t
 }
 
 StringList SentencePieceModel::merges() const {
-    std::unordered_set<std::string_view> known;
     std::vector<const Piece *> ranked;
     for (const Piece &piece : pieces) {
         if (piece.type == TokenType::normal) {
-            known.insert(piece.text);
             ranked.push_back(&piece);
         }
     }
@@ -129,10 +125,15 @@ StringList SentencePieceModel::merges() const {
     std::ranges::stable_sort(ranked, std::greater(), [](const Piece *piece) {
         return std::pair(piece->score, piece->text.size());
     });
+    std::vector<std::string_view> texts(ranked.size());
+    std::ranges::transform(ranked, texts.begin(), &Piece::text);
+    return merges_that_make(texts);
+}
 
+StringList merges_that_make(const std::vector<std::string_view> &tokens) {
+    const std::unordered_set<std::string_view> known(tokens.begin(), tokens.end());
     StringList list;
-    for (const Piece *piece : ranked) {
-        const std::string_view text = piece->text;
+    for (const std::string_view text : tokens) {
         for (size_t cut = text.size() - 1; cut > 0; --cut) {
             if (known.contains(text.substr(0, cut)) && known.contains(text.substr(cut))) {
                 list.push_back(fmt::format("{} {}", text.substr(0, cut), text.substr(cut)));

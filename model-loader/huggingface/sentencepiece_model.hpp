@@ -10,6 +10,12 @@
 
 namespace backplane::huggingface {
 
+constexpr size_t max_piece_bytes = 512;
+
+// Returns every way to join two of the tokens into a third, as "left right", in the order of the
+// tokens that they make. No token may be empty.
+StringList merges_that_make(const std::vector<std::string_view> &tokens);
+
 struct SentencePieceModel {
     struct Piece {
         std::string text;
@@ -20,7 +26,7 @@ struct SentencePieceModel {
     // Refuses, by name, any setting that it cannot honour, and a file of more than `max_pieces`.
     SentencePieceModel(const std::filesystem::path &path, size_t max_pieces);
 
-    // Returns every way to join two pieces into a third, as "left right", the best score first.
+    // Returns the merges of the pieces, the best score first.
     StringList merges() const;
 
     std::vector<Piece> pieces; // by id

@@ -134,7 +134,8 @@ void add_sampling(const JsonNode &generation, Metadata &metadata) {
 void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_t token_count,
                          Metadata &metadata) {
     const bool has_json = fs::exists(folder / tokenizer_file);
-    if (!has_json && !fs::exists(folder / sentencepiece_file)) {
+    const bool has_pieces = !has_json && fs::exists(folder / sentencepiece_file);
+    if (!has_json && !has_pieces && !fs::exists(folder / tiktoken_file)) {
         throw FileError(
             folder, "the folder has no tokenizer.json or tokenizer.model; download one, or have "
                     "transformers write it with the tokenizer's save_pretrained()");
@@ -149,14 +150,16 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
     Pipeline pipeline =
         has_json ? read_tokenizer_json(folder / tokenizer_file, token_count, added_tokens, special,
                                        metadata)
-                 : read_tokenizer_model(folder, token_count, settings, special, metadata);
+        : has_pieces
+            ? read_tokenizer_model(folder, token_count, settings, special, metadata)
+            : read_tiktoken_model(folder / tiktoken_file, token_count, settings, special, metadata);
     if (const JsonNode space = settings["add_prefix_space"]) {
         pipeline.set_adds_space(space.flag());
     }
     add_steps(pipeline, metadata);
     special.add_class_defaults(settings, config, metadata.get_strings("tokenizer.ggml.tokens"));
     special.store(config, pipeline, metadata);
-    if (!has_json) { // The classes that read such a file put a BOS before each text.
+    if (has_pieces) { // The classes that read such a file put a BOS before each text.
         pipeline.leading_token = metadata.find<uint32_t>("tokenizer.ggml.bos_token_id");
     }
     add_text_ends(settings, pipeline, metadata);

@@ -3,11 +3,17 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
+#include <sstream>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base64.hpp"
+#include "file.hpp"
 #include "folder.hpp"
+#include "foreign_file.hpp"
+#include "pre_tokenizers.hpp"
 #include "sentencepiece_model.hpp"
+#include "spell_bytes.hpp"
 #include "token_spelling.hpp"
 
 namespace backplane::huggingface {
@@ -186,6 +192,30 @@ void store_vocabulary(TokenTable &table, StringList merges, bool is_sentencepiec
     metadata.set("tokenizer.ggml.merges", std::move(merges));
 }
 
+// Each line has a token's bytes in base64, a space, and its rank, which is also its id.
+std::vector<std::string> read_ranked_tokens(const std::filesystem::path &path, size_t max_count) {
+    const InputFile file(path);
+    if (file.size() > max_json_bytes) {
+        throw FileError(path, "a vocabulary beyond the limit of {} MiB", max_json_bytes >> 20);
+    }
+    refuse_foreign_file(file);
+    std::istringstream lines(file.read_text(0, file.size()));
+    std::vector<std::string> tokens;
+    for (std::string encoded, rank; lines >> encoded; rank.clear()) {
+        lines >> rank;
+        const std::string bytes = from_base64(encoded).value_or("");
+        if (bytes.empty() || bytes.size() > max_piece_bytes || tokens.size() == max_count ||
+            rank != std::to_string(tokens.size())) {
+            throw FileError(path,
+                            "line {} must give token {} of at most {}, with 1 to {} bytes in "
+                            "base64; download all the files of one model again",
+                            tokens.size() + 1, tokens.size(), max_count, max_piece_bytes);
+        }
+        tokens.push_back(spell_bytes(bytes));
+    }
+    return tokens;
+}
+
 } // namespace
 
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
@@ -241,6 +271,26 @@ Pipeline read_tokenizer_model(const std::filesystem::path &folder, uint32_t toke
              .text = mark});
     }
     return pipeline;
+}
+
+Pipeline read_tiktoken_model(const std::filesystem::path &path, uint32_t token_count,
+                             const JsonNode &settings, const SpecialTokens &special,
+                             Metadata &metadata) {
+    // How text is cut into words is only in the Python code of the class.
+    if (const JsonNode name = settings["tokenizer_class"];
+        name.text_or("") != "TikTokenTokenizer") {
+        throw name.must_be("Kimi's TikTokenTokenizer, unless the folder has a tokenizer.json");
+    }
+    const std::vector<std::string> tokens = read_ranked_tokens(path, token_count);
+    TokenTable table(token_count);
+    for (uint32_t id = 0; id < tokens.size(); ++id) {
+        table.put(id, tokens[id], TokenType::normal);
+    }
+    put_added_tokens(added_tokens_of({}, settings["added_tokens_decoder"], table), false, table,
+                     metadata);
+    store_vocabulary(table, merges_that_make({tokens.begin(), tokens.end()}), false, special,
+                     metadata);
+    return {.steps = pre_tokenizer_named("kimi-k2").steps(), .is_byte_level = true};
 }
 
 } // namespace backplane::huggingface

@@ -1,4 +1,4 @@
-// Reads the vocabulary in a tokenizer.json or a tokenizer.model.
+// Reads the vocabulary in a tokenizer.json, a tokenizer.model or a tiktoken.model.
 #pragma once
 
 #include "metadata.hpp"
@@ -19,5 +19,10 @@ Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_c
 Pipeline read_tokenizer_model(const std::filesystem::path &folder, uint32_t token_count,
                               const JsonNode &settings, const SpecialTokens &special,
                               Metadata &metadata);
+
+// Does the same for the tiktoken.model of Kimi K2 and its relatives.
+Pipeline read_tiktoken_model(const std::filesystem::path &path, uint32_t token_count,
+                             const JsonNode &settings, const SpecialTokens &special,
+                             Metadata &metadata);
 
 } // namespace backplane::huggingface

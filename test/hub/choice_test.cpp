@@ -82,16 +82,17 @@ TEST_CASE_METHOD(Pull, "every file that the loader reads is fetched") {
     CHECK_THAT(refusal(), has_text("not whole"));
 }
 
-TEST_CASE_METHOD(Pull, "tokenizer.model is fetched only in the place of tokenizer.json") {
+TEST_CASE_METHOD(Pull, "another vocabulary is fetched only in the place of tokenizer.json") {
     publish_folder();
-    hub.state()->files["tokenizer.model"] = "pieces";
+    const std::string name = GENERATE("tokenizer.model", "tiktoken.model");
+    hub.state()->files[name] = "pieces";
     hub.state()->files["added_tokens.json"] = "{}";
     const bool has_json = GENERATE(true, false);
     if (!has_json) {
         hub.state()->files.erase("tokenizer.json");
     }
     REQUIRE(pull().status == 0);
-    CHECK(fs::exists(snapshot / "tokenizer.model") == !has_json);
+    CHECK(fs::exists(snapshot / name) == !has_json);
     CHECK(fs::exists(snapshot / "added_tokens.json") == !has_json);
     go_offline();
     CHECK(pull().status == 0);

@@ -406,6 +406,22 @@ TEST_CASE_METHOD(SentencePieceFolder, "a tokenizer.model that would be misread i
     CHECK_THROWS_WITH(load(), has_text("no tokenizer.json or tokenizer.model"));
 }
 
+TEST_CASE_METHOD(SentencePieceFolder, "Kimi's tiktoken.model merges by the ranks of its tokens") {
+    std::filesystem::remove(directory / "tokenizer.model");
+    // The tokens are a, b, c, a space, bc, ab, " ab", and the byte 0xe9.
+    const std::string ranks = "YQ== 0\nYg== 1\nYw== 2\nIA== 3\nYmM= 4\nYWI= 5\nIGFi 6\n6Q== 7\n";
+    write("tiktoken.model", ranks);
+    write("tokenizer_config.json", R"({"tokenizer_class": "TikTokenTokenizer", "bos_token": "[BOS]",
+        "added_tokens_decoder": {"8": {"content": "[BOS]", "special": true}}})");
+    CHECK(encode("abc aba[BOS]\xe9") == Ids{0, 4, 6, 0, 8, 7});
+    CHECK(load().metadata.get<std::string>("tokenizer.ggml.pre") == "kimi-k2");
+
+    write("tiktoken.model", ranks.substr(0, ranks.size() - 3));
+    CHECK_THROWS_WITH(load(), has_text("tiktoken.model: line 8"));
+    write("tokenizer_config.json", R"({"tokenizer_class": "QWenTokenizer"})");
+    CHECK_THROWS_WITH(load(), has_text("QWenTokenizer"));
+}
+
 // Both documents have the form in which tokenizers 1.0.1 saves the two above.
 TEST_CASE_METHOD(Folder, "version 2.0 of tokenizer.json gives the tokens of version 1.0") {
     patch("tokenizer.json", R"json({"version": "2.0", "model": {"byte_level": true},

@@ -93,7 +93,9 @@ void print_plugins(const Registry &registry, bool shows_all) {
         } else if (verdict.status == PluginStatus::disabled) {
             disabled.insert(plugin->name());
         } else if (is_idle && !is_cpu_variant(plugin->name())) {
-            driverless.insert(plugin->name());
+            driverless.insert(is_advised_by_card(plugin->name())
+                                  ? plugin->name()
+                                  : fmt::format("{} ({})", plugin->name(), verdict.reason));
         }
     }
     if (!driverless.empty()) {

@@ -193,6 +193,10 @@ bool is_cpu_variant(std::string_view plugin_name) {
     return plugin_name.starts_with("cpu-");
 }
 
+bool is_advised_by_card(std::string_view plugin_name) {
+    return std::ranges::count(makers, plugin_name, &Maker::plugin) != 0;
+}
+
 bool is_hidden(const Device &device, std::span<const Device> all) {
     const char *list = std::getenv(hiding_variable);
     const Device &card =

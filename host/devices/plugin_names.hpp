@@ -13,6 +13,9 @@ namespace backplane {
 // Returns whether a plugin of this name is one of the builds for the CPU, such as cpu-avx2.
 bool is_cpu_variant(std::string_view plugin_name);
 
+// Returns whether `unused_cards` gives this plugin's reason wherever the machine has a card for it.
+bool is_advised_by_card(std::string_view plugin_name);
+
 // Only CUDA obeys this variable, but whoever sets it means the card, whatever plugin reaches it.
 inline constexpr const char *hiding_variable = "CUDA_VISIBLE_DEVICES";
 

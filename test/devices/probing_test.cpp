@@ -150,13 +150,14 @@ TEST_CASE_METHOD(Machine, "the listing of a healthy machine is short, and a fail
     add("card", BP_KIND_GPU, {{"uuid", "1"}, {"rank", "200"}});
     add("lesser", BP_KIND_GPU, {{"uuid", "1"}});
     add("cpu-wide", BP_KIND_CPU, {{"fault", "declines"}});
-    add("first", BP_KIND_GPU, {{"fault", "declines"}});
+    add("cuda", BP_KIND_GPU, {{"fault", "declines"}});
     add("second", BP_KIND_GPU, {{"devices", "0"}});
     options.environment["BACKPLANE_SYSROOT"] = scratch.path();
     const std::string healthy = host({"--list-devices"}).out;
     CHECK(std::ranges::count(healthy, '\n') == 4);
-    CHECK_THAT(healthy, has_text("cpu0") && has_text("card0") &&
-                            has_text("No driver or device for: first, second"));
+    CHECK_THAT(healthy,
+               has_text("cpu0") && has_text("card0") &&
+                   has_text("No driver or device for: cuda, second (the mock has no driver)"));
     CHECK_THAT(host({"--list-devices", "--verbose"}).out,
                has_text("lesser0") && has_text("cpu-wide") && has_text("install one"));
 

@@ -1,4 +1,5 @@
 // Chooses the reader for a file or a folder.
+#include "embedder_files.hpp"
 #include "families.hpp"
 #include "file_error.hpp"
 #include "foreign_file.hpp"
@@ -20,6 +21,7 @@ Model read_file(const std::shared_ptr<const InputFile> &file, const LoadOptions 
         if (!options.only_describes) {
             fold_matrix_scales(model);
         }
+        repair_embedder(model);
         repair_gguf(model);
         if (!options.only_describes) {
             group_rotated_value_heads(model);

@@ -1,7 +1,7 @@
 # The number rises only if a program built against an earlier release would break.
 set(soversion 0)
 
-add_library(backplane_api OBJECT boundary.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
+add_library(backplane_api OBJECT boundary.cpp embed.cpp generate.cpp model.cpp runtime.cpp tokens.cpp)
 target_include_directories(backplane_api PRIVATE include)
 target_link_libraries(backplane_api PUBLIC backplane_service)
 

@@ -111,7 +111,7 @@ private:
 
 // A model whose device has failed, or whose file has changed, gives that cause to every later call.
 void require_working(bp_model &model) {
-    if (const std::exception_ptr closed = model.loaded.queue().status().closed) {
+    if (const std::exception_ptr closed = model.generator().queue().status().closed) {
         try {
             std::rethrow_exception(closed);
         } catch (const QueueClosed &cause) {
@@ -129,7 +129,7 @@ bp_outcome generate(bp_model &model, const bp_request &given) {
     require_working(model);
 
     uint32_t count = 0;
-    const Finished finished = model.loaded.generate(
+    const Finished finished = model.generator().generate(
         request,
         [&](const Token &token) {
             ++count;

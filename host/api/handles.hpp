@@ -4,8 +4,10 @@
 #include <atomic>
 #include <deque>
 #include <memory>
+#include <optional>
 
 #include "backplane/backplane.h"
+#include "embedding_model.hpp"
 #include "loaded_model.hpp"
 #include "registry.hpp"
 
@@ -22,10 +24,17 @@ struct bp_runtime {
 struct bp_model {
     bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options);
 
+    // Throws std::invalid_argument if the model is an embedder or a reranker.
+    backplane::LoadedModel &generator();
+
     std::shared_ptr<const backplane::Registry> registry;
     backplane::OpenedModel opened;
-    backplane::Engine engine;
-    backplane::LoadedModel loaded;
+
+    // It has either the first two or the third.
+    std::optional<backplane::Engine> engine;
+    std::optional<backplane::LoadedModel> loaded;
+    std::optional<backplane::EmbeddingModel> embedder;
+
     std::string placement;
     bp_model_info info;
 

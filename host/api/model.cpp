@@ -34,15 +34,36 @@ bp_model::bp_model(const bp_runtime &runtime, const char *path, const bp_model_o
       opened(load_model(path, {.map = (options.flags & BP_MODEL_NO_MMAP) == 0}),
              options.chat_template ? std::optional<std::string>(options.chat_template)
                                    : std::nullopt),
-      engine(opened.model(), choose_devices(*registry, or_empty(options.devices)),
-             engine_options(options, runtime.settings)),
-      loaded(opened, engine), placement(engine.summary()),
-      info{.struct_size = sizeof(bp_model_info),
-           .context = engine.context(),
-           .vocabulary_size = engine.vocabulary_size(),
-           .placement = placement.c_str()} {
+      info{.struct_size = sizeof(bp_model_info)} {
+    const std::vector<Device> devices = choose_devices(*registry, or_empty(options.devices));
+    const EngineOptions chosen = engine_options(options, runtime.settings);
+    const bool ranks = (options.flags & BP_MODEL_RERANKING) != 0;
+    if (ranks || (options.flags & BP_MODEL_EMBEDDINGS) != 0 || is_embedder(opened.model())) {
+        embedder.emplace(opened, devices, chosen,
+                         ranks ? std::optional(Pooling::rank) : std::nullopt);
+        placement = embedder->summary();
+        info.context = embedder->context();
+        info.vocabulary_size = static_cast<uint32_t>(opened.tokenizer().size());
+        info.kind = embedder->is_reranker() ? BP_MODEL_KIND_RERANKER : BP_MODEL_KIND_EMBEDDER;
+        info.dimensions = static_cast<uint32_t>(embedder->dimensions());
+    } else {
+        engine.emplace(opened.model(), devices, chosen);
+        loaded.emplace(opened, *engine);
+        placement = engine->summary();
+        info.context = engine->context();
+        info.vocabulary_size = engine->vocabulary_size();
+    }
+    info.placement = placement.c_str();
     log_info(opened.model().summary());
     log_info(placement);
+}
+
+LoadedModel &bp_model::generator() {
+    if (!loaded) {
+        throw std::invalid_argument("the model embeds or ranks texts, and does not continue them; "
+                                    "call bp_embed or bp_rerank, or load another model");
+    }
+    return *loaded;
 }
 
 bp_status bp_model_load(bp_runtime *runtime, const char *path, const bp_model_options *options,
@@ -51,7 +72,7 @@ bp_status bp_model_load(bp_runtime *runtime, const char *path, const bp_model_op
         bp_model *&result = cleared(model);
         const bp_model_options given =
             read_struct(options, "bp_model_options", offsetof(bp_model_options, parallel));
-        check_flags(given.flags, BP_MODEL_NO_MMAP);
+        check_flags(given.flags, BP_MODEL_NO_MMAP | BP_MODEL_EMBEDDINGS | BP_MODEL_RERANKING);
         result = new bp_model(required(runtime, "the runtime"), &required(path, "the path"), given);
     });
 }

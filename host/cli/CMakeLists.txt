@@ -11,6 +11,8 @@ backplane_add_library(commands
     config.cpp
     continuation.cpp
     device_listing.cpp
+    embed.cpp
+    embedding_flags.cpp
     engine_flags.cpp
     grammar_flags.cpp
     helper_program_${system}.cpp

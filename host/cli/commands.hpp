@@ -9,6 +9,7 @@ void bench_command(CommandLine &line);
 void chat_command(CommandLine &line);
 void check_plugin_command(CommandLine &line);
 void config_command(CommandLine &line);
+void embed_command(CommandLine &line);
 void inspect_command(CommandLine &line);
 void list_command(CommandLine &line);
 void list_devices_command(CommandLine &line);

@@ -32,6 +32,7 @@ constexpr Command commands[] = {
     {"chat", chat_command, "Talk with a model, in its chat template"},
     {"serve", serve_command,
      "Serve a page to chat in, and the APIs of OpenAI, Anthropic and Ollama"},
+    {"embed", embed_command, "Turn texts into vectors, or rank them for a query"},
     {"bench", bench_command, "Measure the speed of prompts and of generation"},
     {"perplexity", perplexity_command, "Measure how well a model predicts a text"},
     {"inspect", inspect_command, "Show a model's format, metadata and tensors"},

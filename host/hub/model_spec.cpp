@@ -191,6 +191,11 @@ Candidate folder_candidate(const Listing &listing) {
             folder.files.emplace_back(name);
         }
     }
+    for (const auto &file : listing) {
+        if (huggingface::is_module_file(file.first)) {
+            folder.files.push_back(file.first);
+        }
+    }
     for (const char *name : {huggingface::sentencepiece_file, huggingface::added_tokens_file,
                              huggingface::tiktoken_file}) {
         if (takes_other_vocabulary && listing.contains(name)) {

@@ -2,6 +2,7 @@ backplane_add_library(models
     adapter_nodes.cpp
     architectures/architectures.cpp
     architectures/attention.cpp
+    architectures/bert.cpp
     architectures/deepseek2.cpp
     architectures/feed_forward.cpp
     architectures/gemma.cpp
@@ -20,6 +21,7 @@ backplane_add_library(models
     architectures/qwen35.cpp
     architectures/qwen4_exp.cpp
     architectures/rope.cpp
+    embedder_graph.cpp
     image_nodes.cpp
     model_builder.cpp
     model_graph.cpp

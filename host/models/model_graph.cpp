@@ -7,6 +7,7 @@
 #include "adapter.hpp"
 #include "adapter_nodes.hpp"
 #include "architectures/architectures.hpp"
+#include "embedder_keys.hpp"
 #include "image_nodes.hpp"
 
 namespace backplane {
@@ -64,6 +65,11 @@ ModelGraph with_variants(const Model &model, const ModelGraph &plain) {
 
 ModelGraph build_model_graph(const Model &model, uint32_t candidate_count, uint32_t context) {
     try {
+        if (is_embedder(model)) {
+            throw std::invalid_argument(
+                "it embeds text, and does not continue it; use `host embed` "
+                "or /v1/embeddings, or name another model");
+        }
         const Architecture architecture =
             find_architecture(model.metadata.get<std::string>("general.architecture"));
         if (model.tensors.empty()) {

@@ -1,4 +1,7 @@
 backplane_add_library(service
+    embedding_model.cpp
+    embedding_prompts.cpp
+    embedding_queue.cpp
     loaded_model.cpp
     model_pool.cpp
     opened_model.cpp

@@ -3,6 +3,7 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET GLOBAL libutf8proc)
 
 backplane_add_library(text
     byte_level_bpe.cpp
+    character_map.cpp
     jinja/arguments.cpp
     jinja/budget.cpp
     jinja/expression_parser.cpp
@@ -20,6 +21,7 @@ backplane_add_library(text
     markers.cpp
     pair_merger.cpp
     pattern.cpp
+    prefix_trie.cpp
     saved_text.cpp
     sentencepiece.cpp
     special_tokens.cpp
@@ -27,9 +29,11 @@ backplane_add_library(text
     token_limit.cpp
     tokenizer.cpp
     unicode_forms.cpp
+    unigram.cpp
     utf8_stream.cpp
     vocabulary.cpp
-    word_splitter.cpp)
+    word_splitter.cpp
+    wordpiece.cpp)
 target_link_libraries(backplane_text
     PUBLIC backplane_loader
     PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 PkgConfig::UTF8PROC)

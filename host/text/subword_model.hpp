@@ -32,6 +32,7 @@ public:
     // What holds where the metadata is silent.
     struct Defaults {
         bool adds_bos = false;
+        bool adds_eos = false;
         std::optional<uint32_t> bos;
         std::optional<uint32_t> eos;
     };
@@ -41,5 +42,7 @@ public:
 // The vocabulary must outlive the result.
 std::unique_ptr<SubwordModel> make_sentencepiece(const Metadata &, const Vocabulary &);
 std::unique_ptr<SubwordModel> make_byte_level_bpe(const Metadata &, const Vocabulary &);
+std::unique_ptr<SubwordModel> make_unigram(const Metadata &, const Vocabulary &);
+std::unique_ptr<SubwordModel> make_wordpiece(const Metadata &, const Vocabulary &);
 
 } // namespace backplane

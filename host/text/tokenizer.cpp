@@ -33,9 +33,15 @@ std::unique_ptr<SubwordModel> make_subword_model(const Metadata &metadata,
     if (kind == "gpt2") {
         return make_byte_level_bpe(metadata, vocabulary);
     }
+    if (kind == "bert") {
+        return make_wordpiece(metadata, vocabulary);
+    }
+    if (kind == "t5") {
+        return make_unigram(metadata, vocabulary);
+    }
     throw std::runtime_error(
-        fmt::format("the model's tokenizer {} is not supported; those known "
-                    "are llama and gemma4 (SentencePiece) and gpt2 (byte-level BPE)",
+        fmt::format("the model's tokenizer {} is not supported; those known are llama and gemma4 "
+                    "(SentencePiece), gpt2 (byte-level BPE), bert (WordPiece) and t5 (Unigram)",
                     quoted_excerpt(kind)));
 }
 
@@ -117,7 +123,7 @@ struct Tokenizer::Parts {
         bos = vocabulary.special_id(metadata, "tokenizer.ggml.bos_token_id", defaults.bos);
         eos = vocabulary.special_id(metadata, "tokenizer.ggml.eos_token_id", defaults.eos);
         adds_bos = metadata.find<bool>("tokenizer.ggml.add_bos_token").value_or(defaults.adds_bos);
-        adds_eos = metadata.find<bool>("tokenizer.ggml.add_eos_token").value_or(false);
+        adds_eos = metadata.find<bool>("tokenizer.ggml.add_eos_token").value_or(defaults.adds_eos);
         endings = find_endings(metadata, vocabulary, eos);
         suppressed = listed_ids(metadata, "tokenizer.ggml.suppress_tokens", vocabulary);
         name_tokens(metadata);

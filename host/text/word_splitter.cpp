@@ -54,6 +54,8 @@ private:
                               {.composed = false, .compatible = step.kind != Kind::nfd});
         case Kind::lowercase:
             return lower_cased(piece.text);
+        case Kind::map_characters:
+            return splitter_.character_map_.apply(piece.text, bytes_left_);
         case Kind::spell_bytes:
             return spell_bytes(piece.text);
         case Kind::replace:
@@ -113,7 +115,8 @@ private:
     uint64_t bytes_left_; // that the steps may still write
 };
 
-WordSplitter::WordSplitter(std::vector<TextStep> steps) : steps_(std::move(steps)) {
+WordSplitter::WordSplitter(std::vector<TextStep> steps, CharacterMap character_map)
+    : steps_(std::move(steps)), character_map_(std::move(character_map)) {
     for (const TextStep &step : steps_) {
         patterns_.push_back(step.has_pattern() ? std::optional(Pattern(step.pattern))
                                                : std::nullopt);

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "character_map.hpp"
 #include "pattern.hpp"
 #include "text_steps.hpp"
 
@@ -21,7 +22,7 @@ class WordSplitter {
 public:
     using Visitor = std::function<void(std::string_view word)>;
 
-    explicit WordSplitter(std::vector<TextStep> steps);
+    explicit WordSplitter(std::vector<TextStep> steps, CharacterMap character_map = {});
 
     // No word is empty. No step changes a byte that is not valid UTF-8, other than to spell it,
     // and those that cut make it a word by itself.
@@ -31,6 +32,7 @@ private:
     class Run;
 
     std::vector<TextStep> steps_;
+    CharacterMap character_map_;
     std::vector<std::optional<Pattern>> patterns_; // one for each step
 };
 

@@ -193,6 +193,17 @@ JsonNode JsonNode::read_if_present(const std::filesystem::path &file) {
     return std::filesystem::exists(file) ? read(file) : parse(file, "{}");
 }
 
+std::vector<JsonNode> JsonNode::read_list(const std::filesystem::path &file) {
+    const std::string text = read_document(file);
+    const std::vector<Stream> no_streams;
+    Builder builder(file, text, no_streams);
+    Json::sax_parse(text, &builder);
+    if (!builder.root().is_array()) {
+        throw builder.root().must_be("a list");
+    }
+    return builder.root().members();
+}
+
 JsonNode::operator bool() const {
     return value_ && !value_->is_null();
 }

@@ -35,6 +35,9 @@ public:
     static JsonNode read(const std::filesystem::path &file);
     static JsonNode read_if_present(const std::filesystem::path &file);
 
+    // Those documents are objects. This returns the members of one that is an array.
+    static std::vector<JsonNode> read_list(const std::filesystem::path &file);
+
     explicit operator bool() const;
     bool is_null() const; // The file says null, which to Python differs from saying nothing.
     bool is_string() const;

@@ -12,8 +12,8 @@ namespace {
 constexpr size_t strings_per_step = 3;
 
 constexpr auto kind_names = std::to_array<std::string_view>(
-    {"nfc", "nfd", "nfkc", "nfkd", "lowercase", "spell_bytes", "prepend", "prefix", "prefix_first",
-     "replace", "isolate", "cut_before", "cut_after", "remove", "keep"});
+    {"nfc", "nfd", "nfkc", "nfkd", "lowercase", "map_characters", "spell_bytes", "prepend",
+     "prefix", "prefix_first", "replace", "isolate", "cut_before", "cut_after", "remove", "keep"});
 static_assert(kind_names.size() == static_cast<size_t>(TextStep::Kind::keep) + 1);
 
 TextStep::Kind kind_named(std::string_view name) {
@@ -27,6 +27,13 @@ TextStep::Kind kind_named(std::string_view name) {
 }
 
 } // namespace
+
+void store_character_map(std::string_view bytes, Metadata &metadata) {
+    const auto *first = reinterpret_cast<const std::byte *>(bytes.data());
+    metadata.set(
+        character_map_key,
+        Value{.type = ValueType::u8, .is_array = true, .numbers = {first, first + bytes.size()}});
+}
 
 void store_text_steps(const std::vector<TextStep> &steps, Metadata &metadata) {
     StringList strings;

@@ -1,4 +1,5 @@
 backplane_add_library(gguf
+    embedder_files.cpp
     families.cpp
     gguf.cpp
     quantizer_traces.cpp

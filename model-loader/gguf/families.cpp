@@ -230,10 +230,6 @@ bool is_ollamas_gemma3_1b(const Model &model) {
     return is_ollamas_gemma3(model) && has_layers<26>(model);
 }
 
-bool is_embedding_gemma(const Model &model) {
-    return model.find_tensor("dense.0.weight") != nullptr;
-}
-
 bool is_lfm2_colbert(const Model &model) {
     return model.find_tensor("dense_2.weight") != nullptr;
 }
@@ -418,7 +414,7 @@ const std::vector<Family> &known_families() {
                       {"final_logit_softcapping", 30.0f},
                       {"tokenizer.ggml.add_space_prefix", false, has_sentencepiece}},
          .layouts = {split_attention_matrices}},
-        {.names = {"gemma3"},
+        {.names = {"gemma3", "gemma-embedding"},
          .other_keys = {{"rope.global.freq_base", "rope.freq_base"},
                         {"rope.local.freq_base", "rope.freq_base_swa"},
                         {"rope.scaling.beta_fast", "rope.scaling.yarn_beta_fast"},
@@ -429,7 +425,6 @@ const std::vector<Family> &known_families() {
                       {"attention.layer_norm_rms_epsilon", 1e-6f},
                       {"attention.sliding_window_pattern", 6U},
                       {"attention.scale", scale_by_share_of_width, has_layers<62>},
-                      {"attention.causal", false, is_embedding_gemma},
                       {"tokenizer.ggml.add_space_prefix", false, has_sentencepiece},
                       {"tokenizer.chat_template", gemma3_template, is_ollamas_gemma3}},
          .corrections = {{"final_logit_softcapping", 0.0f, is_ollamas_gemma3_1b}},
@@ -475,6 +470,7 @@ const std::vector<Family> &known_families() {
         {.names = {"smollm3"},
          .corrections = {{"tokenizer.ggml.pre", "smaug-bpe", lacks_pre_tokenizer}},
          .layouts = {split_attention_matrices}},
+        {.names = {"bert", "nomic-bert"}, .layouts = {split_attention_matrices}},
         {.names = {"gpt2"}, .corrections = {{"tokenizer.ggml.pre", "gpt-2", lacks_pre_tokenizer}}},
     };
     return table;

@@ -1,5 +1,6 @@
 backplane_add_library(huggingface
     band_cache.cpp
+    bert.cpp
     decoder.cpp
     deepseek.cpp
     float_matrix.cpp
@@ -21,6 +22,7 @@ backplane_add_library(huggingface
     qwen4_exp.cpp
     rope_settings.cpp
     safetensors.cpp
+    sentence_modules.cpp
     sentencepiece_model.cpp
     special_tokens.cpp
     tensor_names.cpp

@@ -48,6 +48,7 @@ struct TensorRule {
 struct Architecture {
     std::vector<TensorRule> tensors;
     std::vector<std::string_view> buffers; // the endings of stored tensors that are not weights
+    std::vector<std::string_view> unused_modules; // the beginnings of others that are left out
     std::vector<Tensor> derived_tensors;
     bool ties_embeddings = false; // unless config.json says
 
@@ -61,6 +62,7 @@ struct Architecture {
 
 // Each sets its hyperparameters, and refuses the settings that it cannot honour. Where a model has
 // other towers too, `config` is that of its language model.
+Architecture translate_bert(const JsonNode &config, const Keys &keys);
 Architecture translate_deepseek_v2(const JsonNode &config, const Keys &keys);
 Architecture translate_deepseek_v3(const JsonNode &config, const Keys &keys);
 Architecture translate_gemma2(const JsonNode &config, const Keys &keys);
@@ -84,6 +86,7 @@ Architecture translate_mistral(const JsonNode &config, const Keys &keys);
 Architecture translate_mistral3(const JsonNode &config, const Keys &keys);
 Architecture translate_mixtral(const JsonNode &config, const Keys &keys);
 Architecture translate_nemotron_h(const JsonNode &config, const Keys &keys);
+Architecture translate_nomic_bert(const JsonNode &config, const Keys &keys);
 Architecture translate_olmo2(const JsonNode &config, const Keys &keys);
 Architecture translate_olmo3(const JsonNode &config, const Keys &keys);
 Architecture translate_phi3(const JsonNode &config, const Keys &keys);
@@ -96,6 +99,7 @@ Architecture translate_qwen3_next(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen3_vl(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen3_vl_moe(const JsonNode &config, const Keys &keys);
 Architecture translate_qwen4_exp(const JsonNode &config, const Keys &keys);
+Architecture translate_roberta(const JsonNode &config, const Keys &keys);
 Architecture translate_smollm3(const JsonNode &config, const Keys &keys);
 
 // GGUF has several names for the models of these types.

@@ -6,6 +6,7 @@
 
 #include "architecture.hpp"
 #include "safetensors.hpp"
+#include "sentence_modules.hpp"
 #include "tokenizer_files.hpp"
 
 namespace backplane::huggingface {
@@ -23,6 +24,8 @@ struct ModelType {
 };
 
 constexpr ModelType model_types[] = {
+    {"bert", "bert", translate_bert},
+    {"camembert", "bert", translate_roberta},
     {"deepseek_v2", "deepseek2", translate_deepseek_v2},
     {"deepseek_v3", "deepseek2", translate_deepseek_v3},
     {"gemma2", "gemma2", translate_gemma2},
@@ -53,6 +56,7 @@ constexpr ModelType model_types[] = {
     {"mistral3", "mistral3", translate_mistral3},
     {"mixtral", "llama", translate_mixtral},
     {"nemotron_h", "", translate_nemotron_h, nemotron_h_gguf_name},
+    {"nomic_bert", "nomic-bert", translate_nomic_bert},
     {"olmo2", "olmo2", translate_olmo2},
     {"olmo3", "olmo2", translate_olmo3},
     {"phi3", "phi3", translate_phi3},
@@ -68,9 +72,13 @@ constexpr ModelType model_types[] = {
     {"qwen3_vl_moe", "qwen3vlmoe", translate_qwen3_vl_moe},
     {"qwen4_exp", "qwen4exp", translate_qwen4_exp},
     {"qwen4_exp_text", "qwen4exp", translate_qwen4_exp},
+    {"roberta", "bert", translate_roberta},
     {"smollm3", "smollm3", translate_smollm3},
     {"smolvlm", "llama", translate_llama},
+    {"xlm-roberta", "bert", translate_roberta},
 };
+
+constexpr ModelType embedding_gemma = {"gemma3_text", "gemma-embedding", translate_gemma3};
 
 // In the download cache a model lies in models--OWNER--NAME/snapshots/COMMIT.
 std::string model_name(const fs::path &folder) {
@@ -83,6 +91,10 @@ std::string model_name(const fs::path &folder) {
 
 const ModelType &type_of(const JsonNode &config) {
     const JsonNode name = config["model_type"];
+    if (name.text() == embedding_gemma.name &&
+        config["use_bidirectional_attention"].flag_or(false)) {
+        return embedding_gemma;
+    }
     std::vector<std::string_view> known;
     for (const ModelType &type : model_types) {
         if (type.name == name.text()) {
@@ -168,6 +180,19 @@ std::span<const std::string_view> folder_side_files() {
     return names;
 }
 
+bool is_module_file(std::string_view path) {
+    const size_t slash = path.find('/');
+    if (slash == std::string_view::npos) {
+        return path == "modules.json" || path == "sentence_bert_config.json" ||
+               path == "config_sentence_transformers.json";
+    }
+    const std::string_view module = path.substr(0, slash);
+    const std::string_view file = path.substr(slash + 1);
+    return (module.ends_with("_Pooling") || module.ends_with("_Dense") ||
+            module.ends_with("_LogitScore")) &&
+           (file == "config.json" || file == single_weights_file);
+}
+
 Model read_folder(const fs::path &folder, const LoadOptions &options) {
     return read_folder(folder, [&](const IsWanted &is_wanted) {
         return read_safetensors(folder, options, is_wanted,
@@ -183,19 +208,27 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
     const JsonNode config = JsonNode::read(folder / "config.json");
     const JsonNode text = language_config(config);
     Metadata metadata;
-    const Architecture architecture = translate_config(config, metadata);
+    Architecture architecture = translate_config(config, metadata);
     metadata.set("general.type", "model");
     metadata.set("general.name", model_name(folder));
+    const bool embeds = holds_embedder(folder, config, metadata);
+    if (classifies_texts(config)) {
+        architecture.tensors.push_back({"score", "cls.output"});
+    }
 
     Model model = read_language_weights(read_weights, architecture);
 
     constexpr std::string_view ties = "tie_word_embeddings";
-    tie_embeddings(model, config[ties].flag_or(text[ties].flag_or(architecture.ties_embeddings)));
+    tie_embeddings(
+        model, embeds || config[ties].flag_or(text[ties].flag_or(architecture.ties_embeddings)));
     const uint32_t token_count = count_tokens(model, text["vocab_size"]);
     Keys{metadata, gguf_name_of(config)}.set("vocab_size", token_count);
     translate_tokenizer(folder, config, token_count, metadata);
     translate_generation_config(folder, config, metadata);
     model.metadata = std::move(metadata);
+    if (embeds) {
+        translate_sentence_modules(config, model);
+    }
     return model;
 }
 

@@ -22,6 +22,9 @@ constexpr const char *tiktoken_file = "tiktoken.model";
 // Names every file that read_folder reads if it is there, besides the weights and their index.
 std::span<const std::string_view> folder_side_files();
 
+// Returns whether it also reads this file of sentence-transformers, which may lie in a subfolder.
+bool is_module_file(std::string_view path);
+
 // Gives the wanted tensors, under transformers' names.
 using IsWanted = std::function<bool(std::string_view name)>;
 using ReadWeights = std::function<Model(const IsWanted &is_wanted)>;

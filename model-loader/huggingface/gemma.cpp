@@ -10,9 +10,11 @@ namespace {
 // `own` has the defaults that differ between the generations.
 Decoder gemma_decoder(const JsonNode &config, const Keys &keys, DecoderDefaults own) {
     // "vision" means only among the tokens of an image.
-    if (const JsonNode both_ways = config["use_bidirectional_attention"];
-        both_ways.is_string() ? both_ways.text() != "vision" : both_ways.flag_or(false)) {
-        throw both_ways.unsupported("such a model embeds text, and does not continue it");
+    if (keys.architecture == "gemma-embedding") {
+        keys.set("attention.causal", false);
+    } else if (const JsonNode both_ways = config["use_bidirectional_attention"];
+               both_ways.is_string() ? both_ways.text() != "vision" : both_ways.flag_or(false)) {
+        throw both_ways.unsupported("of Gemma's kinds, only gemma3_text attends both ways");
     }
     own.heads = 8;
     own.kv_heads = 4;

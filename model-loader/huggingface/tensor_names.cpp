@@ -13,7 +13,8 @@ namespace {
 // Checkpoints have these or lack them, by the class that saved them.
 std::string_view without_wrappers(std::string_view name) {
     for (const std::string_view wrapper :
-         {"model.", "language_model.", "text_model.", "model.", "transformer.", "backbone."}) {
+         {"model.", "language_model.", "text_model.", "model.", "transformer.", "backbone.",
+          "bert.", "roberta.", "nomic_bert."}) {
         if (name.starts_with(wrapper)) {
             name.remove_prefix(wrapper.size());
         }
@@ -148,6 +149,10 @@ TensorUse use_of(std::string_view name, const Architecture &architecture) {
     name = without_wrappers(name);
     if (std::ranges::any_of(towers, [&](auto tower) { return name.starts_with(tower); })) {
         return TensorUse::other_tower;
+    }
+    if (std::ranges::any_of(architecture.unused_modules,
+                            [&](auto start) { return name.starts_with(start); })) {
+        return TensorUse::none;
     }
     const bool is_buffer =
         std::ranges::any_of(architecture.buffers, [&](auto end) { return name.ends_with(end); });

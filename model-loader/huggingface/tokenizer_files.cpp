@@ -15,6 +15,12 @@ namespace fs = std::filesystem;
 
 // Stores the steps both in full, and as nearly as GGUF's own keys can say it.
 void add_steps(const Pipeline &pipeline, Metadata &metadata) {
+    for (const auto &[key, value] : pipeline.keys.entries()) {
+        metadata.set(key, value);
+    }
+    if (pipeline.subwords == Subwords::wordpiece) {
+        return;
+    }
     store_text_steps(pipeline.steps, metadata);
     if (!pipeline.is_byte_level) {
         metadata.set("tokenizer.ggml.pre", "default");
@@ -32,8 +38,10 @@ void add_steps(const Pipeline &pipeline, Metadata &metadata) {
 void add_text_ends(const JsonNode &settings, const Pipeline &pipeline, Metadata &metadata) {
     metadata.set("tokenizer.ggml.add_bos_token",
                  settings["add_bos_token"].flag_or(pipeline.leading_token.has_value()));
-    if (settings["add_eos_token"].flag_or(pipeline.trailing_token.has_value())) {
-        metadata.set("tokenizer.ggml.add_eos_token", true);
+    if (const bool adds_eos =
+            settings["add_eos_token"].flag_or(pipeline.trailing_token.has_value());
+        adds_eos || pipeline.subwords != Subwords::bpe) {
+        metadata.set("tokenizer.ggml.add_eos_token", adds_eos);
     }
 }
 
@@ -153,7 +161,8 @@ void translate_tokenizer(const fs::path &folder, const JsonNode &config, uint32_
         : has_pieces
             ? read_tokenizer_model(folder, token_count, settings, special, metadata)
             : read_tiktoken_model(folder / tiktoken_file, token_count, settings, special, metadata);
-    if (const JsonNode space = settings["add_prefix_space"]) {
+    if (const JsonNode space = settings["add_prefix_space"];
+        space && pipeline.subwords == Subwords::bpe) {
         pipeline.set_adds_space(space.flag());
     }
     add_steps(pipeline, metadata);

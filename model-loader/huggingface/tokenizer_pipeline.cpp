@@ -5,6 +5,8 @@
 #include <iterator>
 #include <map>
 
+#include "base64.hpp"
+#include "embedder_keys.hpp"
 #include "pre_tokenizers.hpp"
 #include "token_spelling.hpp"
 
@@ -33,15 +35,27 @@ bool is(const JsonNode &step, std::string_view type) {
     return step["type"].text() == type;
 }
 
-void check_model(const JsonNode &model) {
-    if (model["type"].text_or("BPE") != "BPE") {
-        throw model["type"].unsupported("only BPE tokenizers are");
+// The first files name no type, which then shows in their settings.
+Subwords subwords_of(const JsonNode &model) {
+    const std::string type = model["type"].text_or(model["max_input_chars_per_word"] ? "WordPiece"
+                                                   : model["unk_id"]                 ? "Unigram"
+                                                                                     : "BPE");
+    if (type == "WordPiece") {
+        return Subwords::wordpiece;
+    }
+    if (type == "Unigram") {
+        model["byte_fallback"].require_default(false);
+        return Subwords::unigram;
+    }
+    if (type != "BPE") {
+        throw model["type"].unsupported("the kinds known are BPE, Unigram and WordPiece");
     }
     for (const char *affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
         if (!model[affix].text_or("").empty()) {
             throw model[affix].unsupported();
         }
     }
+    return Subwords::bpe;
 }
 
 std::string literal_pattern(std::string_view text) {
@@ -121,6 +135,15 @@ void add_normalizer(const JsonNode &step, Steps &steps) {
     } else {
         throw step["type"].unsupported();
     }
+}
+
+void add_character_map(const JsonNode &map, Pipeline &pipeline) {
+    const std::optional<std::string> bytes = from_base64(map.text_or(""));
+    if (!bytes || pipeline.keys.contains(character_map_key)) {
+        throw map.must_be("base64, and the only such map");
+    }
+    store_character_map(*bytes, pipeline.keys);
+    pipeline.steps.push_back({Kind::map_characters});
 }
 
 TextStep split_step(const JsonNode &step, const std::string &pattern) {
@@ -222,12 +245,15 @@ void add_pre_tokenizer(const JsonNode &step, Steps &steps) {
     }
 }
 
-void check_sentencepiece(const JsonNode &tokenizer, const Steps &steps) {
-    if (std::ranges::none_of(steps, [](const TextStep &step) {
+void check_sentencepiece(const JsonNode &tokenizer, const Pipeline &pipeline) {
+    if (std::ranges::none_of(pipeline.steps, [](const TextStep &step) {
             return step.kind == Kind::replace && step.text == space_mark;
         })) {
         throw tokenizer["pre_tokenizer"].unsupported(
             "a vocabulary must be byte-level, or mark spaces as SentencePiece does");
+    }
+    if (pipeline.subwords == Subwords::unigram) {
+        return;
     }
     if (const JsonNode fallback = tokenizer["model"]["byte_fallback"]; !fallback.flag_or(false)) {
         throw fallback.unsupported("SentencePiece vocabularies need it to be true");
@@ -259,6 +285,82 @@ void recognize_template(const JsonNode &step, Pipeline &pipeline) {
     }
 }
 
+void set_pair_form(uint32_t separators, uint32_t second_type, Pipeline &pipeline) {
+    pipeline.keys.set(pair_separators_key, separators);
+    pipeline.keys.set(pair_type_key, second_type);
+}
+
+// Only encoders have a token on both sides of a text, and only they read pairs.
+void recognize_pair_template(const JsonNode &items, Pipeline &pipeline) {
+    uint32_t texts = 0;
+    uint32_t separators = 0;
+    for (const JsonNode &item : items.members()) {
+        if (!item["Sequence"] && !item["seq"]) {
+            separators += texts == 1 ? 1 : 0;
+        } else if (++texts == 2 && pipeline.leading_token && pipeline.trailing_token) {
+            const JsonNode type = (item["Sequence"] ? item["Sequence"] : item)["type_id"];
+            set_pair_form(separators, type ? type.token_id() : 0, pipeline);
+        }
+    }
+}
+
+uint32_t id_of_pair(const JsonNode &token) {
+    const std::vector<JsonNode> pair = token.members();
+    if (pair.size() != 2) {
+        throw token.must_be("a token and its id");
+    }
+    return pair[1].token_id();
+}
+
+void read_wordpiece_settings(const JsonNode &tokenizer, Metadata &keys) {
+    const auto only_step = [&](std::string_view stage, std::string_view list, const char *type) {
+        const std::vector<JsonNode> steps = steps_of(tokenizer[stage], list);
+        if (steps.size() != 1 || !is(steps[0], type)) {
+            throw tokenizer[stage].unsupported(fmt::format("WordPiece runs with {} alone", type));
+        }
+        return steps[0];
+    };
+    const JsonNode normalizer = only_step("normalizer", "normalizers", "BertNormalizer");
+    only_step("pre_tokenizer", "pretokenizers", "BertPreTokenizer");
+    normalizer["clean_text"].require_default(true);
+    const JsonNode model = tokenizer["model"];
+    if (const JsonNode prefix = model["continuing_subword_prefix"]; prefix.text_or("##") != "##") {
+        throw prefix.must_be("'##'");
+    }
+    const bool lowercases = normalizer["lowercase"].flag_or(true);
+    keys.set(lowercase_key, lowercases);
+    keys.set(strip_accents_key, normalizer["strip_accents"].flag_or(lowercases));
+    keys.set(split_ideographs_key, normalizer["handle_chinese_chars"].flag_or(true));
+    keys.set(max_word_length_key, model["max_input_chars_per_word"].size_or(100));
+}
+
+void read_steps(const JsonNode &tokenizer, Pipeline &pipeline) {
+    for (const JsonNode &step : steps_of(tokenizer["normalizer"], "normalizers")) {
+        if (is(step, "Precompiled") && pipeline.subwords == Subwords::unigram) {
+            add_character_map(step["precompiled_charsmap"], pipeline);
+        } else {
+            add_normalizer(step, pipeline.steps);
+        }
+    }
+    if (const JsonNode step = tokenizer["piece_normalizer"]) {
+        add_piece_normalizer(step, pipeline.steps);
+    }
+    for (const JsonNode &step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+        add_pre_tokenizer(step, pipeline.steps);
+    }
+    if (tokenizer["model"]["byte_level"].flag_or(false)) {
+        pipeline.steps.push_back({Kind::spell_bytes});
+    }
+    pipeline.is_byte_level =
+        std::ranges::count(pipeline.steps, Kind::spell_bytes, &TextStep::kind) > 0;
+    if (!pipeline.is_byte_level) {
+        check_sentencepiece(tokenizer, pipeline);
+    }
+    if (const JsonNode ignores = tokenizer["model"]["ignore_merges"]) {
+        pipeline.ignores_merges = ignores.flag();
+    }
+}
+
 } // namespace
 
 bool Pipeline::adds_space() const {
@@ -279,32 +381,21 @@ Pipeline translate_pipeline(const JsonNode &tokenizer) {
         version != "1.0" && version != "2.0") {
         throw tokenizer["version"].unsupported("the versions known are 1.0 and 2.0");
     }
-    check_model(tokenizer["model"]);
-    Pipeline pipeline;
-    for (const JsonNode &step : steps_of(tokenizer["normalizer"], "normalizers")) {
-        add_normalizer(step, pipeline.steps);
+    Pipeline pipeline{.subwords = subwords_of(tokenizer["model"])};
+    if (pipeline.subwords == Subwords::wordpiece) {
+        read_wordpiece_settings(tokenizer, pipeline.keys);
+    } else {
+        read_steps(tokenizer, pipeline);
     }
-    if (const JsonNode step = tokenizer["piece_normalizer"]) {
-        add_piece_normalizer(step, pipeline.steps);
-    }
-    for (const JsonNode &step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
-        add_pre_tokenizer(step, pipeline.steps);
-    }
-    if (tokenizer["model"]["byte_level"].flag_or(false)) {
-        pipeline.steps.push_back({Kind::spell_bytes});
-    }
-    pipeline.is_byte_level =
-        std::ranges::count(pipeline.steps, Kind::spell_bytes, &TextStep::kind) > 0;
-    if (!pipeline.is_byte_level) {
-        check_sentencepiece(tokenizer, pipeline.steps);
-    }
-    if (const JsonNode ignores = tokenizer["model"]["ignore_merges"]) {
-        pipeline.ignores_merges = ignores.flag();
-    }
-
     for (const JsonNode &step : steps_of(tokenizer["post_processor"], "processors")) {
         if (is(step, "TemplateProcessing")) {
             recognize_template(step, pipeline);
+            recognize_pair_template(step["pair"], pipeline);
+        } else if (is(step, "BertProcessing") || is(step, "RobertaProcessing")) {
+            pipeline.leading_token = id_of_pair(step["cls"]);
+            pipeline.trailing_token = id_of_pair(step["sep"]);
+            set_pair_form(is(step, "BertProcessing") ? 1 : 2, is(step, "BertProcessing") ? 1 : 0,
+                          pipeline);
         } else if (!is(step, "ByteLevel")) { // which only adjusts offsets
             throw step["type"].unsupported();
         }

@@ -55,6 +55,17 @@ public:
         }
     }
 
+    // GGUF marks the tokens of WordPiece that begin a word, and not those that continue one.
+    void mark_word_starts() {
+        for (uint32_t id = 0; id < entries_.size(); ++id) {
+            if (entries_[id].type == TokenType::normal) {
+                const std::string text(texts_[entries_[id].text]);
+                put(id, text.starts_with("##") ? text.substr(2) : std::string(space_mark) + text,
+                    TokenType::normal);
+            }
+        }
+    }
+
     StringList spellings() const {
         StringList list;
         for (const Entry &entry : entries_) {
@@ -216,6 +227,21 @@ std::vector<std::string> read_ranked_tokens(const std::filesystem::path &path, s
     return tokens;
 }
 
+// Stores a vocabulary of WordPiece, or with scores one of Unigram.
+void store_without_merges(TokenTable &table, std::optional<std::vector<float>> scores,
+                          const SpecialTokens &special, Metadata &metadata) {
+    table.mark_special(special.texts());
+    metadata.set("tokenizer.ggml.model", scores ? "t5" : "bert");
+    if (scores) {
+        scores->resize(table.size());
+        metadata.set("tokenizer.ggml.scores", *scores);
+    } else {
+        table.mark_word_starts();
+    }
+    metadata.set("tokenizer.ggml.tokens", table.spellings());
+    metadata.set("tokenizer.ggml.token_type", table.types(false));
+}
+
 } // namespace
 
 Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_count,
@@ -223,11 +249,21 @@ Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_c
                              Metadata &metadata) {
     TokenTable table(token_count);
     StringList merges;
-    const auto take_token = [&](const JsonNode &id) {
-        // A Unigram vocabulary is a list of pairs; it is refused below, by its type.
-        if (!id.is_array()) {
-            table.put(id, id.key(), TokenType::normal);
+    std::vector<float> scores;
+    const auto take_token = [&](const JsonNode &entry) {
+        if (!entry.is_array()) {
+            table.put(entry, entry.key(), TokenType::normal);
+            return;
         }
+        // A Unigram vocabulary lists its tokens in their order, each with its score.
+        const std::vector<JsonNode> pair = entry.members();
+        if (pair.size() != 2 || scores.size() == table.size()) {
+            throw entry.must_be(fmt::format("a token and its score, for up to {} tokens, the rows "
+                                            "of the token embeddings",
+                                            table.size()));
+        }
+        table.put(static_cast<uint32_t>(scores.size()), pair[0].text(), TokenType::normal);
+        scores.push_back(static_cast<float>(pair[1].number(-1e30, 1e30)));
     };
     const auto take_merge = [&](const JsonNode &merge) { merges.push_back(merge_text(merge)); };
     const JsonNode tokenizer =
@@ -238,7 +274,16 @@ Pipeline read_tokenizer_json(const std::filesystem::path &path, uint32_t token_c
     put_added_tokens(added_tokens_of(tokenizer["added_tokens"], more_tokens, table),
                      is_sentencepiece, table, metadata);
     special.read_defaults(tokenizer["role_to_token"]);
-    store_vocabulary(table, std::move(merges), is_sentencepiece, special, metadata);
+    if (pipeline.subwords == Subwords::bpe) {
+        store_vocabulary(table, std::move(merges), is_sentencepiece, special, metadata);
+    } else if (pipeline.subwords == Subwords::unigram) {
+        store_without_merges(table, std::move(scores), special, metadata);
+    } else {
+        store_without_merges(table, std::nullopt, special, metadata);
+    }
+    if (const JsonNode unknown = tokenizer["model"]["unk_id"]) {
+        metadata.set("tokenizer.ggml.unknown_token_id", unknown.token_id());
+    }
     return pipeline;
 }
 

@@ -50,9 +50,9 @@ bool contains(std::string_view name, std::string_view part) {
 bool stays_f32(const Tensor &tensor) {
     return tensor.element_count() == tensor.shape[0] || tensor.name.ends_with(".bias") ||
            tensor.name.ends_with(".ssm_a") || tensor.name.ends_with(".ssm_d") ||
-           std::ranges::any_of(
-               std::array{"position_embd", "_norm.", "ffn_gate_inp", "conv1d", ".conv."},
-               [&](const char *part) { return contains(tensor.name, part); });
+           std::ranges::any_of(std::array{"position_embd", "token_types", "cls.", "_norm.",
+                                          "ffn_gate_inp", "conv1d", ".conv."},
+                               [&](const char *part) { return contains(tensor.name, part); });
 }
 
 // A tensor that is in no layer counts as being beyond them all.

@@ -108,6 +108,50 @@ struct Library {
     Ids prompt = {1, 2, 3, 0, 9};
 };
 
+TEST_CASE_METHOD(Library, "the library embeds and ranks as the command line does") {
+    const Owned<bp_model> generator = load();
+    const bool ranks = GENERATE(false, true);
+    path = directory / "encoder";
+    REQUIRE(run({build_path("test/bin/generate-encoder"),
+                 ranks ? "bert-reranker" : "embeddinggemma", path})
+                .status == 0);
+    const Owned<bp_model> model = load();
+    const bp_model_info &info = *bp_model_describe(model.get());
+    CHECK(info.kind == (ranks ? BP_MODEL_KIND_RERANKER : BP_MODEL_KIND_EMBEDDER));
+    CHECK(info.dimensions == (ranks ? 1 : 128));
+
+    const std::string long_text(999, '?');
+    std::vector<bp_text> texts = {{"a cat", 5}, {long_text.data(), long_text.size()}};
+    bp_embed_request request{.struct_size = sizeof request,
+                             .texts = {texts.data(), 2, sizeof(bp_text)},
+                             .prompt_name = ranks ? nullptr : "query",
+                             .query = "who",
+                             .dimensions = ranks ? 0U : 8U};
+    const auto function = ranks ? bp_rerank : bp_embed;
+    std::vector<float> numbers(ranks ? 2 : 16);
+    const auto ask = [&](auto asked, bp_model *target, size_t capacity) {
+        call(asked, target, &request, numbers.data(), capacity);
+    };
+    CHECK_THROWS_WITH(ask(function, model.get(), numbers.size()), has_text("text 1 has 10"));
+    request.flags = BP_EMBED_TRUNCATE;
+    CHECK_THROWS_WITH(ask(function, model.get(), 1), has_text("its place holds 1"));
+    CHECK_THROWS_WITH(ask(function, generator.get(), 16), has_text("generates text"));
+    CHECK_THROWS_WITH(generate(model.get(), prompt, {}), has_text("call bp_embed"));
+    ask(function, model.get(), numbers.size());
+
+    const Words own =
+        ranks ? Words{"--query", "who"} : Words{"--prompt-name", "query", "--dimensions", "8"};
+    std::vector<float> expected;
+    for (const auto &row :
+         ask_host("embed", joined({"-p", "a cat", "-p", long_text, "--truncate"}, own))) {
+        for (const float number :
+             ranks ? nlohmann::json::array({row["score"]}) : row["embedding"]) {
+            expected.push_back(number);
+        }
+    }
+    CHECK(numbers == expected);
+}
+
 TEST_CASE("the library has a SONAME, and exports only what its header declares") {
     SKIP_ON_WINDOWS("it reads ELF files");
     const std::string library = build_path("lib/libbackplane.so");

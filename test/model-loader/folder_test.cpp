@@ -593,7 +593,7 @@ TEST_CASE("settings that would change the result are refused by name") {
          R"({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "linear", "factor": 2}})",
          "move its settings into rope_parameters"},
         {"tokenizer.json", R"({"version": "3.0"})", "'version' is '3.0'"},
-        {"tokenizer.json", R"({"model": {"type": "WordPiece"}})", "WordPiece"},
+        {"tokenizer.json", R"({"model": {"type": "WordLevel"}})", "WordLevel"},
         {"tokenizer.json", R"({"model": {"vocab": {"c": 10}}})", "an id below 10"},
     };
     for (const auto &[file, changes, message] : cases) {

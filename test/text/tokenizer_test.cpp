@@ -77,11 +77,7 @@ std::string words_of(std::string_view pre_tokenizer, const std::string &text) {
     return words;
 }
 
-} // namespace
-
-TEST_CASE("every published case matches") {
-    SKIP_WITHOUT_TEST_DATA();
-    const std::string name = GENERATE("llama-spm", "phi-3", "gpt-2");
+void check_published_cases(const std::string &name) {
     const Tokenizer tokenizer = published(name);
     const std::string stem = "tokenizers/ggml-vocab-" + name + ".gguf";
     const std::string separator = "\n__ggml_vocab_test__\n";
@@ -99,6 +95,20 @@ TEST_CASE("every published case matches") {
         CHECK(tokenizer.encode(text, {.add_bos = false}) == expected);
     }
     CHECK(count == 46);
+}
+
+} // namespace
+
+TEST_CASE("every published case matches") {
+    SKIP_WITHOUT_TEST_DATA();
+    check_published_cases(GENERATE("llama-spm", "phi-3", "gpt-2"));
+}
+
+TEST_CASE("every published case of WordPiece matches") {
+    SKIP_WITHOUT_TEST_DATA();
+    SKIP_UNLESS(std::filesystem::exists(data_path("tokenizers/ggml-vocab-bert-bge.gguf")),
+                "the test data lacks llama.cpp's ggml-vocab-bert-bge.gguf, with its .inp and .out");
+    check_published_cases("bert-bge");
 }
 
 TEST_CASE("any bytes come back from a published vocabulary") {
@@ -252,8 +262,48 @@ TEST_CASE("unknown and damaged tokenizers are refused by name") {
     Metadata metadata = sentencepiece_vocabulary();
     metadata.set("tokenizer.ggml.scores", std::vector<float>{1});
     CHECK_THROWS_WITH(Tokenizer(metadata), has_text("tokenizer.ggml.scores"));
+    metadata.set("tokenizer.ggml.model", "rwkv");
+    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("'rwkv'"));
+}
+
+TEST_CASE("WordPiece takes the longest tokens of each cleaned word, or gives the word up") {
+    Metadata metadata;
     metadata.set("tokenizer.ggml.model", "bert");
-    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("'bert'"));
+    metadata.set("tokenizer.ggml.tokens",
+                 list_of({"[UNK]", "[CLS]", "[SEP]", "▁a", "▁ab", "a", "bc", "▁$", "▁日", "▁Á"}));
+    metadata.set("tokenizer.ggml.token_type", Ids{3, 3, 3, 1, 1, 1, 1, 1, 1, 1});
+    const auto encode = [&](const std::string &text) {
+        return Tokenizer(metadata).encode(text, {.add_bos = false, .context = 200});
+    };
+    CHECK(Tokenizer(metadata).encode("ÁB", {.add_eos = true}) == Ids{1, 4, 2});
+    CHECK(encode("aabc abc ab") == Ids{3, 5, 6, 0, 4}); // "ab" leaves a "c", and is not taken back
+    CHECK(encode("a$a日a\u00a0a\u200b\x01\xff"
+                 "b") == Ids{3, 7, 3, 8, 3, 4});
+    CHECK(encode("a▁a") == Ids{0});
+    CHECK(encode(std::string(100, 'a')).size() == 100);
+    CHECK(encode(std::string(101, 'a')) == Ids{0});
+    CHECK(encode(std::string(100000, 'a')) == Ids{0});
+    CHECK_THROWS_AS(encode(std::string(100000, '$')), PromptTooLong);
+    metadata.set(lowercase_key, false);
+    CHECK(encode("Á A") == Ids{9, 0});
+}
+
+TEST_CASE("Unigram takes the tokens with the best sum of scores") {
+    Metadata metadata;
+    metadata.set("tokenizer.ggml.model", "t5");
+    metadata.set("tokenizer.ggml.tokens",
+                 list_of({"<unk>", "</s>", "▁", "a", "b", "▁ab", "▁a", "bb", "aa"}));
+    metadata.set("tokenizer.ggml.token_type", Ids{2, 3, 1, 1, 1, 1, 1, 1, 1});
+    metadata.set("tokenizer.ggml.scores", std::vector<float>{0, 0, -3, -3, -5, -2, -2, -4, -1});
+    const Tokenizer tokenizer(metadata);
+    CHECK(tokenizer.encode(" ab \n abb", {.add_eos = true}) == Ids{5, 6, 7, 1}); // -6 beats -7
+    CHECK(tokenizer.encode("a日本\xff"
+                           "a 日") == Ids{6, 0, 3, 2, 0});
+    CHECK(tokenizer.encode(std::string(3 << 19, '?'), {.context = 9}) == Ids{2, 0});
+    CHECK_THROWS_AS(tokenizer.encode(std::string(3 << 19, 'a'), {.context = 9}), PromptTooLong);
+
+    store_character_map(std::string("\xff\0\0\0abcd", 8), metadata);
+    CHECK_THROWS_WITH(Tokenizer(metadata), has_text("precompiled_charsmap is damaged"));
 }
 
 TEST_CASE("a stream holds a character back until it is whole") {

@@ -42,6 +42,10 @@ ValueId qwen35(ModelBuilder &g);
 ValueId qwen4_exp(ModelBuilder &g);
 ValueId smollm3(ModelBuilder &g);
 
+// These are encoders, which return the last hidden states. embedder_graph.cpp finds them.
+ValueId bert(ModelBuilder &g);
+ValueId nomic_bert(ModelBuilder &g);
+
 // ---- Rotary positions (Su et al., 2021), in rope.cpp -------------------------------------------
 
 struct Rope {

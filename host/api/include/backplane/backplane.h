@@ -10,7 +10,7 @@
  * is set.
  *
  * Threads. Any thread may make any call, also at once, but nothing may be freed while it is in use.
- * Calls of bp_generate on one model share its steps.
+ * Calls of bp_generate, bp_embed or bp_rerank on one model share its steps.
  */
 #ifndef BACKPLANE_BACKPLANE_H
 #define BACKPLANE_BACKPLANE_H
@@ -22,7 +22,7 @@ extern "C" {
 #endif
 
 /* Rises with each release that adds to this header. */
-#define BP_API_VERSION 2
+#define BP_API_VERSION 3
 
 uint32_t bp_api_version(void); /* of the library that is loaded */
 const char *bp_release(void);  /* such as "1.2.0" */
@@ -83,6 +83,11 @@ typedef struct bp_model bp_model;
 
 enum {
     BP_MODEL_NO_MMAP = 1 << 0, /* read the file instead of mapping it */
+
+    /* Since version 3. These make a language model embed or rank. One whose files say that it does
+     * needs neither. */
+    BP_MODEL_EMBEDDINGS = 1 << 1,
+    BP_MODEL_RERANKING = 1 << 2,
 };
 
 typedef struct bp_model_options {
@@ -108,11 +113,21 @@ bp_status bp_model_load(bp_runtime *runtime, const char *path, const bp_model_op
                         bp_model **model, bp_error *error);
 void bp_model_free(bp_model *model);
 
+enum {
+    BP_MODEL_KIND_GENERATOR = 0, /* for bp_generate */
+    BP_MODEL_KIND_EMBEDDER = 1,  /* for bp_embed */
+    BP_MODEL_KIND_RERANKER = 2,  /* for bp_rerank */
+};
+
 typedef struct bp_model_info {
     uint32_t struct_size;
     uint32_t context;
     uint32_t vocabulary_size;
     const char *placement; /* one line with the devices and their layers */
+
+    /* Since version 3. */
+    uint32_t kind;       /* BP_MODEL_KIND_* */
+    uint32_t dimensions; /* of an embedder's vectors; 1 for a reranker, and 0 for a generator */
 } bp_model_info;
 
 /* The result lives as long as the model. */
@@ -257,8 +272,46 @@ bp_status bp_generate(bp_model *model, const bp_request *request, bp_outcome *ou
                       bp_error *error);
 
 /* Stops each of the model's calls of bp_generate after the step in progress, also within a prompt.
- * Calls that begin later are not affected. Safe in a signal handler. */
+ * Calls of bp_embed and bp_rerank that have texts left then fail. Calls that begin later are not
+ * affected. Safe in a signal handler. */
 void bp_cancel(bp_model *model);
+
+/* ---- Embeddings and ranking, since version 3 ---------------------------------------------- */
+
+/* A text in UTF-8 or, where `ids` is set, as tokens. Those get no prompt, but they do get the
+ * model's first and last token if they lack them. A reranker takes no tokens. */
+typedef struct bp_text {
+    const char *text;
+    size_t text_size;
+    const int32_t *ids;
+    size_t id_count;
+} bp_text;
+
+enum {
+    BP_EMBED_TRUNCATE = 1 << 0,  /* cut a text that exceeds the context, instead of failing */
+    BP_EMBED_NORMALIZE = 1 << 1, /* scale vectors to length 1, even if the model does not */
+    BP_EMBED_LOGITS = 1 << 2,    /* give a reranker's scores as logits, and not from 0 to 1 */
+};
+
+typedef struct bp_embed_request {
+    uint32_t struct_size;
+    uint32_t flags; /* BP_EMBED_* */
+    bp_array texts; /* of bp_text */
+
+    /* One of the model's prompts, such as "query". By default it is the model's default, if any. */
+    const char *prompt_name;
+
+    const char *query;   /* for bp_rerank, which scores each text against it */
+    uint64_t dimensions; /* how many of each vector's first numbers to keep; by default all */
+} bp_embed_request;
+
+/* Writes a vector for each text, one after the other. `capacity` counts floats. */
+bp_status bp_embed(bp_model *model, const bp_embed_request *request, float *vectors,
+                   size_t capacity, bp_error *error);
+
+/* Writes a score for each text, in their order. A higher one means more relevant. */
+bp_status bp_rerank(bp_model *model, const bp_embed_request *request, float *scores,
+                    size_t capacity, bp_error *error);
 
 #ifdef __cplusplus
 }

@@ -1,12 +1,10 @@
-// host embed: turns texts into vectors, or scores them against a query.
+// backplane embed: turns texts into vectors, or scores them against a query.
 #include <algorithm>
 
 #include <fmt/format.h>
 
 #include "commands.hpp"
 #include "embedding_flags.hpp"
-#include "embedding_model.hpp"
-#include "engine_flags.hpp"
 #include "json_output.hpp"
 #include "log.hpp"
 #include "process.hpp"
@@ -129,7 +127,8 @@ size_t print_embeddings(EmbeddingModel &model, EmbeddingRequest request,
 
 void embed_command(CommandLine &line) {
     EngineFlags flags(line, /*generates=*/false);
-    EmbeddingFlags embedding(line);
+    EmbeddingChoice embedding;
+    add_embedding_flags(line, embedding);
     TextFlags text_flags(line);
     EmbeddingRequest request;
     std::optional<std::string> query;
@@ -139,18 +138,7 @@ void embed_command(CommandLine &line) {
     line.option("--prefix", "TEXT", request.prompt, "Put this before each text instead");
     line.option("--dimensions", "N", request.dimensions, "Keep the first N numbers of each vector");
     line.flag("--truncate", request.truncates, "Cut a text that is too long, instead of failing");
-    line.add({"--embd-normalize", "N",
-              "2 scales each vector to length 1, and -1 does not (default: the model's choice)",
-              [&](const std::string &text) {
-                  if (text != "2" && text != "-1") {
-                      throw UsageError("it takes 2, for the Euclidean norm, or -1 for none");
-                  }
-                  request.normalizes = text == "2";
-              }});
     line.parse();
-    if (flags.cluster.rank) {
-        throw UsageError("texts are embedded in one process; leave out --cluster");
-    }
     request.query = query;
 
     const std::vector<SourceText> texts = text_flags.read();
@@ -162,28 +150,17 @@ void embed_command(CommandLine &line) {
             "or --reranking",
             model.path.string()));
     }
-    std::optional<Profiler> profiler(flags.profile);
     const Registry registry = flags.common.open_registry(flags.device_text);
-    const std::vector<Device> devices = choose_devices(registry, flags.device_text);
-    const EngineOptions options = with_settings(flags.options, flags.common.settings);
-    {
-        EmbeddingModel loaded(opened, devices, options, embedding.pooling);
-        flags.model.finish_loading(model);
-        log_info(loaded.summary());
-        if (loaded.is_reranker() && !query) {
-            throw UsageError("the model is a reranker, which scores texts; give it --query TEXT");
-        }
-        if (profiler) {
-            loaded.start_profile(profiler->profile());
-        }
-        Stopwatch stopwatch;
-        const size_t tokens = print_embeddings(loaded, request, texts, flags.common.json);
-        log_info(fmt::format("{} texts of {} tokens in all, in {:.3f} s", texts.size(), tokens,
-                             stopwatch.lap()));
+    RunningEmbedder running(opened, flags, embedding, flags.chosen_options(),
+                            choose_devices(registry, flags.device_text));
+    if (running.model().is_reranker() && !query) {
+        throw UsageError("the model is a reranker, which scores texts; give it --query TEXT");
     }
-    if (profiler) {
-        profiler->report(devices, options.threads);
-    }
+    Stopwatch stopwatch;
+    const size_t tokens = print_embeddings(running.model(), request, texts, flags.common.json);
+    log_info(fmt::format("{} texts of {} tokens in all, in {:.3f} s", texts.size(), tokens,
+                         stopwatch.lap()));
+    running.finish();
 }
 
 } // namespace backplane

@@ -94,6 +94,7 @@ std::span<const LlamaOptionGroup> llama_option_table() {
             {"--no-webui,--no-ui", "", "UI", "", "--webui"}, {"--models-max", "N", "MODELS_MAX"},
             {"--sleep-idle-seconds", "SECONDS"}, {"--embedding,--embeddings", "", "EMBEDDINGS"},
             {"--rerank,--reranking", "", "RERANKING"}, {"--pooling", "TYPE", "POOLING"},
+            {"--embd-normalize", "N"},
         }},
         {accepted, command_line, "It makes `chat` a `run`", {
             {"-no-cnv,--no-conversation", "", "", "", "-cnv"},
@@ -330,9 +331,6 @@ std::span<const LlamaOptionGroup> llama_option_table() {
         {refused, "serve",
          "/infill puts the prefix first; for another order, send the prompt to /v1/completions", {
             {"--spm-infill"},
-        }},
-        {refused, "serve", "embeddings have length 1; scale them in the client", {
-            {"--embd-normalize", "N", "", "2"},
         }},
         {refused, "serve",
          "adapters apply from the start; use --lora-scaled FILE:0, and send `lora` with a "

@@ -7,9 +7,10 @@
 
 #include "commands.hpp"
 #include "console.hpp"
+#include "embedder_graph.hpp"
+#include "embedder_graph.hpp"
 #include "json_output.hpp"
 #include "log.hpp"
-#include "model_graph.hpp"
 #include "model_spec.hpp"
 #include "pull.hpp"
 #include "tokenizer.hpp"
@@ -113,7 +114,11 @@ Examination examine(const hub::LocalModel &model) {
         const Model opened = load_model(model.path);
         result.facts = facts_of(opened);
         const Tokenizer tokenizer(opened.metadata);
-        build_model_graph(opened, 1);
+        if (result.facts.embeds) {
+            build_embedder_graph(opened, {}, 0);
+        } else {
+            build_model_graph(opened, 1);
+        }
         result.problem = model.problem;
     } catch (const std::exception &error) {
         result.problem = error.what();

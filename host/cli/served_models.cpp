@@ -59,16 +59,19 @@ MemoryAmounts claimed_memory(const std::vector<Device> &devices) {
 }
 
 // Places the model on devices without a limit, to learn what it would take.
-MemoryAmounts needed_memory(const Model &model, std::vector<Device> devices,
-                            EngineOptions options) {
+MemoryAmounts needed_memory(const Model &model, const EmbeddingChoice &embedding,
+                            std::vector<Device> devices, EngineOptions options) {
     for (Device &device : devices) {
         device.info.memory_free = uint64_t{1} << 60;
     }
     options.gpu_memory = 0;
     options.wanted_sequences = 0;
     options.sizes_cache_for_one = true;
-    const Placement placement = place(build_model_graph(model, options.candidates, options.context),
-                                      devices, options, least_shared_context);
+    const Placement placement =
+        embedding.applies_to(model)
+            ? EmbeddingModel::plan(model, devices, options, embedding.pooling)
+            : place(build_model_graph(model, options.candidates, options.context), devices, options,
+                    least_shared_context);
     MemoryAmounts amounts;
     for (size_t index = 0; index < devices.size(); ++index) {
         amounts.of(devices[index]) += memory_margin * static_cast<double>(placement.bytes[index]);
@@ -101,6 +104,7 @@ std::string file_name_of(const std::filesystem::path &given) {
 ServingFlags::ServingFlags(CommandLine &line)
     : engine(line), escapes(line), sampling(line, escapes), chat(line) {
     engine.common.plugins.only_for_default = false; // a route lists every device
+    add_embedding_flags(line, embedding);
     line.add({"--max-queue", "N", "Answers of a model that may run or wait at once (default: 1024)",
               [this](const std::string &text) {
                   queue = CommandLine::parse_value<uint32_t>(text);
@@ -119,7 +123,7 @@ public:
     Hosted(const ServedModels &owner, const OfferedModel &offer)
         : owner_(owner), flags_(owner.flags_), name_(offer.name),
           opened_(flags_.engine.model.read(offer.path), flags_.chat.read_source()),
-          options_(flags_.engine.chosen_options()) {
+          embedding_(owner.embedding_for(offer.name)), options_(flags_.engine.chosen_options()) {
         options_.sequences = std::min({least_sequences_per_step, flags_.queue,
                                        options_.batch != 0 ? options_.batch : UINT32_MAX});
         options_.wanted_sequences = flags_.queue;
@@ -149,7 +153,11 @@ public:
             options_.sessions->emplace(devices.back().id, owner_.cpu_session_);
         }
         const MemoryAmounts before = claimed_memory(devices);
-        load_generator(devices);
+        if (embedding_.applies_to(opened_.model())) {
+            load_embedder(devices);
+        } else {
+            load_generator(devices);
+        }
         const MemoryAmounts after = claimed_memory(devices);
         footprint.gpu_bytes = static_cast<uint64_t>(after.gpus - before.gpus);
         footprint.bytes = footprint.gpu_bytes + static_cast<uint64_t>(after.cpu - before.cpu);
@@ -164,12 +172,16 @@ public:
         if (running_) {
             running_->finish();
         }
+        embedder.reset();
+        if (running_embedder_) {
+            running_embedder_->finish();
+        }
     }
 
 private:
     const MemoryAmounts &needed() const {
         if (!needed_) {
-            needed_ = needed_memory(opened_.model(), owner_.devices_, options_);
+            needed_ = needed_memory(opened_.model(), embedding_, owner_.devices_, options_);
         }
         return *needed_;
     }
@@ -193,15 +205,30 @@ private:
         footprint.context = engine.context();
     }
 
+    void load_embedder(const std::vector<Device> &devices) {
+        EmbeddingModel &model =
+            running_embedder_.emplace(opened_, flags_.engine, embedding_, options_, devices)
+                .model();
+        embedder.emplace(ServedEmbedder{model, name_});
+        footprint.devices = model.device_ids();
+        footprint.context = model.context();
+    }
+
     const ServedModels &owner_;
     const ServingFlags &flags_;
     const std::string name_;
     const OpenedModel opened_;
+    const EmbeddingChoice embedding_;
     EngineOptions options_;
     mutable std::optional<MemoryAmounts> needed_; // known once the pool's thread has asked
     std::optional<RunningModel> running_;
     std::optional<LoadedModel> loaded_;
+    std::optional<RunningEmbedder> running_embedder_;
 };
+
+EmbeddingChoice ServedModels::embedding_for(const std::string &name) const {
+    return !named_ || named_->name == name ? flags_.embedding : EmbeddingChoice();
+}
 
 void ServedModels::open_devices() {
     const EngineFlags &engine = flags_.engine;
@@ -226,6 +253,7 @@ std::unique_ptr<ModelPool> ServedModels::make_pool(ModelPool::Limits limits) {
         std::unique_ptr<PooledModel> opened = open(offer);
         log_info(opened->opened().model().summary());
         offer.facts = facts_of(opened->opened().model());
+        offer.facts.embeds = flags_.embedding.applies_to(opened->opened().model());
         open_devices();
         return std::make_unique<ModelPool>(*this, limits, std::move(offer), std::move(opened));
     }
@@ -261,7 +289,9 @@ OfferedModel ServedModels::offer_of(const hub::LocalModel &model, std::string &p
                     .first;
     }
     problem = model.problem.empty() ? known->second.result.problem : model.problem;
-    return {model.name, model.path, model.modified, known->second.result.facts};
+    OfferedModel offer{model.name, model.path, model.modified, known->second.result.facts};
+    offer.facts.embeds |= embedding_for(model.name).is_asked_for();
+    return offer;
 }
 
 // The caches hold models of every kind, so only those that can run are listed. A file in the models

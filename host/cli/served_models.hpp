@@ -1,6 +1,7 @@
 // The models of `serve`: which there are, and how the flags load one.
 #pragma once
 
+#include "embedding_flags.hpp"
 #include "engine_flags.hpp"
 #include "json_output.hpp"
 #include "model_pool.hpp"
@@ -17,6 +18,7 @@ struct ServingFlags {
     EscapeFlags escapes;
     SamplingFlags sampling;
     TemplateFlags chat;
+    EmbeddingChoice embedding; // is for the model that the flags name, or else for all
     uint32_t queue = 1024;
     std::string alias;
 };
@@ -42,6 +44,7 @@ private:
 
     std::vector<hub::LocalModel> local_models() const;
     OfferedModel offer_of(const hub::LocalModel &model, std::string &problem);
+    EmbeddingChoice embedding_for(const std::string &name) const;
     void open_devices();
 
     const ServingFlags &flags_;

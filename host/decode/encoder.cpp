@@ -59,6 +59,12 @@ Encoder::Encoder(const ModelGraph &model, const std::vector<Device> &devices, En
                                                 .sequences = capacity_.limits.max_sequences,
                                                 .selected = capacity_.limits.max_selected} {}
 
+Placement Encoder::plan(const ModelGraph &model, const std::vector<Device> &devices,
+                        EngineOptions options, const EncoderLimits &limits) {
+    return place(model, devices,
+                 encoder_options(std::move(options), limits, !model.page_groups.empty()));
+}
+
 Encoder::Load Encoder::Load::with(uint32_t length, size_t selected_count) const {
     return {tokens + length, sequences + 1, selected + selected_count, pages + pages_for(length)};
 }

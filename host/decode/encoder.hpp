@@ -9,7 +9,7 @@
 
 #include "engine_options.hpp"
 #include "executor.hpp"
-#include "model_graph.hpp"
+#include "placement.hpp"
 
 namespace backplane {
 
@@ -63,6 +63,10 @@ public:
     // files of the model's weights stay open, and the ModelGraph itself need not be kept.
     Encoder(const ModelGraph &model, const std::vector<Device> &devices, EngineOptions options,
             const EncoderLimits &limits);
+
+    // Says where such an encoder would go, and what memory it would take there.
+    static Placement plan(const ModelGraph &model, const std::vector<Device> &devices,
+                          EngineOptions options, const EncoderLimits &limits);
 
     const EncoderLimits &limits() const { return limits_; }
     Executor &executor() { return *executor_; }

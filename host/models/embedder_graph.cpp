@@ -76,10 +76,12 @@ Pooling own_pooling(const Model &model) {
     return is_embedder(model) ? Pooling::mean : Pooling::last;
 }
 
-uint32_t own_length(const Metadata &keys) {
-    return std::min({keys.get<uint32_t>(architecture_key(keys, "context_length")),
-                     keys.find<uint32_t>(text_length_key).value_or(UINT32_MAX),
-                     longest_default_text});
+// A server's one -c also serves its language models, so more than the model knows is no error.
+uint32_t text_length(const Metadata &keys, uint32_t context) {
+    const uint32_t usual =
+        std::min(keys.find<uint32_t>(text_length_key).value_or(UINT32_MAX), longest_default_text);
+    return std::min(keys.get<uint32_t>(architecture_key(keys, "context_length")),
+                    context != 0 ? context : usual);
 }
 
 ValueId tanh_of(ModelBuilder &g, ValueId x) {
@@ -146,7 +148,7 @@ ValueId rank_head(StateBuilder &g, ValueId x, const Metadata &keys) {
     if (!g.is_causal && !g.has("cls.weight")) {
         throw std::invalid_argument(
             "its converter left out the pooler, cls.weight, without which its scores are wrong; "
-            "name the model's Hugging Face folder, or convert that with `host quantize`");
+            "name the model's Hugging Face folder, or convert that with `backplane quantize`");
     }
     return g.linear(g.is_causal ? x : tanh_of(g, g.linear(x, "cls")), "cls.output");
 }
@@ -191,7 +193,7 @@ EmbedderGraph build_embedder_graph(const Model &model, std::optional<Pooling> po
             throw std::invalid_argument("a model embeds without adapters; leave out --lora");
         }
         return embedder_graph(model, pooling ? *pooling : own_pooling(model),
-                              context != 0 ? context : own_length(model.metadata));
+                              text_length(model.metadata, context));
     } catch (const std::invalid_argument &error) {
         throw std::runtime_error(
             fmt::format("cannot run {}: {}", model.path.string(), error.what()));

@@ -67,7 +67,7 @@ ModelGraph build_model_graph(const Model &model, uint32_t candidate_count, uint3
     try {
         if (is_embedder(model)) {
             throw std::invalid_argument(
-                "it embeds text, and does not continue it; use `host embed` "
+                "it embeds text, and does not continue it; use `backplane embed` "
                 "or /v1/embeddings, or name another model");
         }
         const Architecture architecture =

@@ -18,6 +18,7 @@ backplane_add_library(server
     protocols/chat_completions.cpp
     protocols/completions.cpp
     protocols/content.cpp
+    protocols/embeddings.cpp
     protocols/json_writer.cpp
     protocols/llama_server.cpp
     protocols/model_lists.cpp

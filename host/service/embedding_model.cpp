@@ -25,6 +25,24 @@ uint32_t step_tokens(const std::vector<Device> &devices, const EngineOptions &op
     return devices.front().is_gpu() && options.gpu_layers != 0U ? gpu_step_tokens : cpu_step_tokens;
 }
 
+EncoderLimits limits_for(const EmbedderGraph &graph, const std::vector<Device> &devices,
+                         const EngineOptions &options) {
+    return {.length = graph.length,
+            .tokens = step_tokens(devices, options),
+            .sequences = max_texts_in_a_step};
+}
+
+// Of the sessions that models share, only the CPU's serves several of them.
+std::shared_ptr<TurnLock> shared_turns(const Encoder &encoder, const EngineOptions &options) {
+    for (const std::string &id : encoder.executor().device_ids()) {
+        if (options.sessions && options.sessions->contains(id) &&
+            options.sessions->at(id)->device().is_cpu()) {
+            return options.sessions->at(id)->turns();
+        }
+    }
+    return nullptr;
+}
+
 void normalize_vector(std::span<float> vector) {
     const double length = std::sqrt(std::transform_reduce(
         vector.begin(), vector.end(), 0.0, std::plus<>(), [](double x) { return x * x; }));
@@ -101,11 +119,14 @@ EmbeddingModel::EmbeddingModel(const Metadata &metadata, const Tokenizer &tokeni
       width_(graph.model.graph.values[graph.model.graph.output(embedding_port)].width),
       trained_context_(metadata.get<uint32_t>(architecture_key(metadata, "context_length"))),
       prompts_(metadata, tokenizer, graph.length, is_reranker() && is_causal_),
-      encoder_(graph.model, devices, options,
-               {.length = graph.length,
-                .tokens = step_tokens(devices, options),
-                .sequences = max_texts_in_a_step}),
-      queue_(encoder_, step_tokens(devices, options), width_) {}
+      encoder_(graph.model, devices, options, limits_for(graph, devices, options)),
+      queue_(encoder_, step_tokens(devices, options), width_, shared_turns(encoder_, options)) {}
+
+Placement EmbeddingModel::plan(const Model &model, const std::vector<Device> &devices,
+                               const EngineOptions &options, std::optional<Pooling> pooling) {
+    const EmbedderGraph graph = build_embedder_graph(model, pooling, options.context);
+    return Encoder::plan(graph.model, devices, options, limits_for(graph, devices, options));
+}
 
 std::string EmbeddingModel::summary() const {
     const std::string result = is_reranker()
@@ -161,8 +182,8 @@ EmbeddingJob::Text EmbeddingModel::prepare(const EmbeddingRequest &request, size
     throw TextTooLong(index, cause, is_reranker(), trained_context_);
 }
 
-void EmbeddingModel::queue(const EmbeddingRequest &request, std::function<void(Embeddings)> done,
-                           bool is_limited) {
+void EmbeddingModel::enqueue(const EmbeddingRequest &request, std::function<void(Embeddings)> done,
+                             bool is_limited) {
     check(request);
     const std::string_view prompt =
         request.prompt ? *request.prompt : prompts_.prompt_named(request.prompt_name);
@@ -204,13 +225,14 @@ void EmbeddingModel::queue(const EmbeddingRequest &request, std::function<void(E
 }
 
 void EmbeddingModel::submit(const EmbeddingRequest &request, std::function<void(Embeddings)> done) {
-    queue(request, std::move(done), true);
+    enqueue(request, std::move(done), true);
 }
 
 Embeddings EmbeddingModel::embed(const EmbeddingRequest &request) {
     const auto promise = std::make_shared<std::promise<Embeddings>>();
     std::future<Embeddings> future = promise->get_future();
-    queue(request, [promise](Embeddings result) { promise->set_value(std::move(result)); }, false);
+    enqueue(
+        request, [promise](Embeddings result) { promise->set_value(std::move(result)); }, false);
     Embeddings result = future.get();
     if (result.error) {
         std::rethrow_exception(result.error);

@@ -6,6 +6,7 @@
 #include "embedding_prompts.hpp"
 #include "embedding_queue.hpp"
 #include "opened_model.hpp"
+#include "placement.hpp"
 
 namespace backplane {
 
@@ -60,6 +61,10 @@ public:
     EmbeddingModel(const OpenedModel &opened, const std::vector<Device> &devices,
                    const EngineOptions &options, std::optional<Pooling> pooling = {});
 
+    // Says where such a model would go, and what memory it would take there.
+    static Placement plan(const Model &model, const std::vector<Device> &devices,
+                          const EngineOptions &options, std::optional<Pooling> pooling);
+
     bool is_reranker() const { return pooling_ == Pooling::rank; }
     size_t dimensions() const { return is_reranker() ? 1 : width_; }
     uint32_t context() const { return encoder_.limits().length; }
@@ -73,8 +78,10 @@ public:
     // Tells `profile` of all later steps. No request may be under way.
     void start_profile(Profile &profile) { encoder_.executor().start_profile(profile); }
 
-    // Returns the error of a device that has failed, as `submit` throws it, or null.
-    std::exception_ptr failure() const { return queue_.failure(); }
+    // Overrules the model's files, for the requests that do not say. None may be under way.
+    void set_normalizes(bool normalizes) { normalizes_ = normalizes; }
+
+    EmbeddingQueue &queue() { return queue_; }
 
     // Tokenizes on the calling thread, queues the texts and returns. It throws
     // std::invalid_argument for a request that cannot be served, and as EmbeddingQueue::add does.
@@ -91,8 +98,8 @@ private:
     void check(const EmbeddingRequest &request) const;
     EmbeddingJob::Text prepare(const EmbeddingRequest &request, size_t index,
                                std::string_view prompt) const;
-    void queue(const EmbeddingRequest &request, std::function<void(Embeddings)> done,
-               bool is_limited);
+    void enqueue(const EmbeddingRequest &request, std::function<void(Embeddings)> done,
+                 bool is_limited);
 
     Pooling pooling_;
     bool is_causal_;

@@ -4,20 +4,25 @@
 #include <utility>
 
 #include "embedder_graph.hpp"
-#include "request_queue.hpp"
 
 namespace backplane {
 
-EmbeddingQueue::EmbeddingQueue(Encoder &encoder, uint32_t step_tokens, size_t width)
-    : encoder_(encoder), step_tokens_(step_tokens), width_(width), thread_([this] { work(); }) {}
+EmbeddingQueue::EmbeddingQueue(Encoder &encoder, uint32_t step_tokens, size_t width,
+                               std::shared_ptr<TurnLock> session_turns)
+    : encoder_(encoder), step_tokens_(step_tokens), width_(width),
+      session_turns_(std::move(session_turns)), thread_([this] { work(); }) {}
 
 EmbeddingQueue::~EmbeddingQueue() {
+    stop();
+    thread_.join();
+}
+
+void EmbeddingQueue::stop() {
     {
         const std::lock_guard lock(mutex_);
         is_stopping_ = true;
     }
     changed_.notify_one();
-    thread_.join();
 }
 
 void EmbeddingQueue::add(EmbeddingJob job, size_t capacity) {
@@ -52,7 +57,11 @@ void EmbeddingQueue::work() {
     const size_t depth = encoder_.can_run_ahead() ? 2 : 1;
     try {
         while (take_arrivals()) {
-            if (!turns_.empty() && in_flight_.size() < depth) {
+            if (!turns_.empty() && session_turns_) {
+                const std::lock_guard turn(*session_turns_);
+                start_step();
+                finish_step();
+            } else if (!turns_.empty() && in_flight_.size() < depth) {
                 start_step();
             } else if (!in_flight_.empty()) {
                 finish_step();
@@ -143,10 +152,14 @@ void EmbeddingQueue::end(Progress &progress, const std::exception_ptr &error) {
 }
 
 void EmbeddingQueue::close(const std::exception_ptr &device_failure, const std::string &message) {
-    const std::exception_ptr error = std::make_exception_ptr(QueueClosed(message, device_failure));
+    const QueueClosed closed(message, device_failure);
+    const std::exception_ptr error = std::make_exception_ptr(closed);
     std::unique_lock lock(mutex_);
     closed_ = error;
     lock.unlock(); // Nothing arrives from here on.
+    if (device_failure && on_failure_) {
+        on_failure_(closed);
+    }
     for (const Step &step : in_flight_) {
         for (const Seat &seat : step) {
             end(*seat.owner, error);

@@ -8,6 +8,8 @@
 #include <thread>
 
 #include "encoder.hpp"
+#include "request_queue.hpp"
+#include "turn_lock.hpp"
 
 namespace backplane {
 
@@ -37,10 +39,12 @@ struct EmbeddingCancelled : std::runtime_error {
 class EmbeddingQueue {
 public:
     // A step is filled up to `step_tokens`, and a longer text has one to itself. The encoder must
-    // outlive the queue, and its output `embedding` has rows of `width` numbers.
-    EmbeddingQueue(Encoder &encoder, uint32_t step_tokens, size_t width);
+    // outlive the queue, and its output `embedding` has rows of `width` numbers. Each step holds
+    // `session_turns`, if the encoder shares a session with other models.
+    EmbeddingQueue(Encoder &encoder, uint32_t step_tokens, size_t width,
+                   std::shared_ptr<TurnLock> session_turns);
 
-    // Ends the jobs that are left with QueueClosed.
+    // Stops, and waits for the thread.
     ~EmbeddingQueue();
 
     EmbeddingQueue(const EmbeddingQueue &) = delete;
@@ -52,6 +56,15 @@ public:
 
     // Returns what `add` throws since a device has failed, or null.
     std::exception_ptr failure() const;
+
+    // The queue's thread calls this when a device fails. It must be set before the first job.
+    void when_failed(std::function<void(const QueueClosed &)> handler) {
+        on_failure_ = std::move(handler);
+    }
+
+    // Has the jobs that are left end with QueueClosed after the steps in flight, and returns at
+    // once.
+    void stop();
 
 private:
     struct Progress {
@@ -78,6 +91,8 @@ private:
     Encoder &encoder_;
     const uint32_t step_tokens_;
     const size_t width_;
+    const std::shared_ptr<TurnLock> session_turns_;
+    std::function<void(const QueueClosed &)> on_failure_;
 
     mutable std::mutex mutex_; // guards these four
     std::deque<std::shared_ptr<Progress>> arrivals_;

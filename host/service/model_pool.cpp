@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "embedding_model.hpp"
 #include "log.hpp"
 
 namespace backplane {
@@ -141,6 +142,8 @@ RequestQueue::Status ModelPool::status() const {
             const RequestQueue::Status own = slot.model->generator->loaded.queue().status();
             add_load(sum.load, own.load);
             sum.closed = only_model_ && own.closed ? own.closed : sum.closed;
+        } else if (only_model_ && slot.model->embedder && !sum.closed) {
+            sum.closed = slot.model->embedder->loaded.queue().failure();
         }
     }
     return sum;
@@ -155,6 +158,8 @@ void ModelPool::close() {
     for (const Slot &slot : slots_) {
         if (slot.model->generator) {
             slot.model->generator->loaded.queue().close();
+        } else if (slot.model->embedder) {
+            slot.model->embedder->loaded.queue().stop();
         }
     }
     const std::deque<Waiter> refused = std::exchange(waiters_, {});
@@ -217,9 +222,6 @@ ModelPool::Lease ModelPool::lease(Slot &slot, std::optional<Seconds> keep_alive)
 // The only model stays after a failure, so that every request learns the cause. One of several is
 // unloaded, and loaded again for the next request.
 void ModelPool::start_steps(Slot &slot) {
-    if (!slot.model->generator) {
-        return;
-    }
     const auto on_closed = [this, &slot](const QueueClosed &closed) {
         if (!closed.device_failure) {
             return;
@@ -233,8 +235,12 @@ void ModelPool::start_steps(Slot &slot) {
             on_failure_(closed);
         }
     };
-    slot.model->generator->loaded.queue().start_thread(after_events_, on_closed,
-                                                       slot.model->step_turns);
+    if (slot.model->generator) {
+        slot.model->generator->loaded.queue().start_thread(after_events_, on_closed,
+                                                           slot.model->step_turns);
+    } else if (slot.model->embedder) {
+        slot.model->embedder->loaded.queue().when_failed(on_closed);
+    }
 }
 
 void ModelPool::work() {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "embedder_keys.hpp"
+
 namespace backplane {
 
 ModelFacts facts_of(const Model &model) {
@@ -9,6 +11,7 @@ ModelFacts facts_of(const Model &model) {
                      .family =
                          model.metadata.find<std::string>("general.architecture").value_or("")};
     facts.context = model.metadata.find<uint32_t>(facts.family + ".context_length").value_or(0);
+    facts.embeds = is_embedder(model);
     std::map<std::string, uint64_t> parameters_by_type;
     uint64_t most = 0;
     for (const Tensor &tensor : model.tensors) {

@@ -12,6 +12,7 @@ struct ModelFacts {
     uint64_t parameters = 0;
     uint64_t bytes = 0;   // of the weights
     uint32_t context = 0; // that it was trained for
+    bool embeds = false;  // or ranks, and generates nothing
 };
 
 ModelFacts facts_of(const Model &model);

@@ -159,7 +159,7 @@ TEST_CASE_METHOD(Encoders, "a text that is too long gives both lengths, or is cu
     CHECK_THROWS_WITH(model->embed(request), has_text("text 1 has 302 tokens") &&
                                                  has_text("160 tokens") &&
                                                  has_text("raise -c up to 200"));
-    CHECK_THROWS_WITH(start(model_of("bert"), {.context = 201}), has_text("no later positions"));
+    CHECK(start(model_of("bert"), {.context = 8192})->context() == 200);
 
     // However long it is, and wherever its words begin.
     const std::string huge = std::string(100000, ' ') + std::string(3 << 20, '?');
@@ -239,7 +239,7 @@ TEST_CASE_METHOD(Encoders, "a language model embeds only on request, and an embe
     CHECK(distance_between(last.row(0), last.row(1)) > 0.1);
     CHECK(distance_between(first.row(0), first.row(1)) < 1e-4); // It cannot see what follows it.
 
-    CHECK_THROWS_WITH(build_model_graph(model_of("bert"), 1), has_text("use `host embed`"));
+    CHECK_THROWS_WITH(build_model_graph(model_of("bert"), 1), has_text("use `backplane embed`"));
     CHECK_THROWS_WITH(start(model_of("bert"), {}, Pooling::rank), has_text("no head that ranks"));
 }
 
@@ -266,7 +266,7 @@ TEST_CASE_METHOD(Encoders, "what sentence-transformers would do differently is r
 }
 
 TEST_CASE_METHOD(Encoders,
-                 "host embed takes texts, files and their lines, however they were saved") {
+                 "the command takes texts, files and their lines, however they were saved") {
     const std::string file = directory / "saved.txt";
     write_file(file, "\ufeffab\r\n\r\ncd\r\n");
     const auto texts = output_of(run_embed("embeddinggemma", {"-p", "ab", "-p", "cd", "--json"}));

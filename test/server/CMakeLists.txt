@@ -9,6 +9,7 @@ backplane_add_script("server: every parameter, by OpenAI's client" "${BACKPLANE_
 backplane_add_script("server: Responses, by OpenAI's client" "${BACKPLANE_TEST_PYTHON}" responses_test.py)
 backplane_add_script("server: Messages, by Anthropic's client" "${BACKPLANE_TEST_PYTHON}" anthropic_test.py)
 backplane_add_script("server: every route, by Ollama's client" "${BACKPLANE_TEST_PYTHON}" ollama_test.py)
+backplane_add_script("server: embeddings and ranking" "${Python3_EXECUTABLE}" embeddings_test.py)
 backplane_add_script("server: front ends, editors and agents" "${Python3_EXECUTABLE}" requests_test.py)
 backplane_add_script("cli: what reaches a terminal or a pipe" "${Python3_EXECUTABLE}" output_test.py)
 backplane_add_script("server: several models" "${Python3_EXECUTABLE}" pool_test.py)

@@ -45,5 +45,14 @@ Reply apply_template(const Call &call);
 Reply infill(const Call &call);
 Reply tokenize(const Call &call);
 Reply detokenize(const Call &call);
+Reply tokenize_for_embedder(const EmbeddingCall &call);
+Reply detokenize_for_embedder(const EmbeddingCall &call);
+
+// The routes that embed and rank, which docs/embeddings.md describes.
+Reply create_embeddings(const EmbeddingCall &call);
+Reply create_plain_embeddings(const EmbeddingCall &call);
+Reply rerank(const EmbeddingCall &call);
+Reply ollama_embed(const EmbeddingCall &call);
+Reply ollama_single_embedding(const EmbeddingCall &call);
 
 } // namespace backplane::server

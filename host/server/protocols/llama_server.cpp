@@ -1,4 +1,5 @@
 // The routes that llama-server has beside OpenAI's.
+#include "embedding_model.hpp"
 #include "handlers.hpp"
 #include "openai.hpp"
 
@@ -136,7 +137,9 @@ Reply infill(const Call &call) {
     return generate_one(std::move(request), body.flag("stream"), std::move(writer));
 }
 
-Reply tokenize(const Call &call) {
+namespace {
+
+Reply tokenize_with(const Tokenizer &tokenizer, const PlainCall &call) {
     const Json document = parse_body(call.http.body);
     Field body(document);
     body.ignore({"model"});
@@ -148,7 +151,6 @@ Reply tokenize(const Call &call) {
     const bool with_pieces = body.flag("with_pieces");
     body.refuse_other_members();
 
-    const Tokenizer &tokenizer = call.model.tokenizer();
     const std::vector<int32_t> ids = tokenizer.encode(content.text(), options);
     if (ids.size() > max_values) {
         content.refuse(fmt::format("has more than {} tokens; give it in parts", max_values));
@@ -167,7 +169,7 @@ Reply tokenize(const Call &call) {
     return response;
 }
 
-Reply detokenize(const Call &call) {
+Reply detokenize_with(const Tokenizer &tokenizer, size_t vocabulary_size, const PlainCall &call) {
     const Json document = parse_body(call.http.body);
     Field body(document);
     body.ignore({"model"});
@@ -175,10 +177,29 @@ Reply detokenize(const Call &call) {
     body.refuse_other_members();
 
     std::string content;
-    for (const int32_t id : tokens.tokens(call.model.vocabulary_size())) {
-        content += call.model.tokenizer().spelling(id);
+    for (const int32_t id : tokens.tokens(vocabulary_size)) {
+        content += tokenizer.spelling(id);
     }
     return HttpResponse{to_text({{"content", content}})};
+}
+
+} // namespace
+
+Reply tokenize(const Call &call) {
+    return tokenize_with(call.model.tokenizer(), call);
+}
+
+Reply detokenize(const Call &call) {
+    return detokenize_with(call.model.tokenizer(), call.model.vocabulary_size(), call);
+}
+
+Reply tokenize_for_embedder(const EmbeddingCall &call) {
+    return tokenize_with(call.model.loaded.tokenizer(), call);
+}
+
+Reply detokenize_for_embedder(const EmbeddingCall &call) {
+    const Tokenizer &tokenizer = call.model.loaded.tokenizer();
+    return detokenize_with(tokenizer, tokenizer.size(), call);
 }
 
 } // namespace backplane::server

@@ -32,6 +32,7 @@ Json openai_description(const OfferedModel &offer,
             {"created", offer.modified},
             {"owned_by", "backplane"},
             {"max_model_len", context_of(offer, resident)},
+            {"embeds", offer.facts.embeds},
             {"status", {{"value", resident ? "loaded" : "unloaded"}}}};
 }
 
@@ -142,7 +143,8 @@ HttpResponse ollama_show(const PlainCall &call) {
     const uint32_t context = context_of(offer, resident_of(call.models.residents(), offer));
     return {to_text({{"modified_at", iso_time(offer.modified)},
                      {"details", ollama_details(facts)},
-                     {"capabilities", find_capabilities(model->opened())},
+                     {"capabilities", facts.embeds ? Json::array({"embedding"})
+                                                   : find_capabilities(model->opened())},
                      {"model_info",
                       {{"general.architecture", facts.family},
                        {"general.parameter_count", facts.parameters},

@@ -9,6 +9,11 @@ Route plain_route(std::string_view method, std::string_view path, decltype(Route
         .method = method, .path = path, .write_error = write_error, .answer = std::move(answer)};
 }
 
+Route embedding_route(std::string_view path, decltype(Route::embed) embed,
+                      decltype(Route::write_error) write_error = error_body) {
+    return {.method = "POST", .path = path, .write_error = write_error, .embed = std::move(embed)};
+}
+
 } // namespace
 
 std::vector<Route> protocol_routes() {
@@ -39,8 +44,19 @@ std::vector<Route> protocol_routes() {
 
         {"POST", "/apply-template", apply_template},
         {"POST", "/infill", infill},
-        {"POST", "/tokenize", tokenize},
-        {"POST", "/detokenize", detokenize},
+        {"POST", "/tokenize", tokenize, error_body, tokenize_for_embedder},
+        {"POST", "/detokenize", detokenize, error_body, detokenize_for_embedder},
+
+        embedding_route("/v1/embeddings", create_embeddings),
+        embedding_route("/embeddings", create_plain_embeddings),
+        embedding_route("/embedding", create_plain_embeddings),
+        embedding_route("/api/embed", ollama_embed, ollama_error_body),
+        embedding_route("/api/embeddings", ollama_single_embedding, ollama_error_body),
+        embedding_route("/v1/rerank", rerank),
+        embedding_route("/v2/rerank", rerank),
+        embedding_route("/rerank", rerank),
+        embedding_route("/v1/reranking", rerank),
+        embedding_route("/reranking", rerank),
     };
 }
 

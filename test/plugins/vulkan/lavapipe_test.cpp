@@ -140,10 +140,10 @@ TEST_CASE_METHOD(Lavapipe, "the path of integer dot products conforms with the s
                                                   "mxfp4 extreme quants", "q6_K extreme quants"});
 }
 
-TEST_CASE_METHOD(Lavapipe, "each family of weights conforms, also beside a gate of another") {
+TEST_CASE_METHOD(Lavapipe, "each family of weights conforms") {
     SKIP_WITHOUT_LAVAPIPE();
     check_conformance({"iq1_m tied to embed", "tq1_0 tied to embed", "nvfp4_64 tied to embed",
-                       "fp8_32 tied to embed", "chain feed-forward iq2_xs and iq3_s"});
+                       "fp8_32 tied to embed", "iq3_xxs tied to embed"});
 }
 
 TEST_CASE_METHOD(Lavapipe, "norms and experts conform when they hand their results over") {

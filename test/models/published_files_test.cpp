@@ -8,6 +8,7 @@
 #include "engine.hpp"
 #include "families.hpp"
 #include "huggingface/safetensors.hpp"
+#include "reopened_models.hpp"
 #include "seeded_model.hpp"
 #include "tensor_views.hpp"
 #include "test_devices.hpp"
@@ -17,7 +18,7 @@
 namespace backplane::test {
 namespace {
 
-struct Published : TestDevices {
+struct Published : ReopenedModels {
     // The prompt is longer than the seeded models' windows.
     std::vector<float> logits(const Model &model) const {
         const std::string text = "A backplane joins the boards of a computer, and holds no parts.";
@@ -27,19 +28,10 @@ struct Published : TestDevices {
         return {all.begin(), all.end()};
     }
 
-    Model reopened(const Model &model) {
-        const Path path = directory / (std::to_string(++file_count) + ".gguf");
-        write_gguf(model, path);
-        return load_model(path);
-    }
-
     bool file_predicts_as(const Model &written, const Model &expected) {
         return std::ranges::equal(logits(reopened(written)), logits(expected),
                                   [](float a, float b) { return std::abs(a - b) < 1e-4f; });
     }
-
-    TemporaryDirectory directory;
-    int file_count = 0;
 };
 
 Model without_keys(Model model, std::initializer_list<std::string_view> keys) {

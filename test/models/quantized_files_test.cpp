@@ -8,6 +8,7 @@
 #include "backplane/decode.h"
 #include "engine.hpp"
 #include "random_blocks.hpp"
+#include "reopened_models.hpp"
 #include "seeded_model.hpp"
 #include "tensor_views.hpp"
 #include "test_devices.hpp"
@@ -19,22 +20,13 @@ namespace {
 
 constexpr uint32_t rotation_size = 32;
 
-struct QuantizedFiles : TestDevices {
+struct QuantizedFiles : ReopenedModels {
     std::vector<float> logits(const Model &model) const {
         const std::vector<int32_t> prompt = {66, 97, 99, 107, 112, 108, 97, 110, 101};
         Engine engine(model, cpu(), {.context = 128, .threads = 1});
         const auto all = engine.prefill(0, prompt, Logits::all).logits();
         return {all.begin(), all.end()};
     }
-
-    Model reopened(const Model &model) {
-        const Path path = directory / (std::to_string(++file_count) + ".gguf");
-        write_gguf(model, path);
-        return load_model(path);
-    }
-
-    TemporaryDirectory directory;
-    int file_count = 0;
 };
 
 std::vector<float> weights_in(const Tensor &tensor) {

@@ -19,6 +19,18 @@ done < <(find "$prefix" -type f -print0)
 
 needed=$(ldd "${binaries[@]}" | awk '$2 == "=>" { print $1, $3 }' | grep -Ev "$runtimes" | sort -u)
 mkdir -p "$carried" "$licences"
+
+# Each search reads dpkg's whole database, so one serves for all. dpkg may know a file under /lib or
+# under /usr/lib, and fails for the other.
+links=$(dirname "${BASH_SOURCE[0]}")/debian/backplane.links
+owners=$({ cut -d ' ' -f 2 <<<"$needed" && sed 's, .*,,; s,^,/,' "$links"; } |
+    xargs realpath --canonicalize-missing | sed 'p; s,^/usr,,' | xargs dpkg-query --search 2>/dev/null || true)
+owner_of() {
+    local real
+    real=$(realpath "$1")
+    awk -v file="${real#/usr}" '$NF == file || $NF == "/usr" file { sub(/:.*/, ""); print; exit }' <<<"$owners"
+}
+
 while read -r soname path; do
     if [[ ! -f $path ]]; then
         echo "cannot find $soname, which $prefix needs" >&2
@@ -27,9 +39,7 @@ while read -r soname path; do
     install -m 644 "$path" "$carried/$soname"
     binaries+=("$carried/$soname")
 
-    # dpkg may know the file under /lib or under /usr/lib.
-    file=$(realpath "$path")
-    package=$(dpkg-query --search "*${file#/usr}" | sed -n '1s/:.*//p')
+    package=$(owner_of "$path")
     cp "/usr/share/doc/$package/copyright" "$licences/$package"
     dpkg-query --show --showformat="$soname: \${source:Package} \${source:Version}\n" \
         "$package:$(dpkg --print-architecture)" >>"$licences/SOURCES"
@@ -39,10 +49,10 @@ done <<<"$needed"
 while read -r source name; do
     if [[ -f /$source && -d $prefix/share/backplane/page ]]; then
         cp --remove-destination "/$source" "$prefix/${name#usr/}"
-        package=$(dpkg-query --search "$(realpath "/$source")" | sed -n '1s/:.*//p')
+        package=$(owner_of "/$source")
         cp "/usr/share/doc/$package/copyright" "$licences/$package"
     fi
-done <"$(dirname "${BASH_SOURCE[0]}")/debian/backplane.links"
+done <"$links"
 cp -RL /usr/share/common-licenses "$licences/"
 
 for file in "${binaries[@]}"; do

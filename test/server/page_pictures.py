@@ -28,9 +28,10 @@ def backwards(items: list[int]) -> list[int]:
 
 
 def main(folder: Path, model: Path | None) -> None:
+    is_scripted = not model
     if not model:
         model = SCRATCH / "scripted-model.gguf"
-        scripted_model.write(model, "{{ messages[-1].content }}<think>hmm</think>N", verdict=ANSWER)
+        scripted_model.write(model, "{{ messages[-1].content }}N", verdict=ANSWER)
     with (
         Server("-c", "4096", "--temp", "0", "-n", "200", model=model) as server,
         Browser() as browser,
@@ -52,6 +53,8 @@ def main(folder: Path, model: Path | None) -> None:
         shoot("welcome")
         browser.enter("How do I reverse a list in Python?")
         browser.wait("$('.assistant[aria-busy=false]')")
+        if is_scripted:  # Its speed says nothing.
+            browser.run("$('.facts').remove()")
         shoot("chat")
         browser.run("$('#open-settings').click()")
         shoot("settings")

@@ -1,5 +1,6 @@
 """The page, in headless Chromium, on a model whose answers are known."""
 
+import contextlib
 import json
 import socket
 import unittest
@@ -74,7 +75,7 @@ class Page(unittest.TestCase):
         self.browser.enter("Greet me =")
         self.wait_for_answers(1)
         self.assertRegex(
-            self.run_script("$('.facts').textContent"), r"friendly · 5 tokens · \S+ tokens/s"
+            self.run_script("$('.facts').textContent"), r"friendly · 5\stokens · \S+\stokens/s"
         )
         self.browser.enter("Count from 1")
         self.browser.wait("$('[aria-busy=true]')?.textContent.includes('three')")
@@ -133,6 +134,9 @@ class Page(unittest.TestCase):
             (image["image_url"]["url"][:22], text["text"]), ("data:image/png;base64,", "=")
         )
         self.assertIn("image", self.run_script("$('.error').textContent"))
+        self.browser.enter("=")
+        self.wait_for_answers(2)
+        self.assertEqual(self.texts()[-1], "Hello, world!")
 
     def test_a_hostile_answer_runs_and_fetches_nothing(self):
         self.run_script("$('#model').value = 'hostile'")
@@ -153,12 +157,16 @@ class Page(unittest.TestCase):
         ]
         self.assertEqual(urls, [f"{self.server.url}/v1/chat/completions"])
         self.assertEqual(self.browser.take_events("Log.entryAdded"), [])  # The policy had no work.
+        self.assertRaises(BlockingIOError, TRAP.accept)
 
-        # The policy holds by itself too.
+        # The policy alone lets a browser open a connection ahead of time, and nothing more.
         self.run_script(f"$('.markdown').innerHTML = {json.dumps(HOSTILE)}")
         self.browser.wait("$$('.markdown img').every(image => image.complete)")
         self.assertIsNone(self.run_script("window.hacked"))
-        self.assertRaises(BlockingIOError, TRAP.accept)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                with TRAP.accept()[0] as connection, contextlib.suppress(BlockingIOError):
+                    self.assertEqual(connection.recv(100, socket.MSG_DONTWAIT), b"")
 
     def test_the_system_view_on_a_phone(self):
         self.browser.enter("=")

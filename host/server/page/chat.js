@@ -20,9 +20,11 @@ let onSaved;
 // Answers go on while another conversation is shown. Each has its conversation and a way to stop.
 const underWay = new Map();
 
+// A turn that the server refused is left out, or it would be refused again with every later one.
 function requestBody(messages) {
+  const isRefusal = (message) => message?.error && !message.content;
   const sent = messages
-    .filter((message) => message.role === "user" || message.content || message.reasoning)
+    .filter((message, index) => !isRefusal(message) && !isRefusal(messages[index + 1]))
     .map(({ role, content, reasoning, images }) => {
       if (!images?.length) {
         return { role, content, reasoning_content: reasoning || undefined };

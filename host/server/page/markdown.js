@@ -1,5 +1,5 @@
-// Shows a model's Markdown. Three things keep it from running or fetching anything, each enough by
-// itself: HTML is read as text, the result is sanitized, and the page has a content security policy.
+// Shows a model's Markdown. Three things keep it from running or fetching anything: HTML is read as
+// text, the result is sanitized, and the page has a content security policy.
 import { copyButton, element } from "./dom.js";
 
 const { marked, DOMPurify, hljs } = window;

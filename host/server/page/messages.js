@@ -51,8 +51,8 @@ export function userMessage(message, onEdit) {
 function summary({ model, timings, ending }) {
   const parts = [ENDINGS[ending], model];
   if (timings?.predicted_n) {
-    parts.push(`${formatCount(timings.predicted_n)} tokens`);
-    parts.push(`${formatCount(timings.predicted_per_second, 1)} tokens/s`);
+    parts.push(`${formatCount(timings.predicted_n)}\u00a0tokens`);
+    parts.push(`${formatCount(timings.predicted_per_second, 1)}\u00a0tokens/s`);
   }
   return parts.filter(Boolean).join(" · ");
 }

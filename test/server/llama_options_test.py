@@ -57,7 +57,7 @@ class Table(unittest.TestCase):
             listed = set(re.findall(r"(?<= )-[\w-]+", host(name, "--help").stdout))
             wanted = {option for row in rows("honoured", name) for option in row["names"]}
             self.assertEqual(
-                {o for o in wanted - listed if not re.search("lora|-ot|override-t|mm|image", o)},
+                {o for o in wanted - listed if not re.search("lora|mm|image", o)},
                 set(),
                 name,
             )

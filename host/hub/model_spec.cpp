@@ -320,7 +320,9 @@ std::vector<StoredModel> stored_models(const Listing &listing,
     if (has_folder(listing)) {
         Candidate whole = folder_candidate(listing);
         for (const auto &[name, info] : listing) {
-            if (name.ends_with(".safetensors") && name.starts_with("model")) {
+            // These shards belong to it even if its index is damaged.
+            if (name.starts_with("model-0") && name.find("-of-") != std::string::npos &&
+                name.ends_with(".safetensors")) {
                 whole.files.push_back(name);
             }
         }

@@ -151,6 +151,14 @@ class LocalModels(unittest.TestCase):
         self.assertEqual(self.host("rm", "m").returncode, 0)
         self.assertEqual([path.name for path in folder.iterdir()], ["notes.txt"])
 
+    def test_rm_keeps_weights_that_the_model_does_not_load(self):
+        folder = self.root / "models/tuned"
+        kept = ["model_best.safetensors", "model_v1/weights.safetensors"]
+        for name in ("config.json", "model.safetensors", *kept):
+            put(folder / name, b"x")
+        self.assertEqual(self.host("rm", "tuned").returncode, 0)
+        self.assertEqual(sorted(folder.rglob("*.*")), [folder / name for name in kept])
+
     def test_rm_never_touches_the_store_of_ollama(self):
         self.add_to_ollama("registry.ollama.ai/library/tiny/latest", model=MODEL)
         (blob,) = (self.root / "ollama/blobs").iterdir()

@@ -12,6 +12,7 @@
 
 #include "environment.hpp"
 #include "file_error.hpp"
+#include "huggingface/folder.hpp"
 #include "json_file.hpp"
 #include "model_spec.hpp"
 #include "setting_places.hpp"
@@ -100,7 +101,10 @@ void add_folder(const fs::path &top, const fs::path &folder, int depth, LocalMod
         models.push_back(std::move(model));
     }
     for (const fs::path &entry : entries_of(folder)) {
-        if (depth > 1 && is_folder(entry) && !entry.filename().string().starts_with('.')) {
+        // An embedder's dense head has the files of a model, and is only a part of one.
+        const std::string entry_name = entry.filename().string();
+        if (depth > 1 && is_folder(entry) && !entry_name.starts_with('.') &&
+            !huggingface::is_module_file(entry_name + "/config.json")) {
             add_folder(top, entry, depth - 1, models);
         }
     }

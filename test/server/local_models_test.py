@@ -159,6 +159,14 @@ class LocalModels(unittest.TestCase):
         self.assertEqual(self.host("rm", "tuned").returncode, 0)
         self.assertEqual(sorted(folder.rglob("*.*")), [folder / name for name in kept])
 
+    def test_a_dense_head_is_a_part_of_its_embedder(self):
+        for folder in ("embedder", "embedder/2_Dense"):
+            for name in ("config.json", "model.safetensors"):
+                put(self.root / "models" / folder / name, b"x")
+        self.assertEqual(list(self.listed()), ["embedder"])
+        self.assertEqual(self.host("rm", "embedder").returncode, 0)
+        self.assertEqual(list((self.root / "models").iterdir()), [])
+
     def test_rm_never_touches_the_store_of_ollama(self):
         self.add_to_ollama("registry.ollama.ai/library/tiny/latest", model=MODEL)
         (blob,) = (self.root / "ollama/blobs").iterdir()

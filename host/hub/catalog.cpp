@@ -247,6 +247,30 @@ fs::path target_of(const fs::path &path) {
     return fs::weakly_canonical(path, ignored);
 }
 
+// Returns a path without links among its folders. It may be a link itself.
+fs::path entry_of(const fs::path &path) {
+    return target_of(path.parent_path()) / path.filename();
+}
+
+// A model needs its file, and every link on the way there.
+void note_use(fs::path path, const std::string &user, std::map<fs::path, std::string> &used) {
+    constexpr int max_links = 40;
+    used[target_of(path)] = user;
+    std::error_code is_no_link;
+    for (int links = 0; links < max_links && !is_no_link; ++links) {
+        const fs::path entry = entry_of(path);
+        used[entry] = user;
+        path = entry.parent_path() / fs::read_symlink(entry, is_no_link);
+    }
+}
+
+void require_unused(const fs::path &path, const std::map<fs::path, std::string> &used) {
+    if (const auto user = used.find(entry_of(path)); user != used.end()) {
+        throw FileError(path, "{} uses it too, since a link joins the two; delete that link first",
+                        user->second);
+    }
+}
+
 // Returns how many bytes that frees, which for a link or a file with other names is none.
 uint64_t remove_entry(const fs::path &path) {
     std::error_code error;
@@ -298,11 +322,7 @@ uint64_t remove_from_folder(const LocalModel &model, const std::map<fs::path, st
     }
     const std::vector<std::string> files = own_files(model, model.root);
     for (const std::string &file : files) {
-        const auto user = used.find(target_of(model.root / file));
-        if (user != used.end() && !fs::is_symlink(model.root / file)) {
-            throw FileError(model.root / file, "{} is a link to it; delete that model first",
-                            user->second);
-        }
+        require_unused(model.root / file, used);
     }
     uint64_t freed = 0;
     for (const std::string &file : files) {
@@ -319,8 +339,7 @@ uint64_t remove_from_folder(const LocalModel &model, const std::map<fs::path, st
 uint64_t remove_from_cache(const LocalModel &model, std::map<fs::path, std::string> used,
                            bool is_last) {
     const fs::path repository = model.root.parent_path().parent_path();
-    uint64_t freed = 0;
-    std::set<fs::path> blobs;
+    std::vector<fs::path> paths;
     for (const fs::path &snapshot : entries_of(repository / "snapshots")) {
         std::vector<std::string> files = own_files(model, snapshot);
         for (const auto &[name, info] : files_in(snapshot, max_folder_depth)) {
@@ -329,9 +348,14 @@ uint64_t remove_from_cache(const LocalModel &model, std::map<fs::path, std::stri
             }
         }
         for (const std::string &file : files) {
-            blobs.insert(target_of(snapshot / file));
-            freed += remove_entry(snapshot / file);
+            require_unused(paths.emplace_back(snapshot / file), used);
         }
+    }
+    uint64_t freed = 0;
+    std::set<fs::path> blobs;
+    for (const fs::path &path : paths) {
+        blobs.insert(target_of(path));
+        freed += remove_entry(path);
     }
     const Listing left = files_in(repository / "snapshots", INT_MAX);
     for (const auto &[name, info] : left) {
@@ -398,7 +422,7 @@ uint64_t remove_local_model(const LocalModel &model, std::span<const LocalModel>
     for (const LocalModel &other : models) {
         if (other.name != model.name) {
             for (const std::string &file : other.files) {
-                used[target_of(other.root / file)] = other.name;
+                note_use(other.root / file, other.name, used);
             }
             is_last = is_last && other.root.parent_path() != model.root.parent_path();
         }

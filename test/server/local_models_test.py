@@ -167,6 +167,17 @@ class LocalModels(unittest.TestCase):
         self.assertEqual(self.host("rm", "embedder").returncode, 0)
         self.assertEqual(list((self.root / "models").iterdir()), [])
 
+    def test_rm_breaks_no_link_into_the_cache(self):
+        blob = self.add_to_cache("o/r", "r-Q4_0.gguf", b"weights")
+        link = self.root / "models/mine.gguf"
+        link.parent.mkdir()
+        link.symlink_to(blob.parent.parent / "snapshots/c1/r-Q4_0.gguf")
+        self.assertIn("mine uses it too", self.host("rm", "o/r:Q4_0").stderr)
+        self.assertEqual(link.read_bytes(), b"weights")
+        for name in ("mine", "o/r:Q4_0"):
+            self.assertEqual(self.host("rm", name).returncode, 0)
+        self.assertFalse(blob.exists())
+
     def test_rm_never_touches_the_store_of_ollama(self):
         self.add_to_ollama("registry.ollama.ai/library/tiny/latest", model=MODEL)
         (blob,) = (self.root / "ollama/blobs").iterdir()

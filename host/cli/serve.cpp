@@ -65,8 +65,10 @@ struct ServerFlags {
     std::optional<double> keep_alive;
 };
 
-server::Access complete_access(const ServerFlags &flags, const Settings &settings,
-                               const std::string &address) {
+// Keys among the arguments take the place of BACKPLANE_API_KEY. Those of llama.cpp's variables,
+// which may be set for another program, only join it.
+server::Access complete_access(const ServerFlags &flags, bool has_key_argument,
+                               const Settings &settings, const std::string &address) {
     server::Access access = flags.access;
     for (const std::filesystem::path &file : flags.key_files) {
         std::ranges::move(server::read_key_file(file), std::back_inserter(access.keys));
@@ -75,7 +77,7 @@ server::Access complete_access(const ServerFlags &flags, const Settings &setting
     try {
         if (settings.has_variable(key_variable)) {
             std::string key = server::checked_key(settings.variable(key_variable));
-            if (access.keys.empty()) {
+            if (!has_key_argument) {
                 access.keys.push_back(std::move(key));
             }
         }
@@ -167,7 +169,8 @@ void serve_command(CommandLine &line) {
     // Whatever can fail quickly comes before a model is loaded.
     server::HttpServer http(server_flags.host, server_flags.port);
     server::Access access =
-        complete_access(server_flags, flags.engine.common.settings, http.address());
+        complete_access(server_flags, line.has("--api-key") || line.has("--api-key-file"),
+                        flags.engine.common.settings, http.address());
     ServedModels models(flags, is_single);
     const std::unique_ptr<ModelPool> pool = models.make_pool(limits);
 

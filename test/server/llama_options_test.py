@@ -217,6 +217,7 @@ class Honoured(unittest.TestCase):
         for flags, environment in (
             (["--api_key", "one,two"], {}),
             ([], {"LLAMA_API_KEY": "one,two"}),
+            ([], {"LLAMA_API_KEY": "one", "BACKPLANE_API_KEY": "two"}),
             ([], {"LLAMA_ARG_API_KEY": "two"}),
             ([], {"LLAMA_ARG_API_KEY_FILE": str(SCRATCH / "keys")}),
         ):

@@ -8,7 +8,6 @@
 #include "commands.hpp"
 #include "console.hpp"
 #include "embedder_graph.hpp"
-#include "embedder_graph.hpp"
 #include "json_output.hpp"
 #include "log.hpp"
 #include "model_spec.hpp"

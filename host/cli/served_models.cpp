@@ -11,6 +11,15 @@
 #include "words.hpp"
 
 namespace backplane {
+
+// Amounts of memory. The GPUs count as one, since a model's layers can be split among them.
+struct MemoryAmounts {
+    double gpus = 0;
+    double cpu = 0;
+
+    double &of(const Device &device) { return device.is_cpu() ? cpu : gpus; }
+};
+
 namespace {
 
 // So many answers share a step on any machine, and more do as far as memory is to spare.
@@ -24,14 +33,6 @@ constexpr uint32_t least_shared_context = 8192;
 
 // Placement leaves a twentieth of the free memory alone, and this covers that.
 constexpr double memory_margin = 1.06;
-
-// Amounts of memory. The GPUs count as one, since a model's layers can be split among them.
-struct MemoryAmounts {
-    double gpus = 0;
-    double cpu = 0;
-
-    double &of(const Device &device) { return device.is_cpu() ? cpu : gpus; }
-};
 
 // `cap` is the most that the process may take of each GPU, or 0.
 double unclaimed_bytes(const Device &device, uint64_t cap) {

@@ -101,7 +101,7 @@ void pair_neighbours(LowRankUpdate &update, const Model &model, const std::strin
 void tile_value_heads(LowRankUpdate &update, const Model &model, const std::string &name) {
     const std::string prefix = architecture_of(model) + ".ssm.";
     const auto number = [&](const char *key) { return model.metadata.get<uint32_t>(prefix + key); };
-    if (!prefix.starts_with("qwen35") ||
+    if (!(prefix.starts_with("qwen35") || prefix.starts_with("qwen4exp")) ||
         !model.metadata.find<bool>(prefix + "v_head_reordered").value_or(true)) {
         return;
     }

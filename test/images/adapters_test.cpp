@@ -1,3 +1,4 @@
+#include "adapter.hpp"
 #include "backplane/fusion.hpp"
 #include "quantizer.hpp"
 #include "seeded_cases.hpp"
@@ -30,6 +31,26 @@ TEST_CASE("a PEFT folder gives PEFT's answer, on a folder and on a GGUF file", "
     write_gguf(load_model(seeded.folder.path()), seeded.folder / "base.gguf");
     Answering halved(adapted(seeded.folder / "base.gguf", seeded.adapter(adapter), 0.5f), 7);
     check_answer(halved.answer(text_question()), expected.at("halved"));
+}
+
+TEST_CASE("a PEFT folder follows the order of the value heads in Qwen3.8-Flash-Next too") {
+    const SeededCase seeded("qwen3_5_text");
+    const Path adapter = seeded.adapter("recurrent");
+    Model successor = load_model(seeded.folder.path());
+    successor.metadata.set("general.architecture", "qwen4exp");
+    for (const std::string key : {"time_step_rank", "group_count", "inner_size"}) {
+        successor.metadata.set("qwen4exp.ssm." + key,
+                               successor.metadata.get<uint32_t>("qwen35.ssm." + key));
+    }
+    attach_adapter(successor, adapter);
+
+    const auto gate_update = [](const Model &model) {
+        const Tensor &matrix = model.adapters.at(0)->updates.at("blk.0.attn_gate.weight").b;
+        std::vector<uint8_t> bytes(matrix.byte_count());
+        matrix.read(0, std::as_writable_bytes(std::span(bytes)));
+        return bytes;
+    };
+    CHECK(gate_update(successor) == gate_update(adapted(seeded.folder.path(), adapter)));
 }
 
 TEST_CASE("the adapter that llama.cpp converts gives PEFT's answer on a quantized base",

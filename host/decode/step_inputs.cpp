@@ -161,6 +161,15 @@ void StepInputs::fill_run(const std::string &port, const StepRun &run, const Seq
         }
     } else if (port == coordinates_port) {
         write_coordinates(run, rows);
+    } else if (const std::string prefix = std::string(coordinates_port) + " at ";
+               port.starts_with(prefix)) { // the positions that another port gives
+        std::vector<float> positions(run.tokens.size());
+        fill_run(port.substr(prefix.size()), run, sequences, positions);
+        for (size_t row = 0; row < positions.size(); ++row) {
+            StepRun there = run;
+            there.first = static_cast<uint32_t>(positions[row]);
+            write_coordinates(there, rows.subspan(row * width, width));
+        }
     } else {
         write_image_rows(port, run, rows);
     }

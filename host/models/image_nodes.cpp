@@ -45,6 +45,16 @@ size_t find_embedding(const Graph &graph) {
     return node - graph.nodes.data();
 }
 
+// A RoPE that takes its positions from an input NAME reads the port "coordinates at NAME".
+std::string coordinates_for(const Graph &graph, const bp_node &rope) {
+    for (const Port &port : graph.subgraphs[graph.subgraph_of(rope.output)].inputs) {
+        if (port.value == rope.inputs[1]) {
+            return std::string(coordinates_port) + " at " + port.name;
+        }
+    }
+    return coordinates_port;
+}
+
 } // namespace
 
 ImageNodes::ImageNodes(const Model &model, const ModelGraph &plain, ModelGraph &result)
@@ -71,7 +81,8 @@ ImageNodes::ImageNodes(const Model &model, const ModelGraph &plain, ModelGraph &
 bp_node ImageNodes::adjusted(VariantWriter &writer, bp_node node, size_t plain_index) const {
     if (node.op == BP_OP_ROPE && tower_.has_coordinates) {
         node.flags |= BP_ROPE_BY_COORDINATES;
-        node.inputs[1] = writer.input(coordinates_port, 3, node.inputs[0]);
+        node.inputs[1] = writer.input(
+            coordinates_for(plain_.graph, plain_.graph.nodes[plain_index]), 3, node.inputs[0]);
         node.weights[1] = axes_.at(node.weights[0]);
     } else if (node.op == BP_OP_ATTENTION && looks_ahead_[plain_.node_layers[plain_index]]) {
         node.flags |= BP_ATTENTION_AHEAD;

@@ -1,6 +1,7 @@
 #include "tensor_layouts.hpp"
 
 #include <algorithm>
+#include <map>
 #include <stdexcept>
 #include <unordered_set>
 #include <utility>
@@ -16,9 +17,32 @@ namespace {
 // "blk.N.", and so are the names of the results.
 using Replace = std::function<std::vector<Tensor>(const Tensor &tensor, std::string_view name)>;
 
+// The rows of a rotated matrix are rotated under any name. `successors` goes by the old names.
+void rename_rotated(Metadata &metadata,
+                    const std::map<std::string, std::vector<std::string>> &successors) {
+    constexpr std::string_view key = "prism.hadamard.weight_names";
+    if (successors.empty() || !metadata.contains(key)) {
+        return;
+    }
+    const StringList &listed = metadata.get_strings(key);
+    StringList renamed;
+    for (size_t index = 0; index < listed.size(); ++index) {
+        const auto found = successors.find(std::string(listed[index]));
+        if (found == successors.end()) {
+            renamed.push_back(listed[index]);
+            continue;
+        }
+        for (const std::string &name : found->second) {
+            renamed.push_back(name);
+        }
+    }
+    metadata.set(key, std::move(renamed));
+}
+
 void replace_layer_tensors(Model &model, const Replace &replace) {
     constexpr std::string_view layers = "blk.";
     std::unordered_set<std::string> names;
+    std::map<std::string, std::vector<std::string>> successors;
     for (Tensor &tensor : std::exchange(model.tensors, {})) {
         const size_t start =
             tensor.name.starts_with(layers) ? tensor.name.find('.', layers.size()) + 1 : 0;
@@ -28,6 +52,7 @@ void replace_layer_tensors(Model &model, const Replace &replace) {
         }
         for (Tensor &part : parts) {
             part.name.insert(0, tensor.name, 0, start);
+            successors[tensor.name].push_back(part.name);
         }
         if (parts.empty()) {
             parts.push_back(std::move(tensor));
@@ -40,6 +65,7 @@ void replace_layer_tensors(Model &model, const Replace &replace) {
             model.tensors.push_back(std::move(part));
         }
     }
+    rename_rotated(model.metadata, successors);
 }
 
 // Returns ".weight" or ".bias" if `name` is `stem` with that suffix, and otherwise nothing.

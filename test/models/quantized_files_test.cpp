@@ -105,6 +105,21 @@ TEST_CASE_METHOD(QuantizedFiles, "a rotated model predicts what the plain one do
     }
 }
 
+TEST_CASE_METHOD(QuantizedFiles, "a rotated matrix stays rotated where the loader splits it") {
+    const Model plain = seeded_case("qwen3");
+    Model joined = plain;
+    std::vector<Tensor> parts;
+    for (const std::string name :
+         {"blk.0.attn_q.weight", "blk.0.attn_k.weight", "blk.0.attn_v.weight"}) {
+        parts.push_back(*plain.find_tensor(name));
+        std::erase_if(joined.tensors, [&](const Tensor &tensor) { return tensor.name == name; });
+    }
+    joined.tensors.push_back(concatenated(parts));
+    joined.tensors.back().name = "blk.0.attn_qkv.weight";
+    CHECK_THAT(logits(reopened(rotated_model(joined))),
+               Catch::Matchers::Approx(logits(plain)).margin(5e-3));
+}
+
 TEST_CASE_METHOD(QuantizedFiles, "a transform that is not known is refused by name") {
     const Model rotated = rotated_model(seeded_case("qwen3"));
     const std::tuple<std::string, Value, std::string> cases[] = {

@@ -11,6 +11,7 @@
 #include "prompt_options.hpp"
 #include "saved_text.hpp"
 #include "stopwatch.hpp"
+#include "unicode_forms.hpp"
 
 namespace backplane {
 namespace {
@@ -32,8 +33,27 @@ struct SourceText {
     }
 };
 
+// Returns a file's text without what no editor shows: spaces at the ends of lines, blank lines at
+// its end, and whether an accent is a character of its own.
+std::string read_visible_text(const std::filesystem::path &path) {
+    std::string text;
+    for (const char byte :
+         normalized(read_message_file(path), {.composed = true, .compatible = false})) {
+        if (byte == '\n') {
+            text.erase(text.find_last_not_of(" \t") + 1);
+        }
+        text += byte;
+    }
+    text.erase(text.find_last_not_of(" \t\n") + 1);
+    if (text.empty()) {
+        throw std::runtime_error(fmt::format("{} holds no text; leave it out", path.string()));
+    }
+    return text;
+}
+
 void add_source_texts(SourceText whole, bool by_lines, std::vector<SourceText> &texts) {
     if (!by_lines) {
+        whole.text.erase(0, whole.file ? whole.text.find_first_not_of('\n') : 0);
         texts.push_back(std::move(whole));
         return;
     }
@@ -65,7 +85,7 @@ struct TextFlags {
             add_source_texts({text}, by_lines, texts);
         }
         for (const std::filesystem::path &path : files) {
-            add_source_texts({read_message_file(path), path.string()}, by_lines, texts);
+            add_source_texts({read_visible_text(path), path.string()}, by_lines, texts);
         }
         return texts;
     }

@@ -34,7 +34,8 @@ std::vector<TextStep> unigram_steps(const Metadata &metadata) {
 class Unigram final : public SubwordModel {
 public:
     Unigram(const Metadata &metadata, const Vocabulary &vocabulary)
-        : trie_(vocabulary), splitter_(unigram_steps(metadata), CharacterMap(metadata)),
+        : vocabulary_(vocabulary), trie_(vocabulary),
+          splitter_(unigram_steps(metadata), CharacterMap(metadata)),
           scores_(
               metadata.find_array<float>("tokenizer.ggml.scores").value_or(std::vector<float>())),
           unknown_(vocabulary.special_id(metadata, "tokenizer.ggml.unknown_token_id",
@@ -66,7 +67,9 @@ public:
 
     std::optional<int32_t> unknown() const override { return unknown_; }
 
-    Defaults defaults() const override { return {.adds_eos = true, .eos = 1}; }
+    Defaults defaults() const override {
+        return {.adds_eos = true, .bos = vocabulary_.find("<s>"), .eos = vocabulary_.find("</s>")};
+    }
 
 private:
     static constexpr int32_t no_token = -1;
@@ -140,6 +143,7 @@ private:
                      tokens.end());
     }
 
+    const Vocabulary &vocabulary_;
     PrefixTrie trie_;
     WordSplitter splitter_;
     std::vector<float> scores_;

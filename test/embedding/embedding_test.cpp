@@ -111,6 +111,8 @@ TEST_CASE_METHOD(Encoders, "the GGUF files of other converters embed and rank al
             letters.push_back({&letter, 1});
         }
         model.metadata.set(character_map_key, letters);
+        model.metadata.erase("tokenizer.ggml.bos_token_id");
+        model.metadata.erase("tokenizer.ggml.eos_token_id");
         CHECK(matches("xlm-roberta-reranker", through_gguf(model)));
     }
     SECTION("Ollama's EmbeddingGemma") {
@@ -278,6 +280,12 @@ TEST_CASE_METHOD(Encoders,
     CHECK(lines[1]["embedding"] == texts[1]["embedding"]);
     CHECK(output_of(run_embed("embeddinggemma", {"-f", file}))["embedding"] ==
           output_of(run_embed("embeddinggemma", {"-p", "ab\n\ncd"}))["embedding"]);
+
+    write_file(file, "\ne\u0301 \nb\t\n \n\n");
+    CHECK(output_of(run_embed("embeddinggemma", {"-f", file}))["embedding"] ==
+          output_of(run_embed("embeddinggemma", {"-p", "\u00e9\nb"}))["embedding"]);
+    write_file(file, " \n");
+    CHECK_THAT(run_embed("bert", {"-f", file}).err, has_text(file + " holds no text"));
 
     write_file(file, "a\n" + std::string(300, '?'));
     const RunResult refused = run_embed("bert", {"-f", file, "--lines"});

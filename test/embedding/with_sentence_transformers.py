@@ -59,6 +59,16 @@ QWEN_OPENING = (
 )
 QWEN_ENDING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
+# The converter needs these as Nomic published them, not as transformers saves them.
+NOMIC_SETTINGS = {
+    "n_positions": 8192,
+    "activation_function": "swiglu",
+    "rotary_emb_fraction": 1.0,
+    "rotary_emb_scale_base": None,
+    **dict.fromkeys(["causal", "prenorm", "rotary_emb_interleaved"], False),
+    **dict.fromkeys(["qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"], False),
+}
+
 
 def is_reranker(name: str) -> bool:
     return name.endswith(("reranker", "classifier", "template"))
@@ -137,7 +147,12 @@ def convert(folder: Path, output: Path) -> Path:
     config = json.loads((folder / "config.json").read_text())
     converter = conversion.get_model_class(config["architectures"][0])
     kind = gguf.LlamaFileType.ALL_F32
-    writer = converter(folder, kind, output, eager=True, sentence_transformers_dense_modules=True)
+    settings = converter.load_hparams(folder, False)
+    if config["model_type"] == "nomic_bert":
+        settings |= NOMIC_SETTINGS
+    writer = converter(
+        folder, kind, output, eager=True, hparams=settings, sentence_transformers_dense_modules=True
+    )
     writer.get_vocab_base_pre = lambda _: "gpt-2"  # It knows only published vocabularies.
     if config["model_type"] in ("gemma3_text", "qwen3"):
         writer.set_vocab = writer._set_vocab_gpt2
@@ -149,15 +164,12 @@ def converted(options: argparse.Namespace, work: Path) -> bool:
     """It takes the cases that the converter knows, and of which GGUF's keys can say enough."""
     sys.path[:0] = [str(options.llama_cpp), str(options.llama_cpp / "gguf-py")]
     recorded: dict[str, Any] = json.loads((HERE / "recorded.json").read_text())
-    flags = {"bert": ["-c", "160"], "nomic-bert": ["--embd-normalize", "-1"]}
+    flags = {"bert": ["-c", "160"], "nomic-bert": ["-c", "200", "--embd-normalize", "-1"]}
+    # The converter takes every sixth of EmbeddingGemma's layers to have no window.
+    pattern = "gemma-embedding.attention.sliding_window_pattern=int:2"
+    flags["embeddinggemma"] = ["--override-kv", pattern]
     errors = []
-    for name in [
-        *flags,
-        "embeddinggemma",
-        "qwen3-embedding",
-        "qwen3-reranker",
-        "xlm-roberta-reranker",
-    ]:
+    for name in [*flags, "qwen3-embedding", "qwen3-reranker", "xlm-roberta-reranker"]:
         file = convert(generate(options, name, work), work / f"{name}.gguf")
         flagged = argparse.Namespace(build=options.build, rest=options.rest + flags.get(name, []))
         query = CASES["query"] if is_reranker(name) else None

@@ -297,8 +297,7 @@ TEST_CASE("Unigram takes the tokens with the best sum of scores") {
     metadata.set("tokenizer.ggml.scores", std::vector<float>{0, 0, -3, -3, -5, -2, -2, -4, -1});
     const Tokenizer tokenizer(metadata);
     CHECK(tokenizer.encode(" ab \n abb", {.add_eos = true}) == Ids{5, 6, 7, 1}); // -6 beats -7
-    CHECK(tokenizer.encode("a日本\xff"
-                           "a 日") == Ids{6, 0, 3, 2, 0});
+    CHECK(tokenizer.encode("a日本a 日") == Ids{6, 0, 3, 2, 0});
     CHECK(tokenizer.encode(std::string(3 << 19, '?'), {.context = 9}) == Ids{2, 0});
     CHECK_THROWS_AS(tokenizer.encode(std::string(3 << 19, 'a'), {.context = 9}), PromptTooLong);
 

@@ -74,6 +74,17 @@ TEST_CASE_METHOD(EmulatedMachine, "the kernels conform on an emulated card") {
     }
 }
 
+TEST_CASE_METHOD(EmulatedMachine, "the kernels of encoders and of the newer families conform") {
+    SKIP_WITHOUT_EMULATOR();
+    check_conformance(GENERATE("model bert", "attention ahead", "by groups", "causal_convolution"));
+}
+
+TEST_CASE_METHOD(EmulatedMachine, "a card with FP8 tensor cores conforms") {
+    SKIP_WITHOUT_EMULATOR();
+    mock("CAPABILITY", "89");
+    check_conformance("FP8 activations");
+}
+
 TEST_CASE_METHOD(EmulatedMachine, "a trained model gives the expected tokens on emulated cards") {
     SKIP_WITHOUT_EMULATOR();
     SKIP_WITHOUT_TEST_DATA();

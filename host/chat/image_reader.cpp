@@ -43,17 +43,8 @@ std::vector<Pixels> cut_into_tiles(Pixels whole, const ImageLayout &layout, Filt
 
 ImageReader::ImageReader(const Model &model, const Tokenizer &tokenizer)
     : tower_(std::make_shared<const Tower>(describe_tower(model.tower))) {
-    const auto token = [&](const std::string &name) {
-        if (const std::optional<int32_t> id = tokenizer.find_marker(name)) {
-            return *id;
-        }
-        throw std::runtime_error(
-            fmt::format("the tower in {} needs the token {}, which the model lacks; use the "
-                        "projector that is published with this model",
-                        model.tower->path.string(), name));
-    };
-    marker_ = token(tower_->marker);
-    filler_ = tower_->fills_with_padding ? token("<pad>") : marker_;
+    marker_ = tokenizer.find(tower_->marker).value();
+    filler_ = tokenizer.find(tower_->filler).value();
 }
 
 const std::string &ImageReader::placeholder() const {

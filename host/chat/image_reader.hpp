@@ -25,7 +25,7 @@ struct PromptTiles {
 // which the caches know it. Any thread may use it.
 class ImageReader {
 public:
-    // The model must have a tower. Throws std::runtime_error if its vocabulary lacks the markers.
+    // The model must have a tower, from attach_tower.
     ImageReader(const Model &model, const Tokenizer &tokenizer);
 
     // A template writes the placeholder for an image, and that holds the marker once.

@@ -3,6 +3,7 @@ target_link_libraries(backplane_command_line PRIVATE backplane_config)
 
 # Most of the program. A helper is the same program with one more part, where others have a launcher.
 backplane_add_library(commands
+    addition_flags.cpp
     bench.cpp
     chat.cpp
     check_plugin.cpp

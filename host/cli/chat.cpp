@@ -5,6 +5,8 @@
 #include "continuation.hpp"
 #include "conversation.hpp"
 #include "engine_flags.hpp"
+#include "file.hpp"
+#include "image_file.hpp"
 #include "llama_options.hpp"
 #include "loaded_model.hpp"
 #include "log.hpp"
@@ -14,9 +16,17 @@
 #include "stopwatch.hpp"
 #include "template_flags.hpp"
 #include "terminal.hpp"
+#include "words.hpp"
 
 namespace backplane {
 namespace {
+
+// One byte beyond the limit is enough for the file to be refused.
+ChatImage read_image(const std::string &path) {
+    const InputFile file(path);
+    const size_t size = std::min<uint64_t>(file.size(), max_image_bytes + 1);
+    return {.file = std::make_shared<const std::string>(file.read_text(0, size)), .name = path};
+}
 
 struct ChatFlags {
     explicit ChatFlags(CommandLine &line)
@@ -28,6 +38,15 @@ struct ChatFlags {
                   }});
         line.add({"-sysf,--system-prompt-file", "FILE", "A file that holds the system's message",
                   [this](const std::string &path) { system = read_message_file(path); }});
+        line.add({"--image", "FILE", "An image for the first message: PNG, JPEG or WebP",
+                  [this](const std::string &list) {
+                      std::error_code ignored;
+                      const bool is_one = std::filesystem::exists(list, ignored);
+                      for (const std::string &path :
+                           is_one ? std::vector{list} : split_list(list, ',')) {
+                          images.push_back(read_image(path));
+                      }
+                  }});
         line.flag("-cnv,--conversation,-i,--interactive,-if,--interactive-first", goes_on,
                   "Go on with the conversation after the answer to -p");
         line.flag("-st,--single-turn", is_single_turn, "End after the first answer");
@@ -39,6 +58,7 @@ struct ChatFlags {
     ContinuationFlags continuation;
     TemplateFlags chat_template;
     std::optional<std::string> system;
+    std::vector<ChatImage> images;
     bool goes_on = false;
     bool is_single_turn = false;
     bool hides_speeds = false;
@@ -98,9 +118,9 @@ public:
 
     // Returns the conversation with this turn. Throws std::invalid_argument if it cannot be put to
     // the model.
-    Conversation answer(Conversation conversation, std::string question) {
+    Conversation answer(Conversation conversation, ChatMessage question) {
         const InterruptWatch watch;
-        conversation.add({"user", std::move(question)});
+        conversation.add(std::move(question));
         size_t dropped_turns = 0;
         Request request = request_;
         request.prompt = fitting_prompt(conversation, 0, dropped_turns);
@@ -190,11 +210,14 @@ std::string joined_text(const std::string &first, const std::string &second) {
 // The turns of one conversation, and the commands that a person at a terminal may type instead.
 class Dialogue {
 public:
-    Dialogue(Chat &chat, const Conversation &start)
-        : chat_(chat), start_(start), before_last_(start), conversation_(start) {}
+    Dialogue(Chat &chat, const Conversation &start, std::vector<ChatImage> images)
+        : chat_(chat), start_(start), before_last_(start), conversation_(start),
+          images_(std::move(images)) {}
 
     void ask(const std::string &text) {
-        std::string question = joined_text(attached_, text);
+        ChatMessage question{.role = "user",
+                             .content = joined_text(attached_, text),
+                             .images = std::exchange(images_, {})};
         Conversation answered = chat_.answer(conversation_, question);
         before_last_ = std::exchange(conversation_, std::move(answered));
         last_question_ = std::move(question);
@@ -236,6 +259,7 @@ private:
         static constexpr SlashCommand table[] = {
             {"/regen", "", &Dialogue::regenerate, "Answer the last message again"},
             {"/read", "FILE", &Dialogue::attach, "Put a file's text before the next message"},
+            {"/image", "FILE", &Dialogue::attach_image, "Put an image before the next message"},
             {"/clear", "", &Dialogue::clear, "Start a new conversation"},
             {"/help", "", &Dialogue::show_help, "List these commands"},
             {"/bye", "", &Dialogue::end, "End the chat, as Ctrl-D does"},
@@ -286,9 +310,27 @@ private:
         }
     }
 
+    // A terminal puts quotes around the path of a file that is dragged into it.
+    void attach_image(const std::string &path) {
+        const bool is_quoted =
+            path.size() > 2 && path.front() == path.back() && (path[0] == '\'' || path[0] == '"');
+        try {
+            const ChatImage image = read_image(is_quoted ? path.substr(1, path.size() - 2) : path);
+            Conversation trial = start_;
+            trial.add({.role = "user", .images = {image}});
+            const size_t tiles = trial.prompt().images.tiles.size();
+            images_.push_back(image);
+            log_info(fmt::format("the next message begins with {}{}", image.name,
+                                 tiles > 1 ? fmt::format(", in {} tiles", tiles) : ""));
+        } catch (const std::runtime_error &error) {
+            throw std::invalid_argument(error.what());
+        }
+    }
+
     void clear(const std::string & /*argument*/) {
         conversation_ = start_;
         last_question_.reset();
+        images_.clear();
         attached_.clear();
     }
 
@@ -306,7 +348,8 @@ private:
     const Conversation start_;
     Conversation before_last_;
     Conversation conversation_;
-    std::optional<std::string> last_question_;
+    std::vector<ChatImage> images_; // for the next message
+    std::optional<ChatMessage> last_question_;
     std::string attached_; // by /read, for the next message
     bool has_ended_ = false;
 };
@@ -348,7 +391,7 @@ void chat_command(CommandLine &line) {
     {
         LoadedModel loaded(opened, running.engine());
         Chat chat(loaded, std::move(request), flags, stopwatch.lap());
-        Dialogue dialogue(chat, conversation);
+        Dialogue dialogue(chat, conversation, flags.images);
         if (flags.question.is_given()) {
             dialogue.ask(question);
         }

@@ -84,7 +84,7 @@ std::span<const LlamaOptionGroup> llama_option_table() {
             {"--chat-template-kwargs", "JSON", "CHAT_TEMPLATE_KWARGS"},
             {"-rea,--reasoning", "on|off|auto", "REASONING"},
             {"--reasoning-format", "FORMAT", "THINK"}, {"--reasoning-budget", "N", "THINK_BUDGET"},
-            {"-mm,--mmproj", "FILE", "MMPROJ"},
+            {"-mm,--mmproj", "FILE", "MMPROJ"}, {"--image-max-tokens", "N", "IMAGE_MAX_TOKENS"},
             {"--no-mmproj,--no-mmproj-auto", "", "MMPROJ_AUTO", "", "--mmproj-auto"},
         }},
         {honoured, "serve", "The server", {
@@ -261,9 +261,8 @@ std::span<const LlamaOptionGroup> llama_option_table() {
             {"--audio", "FILE"}, {"--video", "FILE"},
         }},
         {refused, generating,
-         "an image has the size that its model's projector gives it; scale the image instead", {
+         "an image is never enlarged beyond what its model asks for; scale the image up instead", {
             {"--image-min-tokens", "N", "IMAGE_MIN_TOKENS", "-1"},
-            {"--image-max-tokens", "N", "IMAGE_MAX_TOKENS", "-1"},
         }},
         {refused, generating,
          "models are downloaded only from Hugging Face; use -hf OWNER/REPO, or download the file"

@@ -107,6 +107,20 @@ std::filesystem::path locate_model(const std::string &name, const Settings &sett
     return fetch_model(name);
 }
 
+std::filesystem::path find_projector(const std::filesystem::path &model, const Settings &settings) {
+    const bool may_be_stored =
+        model.filename().string().starts_with("sha256") ||
+        (model.extension() == ".gguf" && model.string().find("snapshots") != std::string::npos);
+    if (may_be_stored) {
+        for (const hub::LocalModel &stored : list_local_models(settings)) {
+            if (stored.path == model) {
+                return stored.projector;
+            }
+        }
+    }
+    return {};
+}
+
 Examination examine(const hub::LocalModel &model) {
     Examination result;
     try {

@@ -25,6 +25,10 @@ std::filesystem::path locate_local_model(const std::string &name, const Settings
 // Takes OWNER/REPO[:QUANT] and a URL on Hugging Face too, and downloads those if it has to.
 std::filesystem::path locate_model(const std::string &name, const Settings &settings);
 
+// Returns the projector that was downloaded with this model, to Hugging Face's cache or to Ollama's
+// store, or else an empty path.
+std::filesystem::path find_projector(const std::filesystem::path &model, const Settings &settings);
+
 struct Examination {
     ModelFacts facts;
     std::string problem; // that keeps the model from running; empty if there is none

@@ -71,7 +71,7 @@ struct ModelOptions::CountedRead {
 };
 
 ModelOptions::ModelOptions(CommandLine &line, CommonOptions &common)
-    : common_(common), folder_(line, common), metadata_(line) {
+    : common_(common), folder_(line, common), metadata_(line), additions_(line, common) {
     line.positional(
         "[MODEL]", name_,
         "A path, a name that `list` shows, OWNER/REPO[:QUANT] or a URL on Hugging Face");
@@ -113,6 +113,9 @@ void ModelOptions::settle_model(CommandLine &line) {
     if (!name_.empty() || (line.has("-m") && !line.has("-hf"))) {
         repository_.clear();
     }
+    if (additions_.names_files() && !names_model()) {
+        throw UsageError("--lora and --mmproj belong to one model; name that with -m or -hf");
+    }
     if (line.has("--hf-file") && repository_.empty()) {
         throw UsageError("--hf-file names a file of a repository; name that with -hf OWNER/REPO");
     }
@@ -126,6 +129,10 @@ std::optional<std::string> ModelOptions::given_name() const {
 }
 
 std::filesystem::path ModelOptions::locate() const {
+    return located_ = find_or_fetch();
+}
+
+std::filesystem::path ModelOptions::find_or_fetch() const {
     if (!names_model()) {
         throw UsageError("no model was given; name one with -m MODEL or -hf OWNER/REPO");
     }
@@ -144,6 +151,7 @@ std::filesystem::path ModelOptions::locate() const {
 Model ModelOptions::read(const std::filesystem::path &path) const {
     Model model = load_model(path, load_options());
     metadata_.apply(model.metadata);
+    additions_.apply(model, path == located_, load_options());
     const auto reads = std::make_shared<Reads>(model);
     for (size_t index = 0; Tensor & tensor : model.tensors) {
         tensor.read = CountedRead{std::move(tensor.read), reads, index++};

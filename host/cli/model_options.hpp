@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "addition_flags.hpp"
 #include "local_models.hpp"
 #include "metadata_flags.hpp"
 #include "session.hpp"
@@ -43,6 +44,7 @@ private:
     class Reads;
     struct CountedRead;
 
+    std::filesystem::path find_or_fetch() const;
     void add_hub_flags(CommandLine &line);
     void settle_model(CommandLine &line);
 
@@ -55,6 +57,8 @@ private:
     bool mlock_ = false;
     ModelsFolderFlag folder_;
     MetadataFlags metadata_;
+    AdditionFlags additions_;
+    mutable std::filesystem::path located_; // is set before any other thread reads a model
 };
 
 } // namespace backplane

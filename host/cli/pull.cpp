@@ -12,6 +12,7 @@ namespace {
 
 // Held for the whole process, so that no command can forget to pass it on.
 std::string forbidding_origin;
+bool fetches_projectors = true;
 
 } // namespace
 
@@ -19,8 +20,13 @@ void forbid_downloads(std::string origin) {
     forbidding_origin = std::move(origin);
 }
 
+void fetch_projectors(bool fetches) {
+    fetches_projectors = fetches;
+}
+
 std::filesystem::path fetch_model(std::string_view spec) {
-    const auto [status, output] = run_helper("pull", {std::string(spec), forbidding_origin});
+    const auto [status, output] = run_helper(
+        "pull", {std::string(spec), forbidding_origin, fetches_projectors ? "projector" : ""});
     if (status == 2) {
         throw UsageError(output);
     }

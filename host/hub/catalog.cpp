@@ -134,6 +134,10 @@ void add_repository(const fs::path &folder, const std::string &repository, Local
             if (LocalModel model = measured(name, Store::hub, snapshot, candidate);
                 model.bytes != 0 && seen.insert(candidate.model).second) {
                 model.other_name = stem.substr(stem.rfind('/') + 1);
+                if (const std::string projector = projector_for(candidate.model, listing);
+                    !projector.empty()) {
+                    model.projector = snapshot / projector;
+                }
                 models.push_back(std::move(model));
             }
         }

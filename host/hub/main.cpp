@@ -65,7 +65,8 @@ std::optional<fs::path> find_in_cache(const ModelSpec &spec, Cache &cache) {
     return std::nullopt;
 }
 
-fs::path download(const ModelSpec &spec, const Environment &environment, Cache &cache) {
+fs::path download(const ModelSpec &spec, const Environment &environment, Cache &cache,
+                  bool takes_projector) {
     Hub hub(environment, spec);
     Revision revision = hub.main_revision([&] { return find_in_cache(spec, cache).has_value(); });
     const std::vector<Candidate> candidates = find_candidates(spec, revision.files);
@@ -94,12 +95,21 @@ fs::path download(const ModelSpec &spec, const Environment &environment, Cache &
     if (choice.model.empty()) {
         fetch_all(weight_files(revision.files, path));
     }
+    if (const std::string projector = projector_for(choice.model, revision.files);
+        takes_projector && !projector.empty()) {
+        try {
+            fetch_all({projector});
+        } catch (const std::runtime_error &error) {
+            log_warning(
+                fmt::format("the model comes without its projector for images: {}", error.what()));
+        }
+    }
     // This comes last, so that an update which breaks off leaves the older snapshot in use.
     cache.set_main(revision);
     return path;
 }
 
-fs::path pull(std::string_view text, std::string_view offline_origin) {
+fs::path pull(std::string_view text, std::string_view offline_origin, bool takes_projector) {
     const ModelSpec spec = ModelSpec::parse(text);
     const Environment environment = Environment::of_process();
     if (!environment.shows_progress) {
@@ -119,7 +129,7 @@ fs::path pull(std::string_view text, std::string_view offline_origin) {
                               offline_origin));
     }
     try {
-        return download(spec, environment, cache);
+        return download(spec, environment, cache, takes_projector);
     } catch (const std::runtime_error &error) {
         if (const auto path = find_in_cache(spec, cache)) {
             log_warning(fmt::format("using the cached copy {}: {}", path->string(), error.what()));
@@ -155,13 +165,15 @@ std::string get_from_server(const std::string &url) {
 int main(int argc, char **argv) {
     backplane::prepare_program();
     try {
-        if (argc != 3) {
+        if (argc != 3 && argc != 4) {
             throw std::invalid_argument("this program is run by `backplane pull`");
         }
         backplane::hub::exit_when_output_closes();
-        fmt::print("{}", std::string_view(argv[1]) == "--get"
-                             ? backplane::hub::get_from_server(argv[2])
-                             : backplane::hub::pull(argv[1], argv[2]).string());
+        fmt::print(
+            "{}",
+            std::string_view(argv[1]) == "--get"
+                ? backplane::hub::get_from_server(argv[2])
+                : backplane::hub::pull(argv[1], argv[2], argc == 4 && *argv[3] != '\0').string());
         return 0;
     } catch (const std::invalid_argument &error) {
         fmt::print("{}", error.what());

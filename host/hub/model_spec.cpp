@@ -344,6 +344,31 @@ std::vector<StoredModel> stored_models(const Listing &listing,
     return models;
 }
 
+// Where a repository has several models, the name that shares the most words with this one's is
+// its projector. F16 is as good as wider types, and every device is fast with it.
+std::string projector_for(const std::string &model, const Listing &listing) {
+    constexpr const char *types[] = {"f16", "bf16", "q8_0"};
+    Names model_words = parse_gguf_name(model).words();
+    model_words.erase(std::ranges::find_if(model_words, is_type_word), model_words.end());
+    std::string best;
+    std::pair<ptrdiff_t, ptrdiff_t> best_rank;
+    for (const GgufModel &file : gguf_files(listing)) {
+        const Names words = file.words();
+        const auto is_shared = [&](const std::string &word) {
+            return std::ranges::count(words, word) != 0;
+        };
+        const auto is_its_type = [&](const char *type) { return ends_with_quant(file, type); };
+        const std::pair rank(-std::ranges::count_if(model_words, is_shared),
+                             std::ranges::find_if(types, is_its_type) - types);
+        if (lower_case(file.path).find("mmproj") != std::string::npos && file.path != model &&
+            (best.empty() || rank < best_rank)) {
+            best = file.path;
+            best_rank = rank;
+        }
+    }
+    return model.empty() ? "" : best;
+}
+
 bool has_clear_choice(const std::vector<Candidate> &candidates) {
     return !candidates.empty() && (candidates.front().rank < last_rank ||
                                    std::ranges::all_of(

@@ -43,6 +43,9 @@ struct StoredModel {
 // Returns every model among the files of `folder`.
 std::vector<StoredModel> stored_models(const Listing &listing, const std::filesystem::path &folder);
 
+// Returns the projector for images that goes with this GGUF model, or "" if the listing has none.
+std::string projector_for(const std::string &model, const Listing &listing);
+
 // Returns whether the first candidate is meant. It is not if there is none, or if nothing sets it
 // before the others.
 bool has_clear_choice(const std::vector<Candidate> &candidates);

@@ -31,9 +31,8 @@ std::unique_ptr<ChildProcess> start_decoder() {
 Pixels decode_image(std::string_view file, Filter filter,
                     const std::function<ImageSize(ImageSize)> &choose_size) {
     if (file.size() > max_image_bytes) {
-        throw std::invalid_argument(
-            fmt::format("it has {} bytes, and the limit is {} MiB; save it smaller", file.size(),
-                        max_image_bytes >> 20));
+        throw std::invalid_argument(fmt::format(
+            "it has too many bytes: the limit is {} MiB; save it smaller", max_image_bytes >> 20));
     }
     const std::unique_ptr<ChildProcess> decoder = start_decoder();
     const Deadline deadline = deadline_in(max_decoding_seconds);

@@ -266,8 +266,12 @@ private:
                                        model->embedder->name),
                            "model");
         }
-        Reply reply = model->generator ? route_->handle({plain_call(request), *model->generator})
-                                       : route_->embed({plain_call(request), *model->embedder});
+        std::optional<ServedModel> generator = model->generator;
+        if (generator) { // Images are read with the prompt, so their scope is needed now.
+            generator->default_chat_options.cache_scope = scope_;
+        }
+        Reply reply = generator ? route_->handle({plain_call(request), *generator})
+                                : route_->embed({plain_call(request), *model->embedder});
         if (Generation *generation = std::get_if<Generation>(&reply)) {
             for (Request &each : generation->requests) {
                 each.cache_scope = scope_;

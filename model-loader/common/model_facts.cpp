@@ -23,6 +23,9 @@ ModelFacts facts_of(const Model &model) {
             facts.quantization = tensor.type_name();
         }
     }
+    for (const auto &adapter : model.adapters) {
+        facts.adapters.emplace_back(adapter->name, adapter->scale);
+    }
     return facts;
 }
 

@@ -1,11 +1,12 @@
 // What a list of models says of each.
 #pragma once
 
-#include "model.hpp"
+#include "adapter.hpp"
 
 namespace backplane {
 
 struct ModelFacts {
+    std::vector<std::pair<std::string, float>> adapters; // their names and scales
     std::string format;
     std::string family;       // GGUF's name of the architecture
     std::string quantization; // the type that most weights have

@@ -61,6 +61,18 @@ TEST_CASE_METHOD(Pull, "the quantization picks the file") {
     CHECK_THAT(pull("org/model:Q2_K").err, has_text("no Q2_K") && has_text("m-Q4_K_M.gguf"));
 }
 
+TEST_CASE_METHOD(Pull, "a model comes with its projector, where images can be used") {
+    publish({"big-Q8_0.gguf", "small-Q4_0.gguf", "mmproj-big-F16.gguf", "mmproj-small-BF16.gguf",
+             "mmproj-small-F16.gguf", "mmproj-small-F32.gguf"});
+    run_host({"run", "-hf", "org/model:Q4_0", "-p", "a"}, options);
+    run_host({"chat", "-hf", "org/model:Q4_0", "-p", "a", "--no-mmproj"}, options);
+    CHECK_FALSE(fs::exists(snapshot / "mmproj-small-F16.gguf"));
+    take_downloads();
+    CHECK(pulled("org/model:Q4_0") == "small-Q4_0.gguf");
+    CHECK(take_downloads().size() == 1);
+    CHECK(fs::exists(snapshot / "mmproj-small-F16.gguf"));
+}
+
 TEST_CASE_METHOD(Pull, "a download resumes where it stopped") {
     write_file(partial, "012");
     SECTION("across broken connections") {

@@ -180,6 +180,16 @@ TEST_CASE("templates get images in the form that they know") {
           prompt_with(text_only, image_question()).tokens.size() + image.size() + 1);
 }
 
+TEST_CASE("a model whose own tower cannot be used runs as text, and says why") {
+    const SeededCase seeded("smolvlm");
+    write_folder_without_weights(read_file(seeded.folder / "config.json"), seeded.folder.path());
+    const Model model = seeded.with_tower();
+    CHECK_FALSE(model.tower);
+    CHECK_THAT(model.summary(), has_text("it runs as text") && has_text("needs the token <image>"));
+    CHECK_THROWS_WITH(seeded.with_tower(fixture_path("files/mmproj-smolvlm.gguf")),
+                      has_text("needs the token <image>"));
+}
+
 TEST_CASE("images that cannot be used are refused with their cause") {
     const SeededCase seeded("smolvlm");
     const OpenedModel opened(seeded.with_tower());

@@ -84,7 +84,7 @@ class Ollama(unittest.TestCase):
     def test_what_is_unsupported_is_refused_by_name(self):
         with self.assertRaisesRegex(ollama.ResponseError, "'options.mirostat' is not supported"):
             self.client.chat("any", HI, options={"mirostat": 2})
-        with self.assertRaisesRegex(ollama.ResponseError, "'images' is not supported"):
+        with self.assertRaisesRegex(ollama.ResponseError, "the model has no tower for images"):
             self.client.generate("any", "=", images=[b"image"])
 
 

@@ -126,7 +126,7 @@ ValueId gemma4_embedder(ModelBuilder &g, const Tower &tower) {
 void describe_gemma4(Tower &tower) {
     const Metadata &keys = tower.model->metadata;
     tower.marker = tower.placeholder = "<|image|>";
-    tower.fills_with_padding = true;
+    tower.filler = "<pad>"; // whose embeddings for each layer an image's tokens take
     tower.merge_size = tower_size(tower, "projector.scale_factor", 16, 3);
     tower.max_tile_tokens = tower_size(tower, "max_soft_tokens", 2048, 280);
     if (keys.get<bool>("clip.vision.looks_ahead")) {

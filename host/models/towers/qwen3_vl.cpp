@@ -89,7 +89,7 @@ ValueId qwen3_vl_tower(ModelBuilder &g, const Tower &tower) {
 } // namespace
 
 void describe_qwen3_vl(Tower &tower) {
-    tower.marker = "<|image_pad|>";
+    tower.marker = tower.filler = "<|image_pad|>";
     tower.placeholder = "<|vision_start|><|image_pad|><|vision_end|>";
     tower.merge_size = tower_size(tower, "spatial_merge_size", 16, 2);
     tower.has_coordinates = true;

@@ -66,7 +66,8 @@ ImageLayout lay_out_tiles(ImageSize size, uint32_t longest, uint32_t side, bool 
 void describe_gemma3(Tower &tower) {
     const uint32_t side = describe_siglip(tower, 4);
     tower.marker = tower.placeholder = "<start_of_image>";
-    tower.marker_opens_tile = tower.fills_with_padding = true;
+    tower.filler = "<pad>"; // GGUF files lack <image_soft_token>, and its row is never used.
+    tower.marker_opens_tile = true;
     tower.filter = Filter::bilinear;
     tower.ahead = Tower::Ahead::everywhere;
     tower.lay_out = [side](ImageSize) {
@@ -83,7 +84,7 @@ void describe_smolvlm(Tower &tower) {
     const uint32_t side = describe_siglip(tower, 2);
     const uint32_t longest = tower_size(tower, "preproc_image_size", 4096, side);
     const bool splits = tower.model->metadata.find<bool>("clip.vision.splits").value_or(true);
-    tower.marker = tower.placeholder = "<image>";
+    tower.marker = tower.placeholder = tower.filler = "<image>";
     tower.filter = Filter::lanczos;
     tower.lay_out = [=](ImageSize size) { return lay_out_tiles(size, longest, side, splits); };
     tower.forward = [](ModelBuilder &g, const Tower &self) {

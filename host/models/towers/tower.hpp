@@ -44,8 +44,8 @@ struct Tower {
     // of the `marker` in it.
     std::string marker;
     std::string placeholder;
-    bool marker_opens_tile = false;  // or else the tile's tokens replace it
-    bool fills_with_padding = false; // or else a tile's tokens are markers
+    std::string filler;             // the token that holds each place of a tile
+    bool marker_opens_tile = false; // or else the tile's tokens replace it
 
     std::function<ImageLayout(ImageSize size)> lay_out;
     Filter filter = Filter::bicubic;

@@ -13,6 +13,7 @@ std::string iso_time(std::time_t seconds);
 
 // The lists of models.
 HttpResponse list_models(const PlainCall &call);
+HttpResponse list_adapters(const PlainCall &call);
 HttpResponse retrieve_model(const PlainCall &call);
 HttpResponse ollama_list(const PlainCall &call);
 HttpResponse ollama_list_loaded(const PlainCall &call);

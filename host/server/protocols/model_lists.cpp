@@ -78,6 +78,9 @@ Json find_capabilities(const OpenedModel &opened) {
                                           {"reasoning_effort", thinks ? "high" : "low"}}});
     };
     Json capabilities = Json::array({"completion"});
+    if (opened.model().tower) {
+        capabilities.push_back("vision");
+    }
     if (!chat_prompt({.tools = {{.name = "test"}}}).empty()) {
         capabilities.push_back("tools");
     }
@@ -101,8 +104,24 @@ HttpResponse list_models(const PlainCall &call) {
     Json models = Json::array();
     for (const OfferedModel &offer : call.models.list()) {
         models.push_back(openai_description(offer, residents));
+        for (const auto &[name, scale] : offer.facts.adapters) {
+            Json adapted = openai_description(offer, residents);
+            adapted["id"] = name;
+            adapted["parent"] = offer.name;
+            models.push_back(std::move(adapted));
+        }
     }
     return {to_text({{"object", "list"}, {"data", models}})};
+}
+
+HttpResponse list_adapters(const PlainCall &call) {
+    Json adapters = Json::array();
+    for (const OfferedModel &offer : call.models.list()) {
+        for (const auto &[name, scale] : offer.facts.adapters) {
+            adapters.push_back(Json({{"id", adapters.size()}, {"path", name}, {"scale", scale}}));
+        }
+    }
+    return {to_text(adapters)};
 }
 
 HttpResponse retrieve_model(const PlainCall &call) {

@@ -176,6 +176,12 @@ Reply ollama_generate(const Call &call) {
                       .suffix = body.text_or_empty("suffix")};
     const std::string system = body.text_or_empty("system");
     const bool is_raw = body.flag("raw") || !why_no_chat(opened).empty();
+    ChatMessage question{"user", text.prefix};
+    read_ollama_images(body, question);
+    if (!question.images.empty() && (is_raw || !text.suffix.empty())) {
+        body.require("images").refuse("needs the model's chat template, so it goes with neither "
+                                      "'raw' nor 'suffix'");
+    }
     if (!body.text_or_empty("template").empty()) {
         body.require("template").refuse_as_unsupported();
     }
@@ -187,12 +193,13 @@ Reply ollama_generate(const Call &call) {
     } else if (!text.prefix.empty() && is_raw) {
         chat.request.prompt = checked_prompt(
             body.require("prompt"), [&] { return opened.raw_prompt(text.prefix, context); });
-    } else if (!text.prefix.empty()) {
+    } else if (!text.prefix.empty() || !question.images.empty()) {
         if (!system.empty()) {
             chat.messages.push_back({"system", system});
         }
-        chat.messages.push_back({"user", text.prefix});
-        chat.make_prompt(body.require("prompt"), call.model, context);
+        chat.messages.push_back(std::move(question));
+        chat.make_prompt(body.require(text.prefix.empty() ? "images" : "prompt"), call.model,
+                         context);
     }
     return generate_lines(std::move(chat.request), body, call.model, false);
 }

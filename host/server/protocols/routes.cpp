@@ -42,6 +42,7 @@ std::vector<Route> protocol_routes() {
         plain_route("POST", "/api/show", ollama_show, ollama_error_body),
         plain_route("GET", "/api/version", ollama_api_version, ollama_error_body),
 
+        plain_route("GET", "/lora-adapters", list_adapters),
         {"POST", "/apply-template", apply_template},
         {"POST", "/infill", infill},
         {"POST", "/tokenize", tokenize, error_body, tokenize_for_embedder},

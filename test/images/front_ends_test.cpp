@@ -1,0 +1,85 @@
+// Images and adapters through `chat`, the server and the library.
+#include "host_runs.hpp"
+#include "seeded_cases.hpp"
+
+namespace backplane::test {
+namespace {
+
+RunResult run_on_cpu(std::vector<std::string> arguments) {
+    arguments.insert(arguments.end(), {"--device", "none", "-t", "1", "--temp", "0", "-n", "1"});
+    return run_host(arguments);
+}
+
+// Checks the first step of what `--json --logprobs 288` has printed.
+void check_printed(const RunResult &run, const Json &expected) {
+    INFO(run.err);
+    REQUIRE(run.status == 0);
+    const Json printed = Json::parse(run.out);
+    CHECK(printed.at("prompt_tokens").size() == expected.at("prompt_tokens"));
+    const Json &best = expected.at("steps")[0][0];
+    const Json &all = printed.at("logprobs")[0];
+    const auto own =
+        std::ranges::find_if(all, [&](const Json &top) { return top["id"] == best[0]; });
+    REQUIRE(own != all.end());
+    CHECK_THAT(own->at("logprob").get<double>(), WithinAbs(best[1].get<double>(), 2e-2));
+}
+
+} // namespace
+
+TEST_CASE("chat puts the files of --image before its message") {
+    const SeededCase seeded("qwen3_vl");
+    const ChatMessage question{
+        .role = "user", .content = "Which?", .images = {picture("wide.png"), picture("tall.png")}};
+    const Answered answer = Answering(seeded.with_tower()).answer(question);
+    const ScoredToken first = answer.tokens[0].sampled;
+    const Json expected = {
+        {"prompt_tokens", answer.usage.prompt_tokens},
+        {"steps", Json::array({Json::array({Json::array({first.id, first.logprob})})})}};
+
+    const auto chat_with = [&](std::vector<std::string> more) {
+        more.insert(more.begin(), {"chat", "-m", seeded.folder.path(), "-p", "Which?", "--json",
+                                   "--logprobs", "288", "--image", fixture_path("files/wide.png"),
+                                   "--image", fixture_path("files/tall.png")});
+        return run_on_cpu(more);
+    };
+    check_printed(chat_with({}), expected);
+    check_printed(chat_with({"--mmproj", fixture_path("files/mmproj-qwen3_vl.gguf"),
+                             "--image-max-tokens", "48"}),
+                  expected);
+    CHECK_THAT(chat_with({"--no-mmproj"}).err, has_text("wide.png: the model has no tower"));
+    CHECK_THAT(chat_with({"--image", fixture_path("cases.json")}).err,
+               has_text("cases.json: it is not an image"));
+}
+
+TEST_CASE("--lora and --lora-scaled apply an adapter") {
+    const SeededCase seeded("llama");
+    const std::string adapter = seeded.adapter("everywhere");
+    const auto chat_with = [&](const char *flag, const std::string &value) {
+        return run_on_cpu({"chat", "-m", seeded.folder.path(), "-p", text_question().content,
+                           "--json", "--logprobs", "288", flag, value});
+    };
+    const Json &expected = seeded.record.at("everywhere");
+    check_printed(chat_with("--lora", adapter), expected);
+    check_printed(chat_with("--lora-scaled", adapter + ":0.25," + adapter + ":0.25"),
+                  expected.at("halved"));
+    check_printed(chat_with("--lora-scaled", adapter + ":0"), seeded.record);
+    CHECK_THAT(chat_with("--lora-scaled", "adapter.gguf").err, has_text("PATH:0.5"));
+}
+
+TEST_CASE("every protocol takes images, and a request picks its adapter") {
+    SKIP_ON_WINDOWS("the server's tests are Python scripts for POSIX");
+    const SeededCase seeing("gemma3");
+    const SeededCase seeded("llama");
+    const RunResult run =
+        run_program({BACKPLANE_PYTHON, fixture_path("../server/images_test.py")},
+                    {.environment = {{"BUILD_DIRECTORY", build_path("")},
+                                     {"PYTHONDONTWRITEBYTECODE", "1"},
+                                     {"MODEL_WITH_TOWER", seeing.folder.path()},
+                                     {"MODEL_WITH_ADAPTERS",
+                                      seeded.adapter("everywhere").parent_path().string()},
+                                     {"OTHER_ADAPTER", seeded.adapter("stabilized")}}});
+    INFO(run.err);
+    CHECK(run.status == 0);
+}
+
+} // namespace backplane::test

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "backplane/backplane.h"
+#include "backplane/helpers.h"
 
 namespace backplane::api {
 
@@ -52,6 +53,19 @@ T read_struct(const T *given, std::string_view name, size_t first_size = sizeof(
         std::memcpy(&own, given, size);
     }
     return own;
+}
+
+// Returns the elements of the caller's array, which may be longer than ours if the rest is zero.
+template <class T>
+std::vector<T> read_array(const bp_array &array, std::string_view name) {
+    require(array.data || array.count == 0, "the array of " + std::string(name));
+    std::vector<T> elements;
+    for (uint32_t index = 0; index < array.count; ++index) {
+        const auto *element = static_cast<const T *>(bp_element(&array, index));
+        check_size(element, array.stride, sizeof(T), name);
+        elements.push_back(*element);
+    }
+    return elements;
 }
 
 // Copies a list of strings that ends with NULL. The list itself may be NULL.

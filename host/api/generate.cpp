@@ -124,7 +124,15 @@ void require_working(bp_model &model) {
 
 bp_outcome generate(bp_model &model, const bp_request &given) {
     const uint32_t earlier_cancellations = model.cancellations;
-    const Request request = read_request(given, model.opened.tokenizer());
+    Request request = read_request(given, model.opened.tokenizer());
+    if (given.images && given.images->model != &model) {
+        throw std::invalid_argument("the request's images were read for another model; apply this "
+                                    "model's chat template to them");
+    }
+    request.prompt.images = given.images ? given.images->tiles : PromptTiles();
+    if (const float *scales = given.adapter_scales) {
+        request.adapter_scales.assign(scales, scales + model.opened.model().adapters.size());
+    }
     const ReentryGuard guard(model);
     require_working(model);
 

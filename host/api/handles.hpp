@@ -21,6 +21,11 @@ struct bp_runtime {
     std::vector<bp_plugin_info> plugins;
 };
 
+struct bp_prompt_images {
+    const bp_model *model;
+    backplane::PromptTiles tiles;
+};
+
 struct bp_model {
     bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options);
 

@@ -1,7 +1,9 @@
 // Loading a model.
+#include "additions.hpp"
 #include "boundary.hpp"
 #include "handles.hpp"
 #include "log.hpp"
+#include "towers/attach.hpp"
 
 using namespace backplane;
 using namespace backplane::api;
@@ -27,13 +29,25 @@ EngineOptions engine_options(const bp_model_options &given, const Settings &sett
     return with_settings(options, settings);
 }
 
+Model read_model(const char *path, const bp_model_options &given) {
+    const LoadOptions options{.map = (given.flags & BP_MODEL_NO_MMAP) == 0};
+    Model model = load_model(path, options);
+    attach_tower(model, or_empty(given.projector), options);
+    for (const bp_adapter &adapter : read_array<bp_adapter>(given.adapters, "bp_adapter")) {
+        attach_adapter(model, &required(adapter.path, "the path of an adapter"),
+                       static_cast<float>(adapter.scale));
+    }
+    model.switches_adapters = true;
+    return model;
+}
+
 } // namespace
 
 bp_model::bp_model(const bp_runtime &runtime, const char *path, const bp_model_options &options)
     : registry(runtime.registry),
-      opened(load_model(path, {.map = (options.flags & BP_MODEL_NO_MMAP) == 0}),
-             options.chat_template ? std::optional<std::string>(options.chat_template)
-                                   : std::nullopt),
+      opened(read_model(path, options), options.chat_template
+                                            ? std::optional<std::string>(options.chat_template)
+                                            : std::nullopt),
       info{.struct_size = sizeof(bp_model_info)} {
     const std::vector<Device> devices = choose_devices(*registry, or_empty(options.devices));
     const EngineOptions chosen = engine_options(options, runtime.settings);

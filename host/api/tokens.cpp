@@ -1,5 +1,4 @@
 // Texts and conversations to tokens, and back.
-#include "backplane/helpers.h"
 #include "boundary.hpp"
 #include "handles.hpp"
 
@@ -9,24 +8,39 @@ using namespace backplane::api;
 namespace {
 
 struct OwnedTokens : bp_tokens {
-    OwnedTokens(std::vector<int32_t> tokens, std::string spelled)
-        : own_ids(std::move(tokens)), own_text(std::move(spelled)) {
-        static_cast<bp_tokens &>(*this) = {sizeof(bp_tokens), own_ids.data(), own_ids.size(),
-                                           own_text.c_str(), own_text.size()};
+    OwnedTokens(std::vector<int32_t> tokens, std::string spelled, bp_prompt_images shown = {})
+        : own_ids(std::move(tokens)), own_text(std::move(spelled)), own_images(std::move(shown)) {
+        static_cast<bp_tokens &>(*this) = {
+            sizeof(bp_tokens), own_ids.data(),
+            own_ids.size(),    own_text.c_str(),
+            own_text.size(),   own_images.tiles.tiles.empty() ? nullptr : &own_images};
     }
 
     std::vector<int32_t> own_ids;
     std::string own_text;
+    bp_prompt_images own_images;
 };
 
-std::vector<ChatMessage> read_messages(const bp_array &array) {
-    require(array.data || array.count == 0, "the array of messages");
+std::vector<ChatMessage> read_messages(const bp_chat &chat) {
+    require(chat.messages.data || chat.messages.count == 0, "the array of messages");
     std::vector<ChatMessage> messages;
-    for (uint32_t index = 0; index < array.count; ++index) {
-        const auto *message = static_cast<const bp_message *>(bp_element(&array, index));
-        check_size(message, array.stride, sizeof(bp_message), "bp_message");
-        messages.push_back({&required(message->role, "the role of a message"),
-                            or_empty(message->content), or_empty(message->reasoning)});
+    for (const bp_message &message : read_array<bp_message>(chat.messages, "bp_message")) {
+        messages.push_back({&required(message.role, "the role of a message"),
+                            or_empty(message.content), or_empty(message.reasoning)});
+    }
+    for (size_t index = 0; const bp_image &image : read_array<bp_image>(chat.images, "bp_image")) {
+        const std::string name = "number " + std::to_string(index++);
+        require(image.file != nullptr, "the file of an image");
+        if (image.message >= messages.size() ||
+            image.offset > messages[image.message].content.size()) {
+            throw std::invalid_argument("the image " + name + " stands outside the messages");
+        }
+        std::vector<ChatImage> &images = messages[image.message].images;
+        images.insert(std::ranges::upper_bound(images, image.offset, {}, &ChatImage::offset),
+                      {image.offset,
+                       std::make_shared<const std::string>(static_cast<const char *>(image.file),
+                                                           image.file_size),
+                       name});
     }
     return messages;
 }
@@ -84,9 +98,11 @@ bp_status bp_apply_chat_template(const bp_model *model, const bp_chat *chat, bp_
                                  bp_error *error) {
     return guarded(error, [&] {
         bp_tokens *&result = cleared(tokens);
-        const bp_chat given = read_struct(&required(chat, "the chat"), "bp_chat");
+        const bp_chat given =
+            read_struct(&required(chat, "the chat"), "bp_chat", offsetof(bp_chat, images));
         const ChatTemplate &chat_template = required(model, "the model").opened.chat_template();
-        TextPrompt prompt = chat_template.apply(read_messages(given.messages), read_options(given));
-        result = new OwnedTokens(std::move(prompt.tokens), std::move(prompt.text));
+        TextPrompt prompt = chat_template.apply(read_messages(given), read_options(given));
+        result = new OwnedTokens(std::move(prompt.tokens), std::move(prompt.text),
+                                 {model, std::move(prompt.images)});
     });
 }

@@ -1,4 +1,5 @@
 // Images and adapters through `chat`, the server and the library.
+#include "backplane/backplane.h"
 #include "host_runs.hpp"
 #include "seeded_cases.hpp"
 
@@ -23,6 +24,63 @@ void check_printed(const RunResult &run, const Json &expected) {
     REQUIRE(own != all.end());
     CHECK_THAT(own->at("logprob").get<double>(), WithinAbs(best[1].get<double>(), 2e-2));
 }
+
+struct LibraryModel {
+    LibraryModel(const std::string &path, bp_model_options options) {
+        options.struct_size = sizeof options;
+        options.devices = "none";
+        options.threads = 1;
+        REQUIRE(bp_runtime_open(nullptr, &runtime, &error) == BP_OK);
+        REQUIRE(bp_model_load(runtime, path.c_str(), &options, &model, &error) == BP_OK);
+    }
+    ~LibraryModel() {
+        bp_model_free(model);
+        bp_runtime_free(runtime);
+    }
+    LibraryModel(const LibraryModel &) = delete;
+    LibraryModel &operator=(const LibraryModel &) = delete;
+
+    void check(const ChatMessage &question, const float *scales, const Json &expected) {
+        std::vector<bp_image> images;
+        for (const ChatImage &image : question.images) {
+            images.push_back({image.file->data(), image.file->size(), 0, image.offset});
+        }
+        const bp_message message{"user", question.content.c_str()};
+        const bp_chat chat{
+            .struct_size = sizeof chat,
+            .messages = {&message, 1, sizeof message},
+            .images = {images.data(), static_cast<uint32_t>(images.size()), sizeof(bp_image)}};
+        bp_tokens *tokens = nullptr;
+        REQUIRE(bp_apply_chat_template(model, &chat, &tokens, &error) == BP_OK);
+        CHECK(tokens->count == expected.at("prompt_tokens"));
+
+        std::map<int32_t, float> logprobs;
+        const auto keep = [](void *context, const bp_chunk *chunk) {
+            for (uint32_t rank = 0; rank < chunk->top_count; ++rank) {
+                static_cast<std::map<int32_t, float> *>(context)->emplace(
+                    chunk->top_tokens[rank], chunk->top_logprobs[rank]);
+            }
+            return true;
+        };
+        const bp_request request{.struct_size = sizeof request,
+                                 .prompt = tokens->ids,
+                                 .prompt_count = tokens->count,
+                                 .on_chunk = keep,
+                                 .context = &logprobs,
+                                 .max_tokens = 1,
+                                 .top_logprobs = 288,
+                                 .images = tokens->images,
+                                 .adapter_scales = scales};
+        CHECK(bp_generate(model, &request, nullptr, &error) == BP_OK);
+        bp_tokens_free(tokens);
+        const Json &best = expected.at("steps")[0][0];
+        CHECK_THAT(logprobs[best[0]], WithinAbs(best[1].get<double>(), 2e-2));
+    }
+
+    bp_runtime *runtime = nullptr;
+    bp_model *model = nullptr;
+    bp_error error{};
+};
 
 } // namespace
 
@@ -64,6 +122,20 @@ TEST_CASE("--lora and --lora-scaled apply an adapter") {
                   expected.at("halved"));
     check_printed(chat_with("--lora-scaled", adapter + ":0"), seeded.record);
     CHECK_THAT(chat_with("--lora-scaled", "adapter.gguf").err, has_text("PATH:0.5"));
+}
+
+TEST_CASE("the library takes images and adapters") {
+    const SeededCase seeing("gemma3");
+    LibraryModel(seeing.folder.path(), {})
+        .check(image_question(), nullptr, seeing.record.at("images"));
+
+    const SeededCase seeded("llama");
+    const std::string path = seeded.adapter("everywhere");
+    const bp_adapter adapter{path.c_str(), 1};
+    LibraryModel adapted(seeded.folder.path(), {.adapters = {&adapter, 1, sizeof adapter}});
+    adapted.check(text_question(), nullptr, seeded.record.at("everywhere"));
+    const float off = 0;
+    adapted.check(text_question(), &off, seeded.record);
 }
 
 TEST_CASE("every protocol takes images, and a request picks its adapter") {

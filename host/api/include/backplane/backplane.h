@@ -90,6 +90,11 @@ enum {
     BP_MODEL_RERANKING = 1 << 2,
 };
 
+typedef struct bp_adapter {
+    const char *path; /* of a LoRA adapter: a GGUF file or a PEFT folder */
+    double scale;     /* unless a request gives another; usually 1 */
+} bp_adapter;
+
 typedef struct bp_model_options {
     uint32_t struct_size;
     uint32_t flags;            /* BP_MODEL_* */
@@ -106,6 +111,11 @@ typedef struct bp_model_options {
     /* The tokens that all those calls can hold together. By default that is one context, whatever
      * `parallel` is. Calls that find the cache full wait, or are computed again later. */
     uint32_t cache_tokens;
+
+    /* Since version 3. */
+    const char
+        *projector;    /* a file with the tower for images; by default the model's own, if any */
+    bp_array adapters; /* of bp_adapter */
 } bp_model_options;
 
 /* `path` is a model file or a Hugging Face folder, in UTF-8. `options` may be NULL. */
@@ -135,6 +145,8 @@ const bp_model_info *bp_model_describe(const bp_model *model);
 
 /* ---- Tokens ------------------------------------------------------------------------------- */
 
+typedef struct bp_prompt_images bp_prompt_images;
+
 /* Only the library makes these. */
 typedef struct bp_tokens {
     uint32_t struct_size;
@@ -142,6 +154,9 @@ typedef struct bp_tokens {
     size_t count;
     const char *text; /* that they stand for, with a NUL after it */
     size_t text_size;
+
+    /* Since version 3. The images that some of the ids stand for, or NULL if there are none. */
+    const bp_prompt_images *images;
 } bp_tokens;
 
 void bp_tokens_free(bp_tokens *tokens);
@@ -164,6 +179,13 @@ typedef struct bp_message {
     const char *reasoning; /* what the assistant thought first; may be NULL */
 } bp_message;
 
+typedef struct bp_image {
+    const void *file; /* the bytes of a PNG, JPEG or WebP file */
+    size_t file_size;
+    size_t message; /* the index of the message that shows it */
+    size_t offset;  /* in bytes, where it stands in that message's content */
+} bp_image;
+
 enum {
     BP_CHAT_NO_GENERATION_PROMPT = 1 << 0, /* do not end with the opening of the assistant's turn */
     BP_CHAT_REASONING_ON = 1 << 1,         /* for templates that offer the choice */
@@ -175,6 +197,9 @@ typedef struct bp_chat {
     uint32_t flags;               /* BP_CHAT_* */
     bp_array messages;            /* of bp_message */
     const char *reasoning_effort; /* "low", "medium" or "high", likewise */
+
+    /* Since version 3. */
+    bp_array images; /* of bp_image */
 } bp_chat;
 
 /* There is one BOS at most, and no text of a message becomes a control token. */
@@ -249,6 +274,11 @@ typedef struct bp_request {
      * end of the reasoning on. A model keeps its recent grammars compiled. */
     const char *grammar;
     uint64_t grammar_kind; /* BP_GRAMMAR_* */
+
+    /* Since version 3. Where the prompt has images, this is the member `images` of its bp_tokens,
+     * which must be this model's, and live until the call returns. */
+    const bp_prompt_images *images;
+    const float *adapter_scales; /* one for each adapter of the model, in place of its own */
 } bp_request;
 
 enum {

@@ -266,12 +266,18 @@ private:
                                        model->embedder->name),
                            "model");
         }
-        std::optional<ServedModel> generator = model->generator;
-        if (generator) { // Images are read with the prompt, so their scope is needed now.
-            generator->default_chat_options.cache_scope = scope_;
+        // Images are read with the prompt, so the request's own copy of the settings has its scope.
+        // The writer of the reply refers to that copy, which therefore ends with the lease.
+        struct Scoped {
+            ModelPool::Lease model;
+            std::optional<ServedModel> generator;
+        };
+        const auto scoped = std::make_shared<Scoped>(Scoped{model, model->generator});
+        if (scoped->generator) {
+            scoped->generator->default_chat_options.cache_scope = scope_;
         }
-        Reply reply = generator ? route_->handle({plain_call(request), *generator})
-                                : route_->embed({plain_call(request), *model->embedder});
+        Reply reply = scoped->generator ? route_->handle({plain_call(request), *scoped->generator})
+                                        : route_->embed({plain_call(request), *model->embedder});
         if (Generation *generation = std::get_if<Generation>(&reply)) {
             for (Request &each : generation->requests) {
                 each.cache_scope = scope_;
@@ -279,7 +285,8 @@ private:
                     keep_reasoning_in_answer(each);
                 }
             }
-            api_.completions_.start(model, std::move(*generation), client_);
+            api_.completions_.start(ModelPool::Lease(scoped, model.get()), std::move(*generation),
+                                    client_);
         } else if (const Deferred *deferred = std::get_if<Deferred>(&reply)) {
             defer(*deferred, model);
         } else {

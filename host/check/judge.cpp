@@ -28,6 +28,7 @@ double node_tolerance(const Graph &graph, const bp_node &node) {
         if (graph.weights[node.weights[0]].hints & BP_WEIGHT_FP8_ACTIVATIONS) {
             return BP_TOLERANCE_FP8_MATMUL;
         }
+        [[fallthrough]];
     case BP_OP_HEAD_MATMUL:
         return is_quantized(graph.weights[node.weights[0]].type) ? BP_TOLERANCE_QUANTIZED_MATMUL
                                                                  : BP_TOLERANCE_FLOAT_MATMUL;

@@ -56,11 +56,7 @@ class Table(unittest.TestCase):
         for name in ("run", "chat", "serve", "bench", "perplexity"):
             listed = set(re.findall(r"(?<= )-[\w-]+", host(name, "--help").stdout))
             wanted = {option for row in rows("honoured", name) for option in row["names"]}
-            self.assertEqual(
-                {o for o in wanted - listed if not re.search("lora|mm|image", o)},
-                set(),
-                name,
-            )
+            self.assertEqual(wanted - listed, set(), name)
 
     def test_accepted_options_and_harmless_values_change_nothing(self):
         def flags(name):

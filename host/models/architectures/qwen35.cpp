@@ -56,9 +56,9 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x) {
                             .epsilon = 1e-6f,
                             .decay_rates = g.tensor(".ssm_a"),
                             .step_biases = g.tensor(".ssm_dt.bias")});
-    return g.gated_activation(gate, g.rms_norm(recalled, ".ssm_norm"),
-                              g.parameter("ssm.sigmoid_gate", false) ? BP_ACTIVATION_SIGMOID
-                                                                     : silu);
+    return g.gated_activation(
+        gate, g.rms_norm(recalled, ".ssm_norm"),
+        g.parameter("ssm.sigmoid_gate", false) ? uint32_t{BP_ACTIVATION_SIGMOID} : silu);
 }
 
 ValueId experts_with_gated_shared(ModelBuilder &g, ValueId x) {

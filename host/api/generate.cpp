@@ -23,6 +23,9 @@ std::optional<GrammarSource> read_grammar(const bp_request &given) {
 Request read_request(const bp_request &given, const Tokenizer &tokenizer) {
     check_flags(given.flags, BP_GENERATE_SPLIT_REASONING);
     require(given.prompt || given.prompt_count == 0, "the prompt");
+    // These can throw, and g++ 12 would then destroy the braced members before them twice.
+    std::vector<std::string> stops = read_strings(given.stop);
+    std::optional<GrammarSource> grammar = read_grammar(given);
     Request request{
         .prompt = {.tokens = {given.prompt, given.prompt + given.prompt_count}},
         .max_tokens = given.max_tokens == 0 ? SIZE_MAX : given.max_tokens,
@@ -37,9 +40,9 @@ Request read_request(const bp_request &given, const Tokenizer &tokenizer) {
                      .presence_penalty = given.presence_penalty,
                      .frequency_penalty = given.frequency_penalty},
         .reply = {.splits_reasoning = (given.flags & BP_GENERATE_SPLIT_REASONING) != 0,
-                  .stops = read_strings(given.stop)},
+                  .stops = std::move(stops)},
         .logprobs = given.top_logprobs,
-        .grammar = read_grammar(given)};
+        .grammar = std::move(grammar)};
     check_sampling(request.sampling);
     if (request.reply.splits_reasoning) { // The prompt may have opened the reasoning.
         for (const int32_t token : request.prompt.tokens) {

@@ -33,7 +33,9 @@ public:
         bool works_alone = shows({question_}, {"probe-question"}); // Some must have tools.
         if (!works_alone) {
             traits_.needs_parts = true;
-            works_alone = traits_.needs_parts = shows({question_}, {"probe-question"});
+            // One that takes a list for text writes it as Python would, and needs no parts.
+            works_alone = traits_.needs_parts = shows({question_}, {"probe-question"}) &&
+                                                !shows({question_}, {"'probe-question'}"});
         }
         if (works_alone) {
             probe_roles();

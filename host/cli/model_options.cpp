@@ -75,7 +75,8 @@ ModelOptions::ModelOptions(CommandLine &line, CommonOptions &common)
     line.positional(
         "[MODEL]", name_,
         "A path, a name that `list` shows, OWNER/REPO[:QUANT] or a URL on Hugging Face");
-    line.option("-m,--model", "MODEL", path_, "The same, of a model on this machine");
+    line.option("-m,--model", "MODEL", path_,
+                "A model file or folder, or the name of a model on this machine");
     add_hub_flags(line);
     line.flag("--no-mmap", no_mmap_, "Read the model instead of mapping it");
     line.flag("--mlock", mlock_, "Keep the model in memory, so that it is never paged out");

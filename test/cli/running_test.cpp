@@ -232,7 +232,7 @@ TEST_CASE_METHOD(TinyFile, "a model split over devices gives the text of one") {
     check_runs_on({"mock1"}, {"--device", "MOCK1"});
     CHECK_THAT(run({"-ts", "1,4"}).err,
                has_text("1 of 5 layers on mock0") && has_text("4 of 5 layers on mock1"));
-    check_failure(run({"-ts", "0,0,1"}), 2, "-ts gives no share");
+    check_failure(run({"-ts", "0,0,1"}), 2, "-ts or -mg gives no share");
 }
 
 TEST_CASE_METHOD(TinyFile, "layers that do not fit go to the CPU, or are an error if asked for") {

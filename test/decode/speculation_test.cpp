@@ -273,7 +273,7 @@ TEST_CASE_METHOD(Tiny, "nothing is drafted where it could change a result, or sl
     }
     SECTION("on a device that does not promise the same bits") {
         std::vector<Device> chosen = gpus();
-        chosen[0].info.properties = {};
+        chosen[0].info.invariant_tokens = 0;
         CHECK_FALSE(drafts(model, chosen, Speculation::exact));
         CHECK(drafts(model, chosen, Speculation::anywhere));
     }

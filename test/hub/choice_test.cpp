@@ -38,7 +38,7 @@ TEST_CASE_METHOD(Pull, "a drafter, projector or importance matrix is never the m
     publish(names);
     CHECK(pulled() == "z-MXFP4.gguf");
     CHECK_THAT(refusal("org/model:Q8_0"), has_text("no Q8_0 model") && has_text("z-MXFP4.gguf"));
-    CHECK(take_downloads() == Names{"z-MXFP4.gguf"});
+    CHECK(take_downloads() == Names{"z-MXFP4.gguf", "m.MMPROJ-Q8_0.gguf"}); // with its projector
 
     CHECK(pulled("org/model:eagle3-m-Q8_0.gguf") == "eagle3-m-Q8_0.gguf");
     CHECK(pulled("org/model:m-draft-Q8_0.gguf") == "m-draft-Q8_0.gguf");
@@ -84,15 +84,15 @@ TEST_CASE_METHOD(Pull, "every file that the loader reads is fetched") {
 
 TEST_CASE_METHOD(Pull, "another vocabulary is fetched only in the place of tokenizer.json") {
     publish_folder();
-    const std::string name = GENERATE("tokenizer.model", "tiktoken.model");
-    hub.state()->files[name] = "pieces";
+    const std::string vocabulary = GENERATE("tokenizer.model", "tiktoken.model");
+    hub.state()->files[vocabulary] = "pieces";
     hub.state()->files["added_tokens.json"] = "{}";
     const bool has_json = GENERATE(true, false);
     if (!has_json) {
         hub.state()->files.erase("tokenizer.json");
     }
     REQUIRE(pull().status == 0);
-    CHECK(fs::exists(snapshot / name) == !has_json);
+    CHECK(fs::exists(snapshot / vocabulary) == !has_json);
     CHECK(fs::exists(snapshot / "added_tokens.json") == !has_json);
     go_offline();
     CHECK(pull().status == 0);

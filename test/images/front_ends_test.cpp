@@ -109,7 +109,7 @@ TEST_CASE("chat puts the files of --image before its message") {
                has_text("cases.json: it is not an image"));
 }
 
-TEST_CASE("--lora and --lora-scaled apply an adapter") {
+TEST_CASE("the flags --lora and --lora-scaled apply an adapter") {
     const SeededCase seeded("llama");
     const std::string adapter = seeded.adapter("everywhere");
     const auto chat_with = [&](const char *flag, const std::string &value) {

@@ -366,7 +366,11 @@ TEST_CASE_METHOD(Folder, "every file that is said to be read beside the weights 
     const std::string name(names[GENERATE_COPY(range(size_t{0}, names.size()))]);
     write(name, "");
     std::filesystem::resize_file(directory / name, max_json_bytes + 1);
-    CHECK_THROWS_WITH(load(), has_text(name) && has_text("beyond the limit"));
+    if (name.ends_with("processor_config.json")) { // Only a model with a tower needs these.
+        CHECK_NOTHROW(load());
+    } else {
+        CHECK_THROWS_WITH(load(), has_text(name) && has_text("beyond the limit"));
+    }
 }
 
 TEST_CASE_METHOD(SentencePieceFolder, "a tokenizer.model merges by its scores") {
@@ -613,7 +617,7 @@ TEST_CASE("damaged files in a folder are named") {
         {"model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
         {"model.safetensors", "Entry not found", "not a safetensors file"},
         {"model.safetensors", gguf_string(short_extent) + "1234", "36 bytes apart"},
-        {"model.safetensors", safetensors({{"w", {2}}}, "F8_E4M3"), "F8_E4M3"},
+        {"model.safetensors", safetensors({{"w", {2}}}, "F8_E5M2"), "F8_E5M2"},
         {"model.safetensors", safetensors({{"score.weight", {2}}}), "'score.weight' has no place"},
         {"config.json", "{\n,\n}", "config.json: not valid JSON in UTF-8, from line 2"},
         {"config.json", "[]", "must be an object"},

@@ -154,7 +154,7 @@ TEST_CASE_METHOD(Published, "Ollama's Gemma 3 has its own keys, or none") {
     CHECK(file_predicts_as(bare, unscaled));
 
     bare.tensors.push_back(make_vector("dense.0.weight", {1, 2}));
-    CHECK_THROWS_WITH(logits(bare), has_text("it embeds text"));
+    CHECK_THROWS_WITH(logits(reopened(bare)), has_text("it embeds text"));
 }
 
 TEST_CASE_METHOD(Published, "the layers of Ollama's Gemma 3 tell which of its models it is") {

@@ -12,9 +12,10 @@ public:
           sort_(assembly.kernel("experts", "sort_choices")),
           gather_(assembly.kernel("experts", "gather_inputs")),
           mix_(assembly.kernel("experts", "mix_results")),
-          single_(assembly.kernel("linear_single",
-                                  shape_.sums ? "summed_experts_32x1" : "experts_32x1")),
-          narrow_sum_(assembly.kernel("linear_single", "summed_experts_16x1")),
+          single_(assembly.kernel_for({&projection, 1}, "linear_single",
+                                      shape_.sums ? "summed_experts_32x1" : "experts_32x1")),
+          narrow_sum_(
+              assembly.kernel_for({&projection, 1}, "linear_single", "summed_experts_16x1")),
           small_(assembly.kernel("linear_small", "experts_32x8")),
           large_(assembly.kernel("linear_large", "linear_large")) {
         const auto stack = [&](const bp_node &matmul) {

@@ -6,6 +6,7 @@
 
 #include "cache.hpp"
 #include "plan.hpp"
+#include "usual_layouts.hpp"
 #include "weight.hpp"
 
 namespace backplane::cuda {
@@ -95,6 +96,19 @@ struct Assembly {
 
     Kernel kernel(const std::string &module, const std::string &name) const {
         return session.card().kernel(module, name);
+    }
+
+    // Of a kernel that comes twice, returns the form that has the layouts of these matmuls.
+    Kernel kernel_for(std::span<const plugin::Projection> projections, const std::string &module,
+                      const std::string &name) const {
+        const auto has_usual = [&](const bp_node &matmul) {
+            return is_usual(layout_of(weights[matmul.weights[0]]->info().type));
+        };
+        const bool are_usual =
+            std::ranges::all_of(projections, [&](const plugin::Projection &each) {
+                return has_usual(each.matmul) && (!each.gate || has_usual(*each.gate));
+            });
+        return kernel(module, are_usual ? name : name + "_any");
     }
 };
 

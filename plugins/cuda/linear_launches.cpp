@@ -50,8 +50,8 @@ public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
           normalize_(assembly, fused.norm),
-          single_{assembly.kernel("linear_single", "linear_16x1"),
-                  assembly.kernel("linear_single", "linear_32x1")},
+          single_{assembly.kernel_for(fused.projections, "linear_single", "linear_16x1"),
+                  assembly.kernel_for(fused.projections, "linear_single", "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
                  assembly.kernel("linear_small", "linear_32x8")},
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
@@ -61,7 +61,7 @@ public:
           narrow_(assembly.kernel("rows", "narrow_operand")),
           join_{assembly.kernel("linear_large", "join_splits_8"),
                 assembly.kernel("linear_large", "join_splits_32")},
-          score_(assembly.kernel("router", "score_experts")) {
+          score_(assembly.kernel_for(fused.projections, "router", "score_experts")) {
         const auto factor = [&](const bp_node &matmul) {
             Weight &weight = *assembly.weights[matmul.weights[0]];
             PackedMatrix made = weight.matrix();

@@ -98,13 +98,14 @@ std::string read_text(const Field &content) {
 void MessageParts::add(Field &part) {
     std::optional<ChatImage> image =
         message_.role == "assistant" ? std::nullopt : read_image_part(part);
-    if (image) {
+    const bool is_image = image.has_value();
+    if (is_image) {
         image->offset = message_.content.size();
         message_.images.push_back(*std::move(image));
     } else {
         message_.content.append(follows_text_ ? "\n" : "").append(read_text_part(part));
     }
-    follows_text_ = !image;
+    follows_text_ = !is_image;
 }
 
 ChatMessage with_content(ChatMessage message, const Field &content) {

@@ -10,6 +10,7 @@
 // are multiplied as they come, and the few sums are scaled instead. They are multiplied as bytes,
 // which takes half the instructions of f16, by inputs of 16 bits: a column for each of the two
 // bytes.
+#include "../usual_layouts.hpp"
 #include "matmul.cuh"
 
 namespace backplane::cuda {
@@ -313,7 +314,7 @@ BP_DEVICE float multiply(const LinearArguments &args,
 
 // Grid: blocks of rows; with experts whose results stay apart, the choices; with experts, the
 // tokens. Shared memory: the InputSlabs of each warp, and then the sums as [unit][member][row].
-template <int Tiles, Experts Kind>
+template <int Tiles, Experts Kind, bool TakesAny>
 BP_DEVICE void linear_single(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     constexpr bool kSums = Kind == Experts::kSummed;
@@ -379,8 +380,12 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     float squares = 0;
     if (const auto walk = start_walk(); walk.has_slab()) {
         with_slab_type<FloatLoads::kOnce>(matrix.layout, [&]<class Slab>(Slab) {
-            squares = multiply<Slab, Tiles, Kind>(args, walk, inputs + warp * own_inputs, by_slot,
-                                                  once_input_exists);
+            if constexpr (TakesAny || is_usual(Slab::kType)) {
+                squares = multiply<Slab, Tiles, Kind>(args, walk, inputs + warp * own_inputs,
+                                                      by_slot, once_input_exists);
+            } else {
+                __builtin_unreachable();
+            }
         });
     } else {
         once_input_exists();
@@ -430,7 +435,10 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
 // Named for the rows of a unit, and for their one token.
 #define BP_LINEAR_SINGLE(name, tiles, experts)                                                     \
     BP_KERNEL(name, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {                              \
-        linear_single<tiles, Experts::experts>(args);                                              \
+        linear_single<tiles, Experts::experts, false>(args);                                       \
+    }                                                                                              \
+    BP_KERNEL(name##_any, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {                        \
+        linear_single<tiles, Experts::experts, true>(args);                                        \
     }
 
 BP_LINEAR_SINGLE(linear_16x1, 1, kNone)

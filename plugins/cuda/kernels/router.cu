@@ -1,12 +1,15 @@
 // Choosing experts. Their scores are multiplied in f32: a router has so few rows that making an
 // operand would take longer than the matmul, and rounding would decide more of the near ties.
+#include "../usual_layouts.hpp"
 #include "matmul.cuh"
 #include "ranking.cuh"
 
 namespace backplane::cuda {
+namespace {
 
 // Grid: blocks of tokens; tiles. The warps deal out the slabs, and a norm divides their sums.
-BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
+template <bool TakesAny>
+BP_DEVICE void score(const ScoreArguments &args) {
     release_next_kernel();
     const Matmul &matmul = args.matmul;
     const RowInput &in = args.in;
@@ -32,6 +35,9 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
         const uint32_t first_column = index * kSlabColumns + 32 * quad_lane();
         float2 weights[2][kLanePairs];
         with_slab_type(matmul.main.layout, [&]<class Slab>(Slab slab) {
+            if constexpr (!TakesAny && !is_usual(Slab::kType)) {
+                __builtin_unreachable();
+            }
             slab.load(tile, index, {slab_count, matmul.main.scale_shift});
             BP_UNROLL
             for (int i = 0; i < 2 * kLanePairs; ++i) {
@@ -111,8 +117,6 @@ BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
     }
 }
 
-namespace {
-
 // Returns the keys of the experts that a warp chooses, best first. An expert whose key is 0 is out.
 BP_DEVICE const Key *choose_experts(const RouteArguments &args, auto key_at) {
     __shared__ Key winners[BP_MAX_TOP_K];
@@ -187,6 +191,13 @@ BP_DEVICE const bool *choose_groups(const RouteArguments &args, const float *ran
 }
 
 } // namespace
+
+BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
+    score<false>(args);
+}
+BP_KERNEL(score_experts_any, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
+    score<true>(args);
+}
 
 // Grid: tokens, a warp each.
 BP_KERNEL(route, RouteArguments, kWarpSize, 1) {

@@ -1,6 +1,7 @@
 #include "image_reader.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include <fmt/core.h>
 
@@ -15,6 +16,20 @@ namespace {
 // Files are told apart by their bytes, so no two can ever share a digest.
 constexpr size_t max_known_bytes = size_t{256} << 20;
 constexpr size_t max_known_files = 4096;
+
+// A small file can have many pixels. Beyond this, a waiting request keeps only its files.
+constexpr size_t max_held_pixel_bytes = size_t{512} << 20;
+std::atomic<size_t> held_pixel_bytes = 0;
+
+// Counts the tiles among the held pixels for as long as the result lives.
+std::shared_ptr<void> count_as_held(const std::vector<Pixels> &tiles) {
+    size_t bytes = 0;
+    for (const Pixels &tile : tiles) {
+        bytes += tile.rgb.size();
+    }
+    held_pixel_bytes += bytes;
+    return {nullptr, [bytes](void *) { held_pixel_bytes -= bytes; }};
+}
 
 std::vector<ImageSize> tile_sizes(const ImageLayout &layout) {
     const ImageSize whole = layout.scalings.back();
@@ -102,20 +117,24 @@ std::string ImageReader::read(const ChatImage &image, const std::string &scope, 
     struct Decoded {
         ImageSize size;
         std::vector<Pixels> tiles;
+        std::shared_ptr<void> held;
     };
-    const auto decoded = std::make_shared<const Lazy<Decoded>>([=, filter = tower_->filter] {
+    const auto decode = [=, filter = tower_->filter] {
         ImageSize size;
         try {
             Pixels first = decode_image(*image.file, filter, [&](ImageSize own) {
                 return lay_out(size = own).scalings.front();
             });
-            return Decoded{size, cut_into_tiles(std::move(first), lay_out(size), filter)};
+            Decoded result{size, cut_into_tiles(std::move(first), lay_out(size), filter)};
+            result.held = count_as_held(result.tiles);
+            return result;
         } catch (const PromptTooLong &) {
             throw;
         } catch (const std::invalid_argument &error) {
             throw ImageError(image, error.what());
         }
-    });
+    };
+    auto decoded = std::make_shared<const Lazy<Decoded>>(decode);
 
     std::optional<Known> known = [&] {
         const std::lock_guard lock(mutex_);
@@ -123,6 +142,9 @@ std::string ImageReader::read(const ChatImage &image, const std::string &scope, 
     }();
     if (!known) {
         known = remember({scope, image.file, decoded->get().size});
+        if (held_pixel_bytes > max_held_pixel_bytes) { // It is decoded again when its turn comes.
+            decoded = std::make_shared<const Lazy<Decoded>>(decode);
+        }
     }
     const ImageLayout layout = lay_out(known->size);
     const std::vector<ImageSize> sizes = tile_sizes(layout);

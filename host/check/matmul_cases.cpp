@@ -1,5 +1,6 @@
 // Matmuls of every weight type, and the ways in which a weight can reach a plugin.
 #include <algorithm>
+#include <optional>
 
 #include <fmt/core.h>
 
@@ -133,6 +134,47 @@ void check_fp8_activations(Trial &trial, bp_type type, uint32_t hints) {
     }
 }
 
+// Products with the low-rank updates of adapters, in the forms that the host gives them. Some
+// matrices have none, one update is zero, and masks switch whole rows off.
+void check_updates(Trial &trial, bp_type type, uint32_t rank, bool is_masked) {
+    constexpr uint32_t width = 256;
+    constexpr uint32_t hidden = 768;
+    GraphBuilder &g = trial.builder();
+    const std::optional<ValueId> mask = is_masked ? std::optional(g.input(rank)) : std::nullopt;
+    const auto reduce = [&](ValueId in, uint32_t columns) {
+        const ValueId reduced = g.matmul(in, trial.matrix(BP_TYPE_F16, columns, rank));
+        return mask ? g.multiply(reduced, *mask) : reduced;
+    };
+    const auto update = [&](ValueId sum, ValueId reduced, uint32_t rows, float gain) {
+        return g.add(sum, g.matmul(reduced, trial.matrix(BP_TYPE_F16, rank, rows, {.gain = gain})));
+    };
+    const auto product = [&](ValueId in, uint32_t columns, uint32_t rows) {
+        return g.matmul(in, trial.matrix(type, columns, rows));
+    };
+
+    const ValueId x = g.input(width);
+    const ValueId h = g.rms_norm(x, trial.gain(width), 1e-5F);
+    const ValueId reduced = reduce(h, width);
+    const ValueId gate = update(product(h, width, hidden), reduced, hidden, 1);
+    const ValueId up = update(product(h, width, hidden), reduced, hidden, 50);
+    const ValueId inner = g.gated_activation(gate, up, BP_ACTIVATION_SILU);
+    const ValueId sum = g.add(x, product(inner, hidden, width));
+    g.output(update(sum, reduce(inner, hidden), width, 1));
+
+    const ValueId y = g.input(width);
+    const ValueId shared = reduce(y, width);
+    g.output(product(y, width, 48));
+    for (const float gain : {1.0F, 0.0F, 0.5F, 4.0F}) {
+        g.output(update(product(y, width, 70), shared, 70, gain));
+    }
+    trial.compile();
+    trial.run_every_size([&](Step &step) {
+        for (size_t i = rank; is_masked && i < step.inputs[0].size(); ++i) {
+            step.inputs[0][i] *= i / rank % 3 == 0 ? 0 : 1;
+        }
+    });
+}
+
 void add_type_cases(Cases &cases, bp_type type) {
     const auto add = [&](const std::string &what, const std::function<void(Trial &)> &check) {
         cases.add(fmt::format("matmul {} {}", type_name(type), what), check);
@@ -174,6 +216,11 @@ void add_type_cases(Cases &cases, bp_type type) {
         add("for FP8 activations, with row scales", [=](Trial &trial) {
             check_fp8_activations(trial, type, made_for | BP_WEIGHT_ROW_SCALES);
         });
+    }
+
+    if (type == BP_TYPE_F16 || type == BP_TYPE_Q4_K || type == BP_TYPE_Q5_0) {
+        add("with updates", [=](Trial &trial) { check_updates(trial, type, 48, false); });
+        add("with masked updates", [=](Trial &trial) { check_updates(trial, type, 144, true); });
     }
 
     // The reference is slow, so only the commonest types get the largest shape.

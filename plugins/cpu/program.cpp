@@ -24,7 +24,7 @@ bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node
                             {.operations = kOperations,
                              .knows_type = formats::is_known,
                              .quantized_caches = true,
-                             .flags = 2 * BP_HADAMARD_INVERSE - 1, // all up to that one
+                             .flags = plugin::kAllFlags,
                              .last_activation = BP_ACTIVATION_SIGMOID_ROOT});
 }
 

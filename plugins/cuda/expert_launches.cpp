@@ -130,7 +130,7 @@ private:
         const bool is_large = plan.batch_size == kBlockTokens;
         const LaunchShape shape = is_large ? shape_large(arguments, plan.batch_count, large_)
                                            : shape_small(arguments, 2 * kTileRows, plan.batch_count,
-                                                         frame.session.card());
+                                                         frame.session.card(), small_);
         frame.session.launch(is_large ? large_ : small_, shape, arguments);
     }
 

@@ -166,6 +166,30 @@ struct SingleShape {
 
 constexpr uint32_t kInputSlabBytes = 320;
 
+// The matrix B of a low-rank update, as rows of f16.
+struct Expansion {
+    const uint16_t *rows; // null where a matrix has no update
+    float row_norm;       // the largest
+};
+
+// The updates of a launch's matmuls; see updates.hpp and kernels/updates.cuh.
+struct Updates {
+    uint32_t rank; // a multiple of 8; 0 where there are none
+
+    // With few tokens, A is the first matmul of a phase's first launch, and stamps its results.
+    bool reduces;
+    uint32_t phase;             // its number, which is added to the step's stamp
+    const uint32_t *step_stamp; // differs from the last step's by more than any such number
+    uint64_t *stamped;          // [token][rank]
+    const float *mask;          // likewise; may be null
+
+    // With many, earlier launches have made an operand of those results.
+    const uint16_t *operand;
+    const float *scales;
+
+    Expansion expansions[kMaxMatmuls][2]; // of each matmul, and of its gate
+};
+
 struct LinearArguments {
     Matmul matmuls[kMaxMatmuls];
     const uint16_t *operand;
@@ -180,6 +204,8 @@ struct LinearArguments {
     // Where several large blocks share the slabs of the same rows and tokens.
     float *partial_sums; // kLargeRows x kBlockTokens for each block
     uint32_t split_count;
+
+    Updates updates;
 };
 
 constexpr uint32_t kLargeTiles = 16;

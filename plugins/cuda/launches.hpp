@@ -17,6 +17,8 @@ struct Frame {
     const Plan &plan;
     StepArrays step;
     uint32_t *counters;
+    const uint32_t *stamp; // see Updates
+    uint64_t *stamped;
     uint32_t token_count;
     uint32_t selected_count;
     uint32_t ranked_count;     // the rows of the last top-k that are needed
@@ -100,7 +102,7 @@ struct Assembly {
 
     // Of a kernel that comes twice, returns the form that has the layouts of these matmuls.
     Kernel kernel_for(std::span<const plugin::Projection> projections, const std::string &module,
-                      const std::string &name) const {
+                      const std::string &name, const std::string &usual_suffix = "") const {
         const auto has_usual = [&](const bp_node &matmul) {
             return is_usual(layout_of(weights[matmul.weights[0]]->info().type));
         };
@@ -108,7 +110,7 @@ struct Assembly {
             std::ranges::all_of(projections, [&](const plugin::Projection &each) {
                 return has_usual(each.matmul) && (!each.gate || has_usual(*each.gate));
             });
-        return kernel(module, are_usual ? name : name + "_any");
+        return kernel(module, name + (are_usual ? usual_suffix : "_any"));
     }
 };
 
@@ -165,7 +167,7 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
 
 // Both give each matmul its blocks of rows. Without experts, the small matmul has one batch.
 LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batches,
-                        const Card &card);
+                        const Card &card, const Kernel &kernel);
 LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kernel &kernel);
 
 } // namespace backplane::cuda

@@ -9,7 +9,8 @@ struct PlannedMatmul {
     PackedMatrix gate;
     Activation activation;
     uint32_t residual;
-    uint32_t output;
+    uint32_t output;          // BP_NONE for the A of updates
+    Expansion expansions[2]; // of the two matrices
 };
 
 // Returns the number of blocks in all.
@@ -45,13 +46,31 @@ uint32_t team_bits(uint32_t warps, uint32_t units, uint32_t slab_count, bool is_
     return best;
 }
 
+Kernel single_kernel(const Assembly &assembly, const plugin::FusedLinear &fused,
+                     const std::string &name) {
+    const Update *update = assembly.plan.updated.any_of(fused);
+    if (update && !is_usual(layout_of(assembly.weights[update->reduction]->info().type))) {
+        return assembly.kernel("linear_single", name + "_any");
+    }
+    return assembly.kernel_for(fused.projections, "linear_single", name, update ? "_updated" : "");
+}
+
+// What the updates of a phase share.
+struct Reduction {
+    uint32_t rank;
+    uint32_t mask;
+    uint32_t phase; // see Updates
+    Kernel multiply;
+    Normalizer to_operand;
+};
+
 class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
           normalize_(assembly, fused.norm),
-          single_{assembly.kernel_for(fused.projections, "linear_single", "linear_16x1"),
-                  assembly.kernel_for(fused.projections, "linear_single", "linear_32x1")},
+          single_{single_kernel(assembly, fused, "linear_16x1"),
+                  single_kernel(assembly, fused, "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
                  assembly.kernel("linear_small", "linear_32x8")},
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
@@ -70,13 +89,29 @@ public:
             takes_fp8_ &= takes_fp8(weight.info());
             return made;
         };
+        const auto expansion = [&](const bp_node &matmul) {
+            const Update *update = assembly.plan.updated.of(matmul);
+            return update ? assembly.weights[update->expansion]->expansion() : Expansion{};
+        };
+        if (const Update *update = assembly.plan.updated.any_of(fused)) {
+            Weight &weight = *assembly.weights[update->reduction];
+            reduction_ = {weight.info().rows, update->mask,
+                          static_cast<uint32_t>(assembly.launches.size()),
+                          assembly.kernel("rows", "elementwise"),
+                          Normalizer(assembly, std::nullopt)};
+            matmuls_.push_back({weight.matrix(), {}, {BP_NONE}, BP_NONE, BP_NONE});
+            takes_fp8_ = false;
+        }
         for (const plugin::Projection &projection : fused.projections) {
             auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : matmuls_;
             kind.push_back({.main = factor(projection.matmul),
                             .gate = projection.gate ? factor(*projection.gate) : PackedMatrix{},
                             .activation = activation_of(projection),
                             .residual = projection.residual,
-                            .output = projection.output});
+                            .output = projection.output,
+                            .expansions = {expansion(projection.matmul),
+                                           projection.gate ? expansion(*projection.gate)
+                                                           : Expansion{}}});
         }
 
         // The routers' kernel and that for one token can each do an RMS norm, but cannot share one.
@@ -120,7 +155,8 @@ public:
                           .gate = planned.gate,
                           .activation = planned.activation,
                           .residual = frame.floats(planned.residual),
-                          .out = frame.value(planned.output)};
+                          .out = planned.output == BP_NONE ? reduced_floats(frame, in.rows)
+                                                           : frame.value(planned.output)};
         };
 
         for (const PlannedMatmul &router : routers_) {
@@ -128,14 +164,27 @@ public:
                           {matmul_of(router), row,
                            normalized_ == BP_NONE ? nullptr : frame.value(normalized_).floats});
         }
-        for (size_t first = 0; in.rows > 0 && first < matmuls_.size(); first += kMaxMatmuls) {
-            LinearArguments arguments{.operand = in.operand,
-                                      .scales = in.scales,
-                                      .row = row,
-                                      .tokens = in.rows,
-                                      .slab_count = divide_up(in.width, kSlabColumns)};
+        LinearArguments common{.operand = in.operand,
+                               .scales = in.scales,
+                               .row = row,
+                               .tokens = in.rows,
+                               .slab_count = divide_up(in.width, kSlabColumns)};
+        size_t first = 0;
+        if (reduction_ && in.rows > kMaxSmallTokens) {
+            common.updates = reduce(frame, common, matmul_of(matmuls_[first++]));
+        } else if (reduction_) {
+            common.updates = {.rank = reduction_->rank,
+                              .phase = reduction_->phase,
+                              .step_stamp = frame.stamp,
+                              .stamped = frame.stamped,
+                              .mask = frame.floats(reduction_->mask)};
+        }
+        for (; in.rows > 0 && first < matmuls_.size(); first += kMaxMatmuls) {
+            LinearArguments arguments = common;
+            arguments.updates.reduces = matmuls_[first].output == BP_NONE;
             for (size_t i = 0; i < std::min<size_t>(kMaxMatmuls, matmuls_.size() - first); ++i) {
                 arguments.matmuls[i] = matmul_of(matmuls_[first + i]);
+                std::ranges::copy(matmuls_[first + i].expansions, arguments.updates.expansions[i]);
             }
             if (is_single) {
                 launch_single(frame.session, arguments);
@@ -148,6 +197,34 @@ public:
     }
 
 private:
+    ValueForms reduced_floats(const Frame &frame, uint32_t rows) const {
+        return {.floats = frame.scratch<float>(frame.plan.reduced_offset),
+                .rows = rows,
+                .width = reduction_->rank};
+    }
+
+    // Makes an operand of mask * (A x). Among the other large matmuls, A's few blocks would often
+    // be a wave of their own.
+    Updates reduce(const Frame &frame, LinearArguments arguments, const Matmul &matmul) const {
+        arguments.matmuls[0] = matmul;
+        launch_large(frame, large_, arguments);
+        const ValueForms &floats = matmul.out;
+        if (reduction_->mask != BP_NONE) {
+            frame.session.launch(
+                reduction_->multiply,
+                {{floats.rows, divide_up(floats.width, kRowThreads), 1}, kRowThreads},
+                RowArguments{.op = BP_OP_MULTIPLY,
+                             .x0 = floats.floats,
+                             .x1 = frame.floats(reduction_->mask),
+                             .x0_width = floats.width,
+                             .out = floats});
+        }
+        ValueForms out{.rows = floats.rows, .width = floats.width};
+        frame.place_operand(out, frame.plan.reduced_operand_offset);
+        reduction_->to_operand(frame, floats.floats, out);
+        return {.rank = out.width, .operand = out.operand, .scales = out.scales};
+    }
+
     void launch_router(Session &session, ScoreArguments arguments) const {
         // A block takes its tokens one after another, so it has several only once the card is full.
         const ValueForms &out = arguments.matmul.out;
@@ -176,11 +253,11 @@ private:
         const bool narrow = tokens <= 8
                                 ? deal_rows(arguments, kTileRows, kTileRows) <= room(session.card())
                                 : tokens <= 16;
-        const LaunchShape shape =
-            shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card());
         const Kernel &kernel = tokens > 16  ? four_octets_
                                : tokens > 8 ? two_octets_
                                             : octet_[narrow ? 0 : 1];
+        const LaunchShape shape =
+            shape_small(arguments, narrow ? kTileRows : 2 * kTileRows, 1, session.card(), kernel);
         session.launch(kernel, shape, arguments);
     }
 
@@ -227,7 +304,8 @@ private:
     Normalizer normalize_;
     std::optional<RowInput> own_norm_;
     uint32_t normalized_ = BP_NONE; // the result of that norm, if later phases read it
-    std::vector<PlannedMatmul> matmuls_;
+    std::optional<Reduction> reduction_;
+    std::vector<PlannedMatmul> matmuls_; // with a reduction, its A comes first
     std::vector<PlannedMatmul> routers_;
     std::array<Kernel, 2> single_; // both for blocks of one tile and of two
     std::array<Kernel, 2> octet_;
@@ -285,7 +363,7 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
 }
 
 LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batches,
-                        const Card &card) {
+                        const Card &card, const Kernel &kernel) {
     const uint32_t blocks = deal_rows(arguments, rows, rows);
 
     // With blocks to spare, smaller ones overlap each other's start and end.
@@ -297,11 +375,11 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
     const uint32_t least = !arguments.routing.routes         ? resident / 4
                            : arguments.matmuls[0].gate.tiles ? 4
                                                              : 2;
-    const uint32_t warps =
-        std::min(std::clamp(share, least, kMaxSmallWarps), 2 * arguments.slab_count);
-    return {{blocks, batches, 1},
-            warps * kWarpSize,
-            static_cast<uint32_t>(sizeof(float) * warps * arguments.tokens * rows)};
+    const auto warp_bytes = static_cast<uint32_t>(sizeof(float) * arguments.tokens * rows);
+    const uint32_t warps = std::min({std::clamp(share, least, kMaxSmallWarps),
+                                     2 * arguments.slab_count,
+                                     std::bit_floor(kernel.max_shared_bytes / warp_bytes)});
+    return {{blocks, batches, 1}, warps * kWarpSize, warps * warp_bytes};
 }
 
 LaunchShape shape_large(LinearArguments &arguments, uint32_t batches, const Kernel &kernel) {

@@ -21,27 +21,18 @@ uint32_t operation_of(const plugin::Phase &phase) {
     return node ? node->op : uint32_t{BP_OP_ATTENTION};
 }
 
-// Only normalize fills the padding of a last slab, and these never know the scale of a whole row.
+// Only normalize fills the padding of a last slab. The other operations never know the scale of a
+// whole row.
 bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
-    constexpr uint32_t kWriteFloats[] = {BP_OP_EMBED,
-                                         BP_OP_TOP_K,
-                                         BP_OP_RMS_NORM,
-                                         BP_OP_LAYER_NORM,
-                                         BP_OP_ROUTE_EXPERTS,
-                                         BP_OP_EXPERT_MATMUL,
-                                         BP_OP_EXPERT_SUM,
-                                         BP_OP_CAUSAL_CONVOLUTION,
-                                         BP_OP_GATED_DELTA_RULE,
-                                         BP_OP_POOL_ROWS,
-                                         BP_OP_HADAMARD,
-                                         BP_OP_HEAD_MATMUL,
-                                         BP_OP_LATENT_ATTENTION,
-                                         BP_OP_SELECTIVE_SCAN,
-                                         BP_OP_CHOOSE_BLOCKS,
-                                         BP_OP_MIX_STREAMS,
-                                         BP_OP_SPREAD_STREAMS};
+    // clang-format off
+    constexpr uint32_t kWriteOperands[] = {
+        BP_OP_MATMUL, BP_OP_ATTENTION, BP_OP_ENCODER_ATTENTION, BP_OP_SELECT_ROWS, BP_OP_SLICE,
+        BP_OP_ADD, BP_OP_MULTIPLY, BP_OP_SCALE, BP_OP_SOFT_CAP, BP_OP_ACTIVATION,
+        BP_OP_GATED_ACTIVATION, BP_OP_SCALE_ROWS, BP_OP_CLAMPED_GATED_ACTIVATION, BP_OP_ROPE,
+        BP_OP_CLAMP};
+    // clang-format on
     return value.width % kSlabColumns == 0 &&
-           std::ranges::count(kWriteFloats, operation_of(phase)) == 0;
+           std::ranges::count(kWriteOperands, operation_of(phase)) != 0;
 }
 
 // A matmul bounds its results by the norm of its input (see kernels/operand.cuh). It cannot where
@@ -90,6 +81,26 @@ std::vector<plugin::Phase> join_norms_to_routers(const bp_graph &graph,
             phases[i + 1].reads = {linear->input};
             phases[i + 1].writes.push_back(norm->output);
             phases.erase(phases.begin() + static_cast<ptrdiff_t>(i));
+        }
+    }
+    return phases;
+}
+
+// A phase also reads the masks of its updates.
+std::vector<plugin::Phase> make_phases(const bp_graph &whole, const UpdatedNodes &updated) {
+    bp_graph graph = whole;
+    graph.nodes = {updated.nodes.data(), static_cast<uint32_t>(updated.nodes.size()),
+                   sizeof(bp_node)};
+    std::vector<plugin::Phase> phases = join_norms_to_routers(
+        graph, plugin::fuse(graph, {.experts = true,
+                                    .clamps = true,
+                                    .norm_tails = true,
+                                    .head_norms = true}));
+    for (plugin::Phase &phase : phases) {
+        const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
+        const Update *update = linear ? updated.any_of(*linear) : nullptr;
+        if (update && update->mask != BP_NONE) {
+            phase.reads.push_back(update->mask);
         }
     }
     return phases;
@@ -210,11 +221,7 @@ size_t partial_bytes(uint32_t padded_size) {
 }
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
-    : phases(join_norms_to_routers(
-          graph,
-          plugin::fuse(graph,
-                       {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true}))),
-      values(choose_forms(graph, phases)) {
+    : updated(graph), phases(make_phases(graph, updated)), values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
             return values[index].is_operand ? max_operand_bytes(graph, values[index].shape)
@@ -282,6 +289,13 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             scratch_bytes += round_up<size_t>(2 * sizeof(float) * pair_count * graph.max_tokens,
                                               plugin::ScratchLayout::kAlignment);
         }
+    }
+    if (const uint32_t rank = updated.largest_rank) {
+        const size_t rows = std::max(graph.max_tokens, graph.max_selected);
+        constexpr size_t kAlignment = plugin::ScratchLayout::kAlignment;
+        reduced_offset = scratch_bytes;
+        reduced_operand_offset = reduced_offset + round_up(sizeof(float) * rows * rank, kAlignment);
+        scratch_bytes = reduced_operand_offset + round_up(operand_bytes(rows, rank), kAlignment);
     }
     const size_t split_blocks = max_split_blocks(graph, multiprocessors);
     visible_offset = scratch_bytes;

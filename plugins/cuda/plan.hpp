@@ -5,6 +5,7 @@
 
 #include "backplane/fusion.hpp"
 #include "kernel_arguments.hpp"
+#include "updates.hpp"
 
 namespace backplane::cuda {
 
@@ -39,6 +40,7 @@ inline std::array<uint32_t, 3> angle_key(const bp_node &rope) {
 struct Plan {
     Plan(const bp_graph &graph, uint32_t multiprocessors);
 
+    UpdatedNodes updated;
     std::vector<plugin::Phase> phases;
     std::vector<PlannedValue> values;
     std::map<std::array<uint32_t, 3>, size_t> angle_offsets; // by angle_key
@@ -53,6 +55,10 @@ struct Plan {
         0;                     // for the floats of norms that are fused with a router or attention
     size_t visible_offset = 0; // see AttentionArguments
     size_t partial_sums_offset = 0; // see LinearArguments
+
+    // The product A x of an update with many tokens, as floats and as an operand.
+    size_t reduced_offset = 0;
+    size_t reduced_operand_offset = 0;
 
     size_t scratch_bytes = 0;
     size_t counter_count = 1; // for blocks to tell which of them is the last

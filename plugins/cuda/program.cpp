@@ -11,9 +11,9 @@ namespace {
 // Each takes about a megabyte, and a server may see every count of sequences.
 constexpr size_t kMaxCaptures = 64;
 
-// The arrays of StepArrays, where each token can start a sequence and a run.
+// The stamp and the arrays of StepArrays, where each token can start a sequence and a run.
 size_t step_bytes(size_t tokens, size_t selected, size_t page_entries) {
-    return sizeof(uint32_t) * (6 * tokens + selected + 2 + page_entries);
+    return sizeof(uint32_t) * (6 * tokens + selected + 3 + page_entries);
 }
 
 size_t max_step_bytes(const bp_graph &graph) {
@@ -93,7 +93,7 @@ bool supports(const bp_device * /*device*/, const bp_graph *graph, const bp_node
                             {.operations = kOperations,
                              .knows_type = formats::is_known,
                              .quantized_caches = true,
-                             .flags = 2 * BP_HADAMARD_INVERSE - 1,
+                             .flags = plugin::kAllFlags,
                              .last_activation = BP_ACTIVATION_SIGMOID_ROOT}) &&
            fits_kernels(*graph, *node);
 }
@@ -130,6 +130,9 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     choices_ =
         session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
     counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
+    if (const uint32_t rank = plan_.updated.largest_rank) {
+        stamped_ = session.allocate_zeros(sizeof(uint64_t) * kMaxSmallTokens * rank);
+    }
 
     if (!streamer_.emplace(session, graph, plan_.phases, weights).streams()) {
         streamer_.reset();
@@ -251,6 +254,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) 
         std::copy_n(words, count, reinterpret_cast<Word *>(packed + bytes));
         return step_arrays_.pointer<const Word>(std::exchange(bytes, bytes + count * sizeof(Word)));
     };
+    const uint32_t *stamp = pack(&stamp_, 1);
+    stamp_ += static_cast<uint32_t>(launches_.size());
     const StepArrays arrays{.tokens = pack(step.tokens, step.token_count),
                             .positions = pack(step.positions, step.token_count),
                             .sequences = pack(step.sequences, step.token_count),
@@ -276,6 +281,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) 
             .plan = plan_,
             .step = arrays,
             .counters = counters_.pointer<uint32_t>(),
+            .stamp = stamp,
+            .stamped = stamped_.pointer<uint64_t>(),
             .token_count = step.token_count,
             .selected_count = step.selected_count,
             .ranked_count = ranked_rows_ ? ranked_rows_->in(step) : 0,

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backplane/decode.h"
 #include "backplane/strips.hpp"
 
 namespace backplane::cuda {
@@ -106,6 +107,22 @@ float Weight::norm() const {
     std::vector<float> elements(bp_weight_bytes(&info_) / sizeof(float));
     plugin::read_weight(source_, 0, bp_weight_bytes(&info_), elements.data());
     return std::sqrt(std::inner_product(elements.begin(), elements.end(), elements.begin(), 0.0F));
+}
+
+Expansion Weight::expansion() {
+    if (!row_norm_) {
+        std::vector<bp_f16> halves(size_t{info_.rows} * info_.columns);
+        plugin::read_weight(source_, 0, bp_weight_bytes(&info_), halves.data());
+        const auto add_square = [](float sum, bp_f16 half) {
+            return sum + bp_f16_to_f32(half) * bp_f16_to_f32(half);
+        };
+        float largest = 0;
+        for (auto row = halves.begin(); row != halves.end(); row += info_.columns) {
+            largest = std::max(largest, std::accumulate(row, row + info_.columns, 0.0F, add_square));
+        }
+        row_norm_ = std::sqrt(largest);
+    }
+    return {reinterpret_cast<const uint16_t *>(vector()), *row_norm_};
 }
 
 PackedMatrix Weight::matrix() {

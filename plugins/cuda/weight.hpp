@@ -1,6 +1,8 @@
 // A weight is uploaded when a program first shows how it is used, in the form that this use needs.
 #pragma once
 
+#include <optional>
+
 #include "backplane/offloading.hpp"
 #include "kernel_arguments.hpp"
 #include "session.hpp"
@@ -28,6 +30,9 @@ public:
 
     // Returns the Euclidean norm of all its elements, which are f32.
     float norm() const;
+
+    // Returns a matrix of F16 as the B of a low-rank update.
+    Expansion expansion();
 
     // A streamed matrix has no memory of its own. After the first call, matrix() names these
     // matrix_bytes() of the caller's, and the second queues an upload into such room on the lanes.
@@ -67,6 +72,7 @@ private:
     DeviceMemory tiles_;
     CUdeviceptr place_ = 0; // of a streamed matrix
     DeviceMemory range_;
+    std::optional<float> row_norm_; // of an expansion
 };
 
 } // namespace backplane::cuda

@@ -21,6 +21,9 @@ inline std::vector<uint32_t> ports(const bp_array &array) {
     return values;
 }
 
+// Every flag of graph.h.
+constexpr uint32_t kAllFlags = 2 * BP_HADAMARD_INVERSE - 1;
+
 // What a plugin has kernels for.
 struct Abilities {
     std::span<const uint32_t> operations;

@@ -207,6 +207,60 @@ BP_DEVICE void multiply_fp8(const std::byte *const (&tiles)[kTiles], TileShape s
     }
 }
 
+// The product A x of the updates follows the input through the ring, from `first_stage` on. It has
+// scales of its own, to which the sums change for the while. The limits on that change matter only
+// where one of the two products is zero.
+template <class Ring>
+BP_DEVICE void add_updates(const LinearArguments &args, const Matmul &matmul, bool of_gate,
+                           uint32_t first_row, uint32_t first_stage, Ring &ring, Sums &sums) {
+    const Updates &updates = args.updates;
+    const float matrix_scale = (of_gate ? matmul.gate : matmul.main).range->scale;
+    const auto rescale = [&](bool back) {
+        BP_UNROLL
+        for (int i = 0; i < 2 * kOctets; ++i) {
+            const uint32_t token = blockIdx.x * kBlockTokens + i / 2 * 8 + 2 * quad_lane() + i % 2;
+            const float ratio = (args.scales ? args.scales[token] : 1) *
+                                inverse_of_power(updates.scales[token]) * matrix_scale;
+            const float factor = fminf(fmaxf(ratio, 0x1p-100f), 0x1p60f);
+            BP_UNROLL
+            for (int j = 0; j < 2 * kTiles; ++j) {
+                sums[j / 2][i / 2][j % 2 * 2 + i % 2] *= back ? inverse_of_power(factor) : factor;
+            }
+        }
+    };
+    rescale(false);
+#pragma unroll 1
+    for (uint32_t slab = 0; slab * kSlabColumns < updates.rank; ++slab) {
+        uint4 left[kTiles][kSlabSteps];
+        BP_UNROLL
+        for (int i = 0; i < 4 * kTiles; ++i) {
+            const auto load = [&](uint32_t below) {
+                const uint32_t row = first_row + i / 4 * kTileRows + quad_index() + below;
+                return load_expansion(updates, expansions_of(args, matmul)[of_gate],
+                                      min(row, matmul.out.width - 1),
+                                      slab * kSlabColumns + 32 * quad_lane() + i % 4 * 8);
+            };
+            const uint4 upper = load(0);
+            const uint4 lower = load(8);
+            left[i / 4][i % 4 * 2] = {upper.x, lower.x, upper.y, lower.y};
+            left[i / 4][i % 4 * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
+        }
+        multiply_shared(sums, left, ring.acquire(first_stage + slab), kOctetBytes);
+        ring.release();
+    }
+    rescale(true);
+}
+
+// Returns the scale of a token's results as an operand, where its input has this scale.
+BP_DEVICE float output_scale_of(const LinearArguments &args, const Matmul &matmul,
+                                const Ranges &ranges, uint32_t token, float scale) {
+    return ranges.output_scale(
+        matmul, scale * kScaledBound,
+        args.updates.rank != 0
+            ? update_bounds(args, matmul, args.updates.scales[token] * kScaledBound)
+            : float2{});
+}
+
 // A lane's four sums for one of a block's tiles and eight tokens, in the split `split`.
 BP_DEVICE float4 *partial_sums(const LinearArguments &args, uint32_t split, uint32_t tile,
                                uint32_t octet) {
@@ -249,7 +303,7 @@ BP_DEVICE void find_token_scales(const LinearArguments &args, const Matmul &matm
     const uint32_t member = min(threadIdx.x % kBlockTokens, batch.count - 1);
     const float scale = args.scales ? args.scales[first_input + member] : 1;
     const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
-    const float output_scale = ranges.output_scale(matmul, scale * kScaledBound);
+    const float output_scale = output_scale_of(args, matmul, ranges, first_input + member, scale);
     __syncthreads();
     if (threadIdx.x < kBlockTokens) {
         token_scales().sums[0][threadIdx.x] = scale * ranges.main.scale;
@@ -442,9 +496,21 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
         reinterpret_cast<const uint32_t *>(args.operand) +
         (size_t{token_block} * args.slab_count + range.begin) * (kSlabWords / kPacking);
     const uint32_t octets = Kind == Factors::kFp8 ? kOctets : octets_for(batch.count);
-    auto ring = make_ring<kLargeStageBytes, kCanPair>(
-        args.stage_count, divide_up(range.end - range.begin, kPacking),
-        [=](uint32_t stage) { return operand + stage * kSlabWords; }, octets * kOctetBytes);
+    const uint32_t own_stages = divide_up(range.end - range.begin, kPacking);
+    const uint32_t update_stages =
+        Kind == Factors::kHalves && blockIdx.z == 0 ? divide_up(args.updates.rank, kSlabColumns) : 0;
+    const auto stage_at = [=, &args](uint32_t stage) {
+        return stage < own_stages
+                   ? operand + stage * kSlabWords
+                   : reinterpret_cast<const uint32_t *>(args.updates.operand) +
+                         (blockIdx.x * update_stages + stage - own_stages) * kSlabWords;
+    };
+    auto ring = make_ring<kLargeStageBytes, kCanPair>(args.stage_count, own_stages + update_stages,
+                                                      stage_at, octets * kOctetBytes);
+    const uint32_t warp_row = (block * team_size + warp_index() % team_size) * kWarpRows;
+    if (update_stages != 0 && lane_index() < kWarpRows) {
+        prefetch_expansions(args, matmul, min(warp_row + lane_index(), matmul.out.width - 1));
+    }
     await_previous_kernel();
     ring.start();
     if (gridDim.z == 1 && threadIdx.x < batch.count && lane_index() < 2) { // for find_token_scales
@@ -453,6 +519,9 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
             prefetch_near(args.scales + first_token + threadIdx.x);
         }
     }
+    if (update_stages != 0 && threadIdx.x < batch.count && lane_index() == 0) {
+        prefetch_near(args.updates.scales + first_token + threadIdx.x);
+    }
     Sums sums = {};
     if constexpr (Kind == Factors::kFp8) {
         multiply_fp8(tiles, shape, range, ring, sums);
@@ -460,6 +529,9 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
         with_slab_type<kFloatLoads>(matrix.layout, [&]<class Slab>(Slab) {
             multiply<Slab>(tiles, shape, range, octets, ring, sums);
         });
+        if (update_stages != 0) {
+            add_updates(args, matmul, warp_index() >= team_size, warp_row, own_stages, ring, sums);
+        }
     }
     if (gridDim.z > 1) {
         write_partial_sums(args, batch.count, sums);
@@ -564,7 +636,7 @@ BP_DEVICE void join_splits(const LinearArguments &args) {
     } else {
         for_each_result([&](int i) {
             write(out, token_of(i), row_of(i), sums[i],
-                  ranges.output_scale(matmul, scales[i] * kScaledBound));
+                  output_scale_of(args, matmul, ranges, token_of(i), scales[i]));
         });
     }
 }

@@ -314,7 +314,7 @@ BP_DEVICE float multiply(const LinearArguments &args,
 
 // Grid: blocks of rows; with experts whose results stay apart, the choices; with experts, the
 // tokens. Shared memory: the InputSlabs of each warp, and then the sums as [unit][member][row].
-template <int Tiles, Experts Kind, bool TakesAny>
+template <int Tiles, Experts Kind, bool TakesAny, bool TakesUpdates>
 BP_DEVICE void linear_single(const LinearArguments &args) {
     constexpr uint32_t kRows = Tiles * kTileRows;
     constexpr bool kSums = Kind == Experts::kSummed;
@@ -356,6 +356,17 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         if (is_gated && matmul.gate.bias) {
             prefetch_near(matmul.gate.bias + expert * matmul.out.width + row);
         }
+    }
+    const bool has_updates = TakesUpdates && is_updated(args, matmul);
+    const bool reduces = TakesUpdates && is_reduction(args, matmul);
+    if (has_updates && threadIdx.x < rows) {
+        prefetch_expansions(args, matmul, row);
+    }
+    if (has_updates || reduces) {
+        prefetch_near(args.updates.step_stamp);
+    }
+    if (reduces) { // all other blocks wait for it, and its floats are not loaded ahead
+        start_walk().prefetch_unit();
     }
     if constexpr (kSums) {
         // The matmul before a sum starts it only once the routes are known. If another kernel came
@@ -409,6 +420,9 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             lane_index() >> shape.team_bits == 0 ? squares_by_warp[lane_index()] : 0, Sum{});
         scale = rsqrtf(__fdividef(total, args.row.width) + args.row.epsilon);
     }
+    const UpdateSums updates = has_updates ? await_updates(args, matmul, stamp_of(args.updates), 0,
+                                                           min(row, matmul.out.width - 1))
+                                           : UpdateSums{};
     if (threadIdx.x >= rows) {
         return;
     }
@@ -424,8 +438,16 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
                          expert_of(args.routing, blockIdx.z, choice) * matmul.out.width + row);
         }
     } else {
-        sum = finish(matmul, expert * matmul.out.width + row, sum,
-                     gate * (scale * ranges.gate.scale));
+        gate *= scale * ranges.gate.scale;
+        if (reduces) {
+            publish_reduced(args.updates, stamp_of(args.updates), 0, row, sum);
+            return;
+        }
+        if (has_updates) {
+            sum += updates.sums[0];
+            gate += updates.sums[1];
+        }
+        sum = finish(matmul, expert * matmul.out.width + row, sum, gate);
     }
     matmul.out.floats[result] = sum + (matmul.residual ? residuals[threadIdx.x] : 0);
 }
@@ -435,11 +457,19 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
 // Named for the rows of a unit, and for their one token.
 #define BP_LINEAR_SINGLE(name, tiles, experts)                                                     \
     BP_KERNEL(name, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {                              \
-        linear_single<tiles, Experts::experts, false>(args);                                       \
+        linear_single<tiles, Experts::experts, false, false>(args);                                \
     }                                                                                              \
     BP_KERNEL(name##_any, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {                        \
-        linear_single<tiles, Experts::experts, true>(args);                                        \
+        linear_single<tiles, Experts::experts, true, Experts::experts == Experts::kNone>(args);    \
     }
+
+// The forms for any layout take updates too.
+BP_KERNEL(linear_16x1_updated, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {
+    linear_single<1, Experts::kNone, false, true>(args);
+}
+BP_KERNEL(linear_32x1_updated, LinearArguments, kMaxSingleWarps *kWarpSize, 1) {
+    linear_single<2, Experts::kNone, false, true>(args);
+}
 
 BP_LINEAR_SINGLE(linear_16x1, 1, kNone)
 BP_LINEAR_SINGLE(linear_32x1, 2, kNone)

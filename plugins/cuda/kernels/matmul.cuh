@@ -4,6 +4,7 @@
 #include "formats.cuh"
 #include "routing.cuh"
 #include "tensor_cores.cuh"
+#include "updates.cuh"
 
 namespace backplane::cuda {
 
@@ -96,10 +97,10 @@ struct Ranges {
     }
 
     // Returns the scale of a token's results as an operand. Of the activations that are allowed
-    // before an operand, only the square makes a number larger.
-    BP_DEVICE float output_scale(const Matmul &matmul, float input_norm) const {
-        const float bound = main.row_norm * input_norm + matmul.main.bias_norm;
-        const float gate_bound = gate.row_norm * input_norm + matmul.gate.bias_norm;
+    // before an operand, only the square makes a number larger. `added` is from update_bounds.
+    BP_DEVICE float output_scale(const Matmul &matmul, float input_norm, float2 added) const {
+        const float bound = main.row_norm * input_norm + matmul.main.bias_norm + added.x;
+        const float gate_bound = gate.row_norm * input_norm + matmul.gate.bias_norm + added.y;
         const bool squares = matmul.activation.function == BP_ACTIVATION_SQUARED_RELU;
         return scale_for(bound * (matmul.gate.tiles ? gate_bound : squares ? bound : 1));
     }

@@ -1,0 +1,111 @@
+// Low-rank updates in the matmuls with few tokens, where one more launch would cost more than all
+// of their arithmetic.
+//
+// The first blocks of a launch compute A x, and the others wait for that only when their own sums
+// are complete. Blocks start in the order of their numbers, so those first ones always run. Each
+// result is stored in one word with a stamp that no earlier launch used, and so needs neither a
+// fence nor a flag that someone must clear.
+#pragma once
+
+#include "common.cuh"
+
+namespace backplane::cuda {
+
+BP_DEVICE const Expansion *expansions_of(const LinearArguments &args, const Matmul &matmul) {
+    return args.updates.expansions[&matmul - args.matmuls];
+}
+
+BP_DEVICE bool is_reduction(const LinearArguments &args, const Matmul &matmul) {
+    return args.updates.reduces && &matmul == args.matmuls;
+}
+
+BP_DEVICE bool is_updated(const LinearArguments &args, const Matmul &matmul) {
+    return args.updates.rank != 0 &&
+           (expansions_of(args, matmul)[0].rows || expansions_of(args, matmul)[1].rows);
+}
+
+// Returns how much the updates may add to a result and to its gate, where A x has this norm.
+BP_DEVICE float2 update_bounds(const LinearArguments &args, const Matmul &matmul, float norm) {
+    const Expansion *both = expansions_of(args, matmul);
+    return {both[0].row_norm * norm, both[1].row_norm * norm};
+}
+
+// Returns eight columns of a row of B, which are zero past its end and where there is no B.
+BP_DEVICE uint4 load_expansion(const Updates &updates, const Expansion &expansion, uint32_t row,
+                               uint32_t column) {
+    return expansion.rows && column < updates.rank
+               ? __ldg(reinterpret_cast<const uint4 *>(expansion.rows + row * updates.rank + column))
+               : uint4{};
+}
+
+BP_DEVICE void prefetch_expansions(const LinearArguments &args, const Matmul &matmul,
+                                   uint32_t row) {
+    BP_UNROLL
+    for (int i = 0; i < 2; ++i) {
+        if (const uint16_t *rows = expansions_of(args, matmul)[i].rows) {
+            prefetch_near(rows + row * args.updates.rank);
+            prefetch_near(rows + (row + 1) * args.updates.rank - 1);
+        }
+    }
+}
+
+BP_DEVICE uint32_t stamp_of(const Updates &updates) {
+    return *updates.step_stamp + updates.phase;
+}
+
+BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t token,
+                               uint32_t row, float sum) {
+    const uint32_t index = token * updates.rank + row;
+    const float masked = updates.mask ? sum * updates.mask[index] : sum;
+    static_cast<volatile uint64_t *>(updates.stamped)[index] =
+        uint64_t{stamp} << 32 | __float_as_uint(masked);
+}
+
+BP_DEVICE float await_reduced(const Updates &updates, uint32_t stamp, uint32_t token,
+                              uint32_t row) {
+    const volatile uint64_t *place = updates.stamped + token * updates.rank + row;
+    uint64_t word = *place;
+    while (word >> 32 != stamp) {
+        word = *place;
+    }
+    return __uint_as_float(static_cast<uint32_t>(word));
+}
+
+struct UpdateSums {
+    float sums[2]; // for the matmul and for its gate
+    float squares; // this lane's part of those of A x
+};
+
+// A whole warp calls it for one token, and each lane names a row.
+BP_DEVICE UpdateSums await_updates(const LinearArguments &args, const Matmul &matmul,
+                                   uint32_t stamp, uint32_t token, uint32_t row) {
+    const Updates &updates = args.updates;
+    UpdateSums result{};
+#pragma unroll 1
+    for (uint32_t first = 0; first < updates.rank; first += kWarpSize) {
+        uint4 eights[2][4];
+        BP_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            eights[i / 4][i % 4] =
+                load_expansion(updates, expansions_of(args, matmul)[i / 4], row, first + i % 4 * 8);
+        }
+        const uint32_t column = first + lane_index();
+        const float own = column < updates.rank ? await_reduced(updates, stamp, token, column) : 0;
+        result.squares += own * own;
+        uint32_t pairs[2][kWarpSize / 2];
+        memcpy(pairs, eights, sizeof pairs);
+        BP_UNROLL
+        for (int pair = 0; pair < kWarpSize / 2; ++pair) {
+            const float even = __shfl_sync(kAllLanes, own, 2 * pair);
+            const float odd = __shfl_sync(kAllLanes, own, 2 * pair + 1);
+            BP_UNROLL
+            for (int i = 0; i < 2; ++i) {
+                const float2 weights = __half22float2(as_half2(pairs[i][pair]));
+                result.sums[i] += weights.x * even + weights.y * odd;
+            }
+        }
+    }
+    return result;
+}
+
+} // namespace backplane::cuda

@@ -86,6 +86,15 @@ void check_tied_embedding(Trial &trial, bp_type type, Shape shape) {
     trial.run_every_size();
 }
 
+void check_embedding_by_input(Trial &trial, bp_type type, Shape shape) {
+    GraphBuilder &g = trial.builder();
+    g.output(g.embed_rows(trial.matrix(type, shape.columns, shape.rows), g.input(1)));
+    trial.compile();
+    trial.run_every_size([&](Step &step) {
+        std::ranges::generate(step.inputs[0], [&] { return trial.random().below(shape.rows); });
+    });
+}
+
 // By the time that the second program is compiled, the weight may have been repacked or merged
 // with its neighbour for the first.
 void check_two_programs(Trial &trial, bp_type type, Shape shape, bool second_embeds) {
@@ -219,6 +228,8 @@ void add_type_cases(Cases &cases, bp_type type) {
     }
 
     if (type == BP_TYPE_F16 || type == BP_TYPE_Q4_K || type == BP_TYPE_Q5_0) {
+        cases.add(fmt::format("embed {} by an input", type_name(type)),
+                  [=](Trial &trial) { check_embedding_by_input(trial, type, shape); });
         add("with updates", [=](Trial &trial) { check_updates(trial, type, 48, false); });
         add("with masked updates", [=](Trial &trial) { check_updates(trial, type, 144, true); });
     }

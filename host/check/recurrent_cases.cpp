@@ -92,6 +92,46 @@ void run_recurrent(Trial &trial, ValueId y) {
     trial.run(trial.step({{&child, 2}, {&parent, 1}}));
 }
 
+// Drafts of each length are taken back by each number of tokens, beside a prompt and a sequence that
+// wants no history. The step after that shows whether the state was right.
+void run_with_history(Trial &trial, ValueId y) {
+    trial.builder().keep_history();
+    trial.builder().output(y);
+    trial.compile();
+    Sequence drafted;
+    Sequence second;
+    Sequence plain;
+    Sequence prompt;
+    for (uint32_t tokens = 2; tokens <= BP_MAX_HISTORY + 1; ++tokens) {
+        for (uint32_t back = 0; back < tokens; back += tokens < 5 ? 1 : 3) {
+            trial.run(trial.step({{&drafted, tokens, true}}));
+            trial.rewind(drafted, tokens - 1 - back);
+        }
+        trial.run(trial.step(
+            {{&plain, tokens}, {&second, 3, true}, {&prompt, 19}, {&drafted, tokens, true}}));
+        trial.rewind(second, 2);
+        trial.rewind(drafted, 1);
+    }
+    trial.run(trial.step({{&drafted, 1}, {&second, 1}, {&plain, 1}}));
+}
+
+void add_history_cases(Cases &cases) {
+    for (const uint32_t dilation : {1, 3}) {
+        cases.add(fmt::format("causal_convolution with history, {} apart", dilation),
+                  [=](Trial &trial) {
+                      const ValueId x = trial.builder().input(300);
+                      run_with_history(trial, convolve(trial, x, 4, {BP_NONE, {}, dilation}));
+                  });
+    }
+    cases.add("gated_delta_rule with history", [](Trial &trial) {
+        constexpr DeltaShape shape = {1, 2, 20, 37};
+        run_with_history(trial, delta_rule(trial, trial.builder().input(shape.width()), shape));
+    });
+    cases.add("selective_scan with history", [](Trial &trial) {
+        run_with_history(trial, scan_of_inputs(trial, {1, 2, 21, 20}));
+    });
+}
+
 void add_general_convolution_cases(Cases &cases) {
     struct Convolution {
         uint32_t taps;
@@ -167,6 +207,7 @@ void add_scan_cases(Cases &cases) {
 void add_recurrent_cases(Cases &cases) {
     add_general_convolution_cases(cases);
     add_scan_cases(cases);
+    add_history_cases(cases);
 
     constexpr std::pair<uint32_t, uint32_t> convolutions[] = {
         {2, 7}, {3, 172}, {4, 1027}, {BP_MAX_TAPS, 64}};

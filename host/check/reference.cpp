@@ -239,13 +239,17 @@ std::vector<Matrix> Reference::run(const Graph &graph, const bp_step &step,
         const auto experts = [&] {
             return Experts{weights_.at(node.weights[0]), graph.weights[node.weights[0]].rows, w(1)};
         };
-        const auto state_of = [&](size_t token) { return state(graph, node.cache, step, token); };
+        const auto state_of = [&](size_t token) { return state(graph, node, step, token); };
         const AttentionContext context{node, step, values,
                                        [&](size_t token, uint32_t position) -> CacheSlot & {
                                            return slot(graph, node.cache, step, token, position);
                                        }};
         switch (node.op) {
         case BP_OP_EMBED:
+            if (node.flags & BP_EMBED_BY_INPUT) {
+                const std::vector<uint32_t> rows(x(0).elements.begin(), x(0).elements.end());
+                return gather_rows(weights_.at(node.weights[0]), rows.data(), step.token_count);
+            }
             return node.flags & BP_EMBED_BY_POSITION
                        ? gather_rows(weights_.at(node.weights[0]), step.positions, step.token_count)
                        : gather_rows(weights_.at(node.weights[0]), step.tokens, step.token_count);
@@ -337,11 +341,20 @@ CacheSlot &Reference::slot(const Graph &graph, uint32_t cache, const bp_step &st
     return caches_[cache][table[position / BP_PAGE_TOKENS]][position % BP_PAGE_TOKENS];
 }
 
-std::span<double> Reference::state(const Graph &graph, uint32_t cache, const bp_step &step,
+// It is called once for each token, before that token changes the state.
+std::span<double> Reference::state(const Graph &graph, const bp_node &node, const bp_step &step,
                                    size_t token) {
-    const bp_cache_info &info = graph.caches[cache];
-    std::vector<double> &elements =
-        states_[cache][*bp_pages(&step, info.page_table, step.sequences[token])];
+    const bp_cache_info &info = graph.caches[node.cache];
+    const uint32_t sequence = step.sequences[token];
+    const uint32_t *pages = bp_pages(&step, info.page_table, sequence);
+    const auto [first, end] =
+        std::equal_range(step.sequences, step.sequences + step.token_count, sequence);
+    if (const uint32_t *own = step.sequences + token;
+        (node.flags & BP_STATE_HISTORY) && own != first &&
+        bp_wants_history(&step, info.page_table, sequence, static_cast<uint32_t>(end - first))) {
+        copy_page(node.cache, pages[0], pages[end - own]);
+    }
+    std::vector<double> &elements = states_[node.cache][pages[0]];
     if (step.positions[token] == 0) {
         elements.assign(size_t{info.head_count} * info.head_size, 0);
     }

@@ -41,7 +41,7 @@ uint32_t first_visible(const Graph &graph, uint32_t table, uint32_t position) {
 
 uint32_t vocabulary_size(const Graph &graph) {
     for (const bp_node &node : graph.nodes) {
-        if (node.op == BP_OP_EMBED && !(node.flags & BP_EMBED_BY_POSITION)) {
+        if (node.op == BP_OP_EMBED && node.flags == 0) {
             return graph.weights[node.weights[0]].rows;
         }
     }
@@ -305,6 +305,14 @@ Sequence Trial::fork(const Sequence &parent) {
     return child;
 }
 
+void Trial::rewind(Sequence &sequence, uint32_t tokens) {
+    if (tokens != 0) {
+        std::swap(sequence.state_page, sequence.history.at(tokens - 1));
+    }
+    sequence.length -= tokens;
+    std::ranges::copy(std::exchange(sequence.history, {}), std::back_inserter(free_pages_));
+}
+
 void Trial::release(Sequence &sequence) {
     free_pages_.insert(free_pages_.end(), sequence.pages.begin(), sequence.pages.end());
     if (sequence.state_page != BP_NONE) {
@@ -316,7 +324,7 @@ void Trial::release(Sequence &sequence) {
 // Entries that no token can see name a page that does not exist.
 void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
     const Graph &graph = current_->graph;
-    for (const auto &[sequence, token_count] : chunks) {
+    for (const auto &[sequence, token_count, wants_history] : chunks) {
         const uint32_t needed = (sequence->length + BP_PAGE_TOKENS - 1) / BP_PAGE_TOKENS;
         step.page_stride = std::max(step.page_stride, needed);
         while (has_cache(/*of_states=*/false) && sequence->pages.size() < needed) {
@@ -325,9 +333,14 @@ void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
         if (has_cache(/*of_states=*/true) && sequence->state_page == BP_NONE) {
             sequence->state_page = take_page();
         }
+        if (wants_history) {
+            step.page_stride = std::max(step.page_stride, token_count);
+            sequence->history.resize(token_count - 1);
+            std::ranges::generate(sequence->history, [&] { return take_page(); });
+        }
     }
     for (uint32_t table = 0; table < graph.limits.page_table_count; ++table) {
-        for (const auto &[sequence, token_count] : chunks) {
+        for (const auto &[sequence, token_count, wants_history] : chunks) {
             const uint32_t first = first_visible(graph, table, sequence->length - token_count);
             for (uint32_t i = 0; i < step.page_stride; ++i) {
                 const bool is_seen = i >= first / BP_PAGE_TOKENS && i < sequence->pages.size();
@@ -335,8 +348,11 @@ void Trial::fill_page_tables(Step &step, const std::vector<Chunk> &chunks) {
                                                    : BP_NONE);
             }
             if (table == state_table && sequence->state_page != BP_NONE) {
-                *(step.page_tables.end() - step.page_stride) =
-                    page_in_table(sequence->state_page, table);
+                auto entry = step.page_tables.end() - step.page_stride;
+                *entry = page_in_table(sequence->state_page, table);
+                for (const uint32_t page : sequence->history) {
+                    *++entry = page_in_table(page, table);
+                }
             }
         }
     }
@@ -352,7 +368,7 @@ uint32_t Trial::fitting(uint32_t wanted) const {
 Step Trial::step(const std::vector<Chunk> &chunks) {
     const Graph &graph = current_->graph;
     Step step;
-    for (const auto &[sequence, token_count] : chunks) {
+    for (const auto &[sequence, token_count, wants_history] : chunks) {
         for (uint32_t i = 0; i < token_count; ++i) {
             step.tokens.push_back(static_cast<int32_t>(random_.below(vocabulary_size(graph))));
             step.positions.push_back(sequence->length++);

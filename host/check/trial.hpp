@@ -39,12 +39,14 @@ struct Sequence {
     uint32_t length = 0;
     std::vector<uint32_t> pages;
     uint32_t state_page = BP_NONE;
+    std::vector<uint32_t> history; // the pages of its state before the last token, the last two, ...
 };
 
 // Holds the next tokens of a sequence.
 struct Chunk {
     Sequence *sequence;
     uint32_t token_count;
+    bool wants_history = false;
 };
 
 class Trial {
@@ -128,6 +130,9 @@ public:
     // Returns a sequence that shares the full pages of `parent`, and has copies of its last and its
     // state.
     Sequence fork(const Sequence &parent);
+
+    // Takes so many tokens of its last step back, in which it must have wanted its history.
+    void rewind(Sequence &sequence, uint32_t tokens);
 
     // The next sequences to need pages get these.
     void release(Sequence &sequence);

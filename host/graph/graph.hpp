@@ -165,6 +165,7 @@ public:
 
     ValueId embed(WeightId table);
     ValueId embed_positions(WeightId table);
+    ValueId embed_rows(WeightId table, ValueId rows);
     ValueId select_rows(ValueId x);
     ValueId slice(ValueId x, uint32_t offset, uint32_t count);
     ValueId add(ValueId a, ValueId b);
@@ -216,6 +217,9 @@ public:
                            const ScanParameters &parameters);
     ValueId gated_delta_rule(ValueId queries_keys_values, ValueId steps, ValueId strengths,
                              CacheId state, const DeltaRuleParameters &parameters);
+
+    // Lets steps ask for the history of the state of the last node.
+    void keep_history() { last_node().flags |= BP_STATE_HISTORY; }
 
     uint32_t width(ValueId x) const { return shape(x).width; }
     const Graph &graph() const { return graph_; }

@@ -29,6 +29,14 @@ ValueId GraphBuilder::embed_positions(WeightId table) {
     return y;
 }
 
+ValueId GraphBuilder::embed_rows(WeightId table, ValueId rows) {
+    check_shape(BP_OP_EMBED, rows, {BP_ROWS_TOKENS, 1});
+    const ValueId y = embed(table);
+    last_node().flags = BP_EMBED_BY_INPUT;
+    last_node().inputs[0] = rows.index;
+    return y;
+}
+
 ValueId GraphBuilder::select_rows(ValueId x) {
     check_shape(BP_OP_SELECT_ROWS, x, {BP_ROWS_TOKENS, width(x)});
     return append(BP_OP_SELECT_ROWS, {BP_ROWS_SELECTED, width(x)}, {x});

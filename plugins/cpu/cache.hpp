@@ -37,8 +37,9 @@ public:
                 .size = info_.head_size};
     }
 
-    float *state(const bp_step &step, uint32_t sequence) const {
-        return reinterpret_cast<float *>(page(*bp_pages(&step, info_.page_table, sequence)));
+    // Returns the sequence's state, or with `back` the page for that before its last so many tokens.
+    float *state(const bp_step &step, uint32_t sequence, uint32_t back = 0) const {
+        return reinterpret_cast<float *>(page(bp_pages(&step, info_.page_table, sequence)[back]));
     }
 
     void copy_page(uint32_t from, uint32_t to) {

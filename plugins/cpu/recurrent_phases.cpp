@@ -22,14 +22,32 @@ public:
     void run(const Frame &frame, Worker &worker) final {
         worker.share(sequences_.size() * part_count_, [&](uint32_t task) {
             const uint32_t sequence = task / part_count_;
-            run_part(frame, sequences_[sequence], task % part_count_,
-                     cache_.state(frame.step, sequence), worker);
+            const uint32_t part = task % part_count_;
+            const TokenRange tokens = sequences_[sequence];
+            float *state = cache_.state(frame.step, sequence);
+            if (!(node_.flags & BP_STATE_HISTORY) ||
+                !bp_wants_history(&frame.step, cache_.info().page_table, sequence, tokens.count)) {
+                run_part(frame, tokens, part, state, worker);
+                return;
+            }
+            for (uint32_t done = 0; done < tokens.count; ++done) {
+                if (done != 0) {
+                    copy_part(part, state, cache_.state(frame.step, sequence, tokens.count - done));
+                }
+                run_part(frame, {tokens.first + done, 1}, part, state, worker);
+            }
         });
     }
 
 protected:
     virtual void run_part(const Frame &frame, TokenRange tokens, uint32_t part, float *state,
                           const Worker &worker) const = 0;
+
+    // A part is a head, unless an operation says otherwise.
+    virtual void copy_part(uint32_t head, const float *from, float *to) const {
+        const size_t size = cache_.info().head_size;
+        std::copy_n(from + head * size, size, to + head * size);
+    }
 
     Session &session_;
     bp_node node_;
@@ -89,6 +107,13 @@ private:
         }
         for (uint32_t row = 0; row < kept_rows_; ++row) {
             std::copy_n(history(tokens.count + row), channels, kept(row));
+        }
+    }
+
+    void copy_part(uint32_t part, const float *from, float *to) const override {
+        const size_t first = size_t{part} * kTaskChannels;
+        for (size_t at = first; at < kept_rows_ * width_; at += width_) {
+            std::copy_n(from + at, std::min<size_t>(kTaskChannels, width_ - first), to + at);
         }
     }
 

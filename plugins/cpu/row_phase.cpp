@@ -83,6 +83,11 @@ RowFunction row_function(Assembly &assembly, const bp_node &node) {
     case BP_OP_EMBED: {
         Weight *table = assembly.weights[node.weights[0]];
         table->load_rows();
+        if (node.flags & BP_EMBED_BY_INPUT) {
+            return [=](const Frame &frame, uint32_t row, float *out) {
+                table->decode_row(static_cast<uint32_t>(frame.values[x0].row(row)[0]), out);
+            };
+        }
         const bool by_position = (node.flags & BP_EMBED_BY_POSITION) != 0;
         return [=](const Frame &frame, uint32_t row, float *out) {
             table->decode_row(by_position ? frame.step.positions[row] : frame.tokens[row], out);

@@ -31,8 +31,9 @@ public:
     const bp_cache_info &info() const { return info_; }
     uint16_t *pages() const { return memory_.pointer<uint16_t>(); }
 
-    States states() const {
-        return {memory_.pointer<float>(), info_.head_count * info_.head_size, info_.page_table};
+    States states(const bp_node &node) const {
+        return {memory_.pointer<float>(), info_.head_count * info_.head_size, info_.page_table,
+                (node.flags & BP_STATE_HISTORY) != 0};
     }
 
     void copy_page(uint32_t from, uint32_t to) {

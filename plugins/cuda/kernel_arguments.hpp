@@ -289,6 +289,7 @@ struct States {
     float *pages;
     uint32_t page_floats;
     uint32_t page_table;
+    bool keeps_history; // see BP_STATE_HISTORY
 };
 
 // The tokens that one thread convolves. Only the first of a sequence then reach into its state.
@@ -324,6 +325,8 @@ struct ScanArguments {
     float *out;
 };
 
+// A sequence with more tokens in a step takes the delta rule in chunks.
+constexpr uint32_t kMaxSteppedTokens = BP_MAX_HISTORY + 1;
 constexpr uint32_t kChunkTokens = 16;
 constexpr uint32_t kLargestKey = 128;
 constexpr uint32_t kStepValues = 16; // the elements of a value that a block takes in decode
@@ -467,6 +470,7 @@ struct RowArguments {
 struct EmbedArguments {
     StepArrays step;
     PackedMatrix table;
+    const float *given_rows; // with BP_EMBED_BY_INPUT; otherwise null
     bool by_position;
     ValueForms out;
 };

@@ -7,7 +7,7 @@ Launch convolution(Assembly &assembly, const bp_node &node) {
     const Cache &cache = *assembly.caches[node.cache];
     const bool is_dilated = (node.flags & BP_CONVOLUTION_DILATED) != 0;
     const uint32_t dilation = is_dilated ? node.parameters.convolution.dilation : 1;
-    const ConvolutionArguments fixed{.states = cache.states(),
+    const ConvolutionArguments fixed{.states = cache.states(node),
                                      .taps = assembly.vector(node.weights[0]),
                                      .biases = assembly.vector(node.weights[1]),
                                      .tap_count = cache.info().head_count / dilation + 1,
@@ -33,7 +33,7 @@ Launch convolution(Assembly &assembly, const bp_node &node) {
 Launch delta_rule(Assembly &assembly, const bp_node &node) {
     const Cache &cache = *assembly.caches[node.cache];
     const auto &delta = node.parameters.delta;
-    const DeltaRuleArguments fixed{.states = cache.states(),
+    const DeltaRuleArguments fixed{.states = cache.states(node),
                                    .decay_rates = assembly.vector(node.weights[0]),
                                    .step_biases = assembly.vector(node.weights[1]),
                                    .head_count = cache.info().head_count,
@@ -58,19 +58,21 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
                 kernel, {{blocks, fixed.head_count, frame.step.sequence_count}, warps * kWarpSize},
                 arguments);
         };
-        if (frame.longest_sequence == 1) {
+        const bool has_chunks = frame.longest_sequence > kMaxSteppedTokens;
+        if (!has_chunks || frame.step.sequence_count > 1) {
             launch(step, divide_up(fixed.value_size, kStepValues), kStepValues);
-            return;
         }
-        launch(prepare, divide_up(frame.longest_sequence, kChunkTokens));
-        launch(scan, divide_up(fixed.value_size, kTileRows));
+        if (has_chunks) {
+            launch(prepare, divide_up(frame.longest_sequence, kChunkTokens));
+            launch(scan, divide_up(fixed.value_size, kTileRows));
+        }
     };
 }
 
 Launch selective_scan(Assembly &assembly, const bp_node &node) {
     const Cache &cache = *assembly.caches[node.cache];
     const auto &scan = node.parameters.scan;
-    const ScanArguments fixed{.states = cache.states(),
+    const ScanArguments fixed{.states = cache.states(node),
                               .decay_rates = assembly.vector(node.weights[0]),
                               .step_biases = assembly.vector(node.weights[1]),
                               .skips = assembly.vector(node.weights[2]),

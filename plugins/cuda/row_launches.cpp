@@ -12,7 +12,8 @@ Launch embedding(Assembly &assembly, const bp_node &node) {
         const uint32_t block_columns = kRowThreads / kWarpSize * kSlabColumns;
         frame.session.launch(
             kernel, {{out.rows, divide_up(out.width, block_columns), 1}, kRowThreads},
-            EmbedArguments{frame.step, table, (node.flags & BP_EMBED_BY_POSITION) != 0, out});
+            EmbedArguments{frame.step, table, frame.floats(node.inputs[0]),
+ (node.flags & BP_EMBED_BY_POSITION) != 0, out});
     };
 }
 

@@ -2,6 +2,14 @@
 #include "dispatches.hpp"
 
 namespace backplane::vulkan {
+namespace {
+
+// Returns the most tokens of a sequence that can ask for the history of its state.
+uint32_t longest_history(const Frame &frame, const bp_node &node) {
+    return node.flags & BP_STATE_HISTORY ? std::min(BP_MAX_HISTORY + 1U, frame.step.page_stride) : 0;
+}
+
+} // namespace
 
 Recorder make_convolution(const Assembly &assembly, const bp_node &node) {
     const uint32_t dilation =
@@ -22,7 +30,8 @@ Recorder make_convolution(const Assembly &assembly, const bp_node &node) {
                                  .states = state->address(),
                                  .results = frame.value(node.output),
                                  .channels = channels,
-                                 .activation = node.parameters.activation.function});
+                                 .activation = node.parameters.activation.function,
+.longest_history = longest_history(frame, node)});
     };
 }
 
@@ -47,7 +56,8 @@ Recorder make_delta_rule(const Assembly &assembly, const bp_node &node) {
                                .key_heads = delta.key_heads,
                                .value_size = value_size,
                                .order = delta.order,
-                               .epsilon = delta.epsilon});
+                               .epsilon = delta.epsilon,
+.longest_history = longest_history(frame, node)});
         frame.flight.count_work(uint64_t{4} * frame.step.token_count * info.head_count *
                                 info.head_size);
     };
@@ -74,7 +84,8 @@ Recorder make_scan(const Assembly &assembly, const bp_node &node) {
                           .results = frame.value(node.output),
                           .groups = scan.groups,
                           .head_size = head_size,
-                          .least_step = scan.least_step});
+                          .least_step = scan.least_step,
+.longest_history = longest_history(frame, node)});
         frame.flight.count_work(uint64_t{3} * frame.step.token_count * info.head_count *
                                 info.head_size);
     };

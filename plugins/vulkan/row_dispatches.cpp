@@ -11,18 +11,23 @@ Recorder embedding(const Assembly &assembly, const bp_node &node) {
             shader = ShaderVariant{"embed", {table.info().type}}](const Frame &frame) {
         const uint32_t columns = frame.width(node.output);
         const bool by_position = (node.flags & BP_EMBED_BY_POSITION) != 0;
+        const bool by_input = (node.flags & BP_EMBED_BY_INPUT) != 0;
+        const Address ids =
+            by_input ? frame.value(node.inputs[0])
+                     : frame.step_array(by_position ? frame.data.positions : frame.data.tokens);
         for (const Weight::Piece &piece : *pieces) {
             frame.flight.dispatch(
                 shader, {divide_up(columns, 32 * kRowThreads), frame.rows(node.output), 1},
                 EmbedArguments{
                     .strips = piece.strips,
-                    .ids = frame.step_array(by_position ? frame.data.positions : frame.data.tokens),
+                    .ids = ids,
                     .choices = frame.choices,
                     .results = frame.value(node.output),
                     .codebooks = codebooks,
                     .first_row = piece.first_row,
                     .rows = piece.rows,
-                    .columns = columns});
+                    .columns = columns,
+                    .has_floats = by_input});
         }
     };
 }

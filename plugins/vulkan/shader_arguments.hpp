@@ -111,6 +111,7 @@ struct EmbedArguments {
     uint32_t first_row;
     uint32_t rows;
     uint32_t columns;
+    uint32_t has_floats;
 };
 
 struct Rotation {
@@ -220,6 +221,7 @@ struct ConvolutionArguments {
     Address results;
     uint32_t channels;
     uint32_t activation;
+    uint32_t longest_history;
 };
 
 constexpr uint32_t kDeltaColumns = 32;
@@ -240,6 +242,7 @@ struct DeltaRuleArguments {
     uint32_t value_size;
     uint32_t order;
     float epsilon;
+    uint32_t longest_history;
 };
 
 constexpr uint32_t kScanRows = 16;
@@ -257,6 +260,7 @@ struct ScanArguments {
     uint32_t groups;
     uint32_t head_size;
     float least_step;
+    uint32_t longest_history;
 };
 
 constexpr uint32_t kMostTopKSlices = 128;

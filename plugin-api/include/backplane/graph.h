@@ -65,7 +65,12 @@ enum {
     /* A page is the whole state of one sequence: head_count * head_size elements, however long the
      * sequence is. The first entry of the sequence's page table names it. The state counts as zero
      * before position 0, and a step that begins later continues where the page was left. Only one
-     * node names such a cache. */
+     * node names such a cache.
+     *
+     * With BP_STATE_HISTORY on that node, the host can take a draft back. A sequence with n tokens
+     * in a step asks for its history if 2 <= n <= min(BP_MAX_HISTORY + 1, page_stride), and the
+     * second entry of its page table is not BP_NONE. For 1 <= i < n, the page that entry i names
+     * then gets the state as it was before the last i of those tokens. */
     BP_CACHE_STATE = 1,
 
     /* One row of head_size elements at each position, which all query heads share. The head_count
@@ -88,8 +93,8 @@ typedef struct bp_cache_info {
 /* Below, y is one row of the output, x0, x1, ... are the same row of the inputs, and w0, w1, ...
  * are the weights. Slots that an operation does not name hold BP_NONE. */
 enum {
-    /* y = row `token` of w0; with BP_EMBED_BY_POSITION, row `position`. The host keeps both in
-     * range. */
+    /* y = row `token` of w0; with BP_EMBED_BY_POSITION, row `position`; and with
+     * BP_EMBED_BY_INPUT, row x0[0]. The host keeps all three in range. */
     BP_OP_EMBED = 1,
 
     /* Row r of the output is row bp_step.selected[r] of x0. */
@@ -306,6 +311,7 @@ enum {
 
 #define BP_MAX_TOP_K 64
 #define BP_MAX_TAPS 8
+#define BP_MAX_HISTORY 7
 
 /* bp_node.flags. A plugin must decline a node that has a flag it does not know. */
 enum {
@@ -320,6 +326,8 @@ enum {
     BP_CONVOLUTION_BIASED = 1 << 8,
     BP_CONVOLUTION_DILATED = 1 << 9,
     BP_HADAMARD_INVERSE = 1 << 10,
+    BP_EMBED_BY_INPUT = 1 << 11,
+    BP_STATE_HISTORY = 1 << 12,
 };
 
 enum {

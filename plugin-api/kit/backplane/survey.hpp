@@ -22,7 +22,7 @@ inline std::vector<uint32_t> ports(const bp_array &array) {
 }
 
 // Every flag of graph.h.
-constexpr uint32_t kAllFlags = 2 * BP_HADAMARD_INVERSE - 1;
+constexpr uint32_t kAllFlags = 2 * BP_STATE_HISTORY - 1;
 
 // What a plugin has kernels for.
 struct Abilities {
@@ -36,12 +36,14 @@ struct Abilities {
 // Returns the flags that an operation can have.
 inline uint32_t flags_of(uint32_t op) {
     constexpr std::pair<uint32_t, uint32_t> kFlags[] = {
-        {BP_OP_EMBED, BP_EMBED_BY_POSITION},
+        {BP_OP_EMBED, BP_EMBED_BY_POSITION | BP_EMBED_BY_INPUT},
         {BP_OP_RMS_NORM, BP_NORM_BY_GROUPS},
         {BP_OP_ROPE, BP_ROPE_BY_COORDINATES},
         {BP_OP_ATTENTION, BP_ATTENTION_AHEAD | BP_ATTENTION_BY_BLOCKS},
         {BP_OP_ROUTE_EXPERTS, BP_SHARES_AMONG_ALL | BP_ROUTE_BY_SIGMOID | BP_ROUTE_BY_GROUPS},
-        {BP_OP_CAUSAL_CONVOLUTION, BP_CONVOLUTION_BIASED | BP_CONVOLUTION_DILATED},
+        {BP_OP_CAUSAL_CONVOLUTION, BP_CONVOLUTION_BIASED | BP_CONVOLUTION_DILATED | BP_STATE_HISTORY},
+        {BP_OP_GATED_DELTA_RULE, BP_STATE_HISTORY},
+        {BP_OP_SELECTIVE_SCAN, BP_STATE_HISTORY},
         {BP_OP_HADAMARD, BP_HADAMARD_INVERSE},
     };
     const auto *row = std::ranges::find(kFlags, op, &std::pair<uint32_t, uint32_t>::first);

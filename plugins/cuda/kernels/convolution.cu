@@ -21,6 +21,20 @@ BP_DEVICE float input_at(const ConvolutionArguments &args, const Sequence &seque
     return token < 0 && sequence.is_new ? 0 : row[channel];
 }
 
+// It must come before the new state is written.
+BP_DEVICE void write_history(const ConvolutionArguments &args, const Sequence &sequence,
+                             uint32_t channel) {
+    const int remembered = remembered_rows(args);
+    const int count = static_cast<int>(sequence.count);
+    for (int token = 1 - remembered; sequence.wants_history && token < count - 1; ++token) {
+        const float x = input_at(args, sequence, token, channel);
+        for (int done = max(token + 1, 1); done < count && done <= token + remembered; ++done) {
+            sequence.state_before(count - done)[(token + remembered - done) * args.out.width +
+                                                channel] = x;
+        }
+    }
+}
+
 } // namespace
 
 // Grid: channels, a thread each; slides; sequences.
@@ -65,6 +79,7 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
         args.out.floats[(sequence.first + begin + i) * width + channel] =
             activate(args.activation, sum);
     }
+    write_history(args, sequence, channel);
     BP_UNROLL
     for (int row = 0; row < kReach; ++row) {
         if (begin == 0 && row < remembered) {
@@ -94,6 +109,9 @@ BP_KERNEL(convolve_dilated, ConvolutionArguments, kRowThreads, 1) {
         }
         args.out.floats[(sequence.first + token) * width + channel] =
             activate(args.activation, sum);
+    }
+    if (begin == 0) {
+        write_history(args, sequence, channel);
     }
     for (int row = 0; begin == 0 && row < remembered; ++row) {
         sequence.state[row * width + channel] =

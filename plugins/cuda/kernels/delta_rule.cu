@@ -11,7 +11,7 @@
 // never meet, so in scan_chunks a warp takes 16 of them through the chunks. It works on transposes,
 // which makes the sums of each product the left operand of the next. A page of the state is S'.
 //
-// Where each sequence has one token, delta_step follows the definition in f32 instead.
+// For a sequence with few tokens, delta_step follows the definition in f32 instead.
 #include "state.cuh"
 #include "tensor_cores.cuh"
 
@@ -288,20 +288,15 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
                          : 0;
         }
     };
-    float *stored = sequence.state + column * args.key_size;
+    const uint32_t count = sequence.count <= kMaxSteppedTokens ? sequence.count : 0;
     float state[kOwn];
-    load(stored, !sequence.is_new && element < args.value_size, state);
+    load(sequence.state + column * args.key_size, !sequence.is_new && count != 0, state);
     const uint32_t keys_width = args.key_heads * args.key_size;
-    const float *in = args.in + size_t{sequence.first} * (2 * keys_width + args.out.width);
-    const float *query_row = in + key_head(args) * args.key_size;
+    const uint32_t width = 2 * keys_width + args.out.width;
+    const float *in = args.in + size_t{sequence.first} * width;
+    const uint32_t first_query = key_head(args) * args.key_size;
     await_previous_kernel();
 
-    float query[kOwn];
-    float key[kOwn];
-    load(query_row, true, query);
-    load(query_row + keys_width, true, key);
-    const float value = in[2 * keys_width + column];
-    const Gates gates = token_gates(args, sequence.first);
     const auto dot = [](const float(&a)[kOwn], const float(&b)[kOwn]) {
         float sum = 0;
         BP_UNROLL
@@ -310,22 +305,47 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
         }
         return reduce_lanes(sum, Sum{});
     };
-    const float of_query = inverse_length(args, dot(query, query));
-    const float of_key = inverse_length(args, dot(key, key));
-    const float decay = expf(gates.log_decay);
-    const float update = of_key * gates.strength * (value - decay * of_key * dot(key, state));
-    const float result = of_query * (decay * dot(query, state) + update * dot(query, key));
-    if (element >= args.value_size) {
-        return;
-    }
-    if (lane_index() == 0) {
-        args.out.floats[size_t{sequence.first} * args.out.width + column] =
-            result * rsqrtf(static_cast<float>(args.key_size));
-    }
-    BP_UNROLL
-    for (int i = 0; i < kOwn; ++i) {
-        if (i * kWarpSize + lane_index() < args.key_size) {
-            stored[i * kWarpSize + lane_index()] = decay * state[i] + update * key[i];
+
+    // A lane has the value and the gates of one token.
+    const uint32_t own_token = min(lane_index(), sequence.count - 1);
+    const float own_value = in[own_token * width + 2 * keys_width + column];
+    const Gates own_gates = token_gates(args, sequence.first + own_token);
+    float next_query[kOwn];
+    float next_key[kOwn];
+    load(in + first_query, true, next_query);
+    load(in + first_query + keys_width, true, next_key);
+#pragma unroll 1
+    for (uint32_t token = 0; token < count; ++token) {
+        float query[kOwn];
+        float key[kOwn];
+        memcpy(query, next_query, sizeof query);
+        memcpy(key, next_key, sizeof key);
+        const uint32_t left = count - 1 - token;
+        in += width;
+        load(in + first_query, left != 0, next_query);
+        load(in + first_query + keys_width, left != 0, next_key);
+
+        const float value = __shfl_sync(kAllLanes, own_value, token);
+        const float strength = __shfl_sync(kAllLanes, own_gates.strength, token);
+        const float decay = expf(__shfl_sync(kAllLanes, own_gates.log_decay, token));
+        const float of_query = inverse_length(args, dot(query, query));
+        const float of_key = inverse_length(args, dot(key, key));
+        const float update = of_key * strength * (value - decay * of_key * dot(key, state));
+        const float result = of_query * (decay * dot(query, state) + update * dot(query, key));
+        const bool is_real = element < args.value_size;
+        if (is_real && lane_index() == 0) {
+            args.out.floats[size_t{sequence.first + token} * args.out.width + column] =
+                result * rsqrtf(static_cast<float>(args.key_size));
+        }
+        float *page = left == 0                ? sequence.state
+                      : sequence.wants_history ? sequence.state_before(left)
+                                               : nullptr;
+        BP_UNROLL
+        for (int i = 0; i < kOwn; ++i) {
+            state[i] = decay * state[i] + update * key[i];
+            if (page && is_real && i * kWarpSize + lane_index() < args.key_size) {
+                page[column * args.key_size + i * kWarpSize + lane_index()] = state[i];
+            }
         }
     }
 }
@@ -335,7 +355,7 @@ BP_KERNEL(prepare_chunks, DeltaRuleArguments, kWarpSize, 1) {
     release_next_kernel();
     const Sequence sequence(args.step, args.states, blockIdx.z);
     await_previous_kernel();
-    if (blockIdx.x * kChunkTokens >= sequence.count) {
+    if (blockIdx.x * kChunkTokens >= sequence.count || sequence.count <= kMaxSteppedTokens) {
         return;
     }
     const Chunk chunk(args, sequence, blockIdx.x);
@@ -374,6 +394,10 @@ BP_KERNEL(prepare_chunks, DeltaRuleArguments, kWarpSize, 1) {
 BP_KERNEL(scan_chunks, DeltaRuleArguments, kWarpSize, 1) {
     release_next_kernel();
     const Sequence sequence(args.step, args.states, blockIdx.z);
+    if (sequence.count <= kMaxSteppedTokens) {
+        await_previous_kernel();
+        return;
+    }
     Square state[kKeySteps];
     if (!sequence.is_new) { // no other kernel of a step writes it, so it need not wait
         for_stored(args, sequence, state, [](float &sum, const float &stored) { sum = stored; });

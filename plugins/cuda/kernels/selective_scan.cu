@@ -28,14 +28,22 @@ BP_DEVICE void selective_scan(const ScanArguments &args) {
     const bool is_real = first_row + own_row < args.head_rows;
     const uint32_t fours = args.state_size / 4;
     const Sequence sequence(args.step, args.states, blockIdx.z);
-    auto *stored =
-        reinterpret_cast<float4 *>(sequence.state) + (head * args.head_rows + row) * fours;
+    const uint32_t first_four = (head * args.head_rows + row) * fours;
+    const auto *stored = reinterpret_cast<const float4 *>(sequence.state) + first_four;
     const auto four_of = [](int i) { return 8 * i + threadIdx.x % 8; };
     float4 state[Fours];
     BP_UNROLL
     for (int i = 0; i < Fours; ++i) {
         state[i] = !sequence.is_new && four_of(i) < fours ? stored[four_of(i)] : float4{};
     }
+    const auto store = [&](float *page) {
+        BP_UNROLL
+        for (int i = 0; i < Fours; ++i) {
+            if (is_real && four_of(i) < fours) {
+                reinterpret_cast<float4 *>(page)[first_four + four_of(i)] = state[i];
+            }
+        }
+    };
     const float rate = args.decay_rates[head];
     const float bias = args.step_biases[head];
     const float skip = args.skips[head];
@@ -44,8 +52,12 @@ BP_DEVICE void selective_scan(const ScanArguments &args) {
     const uint32_t group = head / (gridDim.y / args.groups);
     await_previous_kernel();
 
-    for (uint32_t done = 0; done < sequence.count; done += kTokens) {
-        const uint32_t count = min(kTokens, sequence.count - done);
+    const uint32_t stride = sequence.wants_history ? 1 : kTokens;
+    for (uint32_t done = 0; done < sequence.count; done += stride) {
+        if (sequence.wants_history && done != 0) {
+            store(sequence.state_before(sequence.count - done));
+        }
+        const uint32_t count = min(stride, sequence.count - done);
         const size_t first = sequence.first + done;
         const float *in = args.in + first * width;
         __syncthreads();
@@ -98,12 +110,7 @@ BP_DEVICE void selective_scan(const ScanArguments &args) {
             }
         }
     }
-    BP_UNROLL
-    for (int i = 0; i < Fours; ++i) {
-        if (is_real && four_of(i) < fours) {
-            stored[four_of(i)] = state[i];
-        }
-    }
+    store(sequence.state);
 }
 
 } // namespace

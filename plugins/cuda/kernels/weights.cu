@@ -176,7 +176,9 @@ BP_KERNEL(scale_rows, RangeArguments, kRowThreads, 1) {
 BP_KERNEL(embed, EmbedArguments, kRowThreads, 1) {
     begin_kernel();
     const uint32_t token = blockIdx.x;
-    const int32_t id = args.by_position ? args.step.positions[token] : args.step.tokens[token];
+    const int32_t id = args.given_rows    ? static_cast<int32_t>(args.given_rows[token])
+                       : args.by_position ? args.step.positions[token]
+                                          : args.step.tokens[token];
     const uint32_t row = id >= 0 ? id : args.step.choices[BP_PREVIOUS_CHOICE(id)];
     const uint32_t slab_index = blockIdx.y * (kRowThreads / kWarpSize) + warp_index();
     const uint32_t slab_count = divide_up(args.out.width, kSlabColumns);

@@ -172,9 +172,20 @@ struct Sequence {
     uint count;
     uint position; // of the first; at 0 its state counts as zero
     uint page;
+    uint first_entry; // of its page table
 };
 
 Sequence sequence_of(Words sequences, Words page_table, uint index) {
     return Sequence(sequences.at[4 * index], sequences.at[4 * index + 1], sequences.at[4 * index + 2],
-                    page_table.at[sequences.at[4 * index + 3]]);
+                    page_table.at[sequences.at[4 * index + 3]], sequences.at[4 * index + 3]);
+}
+
+// See BP_STATE_HISTORY. `longest` is the most tokens of a sequence that can ask for it.
+bool wants_history(Sequence sequence, Words page_table, uint longest) {
+    return sequence.count >= 2 && sequence.count <= longest && page_table.at[sequence.first_entry + 1] != ~0u;
+}
+
+// Returns the page for the state before the sequence's last so many tokens.
+uint page_before(Sequence sequence, Words page_table, uint tokens) {
+    return page_table.at[sequence.first_entry + tokens];
 }

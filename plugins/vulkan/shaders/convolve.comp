@@ -21,12 +21,13 @@ layout(push_constant) uniform Arguments {
     Floats results;
     uint channels;
     uint activation;
+    uint longest_history;
 } args;
 
 const uint kRows = (kTaps - 1) * kDilation;
 
-uint state_index(Sequence sequence, uint position) {
-    return (sequence.page * kRows + position % kRows) * args.channels + gl_GlobalInvocationID.x;
+uint state_index(uint page, uint position) {
+    return (page * kRows + position % kRows) * args.channels + gl_GlobalInvocationID.x;
 }
 
 // Returns the input that lies `back` positions before a token of the step.
@@ -35,7 +36,18 @@ float input_at(Sequence sequence, uint token, uint back) {
         return args.values.at[(sequence.first + token - back) * args.channels + gl_GlobalInvocationID.x];
     }
     const uint position = sequence.position + token;
-    return position < back ? 0 : args.states.at[state_index(sequence, position - back)];
+    return position < back ? 0 : args.states.at[state_index(sequence.page, position - back)];
+}
+
+// Writes one strand's rows, while the old state is still there.
+void write_history(Sequence sequence, uint strand) {
+    for (uint done = 1; done < sequence.count; ++done) {
+        const uint page = page_before(sequence, args.page_table, sequence.count - done);
+        const uint end = sequence.position + done;
+        for (uint back = (done + kDilation - 1 - strand) % kDilation + 1; back <= min(kRows, end); back += kDilation) {
+            args.states.at[state_index(page, end - back)] = input_at(sequence, done, back);
+        }
+    }
 }
 
 // Grid: a channel an invocation; slides, again for every strand; sequences.
@@ -43,6 +55,9 @@ void main() {
     const uint channel = gl_GlobalInvocationID.x;
     const Sequence sequence = sequence_of(args.sequences, args.page_table, gl_WorkGroupID.z);
     const uint begin = gl_WorkGroupID.y / kDilation * kSlideTokens * kDilation + gl_WorkGroupID.y % kDilation;
+    if (channel < args.channels && begin < kDilation && wants_history(sequence, args.page_table, args.longest_history)) {
+        write_history(sequence, begin);
+    }
     if (channel >= args.channels || begin >= sequence.count) {
         return;
     }
@@ -67,7 +82,7 @@ void main() {
         const uint last = begin + (sequence.count - 1 - begin) / kDilation * kDilation;
         [[unroll]] for (uint back = 0; back < kRows; back += kDilation) {
             if (back <= last) {
-                args.states.at[state_index(sequence, sequence.position + last - back)] = input_at(sequence, last, back);
+                args.states.at[state_index(sequence.page, sequence.position + last - back)] = input_at(sequence, last, back);
             }
         }
     }

@@ -29,6 +29,7 @@ layout(push_constant) uniform Arguments {
     uint value_size;
     uint order;
     float epsilon;
+    uint longest_history;
 } args;
 
 const uint kHeadsTiled = 1; // of backplane/graph.h
@@ -171,6 +172,16 @@ void advance(out float results[kChunk]) {
     }
 }
 
+void store_state(uint first_element) {
+    [[unroll]] for (uint quad = 0; quad < kPartQuads; ++quad) {
+        [[unroll]] for (uint i = 0; i < 4; ++i) {
+            if (4 * (first_own_quad() + quad) + i < kKeySize) {
+                args.states.at[first_element + (4 * quad + i) * args.value_size] = state[quad][i];
+            }
+        }
+    }
+}
+
 // Grid: slices of columns; heads; sequences.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
@@ -178,8 +189,9 @@ void main() {
     const uint column = gl_WorkGroupID.x * kColumns + thread % kColumns;
     const bool is_inside = column < args.value_size;
     const uint first_row = 4 * first_own_quad();
-    const uint first_element =
-        ((sequence.page * gl_NumWorkGroups.y + gl_WorkGroupID.y) * kKeySize + first_row) * args.value_size + column;
+    const uint page_floats = gl_NumWorkGroups.y * kKeySize * args.value_size;
+    const uint in_page = (gl_WorkGroupID.y * kKeySize + first_row) * args.value_size + column;
+    const uint first_element = sequence.page * page_floats + in_page;
 
     [[unroll]] for (uint quad = 0; quad < kPartQuads; ++quad) {
         [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -189,8 +201,12 @@ void main() {
     }
 
     const uint end = sequence.first + sequence.count;
-    for (uint first = sequence.first; first < end; first += kChunk) {
-        token_count = min(kChunk, end - first);
+    const bool keeps_history = wants_history(sequence, args.page_table, args.longest_history);
+    for (uint first = sequence.first; first < end; first += token_count) {
+        if (keeps_history && first != sequence.first && is_inside) {
+            store_state(page_before(sequence, args.page_table, end - first) * page_floats + in_page);
+        }
+        token_count = keeps_history ? 1 : min(kChunk, end - first);
         stage(first);
         barrier();
         float results[kChunk];
@@ -203,11 +219,7 @@ void main() {
         barrier();
     }
 
-    [[unroll]] for (uint quad = 0; quad < kPartQuads; ++quad) {
-        [[unroll]] for (uint i = 0; i < 4; ++i) {
-            if (is_inside && first_row + 4 * quad + i < kKeySize) {
-                args.states.at[first_element + (4 * quad + i) * args.value_size] = state[quad][i];
-            }
-        }
+    if (is_inside) {
+        store_state(first_element);
     }
 }

@@ -9,13 +9,14 @@ layout(local_size_x = kRowThreads) in;
 
 layout(push_constant) uniform Arguments {
     Words strips;
-    Words ids; // tokens or positions
+    Words ids; // tokens, positions, or the floats of an input
     Words choices;
     Floats results;
     Words codebooks;
     uint first_row;
     uint rows;
     uint columns;
+    uint has_floats;
 } args;
 
 uint codebook_entry(uint format, uint index) {
@@ -28,7 +29,7 @@ void main() {
         share_levels();
     }
     const uint token = gl_WorkGroupID.y;
-    const int id = int(args.ids.at[token]);
+    const int id = args.has_floats != 0 ? int(uintBitsToFloat(args.ids.at[token])) : int(args.ids.at[token]);
     const uint table_row = (id >= 0 ? id : args.choices.at[-1 - id]) - args.first_row;
     const uint group_count = divide_up(args.columns, kGroupColumns);
     if (table_row >= args.rows || gl_GlobalInvocationID.x >= group_count) {

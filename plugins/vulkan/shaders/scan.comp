@@ -21,6 +21,7 @@ layout(push_constant) uniform Arguments {
     uint groups;
     uint head_size;
     float least_step;
+    uint longest_history;
 } args;
 
 const uint kRows = 16;
@@ -40,6 +41,8 @@ shared float sums[kChunk * kRowThreads]; // [token][row][part]
 // The next chunk, on its way. An invocation has x and the step of one token and row.
 vec4 next_vectors[kLoads];
 vec2 next_input;
+
+vec4 state[kPartQuads];
 
 uint inner_width() {
     return gl_NumWorkGroups.y * args.head_size;
@@ -67,6 +70,17 @@ void load_chunk(uint first, uint last) {
                       args.steps.at[token * gl_NumWorkGroups.y + gl_WorkGroupID.y]);
 }
 
+void store_state(uint page) {
+    const uint row = gl_LocalInvocationID.x / kParts;
+    const uint first_quad = (page * inner_width() + column_of(row)) * (kStateSize / 4);
+    [[unroll]] for (uint i = 0; i < kPartQuads; ++i) {
+        const uint quad = i * kParts + gl_LocalInvocationID.x % kParts;
+        if (gl_WorkGroupID.x * kRows + row < args.head_size && 4 * quad < kStateSize) {
+            args.states.at[first_quad + quad] = floatBitsToUint(state[i]);
+        }
+    }
+}
+
 // Grid: slices of rows; heads; sequences.
 void main() {
     const uint thread = gl_LocalInvocationID.x;
@@ -79,9 +93,8 @@ void main() {
 
     const uint row = thread / kParts;
     const uint part = thread % kParts;
-    const bool has_row = gl_WorkGroupID.x * kRows + row < args.head_size;
+    const bool keeps_history = wants_history(sequence, args.page_table, args.longest_history);
     const uint first_quad = (sequence.page * inner_width() + column_of(row)) * (kStateSize / 4);
-    vec4 state[kPartQuads];
     [[unroll]] for (uint i = 0; i < kPartQuads; ++i) {
         const uint quad = i * kParts + part;
         const bool is_stored = sequence.position != 0 && 4 * quad < kStateSize;
@@ -106,6 +119,9 @@ void main() {
 
         const uint count = min(kChunk, end - first);
         for (uint token = 0; token < count; ++token) {
+            if (keeps_history && first + token != sequence.first) {
+                store_state(page_before(sequence, args.page_table, end - first - token));
+            }
             const vec2 update = updates[token * kRows + row];
             vec4 sum = vec4(0);
             [[unroll]] for (uint i = 0; i < kPartQuads; ++i) {
@@ -126,9 +142,5 @@ void main() {
         }
     }
 
-    [[unroll]] for (uint i = 0; i < kPartQuads; ++i) {
-        if (has_row && 4 * (i * kParts + part) < kStateSize) {
-            args.states.at[first_quad + i * kParts + part] = floatBitsToUint(state[i]);
-        }
-    }
+    store_state(sequence.page);
 }

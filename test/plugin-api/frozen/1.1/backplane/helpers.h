@@ -55,6 +55,13 @@ static inline const uint32_t *bp_pages(const bp_step *step, uint32_t page_table,
            ((size_t)page_table * step->sequence_count + sequence) * step->page_stride;
 }
 
+/* Whether a sequence with so many tokens in the step asks for the history of its state. */
+static inline bool bp_wants_history(const bp_step *step, uint32_t page_table, uint32_t sequence,
+                                    uint32_t tokens) {
+    return tokens >= 2 && tokens <= BP_MAX_HISTORY + 1 && tokens <= step->page_stride &&
+           bp_pages(step, page_table, sequence)[1] != BP_NONE;
+}
+
 static inline uint64_t bp_weight_bytes(const bp_weight_info *info) {
     return bp_row_bytes(info->type, info->columns) * info->rows * info->depth;
 }

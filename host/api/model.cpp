@@ -1,6 +1,7 @@
 // Loading a model.
 #include "additions.hpp"
 #include "boundary.hpp"
+#include "draft_heads.hpp"
 #include "handles.hpp"
 #include "log.hpp"
 #include "towers/attach.hpp"
@@ -33,6 +34,7 @@ Model read_model(const char *path, const bp_model_options &given) {
     const LoadOptions options{.map = (given.flags & BP_MODEL_NO_MMAP) == 0};
     Model model = load_model(path, options);
     attach_tower(model, or_empty(given.projector), options);
+    attach_draft_head(model, options);
     for (const bp_adapter &adapter : read_array<bp_adapter>(given.adapters, "bp_adapter")) {
         attach_adapter(model, &required(adapter.path, "the path of an adapter"),
                        static_cast<float>(adapter.scale));

@@ -92,8 +92,8 @@ void run_recurrent(Trial &trial, ValueId y) {
     trial.run(trial.step({{&child, 2}, {&parent, 1}}));
 }
 
-// Drafts of each length are taken back by each number of tokens, beside a prompt and a sequence that
-// wants no history. The step after that shows whether the state was right.
+// Drafts of each length are taken back by each number of tokens, beside a prompt and a sequence
+// that wants no history. The step after that shows whether the state was right.
 void run_with_history(Trial &trial, ValueId y) {
     trial.builder().keep_history();
     trial.builder().output(y);
@@ -127,9 +127,8 @@ void add_history_cases(Cases &cases) {
         constexpr DeltaShape shape = {1, 2, 20, 37};
         run_with_history(trial, delta_rule(trial, trial.builder().input(shape.width()), shape));
     });
-    cases.add("selective_scan with history", [](Trial &trial) {
-        run_with_history(trial, scan_of_inputs(trial, {1, 2, 21, 20}));
-    });
+    cases.add("selective_scan with history",
+              [](Trial &trial) { run_with_history(trial, scan_of_inputs(trial, {1, 2, 21, 20})); });
 }
 
 void add_general_convolution_cases(Cases &cases) {

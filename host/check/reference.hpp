@@ -33,7 +33,8 @@ private:
 
     CacheSlot &slot(const Graph &graph, uint32_t cache, const bp_step &step, size_t token,
                     uint32_t position);
-    std::span<double> state(const Graph &graph, const bp_node &node, const bp_step &step, size_t token);
+    std::span<double> state(const Graph &graph, const bp_node &node, const bp_step &step,
+                            size_t token);
     std::span<const double> optional_vector(uint32_t weight) const;
 
     std::map<uint32_t, Matrix> weights_;

@@ -39,7 +39,8 @@ struct Sequence {
     uint32_t length = 0;
     std::vector<uint32_t> pages;
     uint32_t state_page = BP_NONE;
-    std::vector<uint32_t> history; // the pages of its state before the last token, the last two, ...
+    std::vector<uint32_t>
+        history; // the pages of its state before the last token, the last two, ...
 };
 
 // Holds the next tokens of a sequence.

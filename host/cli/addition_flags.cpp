@@ -1,6 +1,7 @@
 #include "addition_flags.hpp"
 
 #include "additions.hpp"
+#include "draft_heads.hpp"
 #include "local_models.hpp"
 #include "pull.hpp"
 #include "towers/attach.hpp"
@@ -67,6 +68,7 @@ void AdditionFlags::apply(Model &model, bool is_named, const LoadOptions &option
     } else if (takes_images_) {
         attach_own_tower(model, options);
     }
+    attach_draft_head(model, options);
     if (is_named) {
         for (const auto &[path, scale] : adapters_) {
             attach_adapter(model, path, scale);

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "draft_heads.hpp"
 #include "draft_model.hpp"
 #include "local_models.hpp"
 #include "log.hpp"
@@ -80,6 +81,10 @@ void RunningModel::load(const Model &model, const EngineFlags &flags,
             engine_ = std::make_unique<Engine>(model, devices_, options);
         } else {
             load_with_draft_model(model, flags, options);
+            if (!engine_->can_take_drafts_back()) {
+                throw UsageError("-md does not work with a recurrent model on this device, which "
+                                 "cannot take a wrong draft back; leave it out");
+            }
         }
         flags.model.finish_loading(model);
     }
@@ -93,17 +98,24 @@ void RunningModel::load(const Model &model, const EngineFlags &flags,
 // sessions, or the waiting threads of one would take the cores from the other.
 void RunningModel::load_with_draft_model(const Model &model, const EngineFlags &flags,
                                          EngineOptions options) {
-    draft_model_ =
-        std::make_unique<Model>(load_model(flags.locate_draft(), flags.model.load_options()));
-    check_same_vocabulary(model, *draft_model_);
-
-    if (!options.sessions) {
-        options.sessions = std::make_shared<SharedSessions>();
-    }
     options.looks_up_prompts = options.speculation != Speculation::off;
+    options.uses_own_head = false;
     options.speculation = flags.common.settings.boolean("speculation.exact") && devices_.size() == 1
                               ? Speculation::exact
                               : Speculation::anywhere;
+    const std::filesystem::path path = flags.locate_draft();
+    draft_model_ = std::make_unique<Model>(load_draft_head(path, flags.model.load_options()));
+    if (is_draft_head(*draft_model_)) {
+        options.draft_head = draft_model_.get();
+        engine_ = std::make_unique<Engine>(model, devices_, options);
+        return;
+    }
+
+    *draft_model_ = load_model(path, flags.model.load_options());
+    check_same_vocabulary(model, *draft_model_);
+    if (!options.sessions) {
+        options.sessions = std::make_shared<SharedSessions>();
+    }
     auto draft_engine = std::make_unique<Engine>(
         *draft_model_, devices_,
         EngineOptions{.batch = max_draft_model_tokens,
@@ -117,11 +129,6 @@ void RunningModel::load_with_draft_model(const Model &model, const EngineFlags &
                       .gpu_memory = options.gpu_memory,
                       .sessions = options.sessions});
     engine_ = std::make_unique<Engine>(model, devices_, options);
-    if (engine_->sequences().has_state()) {
-        throw UsageError(
-            "-md does not work with a recurrent model, whose state cannot take a wrong "
-            "draft back; leave it out");
-    }
     log_info(fmt::format("drafts by {}: {}", draft_model_->path.string(), draft_engine->summary()));
     engine_->set_draft_engine(std::move(draft_engine));
 }
@@ -134,7 +141,7 @@ void RunningModel::finish() {
 }
 
 EngineFlags::EngineFlags(CommandLine &line, bool generates)
-    : cluster(line), common(line), log(line), model(line, common) {
+    : cluster(line), common(line), log(line), model(line, common), generates_(generates) {
     common.plugins.only_for_default = true;
     add_cache_flags(line);
     add_split_flags(line);
@@ -186,7 +193,7 @@ EngineFlags::EngineFlags(CommandLine &line, bool generates)
 
 void EngineFlags::add_draft_flags(CommandLine &line) {
     line.add({"-md,--model-draft", "MODEL",
-              "A small model of the same family, whose drafts make answers faster",
+              "A small model of the same family or a draft head, to make answers faster",
               [this](const std::string &name) {
                   locate_draft = [this, name] { return locate_local_model(name, common.settings); };
               }});
@@ -247,7 +254,7 @@ EngineOptions EngineFlags::chosen_options() const {
     } catch (const std::invalid_argument &error) {
         throw UsageError(error.what());
     }
-    if (profile) { // it would take steps with drafts for those of a prompt
+    if (profile || !generates_) { // a profile would take steps with drafts for those of a prompt
         chosen.speculation = Speculation::off;
     }
     return chosen;

@@ -63,6 +63,7 @@ private:
     void add_cache_flags(CommandLine &line);
     void add_split_flags(CommandLine &line);
 
+    bool generates_;
     std::optional<bp_type> key_type_;
     std::optional<bp_type> value_type_;
     bool uses_one_gpu_ = false;

@@ -37,7 +37,8 @@ constexpr SettingDefinition definitions[] = {
 
     {"speculation.enabled", boolean, "true",
      "Draft tokens from repetitions in the text, where that pays"},
-    {"speculation.exact", boolean, "true", "Draft only on devices where it cannot change a result"},
+    {"speculation.exact", boolean, "false",
+     "Draft only on devices where it cannot change a result"},
 
     {"expert_cache", count, "30",
      "The percentage of a layer's experts that a GPU caches, where not all of them fit"},

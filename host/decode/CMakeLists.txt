@@ -1,9 +1,12 @@
 backplane_add_library(decode
     adaptive_drafter.cpp
     draft_costs.cpp
+    draft_head.cpp
     draft_model.cpp
     encoder.cpp
     engine.cpp
+    guesser.cpp
+    head_runner.cpp
     host_sampling.cpp
     prefix_cache.cpp
     prompt_lookup.cpp
@@ -11,6 +14,7 @@ backplane_add_library(decode
     scheduler.cpp
     scheduler_admission.cpp
     scheduler_sampling.cpp
+    step_arrays.cpp
     step_inputs.cpp
     tower_runner.cpp
     worker_pool.cpp)

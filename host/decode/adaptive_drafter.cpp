@@ -2,6 +2,9 @@
 
 #include <utility>
 
+#include "draft_head.hpp"
+#include "draft_model.hpp"
+
 namespace backplane {
 namespace {
 
@@ -15,7 +18,9 @@ AdaptiveDrafter::AdaptiveDrafter(const Engine &engine, StepClock clock) : clock_
         lookup_.emplace();
     }
     if (Engine *const small = engine.draft_engine()) {
-        model_.emplace(*small, engine.vocabulary_size());
+        model_ = std::make_unique<DraftModel>(*small, engine.vocabulary_size());
+    } else if (engine.head()) {
+        model_ = std::make_unique<DraftHead>(engine);
     }
 }
 
@@ -37,7 +42,8 @@ bool AdaptiveDrafter::plan(std::span<const Draft> drafts) {
         by_model = plan_model(drafts, 0, chances);
     }
     lookup_depth_ = by_lookup.gain >= by_model.gain ? by_lookup.depth : 0;
-    return std::max(by_lookup.gain, by_model.gain) > min_gain;
+    pays_ = std::max(by_lookup.gain, by_model.gain) > min_gain;
+    return pays_ || (model_ && model_->is_behind());
 }
 
 DraftPlan AdaptiveDrafter::plan_model(std::span<const Draft> drafts, uint32_t written,
@@ -50,11 +56,16 @@ DraftPlan AdaptiveDrafter::plan_model(std::span<const Draft> drafts, uint32_t wr
 }
 
 void AdaptiveDrafter::write(std::span<Draft> drafts) {
-    if (lookup_depth_ == 0) {
+    if (pays_ && lookup_depth_ == 0) {
         write_with_model(drafts);
         return;
     }
-    for (size_t index = 0; index < drafts.size(); ++index) {
+    if (model_ && model_->is_behind()) {
+        const auto begun = clock_();
+        model_->catch_up(drafts);
+        writing_seconds_ += seconds_between(begun, clock_());
+    }
+    for (size_t index = 0; pays_ && index < drafts.size(); ++index) {
         lookup_->write(drafts[index], length_at_depth(lookup_chances_[index], lookup_depth_));
     }
 }
@@ -78,6 +89,12 @@ void AdaptiveDrafter::write_with_model(std::span<Draft> drafts) {
 
     for (size_t index = 0; index < drafts.size(); ++index) {
         drafts[index].tokens.resize(length_at_depth(chances[index], depth));
+    }
+}
+
+void AdaptiveDrafter::record_hidden(uint64_t request, size_t position, std::span<const float> row) {
+    if (model_) {
+        model_->record_hidden(request, position, row);
     }
 }
 

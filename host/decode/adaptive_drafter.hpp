@@ -1,8 +1,9 @@
-// Drafts by prompt lookup or with a draft model, whichever promises more for a step, and only as
-// far as that pays.
+// Drafts by prompt lookup or with a draft model or head, whichever promises more for a step, and
+// only as far as that pays.
 #pragma once
 
-#include "draft_model.hpp"
+#include "engine.hpp"
+#include "guesser.hpp"
 #include "prompt_lookup.hpp"
 #include "step_budget.hpp"
 
@@ -15,6 +16,7 @@ public:
 
     bool plan(std::span<const Draft> drafts) override;
     void write(std::span<Draft> drafts) override;
+    void record_hidden(uint64_t request, size_t position, std::span<const float> row) override;
     void record_step(size_t answers, size_t drafted, double seconds) override;
     void forget(uint64_t request, const PrefixKey &text) override;
 
@@ -26,11 +28,12 @@ private:
     StepClock clock_;
     DraftCosts costs_;
     std::optional<PromptLookup> lookup_;
-    std::optional<DraftModel> model_;
+    std::unique_ptr<Guesser> model_;                         // or a head
     std::array<UsualTime, max_drafted_answers> model_steps_; // by the number of answers, from 1 on
 
     // These describe the step that was planned last.
     std::vector<DraftChances> lookup_chances_;
+    bool pays_ = false;
     uint32_t lookup_depth_ = 0; // 0 if it is the model that drafts
     double writing_seconds_ = 0;
 };

@@ -2,19 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <fmt/core.h>
 
 namespace backplane {
-namespace {
-
-constexpr double hoped_chance = 0.7;
-constexpr double guess_weight = 1.0 / 16;
-
-// With this, a model that is always wrong is tried about once in 40 steps.
-constexpr double hope_weight = 1.0 / 1024;
-
-} // namespace
 
 // Models of one family differ in their padding and in the names of a few control tokens.
 void check_same_vocabulary(const Model &model, const Model &draft_model) {
@@ -34,65 +26,34 @@ void check_same_vocabulary(const Model &model, const Model &draft_model) {
 }
 
 DraftModel::DraftModel(Engine &engine, uint32_t vocabulary_size)
-    : engine_(engine), sequences_(engine.sequences()), vocabulary_size_(vocabulary_size),
-      prefixes_(sequences_), usual_chance_(hoped_chance) {
-    for (size_t level = 0; level < sureness_levels; ++level) {
-        chance_by_sureness_[level] = (static_cast<double>(level) + 1) / (sureness_levels + 1);
-    }
-}
+    : Guesser(vocabulary_size), engine_(engine), sequences_(engine.sequences()),
+      prefixes_(sequences_) {}
 
 DraftModel::~DraftModel() {
-    while (!answers_.empty()) {
-        forget(answers_.begin()->first, {});
+    for (const auto &[request, reading] : readings_) {
+        sequences_.truncate(reading.fork.value_or(reading.sequence), 0);
+        sequences_.truncate(reading.sequence, 0);
     }
 }
 
-void DraftModel::begin(const Draft &draft) {
-    Answer &answer = answers_[draft.request];
-    if (!answer.guesses.empty() && answer.text_length == draft.text.tokens.size()) {
-        answer.can_grow = false; // The step that tells whether they are right is still in flight.
-        return;
-    }
-    settle(answer, draft.text);
-    answer.can_grow = draft.text.tokens.size() + draft.max_length <= engine_.context();
+bool DraftModel::can_begin(const Draft &draft) const {
+    return draft.text.tokens.size() + draft.max_length <= engine_.context();
 }
 
-// Judges the guesses by the text, and leaves the sequence with nothing but a part of that text.
-void DraftModel::settle(Answer &answer, const PrefixKey &text) {
-    size_t length = std::min(answer.text_length, text.tokens.size());
-    for (const Guess &guess : answer.guesses) {
-        if (length == text.tokens.size()) {
-            break;
+void DraftModel::rewind(uint64_t request, size_t length) {
+    if (const auto found = readings_.find(request); found != readings_.end()) {
+        if (const std::optional<uint32_t> fork = std::exchange(found->second.fork, std::nullopt)) {
+            sequences_.truncate(*fork, 0);
         }
-        const bool is_right = guess.token == text.tokens[length];
-        move_towards(chance_by_sureness_[guess.sureness], is_right ? 1 : 0, guess_weight);
-        move_towards(usual_chance_, is_right ? 1 : 0, guess_weight);
-        if (!is_right) {
-            break;
-        }
-        ++length;
-    }
-    answer.guesses.clear();
-    answer.text_length = text.tokens.size();
-    if (answer.fork) {
-        sequences_.truncate(*answer.fork, 0);
-        answer.fork.reset();
-    }
-    if (answer.sequence) {
-        sequences_.truncate(*answer.sequence, length);
+        sequences_.truncate(found->second.sequence, length);
     }
 }
 
-DraftChances DraftModel::chances(const Draft &draft) const {
-    const Answer &answer = answers_.at(draft.request);
-    DraftChances chances{};
-    double chance = 1;
-    for (size_t at = 0; at < (answer.can_grow ? draft.max_length : answer.guesses.size()); ++at) {
-        chance *= at < answer.guesses.size() ? chance_by_sureness_[answer.guesses[at].sureness]
-                                             : usual_chance_;
-        chances[at] = chance;
+void DraftModel::release(uint64_t request, const PrefixKey &text) {
+    if (const auto node = readings_.extract(request)) {
+        prefixes_.save(node.mapped().sequence, text);
+        sequences_.truncate(node.mapped().sequence, 0);
     }
-    return chances;
 }
 
 bool DraftModel::extend(std::span<Draft> drafts) {
@@ -101,64 +62,57 @@ bool DraftModel::extend(std::span<Draft> drafts) {
     std::vector<Feed> feeds;
     std::vector<Draft *> predicted;
     for (Draft &draft : drafts) {
-        Answer &answer = answers_.at(draft.request);
-        if (const std::optional<Feed> feed = next_feed(draft, answer, tokens)) {
+        if (const std::optional<Feed> feed = next_feed(draft, tokens)) {
             feeds.push_back(*feed);
             if (feed->predictions != 0) {
                 predicted.push_back(&draft);
             }
         }
-        answer.can_grow = false;
+        attempt(draft).can_grow = false;
     }
     if (feeds.empty() || !make_room(feeds)) {
         return false;
     }
     engine_.submit(feeds);
     for (auto next = predicted.begin(); const Prediction &prediction : engine_.wait_unchecked()) {
-        Draft &draft = **next++;
         const int32_t token = prediction.best();
-        const double probability = std::exp(prediction.score(token));
-        if (probability > 0 && static_cast<uint32_t>(token) < vocabulary_size_) { // and no NaN
-            const double level = std::min(probability * sureness_levels, sureness_levels - 1.0);
-            Answer &answer = answers_.at(draft.request);
-            answer.guesses.push_back({token, static_cast<size_t>(level)});
-            answer.can_grow = answer.guesses.size() < draft.max_length;
-            draft.tokens.push_back(token);
-        }
+        add_guess(**next++, token, std::exp(prediction.score(token)));
     }
     return tokens.size() <= (1 + max_draft_tokens) * feeds.size();
 }
 
 // Appends to `tokens` the answer's last guess, or else what the model has yet to read of its text.
-std::optional<Feed> DraftModel::next_feed(const Draft &draft, Answer &answer,
-                                          std::vector<int32_t> &tokens) {
+std::optional<Feed> DraftModel::next_feed(const Draft &draft, std::vector<int32_t> &tokens) {
+    const Attempt &own = attempt(draft);
     const size_t room = engine_.batch() - tokens.size();
-    if (!answer.can_grow || draft.max_length == 0 || room == 0) {
+    if (!own.can_grow || draft.max_length == 0 || room == 0) {
         return std::nullopt;
     }
-    if (!answer.guesses.empty()) {
-        if (!answer.fork && (sequences_.has_state() || sequences_.has_window())) {
-            answer.fork = sequences_.copy(*answer.sequence);
+    const std::vector<int32_t> &text = draft.text.tokens;
+    if (!readings_.contains(draft.request)) {
+        const Prefix start = prefixes_.find(draft.text, text.size() - 1).start;
+        const uint32_t sequence =
+            start.length == 0 ? sequences_.unused_number() : sequences_.copy(start.sequence);
+        sequences_.truncate(sequence, start.length);
+        readings_[draft.request].sequence = sequence;
+    }
+    Reading &reading = readings_.at(draft.request);
+    if (!own.guesses.empty()) {
+        if (!reading.fork && (sequences_.has_state() || sequences_.has_window())) {
+            reading.fork = sequences_.copy(reading.sequence);
         }
-        tokens.push_back(answer.guesses.back().token);
-        return Feed{answer.fork.value_or(*answer.sequence), std::span(tokens).last(1)};
+        tokens.push_back(own.guesses.back().token);
+        return Feed{reading.fork.value_or(reading.sequence), std::span(tokens).last(1)};
     }
 
-    const std::vector<int32_t> &text = draft.text.tokens;
-    if (!answer.sequence) {
-        const Prefix start = prefixes_.find(draft.text, text.size() - 1).start;
-        answer.sequence =
-            start.length == 0 ? sequences_.unused_number() : sequences_.copy(start.sequence);
-        sequences_.truncate(*answer.sequence, start.length);
-    }
     const auto unread =
-        std::span(text).subspan(sequences_.truncate(*answer.sequence, text.size() - 1));
+        std::span(text).subspan(sequences_.truncate(reading.sequence, text.size() - 1));
     const size_t count = std::min(unread.size(), room);
     for (const int32_t token : unread.first(count)) {
         // Any token may stand for one that this model lacks, since a wrong draft does no harm.
         tokens.push_back(static_cast<uint32_t>(token) < engine_.vocabulary_size() ? token : 0);
     }
-    return Feed{*answer.sequence, std::span(tokens).last(count), count == unread.size() ? 1U : 0U};
+    return Feed{reading.sequence, std::span(tokens).last(count), count == unread.size() ? 1U : 0U};
 }
 
 bool DraftModel::make_room(std::span<const Feed> feeds) {
@@ -167,21 +121,6 @@ bool DraftModel::make_room(std::span<const Feed> feeds) {
         growths.push_back({feed.sequence, feed.tokens.size()});
     }
     return prefixes_.make_room(sequences_.pages_needed(growths));
-}
-
-void DraftModel::hope() {
-    move_towards(usual_chance_, std::max(usual_chance_, hoped_chance), hope_weight);
-}
-
-void DraftModel::forget(uint64_t request, const PrefixKey &text) {
-    if (const auto node = answers_.extract(request)) {
-        Answer &answer = node.mapped();
-        settle(answer, text);
-        if (answer.sequence) {
-            prefixes_.save(*answer.sequence, text);
-            sequences_.truncate(*answer.sequence, 0);
-        }
-    }
 }
 
 } // namespace backplane

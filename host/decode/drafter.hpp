@@ -21,6 +21,7 @@ struct Draft {
     const PrefixKey &text; // which only ever grows for one request
     uint32_t max_length;
     std::vector<int32_t> tokens;
+    uint32_t sequence = 0; // of the model
 };
 
 // Each call has one Draft for every answer of a step.
@@ -34,6 +35,10 @@ public:
 
     // Fills in the tokens of the drafts that `plan` has just seen. Any of them may stay empty.
     virtual void write(std::span<Draft> drafts) = 0;
+
+    // Learns the row of the model's hidden port at a position, whose next token the text now has.
+    virtual void record_hidden(uint64_t /*request*/, size_t /*position*/,
+                               std::span<const float> /*row*/) {}
 
     // Learns how long a step of answers alone took, with the writing of its `drafted` tokens.
     virtual void record_step(size_t /*answers*/, size_t /*drafted*/, double /*seconds*/) {}

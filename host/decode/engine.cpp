@@ -5,8 +5,10 @@
 
 #include <fmt/format.h>
 
+#include "draft_heads.hpp"
 #include "drafter.hpp"
 #include "loading.hpp"
+#include "log.hpp"
 
 namespace backplane {
 namespace {
@@ -30,34 +32,81 @@ uint32_t batch_with_whole_tiles(uint32_t asked, uint32_t tile_tokens) {
     return asked == 0 && tile_tokens <= 512 ? 0 : std::max(asked == 0 ? 2048 : asked, tile_tokens);
 }
 
-// Pages and devices may be left in any state once a step is under way, so a lack of memory must not
-// look like the one that changes nothing.
-template <class Work>
-void past_return(Work work) {
+// Lets the model's states take drafts back, unless a device would then decline them.
+void keep_history(ModelGraph &model, const std::vector<Device> &devices) {
+    const bp_graph view = model.graph.view();
+    std::vector<bp_node> nodes = model.graph.nodes;
+    for (bp_node &node : nodes) {
+        if (node.cache != BP_NONE && model.graph.caches[node.cache].kind == BP_CACHE_STATE) {
+            const bp_node plain = node;
+            node.flags |= BP_STATE_HISTORY;
+            if (std::ranges::any_of(devices, [&](const Device &device) {
+                    return device.supports(view, plain) && !device.supports(view, node);
+                })) {
+                return;
+            }
+        }
+    }
+    model.graph.nodes = std::move(nodes);
+    model.keeps_history =
+        std::ranges::count(model.page_groups, BP_CACHE_STATE, &PageGroup::kind) != 0;
+}
+
+// Returns the model's graph with what drafts need. Nobody asked for the head that came with the
+// model, so one that does not fit it only gets a warning.
+ModelGraph graph_for(const Model &model, const std::vector<Device> &devices,
+                     const EngineOptions &options) {
+    ModelGraph graph = build_model_graph(model, options.candidates, options.context);
+    if (max_verified_tokens(options.speculation, devices) == 1) {
+        return graph;
+    }
+    keep_history(graph, devices);
+    const Model *head = options.draft_head      ? options.draft_head
+                        : options.uses_own_head ? own_draft_head(model)
+                                                : nullptr;
+    if (!head || (!graph.keeps_history &&
+                  std::ranges::count(graph.page_groups, BP_CACHE_STATE, &PageGroup::kind) != 0)) {
+        return graph;
+    }
     try {
-        work();
-    } catch (const std::bad_alloc &) {
-        throw std::runtime_error("the host ran out of memory in the middle of a step");
+        ModelGraph joined = with_draft_head(
+            graph, build_draft_head(*head, model, graph, options.candidates, options.context));
+        const bp_graph view = joined.graph.view();
+        for (const bp_node &node : joined.graph.nodes) {
+            if (node.op != BP_OP_SAMPLE && !devices.back().supports(view, node)) {
+                throw std::invalid_argument(
+                    fmt::format("{} cannot run it", devices.back().plugin_name));
+            }
+        }
+        return joined;
+    } catch (const std::exception &error) {
+        const std::string problem =
+            fmt::format("the head in {} cannot draft for {}: {}", head->path.string(),
+                        model.path.string(), error.what());
+        if (options.draft_head) {
+            throw std::runtime_error(problem + "; give -md a head that was made for this model");
+        }
+        log_warning(problem + "; going on without it");
+        return graph;
     }
 }
 
 } // namespace
 
 Engine::Engine(const Model &model, const std::vector<Device> &devices, EngineOptions options)
-    : Engine(build_model_graph(model, options.candidates, options.context),
-             [&](const ModelGraph &graph) {
-                 if (model.tower && !options.sessions) { // so that it starts no threads of its own
-                     options.sessions = std::make_shared<SharedSessions>();
-                 }
-                 EngineOptions widened = options;
-                 widened.batch = batch_with_whole_tiles(options.batch, graph.whole_tile_tokens);
-                 widened.predictions =
-                     std::max(options.predictions,
-                              std::min(max_verified_tokens(options.speculation, {devices.back()}),
-                                       1 + max_draft_tokens));
-                 return place_and_load(graph, devices, widened);
-             }) {
-    if (!sequences_.has_state()) {          // a state could not take a wrong draft back
+    : Engine(graph_for(model, devices, options), [&](const ModelGraph &graph) {
+          if (model.tower && !options.sessions) { // so that it starts no threads of its own
+              options.sessions = std::make_shared<SharedSessions>();
+          }
+          EngineOptions widened = options;
+          widened.batch = batch_with_whole_tiles(options.batch, graph.whole_tile_tokens);
+          widened.predictions =
+              std::max(options.predictions,
+                       std::min(max_verified_tokens(options.speculation, {devices.back()}),
+                                1 + max_draft_tokens));
+          return place_and_load(graph, devices, widened);
+      }) {
+    if (can_take_drafts_back()) {
         std::vector<Device> used = devices; // one that got no nodes rules out no draft
         std::erase_if(used, [ids = executor_->device_ids()](const Device &device) {
             return std::ranges::count(ids, device.id) == 0;
@@ -77,24 +126,27 @@ Engine::Engine(const ModelGraph &model, const ExecutorMaker &make_executor)
       sample_width_(model.graph.values[model.graph.output(sample_port)].width),
       short_context_(model.short_context), subgraphs_(model.graph.subgraphs),
       executor_(make_executor(model)), capacity_(executor_->capacity()),
-      sequences_(model.page_groups, capacity_.page_counts, batch()), inputs_(model) {
+      sequences_(model.page_groups, capacity_.page_counts, batch(), capacity_.history_pages),
+      arrays_(capacity_.limits), greedy_(max_predictions(), greedy_sampling), inputs_(model) {
     needs_whole_tiles_ = model.whole_tile_tokens != 0;
     results_.resize(std::max(2U, capacity_.stages));
-    arrays_.tokens.reserve(batch());
-    for (auto *array : {&arrays_.positions, &arrays_.sequences, &arrays_.selected}) {
-        array->reserve(batch());
+    copies_.reserve(max_sequences() * sequences_.group_count());
+    if (model.draft_head) {
+        head_ = std::make_unique<HeadRunner>(model, *executor_, sequences_);
     }
-    arrays_.copies.reserve(max_sequences() * sequences_.group_count());
-    arrays_.greedy.assign(max_predictions(), greedy_sampling);
 }
 
+// The history of a state lies in its page table, and so is no longer than that.
 uint32_t Engine::max_draft_length(size_t answers) const {
     const auto each = static_cast<uint32_t>(max_verified_tokens_ / answers);
-    return answers > max_drafted_answers ? 0 : std::clamp(each, 1U, 1 + max_draft_tokens) - 1;
+    const uint32_t most = std::min(
+        1 + max_draft_tokens, sequences_.has_state() ? capacity_.limits.max_pages : UINT32_MAX);
+    return answers > max_drafted_answers ? 0 : std::clamp(each, 1U, most) - 1;
 }
 
 std::string Engine::summary() const {
-    return fmt::format("{}; context {}", executor_->summary(), context());
+    return fmt::format("{}; context {}{}", executor_->summary(), context(),
+                       head_ ? "; with a draft head" : "");
 }
 
 void Engine::check_prompt(const Prompt &prompt) const {
@@ -132,7 +184,7 @@ std::vector<StepRun> Engine::runs_of(std::span<const Feed> feeds) const {
     runs.reserve(feeds.size());
     for (const Feed &feed : feeds) {
         runs.push_back({feed.sequence, length(feed.sequence), feed.tokens,
-                        feed.conditions ? *feed.conditions : plain});
+                        feed.conditions ? *feed.conditions : plain, feed.next_token});
     }
     return runs;
 }
@@ -156,9 +208,9 @@ void Engine::start(std::span<const Feed> feeds, uint32_t subgraph) {
     check(feeds, variant);
     reserve(feeds, variant, results_[submitted_ % results_.size()]);
     past_return([&] {
-        bp_step step = append(feeds);
-        step.inputs = inputs_.fill(subgraphs_[variant], runs, sequences_, arrays_.copies);
-        executor_->submit(variant, step);
+        append(feeds);
+        executor_->submit(
+            variant, arrays_.view(inputs_.fill(subgraphs_[variant], runs, sequences_, copies_)));
     });
     ++submitted_;
     awaits_sampling_ = samples();
@@ -176,7 +228,7 @@ void Engine::sample(std::span<const bp_sampling> rows) {
 }
 
 void Engine::sample_greedily() {
-    sample(std::span(arrays_.greedy).first(results_[(submitted_ - 1) % results_.size()].rows));
+    sample(std::span(greedy_).first(results_[(submitted_ - 1) % results_.size()].rows));
 }
 
 void Engine::submit(std::span<const Feed> feeds, Logits logits, uint32_t subgraph) {
@@ -198,21 +250,15 @@ std::vector<Prediction> Engine::wait_unchecked() {
     if (submitted_ - waited_ <= (awaits_sampling_ ? 1U : 0U)) {
         throw std::logic_error("no step is in flight");
     }
-    const Results &results = results_[waited_ % results_.size()];
+    const StepResults &results = results_[waited_ % results_.size()];
     std::vector<Prediction> predictions;
     predictions.reserve(results.rows);
     for (size_t row = 0; row < results.rows; ++row) {
-        predictions.emplace_back(results.top_k.row(row), results.logits.row(row),
-                                 results.sample.row(row));
+        predictions.push_back(results.prediction(row));
     }
     ++waited_;
     past_return([&] { executor_->wait(); });
     return predictions;
-}
-
-std::span<const float> Engine::Output::row(size_t index) const {
-    return index < rows ? std::span(numbers).subspan(index * width, width)
-                        : std::span<const float>();
 }
 
 Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, Logits logits,
@@ -237,7 +283,7 @@ Prediction Engine::prefill(uint32_t sequence, std::span<const int32_t> tokens, L
 
 // Plugins trust a step, so nothing out of range may reach them.
 void Engine::check(std::span<const Feed> feeds, uint32_t subgraph) const {
-    const Results &previous = results_[(submitted_ - 1) % results_.size()];
+    const StepResults &previous = results_[(submitted_ - 1) % results_.size()];
     size_t tokens = 0;
     size_t predictions = 0;
     bool is_malformed = false;
@@ -248,7 +294,14 @@ void Engine::check(std::span<const Feed> feeds, uint32_t subgraph) const {
                      can_run_ahead() && previous.subgraph == subgraph ? previous.rows : 0);
         is_malformed |= feed.tokens.empty() || feed.predictions > feed.tokens.size();
         require_context(feed.sequence, feed.tokens.size());
-        growths.push_back({feed.sequence, feed.tokens.size()});
+        growths.push_back(feed.growth());
+        is_malformed |=
+            feed.has_draft && sequences_.has_state() &&
+            (!can_take_drafts_back() ||
+             feed.tokens.size() > std::min(BP_MAX_HISTORY + 1U, capacity_.limits.max_pages));
+        if (feed.next_token) {
+            check_tokens({&*feed.next_token, 1}, 0);
+        }
         tokens += feed.tokens.size();
         predictions += feed.predictions;
     }
@@ -274,95 +327,52 @@ void Engine::require_context(uint32_t sequence, size_t token_count) const {
 }
 
 // Allocates all that the step needs of the host's memory.
-void Engine::reserve(std::span<const Feed> feeds, uint32_t subgraph, Results &results) {
+void Engine::reserve(std::span<const Feed> feeds, uint32_t subgraph, StepResults &results) {
     uint32_t rows = 0;
     uint32_t ranked_rows = 0;
     uint32_t logit_rows = 0;
+    uint32_t hidden_rows = 0;
     size_t tokens = 0;
-    arrays_.page_stride = 0;
+    uint32_t page_stride = 0;
     for (const Feed &feed : feeds) {
         rows += feed.predictions;
         tokens += feed.tokens.size();
         if (feed.predictions != 0) {
             ranked_rows = feed.logits >= Logits::ranked || !samples() ? rows : ranked_rows;
             logit_rows = feed.logits == Logits::all ? rows : logit_rows;
+            hidden_rows = feed.wants_hidden && head_ ? rows : hidden_rows;
         }
-        sequences_.reserve({feed.sequence, feed.tokens.size()});
-        const auto end = static_cast<uint32_t>(length(feed.sequence) + feed.tokens.size());
-        arrays_.page_stride = std::max(arrays_.page_stride, pages_for(end));
+        sequences_.reserve(feed.growth());
+        const auto count = static_cast<uint32_t>(feed.tokens.size());
+        page_stride = std::max({page_stride, pages_for(length(feed.sequence) + count),
+                                feed.has_draft && sequences_.has_state() ? count : 0});
     }
-    arrays_.page_tables.resize(sequences_.group_count() * feeds.size() * arrays_.page_stride);
 
     const Subgraph &ports = subgraphs_[subgraph];
     inputs_.reserve(ports, tokens, sequences_);
-    arrays_.output_rows.assign(ports.outputs.size(), 0);
-    arrays_.outputs.assign(ports.outputs.size(), nullptr);
-    const auto ask_for = [&](const char *port, uint32_t count, size_t width, Output &output) {
-        output.numbers.resize(std::max(output.numbers.size(), count * width));
-        output.rows = count;
-        output.width = width;
-        const size_t index = ports.output_index(port);
-        arrays_.output_rows[index] = count;
-        arrays_.outputs[index] = output.numbers.data();
-    };
-    ask_for(logits_port, logit_rows, vocabulary_size_, results.logits);
-    ask_for(top_k_port, ranked_rows, top_k_width_, results.top_k);
-    ask_for(sample_port, samples() ? rows : 0, sample_width_, results.sample);
+    arrays_.begin(ports, sequences_, feeds.size(), page_stride);
+    arrays_.ask_for(logits_port, logit_rows, vocabulary_size_, results.logits);
+    arrays_.ask_for(top_k_port, ranked_rows, top_k_width_, results.top_k);
+    arrays_.ask_for(sample_port, samples() ? rows : 0, sample_width_, results.sample);
+    arrays_.ask_for(hidden_port, hidden_rows, head_ ? head_->hidden_width() : 0, results.hidden);
     results.subgraph = subgraph;
     results.rows = rows;
 }
 
-bp_step Engine::append(std::span<const Feed> feeds) {
-    StepArrays &arrays = arrays_;
-    for (auto *array : {&arrays.positions, &arrays.sequences, &arrays.selected}) {
-        array->clear();
+// Windows slide only once all have grown, or one sequence could take a page that another still
+// reads.
+void Engine::append(std::span<const Feed> feeds) {
+    copies_.clear();
+    for (const Feed &feed : feeds) {
+        const uint32_t first = sequences_.length(feed.sequence);
+        sequences_.grow(feed.growth(), copies_);
+        arrays_.add(sequences_, feed.sequence, first, feed.tokens, feed.predictions);
     }
-    arrays.tokens.clear();
-    arrays.copies.clear();
-
-    for (uint32_t index = 0; index < feeds.size(); ++index) {
-        const Feed &feed = feeds[index];
-        const uint32_t start = sequences_.length(feed.sequence);
-        sequences_.grow({feed.sequence, feed.tokens.size()}, arrays.copies);
-        for (uint32_t i = 0; i < feed.tokens.size(); ++i) {
-            if (feed.tokens.size() - i <= feed.predictions) {
-                arrays.selected.push_back(static_cast<uint32_t>(arrays.tokens.size()));
-            }
-            arrays.tokens.push_back(feed.tokens[i]);
-            arrays.positions.push_back(start + i);
-            arrays.sequences.push_back(index);
-        }
-    }
-    for (const auto &[group, from, to] : arrays.copies) {
+    for (const auto &[group, from, to] : copies_) {
         executor_->copy_page(group, from, to);
     }
-
-    write_page_tables(feeds);
     for (const Feed &feed : feeds) {
         sequences_.slide_windows(feed.sequence);
-    }
-    return {.struct_size = sizeof(bp_step),
-            .token_count = static_cast<uint32_t>(arrays.tokens.size()),
-            .sequence_count = static_cast<uint32_t>(feeds.size()),
-            .selected_count = static_cast<uint32_t>(arrays.selected.size()),
-            .page_stride = arrays.page_stride,
-            .tokens = arrays.tokens.data(),
-            .positions = arrays.positions.data(),
-            .sequences = arrays.sequences.data(),
-            .selected = arrays.selected.data(),
-            .page_tables = arrays.page_tables.data(),
-            .output_rows = arrays.output_rows.data(),
-            .outputs = arrays.outputs.data()};
-}
-
-// Writes the tables as [group][feed][page].
-void Engine::write_page_tables(std::span<const Feed> feeds) {
-    uint32_t *row = arrays_.page_tables.data();
-    for (size_t group = 0; group < sequences_.group_count(); ++group) {
-        for (const Feed &feed : feeds) {
-            std::ranges::copy(sequences_.pages(feed.sequence, group), row);
-            row += arrays_.page_stride;
-        }
     }
 }
 

@@ -6,6 +6,7 @@
 
 #include "executor.hpp"
 #include "generation.hpp"
+#include "head_runner.hpp"
 #include "placement.hpp"
 #include "prediction.hpp"
 #include "sequences.hpp"
@@ -28,6 +29,15 @@ struct Feed {
     Logits logits = Logits::best_only;
 
     const Conditions *conditions = nullptr; // of the whole sequence; null for plain text
+
+    bool has_draft = false;    // whether all tokens but the first may be taken back
+    bool wants_hidden = false; // see Prediction::hidden
+
+    // With this, the step also writes the cache of the draft head. If the token after these is not
+    // known, any will do, and the head must then take the last position again.
+    std::optional<int32_t> next_token;
+
+    Growth growth() const { return {sequence, tokens.size(), has_draft}; }
 };
 
 constexpr bp_sampling greedy_sampling{.top_p = 1};
@@ -51,8 +61,14 @@ public:
     // Returns how many drafted tokens each of so many answers may have in a step.
     uint32_t max_draft_length(size_t answers) const;
 
-    // These are the ways in which a scheduler drafts. The draft engine may be null.
+    // A recurrent state can do so only where its device keeps a history of it.
+    bool can_take_drafts_back() const {
+        return !sequences_.has_state() || capacity_.history_pages != 0;
+    }
+
+    // These are the ways in which a scheduler drafts. The head and the draft engine may be null.
     bool looks_up_prompts() const { return looks_up_prompts_; }
+    HeadRunner *head() const { return head_.get(); }
     Engine *draft_engine() const { return draft_engine_.get(); }
     void set_draft_engine(std::unique_ptr<Engine> engine) { draft_engine_ = std::move(engine); }
 
@@ -134,59 +150,30 @@ public:
                        Logits logits = Logits::best_only, uint32_t subgraph = 0);
 
 private:
-    // These back a bp_step, and are kept so that their memory is used again.
-    struct StepArrays {
-        std::vector<int32_t> tokens;
-        std::vector<uint32_t> positions;
-        std::vector<uint32_t> sequences;
-        std::vector<uint32_t> selected;
-        std::vector<uint32_t> page_tables;
-        uint32_t page_stride = 0;
-        std::vector<uint32_t> output_rows;
-        std::vector<float *> outputs;
-        std::vector<PageCopy> copies;
-        std::vector<bp_sampling> greedy; // one for each row that a step can have
-    };
-
-    // The first rows of one port.
-    struct Output {
-        std::span<const float> row(size_t index) const;
-
-        uint32_t rows = 0;
-        size_t width = 0;
-        std::vector<float> numbers; // which never shrinks
-    };
-
-    struct Results {
-        uint32_t subgraph = 0;
-        uint32_t rows = 0;
-        Output logits;
-        Output top_k;
-        Output sample;
-    };
-
     std::vector<StepRun> runs_of(std::span<const Feed> feeds) const;
     uint32_t variant_subgraph(std::span<const StepRun> runs, uint32_t subgraph) const;
     void check(std::span<const Feed> feeds, uint32_t subgraph) const;
     void check_tokens(std::span<const int32_t> tokens, uint32_t choices) const;
     void require_context(uint32_t sequence, size_t token_count) const;
-    void reserve(std::span<const Feed> feeds, uint32_t subgraph, Results &results);
-    bp_step append(std::span<const Feed> feeds);
-    void write_page_tables(std::span<const Feed> feeds);
+    void reserve(std::span<const Feed> feeds, uint32_t subgraph, StepResults &results);
+    void append(std::span<const Feed> feeds);
 
     uint32_t vocabulary_size_;
     uint32_t top_k_width_;
     uint32_t sample_width_;
     uint32_t short_context_;
     std::vector<Subgraph> subgraphs_;
-    std::vector<Results> results_; // before the executor, which may write to them until it ends
+    std::vector<StepResults> results_; // before the executor, which writes to them until it ends
     std::unique_ptr<Executor> executor_;
     Capacity capacity_;
     Sequences sequences_;
     StepArrays arrays_;
+    std::vector<PageCopy> copies_;
+    std::vector<bp_sampling> greedy_; // one for each row that a step can have
     StepInputs inputs_;
     uint32_t max_verified_tokens_ = 1; // of a step with drafts
     bool looks_up_prompts_ = true;
+    std::unique_ptr<HeadRunner> head_;
     std::unique_ptr<Engine> draft_engine_;
     std::unique_ptr<TowerRunner> tower_;
     bool needs_whole_tiles_ = false;

@@ -371,7 +371,12 @@ Feed Scheduler::write_feed(Job &job, size_t count, std::vector<int32_t> &tokens,
     return {.sequence = job.sequence,
             .tokens = std::span(tokens).last(count),
             .predictions = static_cast<uint32_t>(step.rows.size() - first_row),
-            .conditions = &job.conditions};
+            .conditions = &job.conditions,
+            .has_draft = pending == 1 && count > 1,
+            .wants_hidden = running_.size() <= max_drafted_answers,
+            .next_token = pending > 1
+                              ? std::optional(count < pending ? job.text.tokens[held + count] : 0)
+                              : std::nullopt};
 }
 
 // Returns how much the host must see of the job's rows in a step with `count` of its tokens.
@@ -442,6 +447,11 @@ bool Scheduler::add_token(Job &job, const Row &row, const Prediction &prediction
     if (row.drafted ? token != row.drafted : !engine_.samples() && token != prediction.best()) {
         forget_rows(job);
         sequences_.truncate(job.sequence, job.length());
+    } else if (follows_draft && !row.drafted) { // which frees the history of a state
+        sequences_.truncate(job.sequence, job.length());
+    }
+    if (!prediction.hidden().empty()) {
+        drafter_->record_hidden(job.ticket, job.length() - 1, prediction.hidden());
     }
     job.sampler->accept(sampled, job.text.tokens);
     job.text.tokens.push_back(token);
@@ -483,7 +493,7 @@ std::vector<Draft> Scheduler::plan_drafts() {
     std::vector<Draft> drafts;
     std::vector<Growth> growths;
     for (const Job &job : running_) {
-        growths.push_back({job.sequence, 1});
+        growths.push_back({job.sequence, 1, true});
     }
     for (const Job &job : running_) {
         const size_t position = job.length() - 1;
@@ -493,7 +503,8 @@ std::vector<Draft> Scheduler::plan_drafts() {
                                sequences_.has_room(growths))) {
             --tokens;
         }
-        drafts.push_back({job.ticket, job.text, static_cast<uint32_t>(tokens - 1)});
+        drafts.push_back(
+            {job.ticket, job.text, static_cast<uint32_t>(tokens - 1), {}, job.sequence});
     }
     return drafter_->plan(drafts) ? std::move(drafts) : std::vector<Draft>();
 }

@@ -84,9 +84,11 @@ float StepInputs::mask_for(const StepRun &run, size_t adapter) const {
 
 uint32_t StepInputs::variant_for(std::span<const StepRun> runs) const {
     bool needs_images = false;
+    bool fills_head = false;
     bool are_all_off = true;
     bool are_all_on = true;
     for (const StepRun &run : runs) {
+        fills_head |= run.next_token && variants_.back().fills_head;
         for (const PlacedTile &placed : run.conditions.tiles) {
             const size_t first = has_coordinates_ ? 0 : run.first;
             needs_images |= placed.overlaps(first, run.first + run.tokens.size() - first);
@@ -96,9 +98,11 @@ uint32_t StepInputs::variant_for(std::span<const StepRun> runs) const {
             are_all_on &= mask_for(run, adapter) == 1;
         }
     }
-    const Variant wanted{needs_images, are_all_off  ? AdapterUse::none
-                                       : are_all_on ? AdapterUse::all
-                                                    : AdapterUse::by_row};
+    const Variant wanted{needs_images,
+                         are_all_off  ? AdapterUse::none
+                         : are_all_on ? AdapterUse::all
+                                      : AdapterUse::by_row,
+                         fills_head};
     const auto found = std::ranges::find(variants_, wanted);
     if (found == variants_.end()) {
         throw std::logic_error("the model was not loaded for the step's images or adapters");
@@ -159,6 +163,11 @@ void StepInputs::fill_run(const std::string &port, const StepRun &run, const Seq
         while (out != rows.end()) {
             out = std::copy_n(rows.begin(), width, out);
         }
+    } else if (port == next_token_port) {
+        std::ranges::transform(run.tokens.subspan(1), rows.begin(), [](int32_t token) {
+            return static_cast<float>(std::max(token, 0));
+        });
+        rows.back() = static_cast<float>(run.next_token.value_or(0));
     } else if (port == coordinates_port) {
         write_coordinates(run, rows);
     } else if (const std::string prefix = std::string(coordinates_port) + " at ";

@@ -36,6 +36,7 @@ struct StepRun {
     uint32_t first; // position
     std::span<const int32_t> tokens;
     const Conditions &conditions;
+    std::optional<int32_t> next_token; // see Feed
 };
 
 class StepInputs {

@@ -7,9 +7,11 @@
 // helper ends when the host does.
 #include <algorithm>
 #include <cstdlib>
+#include <ranges>
 
 #include <fmt/core.h>
 
+#include "additions.hpp"
 #include "console.hpp"
 #include "file_error.hpp"
 #include "hub.hpp"
@@ -95,15 +97,19 @@ fs::path download(const ModelSpec &spec, const Environment &environment, Cache &
     if (choice.model.empty()) {
         fetch_all(weight_files(revision.files, path));
     }
-    if (const std::string projector = projector_for(choice.model, revision.files);
-        takes_projector && !projector.empty()) {
+    const auto fetch_companion = [&](const std::string &file, std::string_view what) {
         try {
-            fetch_all({projector});
+            fetch_all(file.empty() ? std::vector<std::string>() : std::vector{file});
         } catch (const std::runtime_error &error) {
-            log_warning(
-                fmt::format("the model comes without its projector for images: {}", error.what()));
+            log_warning(fmt::format("the model comes without its {}: {}", what, error.what()));
         }
+    };
+    if (takes_projector) {
+        fetch_companion(projector_for(choice.model, revision.files), "projector for images");
     }
+    const auto names = std::views::keys(revision.files);
+    fetch_companion(draft_head_for(choice.model, std::vector(names.begin(), names.end())),
+                    "draft head");
     // This comes last, so that an update which breaks off leaves the older snapshot in use.
     cache.set_main(revision);
     return path;

@@ -8,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "additions.hpp"
 #include "file_error.hpp"
 #include "gguf.hpp"
 #include "huggingface/folder.hpp"
@@ -109,13 +110,6 @@ std::vector<GgufModel> gguf_files(const Listing &listing) {
 
 bool has_any(const Names &words, std::span<const std::string_view> wanted) {
     return std::ranges::find_first_of(words, wanted) != words.end();
-}
-
-// Recognizes the first word of Q4_K_M, IQ3_S, BF16 and their like.
-bool is_type_word(const std::string &word) {
-    const size_t digit = word.find_first_of("0123456789");
-    constexpr std::string_view prefixes[] = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
-    return digit != std::string::npos && has_any({word.substr(0, digit)}, prefixes);
 }
 
 // A name such as MODEL-imatrix-Q4_K_M.gguf is a model that was made with an importance matrix.

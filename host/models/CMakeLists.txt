@@ -21,7 +21,9 @@ backplane_add_library(models
     architectures/qwen35.cpp
     architectures/qwen4_exp.cpp
     architectures/rope.cpp
+    draft_heads.cpp
     embedder_graph.cpp
+    head_joining.cpp
     image_nodes.cpp
     model_builder.cpp
     model_graph.cpp

@@ -49,13 +49,14 @@ uint32_t checked_head_count(uint32_t count) {
 
 } // namespace
 
-ModelBuilder::ModelBuilder(const Model &model, uint32_t context)
+ModelBuilder::ModelBuilder(const Model &model, uint32_t context, std::optional<Blocks> blocks)
     : GraphBuilder({.page_table_count = max_page_groups}), model_(model),
       architecture_(model.metadata.get<std::string>("general.architecture")),
       keys_(architecture_keys(model)), rotations_(model.metadata) {
-    // The last blocks of some files only draft further tokens, and are no part of the model.
-    const auto blocks = parameter<uint32_t>("block_count");
-    result_.layer_count = blocks - std::min(blocks, parameter("nextn_predict_layers", 0U));
+    const auto all = parameter<uint32_t>("block_count");
+    result_.layer_count =
+        blocks ? blocks->count : all - std::min(all, parameter("nextn_predict_layers", 0U));
+    first_block_ = blocks ? blocks->first : 0;
     result_.trained_context = parameter<uint32_t>("context_length");
     if (result_.layer_count == 0 || result_.trained_context == 0) {
         throw std::invalid_argument("it declares no layers, or a context of 0");
@@ -375,10 +376,14 @@ void ModelBuilder::replace_in_short_texts(uint32_t max_length, WeightId weight,
     short_replacement_ = {weight, replacement};
 }
 
-ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
+void ModelBuilder::output_predictions(ValueId logits, uint32_t candidate_count) {
     output(logits, logits_port);
     output(top_k(logits, std::min(candidate_count, width(logits))), top_k_port);
     output(sample(logits), sample_port);
+}
+
+ModelGraph ModelBuilder::finish(ValueId logits, uint32_t candidate_count) {
+    output_predictions(logits, candidate_count);
     return finish_graph();
 }
 
@@ -413,7 +418,8 @@ std::string ModelBuilder::prefixed(std::string_view key) const {
 }
 
 std::string ModelBuilder::full_name(std::string_view name) const {
-    return name.starts_with('.') ? fmt::format("blk.{}{}", layer_, name) : std::string(name);
+    return name.starts_with('.') ? fmt::format("blk.{}{}", first_block_ + layer_, name)
+                                 : std::string(name);
 }
 
 } // namespace backplane

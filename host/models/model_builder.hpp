@@ -20,7 +20,14 @@ struct AttentionShape {
 // Throws std::invalid_argument, with the end of a sentence about the model.
 class ModelBuilder : public GraphBuilder {
 public:
-    ModelBuilder(const Model &model, uint32_t context);
+    // Some of a file's blocks, which then count as layers from 0.
+    struct Blocks {
+        uint32_t first;
+        uint32_t count;
+    };
+
+    // By default the layers are all blocks but those that only draft further tokens.
+    ModelBuilder(const Model &model, uint32_t context, std::optional<Blocks> blocks = {});
     virtual ~ModelBuilder() = default;
 
     // `key` is without the architecture's prefix: "block_count" for "llama.block_count". The value
@@ -72,7 +79,7 @@ public:
     ValueId token_input(std::string name, uint32_t width, uint32_t lookback, TokenInput::Fill fill);
 
     // These work like GraphBuilder's, and add the transform that a rotated matrix needs.
-    ValueId embed(WeightId table);
+    virtual ValueId embed(WeightId table);
     ValueId matmul(ValueId x, WeightId matrix, WeightId bias = {});
     ValueId expert_matmul(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
     ValueId expert_sum(ValueId x, ValueId routing, WeightId experts, WeightId biases = {});
@@ -112,6 +119,8 @@ public:
     // Texts of up to `max_length` tokens are computed with `replacement` in the place of `weight`.
     void replace_in_short_texts(uint32_t max_length, WeightId weight, WeightId replacement);
 
+    // Adds the output ports of a language model, after which its subgraph takes no more nodes.
+    void output_predictions(ValueId logits, uint32_t candidate_count);
     ModelGraph finish(ValueId logits, uint32_t candidate_count);
 
     // Ends a graph that has output ports of its own.
@@ -139,6 +148,7 @@ private:
     std::map<std::pair<uint32_t, uint32_t>, ValueId> rotated_inputs_;  // by value and columns
     std::map<std::pair<uint32_t, uint32_t>, WeightId> rotation_signs_; // by columns and width
     uint32_t context_;
+    uint32_t first_block_ = 0;
     uint32_t layer_ = 0;
     std::map<const Tensor *, WeightId> weights_;
     std::pair<WeightId, WeightId> short_replacement_;

@@ -7,6 +7,7 @@
 #include "adapter.hpp"
 #include "adapter_nodes.hpp"
 #include "architectures/architectures.hpp"
+#include "draft_heads.hpp"
 #include "embedder_keys.hpp"
 #include "image_nodes.hpp"
 
@@ -28,14 +29,7 @@ std::vector<AdapterUse> adapter_uses(const Model &model) {
 
 // Writes each subgraph anew for every way in which steps may use the tower and the adapters.
 ModelGraph with_variants(const Model &model, const ModelGraph &plain) {
-    ModelGraph result = plain;
-    result.graph = {.limits = plain.graph.limits,
-                    .weights = plain.graph.weights,
-                    .weight_names = plain.graph.weight_names,
-                    .caches = plain.graph.caches,
-                    .subgraphs = {}};
-    result.node_layers.clear();
-    result.variants.clear();
+    ModelGraph result = without_nodes(plain);
     for (const AdapterUse use : adapter_uses(model)) {
         result.variants.push_back({false, use});
         if (model.tower) {
@@ -69,6 +63,10 @@ ModelGraph build_model_graph(const Model &model, uint32_t candidate_count, uint3
             throw std::invalid_argument(
                 "it embeds text, and does not continue it; use `backplane embed` "
                 "or /v1/embeddings, or name another model");
+        }
+        if (is_draft_head(model)) {
+            throw std::invalid_argument("it only drafts for another model; name that with -m, and "
+                                        "this file with -md");
         }
         const Architecture architecture =
             find_architecture(model.metadata.get<std::string>("general.architecture"));

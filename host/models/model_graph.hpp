@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "graph.hpp"
 #include "model.hpp"
@@ -29,6 +30,12 @@ constexpr const char *given_port = "given";             // takes the place of th
 constexpr const char *ahead_port = "ahead";             // how many tokens of its image follow
 constexpr const char *coordinates_port = "coordinates"; // for RoPE
 
+// With a draft head, the model has one more output, from which the head goes on. The head takes
+// that with the token that follows, and gives the same for its own next step.
+constexpr const char *hidden_port = "hidden";
+constexpr const char *next_token_port = "next token";       // of a variant that fills its cache
+constexpr const char *next_position_port = "next position"; // of a head without a cache
+
 // An input port whose rows the host works out from the text.
 struct TokenInput {
     // `recent` ends with the row's token, and has up to `lookback` tokens before that.
@@ -47,6 +54,7 @@ enum class AdapterUse { none, all, by_row };
 struct Variant {
     bool takes_images = false;
     AdapterUse adapters = AdapterUse::none;
+    bool fills_head = false; // whether it also writes the cache of the draft head
 
     bool operator==(const Variant &) const = default;
 };
@@ -67,6 +75,13 @@ constexpr float folded_scale(float usual) {
 struct RowView {
     std::string tensor;
     std::function<Tensor(const Tensor &)> take;
+};
+
+// A few layers that guess the model's next tokens. They are the last subgraph, with the model's
+// output ports. At a position they take the model's hidden row there, and the token after it.
+struct DraftHeadFacts {
+    bool has_cache = false;         // or they read the model's, and so stay at its last position
+    std::vector<int32_t> token_ids; // of their logits; empty if those are the model's
 };
 
 struct ModelGraph {
@@ -90,6 +105,9 @@ struct ModelGraph {
     AdapterInputs adapters;
     std::map<uint32_t, RowView> row_views; // by weight
     uint32_t whole_tile_tokens = 0; // the most of a tile that one step must hold whole, if any must
+
+    std::optional<DraftHeadFacts> draft_head;
+    bool keeps_history = false; // whether its states have BP_STATE_HISTORY
 
     uint32_t trained_context = 0;
     bool can_exceed_context = true; // false where positions index a table

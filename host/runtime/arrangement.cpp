@@ -55,8 +55,9 @@ Placement Arranger::arrange(const Layout &layout) const {
         .context = layout.context,
         .cache_tokens = options.shares_cache ? shared_pages(options, layout) * BP_PAGE_TOKENS : 0};
     for (const PageGroup &group : model.page_groups) {
-        placement.page_counts.push_back(page_count(options, layout, group, placement.graph.limits));
+        placement.page_counts.push_back(page_count(task_, layout, group, placement.graph.limits));
     }
+    placement.history_pages = history_pages(model, layout);
 
     const std::vector<LayerDevices> layers = layer_devices(layout);
     const std::vector<uint32_t> wished = wished_devices(layout, layers);

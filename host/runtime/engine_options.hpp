@@ -11,6 +11,7 @@
 
 namespace backplane {
 
+struct Model;
 class Session;
 class Settings;
 
@@ -76,7 +77,9 @@ struct EngineOptions {
     uint32_t expert_cache = 30;
 
     Speculation speculation = Speculation::off;
-    bool looks_up_prompts = true; // without this, only a draft model drafts
+    bool looks_up_prompts = true;
+    bool uses_own_head = true;         // that came with the model
+    const Model *draft_head = nullptr; // takes the place of that one
 
     bool caches_experts_at_once = false; // and not only once that is seen to pay
 

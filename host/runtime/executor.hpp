@@ -16,6 +16,7 @@ struct Capacity {
     uint32_t context = 0;
     GraphLimits limits;
     std::vector<uint32_t> page_counts; // by page group
+    uint32_t history_pages = 0;        // of those for states
 
     uint32_t stages = 1;        // how many steps can be worked on at the same time
     bool can_run_ahead = false; // whether a token may be BP_PREVIOUS_CHOICE, and that pays

@@ -41,8 +41,16 @@ uint32_t shared_pages(const EngineOptions &options, const Layout &layout) {
                     pages_for(options.cache_tokens));
 }
 
-uint32_t page_count(const EngineOptions &options, const Layout &layout, const PageGroup &group,
+// A state can take a hundred megabytes, so there is always room for only one usual draft.
+uint32_t history_pages(const ModelGraph &model, const Layout &layout) {
+    constexpr uint32_t least = 4;
+    constexpr uint32_t most = 48;
+    return model.keeps_history ? std::clamp(layout.seats / 2, least, most) : 0;
+}
+
+uint32_t page_count(const PlacementTask &task, const Layout &layout, const PageGroup &group,
                     const GraphLimits &limits) {
+    const EngineOptions &options = task.options;
     uint32_t whole = limits.max_pages * options.sequences;
     uint32_t holders = options.sequences;
     if (options.shares_cache) {
@@ -51,7 +59,8 @@ uint32_t page_count(const EngineOptions &options, const Layout &layout, const Pa
                              least_states, least_states + 2 * cached_sequences(options, layout));
     }
     if (group.kind == BP_CACHE_STATE) {
-        return layout.seats == 0 ? holders : std::max(holders, layout.seats + least_states);
+        return (layout.seats == 0 ? holders : std::max(holders, layout.seats + least_states)) +
+               history_pages(task.model, layout);
     }
 
     // A sequence's window and its new tokens may each end in the middle of a page.
@@ -76,7 +85,7 @@ Graph sized_graph(const PlacementTask &task, const Layout &layout, uint32_t batc
                     .page_table_count = static_cast<uint32_t>(model.page_groups.size())};
     for (bp_cache_info &cache : graph.caches) {
         cache.page_count =
-            page_count(options, layout, model.page_groups[cache.page_table], graph.limits);
+            page_count(task, layout, model.page_groups[cache.page_table], graph.limits);
         if (cache.kind == BP_CACHE_ATTENTION) {
             cache.type = options.cache_type;
         }

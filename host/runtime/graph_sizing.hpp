@@ -15,10 +15,13 @@ uint32_t cached_sequences(const EngineOptions &options, const Layout &layout);
 // Returns the pages of a shared cache.
 uint32_t shared_pages(const EngineOptions &options, const Layout &layout);
 
-uint32_t page_count(const EngineOptions &options, const Layout &layout, const PageGroup &group,
+uint32_t page_count(const PlacementTask &task, const Layout &layout, const PageGroup &group,
                     const GraphLimits &limits);
 
 // A step has up to `batch` tokens.
 Graph sized_graph(const PlacementTask &task, const Layout &layout, uint32_t batch);
+
+// Returns how many of the pages for states are for their history.
+uint32_t history_pages(const ModelGraph &model, const Layout &layout);
 
 } // namespace backplane

@@ -124,6 +124,7 @@ Capacity Pipeline::capacity() const {
     return {.context = placement_.context,
             .limits = placement_.graph.limits,
             .page_counts = placement_.page_counts,
+            .history_pages = placement_.history_pages,
             .can_run_ahead = is_on_one_device && !devices_[parts[0].device].is_cpu(),
             .samples = !parts.empty() && parts.back().nodes.back().op == BP_OP_SAMPLE};
 }

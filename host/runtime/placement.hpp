@@ -45,6 +45,7 @@ struct Placement {
     std::vector<uint32_t> layer_counts; // by device; the output head counts as one
     uint32_t cpu_expert_layers = 0;     // that are on a GPU but for their experts
     std::vector<uint32_t> page_counts;  // by page group
+    uint32_t history_pages = 0;         // of those for states
     bool gpu_holds_caches = false;      // of the CPU's layers
     bool cpu_holds_tables = false;      // the embeddings of a GPU's layers
     uint32_t declined_nodes = 0;        // that the CPU takes from the others, experts aside

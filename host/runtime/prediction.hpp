@@ -31,8 +31,8 @@ struct Sampled {
 class Prediction {
 public:
     Prediction(std::span<const float> top_k, std::span<const float> logits,
-               std::span<const float> sample = {})
-        : top_k_(top_k), logits_(logits), sample_(sample) {}
+               std::span<const float> sample = {}, std::span<const float> hidden = {})
+        : top_k_(top_k), logits_(logits), sample_(sample), hidden_(hidden) {}
 
     // Throws if the prediction is not a number.
     void check() const;
@@ -51,6 +51,9 @@ public:
     // The logits are empty unless the step asked for them.
     std::span<const float> logits() const { return logits_; }
 
+    // So is the row that a draft head goes on from.
+    std::span<const float> hidden() const { return hidden_; }
+
     // Returns the best first. More than the engine was made to rank need a step with all the
     // logits.
     std::vector<Candidate> candidates(size_t count) const;
@@ -64,6 +67,7 @@ private:
     std::span<const float> top_k_; // a row of BP_OP_TOP_K
     std::span<const float> logits_;
     std::span<const float> sample_; // a row of BP_OP_SAMPLE
+    std::span<const float> hidden_;
 };
 
 // Collects the best of the candidates that it is offered, in time that is linear in their number.

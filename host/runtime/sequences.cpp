@@ -16,8 +16,8 @@ size_t Sequences::Group::first_visible_page(size_t position) const {
 }
 
 Sequences::Sequences(std::span<const PageGroup> groups, std::span<const uint32_t> page_counts,
-                     uint32_t batch)
-    : batch_(batch) {
+                     uint32_t batch, uint32_t history_pages)
+    : batch_(batch), history_pages_(history_pages) {
     for (size_t group = 0; group < groups.size(); ++group) {
         groups_.push_back({groups[group], PagePool(page_counts[group])});
     }
@@ -55,23 +55,40 @@ bool Sequences::can_rewind(uint32_t sequence, size_t length) const {
     }
     const std::vector<Table> &tables = sequences_.at(sequence).tables;
     for (size_t group = 0; group < groups_.size(); ++group) {
-        if (groups_[group].is_state() ||
-            groups_[group].first_visible_page(length) < tables[group].first_held) {
+        if (groups_[group].is_state()
+                ? this->length(sequence) - length >= tables[group].pages.size()
+                : groups_[group].first_visible_page(length) < tables[group].first_held) {
             return false;
         }
     }
     return true;
 }
 
-uint32_t Sequences::truncate(uint32_t sequence, size_t length) {
-    if (const uint32_t held = this->length(sequence); length >= held) {
-        if (held == 0) {
-            sequences_.erase(sequence); // which may have been reserved
+void Sequences::forget_history(Sequence &sequence) {
+    for (size_t group = 0; group < sequence.tables.size(); ++group) {
+        std::vector<uint32_t> &pages = sequence.tables[group].pages;
+        for (; groups_[group].is_state() && pages.size() > 1; pages.pop_back()) {
+            groups_[group].pool.release(pages.back());
+            --held_history_;
         }
-        return held;
     }
+}
+
+uint32_t Sequences::truncate(uint32_t sequence, size_t length) {
+    const uint32_t held = this->length(sequence);
+    if (held == 0) {
+        sequences_.erase(sequence); // which may have been reserved
+        return 0;
+    }
+    length = std::min<size_t>(length, held);
     const uint32_t kept = can_rewind(sequence, length) ? static_cast<uint32_t>(length) : 0;
     Sequence &cut = sequences_.at(sequence);
+    for (size_t group = 0; group < groups_.size() && kept != 0; ++group) {
+        if (std::vector<uint32_t> &pages = cut.tables[group].pages; groups_[group].is_state()) {
+            std::swap(pages[0], pages[held - kept]);
+        }
+    }
+    forget_history(cut);
     cut.length = kept;
     for (size_t group = 0; group < groups_.size(); ++group) {
         auto &[pages, first_held] = cut.tables[group];
@@ -89,6 +106,7 @@ uint32_t Sequences::truncate(uint32_t sequence, size_t length) {
 uint32_t Sequences::copy(uint32_t sequence) {
     const uint32_t number = unused_number();
     if (length(sequence) != 0) {
+        forget_history(sequences_.at(sequence));
         const Sequence &made = sequences_.emplace(number, sequences_.at(sequence)).first->second;
         for (size_t group = 0; group < groups_.size(); ++group) {
             const auto &[pages, first_held] = made.tables[group];
@@ -102,14 +120,15 @@ uint32_t Sequences::copy(uint32_t sequence) {
 
 bool Sequences::must_copy_last_page(const Sequence &sequence, size_t group) const {
     const uint32_t held = sequence.length;
-    return (groups_[group].is_state() ? held : held % BP_PAGE_TOKENS) != 0 &&
-           groups_[group].pool.is_shared(sequence.tables[group].pages.back());
+    const Group &own = groups_[group];
+    return (own.is_state() ? held : held % BP_PAGE_TOKENS) != 0 &&
+           own.pool.is_shared(sequence.tables[group].pages[own.table_size(held) - 1]);
 }
 
 std::vector<size_t> Sequences::pages_needed(std::span<const Growth> growths) const {
     std::vector<size_t> needed(groups_.size());
     const Sequence empty;
-    for (const auto &[number, tokens] : growths) {
+    for (const auto &[number, tokens, keeps_history] : growths) {
         const auto found = sequences_.find(number);
         const Sequence &sequence = found == sequences_.end() ? empty : found->second;
         for (size_t index = 0; tokens != 0 && index < groups_.size(); ++index) {
@@ -124,14 +143,35 @@ std::vector<size_t> Sequences::pages_needed(std::span<const Growth> growths) con
     return needed;
 }
 
+size_t Sequences::usable_pages(size_t group) const {
+    const PagePool &pool = groups_[group].pool;
+    return allows_new_pages_ ? pool.free_count() : pool.reusable_count();
+}
+
 std::optional<size_t> Sequences::short_group(std::span<const size_t> needed) const {
+    const size_t kept_free = history_pages_ - std::min<size_t>(history_pages_, held_history_);
     for (size_t group = 0; group < groups_.size(); ++group) {
-        const PagePool &pool = groups_[group].pool;
-        if (needed[group] > (allows_new_pages_ ? pool.free_count() : pool.reusable_count())) {
+        if (needed[group] > usable_pages(group) ||
+            (groups_[group].is_state() && needed[group] != 0 &&
+             needed[group] + kept_free > groups_[group].pool.free_count())) {
             return group;
         }
     }
     return std::nullopt;
+}
+
+bool Sequences::has_room(std::span<const Growth> growths) const {
+    const std::vector<size_t> needed = pages_needed(growths);
+    size_t history = 0;
+    for (const Growth &growth : growths) {
+        history += growth.keeps_history ? growth.tokens - 1 : 0;
+    }
+    for (size_t group = 0; group < groups_.size(); ++group) {
+        if (groups_[group].is_state() && needed[group] + history > usable_pages(group)) {
+            return false;
+        }
+    }
+    return !short_group(needed);
 }
 
 void Sequences::reserve(const Growth &growth) {
@@ -139,13 +179,16 @@ void Sequences::reserve(const Growth &growth) {
     sequence.tables.resize(groups_.size());
     for (size_t group = 0; group < groups_.size(); ++group) {
         sequence.tables[group].pages.reserve(
-            std::bit_ceil(groups_[group].table_size(sequence.length + growth.tokens)));
+            groups_[group].is_state()
+                ? BP_MAX_HISTORY + 1
+                : std::bit_ceil(groups_[group].table_size(sequence.length + growth.tokens)));
     }
 }
 
 void Sequences::grow(const Growth &growth, std::vector<PageCopy> &copies) {
     Sequence &grown = sequences_[growth.sequence];
     grown.tables.resize(groups_.size());
+    forget_history(grown);
     for (uint32_t group = 0; group < groups_.size(); ++group) {
         PagePool &pool = groups_[group].pool;
         std::vector<uint32_t> &pages = grown.tables[group].pages;
@@ -156,6 +199,10 @@ void Sequences::grow(const Growth &growth, std::vector<PageCopy> &copies) {
         }
         while (pages.size() < groups_[group].table_size(grown.length + growth.tokens)) {
             pages.push_back(pool.take());
+        }
+        while (groups_[group].is_state() && growth.keeps_history && pages.size() < growth.tokens) {
+            pages.push_back(pool.take());
+            ++held_history_;
         }
     }
     grown.length += static_cast<uint32_t>(growth.tokens);

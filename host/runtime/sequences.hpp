@@ -15,6 +15,7 @@ namespace backplane {
 struct Growth {
     uint32_t sequence;
     size_t tokens;
+    bool keeps_history = false; // so that a state can take back all those tokens but the first
 };
 
 struct PageCopy {
@@ -28,16 +29,18 @@ struct PageCopy {
 // or else the one page of a recurrent state. Shared pages are copied on write.
 class Sequences {
 public:
-    // `page_counts` runs parallel to `groups`. No step has more than `batch` tokens.
+    // `page_counts` runs parallel to `groups`. No step has more than `batch` tokens. Of the pages
+    // for states, `history_pages` are kept free for their history.
     Sequences(std::span<const PageGroup> groups, std::span<const uint32_t> page_counts,
-              uint32_t batch);
+              uint32_t batch, uint32_t history_pages = 0);
 
     // Returns the number of an empty sequence that was not used recently.
     uint32_t unused_number();
 
     uint32_t length(uint32_t sequence) const;
 
-    // The sequence must not be empty. Entries that a window has left behind are stale.
+    // The sequence must not be empty. Entries that a window has left behind are stale, and a
+    // state's history follows its own page.
     std::span<const uint32_t> pages(uint32_t sequence, size_t group) const {
         return sequences_.at(sequence).tables[group].pages;
     }
@@ -62,21 +65,20 @@ public:
     // Returns whether the sequence has all that it needs to go on from that length.
     bool can_rewind(uint32_t sequence, size_t length) const;
 
-    // Returns the length that is left: at most the one asked for, and 0 if it cannot rewind.
+    // Returns the length that is left: at most the one asked for, and 0 if it cannot rewind. Any
+    // history is freed.
     uint32_t truncate(uint32_t sequence, size_t length);
 
     // Returns the number of a new sequence that shares all the pages.
     uint32_t copy(uint32_t sequence);
 
-    // Returns how many free pages of each group these take together.
+    // Returns how many free pages of each group these take together, without any history.
     std::vector<size_t> pages_needed(std::span<const Growth> growths) const;
 
     // Returns a group that has fewer free pages than `needed` says, if there is one.
     std::optional<size_t> short_group(std::span<const size_t> needed) const;
 
-    bool has_room(std::span<const Growth> growths) const {
-        return !short_group(pages_needed(growths));
-    }
+    bool has_room(std::span<const Growth> growths) const;
 
     // While this is false, pages that have never been used do not count as free.
     void allow_new_pages(bool allows) { allows_new_pages_ = allows; }
@@ -110,9 +112,13 @@ private:
     };
 
     bool must_copy_last_page(const Sequence &sequence, size_t group) const;
+    size_t usable_pages(size_t group) const;
+    void forget_history(Sequence &sequence);
 
     std::vector<Group> groups_;
     uint32_t batch_;
+    uint32_t history_pages_;
+    size_t held_history_ = 0; // in pages
     std::unordered_map<uint32_t, Sequence> sequences_;
     uint32_t next_number_ = 0;
     bool allows_new_pages_ = true;

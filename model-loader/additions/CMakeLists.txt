@@ -1,5 +1,6 @@
 backplane_add_library(additions
     adapters.cpp
+    draft_head_files.cpp
     peft_folder.cpp
     tower_folder.cpp
     tower_tensors.cpp

@@ -1,4 +1,4 @@
-// Reads what may join a language model: adapters, and a tower for images.
+// Reads what may join a language model: adapters, a tower for images, and a head that drafts.
 #pragma once
 
 #include "model.hpp"
@@ -16,5 +16,15 @@ void attach_adapter(Model &model, const std::filesystem::path &path, float scale
 // go through one matrix, and its queries, keys and values through three.
 std::optional<Model> read_tower(const Model &model, const std::filesystem::path &projector,
                                 const LoadOptions &options);
+
+// Returns which of these GGUF files holds the draft head of the model in the file `model`, or "".
+// All are paths in one repository or folder, with slashes.
+std::string draft_head_for(const std::string &model, std::span<const std::string> files);
+
+// Returns the file with the head that lies beside a GGUF model, or an empty path.
+std::filesystem::path find_draft_head(const std::filesystem::path &model);
+
+// Recognizes the first word of q4_k_m, iq3_s, bf16 and their like.
+bool is_type_word(std::string_view word);
 
 } // namespace backplane

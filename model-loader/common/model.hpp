@@ -62,6 +62,10 @@ struct Model {
     std::vector<std::shared_ptr<const Adapter>> adapters;
     bool switches_adapters = false; // whether requests may give them other scales
 
+    // A head that drafts tokens, from the model's folder or from a file beside it. One that is part
+    // of the model's own GGUF file is among its tensors.
+    std::shared_ptr<const Model> draft_head;
+
     // Returns a description such as "ggjt v1" or "gguf v3 in 2 parts".
     std::string container() const;
 

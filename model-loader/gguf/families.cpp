@@ -429,7 +429,7 @@ const std::vector<Family> &known_families() {
                       {"tokenizer.chat_template", gemma3_template, is_ollamas_gemma3}},
          .corrections = {{"final_logit_softcapping", 0.0f, is_ollamas_gemma3_1b}},
          .layouts = {split_attention_matrices, drop_tokens_without_embeddings}},
-        {.names = {"gemma4"},
+        {.names = {"gemma4", "gemma4-assistant"},
          .other_keys = {{"rope.local.freq_base", "rope.freq_base_swa"}},
          .defaults = {{"rope.freq_base", 1e6f},
                       {"rope.freq_base_swa", 1e4f},

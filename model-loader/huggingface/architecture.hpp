@@ -109,12 +109,17 @@ std::string_view nemotron_h_gguf_name(const JsonNode &config);
 enum class TensorUse {
     language,
     other_tower, // for images or sound
-    none,        // a buffer, or a block that only drafts further tokens
+    draft_head,  // for multi-token prediction
+    none,        // such as a buffer
 };
 
 TensorUse use_of(std::string_view name, const Architecture &architecture);
 
 // Gives the tensors GGUF's names and layouts. All of them must be the language model's.
 void translate_tensors(Model &model, const Architecture &architecture);
+
+// Does the same for those of a draft head, whose blocks follow the model's `layer_count`. Returns
+// how many blocks it has, which is 0 for a kind of head that is not known.
+uint32_t translate_draft_head(Model &head, Architecture architecture, uint32_t layer_count);
 
 } // namespace backplane::huggingface

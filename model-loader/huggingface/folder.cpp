@@ -122,17 +122,44 @@ Architecture translate_config(const JsonNode &config, Metadata &metadata) {
     return type_of(config).translate(language_config(config), {metadata, name});
 }
 
-Model read_language_weights(const ReadWeights &read_weights, const Architecture &architecture) {
+// Describes the head as a GGUF file of its own would. The model runs without one that is damaged.
+void read_draft_head(const ReadWeights &read_weights, const Architecture &architecture,
+                     const Metadata &metadata, Model &model) {
+    try {
+        Model head = read_weights([&](std::string_view name) {
+            return use_of(name, architecture) == TensorUse::draft_head;
+        });
+        head.metadata = metadata;
+        const auto name = metadata.get<std::string>("general.architecture");
+        const Keys keys{head.metadata, name};
+        const auto layers = keys.get<uint32_t>("block_count");
+        if (const uint32_t blocks = translate_draft_head(head, architecture, layers)) {
+            keys.set("block_count", layers + blocks);
+            keys.set("nextn_predict_layers", blocks);
+            model.draft_head = std::make_shared<Model>(std::move(head));
+        }
+    } catch (const FileError &error) {
+        model.notices.push_back(fmt::format("it runs without its draft head ({})", error.what()));
+    }
+}
+
+Model read_language_weights(const ReadWeights &read_weights, const Architecture &architecture,
+                            const Metadata &metadata) {
     bool has_other_tower = false;
+    bool has_draft_head = false;
     Model model = read_weights([&](std::string_view name) {
         const TensorUse use = use_of(name, architecture);
         has_other_tower |= use == TensorUse::other_tower;
+        has_draft_head |= use == TensorUse::draft_head;
         return use == TensorUse::language;
     });
     if (has_other_tower) {
         model.notices.emplace_back("it runs as text, without its towers for images or sound");
     }
     translate_tensors(model, architecture);
+    if (has_draft_head) {
+        read_draft_head(read_weights, architecture, metadata, model);
+    }
     return model;
 }
 
@@ -216,7 +243,7 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
         architecture.tensors.push_back({"score", "cls.output"});
     }
 
-    Model model = read_language_weights(read_weights, architecture);
+    Model model = read_language_weights(read_weights, architecture, metadata);
 
     constexpr std::string_view ties = "tie_word_embeddings";
     tie_embeddings(

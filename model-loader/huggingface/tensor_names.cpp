@@ -156,7 +156,9 @@ TensorUse use_of(std::string_view name, const Architecture &architecture) {
     }
     const bool is_buffer =
         std::ranges::any_of(architecture.buffers, [&](auto end) { return name.ends_with(end); });
-    return is_buffer || only_drafts(name, architecture) ? TensorUse::none : TensorUse::language;
+    return is_buffer                         ? TensorUse::none
+           : only_drafts(name, architecture) ? TensorUse::draft_head
+                                             : TensorUse::language;
 }
 
 void translate_tensors(Model &model, const Architecture &architecture) {
@@ -166,6 +168,52 @@ void translate_tensors(Model &model, const Architecture &architecture) {
         throw FileError(model.path, "{}; download all the files of one model again",
                         printable(error.what()));
     }
+}
+
+// Qwen keeps what surrounds its layers under names of its own. DeepSeek and GLM number their head
+// as one more layer, with copies of the model's two tables.
+uint32_t translate_draft_head(Model &head, Architecture architecture, uint32_t layer_count) {
+    constexpr std::pair<std::string_view, std::string_view> qwen_names[] = {
+        {"mtp.fc.", "eh_proj."},
+        {"mtp.pre_fc_norm_embedding.", "enorm."},
+        {"mtp.pre_fc_norm_hidden.", "hnorm."},
+        {"mtp.norm.", "shared_head.norm."}};
+    constexpr std::string_view own_layers = "mtp.layers.";
+    uint32_t end = 0;
+    for (Tensor &tensor : head.tensors) {
+        std::string name(without_wrappers(tensor.name));
+        for (const auto &[start, usual] : qwen_names) {
+            if (name.starts_with(start)) {
+                name.replace(0, start.size(), fmt::format("{}0.{}", own_layers, usual));
+            }
+        }
+        const bool counts_from_0 = name.starts_with(own_layers);
+        const size_t number = counts_from_0 ? own_layers.size() : name.find('.') + 1;
+        uint32_t layer = 0;
+        const char *rest = std::from_chars(&name[number], name.data() + name.size(), layer).ptr;
+        layer += counts_from_0 ? layer_count : 0;
+        end = std::max(end, layer + 1);
+        tensor.name = fmt::format("layers.{}{}", layer, rest);
+    }
+    std::erase_if(head.tensors, [](const Tensor &tensor) {
+        return tensor.name.find(".embed_tokens.") != std::string::npos ||
+               tensor.name.find(".shared_head.head.") != std::string::npos;
+    });
+    if (!head.find_tensor(fmt::format("layers.{}.eh_proj.weight", layer_count))) {
+        return 0;
+    }
+
+    // Its norms are stored as the model's last one is.
+    const Rearrange as_norm =
+        std::ranges::find(architecture.tensors, "output_norm", &TensorRule::gguf_name)->rearrange;
+    architecture.derived_tensors.clear();
+    architecture.add({{"layers.*.eh_proj", "blk.*.nextn.eh_proj"},
+                      {"layers.*.enorm", "blk.*.nextn.enorm", as_norm},
+                      {"layers.*.hnorm", "blk.*.nextn.hnorm", as_norm},
+                      {"layers.*.shared_head.norm", "blk.*.nextn.shared_head_norm", as_norm},
+                      {"layers.*.final_layernorm", "blk.*.nextn.shared_head_norm", as_norm}});
+    translate_tensors(head, architecture);
+    return end - layer_count;
 }
 
 } // namespace backplane::huggingface

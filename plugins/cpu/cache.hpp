@@ -37,7 +37,8 @@ public:
                 .size = info_.head_size};
     }
 
-    // Returns the sequence's state, or with `back` the page for that before its last so many tokens.
+    // Returns the sequence's state, or with `back` the page for that before its last so many
+    // tokens.
     float *state(const bp_step &step, uint32_t sequence, uint32_t back = 0) const {
         return reinterpret_cast<float *>(page(bp_pages(&step, info_.page_table, sequence)[back]));
     }

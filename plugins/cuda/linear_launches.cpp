@@ -9,7 +9,7 @@ struct PlannedMatmul {
     PackedMatrix gate;
     Activation activation;
     uint32_t residual;
-    uint32_t output;          // BP_NONE for the A of updates
+    uint32_t output;         // BP_NONE for the A of updates
     Expansion expansions[2]; // of the two matrices
 };
 
@@ -68,9 +68,8 @@ class LinearLaunch {
 public:
     LinearLaunch(Assembly &assembly, const plugin::FusedLinear &fused)
         : input_(fused.input), normalizes_(fused.norm.has_value()),
-          normalize_(assembly, fused.norm),
-          single_{single_kernel(assembly, fused, "linear_16x1"),
-                  single_kernel(assembly, fused, "linear_32x1")},
+          normalize_(assembly, fused.norm), single_{single_kernel(assembly, fused, "linear_16x1"),
+                                                    single_kernel(assembly, fused, "linear_32x1")},
           octet_{assembly.kernel("linear_small", "linear_16x8"),
                  assembly.kernel("linear_small", "linear_32x8")},
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
@@ -95,23 +94,22 @@ public:
         };
         if (const Update *update = assembly.plan.updated.any_of(fused)) {
             Weight &weight = *assembly.weights[update->reduction];
-            reduction_ = {weight.info().rows, update->mask,
-                          static_cast<uint32_t>(assembly.launches.size()),
-                          assembly.kernel("rows", "elementwise"),
-                          Normalizer(assembly, std::nullopt)};
+            reduction_ = {
+                weight.info().rows, update->mask, static_cast<uint32_t>(assembly.launches.size()),
+                assembly.kernel("rows", "elementwise"), Normalizer(assembly, std::nullopt)};
             matmuls_.push_back({weight.matrix(), {}, {BP_NONE}, BP_NONE, BP_NONE});
             takes_fp8_ = false;
         }
         for (const plugin::Projection &projection : fused.projections) {
             auto &kind = scores_experts(assembly.plan.values, projection) ? routers_ : matmuls_;
-            kind.push_back({.main = factor(projection.matmul),
-                            .gate = projection.gate ? factor(*projection.gate) : PackedMatrix{},
-                            .activation = activation_of(projection),
-                            .residual = projection.residual,
-                            .output = projection.output,
-                            .expansions = {expansion(projection.matmul),
-                                           projection.gate ? expansion(*projection.gate)
-                                                           : Expansion{}}});
+            kind.push_back(
+                {.main = factor(projection.matmul),
+                 .gate = projection.gate ? factor(*projection.gate) : PackedMatrix{},
+                 .activation = activation_of(projection),
+                 .residual = projection.residual,
+                 .output = projection.output,
+                 .expansions = {expansion(projection.matmul),
+                                projection.gate ? expansion(*projection.gate) : Expansion{}}});
         }
 
         // The routers' kernel and that for one token can each do an RMS norm, but cannot share one.
@@ -376,9 +374,9 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
                            : arguments.matmuls[0].gate.tiles ? 4
                                                              : 2;
     const auto warp_bytes = static_cast<uint32_t>(sizeof(float) * arguments.tokens * rows);
-    const uint32_t warps = std::min({std::clamp(share, least, kMaxSmallWarps),
-                                     2 * arguments.slab_count,
-                                     std::bit_floor(kernel.max_shared_bytes / warp_bytes)});
+    const uint32_t warps =
+        std::min({std::clamp(share, least, kMaxSmallWarps), 2 * arguments.slab_count,
+                  std::bit_floor(kernel.max_shared_bytes / warp_bytes)});
     return {{blocks, batches, 1}, warps * kWarpSize, warps * warp_bytes};
 }
 

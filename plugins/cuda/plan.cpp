@@ -92,10 +92,9 @@ std::vector<plugin::Phase> make_phases(const bp_graph &whole, const UpdatedNodes
     graph.nodes = {updated.nodes.data(), static_cast<uint32_t>(updated.nodes.size()),
                    sizeof(bp_node)};
     std::vector<plugin::Phase> phases = join_norms_to_routers(
-        graph, plugin::fuse(graph, {.experts = true,
-                                    .clamps = true,
-                                    .norm_tails = true,
-                                    .head_norms = true}));
+        graph,
+        plugin::fuse(graph,
+                     {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true}));
     for (plugin::Phase &phase : phases) {
         const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
         const Update *update = linear ? updated.any_of(*linear) : nullptr;

@@ -64,8 +64,8 @@ private:
     DeviceMemory step_arrays_;
     DeviceMemory choices_;
     DeviceMemory counters_;
-    DeviceMemory stamped_; // see Updates
-    uint32_t stamp_ = 1;   // of the next step
+    DeviceMemory stamped_;       // see Updates
+    uint32_t stamp_ = 1;         // of the next step
     std::deque<Flight> flights_; // the oldest first
 
     // By the counts in a Frame. They hold addresses in the session's scratch.

@@ -10,10 +10,10 @@ Launch embedding(Assembly &assembly, const bp_node &node) {
             table = assembly.weights[node.weights[0]]->matrix()](const Frame &frame) {
         const ValueForms out = frame.value(node.output);
         const uint32_t block_columns = kRowThreads / kWarpSize * kSlabColumns;
-        frame.session.launch(
-            kernel, {{out.rows, divide_up(out.width, block_columns), 1}, kRowThreads},
-            EmbedArguments{frame.step, table, frame.floats(node.inputs[0]),
- (node.flags & BP_EMBED_BY_POSITION) != 0, out});
+        frame.session.launch(kernel,
+                             {{out.rows, divide_up(out.width, block_columns), 1}, kRowThreads},
+                             EmbedArguments{frame.step, table, frame.floats(node.inputs[0]),
+                                            (node.flags & BP_EMBED_BY_POSITION) != 0, out});
     };
 }
 

@@ -143,7 +143,8 @@ UpdatedNodes::UpdatedNodes(const bp_graph &graph) {
             reduced_inputs.insert(reduction.inputs[0]);
             new_outputs[term] = sum->output;
             updates[base == term ? sum->output : base->output] = {
-                reduction.weights[0], expansion->weights[0], masking ? masking->inputs[1] : BP_NONE};
+                reduction.weights[0], expansion->weights[0],
+                masking ? masking->inputs[1] : BP_NONE};
             largest_rank = std::max(largest_rank, bp_graph_value(&graph, reduced)->width);
         }
     }

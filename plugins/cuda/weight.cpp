@@ -118,7 +118,8 @@ Expansion Weight::expansion() {
         };
         float largest = 0;
         for (auto row = halves.begin(); row != halves.end(); row += info_.columns) {
-            largest = std::max(largest, std::accumulate(row, row + info_.columns, 0.0F, add_square));
+            largest =
+                std::max(largest, std::accumulate(row, row + info_.columns, 0.0F, add_square));
         }
         row_norm_ = std::sqrt(largest);
     }

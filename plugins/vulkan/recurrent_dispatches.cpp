@@ -6,7 +6,8 @@ namespace {
 
 // Returns the most tokens of a sequence that can ask for the history of its state.
 uint32_t longest_history(const Frame &frame, const bp_node &node) {
-    return node.flags & BP_STATE_HISTORY ? std::min(BP_MAX_HISTORY + 1U, frame.step.page_stride) : 0;
+    return node.flags & BP_STATE_HISTORY ? std::min(BP_MAX_HISTORY + 1U, frame.step.page_stride)
+                                         : 0;
 }
 
 } // namespace
@@ -31,7 +32,7 @@ Recorder make_convolution(const Assembly &assembly, const bp_node &node) {
                                  .results = frame.value(node.output),
                                  .channels = channels,
                                  .activation = node.parameters.activation.function,
-.longest_history = longest_history(frame, node)});
+                                 .longest_history = longest_history(frame, node)});
     };
 }
 
@@ -57,7 +58,7 @@ Recorder make_delta_rule(const Assembly &assembly, const bp_node &node) {
                                .value_size = value_size,
                                .order = delta.order,
                                .epsilon = delta.epsilon,
-.longest_history = longest_history(frame, node)});
+                               .longest_history = longest_history(frame, node)});
         frame.flight.count_work(uint64_t{4} * frame.step.token_count * info.head_count *
                                 info.head_size);
     };
@@ -85,7 +86,7 @@ Recorder make_scan(const Assembly &assembly, const bp_node &node) {
                           .groups = scan.groups,
                           .head_size = head_size,
                           .least_step = scan.least_step,
-.longest_history = longest_history(frame, node)});
+                          .longest_history = longest_history(frame, node)});
         frame.flight.count_work(uint64_t{3} * frame.step.token_count * info.head_count *
                                 info.head_size);
     };

@@ -18,16 +18,15 @@ Recorder embedding(const Assembly &assembly, const bp_node &node) {
         for (const Weight::Piece &piece : *pieces) {
             frame.flight.dispatch(
                 shader, {divide_up(columns, 32 * kRowThreads), frame.rows(node.output), 1},
-                EmbedArguments{
-                    .strips = piece.strips,
-                    .ids = ids,
-                    .choices = frame.choices,
-                    .results = frame.value(node.output),
-                    .codebooks = codebooks,
-                    .first_row = piece.first_row,
-                    .rows = piece.rows,
-                    .columns = columns,
-                    .has_floats = by_input});
+                EmbedArguments{.strips = piece.strips,
+                               .ids = ids,
+                               .choices = frame.choices,
+                               .results = frame.value(node.output),
+                               .codebooks = codebooks,
+                               .first_row = piece.first_row,
+                               .rows = piece.rows,
+                               .columns = columns,
+                               .has_floats = by_input});
         }
     };
 }

@@ -169,6 +169,8 @@ TEST_CASE("drafts change no bit of any logit, on any CPU variant") {
         {"gemma3", BP_TYPE_F16, R"({"sliding_window": 270})"},
         {"gpt2", BP_TYPE_F16, "{}"},
         {"gpt_oss", BP_TYPE_Q8_0, "{}"},
+        {"qwen3_5", BP_TYPE_Q8_0, "{}"},
+        {"nemotron_h", BP_TYPE_F16, "{}"},
     }));
     nlohmann::json config = nlohmann::json::parse(case_config(name));
     config.update(nlohmann::json::parse(changes));
@@ -203,6 +205,36 @@ TEST_CASE_METHOD(Tiny, "greedy text stays as it was, also on a device that runs 
     CHECK(drafting.scheduler.load().steps <= 201 - answer.outcome.accepted_tokens);
 }
 
+// Pearson's test of two samples, on runs of three tokens from three, with seeds that differ. With
+// 26 degrees of freedom, chance exceeds the limit once in a thousand times.
+TEST_CASE_METHOD(Tiny, "sampled answers have the same distribution with drafts as without") {
+    const std::vector<Device> chosen = GENERATE(false, true) ? gpus() : cpu();
+    const auto count_runs = [&](Speculation speculation, uint32_t first_seed) {
+        Drafting drafting(model, chosen, speculation);
+        std::map<Tokens, double> counts;
+        SamplingOptions sampling = stuttering;
+        sampling.temperature = 6;
+        for (sampling.seed = first_seed; sampling.seed < first_seed + 60; ++sampling.seed) {
+            const Tokens tokens = drafting.generate(counting(5), 180, sampling).tokens;
+            for (auto run = tokens.begin(); run != tokens.end(); run += 3) {
+                ++counts[{run, run + 3}];
+            }
+        }
+        CHECK((drafting.scheduler.load().accepted_tokens > 2000) ==
+              (speculation != Speculation::off));
+        return counts;
+    };
+    std::map<Tokens, double> with = count_runs(Speculation::anywhere, 0);
+    const std::map<Tokens, double> without = count_runs(Speculation::off, 1000);
+    REQUIRE(without.size() == 27);
+    double statistic = 0;
+    for (const auto &[run, count] : without) {
+        statistic += std::pow(with[run] - count, 2) / (with[run] + count);
+    }
+    CHECK(with.size() == 27);
+    CHECK(statistic < 54.05);
+}
+
 TEST_CASE_METHOD(Tiny, "any drafter's tokens count up to the first that is wrong") {
     // Drafts three tokens of the known text, of which the last is wrong.
     struct Flawed final : Drafter {
@@ -233,7 +265,7 @@ TEST_CASE_METHOD(Tiny, "any drafter's tokens count up to the first that is wrong
 }
 
 TEST_CASE("an answer that ends within a draft leaves the cache as it would without") {
-    const Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2")));
+    const Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2", "lfm2")));
     const EngineOptions options{.context = 192, .shares_cache = true};
     for (size_t count = 40; count < 48; ++count) {
         Drafting with(tiny.model, tiny.cpu(), Speculation::exact, options);
@@ -268,8 +300,16 @@ TEST_CASE_METHOD(Tiny, "nothing is drafted where it could change a result, or sl
         Drafting drafting(used, chosen, speculation, options);
         return drafting.generate(counting(5), 40, monotonous).outcome.drafted_tokens != 0;
     };
-    SECTION("with a recurrent state") {
-        CHECK_FALSE(drafts(seeded_case("qwen3_5"), cpu(), Speculation::anywhere));
+    SECTION("with a recurrent state, on a device that keeps no history of it") {
+        std::vector<Device> chosen = gpus();
+        CHECK(drafts(seeded_case("qwen3_5"), chosen, Speculation::anywhere));
+        static const auto supports = chosen[0].plugin->supports;
+        bp_plugin older = *chosen[0].plugin;
+        older.supports = [](const bp_device *device, const bp_graph *graph, const bp_node *node) {
+            return !(node->flags & BP_STATE_HISTORY) && supports(device, graph, node);
+        };
+        chosen[0].plugin = &older;
+        CHECK_FALSE(drafts(seeded_case("qwen3_5"), chosen, Speculation::anywhere));
     }
     SECTION("on a device that does not promise the same bits") {
         std::vector<Device> chosen = gpus();
@@ -366,7 +406,7 @@ struct DraftedByModel {
 } // namespace
 
 TEST_CASE("a model that drafts for itself is always right, alone and in a batch") {
-    Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2")));
+    Tiny tiny(seeded_case(GENERATE("qwen3", "gemma2", "qwen3_5")));
     const bool runs_ahead = GENERATE(false, true);
     DraftedByModel pair(tiny.model, tiny.model, runs_ahead ? tiny.gpus() : tiny.cpu(), 0.05);
     CHECK(pair.sessions->size() == 1);

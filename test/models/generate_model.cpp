@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "seeded_gguf.hpp"
+#include "seeded_heads.hpp"
 #include "seeded_model.hpp"
 #include "test_files.hpp"
 
@@ -15,10 +16,15 @@ int main(int count, char **words) try {
     const size_t required = is_gguf ? 3 : 2;
     if (arguments.size() < required || arguments.size() > required + 1) {
         fmt::print(stderr, "usage: generate-model CONFIG.json|CASE FOLDER [SEED]\n"
-                           "       generate-model CONFIG.json|CASE FILE.gguf TYPE [SEED]\n");
+                           "       generate-model CONFIG.json|CASE FILE.gguf TYPE [SEED]\n"
+                           "       generate-model 'HEAD for CASE' FOLDER\n");
         return 2;
     }
     const std::string &name = arguments[0];
+    if (name.find(" for ") != std::string::npos) {
+        write_head_case(name, arguments[1]);
+        return 0;
+    }
     const std::string config = name.ends_with(".json") ? read_file(name) : case_config(name);
     const uint64_t seed = arguments.size() > required ? std::stoull(arguments.back()) : 1;
     if (is_gguf) {

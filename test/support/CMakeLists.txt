@@ -27,7 +27,7 @@ if(WIN32)
 endif()
 
 backplane_add_library(seeded_model
-    random_blocks.cpp seeded_gguf.cpp seeded_model.cpp seeded_tensors.cpp)
+    random_blocks.cpp seeded_gguf.cpp seeded_heads.cpp seeded_model.cpp seeded_tensors.cpp)
 target_link_libraries(backplane_seeded_model
     PUBLIC backplane_loader backplane_write backplane_test_support
     PRIVATE nlohmann_json::nlohmann_json)

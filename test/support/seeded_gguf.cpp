@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <numbers>
 #include <numeric>
 #include <thread>
 
@@ -13,6 +14,7 @@
 #include "quantizer.hpp"
 #include "random_blocks.hpp"
 #include "recipes.hpp"
+#include "seeded_heads.hpp"
 #include "seeded_model.hpp"
 #include "seeded_random.hpp"
 #include "seeded_tensors.hpp"
@@ -54,6 +56,23 @@ Tensor unstored_tensor(const SeededTensor &seeded, double gain, uint64_t seed) {
                     sizeof(float), read);
 }
 
+// Trained routers prefer some experts. Here the scores of each expert vary by a factor between 1
+// and exp(-skew), and those that vary more are chosen more.
+Tensor with_skewed_rows(const Tensor &router, double skew) {
+    const uint64_t columns = router.shape[0];
+    return computed(
+        router, sizeof(float) * columns, [=](uint64_t first, uint64_t count, std::byte *out) {
+            std::vector<float> rows(count * columns);
+            router.read(sizeof(float) * first * columns, std::as_writable_bytes(std::span(rows)));
+            for (size_t i = 0; i < rows.size(); ++i) {
+                const uint64_t expert = first + i / columns;
+                const double rank = std::fmod(static_cast<double>(expert) * std::numbers::phi, 1);
+                rows[i] *= static_cast<float>(std::exp(-skew * rank));
+            }
+            std::memcpy(out, rows.data(), sizeof(float) * rows.size());
+        });
+}
+
 Model unstored_model(std::string_view config, uint64_t seed) {
     const TemporaryDirectory folder;
     write_folder_without_weights(config, folder.path());
@@ -65,15 +84,18 @@ Model unstored_model(std::string_view config, uint64_t seed) {
     };
     // Tied embeddings must stay small, for the logits' sake.
     const bool evens_routing = has("experts") && has("lm_head");
-    return huggingface::read_folder(folder.path(), [&](const huggingface::IsWanted &) {
+    const auto read_weights = [&](const huggingface::IsWanted &is_wanted) {
         Model model;
         for (const SeededTensor &tensor : all) {
             const double gain =
                 evens_routing ? gain_for_even_routing(tensor.name, tensor.shape.back()) : 1;
-            model.tensors.push_back(unstored_tensor(tensor, gain, seed));
+            if (is_wanted(tensor.name)) {
+                model.tensors.push_back(unstored_tensor(tensor, gain, seed));
+            }
         }
         return model;
-    });
+    };
+    return with_head_inside(huggingface::read_folder(folder.path(), read_weights));
 }
 
 double first_row_deviation(const Tensor &tensor) {
@@ -171,7 +193,11 @@ void write_seeded_gguf(std::string_view config, const std::filesystem::path &pat
     const TypeChooser chooser(model, only_experts ? bp_type{BP_TYPE_Q8_0} : type, false);
     BlockRings rings(seed);
     std::vector<Tensor> scales;
+    const JsonNode skew = JsonNode::parse("config.json", config)["routing_skew"];
     for (Tensor &tensor : model.tensors) {
+        if (skew && tensor.name.ends_with("ffn_gate_inp.weight")) {
+            tensor = with_skewed_rows(tensor, skew.positive_number_or(1));
+        }
         const bp_type chosen = only_experts && is_experts(tensor) ? type : chooser.choose(tensor);
         const std::string layer = tensor.name.substr(0, tensor.name.rfind('.'));
         if (chosen == BP_TYPE_F8_E4M3 && layer.starts_with("blk.") &&

@@ -11,6 +11,7 @@ bp_type weight_type_named(std::string_view name);
 // Tensors get the types that `backplane quantize` would give them. As in published files, MXFP4 in
 // a model with experts is for the experts alone, and its other matrices are Q8_0. F8_E4M3 is for
 // the layers, with a scale for each row and one for FP8 activations, and the embeddings are BF16.
+// With `routing_skew` in the config, routers prefer some experts.
 void write_seeded_gguf(std::string_view config, const std::filesystem::path &path, bp_type type,
                        uint64_t seed = 1);
 

@@ -16,6 +16,9 @@ public:
 
     std::vector<SeededTensor> list() && {
         is("gpt2") ? gpt2() : is("nemotron_h") ? nemotron_h() : decoder();
+        if (whole_["with_draft_head"].flag_or(false)) {
+            draft_head();
+        }
         return std::move(tensors_);
     }
 
@@ -138,6 +141,35 @@ private:
                 gemma4_extras();
             }
         }
+    }
+
+    // Repeats the tensors of the model's layer with that number under another prefix.
+    void repeat_layer(uint64_t layer, const std::string &prefix) {
+        const std::string marker = fmt::format(".layers.{}.", layer);
+        for (SeededTensor tensor : std::vector(tensors_)) {
+            if (const size_t at = tensor.name.find(marker); at != std::string::npos) {
+                tensor.name.replace(0, at + marker.size(), prefix);
+                tensors_.push_back(tensor);
+            }
+        }
+    }
+
+    // A head for multi-token prediction is like the model's last layer, or Nemotron's last two.
+    void draft_head() {
+        const uint64_t layers = size("num_hidden_layers");
+        const bool is_qwen = has_delta_nets();
+        prefix_ = is_qwen            ? "mtp."
+                  : is("nemotron_h") ? "mtp.layers.0."
+                                     : fmt::format("model.layers.{}.", layers);
+        norm(is_qwen ? "pre_fc_norm_embedding" : "enorm", width_);
+        norm(is_qwen ? "pre_fc_norm_hidden" : "hnorm", width_);
+        linear(is_qwen ? "fc" : "eh_proj", 2 * width_, width_);
+        if (is("nemotron_h")) {
+            repeat_layer(layers - 2, prefix_);
+            prefix_ = "mtp.layers.1.";
+        }
+        norm(is_qwen ? "norm" : is("nemotron_h") ? "final_layernorm" : "shared_head.norm", width_);
+        repeat_layer(layers - 1, is_qwen ? "mtp.layers.0." : prefix_);
     }
 
     std::string layer_type(uint64_t layer) const {

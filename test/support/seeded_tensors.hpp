@@ -17,6 +17,7 @@ struct SeededTensor {
     bool is_bytes = false; // or BF16
 };
 
+// With `with_draft_head` in the config, they include a head for multi-token prediction.
 std::vector<SeededTensor> seeded_tensors(const JsonNode &config);
 
 } // namespace backplane::test

@@ -29,8 +29,8 @@ BP_DEVICE void write_history(const ConvolutionArguments &args, const Sequence &s
     for (int token = 1 - remembered; sequence.wants_history && token < count - 1; ++token) {
         const float x = input_at(args, sequence, token, channel);
         for (int done = max(token + 1, 1); done < count && done <= token + remembered; ++done) {
-            sequence.state_before(count - done)[(token + remembered - done) * args.out.width +
-                                                channel] = x;
+            sequence.state_before(count -
+                                  done)[(token + remembered - done) * args.out.width + channel] = x;
         }
     }
 }

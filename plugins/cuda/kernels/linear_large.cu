@@ -497,8 +497,9 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
         (size_t{token_block} * args.slab_count + range.begin) * (kSlabWords / kPacking);
     const uint32_t octets = Kind == Factors::kFp8 ? kOctets : octets_for(batch.count);
     const uint32_t own_stages = divide_up(range.end - range.begin, kPacking);
-    const uint32_t update_stages =
-        Kind == Factors::kHalves && blockIdx.z == 0 ? divide_up(args.updates.rank, kSlabColumns) : 0;
+    const uint32_t update_stages = Kind == Factors::kHalves && blockIdx.z == 0
+                                       ? divide_up(args.updates.rank, kSlabColumns)
+                                       : 0;
     const auto stage_at = [=, &args](uint32_t stage) {
         return stage < own_stages
                    ? operand + stage * kSlabWords

@@ -149,8 +149,9 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     if (has_updates) {
         const uint32_t stamp = stamp_of(args.updates);
         for (uint32_t token = warp_index(); token < batch.count; token += blockDim.x / kWarpSize) {
-            const UpdateSums updates = await_updates(
-                args, matmul, stamp, token, min(block * kRows + lane_index() % kRows, out.width - 1));
+            const UpdateSums updates =
+                await_updates(args, matmul, stamp, token,
+                              min(block * kRows + lane_index() % kRows, out.width - 1));
             reduced_norms[token] = root(reduce_lanes(updates.squares, Sum{}));
             const float inverse = args.scales ? inverse_of_power(scales[token]) : 1;
             if (float *own = by_warp + token * kRows + lane_index(); lane_index() < kRows) {

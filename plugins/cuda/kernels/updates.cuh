@@ -34,7 +34,8 @@ BP_DEVICE float2 update_bounds(const LinearArguments &args, const Matmul &matmul
 BP_DEVICE uint4 load_expansion(const Updates &updates, const Expansion &expansion, uint32_t row,
                                uint32_t column) {
     return expansion.rows && column < updates.rank
-               ? __ldg(reinterpret_cast<const uint4 *>(expansion.rows + row * updates.rank + column))
+               ? __ldg(
+                     reinterpret_cast<const uint4 *>(expansion.rows + row * updates.rank + column))
                : uint4{};
 }
 
@@ -53,8 +54,8 @@ BP_DEVICE uint32_t stamp_of(const Updates &updates) {
     return *updates.step_stamp + updates.phase;
 }
 
-BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t token,
-                               uint32_t row, float sum) {
+BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t token, uint32_t row,
+                               float sum) {
     const uint32_t index = token * updates.rank + row;
     const float masked = updates.mask ? sum * updates.mask[index] : sum;
     static_cast<volatile uint64_t *>(updates.stamped)[index] =

@@ -493,18 +493,20 @@ std::vector<Draft> Scheduler::plan_drafts() {
     std::vector<Draft> drafts;
     std::vector<Growth> growths;
     for (const Job &job : running_) {
-        growths.push_back({job.sequence, 1, true});
-    }
-    for (const Job &job : running_) {
         const size_t position = job.length() - 1;
-        size_t &tokens = growths[drafts.size()].tokens;
+        size_t &tokens = growths.emplace_back(Growth{job.sequence, 1, true}).tokens;
         tokens += std::min<size_t>(engine_.max_draft_length(running_.size()), room_ahead(job));
-        while (tokens > 1 && !(sequences_.windows_stay(position, position + tokens - 1) &&
-                               sequences_.has_room(growths))) {
+        while (tokens > 1 && !sequences_.windows_stay(position, position + tokens - 1)) {
             --tokens;
         }
+    }
+    const auto longest = [&] { return std::ranges::max_element(growths, {}, &Growth::tokens); };
+    while (longest()->tokens > 1 && !sequences_.has_room(growths)) {
+        --longest()->tokens;
+    }
+    for (auto growth = growths.begin(); const Job &job : running_) {
         drafts.push_back(
-            {job.ticket, job.text, static_cast<uint32_t>(tokens - 1), {}, job.sequence});
+            {job.ticket, job.text, static_cast<uint32_t>(growth++->tokens - 1), {}, job.sequence});
     }
     return drafter_->plan(drafts) ? std::move(drafts) : std::vector<Draft>();
 }

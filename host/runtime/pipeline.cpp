@@ -15,26 +15,28 @@ Pipeline::Pipeline(Placement placement, std::span<const WeightSource> sources,
                    std::vector<Device> devices, uint32_t threads)
     : placement_(std::move(placement)), devices_(std::move(devices)),
       residences_(placement_, sources, devices_, threads, files_), experts_(placement_.graph) {
-    load_all();
+    resident_ = load_routes(placement_.parts);
+    streaming_ = load_routes(placement_.streaming_parts);
+    load_cached_experts(false);
+    if (!streaming_.empty() && placement_.stream_from == 0) {
+        placement_.stream_from = measure_stream_threshold(
+            placement_, devices_, [&](const Part &part) { return residences_.compile(part); });
+    }
+    finish_loading();
     if (placement_.with_expert_cache) {
         forecast_.emplace(placement_);
     }
 }
 
-void Pipeline::load_all() {
-    resident_ = load_routes(placement_.parts);
-    streaming_ = load_routes(placement_.streaming_parts);
-    load_cached_experts();
-    if (!streaming_.empty() && placement_.stream_from == 0) {
-        placement_.stream_from = measure_stream_threshold(
-            placement_, devices_, [&](const Part &part) { return residences_.compile(part); });
-    }
+void Pipeline::finish_loading() {
     files_.finish_loading();
     log_placement_details(placement_, devices_);
     residences_.log_loans();
 }
 
 // The CPU loads the experts that it is to take over first, so a failure there loses nothing.
+// Another program may take the memory that the GPU frees, and the model then runs with what is
+// left.
 void Pipeline::begin_to_cache_experts() {
     forecast_.reset();
     Placement cached = *std::exchange(placement_.with_expert_cache, nullptr);
@@ -53,7 +55,18 @@ void Pipeline::begin_to_cache_experts() {
     cached.stream_from = placement_.stream_from;
     cached.claims = std::move(placement_.claims);
     placement_ = std::move(cached);
-    load_all();
+    resident_ = load_routes(placement_.parts);
+    try {
+        streaming_ = load_routes(placement_.streaming_parts);
+    } catch (const DeviceError &error) {
+        if (error.status() != BP_OUT_OF_MEMORY) {
+            throw;
+        }
+        log_warning(fmt::format("{}; the CPU reads prompts with its own weights", error.what()));
+        placement_.streaming_parts.clear();
+    }
+    load_cached_experts(true);
+    finish_loading();
     if (profile_) {
         start_profile(*profile_);
     }
@@ -92,8 +105,9 @@ Route Pipeline::load_route(std::span<Part> parts) {
     return {placement_.graph, parts, std::move(programs), experts_};
 }
 
-// Where a GPU refuses the slots, the CPU computes all of those experts.
-void Pipeline::load_cached_experts() {
+// Where a GPU refuses the slots, the CPU computes all of those experts. It also does where memory
+// runs out under a model that has started, which can no longer be placed again.
+void Pipeline::load_cached_experts(bool has_started) {
     std::vector<CachedExperts> &plans = placement_.cached_experts;
     for (auto plan = plans.begin(); plan != plans.end();) {
         const uint32_t gpu = plan->hits.device;
@@ -108,7 +122,8 @@ void Pipeline::load_cached_experts() {
                                residences_.compile(plan->misses));
             ++plan;
         } catch (const DeviceError &error) {
-            if (error.status() != BP_UNSUPPORTED) {
+            if (error.status() != BP_UNSUPPORTED &&
+                !(has_started && error.status() == BP_OUT_OF_MEMORY)) {
                 throw;
             }
             log_verbose(fmt::format("{}; that layer has no cache of experts", error.what()));

@@ -40,8 +40,8 @@ public:
 private:
     std::deque<Route> load_routes(std::span<Part> parts);
     Route load_route(std::span<Part> parts);
-    void load_cached_experts();
-    void load_all();
+    void load_cached_experts(bool has_started);
+    void finish_loading();
 
     Placement placement_;
     std::vector<Device> devices_;

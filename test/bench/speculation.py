@@ -2,8 +2,8 @@
 """Time greedy answers with drafts and without, and print a Markdown table.
 
 The drafts come from prompt lookup or, with -md, from that model alone.
-Exits with 1 if the tokens differ. Other arguments go to `host chat`, such as `-t 8`, or on a GPU
-`--set speculation.exact=false`. The model should be a trained one with a chat template.
+Exits with 1 if the tokens differ. Other arguments go to `host chat`, such as `-t 8`. The model
+should be a trained one with a chat template.
 """
 
 import argparse

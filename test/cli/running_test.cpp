@@ -2,6 +2,7 @@
 #include <set>
 
 #include "host_runs.hpp"
+#include "seeded_heads.hpp"
 #include "tiny_model.hpp"
 
 using namespace backplane;
@@ -75,6 +76,17 @@ TEST_CASE_METHOD(TinyFile,
     CHECK(drafting["tokens"] == run_json()["tokens"]);
     CHECK(drafting["timings"]["draft_n_accepted"] > 0); // its first steps count as free
     CHECK_THAT(run({"-md", file, "--profile"}).err, has_text("leave out -md"));
+}
+
+TEST_CASE_METHOD(TinyFile, "-md takes a draft head") {
+    write_head_case("eagle3 for qwen2", directory.path());
+    const Words plain = {
+        "run", "-m",    directory / "model", "-p", "once upon", "-n", "24", "--temp", "0", "-t",
+        "1",   "--json"};
+    const RunResult drafting =
+        run_host_with(plugins, joined(plain, {"-md", directory / "head.gguf"}));
+    CHECK_THAT(drafting.err, has_text("with a draft head"));
+    CHECK(output_of(drafting)["tokens"] == output_of(run_host_with(plugins, plain))["tokens"]);
 }
 
 TEST_CASE_METHOD(TinyFile, "a seed gives the same text again, and another seed another") {

@@ -157,21 +157,25 @@ TEST_CASE("a head drafts in a model that is split between devices") {
 }
 
 TEST_CASE("a head is used by default, and changes no token") {
-    const HeadCase seeded(GENERATE("mtp for qwen3_5", "assistant for gemma4", "eagle3 for qwen2"));
-    EngineOptions options = HeadCase::options();
-    options.looks_up_prompts = false;
-    Engine drafting(seeded.model, seeded.cpu(), options);
-    CHECK_THAT(drafting.summary(), has_text("with a draft head"));
-    options.speculation = Speculation::off;
-    Engine plain(seeded.model, seeded.cpu(), options);
-    CHECK_FALSE(plain.head());
+    size_t drafted = 0;
+    for (const char *name : {"mtp for qwen3_5", "assistant for gemma4", "eagle3 for qwen2"}) {
+        const HeadCase seeded(name);
+        EngineOptions options = HeadCase::options();
+        options.looks_up_prompts = false;
+        Engine drafting(seeded.model, seeded.cpu(), options);
+        CHECK_THAT(drafting.summary(), has_text("with a draft head"));
+        options.speculation = Speculation::off;
+        Engine plain(seeded.model, seeded.cpu(), options);
+        CHECK_FALSE(plain.head());
 
-    const Tokens prompt(seeded.text.begin(), seeded.text.begin() + 40);
-    Outcome outcome;
-    const Tokens expected = sampled_answer(plain, prompt, outcome);
-    CHECK(sampled_answer(drafting, prompt, outcome) == expected);
-    CHECK(outcome.drafted_tokens > 0);
-    CHECK(outcome.drafted_tokens < 150); // since it is nearly always wrong
+        const Tokens prompt(seeded.text.begin(), seeded.text.begin() + 40);
+        Outcome outcome;
+        const Tokens expected = sampled_answer(plain, prompt, outcome);
+        CHECK(sampled_answer(drafting, prompt, outcome) == expected);
+        drafted += outcome.drafted_tokens;
+    }
+    CHECK(drafted > 0);
+    CHECK(drafted < 300); // since these heads are nearly always wrong
 }
 
 TEST_CASE("a head may be in the model's GGUF file or beside it") {

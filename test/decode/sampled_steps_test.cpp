@@ -171,7 +171,7 @@ TEST_CASE_METHOD(Sampling, "drafts change no token under any sampling or constra
     struct Informed final : Drafter {
         explicit Informed(const Asker &asker) : known(asker) {}
         void write(std::span<Draft> drafts) override {
-            auto &[request, text, max_length, tokens] = drafts[0];
+            auto &[request, text, max_length, tokens, sequence] = drafts[0];
             for (size_t at = text.tokens.size() - known.prompt.size(); tokens.size() < max_length;
                  ++at) {
                 tokens.push_back(known.tokens[at] ^ (at % 5 == 0 ? 1 : 0));

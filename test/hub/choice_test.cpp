@@ -51,6 +51,12 @@ TEST_CASE_METHOD(Pull, "a drafter, projector or importance matrix is never the m
     CHECK_THAT(refusal(), has_text("only drafters"));
 }
 
+TEST_CASE_METHOD(Pull, "a model's draft head comes with it") {
+    publish({"m-Q4_K_M.gguf", "m-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"});
+    CHECK(pulled("org/model:Q8_0") == "m-Q8_0.gguf");
+    CHECK(take_downloads() == Names{"m-Q8_0.gguf", "mtp-m-Q8_0.gguf"});
+}
+
 TEST_CASE_METHOD(Pull, "a model may have a companion's word in its name") {
     const std::string model =
         GENERATE("m-MTP-Q4_K_M.gguf", "m-imatrix-Q4_K_M.gguf", "imatrix/m-Q4_K_M.gguf");

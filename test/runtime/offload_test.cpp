@@ -53,6 +53,7 @@ struct Offloading {
         settings.assign("plugins.verify=false");
         settings.assign("plugins.probe=false");
         settings.assign("mock-gpu.offloads=true");
+        settings.assign("mock-gpu.full_file=" + full_file.string());
         if (gpu == "cuda" && !is_real) {
             settings.assign("cuda.driver=" + driver.string());
             settings.assign("cuda.shared_memory=65536");
@@ -125,6 +126,8 @@ struct Offloading {
     const Json recorded = Json::parse(read_file(BACKPLANE_RECORDED));
     const std::string text = recorded.at("prompt");
     const PromptRuns runs{{text.begin(), text.end()}, recorded.at("positions")};
+    const TemporaryDirectory directory;
+    const Path full_file = directory / "full"; // takes the mock's memory away
     std::optional<Registry> registry;
     std::vector<Device> devices;
 };
@@ -487,14 +490,18 @@ TEST_CASE_METHOD(Offloading, "a fixed split changes to the cache only where the 
         const std::vector<int32_t> more = {1, 2, 3, 4, 5};
         plain.prefill(0, more);
         engine.prefill(0, more);
+        const bool has_memory = GENERATE(true, false);
+        if (!has_memory) {
+            write_file(full_file, "");
+        }
         pipeline->begin_to_cache_experts();
-        CHECK_THAT(engine.summary(), has_text("layers cache"));
+        CHECK(has_text("layers cache").match(engine.summary()) == has_memory);
         const Prediction expected = plain.prefill(0, more, Logits::all);
         const Prediction actual = engine.prefill(0, more, Logits::all);
         CHECK(std::ranges::equal(actual.logits(), expected.logits(), [](float a, float b) {
             return std::abs(a - b) < 2 * BP_TOLERANCE_ATTENTION;
         }));
-        CHECK(engine.expert_counts().hits > 0);
+        CHECK((engine.expert_counts().hits > 0) == has_memory);
     }
 }
 

@@ -30,7 +30,7 @@ backplane_add_library(seeded_model
     random_blocks.cpp seeded_gguf.cpp seeded_heads.cpp seeded_model.cpp seeded_tensors.cpp)
 target_link_libraries(backplane_seeded_model
     PUBLIC backplane_loader backplane_write backplane_test_support
-    PRIVATE nlohmann_json::nlohmann_json)
+    PRIVATE backplane_tiny_model nlohmann_json::nlohmann_json)
 target_compile_definitions(backplane_seeded_model PRIVATE
     BACKPLANE_ARCHITECTURE_CASES="${PROJECT_SOURCE_DIR}/test/models/cases.json")
 

@@ -2,7 +2,8 @@
 // gives the memory of each, and with mock-gpu.streams set they offer to stream weights. With
 // mock-gpu.offloads they also have slots for experts without biases. Steps fail while the file that
 // mock-gpu.fault_file names exists. Once that of mock-gpu.stall_file exists, a step writes a line
-// to it and never ends.
+// to it and never ends. While that of mock-gpu.full_file exists, there is no memory for a new
+// weight or for slots.
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -27,6 +28,7 @@ decltype(table.submit) cpu_submit;
 decltype(table.extension) cpu_extension;
 const char *fault_file;
 const char *stall_file;
+const char *full_file;
 
 bp_status submit_or_fail(bp_program *program, const bp_step *step, bp_error *error) {
     if (stall_file && std::filesystem::exists(stall_file)) {
@@ -65,8 +67,15 @@ decltype(table.create_weight) cpu_create_weight;
 decltype(table.estimate) cpu_estimate;
 decltype(table.close_session) cpu_close_session;
 
+bool is_full() {
+    return full_file && std::filesystem::exists(full_file);
+}
+
 bp_status create_noted_weight(bp_session *session, const bp_weight_info *info,
                               const bp_weight_source *source, bp_weight **weight, bp_error *error) {
+    if (is_full()) {
+        return bp_fail(error, BP_OUT_OF_MEMORY, "the card is full");
+    }
     const bp_status status = cpu_create_weight(session, info, source, weight, error);
     stacks[*weight] = {session, *info, *source};
     return status;
@@ -76,6 +85,9 @@ bp_status create_slots(bp_weight *experts, uint32_t count, bp_weight **slots, bp
     Stack stack = stacks.at(experts);
     if (stack.info.depth == 1) {
         return bp_fail(error, BP_UNSUPPORTED, "the mock has no slots for biases");
+    }
+    if (is_full()) {
+        return bp_fail(error, BP_OUT_OF_MEMORY, "the card is full");
     }
     stack.experts = experts;
     stack.info.depth = count;
@@ -165,6 +177,7 @@ BP_PLUGIN_ENTRY(host) {
         });
     }
     fault_file = host->setting(host, "mock-gpu.fault_file");
+    full_file = host->setting(host, "mock-gpu.full_file");
     stall_file = host->setting(host, "mock-gpu.stall_file");
     if (fault_file || stall_file) {
         cpu_submit = table.submit;

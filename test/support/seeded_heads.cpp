@@ -5,11 +5,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "gguf_writer.hpp"
 #include "seeded_model.hpp"
 #include "seeded_random.hpp"
 #include "tensor_views.hpp"
-#include "test_files.hpp"
+#include "tiny_model.hpp"
 
 namespace backplane::test {
 namespace {
@@ -160,16 +159,6 @@ Model with_head_inside(Model model) {
         }
     }
     return model;
-}
-
-void write_gguf(const Model &model, const std::filesystem::path &path) {
-    GgufWriter writer(path, model.metadata, model.tensors);
-    for (size_t index = 0; index < model.tensors.size(); ++index) {
-        std::vector<std::byte> bytes(model.tensors[index].byte_count());
-        model.tensors[index].read(0, bytes);
-        writer.write(index, 0, bytes);
-    }
-    writer.commit();
 }
 
 } // namespace backplane::test

@@ -12,6 +12,4 @@ void write_head_case(const std::string &name, const std::filesystem::path &folde
 // Returns a folder's model with its head as its last blocks, as a GGUF file has it.
 Model with_head_inside(Model model);
 
-void write_gguf(const Model &model, const std::filesystem::path &path);
-
 } // namespace backplane::test

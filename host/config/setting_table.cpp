@@ -36,7 +36,7 @@ constexpr SettingDefinition definitions[] = {
      "Host names that a keyless server on the loopback answers to, besides its own"},
 
     {"speculation.enabled", boolean, "true",
-     "Draft tokens from repetitions in the text, where that pays"},
+     "Draft tokens from repetitions in the text and with the model's own head, where that pays"},
     {"speculation.exact", boolean, "false",
      "Draft only on devices where it cannot change a result"},
 

@@ -78,7 +78,7 @@ TEST_CASE_METHOD(TinyFile,
     CHECK_THAT(run({"-md", file, "--profile"}).err, has_text("leave out -md"));
 }
 
-TEST_CASE_METHOD(TinyFile, "-md takes a draft head") {
+TEST_CASE_METHOD(TinyFile, "a draft head can be named like a draft model") {
     write_head_case("eagle3 for qwen2", directory.path());
     const Words plain = {
         "run", "-m",    directory / "model", "-p", "once upon", "-n", "24", "--temp", "0", "-t",

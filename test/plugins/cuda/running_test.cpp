@@ -8,11 +8,19 @@ using namespace backplane::test;
 using nlohmann::json;
 
 TEST_CASE_METHOD(MockMachine, "a run names its card, replays its steps and leaves nothing behind") {
-    const RunResult result = run();
+    const RunResult result = run({"--set", "speculation.enabled=false"});
     CHECK(result.status == 0);
     CHECK(result.out == "onceaaaaaaaa\n");
     CHECK_THAT(result.err, has_text("5 of 5 layers on cuda0 (cuda, Mock A); context 256"));
     CHECK_THAT(read_file(log), has_text("graph launches: 8\n") && has_text("leftovers: 0"));
+}
+
+TEST_CASE_METHOD(MockMachine, "a card gets drafts, unless they must be exact") {
+    const auto drafted = [&](const Words &flags) {
+        return output_of(run(joined(flags, {"--json", "-n", "40"})))["timings"]["draft_n"];
+    };
+    CHECK(drafted({}) > 0);
+    CHECK(drafted({"--set", "speculation.exact=true"}) == 0);
 }
 
 TEST_CASE_METHOD(MockMachine, "layers are shared between cards and the CPU as asked") {
@@ -77,14 +85,14 @@ TEST_CASE_METHOD(MockMachine, "a driver's error in the middle of a run ends it, 
     }));
     mock("FAIL", failure);
     mock("FAIL_AFTER", "100"); // more calls than loading makes
-    const RunResult result = run({"-n", "200"});
+    const RunResult result = run({"-n", "200", "--set", "speculation.enabled=false"});
     CHECK(result.status == 1);
     CHECK_THAT(result.err, has_text("error: cuda0 (cuda) cannot") && has_text(message));
 
     // The prompt, and no more tokens than there were good steps.
     CHECK(result.out.starts_with("oncea"));
     CHECK(result.out.size() <= 4 + 100);
-    CHECK(run({"-n", "200", "--json"}).out.empty());
+    CHECK(run({"-n", "200", "--json", "--set", "speculation.enabled=false"}).out.empty());
 }
 
 TEST_CASE_METHOD(MockMachine, "a profile times the card's phases and transfers, without replay") {

@@ -48,11 +48,8 @@ uint32_t team_bits(uint32_t warps, uint32_t units, uint32_t slab_count, bool is_
 
 Kernel single_kernel(const Assembly &assembly, const plugin::FusedLinear &fused,
                      const std::string &name) {
-    const Update *update = assembly.plan.updated.any_of(fused);
-    if (update && !is_usual(layout_of(assembly.weights[update->reduction]->info().type))) {
-        return assembly.kernel("linear_single", name + "_any");
-    }
-    return assembly.kernel_for(fused.projections, "linear_single", name, update ? "_updated" : "");
+    return assembly.kernel_for(fused.projections, "linear_single", name,
+                               assembly.plan.updated.any_of(fused) ? "_updated" : "");
 }
 
 // What the updates of a phase share.
@@ -340,7 +337,12 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
     SingleShape &shape = arguments.single;
     const uint32_t apart = sums ? 1 : choices;
     const auto deal = [&] {
-        return deal_rows(arguments, shape.groups * rows, shape.groups * rows);
+        uint32_t blocks = deal_rows(arguments, shape.groups * rows, shape.groups * rows);
+        if (Matmul &first = arguments.matmuls[0]; arguments.updates.reduces) {
+            blocks -= std::exchange(first.block_count, divide_up(first.out.width, kTileRows));
+            blocks += first.block_count;
+        }
+        return blocks;
     };
     shape.groups = 1;
     while (!sums && shape.groups * rows < warps * kWarpSize &&

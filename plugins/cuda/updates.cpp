@@ -35,10 +35,10 @@ public:
         }
     }
 
-    // Returns whether the node is a matmul by a resident matrix, without a bias.
+    // Returns whether the node is a matmul by a resident matrix of F16, without a bias.
     bool is_plain_matmul(const bp_node &node) const {
         return node.op == BP_OP_MATMUL && node.weights[1] == BP_NONE &&
-               !plugin::is_streamed(matrix_of(node));
+               matrix_of(node).type == BP_TYPE_F16 && !plugin::is_streamed(matrix_of(node));
     }
 
     // Returns the node that multiplies A's result by an input of the graph, or null.
@@ -69,7 +69,7 @@ private:
         }
         const bp_weight_info &matrix = matrix_of(expansion);
         const bp_node *term = sole_writer(sum->inputs[0]);
-        if (!term || matrix.type != BP_TYPE_F16 || matrix.columns % 8 != 0 ||
+        if (!term || matrix.columns % 8 != 0 ||
             matrix.columns > kLargestRank || chooses_experts(sum->output)) {
             return std::nullopt;
         }

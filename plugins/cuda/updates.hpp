@@ -11,8 +11,8 @@ namespace backplane::cuda {
 
 // All updates of one input have the same A and the same mask.
 struct Update {
-    uint32_t reduction; // the weight A
-    uint32_t expansion; // the weight B, which is F16
+    uint32_t reduction; // the weight A, which is F16
+    uint32_t expansion; // the weight B, likewise
     uint32_t mask;      // an input of the graph, or BP_NONE
 };
 

@@ -312,6 +312,80 @@ BP_DEVICE float multiply(const LinearArguments &args,
     }
 }
 
+// F16 that is in registers before it is needed.
+struct LoadedHalves : LaneWords<2 * kLanePairs> {
+    static constexpr bool kIsQuantized = false;
+    static constexpr bp_type kType = BP_TYPE_F16;
+
+    BP_DEVICE uint32_t word(int index) const { return words[index]; }
+};
+
+// Computes one tile of the A of updates. All other blocks wait for it, so its warps are one team.
+BP_DEVICE void reduce_single(const LinearArguments &args) {
+    const Matmul &matmul = args.matmuls[0];
+    const RowInput &row = args.row;
+    const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.x);
+    const auto load_four = [&](const float *floats, uint32_t slab, float otherwise) {
+        const uint32_t column = slab * kSlabColumns + 4 * lane_index();
+        return floats && column < row.width ? *reinterpret_cast<const float4 *>(floats + column)
+                                            : float4{otherwise, otherwise, otherwise, otherwise};
+    };
+    LoadedHalves slabs[1];
+    float4 gains;
+    const auto load_weights = [&](uint32_t slab) {
+        slabs[0].load(tile + min(slab, args.slab_count - 1) * kSlabBytes<BP_TYPE_F16>);
+        gains = load_four(row.gain, slab, 1);
+    };
+    if (threadIdx.x == 0 && args.slab_count > warp_count()) {
+        prefetch_range(tile, matmul.main.tile_bytes);
+    }
+    load_weights(warp_index());
+    const float matrix_scale = matmul.main.range->scale;
+    const uint32_t stamp = stamp_of(args.updates);
+    await_previous_kernel();
+
+    InputSlab &input = reinterpret_cast<InputSlab *>(shared_memory)[warp_index()];
+    float squares = 0;
+    float sums[1][2] = {};
+#pragma unroll 1
+    for (uint32_t slab = warp_index(); slab < args.slab_count;) {
+        const float4 x = load_four(row.floats, slab, 0);
+        squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+        convert<false>({x.x * gains.x, x.y * gains.y, x.z * gains.z, x.w * gains.w}, input);
+        __syncwarp();
+        add_floats(input, slabs, sums);
+        __syncwarp();
+        slab += warp_count();
+        if (slab < args.slab_count) {
+            load_weights(slab);
+        }
+    }
+
+    // A warp's sums take the place of its input, with its sum of squares after them.
+    const auto results_of = [](uint32_t warp) {
+        return reinterpret_cast<float *>(reinterpret_cast<InputSlab *>(shared_memory) + warp);
+    };
+    float *own = results_of(warp_index());
+    own[quad_index()] = reduce_lanes<4>(sums[0][0], Sum{});
+    own[8 + quad_index()] = reduce_lanes<4>(sums[0][1], Sum{});
+    own[kTileRows] = reduce_lanes(squares, Sum{});
+    __syncthreads();
+
+    const uint32_t reduced_row = blockIdx.x * kTileRows + warp_index();
+    if (warp_index() < kTileRows && reduced_row < matmul.out.width) {
+        const auto total = [&](uint32_t index) {
+            return reduce_lanes(lane_index() < warp_count() ? results_of(lane_index())[index] : 0,
+                                Sum{});
+        };
+        const float norm =
+            row.gain ? rsqrtf(__fdividef(total(kTileRows), row.width) + row.epsilon) : 1;
+        const float sum = total(warp_index()) * norm * matrix_scale;
+        if (lane_index() == 0) {
+            publish_reduced(args.updates, stamp, 0, reduced_row, sum);
+        }
+    }
+}
+
 // Grid: blocks of rows; with experts whose results stay apart, the choices; with experts, the
 // tokens. Shared memory: the InputSlabs of each warp, and then the sums as [unit][member][row].
 template <int Tiles, Experts Kind, bool TakesAny, bool TakesUpdates>
@@ -325,6 +399,10 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         expert = expert_of(args.routing, blockIdx.z, blockIdx.y);
     }
     release_next_kernel();
+    if (TakesUpdates && args.updates.reduces && blockIdx.x < args.matmuls[0].block_count) {
+        reduce_single(args);
+        return;
+    }
 
     uint32_t block = blockIdx.x;
     const Matmul &matmul = Kind == Experts::kNone ? find_matmul(args, block) : args.matmuls[0];
@@ -340,9 +418,10 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             args, matrix, tile_at(matrix, matmul.out.width, expert, first_row / kTileRows), warp,
             divide_up(rows, kRows) * units_per_group, is_gated);
     };
-    const uint32_t row = first_row + threadIdx.x;
-    const uint32_t result =
-        (Kind == Experts::kNone ? 0 : blockIdx.z * gridDim.y + blockIdx.y) * matmul.out.width + row;
+    uint32_t place = threadIdx.x; // of the row that this thread finishes
+    uint32_t row = first_row + place;
+    const uint32_t first_result =
+        (Kind == Experts::kNone ? 0 : blockIdx.z * gridDim.y + blockIdx.y) * matmul.out.width;
 
     const uint32_t own_inputs = max(shape.kept_inputs, 1U);
     auto *inputs = reinterpret_cast<InputSlab *>(shared_memory);
@@ -358,15 +437,14 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         }
     }
     const bool has_updates = TakesUpdates && is_updated(args, matmul);
-    const bool reduces = TakesUpdates && is_reduction(args, matmul);
-    if (has_updates && threadIdx.x < rows) {
-        prefetch_expansions(args, matmul, row);
-    }
-    if (has_updates || reduces) {
+    __shared__ uint32_t ended_warps;
+    if (has_updates) {
+        if (threadIdx.x < rows) {
+            prefetch_expansions(args, matmul, row);
+        }
         prefetch_near(args.updates.step_stamp);
-    }
-    if (reduces) { // all other blocks wait for it, and its floats are not loaded ahead
-        start_walk().prefetch_unit();
+        ended_warps = 0;
+        __syncthreads();
     }
     if constexpr (kSums) {
         // The matmul before a sum starts it only once the routes are known. If another kernel came
@@ -384,7 +462,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             await_previous_kernel();
         }
         if (matmul.residual && threadIdx.x < rows) {
-            start_copy(residuals + threadIdx.x, matmul.residual + result);
+            start_copy(residuals + threadIdx.x, matmul.residual + first_result + row);
         }
     };
 
@@ -408,9 +486,21 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             squares_by_warp[warp] = squares;
         }
     }
+
+    // The warps that end first finish the rows, and make their updates while the others go on.
+    UpdateSums updates{};
+    if (has_updates) {
+        const uint32_t turn = lane_index() == 0 ? atomicAdd(&ended_warps, 1) : 0;
+        place = __shfl_sync(kAllLanes, turn, 0) * kWarpSize + lane_index();
+        row = first_row + place;
+        if (place - lane_index() < rows) {
+            updates = await_updates(args, matmul, stamp_of(args.updates), 0,
+                                    min(row, matmul.out.width - 1));
+        }
+    }
     await_copies();
     __syncthreads();
-    if (warp * kWarpSize >= rows) {
+    if (place / kWarpSize * kWarpSize >= rows) {
         return;
     }
 
@@ -420,14 +510,11 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             lane_index() >> shape.team_bits == 0 ? squares_by_warp[lane_index()] : 0, Sum{});
         scale = rsqrtf(__fdividef(total, args.row.width) + args.row.epsilon);
     }
-    const UpdateSums updates = has_updates ? await_updates(args, matmul, stamp_of(args.updates), 0,
-                                                           min(row, matmul.out.width - 1))
-                                           : UpdateSums{};
-    if (threadIdx.x >= rows) {
+    if (place >= rows) {
         return;
     }
-    const uint32_t first_slot = threadIdx.x / kRows * units_per_group << shape.team_bits;
-    auto [sum, gate] = add_up(by_slot + first_slot * kRows + threadIdx.x % kRows, kRows,
+    const uint32_t first_slot = place / kRows * units_per_group << shape.team_bits;
+    auto [sum, gate] = add_up(by_slot + first_slot * kRows + place % kRows, kRows,
                               (kSums ? units_per_group : 1) << shape.team_bits, is_gated);
     sum *= scale * ranges.main.scale;
     if constexpr (kSums) {
@@ -439,17 +526,13 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         }
     } else {
         gate *= scale * ranges.gate.scale;
-        if (reduces) {
-            publish_reduced(args.updates, stamp_of(args.updates), 0, row, sum);
-            return;
-        }
         if (has_updates) {
             sum += updates.sums[0];
             gate += updates.sums[1];
         }
         sum = finish(matmul, expert * matmul.out.width + row, sum, gate);
     }
-    matmul.out.floats[result] = sum + (matmul.residual ? residuals[threadIdx.x] : 0);
+    matmul.out.floats[first_result + row] = sum + (matmul.residual ? residuals[place] : 0);
 }
 
 } // namespace

@@ -41,7 +41,7 @@ struct Encoders {
 
     RunResult run_embed(const std::string &name, const Words &more) const {
         return run_host_with({plugin_path("cpu-baseline")},
-                             joined({"embed", "-t", "1", "-m", cases.write(name)}, more));
+                             joined({"embed", "-t", "1", "-m", cases.write(name).string()}, more));
     }
 
     EncoderCases cases{BACKPLANE_ENCODER_CASES};

@@ -172,6 +172,8 @@ struct Expansion {
     float row_norm;       // the largest
 };
 
+constexpr uint32_t kMaxReductionParts = 8;
+
 // The updates of a launch's matmuls; see updates.hpp and kernels/updates.cuh.
 struct Updates {
     uint32_t rank; // a multiple of 8; 0 where there are none
@@ -180,8 +182,9 @@ struct Updates {
     bool reduces;
     uint32_t phase;             // its number, which is added to the step's stamp
     const uint32_t *step_stamp; // differs from the last step's by more than any such number
-    uint64_t *stamped;          // [token][rank]
-    const float *mask;          // likewise; may be null
+    const float *mask;          // [token][rank]; may be null
+    uint64_t *stamped;          // likewise, or for one token [part][rank]
+    uint32_t parts;             // of A's columns, whose sums are stored apart; 1 for several tokens
 
     // With many, earlier launches have made an operand of those results.
     const uint16_t *operand;

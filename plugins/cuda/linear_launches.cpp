@@ -171,8 +171,9 @@ public:
             common.updates = {.rank = reduction_->rank,
                               .phase = reduction_->phase,
                               .step_stamp = frame.stamp,
+                              .mask = frame.floats(reduction_->mask),
                               .stamped = frame.stamped,
-                              .mask = frame.floats(reduction_->mask)};
+                              .parts = 1};
         }
         for (; in.rows > 0 && first < matmuls_.size(); first += kMaxMatmuls) {
             LinearArguments arguments = common;
@@ -183,6 +184,7 @@ public:
             }
             if (is_single) {
                 launch_single(frame.session, arguments);
+                common.updates.parts = arguments.updates.parts;
             } else if (in.rows <= kMaxSmallTokens) {
                 launch_small(frame.session, arguments);
             } else {
@@ -339,7 +341,7 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
     const auto deal = [&] {
         uint32_t blocks = deal_rows(arguments, shape.groups * rows, shape.groups * rows);
         if (Matmul &first = arguments.matmuls[0]; arguments.updates.reduces) {
-            blocks -= std::exchange(first.block_count, divide_up(first.out.width, kTileRows));
+            blocks -= std::exchange(first.block_count, arguments.updates.parts * divide_up(first.out.width, kTileRows));
             blocks += first.block_count;
         }
         return blocks;
@@ -348,6 +350,14 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
     while (!sums && shape.groups * rows < warps * kWarpSize &&
            apart * arguments.tokens * deal() * warps > kMaxSingleWarps * card.multiprocessors()) {
         ++shape.groups;
+    }
+
+    // The A of updates takes the room that is left.
+    if (uint32_t &parts = arguments.updates.parts; arguments.updates.reduces) {
+        parts = std::min(kMaxReductionParts, divide_up(arguments.slab_count, warps));
+        while (parts > 1 && deal() * warps > kMaxSingleWarps * card.multiprocessors()) {
+            --parts;
+        }
     }
 
     const uint32_t units = sums ? choices : shape.groups * (is_gated ? 2 : 1);

@@ -39,7 +39,8 @@ private:
 struct HeadCase : TestDevices {
     explicit HeadCase(const std::string &name)
         : text(recorded_heads().at(name).at("text").get<Tokens>()),
-          drafts(recorded_heads().at(name).at("drafts").get<std::vector<Tokens>>()) {
+          drafts(recorded_heads().at(name).at("drafts").get<std::vector<Tokens>>()),
+          firm(recorded_heads().at(name).at("firm").get<std::vector<ptrdiff_t>>()) {
         write_head_case(name, folder.path());
         model = load_model(folder / "model");
         if (std::filesystem::exists(folder / "head.gguf")) {
@@ -74,8 +75,10 @@ struct HeadCase : TestDevices {
         size_t compared = 0;
         const auto compare = [&](const Draft &draft) {
             const size_t length = draft.text.tokens.size();
-            const Tokens &expected = drafts.at(length + drafts.size() - text.size());
-            const auto count = std::min(std::ssize(expected), std::ssize(draft.tokens));
+            const size_t index = length + drafts.size() - text.size();
+            const Tokens &expected = drafts.at(index);
+            const auto count =
+                std::min(real ? firm.at(index) : std::ssize(expected), std::ssize(draft.tokens));
             CAPTURE(length);
             CHECK(Tokens(draft.tokens.begin(), draft.tokens.begin() + count) ==
                   Tokens(expected.begin(), expected.begin() + count));
@@ -96,12 +99,13 @@ struct HeadCase : TestDevices {
         scheduler.drain();
         const size_t drafted_length =
             text.size() - std::max(first_drafted, std::max(prompt_lengths));
-        CHECK(compared > drafted_length / 2);
+        CHECK(compared > drafted_length / (real ? 4 : 2));
         CHECK(scheduler.load().accepted_tokens > drafted_length / 8);
     }
 
     Tokens text;
     std::vector<Tokens> drafts; // for each of its last lengths
+    std::vector<ptrdiff_t> firm; // how much of each a real card's rounding must not change
     TemporaryDirectory folder;
     Model model;
     std::optional<Registry> real;

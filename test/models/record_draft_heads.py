@@ -12,6 +12,7 @@ import argparse
 import copy
 import json
 import logging
+import os
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,11 @@ DEPTH = 3
 
 # A draft is recorded up to its first token that leads by less than this.
 CLEAR_LEAD = 0.05
+
+# Rounding can also turn a router's choice of experts, and so change all logits at once. A draft is
+# firm as far as several runs agree whose matmuls have this much relative noise.
+NOISE = 0.0015
+NOISY_RUNS = 6
 
 # Takes the tokens that were drafted so far, and returns the logits of the next.
 Drafter = Callable[[list[int]], torch.Tensor]
@@ -265,9 +271,8 @@ def record(name, build):
         make_drafter = kind(model, folder)
 
     wanted = {"return_shared_kv_states": True} if kind is assistant else {}
-    text = list(PROMPT[: PROMPT_LENGTH + 1].encode())
-    drafts = []
-    while len(text) < LENGTH:
+
+    def draft_for(text):
         tokens = torch.tensor([text[:-1]])
         result = model(tokens, output_hidden_states=True, use_cache=False, **wanted)
         logits_after = make_drafter(text, result)
@@ -277,10 +282,26 @@ def record(name, build):
             if best.values[0] - best.values[1] < CLEAR_LEAD:
                 break
             draft.append(best.indices[0].item())
+        return draft
+
+    def add_noise(module, _inputs, y):
+        if not isinstance(module, torch.nn.Linear):
+            return y
+        return y + NOISE * y.square().mean(-1, keepdim=True).sqrt() * torch.randn_like(y)
+
+    torch.manual_seed(0)
+    has_experts = any("experts" in key for key in model.state_dict())
+    text = list(PROMPT[: PROMPT_LENGTH + 1].encode())
+    drafts, firm = [], []
+    while len(text) < LENGTH:
+        draft = draft_for(text)
+        with torch.nn.modules.module.register_module_forward_hook(add_noise):
+            noisy = [draft_for(text) for _ in range(NOISY_RUNS if has_experts else 0)]
         drafts.append(draft)
+        firm.append(len(os.path.commonprefix([draft, *noisy])))
         is_taken = draft and len(text) * len(text) % 7 != 2
         text.append(draft[0] if is_taken else ord(PROMPT[len(text)]))
-    return {"text": text, "drafts": drafts}
+    return {"text": text, "drafts": drafts, "firm": firm}
 
 
 def main() -> int:

@@ -320,11 +320,14 @@ struct LoadedHalves : LaneWords<2 * kLanePairs> {
     BP_DEVICE uint32_t word(int index) const { return words[index]; }
 };
 
-// Computes one tile of the A of updates. All other blocks wait for it, so its warps are one team.
+// Computes one part of one tile of the A of updates. All other blocks wait for it, so its warps have
+// one slab each where the card has room for so many blocks. Those others apply the norm's factor.
 BP_DEVICE void reduce_single(const LinearArguments &args) {
     const Matmul &matmul = args.matmuls[0];
     const RowInput &row = args.row;
-    const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.x);
+    const uint32_t parts = args.updates.parts;
+    const uint32_t part = blockIdx.x % parts;
+    const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.x / parts);
     const auto load_four = [&](const float *floats, uint32_t slab, float otherwise) {
         const uint32_t column = slab * kSlabColumns + 4 * lane_index();
         return floats && column < row.width ? *reinterpret_cast<const float4 *>(floats + column)
@@ -336,52 +339,41 @@ BP_DEVICE void reduce_single(const LinearArguments &args) {
         slabs[0].load(tile + min(slab, args.slab_count - 1) * kSlabBytes<BP_TYPE_F16>);
         gains = load_four(row.gain, slab, 1);
     };
-    if (threadIdx.x == 0 && args.slab_count > warp_count()) {
-        prefetch_range(tile, matmul.main.tile_bytes);
-    }
-    load_weights(warp_index());
-    const float matrix_scale = matmul.main.range->scale;
+    uint32_t slab = part * warp_count() + warp_index();
+    load_weights(slab);
+    const uint32_t reduced_row = blockIdx.x / parts * kTileRows + warp_index();
+    const bool publishes = warp_index() < kTileRows && reduced_row < matmul.out.width;
+    const float factor =
+        publishes ? matmul.main.range->scale * mask_of(args.updates, 0, reduced_row) : 0;
     const uint32_t stamp = stamp_of(args.updates);
     await_previous_kernel();
 
-    InputSlab &input = reinterpret_cast<InputSlab *>(shared_memory)[warp_index()];
-    float squares = 0;
+    auto *inputs = reinterpret_cast<InputSlab *>(shared_memory);
     float sums[1][2] = {};
 #pragma unroll 1
-    for (uint32_t slab = warp_index(); slab < args.slab_count;) {
+    while (slab < args.slab_count) {
         const float4 x = load_four(row.floats, slab, 0);
-        squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
-        convert<false>({x.x * gains.x, x.y * gains.y, x.z * gains.z, x.w * gains.w}, input);
+        convert<false>({x.x * gains.x, x.y * gains.y, x.z * gains.z, x.w * gains.w},
+                       inputs[warp_index()]);
         __syncwarp();
-        add_floats(input, slabs, sums);
+        add_floats(inputs[warp_index()], slabs, sums);
         __syncwarp();
-        slab += warp_count();
+        slab += parts * warp_count();
         if (slab < args.slab_count) {
             load_weights(slab);
         }
     }
 
-    // A warp's sums take the place of its input, with its sum of squares after them.
-    const auto results_of = [](uint32_t warp) {
-        return reinterpret_cast<float *>(reinterpret_cast<InputSlab *>(shared_memory) + warp);
-    };
-    float *own = results_of(warp_index());
-    own[quad_index()] = reduce_lanes<4>(sums[0][0], Sum{});
-    own[8 + quad_index()] = reduce_lanes<4>(sums[0][1], Sum{});
-    own[kTileRows] = reduce_lanes(squares, Sum{});
+    // A warp's sums take the place of its input.
+    const auto sums_of = [&](uint32_t warp) { return reinterpret_cast<float *>(inputs + warp); };
+    sums_of(warp_index())[quad_index()] = reduce_lanes<4>(sums[0][0], Sum{});
+    sums_of(warp_index())[8 + quad_index()] = reduce_lanes<4>(sums[0][1], Sum{});
     __syncthreads();
-
-    const uint32_t reduced_row = blockIdx.x * kTileRows + warp_index();
-    if (warp_index() < kTileRows && reduced_row < matmul.out.width) {
-        const auto total = [&](uint32_t index) {
-            return reduce_lanes(lane_index() < warp_count() ? results_of(lane_index())[index] : 0,
-                                Sum{});
-        };
-        const float norm =
-            row.gain ? rsqrtf(__fdividef(total(kTileRows), row.width) + row.epsilon) : 1;
-        const float sum = total(warp_index()) * norm * matrix_scale;
+    if (publishes) {
+        const float sum = reduce_lanes(
+            lane_index() < warp_count() ? sums_of(lane_index())[warp_index()] : 0, Sum{});
         if (lane_index() == 0) {
-            publish_reduced(args.updates, stamp, 0, reduced_row, sum);
+            publish_reduced(args.updates, stamp, part, reduced_row, sum * factor);
         }
     }
 }
@@ -494,7 +486,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         place = __shfl_sync(kAllLanes, turn, 0) * kWarpSize + lane_index();
         row = first_row + place;
         if (place - lane_index() < rows) {
-            updates = await_updates(args, matmul, stamp_of(args.updates), 0,
+            updates = await_updates<kMaxReductionParts>(args, matmul, stamp_of(args.updates), 0,
                                     min(row, matmul.out.width - 1));
         }
     }
@@ -527,8 +519,8 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     } else {
         gate *= scale * ranges.gate.scale;
         if (has_updates) {
-            sum += updates.sums[0];
-            gate += updates.sums[1];
+            sum += scale * updates.sums[0];
+            gate += scale * updates.sums[1];
         }
         sum = finish(matmul, expert * matmul.out.width + row, sum, gate);
     }

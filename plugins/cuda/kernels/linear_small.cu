@@ -201,7 +201,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
             BP_UNROLL
             for (int i = 0; i < 4 && first_row < out.width; ++i) {
                 publish_reduced(args.updates, stamp_of(args.updates), token, first_row + i,
-                                results[i]);
+                                results[i] * mask_of(args.updates, token, first_row + i));
             }
         } else if (HasExperts || out.floats) {
             BP_UNROLL

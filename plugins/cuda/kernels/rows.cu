@@ -234,7 +234,7 @@ BP_KERNEL(regroup, RowArguments, kRowThreads, 1) {
 // Grid: rows. The first few of a thread's elements stay in registers, and the others are computed
 // again.
 BP_KERNEL(elementwise_operand, RowArguments, kMaxNormThreads, 1) {
-    constexpr int kKept = 4;
+    constexpr int kKept = 8;
     begin_kernel();
     const auto column_of = [](uint32_t pass) { return pass * blockDim.x + threadIdx.x; };
     const auto element_of = [&](uint32_t pass) {
@@ -252,9 +252,26 @@ BP_KERNEL(elementwise_operand, RowArguments, kMaxNormThreads, 1) {
             body(column_of(pass), element_of(pass));
         }
     };
-    BP_UNROLL
-    for (int pass = 0; pass < kKept; ++pass) {
-        kept[pass] = element_of(pass);
+    if (args.op == BP_OP_GATED_ACTIVATION) {
+        // This is the usual one, and here no load waits for the arithmetic of the one before.
+        float factors[kKept];
+        BP_UNROLL
+        for (int pass = 0; pass < kKept; ++pass) {
+            const size_t index =
+                size_t{blockIdx.x} * args.x0_width + min(column_of(pass), args.out.width - 1);
+            kept[pass] = args.x0[index];
+            factors[pass] = args.x1[index];
+        }
+        activate(args.parameters.activation.function, kept);
+        BP_UNROLL
+        for (int pass = 0; pass < kKept; ++pass) {
+            kept[pass] *= factors[pass];
+        }
+    } else {
+        BP_UNROLL
+        for (int pass = 0; pass < kKept; ++pass) {
+            kept[pass] = element_of(pass);
+        }
     }
     float squares = 0;
     for_each([&](uint32_t /*column*/, float x) { squares += x * x; });

@@ -54,22 +54,38 @@ BP_DEVICE uint32_t stamp_of(const Updates &updates) {
     return *updates.step_stamp + updates.phase;
 }
 
-BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t token, uint32_t row,
-                               float sum) {
-    const uint32_t index = token * updates.rank + row;
-    const float masked = updates.mask ? sum * updates.mask[index] : sum;
-    static_cast<volatile uint64_t *>(updates.stamped)[index] =
-        uint64_t{stamp} << 32 | __float_as_uint(masked);
+BP_DEVICE float mask_of(const Updates &updates, uint32_t token, uint32_t row) {
+    return updates.mask ? updates.mask[token * updates.rank + row] : 1;
 }
 
+// `place` is the token or the part.
+BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t place, uint32_t row,
+                               float sum) {
+    static_cast<volatile uint64_t *>(updates.stamped)[place * updates.rank + row] =
+        uint64_t{stamp} << 32 | __float_as_uint(sum);
+}
+
+template <uint32_t MaxParts>
 BP_DEVICE float await_reduced(const Updates &updates, uint32_t stamp, uint32_t token,
                               uint32_t row) {
-    const volatile uint64_t *place = updates.stamped + token * updates.rank + row;
-    uint64_t word = *place;
-    while (word >> 32 != stamp) {
-        word = *place;
+    const volatile uint64_t *first = updates.stamped + token * updates.rank + row;
+    for (;;) {
+        uint64_t words[MaxParts];
+        BP_UNROLL
+        for (uint32_t part = 0; part < MaxParts; ++part) {
+            words[part] = part < updates.parts ? first[part * updates.rank] : uint64_t{stamp} << 32;
+        }
+        bool has_all = true;
+        float sum = 0;
+        BP_UNROLL
+        for (const uint64_t word : words) {
+            has_all &= word >> 32 == stamp;
+            sum += __uint_as_float(static_cast<uint32_t>(word));
+        }
+        if (has_all) {
+            return sum;
+        }
     }
-    return __uint_as_float(static_cast<uint32_t>(word));
 }
 
 struct UpdateSums {
@@ -78,6 +94,7 @@ struct UpdateSums {
 };
 
 // A whole warp calls it for one token, and each lane names a row.
+template <uint32_t MaxParts = 1>
 BP_DEVICE UpdateSums await_updates(const LinearArguments &args, const Matmul &matmul,
                                    uint32_t stamp, uint32_t token, uint32_t row) {
     const Updates &updates = args.updates;
@@ -91,7 +108,7 @@ BP_DEVICE UpdateSums await_updates(const LinearArguments &args, const Matmul &ma
                 load_expansion(updates, expansions_of(args, matmul)[i / 4], row, first + i % 4 * 8);
         }
         const uint32_t column = first + lane_index();
-        const float own = column < updates.rank ? await_reduced(updates, stamp, token, column) : 0;
+        const float own = column < updates.rank ? await_reduced<MaxParts>(updates, stamp, token, column) : 0;
         result.squares += own * own;
         uint32_t pairs[2][kWarpSize / 2];
         memcpy(pairs, eights, sizeof pairs);

@@ -341,7 +341,8 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
     const auto deal = [&] {
         uint32_t blocks = deal_rows(arguments, shape.groups * rows, shape.groups * rows);
         if (Matmul &first = arguments.matmuls[0]; arguments.updates.reduces) {
-            blocks -= std::exchange(first.block_count, arguments.updates.parts * divide_up(first.out.width, kTileRows));
+            blocks -= std::exchange(first.block_count, arguments.updates.parts *
+                                                           divide_up(first.out.width, kTileRows));
             blocks += first.block_count;
         }
         return blocks;

@@ -69,8 +69,8 @@ private:
         }
         const bp_weight_info &matrix = matrix_of(expansion);
         const bp_node *term = sole_writer(sum->inputs[0]);
-        if (!term || matrix.columns % 8 != 0 ||
-            matrix.columns > kLargestRank || chooses_experts(sum->output)) {
+        if (!term || matrix.columns % 8 != 0 || matrix.columns > kLargestRank ||
+            chooses_experts(sum->output)) {
             return std::nullopt;
         }
         const bool adds = term->op == BP_OP_ADD;

@@ -104,7 +104,7 @@ struct HeadCase : TestDevices {
     }
 
     Tokens text;
-    std::vector<Tokens> drafts; // for each of its last lengths
+    std::vector<Tokens> drafts;  // for each of its last lengths
     std::vector<ptrdiff_t> firm; // how much of each a real card's rounding must not change
     TemporaryDirectory folder;
     Model model;

@@ -7,4 +7,4 @@ backplane_add_test(images
         backplane_write Backplane::backplane nlohmann_json::nlohmann_json
     DEPENDS cpu-baseline host mock-gpu)
 target_compile_definitions(test-images PRIVATE BACKPLANE_TEST_IMAGES="${CMAKE_CURRENT_SOURCE_DIR}"
-    BACKPLANE_PYTHON="${Python3_EXECUTABLE}")
+    BACKPLANE_PYTHON="${BACKPLANE_TEST_PYTHON}")

@@ -1,10 +1,13 @@
 """Images and adapters through HTTP, on the models that test/images/front_ends_test.cpp makes."""
 
 import base64
+import importlib.util
 import json
 import os
 import socket
+import struct
 import unittest
+import zlib
 from pathlib import Path
 
 from harness import Server
@@ -79,6 +82,18 @@ class Images(Checks):
         self.assertEqual(alone["prompt_eval_count"], chat["prompt_eval_count"])
         self.assertIn("vision", self.answer("/api/show", {"model": "any"})["capabilities"])
 
+    @unittest.skipUnless(importlib.util.find_spec("ollama"), "Python lacks the package ollama")
+    def test_ollamas_client(self):
+        import ollama
+
+        images = [IMAGES / "files/squares.png"]
+        with ollama.Client(self.server.url, trust_env=False) as client:
+            message = {"role": "user", "content": "Which?", "images": images}
+            chat = client.chat("any", [message], options={"num_predict": 1})
+            alone = client.generate("any", "Which?", images=images, options={"num_predict": 1})
+        for answer in (chat, alone):
+            self.assertEqual(answer.prompt_eval_count, len("user:\n\n\n\nWhich?\nbot:") + 2 + 36)
+
     def test_the_result_of_a_tool_may_have_an_image(self):
         image = {"type": "image", "source": {"type": "base64", "data": encoded("squares.jpg")}}
 
@@ -99,6 +114,18 @@ class Images(Checks):
         self.assertIn("is cut off", self.refusal(chat_image(encoded("wide.png", 200))))
         self.assertIn("not an image", self.refusal(chat_image(encoded("everywhere.gguf"))))
         self.assertIn("not base64", self.refusal(chat_image("?")))
+
+    def test_a_huge_image_is_refused_before_it_takes_memory(self):
+        def peak_kibibytes():
+            status = Path(f"/proc/{self.server.process.pid}/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0])
+
+        png = bytearray((IMAGES / "files/wide.png").read_bytes())
+        png[16:24] = struct.pack(">II", 50000, 50000)
+        png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+        before = peak_kibibytes()
+        self.assertIn("50000", self.refusal(chat_image(base64.b64encode(png).decode())))
+        self.assertLess(peak_kibibytes() - before, 100 << 10)
 
     def test_no_address_is_fetched_and_no_path_opened(self):
         picture = IMAGES / "files/wide.png"

@@ -5,6 +5,7 @@ import time
 import unittest
 
 from agent_tools import QUESTION, agent_server, ollama_loop, require
+from embeddings_test import seeded_server
 from harness import Server
 from model_folder import FOLDER
 from scripted_model import VERDICT
@@ -49,6 +50,16 @@ class Ollama(unittest.TestCase):
         self.assertEqual(json.loads(answer.message.content), {"a": 1})
         start = self.client.generate("any", "=", format="json", options={"num_predict": 1})
         self.assertEqual(start.response, "{")
+
+    def test_embed(self):
+        with (
+            seeded_server("bert") as server,
+            ollama.Client(server.url, trust_env=False) as client,
+        ):
+            _, expected = server.call("/v1/embeddings", {"input": ["ab", "the cat"]})
+            vectors = [row["embedding"] for row in expected["data"]]
+            self.assertEqual(client.embed("any", ["ab", "the cat"]).embeddings, vectors)
+            self.assertEqual(len(client.embeddings("any", "ab").embedding), len(vectors[0]))
 
     def test_a_request_without_a_prompt_only_loads(self):
         self.assertEqual(self.client.generate("any").done_reason, "load")

@@ -320,8 +320,9 @@ struct LoadedHalves : LaneWords<2 * kLanePairs> {
     BP_DEVICE uint32_t word(int index) const { return words[index]; }
 };
 
-// Computes one part of one tile of the A of updates. All other blocks wait for it, so its warps have
-// one slab each where the card has room for so many blocks. Those others apply the norm's factor.
+// Computes one part of one tile of the A of updates. All other blocks wait for it, so its warps
+// have one slab each where the card has room for so many blocks. Those others apply the norm's
+// factor.
 BP_DEVICE void reduce_single(const LinearArguments &args) {
     const Matmul &matmul = args.matmuls[0];
     const RowInput &row = args.row;
@@ -343,10 +344,10 @@ BP_DEVICE void reduce_single(const LinearArguments &args) {
     load_weights(slab);
     const uint32_t reduced_row = blockIdx.x / parts * kTileRows + warp_index();
     const bool publishes = warp_index() < kTileRows && reduced_row < matmul.out.width;
-    const float factor =
-        publishes ? matmul.main.range->scale * mask_of(args.updates, 0, reduced_row) : 0;
-    const uint32_t stamp = stamp_of(args.updates);
+    const float matrix_scale = matmul.main.range->scale;
     await_previous_kernel();
+    const float mask = publishes ? mask_of(args.updates, 0, reduced_row) : 0;
+    const uint32_t stamp = stamp_of(args.updates);
 
     auto *inputs = reinterpret_cast<InputSlab *>(shared_memory);
     float sums[1][2] = {};
@@ -373,7 +374,7 @@ BP_DEVICE void reduce_single(const LinearArguments &args) {
         const float sum = reduce_lanes(
             lane_index() < warp_count() ? sums_of(lane_index())[warp_index()] : 0, Sum{});
         if (lane_index() == 0) {
-            publish_reduced(args.updates, stamp, part, reduced_row, sum * factor);
+            publish_reduced(args.updates, stamp, part, reduced_row, sum * matrix_scale * mask);
         }
     }
 }
@@ -434,7 +435,6 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         if (threadIdx.x < rows) {
             prefetch_expansions(args, matmul, row);
         }
-        prefetch_near(args.updates.step_stamp);
         ended_warps = 0;
         __syncthreads();
     }
@@ -487,7 +487,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         row = first_row + place;
         if (place - lane_index() < rows) {
             updates = await_updates<kMaxReductionParts>(args, matmul, stamp_of(args.updates), 0,
-                                    min(row, matmul.out.width - 1));
+                                                        min(row, matmul.out.width - 1));
         }
     }
     await_copies();

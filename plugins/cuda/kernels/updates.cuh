@@ -65,11 +65,15 @@ BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t 
         uint64_t{stamp} << 32 | __float_as_uint(sum);
 }
 
+// So many take seconds. A fault then ends the step with an error, and does not hang the card.
+constexpr uint32_t kMaxAttempts = 1 << 24;
+
 template <uint32_t MaxParts>
 BP_DEVICE float await_reduced(const Updates &updates, uint32_t stamp, uint32_t token,
                               uint32_t row) {
     const volatile uint64_t *first = updates.stamped + token * updates.rank + row;
-    for (;;) {
+#pragma unroll 1
+    for (uint32_t attempt = 0; attempt < kMaxAttempts; ++attempt) {
         uint64_t words[MaxParts];
         BP_UNROLL
         for (uint32_t part = 0; part < MaxParts; ++part) {
@@ -86,6 +90,8 @@ BP_DEVICE float await_reduced(const Updates &updates, uint32_t stamp, uint32_t t
             return sum;
         }
     }
+    __trap();
+    return 0;
 }
 
 struct UpdateSums {
@@ -108,7 +114,8 @@ BP_DEVICE UpdateSums await_updates(const LinearArguments &args, const Matmul &ma
                 load_expansion(updates, expansions_of(args, matmul)[i / 4], row, first + i % 4 * 8);
         }
         const uint32_t column = first + lane_index();
-        const float own = column < updates.rank ? await_reduced<MaxParts>(updates, stamp, token, column) : 0;
+        const float own =
+            column < updates.rank ? await_reduced<MaxParts>(updates, stamp, token, column) : 0;
         result.squares += own * own;
         uint32_t pairs[2][kWarpSize / 2];
         memcpy(pairs, eights, sizeof pairs);

@@ -178,6 +178,9 @@ void start_copy(Element *to, const Element *from) {
 }
 inline void await_copies() {}
 inline void __threadfence() {}
+inline void __trap() {
+    std::abort();
+}
 
 inline uint32_t atomicAdd(uint32_t *word, uint32_t more) {
     return std::exchange(*word, *word + more);

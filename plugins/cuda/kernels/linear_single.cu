@@ -326,6 +326,7 @@ struct LoadedHalves : LaneWords<2 * kLanePairs> {
 BP_DEVICE void reduce_single(const LinearArguments &args) {
     const Matmul &matmul = args.matmuls[0];
     const RowInput &row = args.row;
+    const uint32_t warp = warp_index();
     const uint32_t parts = args.updates.parts;
     const uint32_t part = blockIdx.x % parts;
     const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.x / parts);
@@ -340,10 +341,10 @@ BP_DEVICE void reduce_single(const LinearArguments &args) {
         slabs[0].load(tile + min(slab, args.slab_count - 1) * kSlabBytes<BP_TYPE_F16>);
         gains = load_four(row.gain, slab, 1);
     };
-    uint32_t slab = part * warp_count() + warp_index();
+    uint32_t slab = part * warp_count() + warp;
     load_weights(slab);
-    const uint32_t reduced_row = blockIdx.x / parts * kTileRows + warp_index();
-    const bool publishes = warp_index() < kTileRows && reduced_row < matmul.out.width;
+    const uint32_t reduced_row = blockIdx.x / parts * kTileRows + warp;
+    const bool publishes = warp < kTileRows && reduced_row < matmul.out.width;
     const float matrix_scale = matmul.main.range->scale;
     await_previous_kernel();
     const float mask = publishes ? mask_of(args.updates, 0, reduced_row) : 0;
@@ -354,10 +355,9 @@ BP_DEVICE void reduce_single(const LinearArguments &args) {
 #pragma unroll 1
     while (slab < args.slab_count) {
         const float4 x = load_four(row.floats, slab, 0);
-        convert<false>({x.x * gains.x, x.y * gains.y, x.z * gains.z, x.w * gains.w},
-                       inputs[warp_index()]);
+        convert<false>({x.x * gains.x, x.y * gains.y, x.z * gains.z, x.w * gains.w}, inputs[warp]);
         __syncwarp();
-        add_floats(inputs[warp_index()], slabs, sums);
+        add_floats(inputs[warp], slabs, sums);
         __syncwarp();
         slab += parts * warp_count();
         if (slab < args.slab_count) {
@@ -366,13 +366,13 @@ BP_DEVICE void reduce_single(const LinearArguments &args) {
     }
 
     // A warp's sums take the place of its input.
-    const auto sums_of = [&](uint32_t warp) { return reinterpret_cast<float *>(inputs + warp); };
-    sums_of(warp_index())[quad_index()] = reduce_lanes<4>(sums[0][0], Sum{});
-    sums_of(warp_index())[8 + quad_index()] = reduce_lanes<4>(sums[0][1], Sum{});
+    const auto sums_of = [&](uint32_t whose) { return reinterpret_cast<float *>(inputs + whose); };
+    sums_of(warp)[quad_index()] = reduce_lanes<4>(sums[0][0], Sum{});
+    sums_of(warp)[8 + quad_index()] = reduce_lanes<4>(sums[0][1], Sum{});
     __syncthreads();
     if (publishes) {
-        const float sum = reduce_lanes(
-            lane_index() < warp_count() ? sums_of(lane_index())[warp_index()] : 0, Sum{});
+        const float sum =
+            reduce_lanes(lane_index() < warp_count() ? sums_of(lane_index())[warp] : 0, Sum{});
         if (lane_index() == 0) {
             publish_reduced(args.updates, stamp, part, reduced_row, sum * matrix_scale * mask);
         }

@@ -154,8 +154,13 @@ void check_updates(Trial &trial, bp_type type, uint32_t rank, bool is_masked) {
         const ValueId reduced = g.matmul(in, trial.matrix(BP_TYPE_F16, columns, rank));
         return mask ? g.multiply(reduced, *mask) : reduced;
     };
+
+    // Each update uses its own part of the rank, as those do that share their first matrix.
+    const std::pair<uint32_t, uint32_t> parts[] = {{12, 24}, {24, rank}, {0, rank}, {0, 4}};
+    size_t count = 0;
     const auto update = [&](ValueId sum, ValueId reduced, uint32_t rows, float gain) {
-        return g.add(sum, g.matmul(reduced, trial.matrix(BP_TYPE_F16, rank, rows, {.gain = gain})));
+        const MatrixOptions options{.gain = gain, .filled = parts[count++ % std::size(parts)]};
+        return g.add(sum, g.matmul(reduced, trial.matrix(BP_TYPE_F16, rank, rows, options)));
     };
     const auto product = [&](ValueId in, uint32_t columns, uint32_t rows) {
         return g.matmul(in, trial.matrix(type, columns, rows));

@@ -92,6 +92,15 @@ WeightId Trial::matrix(bp_type type, uint32_t columns, uint32_t rows, MatrixOpti
     const bp_weight_info info = {type, columns, rows, options.depth, options.hints};
     WeightData data = {.storage = random_.matrix(info, options.quants, options.gain),
                        .is_mapped = options.mapping != MatrixOptions::Mapping::none};
+    if (const auto [first, end] = options.filled; first != 0 || end < columns) {
+        const size_t element_bytes = data.storage.size() / (size_t{columns} * rows);
+        for (size_t i = 0; i < data.storage.size(); ++i) {
+            if (const size_t column = i / element_bytes % columns;
+                column < first || column >= end) {
+                data.storage[i] = std::byte();
+            }
+        }
+    }
     if (options.mapping == MatrixOptions::Mapping::misaligned) {
         data.storage.insert(data.storage.begin(), std::byte());
         data.offset = 1;

@@ -33,6 +33,10 @@ struct MatrixOptions {
     uint32_t hints = 0;
     uint32_t depth = 1;
     float gain = 1; // how much larger a matmul is than its input
+
+    // Every row of a matrix of floats is zero before the first of these columns, and from the
+    // second on.
+    std::pair<uint32_t, uint32_t> filled = {0, UINT32_MAX};
 };
 
 struct Sequence {

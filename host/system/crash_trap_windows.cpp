@@ -31,7 +31,7 @@ LONG WINAPI on_unhandled_exception(EXCEPTION_POINTERS *fault) {
 }
 
 void on_abort(int number) {
-    stop_if_trapped("died of an abort");
+    stop_if_trapped("died of SIGABRT (an abort)");
     if (abort_handler_before != SIG_DFL && abort_handler_before != SIG_IGN) {
         abort_handler_before(number);
     }

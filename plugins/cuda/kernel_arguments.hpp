@@ -170,6 +170,11 @@ constexpr uint32_t kInputSlabBytes = 320;
 struct Expansion {
     const uint16_t *rows; // null where a matrix has no update
     float row_norm;       // the largest
+
+    // Matrices that share an A have zeros in the columns of each other's part of it. These bound
+    // the rest, and the first is a multiple of 8.
+    uint16_t first;
+    uint16_t end;
 };
 
 constexpr uint32_t kMaxReductionParts = 8;

@@ -110,20 +110,24 @@ float Weight::norm() const {
 }
 
 Expansion Weight::expansion() {
-    if (!row_norm_) {
+    if (!expansion_) {
         std::vector<bp_f16> halves(size_t{info_.rows} * info_.columns);
         plugin::read_weight(source_, 0, bp_weight_bytes(&info_), halves.data());
-        const auto add_square = [](float sum, bp_f16 half) {
-            return sum + bp_f16_to_f32(half) * bp_f16_to_f32(half);
-        };
-        float largest = 0;
+        Expansion found{.rows = reinterpret_cast<const uint16_t *>(vector()), .first = UINT16_MAX};
         for (auto row = halves.begin(); row != halves.end(); row += info_.columns) {
-            largest =
-                std::max(largest, std::accumulate(row, row + info_.columns, 0.0F, add_square));
+            float squares = 0;
+            for (uint32_t column = 0; column < info_.columns; ++column) {
+                if (const float element = bp_f16_to_f32(row[column]); element != 0) {
+                    squares += element * element;
+                    found.first = std::min(found.first, static_cast<uint16_t>(column / 8 * 8));
+                    found.end = std::max(found.end, static_cast<uint16_t>(column + 1));
+                }
+            }
+            found.row_norm = std::max(found.row_norm, std::sqrt(squares));
         }
-        row_norm_ = std::sqrt(largest);
+        expansion_ = found;
     }
-    return {reinterpret_cast<const uint16_t *>(vector()), *row_norm_};
+    return *expansion_;
 }
 
 PackedMatrix Weight::matrix() {

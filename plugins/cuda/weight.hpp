@@ -72,7 +72,7 @@ private:
     DeviceMemory tiles_;
     CUdeviceptr place_ = 0; // of a streamed matrix
     DeviceMemory range_;
-    std::optional<float> row_norm_; // of an expansion
+    std::optional<Expansion> expansion_;
 };
 
 } // namespace backplane::cuda

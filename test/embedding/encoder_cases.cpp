@@ -44,7 +44,9 @@ nlohmann::json EncoderCases::description(const std::string &name) const {
 
 std::filesystem::path EncoderCases::write(const std::string &name) const {
     std::filesystem::path folder = scratch_.path() / name;
-    write_seeded_encoder(description(name), folder);
+    if (!std::filesystem::exists(folder)) { // Windows cannot replace a file that is in use.
+        write_seeded_encoder(description(name), folder);
+    }
     return folder;
 }
 

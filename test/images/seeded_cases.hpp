@@ -84,6 +84,9 @@ struct SeededCase {
     // Writes that adapter as PEFT saves it, and returns its folder.
     Path adapter(const std::string &adapter_name) const {
         Path path = folder / adapter_name;
+        if (std::filesystem::exists(path)) { // Windows cannot replace a file that is in use.
+            return path;
+        }
         write_file(path / "adapter_config.json", settings.at("adapters").at(adapter_name).dump());
         write_seeded_weights(tensors_in(record.at(adapter_name)),
                              path / "adapter_model.safetensors", 1);

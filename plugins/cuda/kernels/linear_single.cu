@@ -453,6 +453,9 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         if constexpr (Kind == Experts::kNone) {
             await_previous_kernel();
         }
+        if (has_updates && threadIdx.x == 0) {
+            prefetch_near(args.updates.step_stamp);
+        }
         if (matmul.residual && threadIdx.x < rows) {
             start_copy(residuals + threadIdx.x, matmul.residual + first_result + row);
         }

@@ -30,22 +30,25 @@ BP_DEVICE float2 update_bounds(const LinearArguments &args, const Matmul &matmul
     return {both[0].row_norm * norm, both[1].row_norm * norm};
 }
 
+BP_DEVICE bool has_column(const Expansion &expansion, uint32_t column) {
+    return column >= expansion.first && column < expansion.end;
+}
+
 // Returns eight columns of a row of B, which are zero past its end and where there is no B.
 BP_DEVICE uint4 load_expansion(const Updates &updates, const Expansion &expansion, uint32_t row,
                                uint32_t column) {
-    return expansion.rows && column < updates.rank
-               ? __ldg(
-                     reinterpret_cast<const uint4 *>(expansion.rows + row * updates.rank + column))
-               : uint4{};
+    return has_column(expansion, column) ? __ldg(reinterpret_cast<const uint4 *>(
+                                               expansion.rows + row * updates.rank + column))
+                                         : uint4{};
 }
 
 BP_DEVICE void prefetch_expansions(const LinearArguments &args, const Matmul &matmul,
                                    uint32_t row) {
     BP_UNROLL
     for (int i = 0; i < 2; ++i) {
-        if (const uint16_t *rows = expansions_of(args, matmul)[i].rows) {
-            prefetch_near(rows + row * args.updates.rank);
-            prefetch_near(rows + (row + 1) * args.updates.rank - 1);
+        if (const Expansion &expansion = expansions_of(args, matmul)[i]; expansion.end != 0) {
+            prefetch_near(expansion.rows + row * args.updates.rank + expansion.first);
+            prefetch_near(expansion.rows + row * args.updates.rank + expansion.end - 1);
         }
     }
 }
@@ -104,29 +107,31 @@ template <uint32_t MaxParts = 1>
 BP_DEVICE UpdateSums await_updates(const LinearArguments &args, const Matmul &matmul,
                                    uint32_t stamp, uint32_t token, uint32_t row) {
     const Updates &updates = args.updates;
+    const Expansion *both = expansions_of(args, matmul);
+    const uint32_t end = max(uint32_t{both[0].end}, uint32_t{both[1].end});
+    const auto begin = [&](int i) { return both[i].end != 0 ? uint32_t{both[i].first} : end; };
     UpdateSums result{};
 #pragma unroll 1
-    for (uint32_t first = 0; first < updates.rank; first += kWarpSize) {
+    for (uint32_t first = min(begin(0), begin(1)); first < end; first += kWarpSize) {
         uint4 eights[2][4];
         BP_UNROLL
         for (int i = 0; i < 8; ++i) {
-            eights[i / 4][i % 4] =
-                load_expansion(updates, expansions_of(args, matmul)[i / 4], row, first + i % 4 * 8);
+            eights[i / 4][i % 4] = load_expansion(updates, both[i / 4], row, first + i % 4 * 8);
         }
         const uint32_t column = first + lane_index();
-        const float own =
-            column < updates.rank ? await_reduced<MaxParts>(updates, stamp, token, column) : 0;
+        const float own = column < end ? await_reduced<MaxParts>(updates, stamp, token, column) : 0;
         result.squares += own * own;
         uint32_t pairs[2][kWarpSize / 2];
         memcpy(pairs, eights, sizeof pairs);
         BP_UNROLL
-        for (int pair = 0; pair < kWarpSize / 2; ++pair) {
-            const float even = __shfl_sync(kAllLanes, own, 2 * pair);
-            const float odd = __shfl_sync(kAllLanes, own, 2 * pair + 1);
-            BP_UNROLL
-            for (int i = 0; i < 2; ++i) {
-                const float2 weights = __half22float2(as_half2(pairs[i][pair]));
-                result.sums[i] += weights.x * even + weights.y * odd;
+        for (int eight = 0; eight < 8; ++eight) {
+            if (const int i = eight / 4; has_column(both[i], first + eight % 4 * 8)) {
+                BP_UNROLL
+                for (int pair = eight % 4 * 4; pair < eight % 4 * 4 + 4; ++pair) {
+                    const float2 weights = __half22float2(as_half2(pairs[i][pair]));
+                    result.sums[i] += weights.x * __shfl_sync(kAllLanes, own, 2 * pair) +
+                                      weights.y * __shfl_sync(kAllLanes, own, 2 * pair + 1);
+                }
             }
         }
     }

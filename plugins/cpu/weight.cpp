@@ -125,6 +125,11 @@ const std::byte *Weight::strip_at(uint32_t strip, std::byte *scratch) const {
         std::fill(std::copy_n(rows, rows_in(strip) * row_bytes_, scratch), scratch + strip_bytes_,
                   std::byte{});
     } else {
+        // Packing goes through all rows at once, and memory is several times as fast in order.
+        const volatile std::byte *in_order = rows;
+        for (size_t at = 0, end = rows_in(strip) * row_bytes_; at < end; at += kCacheLine) {
+            [[maybe_unused]] const std::byte read = in_order[at];
+        }
         format_.pack(rows, rows_in(strip), info_.columns, scratch);
     }
     return scratch;

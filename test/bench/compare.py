@@ -189,13 +189,32 @@ def time_second_peer(options: argparse.Namespace, row: Row, model: Path, setting
     return float(json.loads(output[output.index("[\n") :])[0]["avg_ts"])
 
 
+def rows_of(table: dict[str, Any], groups: dict[str, list[str]]) -> list[Row]:
+    return [
+        Row(**fields | {"model": model})
+        for fields in table["rows"]
+        for model in groups.get(fields["model"], [fields["model"]])
+    ]
+
+
+def configuration_of(name: str) -> dict[str, Any]:
+    """A model's name is a file of shapes/, perhaps @ and its layers, then a dash and a type."""
+    shape, _, layers = name.rpartition("-")[0].partition("@")
+    config: dict[str, Any] = json.loads((HERE / "shapes" / f"{shape}.json").read_text())
+    if layers:
+        text = config.get("text_config", config)
+        text["num_hidden_layers"] = int(layers)
+        for key in text.keys() & {"layer_types", "hybrid_override_pattern"}:
+            text[key] = text[key][: int(layers)]
+    return config
+
+
 def generate_if_missing(options: argparse.Namespace, name: str) -> None:
-    """A model's name is that of a file in shapes/, a dash and a weight type."""
     path = options.models / f"{name}.gguf"
     if not path.is_file():
-        shape, _, weight_type = name.rpartition("-")
         options.models.mkdir(parents=True, exist_ok=True)
-        run(options.generate_model, HERE / "shapes" / f"{shape}.json", path, weight_type)
+        path.with_suffix(".json").write_text(json.dumps(configuration_of(name)))
+        run(options.generate_model, path.with_suffix(".json"), path, name.rpartition("-")[2])
 
 
 def measure(options: argparse.Namespace, row: Row, table: dict[str, Any]) -> Result:
@@ -300,9 +319,10 @@ def parse_options(tables: dict[str, Any]) -> argparse.Namespace:
 
 def main() -> int:
     tables = tomllib.loads((HERE / "targets.toml").read_text())
+    groups = tables.pop("groups")
     options = parse_options(tables)
     table = tables[options.table]
-    every_row = [Row(**fields) for fields in table["rows"]]
+    every_row = rows_of(table, groups)
     rows = [row for row in every_row if any(text in row.name for text in options.filter or [""])]
     if not rows:
         sys.exit("--filter matches none of:\n" + "\n".join(row.name for row in every_row))

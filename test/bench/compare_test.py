@@ -6,7 +6,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 from chart import draw, ratios_in
-from compare import HEADINGS, HERE, MIB, Footprint, Result, Row, cells, footprint_of, goal_cell
+from compare import configuration_of, rows_of, HEADINGS, HERE, MIB, Footprint, Result, Row, cells, footprint_of, goal_cell
 
 FOOTPRINT = Footprint(file=1000 * MIB, weights_per_step=900_000_000, cache_per_token=100_000)
 
@@ -17,12 +17,19 @@ def result(row: Row, ours: float, peer: float, peak_memory: int = 0) -> Result:
 
 class CompareTest(unittest.TestCase):
     def test_every_row_has_one_test_and_its_own_name(self) -> None:
-        for table in tomllib.loads((HERE / "targets.toml").read_text()).values():
-            rows = [Row(**fields) for fields in table["rows"]]
+        tables = tomllib.loads((HERE / "targets.toml").read_text())
+        groups = tables.pop("groups")
+        for table in tables.values():
+            rows = rows_of(table, groups)
             self.assertEqual(len({row.name for row in rows}), len(rows))
             self.assertTrue(all(bool(row.prompt) != bool(row.generate) for row in rows))
-            for shape in {row.model.rpartition("-")[0] for row in rows}:
-                self.assertTrue((HERE / "shapes" / f"{shape}.json").is_file(), shape)
+            for row in rows:
+                self.assertIn("model_type", configuration_of(row.model))
+
+    def test_a_shape_can_be_cut(self) -> None:
+        config = configuration_of("nemotron-3-nano-30b-a3b@6-q4_k_m")
+        self.assertEqual(config["num_hidden_layers"], 6)
+        self.assertEqual(config["hybrid_override_pattern"], "MEMEM*")
 
     def test_embeddings_are_read_whole_only_when_tied(self) -> None:
         tensors = [

@@ -6,7 +6,19 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 from chart import draw, ratios_in
-from compare import configuration_of, rows_of, HEADINGS, HERE, MIB, Footprint, Result, Row, cells, footprint_of, goal_cell
+from compare import (
+    HEADINGS,
+    HERE,
+    MIB,
+    Footprint,
+    Result,
+    Row,
+    cells,
+    configuration_of,
+    footprint_of,
+    goal_cell,
+    rows_of,
+)
 
 FOOTPRINT = Footprint(file=1000 * MIB, weights_per_step=900_000_000, cache_per_token=100_000)
 

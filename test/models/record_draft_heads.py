@@ -224,7 +224,9 @@ def eagle3(model, folder):
     def heads(x, name, is_turned):
         """The converter makes neighbours of the elements that RoPE turns together."""
         rows = linear(x, name).unflatten(-1, (-1, config.head_dim))
-        return (torch.cat([rows[..., ::2], rows[..., 1::2]], -1) if is_turned else rows).transpose(1, 2)
+        return (torch.cat([rows[..., ::2], rows[..., 1::2]], -1) if is_turned else rows).transpose(
+            1, 2
+        )
 
     def step(embedded, hidden):
         normed = norm(hidden, "blk.0.attn_norm_2")
@@ -315,7 +317,9 @@ def main() -> int:
 
     with torch.no_grad():
         cases = {name: record(name, options.build) for name in CASES}
-    lines = (f' "{name}": {json.dumps(case, separators=(",", ":"))}' for name, case in cases.items())
+    lines = (
+        f' "{name}": {json.dumps(case, separators=(",", ":"))}' for name, case in cases.items()
+    )
     (HERE / "draft_heads.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     return 0
 

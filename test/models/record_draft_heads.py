@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Writes draft_heads.json: what the reference of each kind of draft head proposes, on seeded models.
+"""Writes draft_heads.json: what the reference of each kind of head proposes, on seeded models.
 
 Multi-token prediction is transformers' MtpLayer, and Gemma 4's assistant its model of that name.
-Transformers has no EAGLE-3 and no head for Nemotron, so those are put together here from its layers.
+Transformers has no EAGLE-3 and no head for Nemotron, so those are built here from its layers.
 GGUF's names come from the table of llama.cpp's converter.
 
 Needs the packages torch and transformers.
@@ -12,7 +12,6 @@ import argparse
 import copy
 import json
 import logging
-import os
 import subprocess
 import sys
 import tempfile
@@ -300,7 +299,9 @@ def record(name, build):
         with torch.nn.modules.module.register_module_forward_hook(add_noise):
             noisy = [draft_for(text) for _ in range(NOISY_RUNS if has_experts else 0)]
         drafts.append(draft)
-        firm.append(len(os.path.commonprefix([draft, *noisy])))
+        firm.append(
+            max(n for n in range(len(draft) + 1) if all(run[:n] == draft[:n] for run in noisy))
+        )
         is_taken = draft and len(text) * len(text) % 7 != 2
         text.append(draft[0] if is_taken else ord(PROMPT[len(text)]))
     return {"text": text, "drafts": drafts, "firm": firm}

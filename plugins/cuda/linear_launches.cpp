@@ -244,12 +244,12 @@ private:
     }
 
     void launch_small(Session &session, LinearArguments &arguments) const {
-        // Two tiles share their loads of the operand, unless that leaves multiprocessors short of
-        // work. With 9 to 16 tokens, one tile is faster since twice the warps then have registers.
+        // Two tiles share their loads of the operand, unless blocks of one can all run at once.
+        // With 9 to 16 tokens, one tile is faster since twice the warps then have registers.
         const uint32_t tokens = arguments.tokens;
-        const bool narrow = tokens <= 8
-                                ? deal_rows(arguments, kTileRows, kTileRows) <= room(session.card())
-                                : tokens <= 16;
+        const bool narrow =
+            tokens <= 8 ? deal_rows(arguments, kTileRows, kTileRows) <= 4 * room(session.card())
+                        : tokens <= 16;
         const Kernel &kernel = tokens > 16  ? four_octets_
                                : tokens > 8 ? two_octets_
                                             : octet_[narrow ? 0 : 1];
@@ -332,7 +332,7 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
     // whole.
     const double share =
         1.0 * slabs * choices * arguments.tokens / (kMaxSmallWarps * card.multiprocessors());
-    const bool is_whole = share > 1.5 && share <= (choices > 1 && arguments.tokens == 1 ? 8 : 4);
+    const bool is_whole = share > 1.5 && share <= (choices > 1 && arguments.tokens == 1 ? 8 : 5);
     const uint32_t warps = is_whole ? kMaxSingleWarps : kMaxSmallWarps;
 
     // Blocks grow until all of them run at once, but a thread finishes at most one row.
@@ -380,12 +380,13 @@ LaunchShape shape_small(LinearArguments &arguments, uint32_t rows, uint32_t batc
     // With blocks to spare, smaller ones overlap each other's start and end.
     const uint32_t resident =
         (arguments.tokens > 16 ? 1 : 2) * kMaxSmallWarps; // on a multiprocessor
-    const uint32_t share = std::bit_floor(resident * card.multiprocessors() / (blocks * batches));
+    const uint32_t share =
+        arguments.routing.routes
+            ? std::bit_floor(resident * card.multiprocessors() / (blocks * batches))
+            : resident / divide_up(blocks, card.multiprocessors()) / 2 * 2; // for two teams
 
-    // Experts have short rows, and a warp needs a few slabs to make up for its start.
-    const uint32_t least = !arguments.routing.routes         ? resident / 4
-                           : arguments.matmuls[0].gate.tiles ? 4
-                                                             : 2;
+    // A warp needs a few slabs to make up for its start, and a sum of experts has short rows.
+    const uint32_t least = arguments.routing.routes && !arguments.matmuls[0].gate.tiles ? 2 : 4;
     const auto warp_bytes = static_cast<uint32_t>(sizeof(float) * arguments.tokens * rows);
     const uint32_t warps =
         std::min({std::clamp(share, least, kMaxSmallWarps), 2 * arguments.slab_count,

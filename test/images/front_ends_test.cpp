@@ -30,7 +30,8 @@ struct LibraryModel {
         options.struct_size = sizeof options;
         options.devices = "none";
         options.threads = 1;
-        REQUIRE(bp_runtime_open(nullptr, &runtime, &error) == BP_OK);
+        const bp_runtime_options only_cpu{sizeof only_cpu, BP_KIND_CPU};
+        REQUIRE(bp_runtime_open(&only_cpu, &runtime, &error) == BP_OK);
         REQUIRE(bp_model_load(runtime, path.c_str(), &options, &model, &error) == BP_OK);
     }
     ~LibraryModel() {

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from serving import LOOPBACK, model_flags, own_command, serving
+from serving import LOOPBACK, add_server_options, model_flags, own_command, serving
 
 # Each is one token, both for published models and for those of generate-encoder.
 WORDS = (
@@ -107,11 +107,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", help="a GGUF file, or without --llama-server also a folder")
-    add("--host", default=str(Path(__file__).parents[2] / "build/bin/host"))
-    add("--device")
-    add("--threads", type=int)
-    add("--flags", default="", help="more for `host serve`")
-    add("--llama-server", metavar="PATH")
+    add_server_options(parser)
     add("--llama-flags", action="append", help=f"one run each (default: {LLAMA_FLAGS})")
     add("--onnx", type=Path, metavar="FOLDER", help="with onnx/model.onnx and tokenizer.json")
     add("--texts", type=int, default=512, help="in a round")

@@ -17,9 +17,8 @@ import time
 import zlib
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 
-from serving import LOOPBACK, model_flags, own_command, serving
+from serving import LOOPBACK, add_server_options, model_flags, own_command, serving
 
 TARGET = 1.5
 
@@ -61,11 +60,7 @@ def main() -> int:
     add = parser.add_argument
     add("model", help="a GGUF file")
     add("mmproj", help="its projector")
-    add("--host", default=str(Path(__file__).parents[2] / "build/bin/host"))
-    add("--device")
-    add("--threads", type=int)
-    add("--flags", default="", help="more for `host serve`")
-    add("--llama-server", metavar="PATH")
+    add_server_options(parser)
     add("--width", type=int, default=1024)
     add("--height", type=int, default=768)
     add("--rounds", type=int, default=3)

@@ -285,6 +285,16 @@ def measure_peer(loads: Sequence[Load], options: argparse.Namespace) -> dict[Loa
     return results
 
 
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    """Adds what own_command reads, and the peer."""
+    add = parser.add_argument
+    add("--host", default=str(Path(__file__).parents[2] / "build/bin/host"))
+    add("--device")
+    add("--threads", type=int)
+    add("--flags", default="", help="more for `host serve`")
+    add("--llama-server", metavar="PATH")
+
+
 def model_flags(options: argparse.Namespace) -> list[str]:
     return ["-m", options.model, *(["-t", str(options.threads)] if options.threads else [])]
 

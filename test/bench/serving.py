@@ -288,10 +288,10 @@ def measure_peer(loads: Sequence[Load], options: argparse.Namespace) -> dict[Loa
 def add_server_options(parser: argparse.ArgumentParser) -> None:
     """Adds what own_command reads, and the peer."""
     add = parser.add_argument
-    add("--host", default=str(Path(__file__).parents[2] / "build/bin/host"))
-    add("--device")
+    add("--host", default=str(BUILD / "bin/host"))
+    add("--device", help="ours, such as cuda0 or cpu-avx2")
     add("--threads", type=int)
-    add("--flags", default="", help="more for `host serve`")
+    add("--flags", default="", help="more flags for `host`")
     add("--llama-server", metavar="PATH")
 
 
@@ -357,12 +357,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--h100", action="store_true", help="judge tokens a second too")
     parser.add_argument("--no-bench", action="store_true", help="do not run `host bench`")
-    parser.add_argument("--host", default=str(BUILD / "bin/host"))
-    parser.add_argument("--device", help="ours, such as cuda0 or cpu-avx2")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--flags", default="", help="more flags for `host serve` and `host bench`")
+    add_server_options(parser)
     parser.add_argument("--serve-flags", default="", help="more flags for `host serve` alone")
-    parser.add_argument("--llama-server")
     parser.add_argument("--llama-flags", default="", help="on a GPU: '-bs -fa on -ub 2048'")
     parser.add_argument("--vocabulary", type=int, default=30000, help="prompts have lower ids")
     options = parser.parse_args()

@@ -1,6 +1,10 @@
 set(BACKPLANE_TEST_DATA "" CACHE PATH "Folder of test models and vocabularies; tests skip without it")
 option(BACKPLANE_TEST_FULL "Run the slow tests too" OFF)
 string(COMPARE NOTEQUAL "${BACKPLANE_SANITIZE}" "" is_sanitized)
+set(test_seconds 900)
+if(is_sanitized)
+    set(test_seconds 3600)
+endif()
 
 # backplane_add_test(<name> SOURCES <file>... [LIBRARIES <target>...] [DEPENDS <target>...]
 #                    [POSIX <file>...] [WINDOWS <file>...])
@@ -20,7 +24,7 @@ function(backplane_add_test name)
         add_dependencies(test-${name} ${arg_DEPENDS})
     endif()
     catch_discover_tests(test-${name} TEST_PREFIX "${name}: "
-        PROPERTIES SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT 900)
+        PROPERTIES SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT ${test_seconds})
 endfunction()
 
 # ./dev test makes an environment that has the packages of server/requirements.txt.
@@ -34,7 +38,7 @@ function(backplane_add_script name python script)
     set(environment "BUILD_DIRECTORY=${PROJECT_BINARY_DIR}" "TEST_DATA=${BACKPLANE_TEST_DATA}"
         "PYTHONPATH=${PROJECT_SOURCE_DIR}/test/server" ${ARGN})
     set_tests_properties("${name}" PROPERTIES
-        ENVIRONMENT "${environment}" SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT 900)
+        ENVIRONMENT "${environment}" SKIP_REGULAR_EXPRESSION "Test skipped:" TIMEOUT ${test_seconds})
 endfunction()
 
 # The other tests name the plugins for x86-64.

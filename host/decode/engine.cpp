@@ -32,6 +32,10 @@ uint32_t batch_with_whole_tiles(uint32_t asked, uint32_t tile_tokens) {
     return asked == 0 && tile_tokens <= 512 ? 0 : std::max(asked == 0 ? 2048 : asked, tile_tokens);
 }
 
+bool has_states(const ModelGraph &model) {
+    return std::ranges::count(model.page_groups, BP_CACHE_STATE, &PageGroup::kind) != 0;
+}
+
 // Lets the model's states take drafts back, unless a device would then decline them.
 void keep_history(ModelGraph &model, const std::vector<Device> &devices) {
     const bp_graph view = model.graph.view();
@@ -48,8 +52,7 @@ void keep_history(ModelGraph &model, const std::vector<Device> &devices) {
         }
     }
     model.graph.nodes = std::move(nodes);
-    model.keeps_history =
-        std::ranges::count(model.page_groups, BP_CACHE_STATE, &PageGroup::kind) != 0;
+    model.keeps_history = has_states(model);
 }
 
 // Returns the model's graph with what drafts need. Nobody asked for the head that came with the
@@ -64,8 +67,7 @@ ModelGraph graph_for(const Model &model, const std::vector<Device> &devices,
     const Model *head = options.draft_head      ? options.draft_head
                         : options.uses_own_head ? own_draft_head(model)
                                                 : nullptr;
-    if (!head || (!graph.keeps_history &&
-                  std::ranges::count(graph.page_groups, BP_CACHE_STATE, &PageGroup::kind) != 0)) {
+    if (!head || (!graph.keeps_history && has_states(graph))) {
         return graph;
     }
     try {

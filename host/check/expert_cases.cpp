@@ -237,6 +237,16 @@ void add_expert_cases(Cases &cases) {
     for (const bp_type type : weight_types) {
         add_products(cases, type_name(type), {type});
     }
+    for (const uint32_t scales : {0U, uint32_t{BP_WEIGHT_ROW_SCALES}}) {
+        const Mixture m{.type = BP_TYPE_FP8_128,
+                        .columns = 384,
+                        .rows = 256,
+                        .options = {.hints = BP_WEIGHT_FP8_ACTIVATIONS | scales}};
+        const std::string name =
+            fmt::format("fp8_128 for FP8 activations{}", scales ? ", with row scales" : "");
+        add_products(cases, name, m);
+        cases.add("chain experts " + name, [=](Trial &trial) { check_chain(trial, m); });
+    }
     cases.add("chain router f32, wide", [](Trial &trial) {
         check_router(trial, {.columns = 2210, .rows = 8, .experts = 19}, false);
     });

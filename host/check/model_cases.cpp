@@ -112,6 +112,20 @@ public:
         return g_.add(part, linear(y, d_.head_size, d_.type));
     }
 
+    // As in Gemma 4's inputs for each layer: a slice is the other factor of an activated matmul.
+    ValueId sliced_factor(ValueId x) {
+        const ValueId part = g_.slice(g_.input(3 * d_.hidden), d_.hidden + 1, d_.hidden);
+        const ValueId gated = g_.gated_activation(linear(x, d_.hidden, d_.type), part, d_.function);
+        return linear(gated, d_.width, d_.type);
+    }
+
+    // Each matmul has a bias and a residual, and the next begins with a norm of that sum.
+    ValueId normalized_sums(ValueId x) {
+        x = g_.add(x, linear(g_.input(d_.hidden), d_.width, d_.type));
+        x = g_.add(x, linear(rms_norm(x, d_.width), d_.width, d_.type));
+        return g_.add(x, linear(rms_norm(x, d_.width), d_.width, d_.type));
+    }
+
     ValueId clamped_network(ValueId x) {
         const ValueId gate = linear(x, d_.hidden, d_.type);
         const ValueId up = linear(x, d_.hidden, d_.fine_type);
@@ -282,6 +296,14 @@ void add_model_cases(Cases &cases) {
              .pairing = BP_ROPE_HALVES,
              .has_head_norms = true,
              .has_value_norm = true});
+    }
+    for (const uint32_t width : {96U, 544U}) {
+        const Design design{
+            .type = BP_TYPE_Q8_0, .width = width, .hidden = width + 32, .has_biases = true};
+        add("chain sliced factor, width " + std::to_string(width),
+            check_layers<&Layers::sliced_factor>, design);
+        add("chain normalized sums, width " + std::to_string(width),
+            check_layers<&Layers::normalized_sums>, design);
     }
     add("chain post-norms f32", check_layers<&Layers::post_norms>, {.width = 170, .head_size = 34});
     add("chain post-norms q8_0", check_layers<&Layers::post_norms>, {BP_TYPE_Q8_0});

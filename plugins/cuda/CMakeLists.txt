@@ -54,9 +54,9 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/images.cpp" PROPERTIES
 
 add_library(backplane_cuda_common STATIC
     attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
-    expert_launches.cpp expert_plan.cpp lanes.cpp latent_launches.cpp linear_launches.cpp plan.cpp
-    program.cpp recurrent_launches.cpp registration.cpp row_launches.cpp sampler.cpp session.cpp
-    settings.cpp step_timer.cpp updates.cpp weight.cpp
+    expert_launches.cpp expert_plan.cpp lanes.cpp latent_launches.cpp linear_launches.cpp phases.cpp
+    plan.cpp program.cpp recurrent_launches.cpp registration.cpp row_launches.cpp sampler.cpp
+    session.cpp settings.cpp step_timer.cpp updates.cpp weight.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 if(WIN32)
     # The macros of <windows.h> must reach no other file.

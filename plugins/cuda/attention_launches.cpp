@@ -33,14 +33,16 @@ public:
                               "attention_prefill_" + std::to_string(Cache::padded_size(cache)))) {}
 
     void store(Session &session, const AttentionArguments &arguments, uint32_t tokens) const {
-        const uint32_t pieces = arguments.head_count * arguments.padded_size / kWarpSize;
+        const uint32_t pieces =
+            arguments.head_count * arguments.padded_size / (kStoredPieces * kWarpSize);
         session.launch(store_, {{divide_up(tokens, 8U), pieces, 1}, 8 * kWarpSize}, arguments);
     }
 
     void attend(Session &session, AttentionArguments &arguments, uint32_t runs,
                 uint32_t longest) const {
         const uint32_t part = part_size(arguments.padded_size);
-        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part;
+        const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part *
+                                     (attend_.is_hopper && part <= kLargestWholePage ? 2 : 1);
         arguments.stage_count = stage_count(attend_, stage_bytes);
         const uint32_t run_blocks =
             divide_up(std::min(longest, kRunTokens) * arguments.group_size, kPrefillQueries);
@@ -72,7 +74,12 @@ public:
         fixed_.scale = node_.parameters.attention.scale;
         fixed_.soft_cap = node_.parameters.attention.soft_cap;
         fixed_.window = node_.parameters.attention.window;
-        fixed_.visible_stride = visible_words(assembly.graph);
+        if (node_.flags & BP_ATTENTION_BY_BLOCKS) {
+            fixed_.list_length = assembly.plan.values[node_.inputs[3]].shape.width;
+            fixed_.block_size = node_.parameters.attention.block_size;
+            fixed_.visible_stride = visible_words(assembly.graph);
+            mark_blocks_ = mark_blocks(assembly, node_);
+        }
         for (size_t i = 0; i < std::size(fused.head_norms); ++i) {
             if (const std::optional<bp_node> &norm = fused.head_norms[i]) {
                 fixed_.norms[i] = {assembly.vector(norm->weights[0]),
@@ -84,8 +91,9 @@ public:
 
         const std::string form =
             (fixed_.is_quantized ? "quantized_" : "") + std::to_string(fixed_.padded_size);
-        decode_ = assembly.kernel("attention_decode", "attention_decode_" + form);
-        if (fixed_.padded_size <= kLargestBatchedHead) {
+        decode_ = assembly.kernel("attention_decode",
+                                  (is_sparse() ? "attention_sparse_" : "attention_decode_") + form);
+        if (!is_sparse() && fixed_.padded_size <= kLargestBatchedHead) {
             batched_ = assembly.kernel("attention_decode", "attention_batched_" + form);
         }
         widen_ = assembly.kernel("cache", "widen_pages");
@@ -98,8 +106,8 @@ public:
         arguments.key_rotation = key_rope_.in(frame);
         if (node_.flags & BP_ATTENTION_AHEAD) {
             arguments.ahead = frame.floats(node_.inputs[3]);
-        } else if (node_.flags & BP_ATTENTION_BY_BLOCKS) {
-            arguments.visible = frame.scratch<uint32_t>(frame.plan.visible_offset);
+        } else if (is_sparse()) {
+            arguments.lists = frame.floats(node_.inputs[3]);
         }
         if (frame.longest_sequence == 1) {
             decode(frame, arguments, frame.token_count);
@@ -109,6 +117,10 @@ public:
         if (arguments.keys) {
             prefill_.store(frame.session, arguments, frame.token_count);
             arguments.keys = nullptr;
+        }
+        if (is_sparse() && frame.run_count > 0 && gathering_pays(frame)) {
+            decode(frame, arguments, frame.token_count);
+            return;
         }
         if (frame.decoded_count > 0) {
             arguments.decoded_tokens = frame.step.decoded_tokens;
@@ -120,6 +132,16 @@ public:
     }
 
 private:
+    bool is_sparse() const { return fixed_.block_size != 0; }
+
+    // Decode attention reads only a token's own blocks. Prefill reads the whole context and masks
+    // it, but does so for many tokens at once, and takes this much less time for a position.
+    bool gathering_pays(const Frame &frame) const {
+        constexpr uint64_t kPrefillAdvantage = 12;
+        return frame.mean_position >
+               kPrefillAdvantage * fixed_.list_length * round_up(fixed_.block_size, 8U);
+    }
+
     void decode(const Frame &frame, AttentionArguments &arguments, uint32_t tokens) const {
         arguments.partials = frame.workspace<float>();
         arguments.arrivals = frame.counters;
@@ -150,6 +172,10 @@ private:
     }
 
     void prefill(const Frame &frame, AttentionArguments &arguments) const {
+        if (is_sparse()) {
+            mark_blocks_(frame);
+            arguments.visible = frame.scratch<uint32_t>(frame.plan.visible_offset);
+        }
         if (arguments.is_quantized) {
             constexpr uint32_t kMaxShares = 128; // of all prompts: one for each multiprocessor
             arguments.widened = frame.workspace<uint16_t>();
@@ -176,16 +202,13 @@ private:
     Kernel decode_;
     Kernel batched_;
     Kernel widen_;
+    Launch mark_blocks_;
 };
 
 } // namespace
 
 void add_launches(Assembly &assembly, const plugin::FusedAttention &fused) {
-    AttentionLaunch launch(assembly, fused);
-    if (fused.attention.flags & BP_ATTENTION_BY_BLOCKS) {
-        assembly.launches.push_back(mark_blocks(assembly, fused.attention));
-    }
-    assembly.launches.emplace_back(launch);
+    assembly.launches.emplace_back(AttentionLaunch(assembly, fused));
 }
 
 // Runs are cut from the whole step, so that short texts share their blocks.

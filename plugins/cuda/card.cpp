@@ -64,6 +64,7 @@ Kernel Card::kernel(const std::string &module, const std::string &name) {
                    static_cast<uint32_t>(attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
                .max_shared_bytes = static_cast<uint32_t>(dynamic_bytes),
                .is_modern = attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90,
+               .is_hopper = attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) == 90,
                .has_fp8 = CUDA_VERSION >= 12040 && attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 89};
 }
 

@@ -21,7 +21,8 @@ struct Kernel {
     // Compiled for compute capability 9.0 or later: it waits for its predecessor itself, and its
     // ring of stages is driven by the copy engine.
     bool is_modern = false;
-    bool has_fp8 = false; // its code may use FP8 tensor cores
+    bool is_hopper = false; // compiled for 9.0 itself
+    bool has_fp8 = false;   // its code may use FP8 tensor cores
 };
 
 class Card {

@@ -1,5 +1,5 @@
-// Queues the copies between pinned memory and the card at one end of a step. In a split model a
-// token makes such a trip in every layer, and one kernel then takes the place of its small copies.
+// Queues the copies between pinned memory and the card at one end of a step. One kernel takes the
+// place of the small ones, which is quicker than a turn of the copy engine between two kernels.
 #pragma once
 
 #include "kernel_arguments.hpp"

@@ -5,11 +5,15 @@
 namespace backplane::cuda {
 namespace {
 
+// About what the memory delivers while experts are chosen, and well within the L2 cache.
+constexpr size_t kEarlyBytes = 16 << 20;
+
 class ExpertLaunch {
 public:
     ExpertLaunch(Assembly &assembly, const plugin::Projection &projection)
         : projection_(projection), shape_(assembly.graph, projection.matmul),
           sort_(assembly.kernel("experts", "sort_choices")),
+          convert_(assembly.kernel("experts", "convert_inputs")),
           gather_(assembly.kernel("experts", "gather_inputs")),
           mix_(assembly.kernel("experts", "mix_results")),
           single_(assembly.kernel_for({&projection, 1}, "linear_single",
@@ -18,6 +22,14 @@ public:
               assembly.kernel_for({&projection, 1}, "linear_single", "summed_experts_16x1")),
           small_(assembly.kernel("linear_small", "experts_32x8")),
           large_(assembly.kernel("linear_large", "linear_large")) {
+        const auto is_made_for_fp8 = [&](const bp_node &matmul) {
+            return takes_fp8(assembly.weights[matmul.weights[0]]->info());
+        };
+        if (large_.has_fp8 && is_made_for_fp8(projection.matmul) &&
+            (!projection.gate || is_made_for_fp8(*projection.gate))) {
+            large_ = assembly.kernel("linear_large", "linear_large_fp8");
+            is_large_fp8_ = true;
+        }
         const auto stack = [&](const bp_node &matmul) {
             PackedMatrix matrices = assembly.weights[matmul.weights[0]]->matrix();
             matrices.bias = assembly.vector(matmul.weights[1]);
@@ -41,7 +53,7 @@ public:
         }
         const ExpertPlan plan(shape_, out.rows);
         Routing routing = unsorted(frame);
-        routing.batches = frame.workspace<Batch>(plan.batches_offset);
+        routing.batches = frame.scratch<Batch>(frame.plan.batches_offset);
         routing.order = frame.workspace<uint32_t>(plan.order_offset);
         const ValueForms in = gather(frame, plan, routing);
 
@@ -52,8 +64,14 @@ public:
         }
         auto *results = frame.workspace<float>(plan.results_offset);
         multiply(frame, plan, routing, in, results, nullptr);
-        frame.session.launch(mix_, {{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
-                             MixArguments{routing, results, residual, out});
+        const Terms terms{results, shape_.chosen, out.width, routing.routes,
+                          nullptr, residual,      out};
+        if (out.rows > 1 && frame.plan.values[projection_.output].is_summed_by_norm) {
+            frame.deferred = terms;
+            return;
+        }
+        frame.session.launch(
+            mix_, {{out.rows, divide_up(out.width, 8 * kRowThreads), 1}, kRowThreads}, terms);
     }
 
 private:
@@ -97,25 +115,22 @@ private:
     ValueForms gather(const Frame &frame, const ExpertPlan &plan, const Routing &routing) const {
         const SortArguments sort{routing, plan.choice_count, plan.batch_size, plan.batch_count};
         const auto sort_bytes = static_cast<uint32_t>(sizeof(uint32_t) * shape_.weights.depth);
-        const bool by_batch = plan.batch_size == kBlockTokens;
-        if (by_batch) {
-            frame.session.launch(sort_, {{1, 1, 1}, kSortThreads, sort_bytes}, sort);
-        }
         ValueForms in{.rows = plan.operand_rows, .width = shape_.weights.columns};
         frame.place_operand(in, frame.plan.workspace_offset);
-        const uint32_t blocks = divide_up(in.rows, 8U);
-        frame.session.launch(
-            gather_,
-            by_batch
-                ? LaunchShape{{blocks, 1, 1}, std::min(slab_count(), kMaxGatherWarps) * kWarpSize}
-                : LaunchShape{{blocks + 1, 1, 1}, kMaxGatherWarps * kWarpSize, sort_bytes},
-            GatherArguments{.sort = sort,
-                            .in = frame.floats(projection_.matmul.inputs[0]),
-                            .rows = plan.input_rows,
-                            .width = shape_.weights.columns,
-                            .operand = frame.workspace<uint32_t>(),
-                            .scales = in.scales,
-                            .by_batch = by_batch});
+        in.is_small = plan.batch_size == kSmallBatch;
+        const GatherArguments arguments{sort, frame.floats(projection_.matmul.inputs[0]), in,
+                                        is_large_fp8_};
+        if (plan.batch_size == kBlockTokens) {
+            frame.session.launch(sort_, {{1, 1, 1}, kSortThreads, sort_bytes}, sort);
+            frame.session.launch(
+                gather_, {{in.rows / 8, 1, 1}, std::min(slab_count(), kMaxGatherWarps) * kWarpSize},
+                arguments);
+        } else {
+            frame.session.launch(
+                convert_,
+                {{in.rows + 1, 1, 1}, std::max(row_threads(in.width), kRowThreads), sort_bytes},
+                arguments);
+        }
         return in;
     }
 
@@ -127,6 +142,9 @@ private:
                                   .tokens = plan.batch_size,
                                   .slab_count = slab_count(),
                                   .routing = routing};
+        const size_t expert_bytes = size_t{fixed_.main.tile_bytes + fixed_.gate.tile_bytes} *
+                                    divide_up(shape_.weights.rows, kTileRows);
+        arguments.early_batches = static_cast<uint32_t>(kEarlyBytes / expert_bytes);
         const bool is_large = plan.batch_size == kBlockTokens;
         const LaunchShape shape = is_large ? shape_large(arguments, plan.batch_count, large_)
                                            : shape_small(arguments, 2 * kTileRows, plan.batch_count,
@@ -138,12 +156,14 @@ private:
     ExpertShape shape_;
     Matmul fixed_{};
     Kernel sort_;
+    Kernel convert_;
     Kernel gather_;
     Kernel mix_;
     Kernel single_;
     Kernel narrow_sum_;
     Kernel small_;
     Kernel large_;
+    bool is_large_fp8_ = false;
 };
 
 } // namespace

@@ -30,8 +30,9 @@ ExpertPlan::ExpertPlan(const ExpertShape &shape, uint32_t tokens)
         bytes += plugin::round_up<size_t>(size, plugin::ScratchLayout::kAlignment);
         return offset;
     };
-    append(operand_bytes(operand_rows, shape.weights.columns));
-    batches_offset = append(sizeof(Batch) * choice_count);
+    // A norm that adds up the results writes its own operand over this one.
+    append(std::max(operand_bytes(operand_rows, shape.weights.columns),
+                    shape.sums ? operand_bytes(tokens, shape.weights.rows) : 0));
     order_offset = append(sizeof(uint32_t) * choice_count);
     results_offset = append(shape.sums ? sizeof(float) * choice_count * shape.weights.rows : 0);
 }

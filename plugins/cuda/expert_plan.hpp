@@ -24,7 +24,6 @@ struct ExpertPlan {
     uint32_t operand_rows;
 
     // In the workspace, which begins with the operand.
-    size_t batches_offset;
     size_t order_offset;
     size_t results_offset;
     size_t bytes;

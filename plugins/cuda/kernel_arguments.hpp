@@ -84,6 +84,7 @@ struct ValueForms {
     float *scales; // what each row of the operand was divided by; null if all are 1
     uint32_t rows;
     uint32_t width;
+    bool is_small; // The operand is for the small matmul.
 };
 
 // ---- Steps
@@ -125,6 +126,9 @@ struct Matmul {
     const float *residual; // may be null
     ValueForms out;
     uint32_t block_count; // along its rows
+
+    // Unless this is 0, `residual` multiplies the results instead, and has rows this far apart.
+    uint32_t factor_stride;
 };
 
 constexpr uint32_t kMaxMatmuls = 4;
@@ -210,15 +214,19 @@ struct LinearArguments {
     Routing routing;      // with experts, the output has a row for each choice
 
     // Where several large blocks share the slabs of the same rows and tokens.
-    float *partial_sums; // kLargeRows x kBlockTokens for each block
+    float *partial_sums; // [token][split][block of rows][kLargeRows]
     uint32_t split_count;
+
+    uint32_t early_batches; // of experts, whose weights are guessed and asked for before the wait
 
     Updates updates;
 };
 
+constexpr uint32_t kMediumTokens = kBlockTokens / 2;
 constexpr uint32_t kLargeTiles = 16;
 constexpr uint32_t kLargeRows = kLargeTiles * kTileRows;
-constexpr uint32_t kJoinTiles = kLargeTiles / 2; // a warp for each
+constexpr uint32_t kJoinTokens = 4; // of a block of join_splits
+constexpr uint32_t kJoinThreads = kJoinTokens * kLargeRows / 4;
 constexpr uint32_t kLargeStageBytes = kBlockTokens * kSlabColumns * sizeof(uint16_t);
 
 // An operand of FP8 has the numbers of one of f16, divided by this.
@@ -245,7 +253,10 @@ constexpr uint32_t kMaxGatherWarps = 16;
 constexpr uint32_t kMaxExperts = 8192;
 constexpr uint32_t kMaxExpertGroups = 256;
 
-constexpr uint32_t kScoredTokens = 8;
+constexpr uint32_t kScoredTokens = 16;
+
+// A block that scores half of a tile has registers for this many warps.
+constexpr uint32_t kMaxScoreWarps = 24;
 
 struct ScoreArguments {
     Matmul matmul;         // without a gate
@@ -277,18 +288,8 @@ struct SortArguments {
 struct GatherArguments {
     SortArguments sort;
     const float *in;
-    uint32_t rows;
-    uint32_t width;
-    uint32_t *operand;
-    float *scales;
-    bool by_batch; // for the large matmul; the small one finds its rows wherever they lie
-};
-
-struct MixArguments {
-    Routing routing;
-    const float *results; // [choice][out.width]
-    const float *residual;
     ValueForms out;
+    bool is_fp8; // only by batches
 };
 
 // ---- Recurrent layers
@@ -338,6 +339,8 @@ constexpr uint32_t kMaxSteppedTokens = BP_MAX_HISTORY + 1;
 constexpr uint32_t kChunkTokens = 16;
 constexpr uint32_t kLargestKey = 128;
 constexpr uint32_t kStepValues = 16; // the elements of a value that a block takes in decode
+constexpr uint32_t kStepLanes = 16;  // for each of them
+static_assert(kStepLanes >= kMaxSteppedTokens);
 
 // What delta_rule.cu works out for a chunk of one head before it knows the state. A Square is 16x16
 // of f16, as a warp holds it for the tensor cores.
@@ -409,8 +412,13 @@ struct AttentionArguments {
     // Each token's count of the later positions that it sees; only prefill takes it. May be null.
     const float *ahead;
 
-    // Each token's `visible_stride` words, with a bit for each position that it may see. May be
-    // null.
+    // With BP_ATTENTION_BY_BLOCKS, decode reads the blocks that these lists have.
+    const float *lists;
+    uint32_t list_length;
+    uint32_t block_size;
+
+    // Prefill has them as `visible_stride` words for each token, with a bit for each position that
+    // it may see. May be null.
     const uint32_t *visible;
     uint32_t visible_stride;
 
@@ -433,6 +441,7 @@ constexpr uint32_t cached_head_halves(uint32_t padded_size, bool is_quantized) {
     return BP_PAGE_TOKENS * (is_quantized ? padded_size + 2 * padded_size / 32 : 2 * padded_size);
 }
 
+constexpr uint32_t kStoredPieces = 2; // of 32 elements, by a block of store_keys
 constexpr uint32_t kAttentionWarps = 8;
 
 // Where decode has more blocks than the card holds, smaller ones hide more of each other's waiting.
@@ -453,6 +462,9 @@ constexpr uint32_t kDecodeHeads = 8;
 constexpr uint32_t part_size(uint32_t padded_size) {
     return padded_size <= 256 ? padded_size : 256;
 }
+
+// Up to this size of a head, a stage of Hopper's ring has both the keys and the values of a page.
+constexpr uint32_t kLargestWholePage = 128;
 
 // Tokens of one sequence are cut into runs of this many. All their queries are then a whole number
 // of blocks, whatever the size of a group.
@@ -483,6 +495,17 @@ struct EmbedArguments {
     ValueForms out;
 };
 
+// The terms of a value that is yet to be added up: the splits of a matmul, or a token's experts.
+struct Terms {
+    const float *parts; // [token][count][pitch]
+    uint32_t count;
+    uint32_t pitch;
+    const float *routes;   // with the share of each part; may be null
+    const float *bias;     // may be null
+    const float *residual; // likewise
+    ValueForms sums;
+};
+
 // Without a gain it only changes the form.
 struct NormArguments {
     const float *in;
@@ -497,6 +520,7 @@ struct NormArguments {
     float factor;
     ValueForms out;
     bool is_fp8; // its operand
+    Terms terms; // of the input, for normalize_sum
 };
 
 // A block of the norm that writes a large operand takes this many tokens, and a warp two slabs.

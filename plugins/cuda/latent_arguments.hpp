@@ -68,6 +68,15 @@ constexpr uint32_t kIndexerThreads = 1024;
 // All the indexer's queries of a token must fit the shared memory of any card.
 constexpr uint32_t kMaxIndexerWidth = 8192;
 
+// The elements from one token's queries to the next in shared memory, which spreads them over the
+// banks.
+constexpr uint32_t indexer_pitch(uint32_t width) {
+    return (width + 63) / 64 * 64 + 32;
+}
+
+// The blocks that a warp scores at a time.
+constexpr uint32_t kScoredBlocks = 16;
+
 struct IndexerArguments {
     StepArrays step;
     LatentCache cache;
@@ -76,7 +85,9 @@ struct IndexerArguments {
     uint32_t block_size;
     uint32_t count; // of the blocks to choose
     uint32_t first_token;
-    float *scores; // `score_stride` for each token from the first on
+    uint32_t token_count;
+    uint32_t block_tokens; // at most 8, whose queries have at most twice kMaxIndexerWidth elements
+    float *scores;         // `score_stride` for each token from the first on
     uint32_t score_stride;
     float *out;
 };

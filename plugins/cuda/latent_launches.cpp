@@ -99,16 +99,21 @@ Launch indexer(Assembly &assembly, const bp_node &node) {
         arguments.queries = frame.floats(node.inputs[0]);
         arguments.scores = frame.workspace<float>();
         arguments.out = frame.value(node.output).floats;
+        arguments.block_tokens =
+            std::min({frame.longest_sequence, 8U, 2 * kMaxIndexerWidth / query_width});
         for (; arguments.first_token < frame.token_count; arguments.first_token += kIndexedTokens) {
             const uint32_t tokens =
                 std::min(kIndexedTokens, frame.token_count - arguments.first_token);
+            arguments.token_count = tokens;
+            const uint32_t groups = divide_up(tokens, arguments.block_tokens);
             const uint32_t shares =
-                std::min(divide_up(4 * frame.session.card().multiprocessors(), tokens),
-                         divide_up(fixed.score_stride, kRowThreads));
+                std::min(divide_up(4 * frame.session.card().multiprocessors(), groups),
+                         divide_up(fixed.score_stride, kRowThreads / kWarpSize * kScoredBlocks));
+            const uint32_t halves = arguments.block_tokens * indexer_pitch(query_width);
             frame.session.launch(score,
-                                 {{tokens, shares, 1},
+                                 {{groups, shares, 1},
                                   kRowThreads,
-                                  static_cast<uint32_t>(sizeof(float) * query_width)},
+                                  static_cast<uint32_t>(sizeof(uint16_t) * halves)},
                                  arguments);
             frame.session.launch(choose, {{tokens, 1, 1}, kIndexerThreads}, arguments);
         }

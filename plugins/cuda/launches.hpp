@@ -25,6 +25,10 @@ struct Frame {
     uint32_t decoded_count;    // of StepArrays::decoded_tokens
     uint32_t run_count;        // of StepArrays::query_runs
     uint32_t longest_sequence; // in tokens
+    uint32_t mean_position;    // Only a step with runs, which is never replayed, may depend on it.
+
+    // What a phase leaves for the norm of the next; see PlannedValue::is_summed_by_norm.
+    mutable std::optional<Terms> deferred;
 
     ValueForms value(uint32_t index) const {
         const PlannedValue &planned = plan.values[index];
@@ -41,6 +45,7 @@ struct Frame {
 
     void place_operand(ValueForms &forms, size_t offset, bool is_scaled = true) const {
         forms.operand = scratch<uint16_t>(offset);
+        forms.is_small = forms.rows <= kMaxSmallTokens;
         forms.scales = is_scaled
                            ? scratch<float>(offset + operand_element_bytes(forms.rows, forms.width))
                            : nullptr;
@@ -132,22 +137,32 @@ Launch mark_blocks(Assembly &assembly, const bp_node &attention);
 
 Rope make_rope(Assembly &assembly, const bp_node &node);
 
+// Returns the threads of a block that has one row, with eight elements for each if it can.
+inline uint32_t row_threads(uint32_t width) {
+    return std::min(round_up(divide_up(width, 8U), kWarpSize), kMaxNormThreads);
+}
+
 // Normalizes by `norm` if there is one, and otherwise only changes the form.
 class Normalizer {
 public:
     Normalizer(Assembly &assembly, const std::optional<bp_node> &norm);
 
-    // Only where this holds can it write an operand of FP8.
-    bool takes_four_rows(const ValueForms &out) const;
+    bool can_write_fp8(const ValueForms &out) const {
+        return takes_four_rows(out) || is_plain(out.width);
+    }
 
     void operator()(const Frame &frame, const float *in, const ValueForms &out,
                     bool is_fp8 = false) const;
 
 private:
+    bool takes_four_rows(const ValueForms &out) const;
+    bool is_plain(uint32_t size) const { return !fixed_.centred && fits_plain_norm(size); }
+
     NormArguments fixed_{.factor = 1};
     uint32_t residual_;
     Kernel general_;
     Kernel plain_;
+    Kernel of_sum_;
     Kernel to_operand_;
 };
 

@@ -71,17 +71,19 @@ public:
                  assembly.kernel("linear_small", "linear_32x8")},
           two_octets_(assembly.kernel("linear_small", "linear_16x16")),
           four_octets_(assembly.kernel("linear_small", "linear_32x32")),
+          medium_(assembly.kernel("linear_large", "linear_medium")),
           large_(assembly.kernel("linear_large", "linear_large")),
           large_fp8_(assembly.kernel("linear_large", "linear_large_fp8")),
           narrow_(assembly.kernel("rows", "narrow_operand")),
-          join_{assembly.kernel("linear_large", "join_splits_8"),
-                assembly.kernel("linear_large", "join_splits_32")},
-          score_(assembly.kernel_for(fused.projections, "router", "score_experts")) {
+          join_(assembly.kernel("linear_large", "join_splits")),
+          score_(assembly.kernel_for(fused.projections, "router", "score_experts")),
+          score_halves_(assembly.kernel_for(fused.projections, "router", "score_halves")) {
         const auto factor = [&](const bp_node &matmul) {
             Weight &weight = *assembly.weights[matmul.weights[0]];
             PackedMatrix made = weight.matrix();
             made.bias = assembly.vector(matmul.weights[1]);
             made.bias_norm = assembly.norm(matmul.weights[1]);
+            has_usual_layouts_ &= is_usual(made.layout);
             takes_fp8_ &= takes_fp8(weight.info());
             return made;
         };
@@ -123,6 +125,7 @@ public:
         ValueForms in = frame.value(input_);
         const float *floats = std::exchange(in.floats, nullptr);
         const bool is_single = in.rows == 1 && in.width % 4 == 0;
+        const bool is_small = in.rows <= kMaxSmallTokens;
         const bool launches_norm = normalizes_ && !(own_norm_ && (is_single || matmuls_.empty()));
         const bool needs_operand = !is_single && !in.operand && !matmuls_.empty();
         if (launches_norm && (is_single || !routers_.empty())) {
@@ -134,7 +137,7 @@ public:
         }
         const bool is_fp8 =
             takes_fp8_ && large_fp8_.has_fp8 && in.operand && in.rows > kBlockTokens / 2;
-        const bool norm_narrows = is_fp8 && needs_operand && normalize_.takes_four_rows(in);
+        const bool norm_narrows = is_fp8 && needs_operand && normalize_.can_write_fp8(in);
         if (launches_norm || needs_operand) {
             normalize_(frame, floats, in, norm_narrows);
         }
@@ -146,12 +149,17 @@ public:
         row.width = in.width;
 
         const auto matmul_of = [&](const PlannedMatmul &planned) {
-            return Matmul{.main = planned.main,
-                          .gate = planned.gate,
-                          .activation = planned.activation,
-                          .residual = frame.floats(planned.residual),
-                          .out = planned.output == BP_NONE ? reduced_floats(frame, in.rows)
-                                                           : frame.value(planned.output)};
+            Matmul made{.main = planned.main,
+                        .gate = planned.gate,
+                        .activation = planned.activation,
+                        .residual = frame.floats(planned.residual),
+                        .out = planned.output == BP_NONE ? reduced_floats(frame, in.rows)
+                                                         : frame.value(planned.output)};
+            if (const auto &columns = frame.plan.factor_columns; columns.contains(planned.output)) {
+                made.residual += columns.at(planned.output);
+                made.factor_stride = frame.value(planned.residual).width;
+            }
+            return made;
         };
 
         for (const PlannedMatmul &router : routers_) {
@@ -165,7 +173,7 @@ public:
                                .tokens = in.rows,
                                .slab_count = divide_up(in.width, kSlabColumns)};
         size_t first = 0;
-        if (reduction_ && in.rows > kMaxSmallTokens) {
+        if (reduction_ && !is_small) {
             common.updates = reduce(frame, common, matmul_of(matmuls_[first++]));
         } else if (reduction_) {
             common.updates = {.rank = reduction_->rank,
@@ -185,10 +193,11 @@ public:
             if (is_single) {
                 launch_single(frame.session, arguments);
                 common.updates.parts = arguments.updates.parts;
-            } else if (in.rows <= kMaxSmallTokens) {
+            } else if (is_small) {
                 launch_small(frame.session, arguments);
             } else {
-                launch_large(frame, is_fp8 ? large_fp8_ : large_, arguments);
+                launch_large(frame, arguments, is_fp8);
+                join_splits(frame, arguments, matmuls_.back().output);
             }
         }
     }
@@ -204,7 +213,8 @@ private:
     // be a wave of their own.
     Updates reduce(const Frame &frame, LinearArguments arguments, const Matmul &matmul) const {
         arguments.matmuls[0] = matmul;
-        launch_large(frame, large_, arguments);
+        launch_large(frame, arguments, false);
+        join_splits(frame, arguments, BP_NONE);
         const ValueForms &floats = matmul.out;
         if (reduction_->mask != BP_NONE) {
             frame.session.launch(
@@ -226,13 +236,16 @@ private:
         // A block takes its tokens one after another, so it has several only once the card is full.
         const ValueForms &out = arguments.matmul.out;
         const uint32_t tiles = divide_up(out.width, kTileRows);
-        arguments.block_tokens = std::clamp(
-            divide_up(out.rows * tiles, session.card().multiprocessors()), 1U, kScoredTokens);
-        const uint32_t warps =
-            std::min(kMaxSmallWarps, divide_up(arguments.in.width, kSlabColumns));
-        session.launch(score_,
-                       {{divide_up(out.rows, arguments.block_tokens), tiles, 1}, warps * kWarpSize},
-                       arguments);
+        const uint32_t multiprocessors = session.card().multiprocessors();
+        arguments.block_tokens =
+            std::clamp(divide_up(out.rows * tiles, multiprocessors), 1U, kScoredTokens);
+        const uint32_t halves = 2 * out.rows * tiles <= multiprocessors ? 2 : 1;
+        const uint32_t warps = std::min(halves == 2 ? kMaxScoreWarps : kMaxSmallWarps,
+                                        divide_up(arguments.in.width, kSlabColumns));
+        session.launch(
+            halves == 2 ? score_halves_ : score_,
+            {{divide_up(out.rows, arguments.block_tokens), halves * tiles, 1}, warps * kWarpSize},
+            arguments);
     }
 
     // Two tiles share their reads of the input, unless that leaves multiprocessors short of work.
@@ -268,9 +281,17 @@ private:
         return out;
     }
 
-    void launch_large(const Frame &frame, const Kernel &kernel, LinearArguments &arguments) const {
+    bool is_medium(const LinearArguments &arguments) const {
+        return arguments.tokens <= kMediumTokens && has_usual_layouts_ && !reduction_;
+    }
+
+    void launch_large(const Frame &frame, LinearArguments &arguments, bool is_fp8) const {
+        const Kernel &kernel = is_fp8 ? large_fp8_ : is_medium(arguments) ? medium_ : large_;
         LaunchShape shape =
-            shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), kernel);
+            shape_large(arguments, divide_up(arguments.tokens, kBlockTokens), large_);
+        if (is_medium(arguments) && kernel.is_hopper) { // Its stages are half as large.
+            shape.shared_bytes /= kBlockTokens / kMediumTokens;
+        }
         shape.grid[2] = matmul_splits(shape.grid[0] * shape.grid[1], arguments.slab_count,
                                       frame.session.card().multiprocessors());
         arguments.partial_sums = frame.scratch<float>(frame.plan.partial_sums_offset);
@@ -282,22 +303,38 @@ private:
                           shape.grid[1] % 2 == 0 &&
                           !formats::is_quantized(arguments.matmuls[0].main.layout);
         frame.session.launch(kernel, shape, arguments);
-        if (arguments.split_count > 1) {
-            // Its blocks take more tokens where they would not all run at once.
-            const auto depth = [&](uint32_t tokens) {
-                return kLargeTiles / kJoinTiles *
-                       divide_up(std::min(arguments.tokens, kBlockTokens), tokens);
-            };
-            const bool is_wide = shape.grid[0] * shape.grid[1] * depth(8) >
-                                 3 * frame.session.card().multiprocessors();
-            shape.grid[2] = depth(is_wide ? 32 : 8);
-            frame.session.launch(join_[is_wide], {shape.grid, kJoinTiles * kWarpSize}, arguments);
+    }
+
+    // `output` is that of the phase's last matmul. Beside the medium matmul, two small kernels are
+    // quicker than a norm that does both jobs.
+    void join_splits(const Frame &frame, const LinearArguments &arguments, uint32_t output) const {
+        if (arguments.split_count == 1) {
+            return;
         }
+        uint32_t blocks = 0;
+        for (const Matmul &matmul : arguments.matmuls) {
+            blocks += matmul.block_count;
+        }
+        if (output == BP_NONE || !frame.plan.values[output].is_summed_by_norm ||
+            is_medium(arguments)) {
+            frame.session.launch(
+                join_, {{divide_up(arguments.tokens, kJoinTokens), blocks, 1}, kJoinThreads},
+                arguments);
+            return;
+        }
+        const Matmul &matmul = arguments.matmuls[0];
+        frame.deferred = {.parts = arguments.partial_sums,
+                          .count = arguments.split_count,
+                          .pitch = blocks * kLargeRows,
+                          .bias = matmul.main.bias,
+                          .residual = matmul.residual,
+                          .sums = matmul.out};
     }
 
     uint32_t input_;
     bool normalizes_;
     bool takes_fp8_ = true; // as all its matrices do
+    bool has_usual_layouts_ = true;
     Normalizer normalize_;
     std::optional<RowInput> own_norm_;
     uint32_t normalized_ = BP_NONE; // the result of that norm, if later phases read it
@@ -308,11 +345,13 @@ private:
     std::array<Kernel, 2> octet_;
     Kernel two_octets_;
     Kernel four_octets_;
+    Kernel medium_;
     Kernel large_;
     Kernel large_fp8_;
     Kernel narrow_;
-    std::array<Kernel, 2> join_;
+    Kernel join_;
     Kernel score_;
+    Kernel score_halves_;
 };
 
 } // namespace

@@ -12,15 +12,6 @@ size_t max_operand_bytes(const bp_graph &graph, const bp_value &value) {
     return operand_bytes(bp_max_row_count(&value, &graph), value.width);
 }
 
-// The operation of a phase's node, or of its first matmul.
-uint32_t operation_of(const plugin::Phase &phase) {
-    if (const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work)) {
-        return linear->projections.front().matmul.op;
-    }
-    const auto *node = std::get_if<bp_node>(&phase.work);
-    return node ? node->op : uint32_t{BP_OP_ATTENTION};
-}
-
 // Only normalize fills the padding of a last slab. The other operations never know the scale of a
 // whole row.
 bool can_write_operand(const plugin::Phase &phase, const bp_value &value) {
@@ -58,51 +49,18 @@ const plugin::FusedLinear *with_router(const std::vector<PlannedValue> &values,
     return linear && std::ranges::any_of(linear->projections, scores) ? linear : nullptr;
 }
 
-// A norm that experts read too is a phase of its own. The router's kernel can do that norm and
-// store its result, which saves a launch.
-std::vector<plugin::Phase> join_norms_to_routers(const bp_graph &graph,
-                                                 std::vector<plugin::Phase> phases) {
-    for (size_t i = 0; i + 2 < phases.size(); ++i) {
-        const auto *norm = std::get_if<bp_node>(&phases[i].work);
-        auto *linear = std::get_if<plugin::FusedLinear>(&phases[i + 1].work);
-        if (!norm || norm->op != BP_OP_RMS_NORM || norm->flags != 0 ||
-            phases[i].tail.residual != BP_NONE || phases[i].tail.factor != 1 || !linear ||
-            linear->norm || linear->input != norm->output || linear->projections.size() != 1) {
-            continue;
-        }
-        const plugin::Projection &router = linear->projections.front();
-        const uint32_t width = bp_graph_value(&graph, norm->output)->width;
-        if (router.matmul.op == BP_OP_MATMUL && !router.gate && router.residual == BP_NONE &&
-            bp_graph_weight(&graph, norm->weights[0])->columns == width &&
-            operation_of(phases[i + 2]) == BP_OP_ROUTE_EXPERTS &&
-            phases[i + 2].reads.front() == router.output) {
-            linear->norm = *norm;
-            linear->input = norm->inputs[0];
-            phases[i + 1].reads = {linear->input};
-            phases[i + 1].writes.push_back(norm->output);
-            phases.erase(phases.begin() + static_cast<ptrdiff_t>(i));
+void find_sums_for_norms(const std::vector<plugin::Phase> &phases,
+                         std::vector<PlannedValue> &values) {
+    for (size_t i = 0; i + 1 < phases.size(); ++i) {
+        const auto *linear = std::get_if<plugin::FusedLinear>(&phases[i].work);
+        const auto *next = std::get_if<plugin::FusedLinear>(&phases[i + 1].work);
+        if (linear && is_plain_sum(*linear) && next && next->norm &&
+            next->norm->op == BP_OP_RMS_NORM && next->input == phases[i].writes.front() &&
+            !with_router(values, phases[i + 1])) {
+            PlannedValue &sum = values[next->input];
+            sum.is_summed_by_norm = fits_plain_norm(sum.shape.width);
         }
     }
-    return phases;
-}
-
-// A phase also reads the masks of its updates.
-std::vector<plugin::Phase> make_phases(const bp_graph &whole, const UpdatedNodes &updated) {
-    bp_graph graph = whole;
-    graph.nodes = {updated.nodes.data(), static_cast<uint32_t>(updated.nodes.size()),
-                   sizeof(bp_node)};
-    std::vector<plugin::Phase> phases = join_norms_to_routers(
-        graph,
-        plugin::fuse(graph,
-                     {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true}));
-    for (plugin::Phase &phase : phases) {
-        const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
-        const Update *update = linear ? updated.any_of(*linear) : nullptr;
-        if (update && update->mask != BP_NONE) {
-            phase.reads.push_back(update->mask);
-        }
-    }
-    return phases;
 }
 
 std::vector<PlannedValue> choose_forms(const bp_graph &graph,
@@ -137,6 +95,7 @@ std::vector<PlannedValue> choose_forms(const bp_graph &graph,
             keep_unbounded_as_floats(*linear, values);
         }
     }
+    find_sums_for_norms(phases, values);
     return values;
 }
 
@@ -220,7 +179,8 @@ size_t partial_bytes(uint32_t padded_size) {
 }
 
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
-    : updated(graph), phases(make_phases(graph, updated)), values(choose_forms(graph, phases)) {
+    : updated(graph), phases(make_phases(graph, updated, factor_columns)),
+      values(choose_forms(graph, phases)) {
     const plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, phases, [&](uint32_t index) {
             return values[index].is_operand ? max_operand_bytes(graph, values[index].shape)
@@ -233,6 +193,7 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
 
     size_t workspace = 0;
     size_t visible_bytes = 0;
+    size_t batch_bytes = 0;
     for (uint32_t i = 0; i < graph.nodes.count; ++i) {
         const bp_node &node = *bp_graph_node(&graph, i);
         const bp_value &out = values[node.output].shape;
@@ -267,7 +228,9 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
                                         max_blocks(graph, node));
         } else if (plugin::uses_experts(node)) {
             const auto tokens = bp_max_row_count(&out, &graph);
-            workspace = std::max(workspace, ExpertPlan(ExpertShape(graph, node), tokens).bytes);
+            const ExpertPlan experts(ExpertShape(graph, node), tokens);
+            workspace = std::max(workspace, experts.bytes);
+            batch_bytes = std::max(batch_bytes, sizeof(Batch) * experts.choice_count);
         } else if (node.op == BP_OP_GATED_DELTA_RULE) {
             const size_t chunks = graph.max_tokens / kChunkTokens + graph.max_sequences;
             const uint32_t heads = bp_graph_cache(&graph, node.cache)->head_count;
@@ -297,7 +260,9 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
         scratch_bytes = reduced_operand_offset + round_up(operand_bytes(rows, rank), kAlignment);
     }
     const size_t split_blocks = max_split_blocks(graph, multiprocessors);
-    visible_offset = scratch_bytes;
+    batches_offset = scratch_bytes;
+    visible_offset =
+        batches_offset + round_up<size_t>(batch_bytes, plugin::ScratchLayout::kAlignment);
     normalized_offset =
         visible_offset + round_up<size_t>(visible_bytes, plugin::ScratchLayout::kAlignment);
     partial_sums_offset = normalized_offset + max_normalized_bytes(graph, *this);

@@ -3,9 +3,8 @@
 
 #include <map>
 
-#include "backplane/fusion.hpp"
 #include "kernel_arguments.hpp"
-#include "updates.hpp"
+#include "phases.hpp"
 
 namespace backplane::cuda {
 
@@ -19,7 +18,14 @@ struct PlannedValue {
 
     bool is_stored = false; // or it exists only inside a phase
     bool chooses_experts = false;
+
+    // Where its phase ends with Terms, it may leave them to the norm that the next begins with.
+    bool is_summed_by_norm = false;
 };
+
+inline bool fits_plain_norm(uint32_t size) {
+    return size % 2 == 0 && size <= 8 * kMaxNormThreads;
+}
 
 // Whether a matmul is a router's, which reads its input as floats.
 inline bool scores_experts(const std::vector<PlannedValue> &values,
@@ -41,6 +47,7 @@ struct Plan {
     Plan(const bp_graph &graph, uint32_t multiprocessors);
 
     UpdatedNodes updated;
+    FactorColumns factor_columns;
     std::vector<plugin::Phase> phases;
     std::vector<PlannedValue> values;
     std::map<std::array<uint32_t, 3>, size_t> angle_offsets; // by angle_key
@@ -51,9 +58,9 @@ struct Plan {
     // Room that a phase has to itself: a matmul's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
-    size_t normalized_offset =
-        0;                     // for the floats of norms that are fused with a router or attention
-    size_t visible_offset = 0; // see AttentionArguments
+    size_t batches_offset = 0;      // of experts; nothing else is ever stored there
+    size_t normalized_offset = 0;   // for norms that are fused with a router or attention
+    size_t visible_offset = 0;      // see AttentionArguments
     size_t partial_sums_offset = 0; // see LinearArguments
 
     // The product A x of an update with many tokens, as floats and as an operand.

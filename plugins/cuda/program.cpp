@@ -1,6 +1,7 @@
 #include "program.hpp"
 
 #include <cstring>
+#include <numeric>
 
 #include "backplane/scratch.hpp"
 #include "latent_arguments.hpp"
@@ -159,7 +160,7 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
         metered_.push_back({{graph, phase}, begin, assembly.launches.size()});
     }
     launches_ = std::move(assembly.launches);
-    if (!inputs_.empty() && !streamer_) {
+    if (!streamer_) {
         carry_ = assembly.kernel("weights", "carry");
         carry_->is_modern = false; // it must not start early, as it never waits
     }
@@ -277,6 +278,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) 
     for (uint32_t i = 0; i < step.sequence_count; ++i) {
         longest_sequence = std::max(longest_sequence, starts[i + 1] - starts[i]);
     }
+    const uint64_t position_sum =
+        std::accumulate(step.positions, step.positions + step.token_count, uint64_t{0});
     return {.session = session_,
             .plan = plan_,
             .step = arrays,
@@ -288,7 +291,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) 
             .ranked_count = ranked_rows_ ? ranked_rows_->in(step) : 0,
             .decoded_count = static_cast<uint32_t>(decoded.size()),
             .run_count = static_cast<uint32_t>(runs.size() / 2),
-            .longest_sequence = longest_sequence};
+            .longest_sequence = longest_sequence,
+            .mean_position = static_cast<uint32_t>(position_sum / std::max(step.token_count, 1U))};
 }
 
 size_t Program::send_inputs(const bp_step &step, Flight &flight, Carrier &carrier) {
@@ -332,7 +336,7 @@ size_t Program::fetch_outputs(const bp_step &step, Flight &flight) {
 }
 
 void Program::copy_outputs(const Flight &flight, bool sampled) const {
-    Carrier carrier(session_, carry_ && !sampler_ && !ranked_rows_ ? &*carry_ : nullptr);
+    Carrier carrier(session_, carry_ ? &*carry_ : nullptr);
     for (const auto &[value, pinned, to] : flight.deliveries) {
         if (!to.empty() && sampled == (sampler_ && value == sampler_->output())) {
             const CUdeviceptr from = session_.scratch().address(plan_.values[value].offset);

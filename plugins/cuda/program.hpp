@@ -54,7 +54,7 @@ private:
     std::vector<uint32_t> outputs_;
     uint32_t page_table_count_;
     std::vector<Launch> launches_;
-    std::optional<Kernel> carry_;      // only in a graph with inputs
+    std::optional<Kernel> carry_;      // unless weights stream
     std::optional<Streamer> streamer_; // only if weights stream, which a replay cannot do
 
     std::optional<Sampler> sampler_;

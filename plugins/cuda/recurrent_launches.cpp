@@ -60,7 +60,8 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
         };
         const bool has_chunks = frame.longest_sequence > kMaxSteppedTokens;
         if (!has_chunks || frame.step.sequence_count > 1) {
-            launch(step, divide_up(fixed.value_size, kStepValues), kStepValues);
+            launch(step, divide_up(fixed.value_size, kStepValues),
+                   kStepValues * kStepLanes / kWarpSize);
         }
         if (has_chunks) {
             launch(prepare, divide_up(frame.longest_sequence, kChunkTokens));

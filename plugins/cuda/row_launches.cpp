@@ -38,13 +38,14 @@ Launch top_k(Assembly &assembly, const bp_node &node) {
 Launch elementwise(Assembly &assembly, const bp_node &node, const char *kernel) {
     const Rope rope = node.op == BP_OP_ROPE ? make_rope(assembly, node) : Rope{};
     return [=, to_floats = assembly.kernel("rows", kernel),
-            to_operand = assembly.kernel("rows", "elementwise_operand")](const Frame &frame) {
+            to_operand = assembly.kernel("rows", node.op == BP_OP_GATED_ACTIVATION
+                                                     ? "gated_operand"
+                                                     : "elementwise_operand")](const Frame &frame) {
         const ValueForms out = frame.value(node.output);
         frame.session.launch(
             out.operand ? to_operand : to_floats,
             out.operand
-                ? LaunchShape{{out.rows, 1, 1},
-                              std::min(round_up(out.width / 4, kWarpSize), kMaxNormThreads)}
+                ? LaunchShape{{out.rows, 1, 1}, row_threads(out.width)}
                 : LaunchShape{{out.rows, divide_up(out.width, kRowThreads), 1}, kRowThreads},
             RowArguments{.step = frame.step,
                          .op = node.op,
@@ -151,6 +152,7 @@ Rope make_rope(Assembly &assembly, const bp_node &node) {
 Normalizer::Normalizer(Assembly &assembly, const std::optional<bp_node> &norm)
     : residual_(assembly.tail.residual), general_(assembly.kernel("rows", "normalize")),
       plain_(assembly.kernel("rows", "normalize_plain")),
+      of_sum_(assembly.kernel("rows", "normalize_sum")),
       to_operand_(assembly.kernel("rows", "normalize_operand")) {
     if (norm) {
         fixed_ = {.gain = assembly.vector(norm->weights[0]),
@@ -180,6 +182,11 @@ void Normalizer::operator()(const Frame &frame, const float *in, const ValueForm
     arguments.out = out;
     arguments.size = fixed_.gain ? fixed_.size : out.width;
     arguments.is_fp8 = is_fp8;
+    if (frame.deferred) {
+        arguments.terms = *std::exchange(frame.deferred, std::nullopt);
+        frame.session.launch(of_sum_, {{out.rows, 1, 1}, row_threads(out.width)}, arguments);
+        return;
+    }
     if (takes_four_rows(out)) {
         frame.session.launch(to_operand_,
                              {{divide_up(out.rows, kOperandNormTokens), 1, 1},
@@ -188,12 +195,9 @@ void Normalizer::operator()(const Frame &frame, const float *in, const ValueForm
         return;
     }
 
-    // Eight elements a thread, in whole slabs.
-    const uint32_t threads = round_up(divide_up(arguments.size, 8U), kWarpSize);
-    const bool is_plain = !fixed_.centred && arguments.size % 2 == 0 && threads <= kMaxNormThreads;
-    frame.session.launch(
-        is_plain ? plain_ : general_,
-        {{out.rows, out.width / arguments.size, 1}, std::min(threads, kMaxNormThreads)}, arguments);
+    frame.session.launch(is_plain(arguments.size) ? plain_ : general_,
+                         {{out.rows, out.width / arguments.size, 1}, row_threads(arguments.size)},
+                         arguments);
 }
 
 void add_launches(Assembly &assembly, const bp_node &node) {

@@ -1,20 +1,9 @@
 // Attention for the sequences that have one token in a step, or a few. Where all have one, it also
 // does the norms of heads and the write to the cache.
-//
-// It takes as long as reading the cache does, so keys and values go straight into registers, as the
-// tensor cores' left operand. The query heads that share the cached head are the right one's
-// columns.
-//
-// The context is split over blocks, and a block takes its part in rounds, with a chunk of 32
-// positions for each warp. Each warp scores its chunk. Then each sums the values of all chunks for
-// its own elements of the head, so the warps have no results to merge.
-#include "cache.cuh"
-#include "tensor_cores.cuh"
+#include "block_softmax.cuh"
 
 namespace backplane::cuda {
 namespace {
-
-constexpr uint32_t kChunk = 32;
 
 // Merging splits takes about as long as a round of four pages does.
 constexpr uint32_t kSplitPages = 4;
@@ -25,264 +14,6 @@ struct Partial {
     float weighted[Size];
     float highest;
     float total;
-};
-
-// What the warps tell each other of their chunks.
-template <uint32_t Warps>
-struct RoundWeights {
-    static constexpr uint32_t kPitch = Warps * kChunk + 32; // spreads the heads over the banks
-    alignas(16) uint16_t weights[kDecodeHeads][kPitch]; // relative to the highest of their chunk
-    float2 highest[Warps][kDecodeHeads / 2];
-    float2 totals[Warps][kDecodeHeads / 2];
-};
-
-BP_DEVICE uint32_t decoded_token(const AttentionArguments &args) {
-    return args.decoded_tokens ? args.decoded_tokens[blockIdx.x] : blockIdx.x;
-}
-
-// Over the lanes that have the same place in their quads.
-template <class Combine>
-BP_DEVICE float2 reduce_quads(float2 x, Combine combine) {
-    BP_UNROLL
-    for (uint32_t distance = 4; distance < kWarpSize; distance *= 2) {
-        const float2 other = exchange_lanes(x, distance);
-        x = {combine(x.x, other.x), combine(x.y, other.y)};
-    }
-    return x;
-}
-
-// A lane always loads 16 bytes, one row of an 8x8 matrix. So lane t of a quad has elements 8t to
-// 8t + 7 of each 32 of a key, and slots 8t to 8t + 7 of a chunk's values. It reads the queries and
-// the weights in the order that matches, and has the sums of heads 2t and 2t + 1.
-template <int Size, bool IsQuantized, uint32_t Warps>
-class BlockSoftmax {
-public:
-    static constexpr uint32_t kRound = Warps * kChunk;
-    static constexpr uint32_t kRoundPages = kRound / kPage;
-
-    // Registers hold this many elements of a warp's keys, or its spans of 16 elements of all the
-    // round's values.
-    static constexpr int kHeld = Size < 128 ? Size : 128;
-    static constexpr int kSpans = kHeld > 16 * Warps ? kHeld / (16 * Warps) : 1;
-    static constexpr int kPasses = Size / kHeld;
-
-    BP_DEVICE BlockSoftmax(const AttentionArguments &args, const CachedHead &cached,
-                           uint32_t position, uint32_t begin, uint32_t end)
-        : args_(args), cached_(cached), warp_(warp_index()), position_(position), begin_(begin),
-          end_(end), page_(page_in_round(begin)), next_page_(page_in_round(begin + kRound)) {}
-
-    BP_DEVICE bool has_round() const { return begin_ < end_; }
-
-    BP_DEVICE void load_keys(int pass) {
-        constexpr int kPart = part_size(Size);
-        const PageReader<IsQuantized> page = reader(warp_ / 2);
-        if (!has_chunk(warp_)) {
-            return;
-        }
-        const uint32_t first_octet = warp_ % 2 * 4;
-        const uint32_t first_row = first_octet * kPart + quad_lane() * 8 + quad_index();
-        BP_UNROLL
-        for (int i = 0; i < kHeld / 8; ++i) {
-            const uint32_t first = pass * kHeld + i / 4 * 32;
-            held_[i] = page.key_row(first_row + first / kPart * kPart * (kPage / 8) +
-                                        i % 4 * kPart + first % kPart,
-                                    8 * (first_octet + i % 4) + quad_index(), first);
-        }
-    }
-
-    // Loads the first keys again in the warps whose positions this step may have stored.
-    BP_DEVICE void reload_newest_keys() {
-        const uint32_t earlier = args_.decoded_tokens ? kMaxDecodedTokens - 1 : 0;
-        if (position_ - (begin_ + warp_ * kChunk) < kChunk + earlier) {
-            load_keys(0);
-        }
-    }
-
-    // The first keys must have been asked for. All threads of the block call it.
-    BP_DEVICE void add_round(const uint4 *queries, RoundWeights<Warps> &round) {
-        float scores[2][4] = {};
-        for (int pass = 0; pass < kPasses && has_chunk(warp_); ++pass) {
-            if (pass > 0) {
-                load_keys(pass);
-            }
-            BP_UNROLL
-            for (int step = 0; step < kHeld / 32; ++step) {
-                const uint4 query = queries[quad_index() * kQueryPitch + pass * (kHeld / 8) +
-                                            4 * step + quad_lane()];
-                multiply_rows(scores[0], held_[4 * step], held_[4 * step + 1], query);
-                multiply_rows(scores[1], held_[4 * step + 2], held_[4 * step + 3], query);
-            }
-        }
-        load_values(0);
-        share_weights(scores, round);
-        __syncthreads();
-        if (has_elements()) {
-            add_values(round);
-        }
-
-        begin_ += kRound;
-        if (has_round()) {
-            page_ = next_page_;
-            load_keys(0);
-            next_page_ = page_in_round(begin_ + kRound);
-        }
-    }
-
-    // Calls body(head, highest, total, for_each_element) for both of this lane's heads. The last
-    // calls its argument with each element and its weighted sum.
-    template <class Body>
-    BP_DEVICE void for_each_head(Body body) const {
-        BP_UNROLL
-        for (int head = 0; head < 2 && has_elements(); ++head) {
-            body(2 * quad_lane() + head, head == 0 ? highest_.x : highest_.y,
-                 head == 0 ? total_.x : total_.y, [&](auto take) {
-                     BP_UNROLL
-                     for (int i = 0; i < 2 * kPasses * kSpans; ++i) {
-                         take(first_element(i / 2) + i % 2 * 8 + quad_index(),
-                              weighted_[i / 2][i % 2 * 2 + head]);
-                     }
-                 });
-        }
-    }
-
-    static constexpr uint32_t kQueryPitch = Size / 8 + 4; // in 16 bytes
-
-private:
-    // Lane i has page i % 4 of the round. Past the end it has the last again.
-    BP_DEVICE uint32_t page_in_round(uint32_t begin) const {
-        return cached_.page_number(min(begin + lane_index() % kRoundPages * kPage, end_ - 1));
-    }
-
-    BP_DEVICE PageReader<IsQuantized> reader(uint32_t page) const {
-        return {cached_.page(__shfl_sync(kAllLanes, page_, page)), Size};
-    }
-
-    BP_DEVICE bool has_chunk(uint32_t chunk) const { return begin_ + chunk * kChunk < end_; }
-    BP_DEVICE bool has_elements() const { return kHeld >= 16 * Warps || 16 * warp_ < kHeld; }
-
-    // Spans are counted through all passes.
-    BP_DEVICE uint32_t first_element(int span) const { return 16 * (span * Warps + warp_); }
-
-    // Slots past the end are not read.
-    BP_DEVICE void load_values(int pass) {
-        BP_UNROLL
-        for (int index = 0; index < kRoundPages && has_elements() && has_chunk(2 * index);
-             ++index) {
-            const PageReader<IsQuantized> page = reader(index);
-            BP_UNROLL
-            for (int i = 0; i < 4 * kSpans; ++i) {
-                const uint32_t slot = i % 4 / 2 * kChunk + 8 * quad_lane();
-                const uint32_t element = first_element(pass * kSpans + i / 4) + i % 2 * 8;
-                held_[4 * (i / 4 * kRoundPages + index) + i % 4] =
-                    begin_ + index * kPage + slot < end_
-                        ? page.value_row((Size + element) / 8 * kPage + slot + quad_index(), slot,
-                                         element)
-                        : uint4{};
-            }
-        }
-    }
-
-    // Score i of a lane is that of position i / 2 * 8 + its quad's index, and of head i % 2.
-    BP_DEVICE void share_weights(float (&scores)[2][4], RoundWeights<Warps> &round) const {
-        const uint32_t first = warp_ * kChunk + quad_index();
-        if (args_.soft_cap != 0) {
-            BP_UNROLL
-            for (int i = 0; i < 8; ++i) {
-                scores[i / 4][i % 4] = capped(args_, scores[i / 4][i % 4]);
-            }
-        }
-        if (args_.visible && has_chunk(warp_)) {
-            const uint32_t bits = args_.visible[decoded_token(args_) * args_.visible_stride +
-                                                begin_ / kChunk + warp_] >>
-                                  quad_index();
-            BP_UNROLL
-            for (int i = 0; i < 8; ++i) {
-                scores[i / 4][i % 4] = bits >> i / 2 * 8 & 1 ? scores[i / 4][i % 4] : -INFINITY;
-            }
-        }
-        const uint32_t oldest = oldest_visible(args_, position_);
-        float2 highest = {kBelowAnyScore, kBelowAnyScore};
-        BP_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            float &score = scores[i / 4][i % 4];
-            score = begin_ + first + i / 2 * 8 - oldest < end_ - oldest ? score : -INFINITY;
-            float &own = i % 2 == 0 ? highest.x : highest.y;
-            own = fmaxf(own, score);
-        }
-        highest = reduce_quads(highest, Highest{});
-
-        float2 totals = {};
-        BP_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            const float weight =
-                two_to(scores[i / 4][i % 4] - (i % 2 == 0 ? highest.x : highest.y));
-            (i % 2 == 0 ? totals.x : totals.y) += weight;
-            round.weights[2 * quad_lane() + i % 2][first + i / 2 * 8] = to_half(weight);
-        }
-        totals = reduce_quads(totals, Sum{});
-        if (quad_index() == 0) {
-            round.highest[warp_][quad_lane()] = highest;
-            round.totals[warp_][quad_lane()] = totals;
-        }
-    }
-
-    // Each quad works out the share of one chunk.
-    BP_DEVICE void add_values(const RoundWeights<Warps> &round) {
-        const float2 own = round.highest[quad_index() % Warps][quad_lane()];
-        const float2 highest =
-            reduce_quads({fmaxf(own.x, highest_.x), fmaxf(own.y, highest_.y)}, Highest{});
-        const float2 share = {two_to(own.x - highest.x), two_to(own.y - highest.y)};
-        const float2 shrink = {two_to(highest_.x - highest.x), two_to(highest_.y - highest.y)};
-        const float2 own_total =
-            quad_index() < Warps ? round.totals[quad_index()][quad_lane()] : float2{};
-        const float2 total = reduce_quads({own_total.x * share.x, own_total.y * share.y}, Sum{});
-        highest_ = highest;
-        total_ = {total_.x * shrink.x + total.x, total_.y * shrink.y + total.y};
-
-        BP_UNROLL
-        for (int pass = 0; pass < kPasses; ++pass) {
-            if (pass > 0) {
-                load_values(pass);
-            }
-            BP_UNROLL
-            for (int i = 0; i < 4 * kSpans; ++i) {
-                weighted_[pass * kSpans + i / 4][i % 4] *= i % 2 == 0 ? shrink.x : shrink.y;
-            }
-            BP_UNROLL
-            for (int chunk = 0; chunk < Warps; ++chunk) {
-                if (chunk % 2 == 0 && !has_chunk(chunk)) {
-                    break;
-                }
-                const uint4 weights = reinterpret_cast<const uint4 *>(
-                    round.weights[quad_index()])[4 * chunk + quad_lane()];
-                const float shares[] = {__shfl_sync(kAllLanes, share.x, 4 * chunk + quad_lane()),
-                                        __shfl_sync(kAllLanes, share.y, 4 * chunk + quad_lane())};
-                BP_UNROLL
-                for (int span = 0; span < kSpans; ++span) {
-                    const uint4 *values = held_ + 2 * (span * Warps + chunk);
-                    float sums[4] = {};
-                    multiply_rows(sums, values[0], values[1], weights);
-                    BP_UNROLL
-                    for (int i = 0; i < 4; ++i) {
-                        weighted_[pass * kSpans + span][i] += sums[i] * shares[i % 2];
-                    }
-                }
-            }
-        }
-    }
-
-    const AttentionArguments &args_;
-    const CachedHead &cached_;
-    uint32_t warp_;
-    uint32_t position_;
-    uint32_t begin_; // of this round
-    uint32_t end_;
-    uint32_t page_;
-    uint32_t next_page_;
-    uint4 held_[16];
-    float weighted_[kPasses * kSpans][4] = {};
-    float2 highest_ = {kBelowAnyScore, kBelowAnyScore};
-    float2 total_ = {};
 };
 
 struct Merged {
@@ -350,10 +81,16 @@ BP_DEVICE void store_newest(const AttentionArguments &args, uint16_t *page, uint
         of_key = {args.norms[1].gain, __shfl_sync(kAllLanes, own, 0)};
         of_value = {args.norms[2].gain, __shfl_sync(kAllLanes, own, 4)};
     }
+    constexpr int kOwn = (Size + HalfBlock - 1) / HalfBlock;
+    const auto element = [](int i) { return i * HalfBlock + threadIdx.x % HalfBlock; };
+    CachedElement own[kOwn];
     BP_UNROLL
-    for (uint32_t first = 0; first < Size; first += HalfBlock) {
-        store_element(args, page, token, position, head, first + threadIdx.x % HalfBlock, Size,
-                      IsQuantized, of_key, of_value);
+    for (int i = 0; i < kOwn; ++i) {
+        own[i] = load_element(args, token, head, element(i), of_key, of_value);
+    }
+    BP_UNROLL
+    for (int i = 0; i < kOwn; ++i) {
+        store_element(own[i], page, position, element(i), Size, IsQuantized);
     }
 }
 
@@ -391,11 +128,33 @@ BP_DEVICE void stage_queries(const AttentionArguments &args, uint32_t token, uin
     }
 }
 
+// The whole warp asks for the first so many slots of a page to be brought into the L2 cache.
+template <int Size, bool IsQuantized>
+BP_DEVICE void prefetch_page(const uint16_t *page, uint32_t slots, bool with_keys) {
+    constexpr uint32_t kBytes = IsQuantized ? 1 : 2; // of an element
+    constexpr uint32_t kKeyBytes = kPage * Size * kBytes;
+    const auto *keys = reinterpret_cast<const std::byte *>(page);
+    if (with_keys) {
+        prefetch_lines(keys, Size == part_size(Size)
+                                 ? min(divide_up(slots, kChunk) * kChunk, kPage) * Size * kBytes
+                                 : kKeyBytes);
+    }
+
+    // A line of values has eight elements of so many slots.
+    constexpr uint32_t kLineSlots = 16 / kBytes;
+    if (lane_index() * kLineSlots % kPage < slots) {
+        prefetch_lines(keys + kKeyBytes, kKeyBytes);
+    }
+    if constexpr (IsQuantized) {
+        prefetch_lines(keys + 2 * kKeyBytes, kKeyBytes / 8);
+    }
+}
+
 // Grid: tokens; cached heads, again for every kDecodeHeads of a group; splits, which only blocks
 // of all the warps take.
-template <int Size, bool IsQuantized, uint32_t Warps>
+template <int Size, bool IsQuantized, uint32_t Warps, bool IsSparse>
 BP_DEVICE void attention_decode(const AttentionArguments &args) {
-    using Softmax = BlockSoftmax<Size, IsQuantized, Warps>;
+    using Softmax = BlockSoftmax<Size, IsQuantized, Warps, IsSparse>;
     constexpr uint32_t kThreads = Warps * kWarpSize;
     constexpr uint32_t kHalfBlock = kThreads / 2;
     constexpr uint32_t kRound = Softmax::kRound;
@@ -410,7 +169,8 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
     // Splits get equal numbers of pages.
     const uint32_t position = args.step.positions[token];
     const uint32_t first_page = oldest_visible(args, position) / kPage;
-    const uint32_t page_count = position / kPage + 1 - first_page;
+    const uint32_t last = IsSparse ? 8 * OctetList(args, token).size() - 1 : position;
+    const uint32_t page_count = last / kPage + 1 - first_page;
     const uint32_t split_pages = !kCanSplit || page_count <= 2 * kSplitPages
                                      ? page_count
                                      : max(kSplitPages, divide_up(page_count, gridDim.z));
@@ -419,22 +179,20 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
         return;
     }
     const uint32_t begin = (first_page + blockIdx.z * split_pages) * kPage;
-    const uint32_t end = min(begin + split_pages * kPage, position + 1);
+    const uint32_t end = min(begin + split_pages * kPage, last + 1);
+    if constexpr (IsSparse) {
+        await_previous_kernel(); // The blocks are not known before.
+    }
 
     // Earlier steps have written all of the cache but the newest positions. The first keys go into
     // registers, and the rest of the first two rounds into the L2 cache. Small blocks keep
     // the memory busy without that.
     const CachedHead cached(args, token, head);
-    Softmax softmax(args, cached, position, begin, end);
+    Softmax softmax(args, cached, last, begin, end);
     softmax.load_keys(0);
     if (const uint32_t at = begin + warp_index() * kPage;
-        kCanSplit && at < end && (end - begin <= 2 * kRound || at < begin + kRound)) {
-        const uint16_t *page = cached.keys(at);
-        if (IsQuantized || at >= begin + kRound) {
-            prefetch_lines(page, cached_head_halves(Size, IsQuantized) * sizeof(uint16_t));
-        } else if (at + lane_index() % 8 * 8 < end) { // a line has eight slots of eight elements
-            prefetch_lines(page + kPage * Size, kPage * Size * sizeof(uint16_t));
-        }
+        kCanSplit && !IsSparse && at < end && (end - begin <= 2 * kRound || at < begin + kRound)) {
+        prefetch_page<Size, IsQuantized>(cached.keys(at), end - at, at >= begin + kRound);
     }
     uint16_t *newest_page = cached.keys(position);
     BP_UNROLL
@@ -460,7 +218,7 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
         } else {
             stage.template operator()<kDecodeHeads / 2, false>();
         }
-    } else if (args.keys && end == position + 1 && threadIdx.x - kHalfBlock < Size) {
+    } else if (args.keys && end == last + 1 && threadIdx.x - kHalfBlock < Size) {
         if (args.norms[1].gain || args.norms[2].gain) {
             store_newest<Size, IsQuantized, kHalfBlock, true>(args, newest_page, token, position,
                                                               head);
@@ -491,7 +249,9 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
         if (args.out.floats) { // most of `write` then disappears
             write_to({.floats = args.out.floats, .width = args.out.width});
         } else {
-            write_to({.operand = args.out.operand, .rows = args.out.rows, .width = args.out.width});
+            write_to({.operand = args.out.operand,
+                      .width = args.out.width,
+                      .is_small = args.out.is_small});
         }
     };
     if (split_count == 1) {
@@ -526,19 +286,23 @@ BP_DEVICE void attention_decode(const AttentionArguments &args) {
 
 } // namespace
 
-#define BP_ATTENTION_DECODE(name, size, warps, blocks)                                             \
+#define BP_ATTENTION_DECODE(name, size, warps, blocks, is_sparse)                                  \
     BP_KERNEL(name##_##size, AttentionArguments, (warps) * kWarpSize, blocks) {                    \
-        attention_decode<size, false, warps>(args);                                                \
+        attention_decode<size, false, warps, is_sparse>(args);                                     \
     }                                                                                              \
     BP_KERNEL(name##_quantized_##size, AttentionArguments, (warps) * kWarpSize, blocks) {          \
-        attention_decode<size, true, warps>(args);                                                 \
+        attention_decode<size, true, warps, is_sparse>(args);                                      \
     }
 
-BP_ATTENTION_DECODE(attention_decode, 64, kAttentionWarps, 2)
-BP_ATTENTION_DECODE(attention_decode, 128, kAttentionWarps, 2)
-BP_ATTENTION_DECODE(attention_decode, 256, kAttentionWarps, 2)
-BP_ATTENTION_DECODE(attention_decode, 512, kAttentionWarps, 1)
-BP_ATTENTION_DECODE(attention_batched, 64, kBatchedAttentionWarps, 4)
-BP_ATTENTION_DECODE(attention_batched, 128, kBatchedAttentionWarps, 4)
+BP_ATTENTION_DECODE(attention_decode, 64, kAttentionWarps, 2, false)
+BP_ATTENTION_DECODE(attention_decode, 128, kAttentionWarps, 2, false)
+BP_ATTENTION_DECODE(attention_decode, 256, kAttentionWarps, 2, false)
+BP_ATTENTION_DECODE(attention_decode, 512, kAttentionWarps, 1, false)
+BP_ATTENTION_DECODE(attention_batched, 64, kBatchedAttentionWarps, 4, false)
+BP_ATTENTION_DECODE(attention_batched, 128, kBatchedAttentionWarps, 4, false)
+BP_ATTENTION_DECODE(attention_sparse, 64, kAttentionWarps, 2, true)
+BP_ATTENTION_DECODE(attention_sparse, 128, kAttentionWarps, 2, true)
+BP_ATTENTION_DECODE(attention_sparse, 256, kAttentionWarps, 2, true)
+BP_ATTENTION_DECODE(attention_sparse, 512, kAttentionWarps, 1, true)
 
 } // namespace backplane::cuda

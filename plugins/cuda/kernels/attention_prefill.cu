@@ -5,7 +5,7 @@
 // has several parts, the block needs all of them for the scores, and sums one part of the values.
 #include <type_traits>
 
-#include "cache.cuh"
+#include "page_softmax.cuh"
 #include "stage_ring.cuh"
 #include "tensor_cores.cuh"
 
@@ -13,87 +13,54 @@ namespace backplane::cuda {
 namespace {
 
 constexpr uint32_t kThreads = kAttentionWarps * kWarpSize;
-constexpr int kPagePieces = kPage / 8;
 
-// Each lane works on two queries, the tensor cores' upper and lower row.
-struct Query {
-    uint32_t token;
-    uint32_t head;
-    uint32_t oldest; // of the positions that it sees
-    uint32_t newest;
-    bool is_real; // or a repeat of the last one, to fill the block
-    float highest = kBelowAnyScore;
-    float total = 0; // this lane's part
-};
+// Hopper's tensor cores can sum one page's values while the warps weigh the next page's scores.
+// That takes more registers than large heads leave.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kLargestOverlappedHead = kLargestWholePage;
+#else
+constexpr int kLargestOverlappedHead = 0;
+#endif
 
-using Scores = float[1][kPagePieces][4];
-
-// Neither end falls from one token of a run to the next.
-BP_DEVICE void find_visible_range(const AttentionArguments &args, Query &query) {
-    const uint32_t token = query.token;
-    if (args.encodes) {
-        const uint32_t *starts = args.step.sequence_starts + args.step.sequences[token];
-        query.oldest = max(starts[0], oldest_visible(args, token));
-        query.newest = token + min(starts[1] - 1 - token, args.window - 1);
-    } else {
-        const uint32_t position = args.step.positions[token];
-        query.oldest = oldest_visible(args, position);
-        query.newest = position + (args.ahead ? static_cast<uint32_t>(args.ahead[token]) : 0);
+// A stage of the ring is then a whole page.
+template <int Size, class Ring>
+BP_DEVICE void attend_overlapped(Ring &ring, uint32_t page_count, auto copy_queries, auto weigh,
+                                 float (&weighted)[1][Size / 8][4]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    constexpr uint32_t kLag = 3;
+    constexpr uint32_t kKeyBytes = kPage * Size * sizeof(uint16_t);
+    Weights weights;
+    uint4 left[1][Size / 16];
+    uint32_t keys = ring.template acquire<kLag>(0);
+    {
+        Scores scores = {};
+        copy_queries(0, 0, left);
+        multiply_shared(scores, left, keys, Size / 8 * kCoreBytes);
+        weigh(0, scores);
+        round_weights(scores, weights);
     }
-}
-
-BP_DEVICE void mask(const Query (&queries)[2], uint32_t page_begin, Scores &scores) {
-    BP_UNROLL
-    for (int i = 0; i < 4 * kPagePieces; ++i) {
-        const Query &query = queries[i % 4 / 2];
-        const uint32_t at = page_begin + i / 4 * 8 + 2 * quad_lane() + i % 2;
-        if (at > query.newest || at < query.oldest) {
-            scores[0][i / 4][i % 4] = -INFINITY;
-        }
+#pragma unroll 1
+    for (uint32_t page = 1; page < page_count; ++page) {
+        Scores scores = {};
+        copy_queries(page, 0, left);
+        const uint32_t values = keys + kKeyBytes;
+        keys = ring.template acquire<kLag>(page, 1);
+        pin(scores);
+        pin(weighted);
+        start_matmuls<kPagePieces>(scores[0], left[0], keys, Size / 8 * kCoreBytes);
+        start_matmuls<Size / 8>(weighted[0], weights[0], values, kPagePieces * kCoreBytes);
+        await_matmuls<1>();
+        pin(scores);
+        const float2 shrink = weigh(page, scores);
+        pin(scores);
+        await_matmuls<0>();
+        pin(weighted);
+        ring.release();
+        rescale(shrink, weighted);
+        round_weights(scores, weights);
     }
-}
-
-// The bits of pages past a token's own may be anything, since `mask` hides those.
-BP_DEVICE void mask_by_bits(const AttentionArguments &args, const Query (&queries)[2],
-                            uint32_t page_begin, Scores &scores) {
-    BP_UNROLL
-    for (int row = 0; row < 2; ++row) {
-        const uint32_t *words = args.visible + size_t{queries[row].token} * args.visible_stride;
-        const uint2 bits = reinterpret_cast<const uint2 *>(words)[page_begin / kPage];
-        BP_UNROLL
-        for (int i = 0; i < 2 * kPagePieces; ++i) {
-            const uint32_t own = (i < kPagePieces ? bits.x : bits.y) >> 2 * quad_lane();
-            if ((own >> (i / 2 % 4 * 8 + i % 2) & 1) == 0) {
-                scores[0][i / 2][2 * row + i % 2] = -INFINITY;
-            }
-        }
-    }
-}
-
-// Turns one row's scores into weights, and rescales what that row has summed.
-template <int Pieces>
-BP_DEVICE void update_softmax(Query &query, int row, Scores &scores,
-                              float (&weighted)[1][Pieces][4]) {
-    float highest = query.highest;
-    BP_UNROLL
-    for (int i = 0; i < 2 * kPagePieces; ++i) {
-        highest = fmaxf(highest, scores[0][i / 2][2 * row + i % 2]);
-    }
-    highest = reduce_lanes<4>(highest, Highest{});
-
-    const float shrink = two_to(query.highest - highest);
-    query.highest = highest;
-    query.total *= shrink;
-    BP_UNROLL
-    for (int i = 0; i < 2 * Pieces; ++i) {
-        weighted[0][i / 2][2 * row + i % 2] *= shrink;
-    }
-    BP_UNROLL
-    for (int i = 0; i < 2 * kPagePieces; ++i) {
-        float &score = scores[0][i / 2][2 * row + i % 2];
-        score = two_to(score - highest);
-        query.total += score;
-    }
+    multiply_shared(weighted, weights, keys + kKeyBytes, kPagePieces * kCoreBytes);
+#endif
 }
 
 // Returns whether heads have no padding, and RoPE turns all of a head or none of it.
@@ -193,7 +160,7 @@ BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int
                          uint32_t first_element, const float (&weighted)[1][Pieces][4]) {
     const float factor =
         normalizer(args, query.head, query.highest, reduce_lanes<4>(query.total, Sum{}));
-    if (!args.out.floats && args.out.rows > kMaxSmallTokens && args.head_size == args.padded_size) {
+    if (!args.out.floats && !args.out.is_small && args.head_size == args.padded_size) {
         if (query.is_real) {
             write_whole_slabs(args.out, query.token, query.head * args.head_size + first_element,
                               row, factor, weighted);
@@ -227,8 +194,12 @@ template <int Size>
 BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     constexpr int kPart = part_size(Size);
     constexpr uint32_t kParts = Size / kPart;
-    constexpr uint32_t kPageStages = kParts + 1;
-    begin_kernel();
+    constexpr bool kOverlaps = Size <= kLargestOverlappedHead;
+    constexpr uint32_t kPageStages = kOverlaps ? 1 : kParts + 1;
+    release_next_kernel();
+    if (args.ahead) {
+        await_previous_kernel(); // The pages are not known before.
+    }
     const uint32_t head = blockIdx.x / kParts;
     const uint32_t own_part = blockIdx.x % kParts;
     const uint32_t run = gridDim.z - 1 - blockIdx.z;
@@ -255,13 +226,14 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     const uint32_t page_count = latest.newest / kPage + 1 - first_page;
     const bool encodes = args.encodes;
     const CachedHead cached(args, first_token, head);
-    auto ring = make_ring<kPage * kPart * sizeof(uint16_t)>(
+    auto ring = make_ring<(kOverlaps ? 2 : 1) * kPage * kPart * sizeof(uint16_t)>(
         args.stage_count, kPageStages * page_count, [=](uint32_t index) {
             const uint32_t stage = index % kPageStages;
             const uint32_t page = first_page + index / kPageStages;
             return (encodes ? cached.page(page) : cached.keys(page * kPage)) +
                    (stage < kParts ? stage : kParts + own_part) * kPage * kPart;
         });
+    await_previous_kernel();
     ring.start();
 
     Query queries[2] = {query_at(16 * warp_index() + quad_index()),
@@ -269,49 +241,39 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     uint4 query_words[Size / 16];
     load_queries<Size>(args, queries, query_words);
 
+    // A fresh copy that the compiler cannot see through. ptxas 13.0 takes a register for dead once
+    // wgmma has read it, though the next page needs it again.
+    const auto copy_queries = [&](uint32_t page, uint32_t part, uint4(&left)[1][kPart / 16]) {
+        const uint32_t zero = (page + 1) * (args.stage_count / (kMaxStages + 1));
+        BP_UNROLL
+        for (int step = 0; step < kPart / 16; ++step) {
+            const uint4 words = query_words[(kParts > 1 ? part * (kPart / 16) : 0) + step];
+            left[0][step] = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
+        }
+    };
+    const auto weigh = [&](uint32_t page, Scores &scores) {
+        const uint32_t begin = (first_page + page) * kPage;
+        return weigh_page(args, queries, begin,
+                          begin + kPage - 1 > earliest.newest || begin < latest.oldest, scores);
+    };
+
     float weighted[1][kPart / 8][4] = {};
-    for (uint32_t page = 0; page < page_count; ++page) {
-        // A fresh copy that the compiler cannot see through. ptxas 13.0 takes a register for dead
-        // once wgmma has read it, though the next page needs it again.
-        const uint32_t zero = page * (args.stage_count / (kMaxStages + 1));
+    if constexpr (kOverlaps) {
+        attend_overlapped<Size>(ring, page_count, copy_queries, weigh, weighted);
+    }
+    for (uint32_t page = 0; !kOverlaps && page < page_count; ++page) {
         Scores scores = {};
 #pragma unroll 1 // so the queries of several parts stay in local memory
         for (uint32_t part = 0; part < kParts; ++part) {
             uint4 left[1][kPart / 16];
-            BP_UNROLL
-            for (int step = 0; step < kPart / 16; ++step) {
-                const uint4 words = query_words[(kParts > 1 ? part * (kPart / 16) : 0) + step];
-                left[0][step] = {words.x ^ zero, words.y ^ zero, words.z ^ zero, words.w ^ zero};
-            }
+            copy_queries(page, part, left);
             multiply_shared(scores, left, ring.acquire(kPageStages * page + part),
                             kPart / 8 * kCoreBytes);
             ring.release();
         }
-
-        if (args.soft_cap != 0) {
-            BP_UNROLL
-            for (int i = 0; i < 4 * kPagePieces; ++i) {
-                scores[0][i / 4][i % 4] = capped(args, scores[0][i / 4][i % 4]);
-            }
-        }
-        const uint32_t page_begin = (first_page + page) * kPage;
-        if (page_begin + kPage - 1 > earliest.newest || page_begin < latest.oldest) {
-            mask(queries, page_begin, scores);
-        }
-        if (args.visible) {
-            mask_by_bits(args, queries, page_begin, scores);
-        }
-        update_softmax(queries[0], 0, scores, weighted);
-        update_softmax(queries[1], 1, scores, weighted);
-
-        uint4 weights[1][kPage / 16];
-        BP_UNROLL
-        for (int step = 0; step < kPage / 16; ++step) {
-            const float(&first)[4] = scores[0][2 * step];
-            const float(&second)[4] = scores[0][2 * step + 1];
-            weights[0][step] = {to_halves(first[0], first[1]), to_halves(first[2], first[3]),
-                                to_halves(second[0], second[1]), to_halves(second[2], second[3])};
-        }
+        rescale(weigh(page, scores), weighted);
+        Weights weights;
+        round_weights(scores, weights);
         multiply_shared(weighted, weights, ring.acquire(kPageStages * page + kParts),
                         kPagePieces * kCoreBytes);
         ring.release();

@@ -3,23 +3,36 @@
 
 namespace backplane::cuda {
 
-// Grid: eight tokens; 32 elements of their padded keys. Neighbouring lanes have different tokens,
-// whose values lie together. In a quantized cache a warp has the elements that share a scale.
-BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 1) {
-    begin_kernel();
-    const uint32_t token =
+// Grid: eight tokens; kStoredPieces times 32 elements of their padded keys. Neighbouring lanes have
+// different tokens, whose values lie together. In a quantized cache a warp has the elements that
+// share a scale.
+BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 6) {
+    release_next_kernel();
+    const uint32_t slot =
         8 * blockIdx.x + (args.is_quantized ? threadIdx.x / kWarpSize : threadIdx.x % 8);
-    const uint32_t index =
-        kWarpSize * blockIdx.y + (args.is_quantized ? lane_index() : threadIdx.x / 8);
+    const uint32_t index = kStoredPieces * kWarpSize * blockIdx.y +
+                           (args.is_quantized ? lane_index() : threadIdx.x / 8);
     const uint32_t head = index / args.padded_size;
-    if (args.encodes) { // the last token fills the last page, so that all of its values are finite
-        store_element(args, CachedHead(args, 0, head).page(token / kPage),
-                      min(token, args.out.rows - 1), token, head, index % args.padded_size,
-                      args.padded_size, false);
-    } else if (token < args.out.rows) {
-        const uint32_t position = args.step.positions[token];
-        store_element(args, CachedHead(args, token, head).keys(position), token, position, head,
-                      index % args.padded_size, args.padded_size, args.is_quantized);
+    const auto element = [&](int piece) { return index % args.padded_size + piece * kWarpSize; };
+
+    // An encoder's last token fills the last page, so that all of its values are finite.
+    const uint32_t token = min(slot, args.out.rows - 1);
+    const uint32_t position = args.encodes ? slot : args.step.positions[token];
+    const CachedHead cached(args, token, head);
+    uint16_t *page = args.encodes ? cached.page(position / kPage) : cached.keys(position);
+    await_previous_kernel();
+    if (!args.encodes && slot != token) {
+        return;
+    }
+    CachedElement elements[kStoredPieces];
+    BP_UNROLL
+    for (int piece = 0; piece < kStoredPieces; ++piece) {
+        elements[piece] = load_element(args, token, head, element(piece));
+    }
+    BP_UNROLL
+    for (int piece = 0; piece < kStoredPieces; ++piece) {
+        store_element(elements[piece], page, position, element(piece), args.padded_size,
+                      args.is_quantized);
     }
 }
 
@@ -45,10 +58,10 @@ BP_KERNEL(widen_pages, AttentionArguments, kRowThreads, 1) {
             (cached.page_number(page * kPage) * args.head_count + blockIdx.y) * 2 * key_rows;
         for (uint32_t row = threadIdx.x; row < key_rows; row += kRowThreads) {
             const uint32_t octet = row / part; // of slots, counted through the parts
-            to[row] =
-                from.key_row(row, octet % 8 * 8 + row % 8, octet / 8 * part + row % part / 8 * 8);
-            to[key_rows + row] =
-                from.value_row(key_rows + row, row % kPage / 8 * 8, row / kPage * 8);
+            to[row] = widened(from.row(row), from.key_scale(octet % 8 * 8 + row % 8,
+                                                            octet / 8 * part + row % part / 8 * 8));
+            to[key_rows + row] = widened(from.row(key_rows + row),
+                                         from.value_scales(row % kPage / 8 * 8, row / kPage * 8));
         }
     }
 }

@@ -14,6 +14,8 @@
 // the values follow, each as [element / 32][slot].
 #pragma once
 
+#include <type_traits>
+
 #include "operand.cuh"
 
 namespace backplane::cuda {
@@ -79,30 +81,36 @@ struct HeadFactors {
     float inverse = 1;
 };
 
-// `page` is the head's keys at `position`. A whole warp calls it, for consecutive elements. `size`
-// and `is_quantized` repeat the launch's arguments, for callers that know them as constants.
-BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uint32_t token,
-                             uint32_t position, uint32_t head, uint32_t element, uint32_t size,
-                             bool is_quantized, HeadFactors of_key = {},
-                             HeadFactors of_value = {}) {
+struct CachedElement {
+    float key;
+    float value;
+};
+
+BP_DEVICE CachedElement load_element(const AttentionArguments &args, uint32_t token, uint32_t head,
+                                     uint32_t element, HeadFactors of_key = {},
+                                     HeadFactors of_value = {}) {
     const size_t first = (size_t{token} * args.head_count + head) * args.head_size;
     const bool is_padding = element >= args.head_size;
-    float key = is_padding ? 0
-                           : ElementRotation(args.key_rotation, token, element)(args.keys + first,
-                                                                                of_key.gain) *
-                                 of_key.inverse;
-    float value = is_padding ? 0
-                             : args.values[first + element] *
-                                   (of_value.gain ? of_value.gain[element] : 1) * of_value.inverse;
+    const float key = is_padding ? 0
+                                 : ElementRotation(args.key_rotation, token,
+                                                   element)(args.keys + first, of_key.gain) *
+                                       of_key.inverse;
+    const float value = is_padding
+                            ? 0
+                            : args.values[first + element] *
+                                  (of_value.gain ? of_value.gain[element] : 1) * of_value.inverse;
 
     // What the cache cannot hold spoils the results of every query that sees it, and of no other.
     // So it is marked in the key: a hidden score is replaced, but a hidden value is multiplied by
     // 0.
-    if (!(fabsf(key) <= kLargestHalf && fabsf(value) <= kLargestHalf)) {
-        key = NAN;
-        value = 0;
-    }
+    const bool fits = fabsf(key) <= kLargestHalf && fabsf(value) <= kLargestHalf;
+    return {fits ? key : NAN, fits ? value : 0};
+}
 
+// `page` is the head's keys at `position`. A whole warp calls it, for consecutive elements.
+BP_DEVICE void store_element(CachedElement both, uint16_t *page, uint32_t position,
+                             uint32_t element, uint32_t size, bool is_quantized) {
+    const auto [key, value] = both;
     const uint32_t slot = position % kPage;
     const uint32_t in_part = element & (part_size(size) - 1);
     const uint32_t key_at = (element - in_part) * kPage + slot / 8 * 8 * part_size(size) +
@@ -119,43 +127,46 @@ BP_DEVICE void store_element(const AttentionArguments &args, uint16_t *page, uin
     }
 }
 
-// Reads a head's page as f16, one row of an 8x8 matrix at a time, past the L1 cache. A row is named
-// by its number in the page; `slot` and `element` are those of its first element.
+// Reads a head's page, one row of an 8x8 matrix at a time, past the L1 cache. A row is named by its
+// number in the page; `slot` and `element` are those of its first element. A row is widened to f16
+// apart from its load, so that many can be on their way. A page of f16 has no scales.
 template <bool IsQuantized>
 struct PageReader {
+    using Row = std::conditional_t<IsQuantized, uint2, uint4>;
+
     const uint16_t *page;
     uint32_t size;
 
-    BP_DEVICE uint4 key_row(uint32_t row, uint32_t slot, uint32_t element) const {
-        return read(row, [&] {
-            const uint32_t both =
-                0x10001 * __ldcg(page + scales_offset(size, false, element) + slot);
-            return uint4{both, both, both, both};
-        });
+    BP_DEVICE Row row(uint32_t number) const {
+        return __ldcg(reinterpret_cast<const Row *>(page) + number);
     }
 
-    BP_DEVICE uint4 value_row(uint32_t row, uint32_t slot, uint32_t element) const {
-        return read(row, [&] {
-            const uint16_t *scales = page + scales_offset(size, true, element) + slot;
-            return __ldcg(reinterpret_cast<const uint4 *>(scales));
-        });
+    BP_DEVICE uint32_t key_scale(uint32_t slot, uint32_t element) const {
+        return IsQuantized ? __ldcg(page + scales_offset(size, false, element) + slot) : 0;
     }
 
-    template <class LoadScales>
-    BP_DEVICE uint4 read(uint32_t row, LoadScales load_scales) const {
-        if constexpr (IsQuantized) {
-            const uint2 quants = __ldcg(reinterpret_cast<const uint2 *>(page) + row);
-            const uint4 scales = load_scales();
-            const auto pair = [](uint32_t word, int index, uint32_t scale) {
-                return as_word(__hmul2(byte_pair(word, index, 128), as_half2(scale)));
-            };
-            return {pair(quants.x, 0, scales.x), pair(quants.x, 1, scales.y),
-                    pair(quants.y, 0, scales.z), pair(quants.y, 1, scales.w)};
-        } else {
-            return __ldcg(reinterpret_cast<const uint4 *>(page) + row);
-        }
+    BP_DEVICE uint4 value_scales(uint32_t slot, uint32_t element) const {
+        const uint16_t *scales = page + scales_offset(size, true, element) + slot;
+        return IsQuantized ? __ldcg(reinterpret_cast<const uint4 *>(scales)) : uint4{};
     }
 };
+
+BP_DEVICE uint4 widened(uint4 row, uint4 /*scales*/) {
+    return row;
+}
+
+BP_DEVICE uint4 widened(uint2 quants, uint4 scales) {
+    const auto pair = [](uint32_t word, int index, uint32_t scale) {
+        return as_word(__hmul2(byte_pair(word, index, 128), as_half2(scale)));
+    };
+    return {pair(quants.x, 0, scales.x), pair(quants.x, 1, scales.y), pair(quants.y, 0, scales.z),
+            pair(quants.y, 1, scales.w)};
+}
+
+BP_DEVICE uint4 widened(auto key_row, uint32_t scale) {
+    const uint32_t both = 0x10001 * scale;
+    return widened(key_row, uint4{both, both, both, both});
+}
 
 // An element of a query, rotated and scaled so that its dot product with a key is a score. Heads
 // are padded with zeros, and an element that f16 cannot hold becomes NaN.

@@ -7,9 +7,15 @@
 #include "instructions.cuh"
 #endif
 
+// For a long lambda. As a call, it would keep all that it captures in memory.
+#define BP_INLINE __attribute__((always_inline))
+
 namespace backplane::cuda {
 
 constexpr uint32_t kAllLanes = 0xffffffff;
+
+// Hopper's tensor cores work for four warps at a time.
+[[maybe_unused]] constexpr uint32_t kGroupThreads = 4 * kWarpSize;
 
 BP_DEVICE uint32_t lane_index() {
     return threadIdx.x % kWarpSize;

@@ -79,7 +79,15 @@ BP_KERNEL(convolve, ConvolutionArguments, kRowThreads, 1) {
         args.out.floats[(sequence.first + begin + i) * width + channel] =
             activate(args.activation, sum);
     }
-    write_history(args, sequence, channel);
+    static_assert(BP_MAX_HISTORY < kSlideTokens); // So the window has all of a history.
+    BP_UNROLL
+    for (int done = 1; done <= BP_MAX_HISTORY && sequence.wants_history && done < count; ++done) {
+        float *page = sequence.state_before(count - done) + channel;
+        BP_UNROLL
+        for (int age = 1; age <= kReach && age <= remembered; ++age) {
+            page[(remembered - age) * width] = window[kReach + done - age];
+        }
+    }
     BP_UNROLL
     for (int row = 0; row < kReach; ++row) {
         if (begin == 0 && row < remembered) {

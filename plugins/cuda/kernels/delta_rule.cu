@@ -272,19 +272,20 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
 
 } // namespace
 
-// Grid: kStepValues elements of a value, a warp each; heads; sequences. All the sums that a warp
-// needs come from the old state, so that they can be reduced together.
-BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
-    constexpr int kOwn = kLargestKey / kWarpSize;
+// Grid: kStepValues elements of a value, kStepLanes threads each; heads; sequences. All the sums
+// that they need come from the old state, so that they can be reduced together.
+BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kStepLanes, 1) {
+    constexpr int kOwn = kLargestKey / kStepLanes;
     release_next_kernel();
     const Sequence sequence(args.step, args.states, blockIdx.z);
-    const uint32_t element = blockIdx.x * kStepValues + threadIdx.x / kWarpSize;
+    const uint32_t element = blockIdx.x * kStepValues + threadIdx.x / kStepLanes;
+    const uint32_t member = threadIdx.x % kStepLanes;
     const uint32_t column = blockIdx.y * args.value_size + min(element, args.value_size - 1);
     const auto load = [&](const float *row, bool exists, float(&own)[kOwn]) {
         BP_UNROLL
         for (int i = 0; i < kOwn; ++i) {
-            own[i] = exists && i * kWarpSize + lane_index() < args.key_size
-                         ? row[i * kWarpSize + lane_index()]
+            own[i] = exists && i * kStepLanes + member < args.key_size
+                         ? row[i * kStepLanes + member]
                          : 0;
         }
     };
@@ -303,11 +304,11 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
         for (int i = 0; i < kOwn; ++i) {
             sum += a[i] * b[i];
         }
-        return reduce_lanes(sum, Sum{});
+        return reduce_lanes<kStepLanes>(sum, Sum{});
     };
 
     // A lane has the value and the gates of one token.
-    const uint32_t own_token = min(lane_index(), sequence.count - 1);
+    const uint32_t own_token = min(member, sequence.count - 1);
     const float own_value = in[own_token * width + 2 * keys_width + column];
     const Gates own_gates = token_gates(args, sequence.first + own_token);
     float next_query[kOwn];
@@ -325,7 +326,7 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
         load(in + first_query, left != 0, next_query);
         load(in + first_query + keys_width, left != 0, next_key);
 
-        const float value = __shfl_sync(kAllLanes, own_value, token);
+        const float value = __shfl_sync(kAllLanes, own_value, lane_index() - member + token);
         const float strength = __shfl_sync(kAllLanes, own_gates.strength, token);
         const float decay = expf(__shfl_sync(kAllLanes, own_gates.log_decay, token));
         const float of_query = inverse_length(args, dot(query, query));
@@ -333,7 +334,7 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
         const float update = of_key * strength * (value - decay * of_key * dot(key, state));
         const float result = of_query * (decay * dot(query, state) + update * dot(query, key));
         const bool is_real = element < args.value_size;
-        if (is_real && lane_index() == 0) {
+        if (is_real && member == 0) {
             args.out.floats[size_t{sequence.first + token} * args.out.width + column] =
                 result * rsqrtf(static_cast<float>(args.key_size));
         }
@@ -343,8 +344,8 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kWarpSize, 1) {
         BP_UNROLL
         for (int i = 0; i < kOwn; ++i) {
             state[i] = decay * state[i] + update * key[i];
-            if (page && is_real && i * kWarpSize + lane_index() < args.key_size) {
-                page[column * args.key_size + i * kWarpSize + lane_index()] = state[i];
+            if (page && is_real && i * kStepLanes + member < args.key_size) {
+                page[column * args.key_size + i * kStepLanes + member] = state[i];
             }
         }
     }

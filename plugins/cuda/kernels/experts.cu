@@ -1,5 +1,5 @@
 // What surrounds a matmul with experts: bringing tokens to them and back.
-#include "operand.cuh"
+#include "four_pairs.cuh"
 #include "routing.cuh"
 
 namespace backplane::cuda {
@@ -18,7 +18,8 @@ BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
     }
 
     uint32_t place = running_sum(choices) - choices;
-    Batch *batch = args.routing.batches + running_sum(batches) - batches;
+    const uint32_t batch_end = running_sum(batches);
+    Batch *batch = args.routing.batches + batch_end - batches;
     for (uint32_t expert = begin; expert < end; ++expert) {
         const uint32_t count = counts[expert];
         for (uint32_t done = 0; done < count; done += args.batch_size) {
@@ -26,6 +27,10 @@ BP_DEVICE void lay_out_batches(const SortArguments &args, uint32_t *counts) {
         }
         counts[expert] = place;
         place += count;
+    }
+    const uint32_t used = __shfl_sync(kAllLanes, batch_end, kWarpSize - 1);
+    for (uint32_t index = used + lane_index(); index < args.batch_count; index += kWarpSize) {
+        args.routing.batches[index] = {};
     }
 }
 
@@ -44,7 +49,6 @@ BP_DEVICE void sort(const SortArguments &args) {
     };
 
     for_each(args.routing.expert_count, [&](uint32_t expert) { by_expert[expert] = 0; });
-    for_each(args.batch_count, [&](uint32_t index) { args.routing.batches[index] = {}; });
     for_each(args.choice_count, take_place);
     for_each(kWarpSize, [&](uint32_t) { lay_out_batches(args, by_expert); });
     for_each(args.choice_count,
@@ -58,34 +62,43 @@ BP_KERNEL(sort_choices, SortArguments, kSortThreads, 1) {
     sort(args);
 }
 
-// Grid: eight rows of the operand, whose slabs the warps deal out. The results of rows that no
-// choice fills are never written. Where the rows do not depend on the batches, one more block
-// sorts the choices.
-BP_KERNEL(gather_inputs, GatherArguments, kMaxGatherWarps *kWarpSize, 2) {
+// Makes the operand of the small matmul, which finds its rows wherever they lie. Grid: one block
+// that sorts the choices, and then the rows.
+BP_KERNEL(convert_inputs, GatherArguments, kMaxNormThreads, 1) {
     begin_kernel();
-    if (!args.by_batch && blockIdx.x == gridDim.x - 1) {
+    if (blockIdx.x == 0) {
         sort(args.sort);
         return;
     }
+    const uint32_t row = blockIdx.x - 1;
+    write_operand_row(args.out, row, [&](const Place &place) {
+        return FourPairs<false>(args.in + size_t{row} * args.out.width, place);
+    });
+}
+
+// Makes the operand of the large matmul, with a block of tokens for each batch. Grid: eight rows of
+// it, whose slabs the warps deal out. The results of rows that no choice fills are never written.
+BP_KERNEL(gather_inputs, GatherArguments, kMaxGatherWarps *kWarpSize, 2) {
+    begin_kernel();
     const Routing &routing = args.sort.routing;
     const uint32_t slot = 8 * blockIdx.x + quad_index();
-    const Batch batch =
-        args.by_batch ? routing.batches[slot / kBlockTokens] : Batch{.count = args.rows};
-    const uint32_t member = args.by_batch ? slot % kBlockTokens : slot;
+    const Batch batch = routing.batches[slot / kBlockTokens];
+    const uint32_t member = slot % kBlockTokens;
     if (member - quad_index() >= batch.count) {
         return;
     }
-    const uint32_t real_member = min(member, batch.count - 1);
-    const uint32_t row = args.by_batch ? input_row(routing, batch, real_member) : real_member;
-    const uint32_t slab_count = divide_up(args.width, kSlabColumns);
+    const uint32_t row = input_row(routing, batch, min(member, batch.count - 1));
+    const uint32_t width = args.out.width;
+    const uint32_t slab_count = divide_up(width, kSlabColumns);
     const uint32_t warps = blockDim.x / kWarpSize;
+    auto *words = reinterpret_cast<uint32_t *>(args.out.operand);
 
     float elements[2 * kLanePairs];
     const auto for_own_slabs = [&](bool loads, auto body) {
         for (uint32_t slab = warp_index(); slab < slab_count; slab += warps) {
             const uint32_t first = slab * kSlabColumns + 32 * quad_lane();
             if (loads) {
-                load_lane_columns(args.in + size_t{row} * args.width, args.width, first, elements);
+                load_lane_columns(args.in + size_t{row} * width, width, first, elements);
             }
             body(first);
         }
@@ -108,37 +121,35 @@ BP_KERNEL(gather_inputs, GatherArguments, kMaxGatherWarps *kWarpSize, 2) {
     for (uint32_t warp = quad_lane(); warp < warps; warp += 4) {
         squares += by_warp[warp][quad_index()];
     }
-    const float scale = scale_for(root(reduce_lanes<4>(squares, Sum{})));
-    const float inverse = inverse_of_power(scale);
-    if (threadIdx.x < kWarpSize && quad_lane() == 0) {
-        args.scales[slot] = scale;
+    squares = reduce_lanes<4>(squares, Sum{});
+    const float scale = scale_for(root(squares));
+    const float inverse = inverse_of_power(args.is_fp8 ? scale * kFp8Divisor : scale);
+    if (threadIdx.x < kWarpSize && quad_lane() == 0) { // FP8 has no infinity to pass a failure on.
+        args.out.scales[slot] = squares < INFINITY ? scale : NAN;
     }
+    const auto pair = [&](uint32_t i) {
+        return to_halves(elements[i] * inverse, elements[i + 1] * inverse);
+    };
     for_own_slabs(slab_count > warps, [&](uint32_t first) {
+        if (args.is_fp8) {
+            BP_UNROLL
+            for (uint32_t i = 0; i < 2 * kLanePairs; i += 4) {
+                words[fp8_operand_word(slab_count, slot, first + i)] = to_fp8(pair(i), pair(i + 2));
+            }
+            return;
+        }
         BP_UNROLL
         for (uint32_t i = 0; i < 2 * kLanePairs; i += 2) {
-            args.operand[operand_word(!args.by_batch, slab_count, slot, first + i)] =
-                to_halves(elements[i] * inverse, elements[i + 1] * inverse);
+            words[operand_word(false, slab_count, slot, first + i)] = pair(i);
         }
     });
 }
 
-// Grid: tokens, and columns a thread each.
-BP_KERNEL(mix_results, MixArguments, kRowThreads, 1) {
+// Grid: tokens; columns, eight for each thread.
+BP_KERNEL(mix_results, Terms, kRowThreads, 1) {
     begin_kernel();
-    const size_t token = blockIdx.x;
-    const uint32_t column = blockIdx.y * kRowThreads + threadIdx.x;
-    const uint32_t chosen = args.routing.chosen;
-    const uint32_t width = args.out.width;
-    if (column >= width) {
-        return;
-    }
-    float sum = args.residual ? args.residual[token * width + column] : 0;
-#pragma unroll 4
-    for (uint32_t rank = 0; rank < chosen; ++rank) {
-        sum += share_of(args.routing, blockIdx.x, rank) *
-               args.results[(token * chosen + rank) * width + column];
-    }
-    args.out.floats[token * width + column] = sum;
+    const Place place = Place::at(blockIdx.y * kRowThreads + threadIdx.x, args.sums.width, false);
+    add_terms<false>(args, blockIdx.x, place);
 }
 
 } // namespace backplane::cuda

@@ -1,5 +1,6 @@
 // The indexer of sparse attention: it scores the blocks of a token's context, and chooses the best.
 #include "latent.cuh"
+#include "tensor_cores.cuh"
 
 namespace backplane::cuda {
 namespace {
@@ -56,54 +57,91 @@ BP_DEVICE Cut find_cut(const uint32_t *keys, uint32_t size, uint32_t wanted) {
     return cut;
 }
 
+// A warp brings a token's queries into shared memory as f16. Only the order of its scores counts,
+// so they may be scaled to fit.
+BP_DEVICE void stage_queries(const float *queries, uint32_t width, uint16_t *staged) {
+    float highest = 0;
+#pragma unroll 8
+    for (uint32_t i = lane_index(); i < width; i += kWarpSize) {
+        highest = fmaxf(highest, fabsf(queries[i]));
+    }
+    const float inverse = inverse_of_power(scale_for(warp_highest(highest)));
+#pragma unroll 8
+    for (uint32_t i = lane_index(); i < width; i += kWarpSize) {
+        staged[i] = to_half(queries[i] * inverse);
+    }
+}
+
+// Adds the scores of two keys of each quad, for the token whose queries each quad names, as the
+// tensor cores lay out their sums.
+BP_DEVICE void score_keys(const IndexerArguments &args, const uint16_t *upper,
+                          const uint16_t *lower, const uint16_t *queries, float (&scores)[4]) {
+    constexpr int kHeads = 4; // that share a pass over the keys
+    const uint32_t size = args.cache.width;
+    for (uint32_t first_head = 0; first_head < args.head_count; first_head += kHeads) {
+        float dots[kHeads][4] = {};
+#pragma unroll 4
+        for (uint32_t first = 0; first < size; first += 32) {
+            const auto eight = [&](const uint16_t *row) {
+                const uint32_t column = first + 8 * quad_lane();
+                return column < size ? *reinterpret_cast<const uint4 *>(row + column) : uint4{};
+            };
+            const uint4 keys[] = {eight(upper), eight(lower)};
+            BP_UNROLL
+            for (int i = 0; i < kHeads; ++i) {
+                const uint32_t head = min(first_head + i, args.head_count - 1);
+                multiply_rows(dots[i], keys[0], keys[1], eight(queries + head * size));
+            }
+        }
+        BP_UNROLL
+        for (int i = 0; i < 4 * kHeads; ++i) {
+            const float dot = dots[i / 4][i % 4];
+            scores[i % 4] += first_head + i / 4 < args.head_count && dot > 0 ? dot : 0;
+        }
+    }
+}
+
 } // namespace
 
-// Grid: tokens; shares of the blocks, a thread for each. Shared memory: the token's queries.
-BP_KERNEL(score_blocks, IndexerArguments, kRowThreads, 1) {
-    constexpr int kHeads = 4; // that share a pass over the key
+// Grid: `block_tokens` tokens; shares of the blocks. Tokens of one sequence share their reads of
+// the keys. Shared memory: their queries.
+BP_KERNEL(score_blocks, IndexerArguments, kRowThreads, 2) {
+    constexpr uint32_t kTurn = kRowThreads / kWarpSize * kScoredBlocks;
     begin_kernel();
-    const uint32_t token = args.first_token + blockIdx.x;
-    const uint32_t complete = complete_blocks(args.step, token, args.block_size);
-    if (complete <= args.count || blockIdx.y * kRowThreads >= complete) {
-        return;
-    }
-    const uint32_t size = args.cache.width;
-    auto *queries = reinterpret_cast<float *>(shared_memory);
-    for (uint32_t i = threadIdx.x; i < args.head_count * size; i += kRowThreads) {
-        queries[i] = args.queries[size_t{token} * args.head_count * size + i];
+    const uint32_t warp = warp_index();
+    const uint32_t first = args.first_token + blockIdx.x * args.block_tokens;
+    const uint32_t last = min(first + args.block_tokens, args.first_token + args.token_count) - 1;
+    const uint32_t width = args.head_count * args.cache.width;
+    const auto staged = [&](uint32_t member) {
+        return reinterpret_cast<uint16_t *>(shared_memory) + member * indexer_pitch(width);
+    };
+    if (first + warp <= last) {
+        stage_queries(args.queries + size_t{first + warp} * width, width, staged(warp));
     }
     __syncthreads();
 
-    const LatentRows rows(args.step, args.cache, token);
-    for (uint32_t block = blockIdx.y * kRowThreads + threadIdx.x; block < complete;
-         block += gridDim.y * kRowThreads) {
-        const auto *key =
-            reinterpret_cast<const uint4 *>(rows.at((block + 1) * args.block_size - 1));
-        float score = 0;
-        for (uint32_t first_head = 0; first_head < args.head_count; first_head += kHeads) {
-            float dots[kHeads] = {};
-#pragma unroll 2
-            for (uint32_t column = 0; column < size; column += 8) {
-                const uint4 words = key[column / 8];
-                const float2 x[] = {
-                    __half22float2(as_half2(words.x)), __half22float2(as_half2(words.y)),
-                    __half22float2(as_half2(words.z)), __half22float2(as_half2(words.w))};
-                BP_UNROLL
-                for (int i = 0; i < 2 * kHeads; ++i) {
-                    const uint32_t head = min(first_head + i / 2, args.head_count - 1);
-                    const float4 q =
-                        reinterpret_cast<const float4 *>(queries + head * size + column)[i % 2];
-                    const float2 *four = x + i % 2 * 2;
-                    dots[i / 2] +=
-                        q.x * four[0].x + q.y * four[0].y + q.z * four[1].x + q.w * four[1].y;
+    for (uint32_t begin = first, end = 0; begin <= last; begin = end) {
+        end = min(last + 1, args.step.sequence_starts[args.step.sequences[begin] + 1]);
+        const uint32_t complete = complete_blocks(args.step, end - 1, args.block_size);
+        const LatentRows rows(args.step, args.cache, begin);
+        for (uint32_t tile = blockIdx.y * kTurn + warp * kScoredBlocks;
+             complete > args.count && tile < complete; tile += gridDim.y * kTurn) {
+            const auto key = [&](uint32_t below) {
+                return rows.at(min(tile + quad_index() + below + 1, complete) * args.block_size -
+                               1);
+            };
+            float scores[4] = {};
+            score_keys(args, key(0), key(8), staged(min(quad_index(), last - first)), scores);
+            BP_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                const uint32_t token = first + 2 * quad_lane() + i % 2;
+                const uint32_t block = tile + quad_index() + i / 2 * 8;
+                if (token >= begin && token < end && block < complete) {
+                    args.scores[size_t{token - args.first_token} * args.score_stride + block] =
+                        scores[i];
                 }
             }
-            BP_UNROLL
-            for (int i = 0; i < kHeads; ++i) {
-                score += first_head + i < args.head_count && dots[i] > 0 ? dots[i] : 0;
-            }
         }
-        args.scores[size_t{blockIdx.x} * args.score_stride + block] = score;
     }
 }
 

@@ -60,6 +60,21 @@ BP_DEVICE void add_slab(const uint4 *operand, uint32_t tokens, const Slab (&slab
     }
 }
 
+// The memory is idle while experts are chosen, so the first blocks ask for the weights of the batch
+// that their place had last. A sum has the batches of the matmul before it. Elsewhere this is a
+// guess, but with so many tokens most experts are chosen, and some block will want those weights.
+template <int Tiles>
+BP_DEVICE void prefetch_guessed_expert(const LinearArguments &args) {
+    const Matmul &matmul = args.matmuls[0];
+    const Team team(matmul);
+    const uint32_t expert =
+        min(__ldcg(&args.routing.batches[blockIdx.y].expert), args.routing.expert_count - 1);
+    for (uint32_t tile = team.member; tile < Tiles; tile += team.size) {
+        prefetch_range(tile_at(team.matrix, matmul.out.width, expert, blockIdx.x * Tiles + tile),
+                       team.matrix.tile_bytes);
+    }
+}
+
 // Grid: blocks of rows; with experts, batches. Shared memory: [warp][token][row] floats.
 template <int Tiles, int Octets, bool HasExperts>
 BP_DEVICE void linear_small(const LinearArguments &args) {
@@ -70,6 +85,9 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     const uint4 *operand = reinterpret_cast<const uint4 *>(args.operand) + lane_index();
     uint32_t scaled_row = threadIdx.x; // whose scale this thread fetches
     if constexpr (HasExperts) {
+        if (blockIdx.y < args.early_batches) {
+            prefetch_guessed_expert<Tiles>(args);
+        }
         await_previous_kernel(); // the weights are not known before
         batch = args.routing.batches[blockIdx.y];
         if (batch.count == 0) {
@@ -208,7 +226,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
             for (int i = 0; i < 4; ++i) {
                 if (first_row + i < out.width) {
                     out.floats[size_t{token} * out.width + first_row + i] =
-                        results[i] + residuals[i];
+                        with_residual(matmul, results[i], residuals[i]);
                 }
             }
         } else {

@@ -108,7 +108,12 @@ struct Ranges {
 
 // Apart from the rest, so that it can be asked for early.
 BP_DEVICE float residual(const Matmul &matmul, uint32_t token, uint32_t row) {
-    return matmul.residual ? matmul.residual[size_t{token} * matmul.out.width + row] : 0;
+    const size_t stride = max(matmul.factor_stride, matmul.out.width);
+    return matmul.residual ? matmul.residual[token * stride + row] : 0;
+}
+
+BP_DEVICE float with_residual(const Matmul &matmul, float result, float residual) {
+    return matmul.factor_stride != 0 ? result * residual : result + residual;
 }
 
 } // namespace backplane::cuda

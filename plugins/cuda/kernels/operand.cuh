@@ -36,8 +36,14 @@ BP_DEVICE size_t operand_word(bool is_small, uint32_t slab_count, uint32_t token
 }
 
 BP_DEVICE size_t operand_word(const ValueForms &value, uint32_t token, uint32_t column) {
-    return operand_word(value.rows <= kMaxSmallTokens, divide_up(value.width, kSlabColumns), token,
-                        column);
+    return operand_word(value.is_small, divide_up(value.width, kSlabColumns), token, column);
+}
+
+// In an operand of FP8, the word that holds four columns from this one on.
+BP_DEVICE size_t fp8_operand_word(uint32_t slab_count, uint32_t token, uint32_t column) {
+    const uint32_t run = column / 32 % 4;
+    return operand_word(false, slab_count, token - token % 8, column - 32 * run) / 2 +
+           token % 8 * 4 + run;
 }
 
 // A lane's columns of a slab, from a row of floats. Those past its end are zero.

@@ -7,13 +7,16 @@
 namespace backplane::cuda {
 namespace {
 
-// Grid: blocks of tokens; tiles. The warps deal out the slabs, and a norm divides their sums.
-template <bool TakesAny>
+// Grid: blocks of tokens; `Octets` times eight rows. The warps deal out the slabs, and a norm
+// divides their sums.
+template <bool TakesAny, int Octets>
 BP_DEVICE void score(const ScoreArguments &args) {
+    constexpr uint32_t kRows = 8 * Octets;
     release_next_kernel();
     const Matmul &matmul = args.matmul;
     const RowInput &in = args.in;
-    const std::byte *tile = tile_at(matmul.main, matmul.out.width, 0, blockIdx.y);
+    const std::byte *tile =
+        tile_at(matmul.main, matmul.out.width, 0, blockIdx.y * kRows / kTileRows);
     const uint32_t slab_count = divide_up(in.width, kSlabColumns);
     const uint32_t first_token = blockIdx.x * args.block_tokens;
     const uint32_t tokens = min(args.block_tokens, matmul.out.rows - first_token);
@@ -23,59 +26,87 @@ BP_DEVICE void score(const ScoreArguments &args) {
     const float scale = matmul.main.range->scale;
 
     // After the sums of a token's rows comes that of its squares.
-    constexpr uint32_t kSums = kTileRows + 1;
-    __shared__ float by_warp[kMaxSmallWarps][kScoredTokens][kSums];
+    constexpr uint32_t kSums = kRows + 1;
+    __shared__ float by_warp[kMaxScoreWarps][kScoredTokens][kSums];
+
+    // A warp's slab of one token. The pitch spreads the lanes of a quad over the banks.
+    alignas(16) __shared__ float inputs[kMaxScoreWarps][4][kWarpSize + 4];
     for (uint32_t index = warp + warps; index < slab_count; index += warps) {
         prefetch_range(tile + index * matmul.main.slab_bytes, matmul.main.slab_bytes);
     }
     if (matmul.main.bias && threadIdx.x == 0) {
-        prefetch_near(matmul.main.bias + blockIdx.y * kTileRows);
+        prefetch_near(matmul.main.bias + blockIdx.y * kRows);
     }
     for (uint32_t index = warp; index < slab_count; index += warps) {
-        const uint32_t first_column = index * kSlabColumns + 32 * quad_lane();
-        float2 weights[2][kLanePairs];
+        float2 weights[Octets][kLanePairs];
         with_slab_type(matmul.main.layout, [&]<class Slab>(Slab slab) {
             if constexpr (!TakesAny && !is_usual(Slab::kType)) {
                 __builtin_unreachable();
             }
             slab.load(tile, index, {slab_count, matmul.main.scale_shift});
-            BP_UNROLL
-            for (int i = 0; i < 2 * kLanePairs; ++i) {
-                weights[i / kLanePairs][i % kLanePairs] =
-                    exact_pair(slab, i / kLanePairs, i % kLanePairs);
+            const auto expand = [&](int first_octet) {
+                BP_UNROLL
+                for (int i = 0; i < Octets * kLanePairs; ++i) {
+                    weights[i / kLanePairs][i % kLanePairs] =
+                        exact_pair(slab, first_octet + i / kLanePairs, i % kLanePairs);
+                }
+            };
+            if (Octets == 1 && blockIdx.y % 2 != 0) {
+                expand(1);
+            } else {
+                expand(0);
             }
         });
-        float x[2 * kLanePairs];
-        if (in.gain) {
-            load_lane_columns(in.gain, in.width, first_column, x);
+        const auto load = [&](const float *row, float(&own)[4]) {
             BP_UNROLL
-            for (int i = 0; i < 2 * kLanePairs; ++i) {
-                weights[i / kLanePairs][i % kLanePairs].x *= x[i % kLanePairs * 2];
-                weights[i / kLanePairs][i % kLanePairs].y *= x[i % kLanePairs * 2 + 1];
+            for (int run = 0; run < 4; ++run) {
+                const uint32_t column = index * kSlabColumns + run * kWarpSize + lane_index();
+                own[run] = column < in.width ? row[column] : 0;
             }
+        };
+        float gains[4] = {1, 1, 1, 1};
+        if (in.gain) {
+            load(in.gain, gains);
         }
         await_previous_kernel();
 
+        float x[4];
+        load(in.floats + size_t{first_token} * in.width, x);
+#pragma unroll 1
         for (uint32_t token = 0; token < tokens; ++token) {
-            load_lane_columns(in.floats + size_t{first_token + token} * in.width, in.width,
-                              first_column, x);
-            const auto add_dot = [&](uint32_t place, bool is_writer, auto pair_at) {
-                float2 sums = {};
+            float squares = 0;
+            __syncwarp();
+            BP_UNROLL
+            for (int run = 0; run < 4; ++run) {
+                squares += x[run] * x[run];
+                inputs[warp][run][lane_index()] = x[run] * gains[run];
+            }
+            __syncwarp();
+            load(in.floats + size_t{first_token + min(token + 1, tokens - 1)} * in.width, x);
+
+            float2 sums[Octets] = {};
+            BP_UNROLL
+            for (int pair = 0; pair < kLanePairs; pair += 2) {
+                const float4 four =
+                    reinterpret_cast<const float4 *>(inputs[warp][quad_lane()])[pair / 2];
                 BP_UNROLL
-                for (int pair = 0; pair < kLanePairs; ++pair) {
-                    sums.x += pair_at(pair).x * x[2 * pair];
-                    sums.y += pair_at(pair).y * x[2 * pair + 1];
+                for (int octet = 0; octet < Octets; ++octet) {
+                    const float2 *own = weights[octet] + pair;
+                    sums[octet].x = fmaf(own[1].x, four.z, fmaf(own[0].x, four.x, sums[octet].x));
+                    sums[octet].y = fmaf(own[1].y, four.w, fmaf(own[0].y, four.y, sums[octet].y));
                 }
-                const float sum = reduce_lanes<4>(sums.x + sums.y, Sum{});
-                if (is_writer) {
-                    float &kept = by_warp[warp][token][place];
+            }
+            const auto keep = [&](uint32_t place, bool is_writer, float sum) {
+                if (float &kept = by_warp[warp][token][place]; is_writer) {
                     kept = index == warp ? sum : kept + sum;
                 }
             };
-            add_dot(quad_index(), quad_lane() == 0, [&](int pair) { return weights[0][pair]; });
-            add_dot(8 + quad_index(), quad_lane() == 0, [&](int pair) { return weights[1][pair]; });
-            add_dot(kTileRows, lane_index() == 0,
-                    [&](int pair) { return float2{x[2 * pair], x[2 * pair + 1]}; });
+            BP_UNROLL
+            for (int octet = 0; octet < Octets; ++octet) {
+                keep(8 * octet + quad_index(), quad_lane() == 0,
+                     reduce_lanes<4>(sums[octet].x + sums[octet].y, Sum{}));
+            }
+            keep(kRows, lane_index() == 0, reduce_lanes(squares, Sum{}));
         }
     }
     __syncthreads();
@@ -84,19 +115,19 @@ BP_DEVICE void score(const ScoreArguments &args) {
         return add_up(&by_warp[0][token][place], kScoredTokens * kSums, warps, false).x;
     };
     const auto inverse_rms = [&](uint32_t token) {
-        return in.gain ? rsqrtf(__fdividef(total(token, kTileRows), in.width) + in.epsilon) : 1;
+        return in.gain ? rsqrtf(__fdividef(total(token, kRows), in.width) + in.epsilon) : 1;
     };
-    for (uint32_t i = threadIdx.x; i < tokens * kTileRows; i += blockDim.x) {
-        const float sum = total(i / kTileRows, i % kTileRows) * inverse_rms(i / kTileRows) * scale;
-        const uint32_t token = first_token + i / kTileRows;
-        const uint32_t row = blockIdx.y * kTileRows + i % kTileRows;
+    for (uint32_t i = threadIdx.x; i < tokens * kRows; i += blockDim.x) {
+        const float sum = total(i / kRows, i % kRows) * inverse_rms(i / kRows) * scale;
+        const uint32_t token = first_token + i / kRows;
+        const uint32_t row = blockIdx.y * kRows + i % kRows;
         if (row < matmul.out.width) {
             matmul.out.floats[size_t{token} * matmul.out.width + row] =
-                residual(matmul, token, row) + finish(matmul, row, sum, 0);
+                with_residual(matmul, finish(matmul, row, sum, 0), residual(matmul, token, row));
         }
     }
 
-    // The tiles deal out the slabs of the normalized rows. The last warps are idle, so they begin.
+    // The blocks deal out the slabs of the normalized rows. The last warps are idle, so they begin.
     const uint32_t own_slabs = divide_up(slab_count, gridDim.y);
     for (uint32_t i = warps - 1 - warp; args.normalized && i < tokens * own_slabs; i += warps) {
         const uint32_t first = (blockIdx.y * own_slabs + i / tokens) * kSlabColumns + lane_index();
@@ -192,12 +223,16 @@ BP_DEVICE const bool *choose_groups(const RouteArguments &args, const float *ran
 
 } // namespace
 
-BP_KERNEL(score_experts, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
-    score<false>(args);
-}
-BP_KERNEL(score_experts_any, ScoreArguments, kMaxSmallWarps *kWarpSize, 1) {
-    score<true>(args);
-}
+#define BP_SCORE(name, octets, warps)                                                              \
+    BP_KERNEL(name, ScoreArguments, (warps) * kWarpSize, 1) {                                      \
+        score<false, octets>(args);                                                                \
+    }                                                                                              \
+    BP_KERNEL(name##_any, ScoreArguments, (warps) * kWarpSize, 1) {                                \
+        score<true, octets>(args);                                                                 \
+    }
+
+BP_SCORE(score_experts, 2, kMaxSmallWarps)
+BP_SCORE(score_halves, 1, kMaxScoreWarps)
 
 // Grid: tokens, a warp each.
 BP_KERNEL(route, RouteArguments, kWarpSize, 1) {

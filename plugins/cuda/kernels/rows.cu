@@ -1,5 +1,5 @@
 // The operations that work along one row.
-#include "operand.cuh"
+#include "four_pairs.cuh"
 
 namespace backplane::cuda {
 namespace {
@@ -78,67 +78,18 @@ BP_DEVICE float regrouped_element(const RowArguments &args, size_t row, uint32_t
     return NAN; // launch_of sends no other operation here
 }
 
-// The four pairs of a row that are 16 contiguous bytes of an operand. With `IsEven`, the row's size
-// is even, and so no pair is cut or misaligned. Elements past the row are zero.
-template <bool IsEven>
-struct FourPairs {
-    float x[8] = {};
-
-    // Pair i begins at first + i * stride.
-    struct Place {
-        uint32_t first;
-        uint32_t stride;
-        uint32_t size; // of the row
-
-        BP_DEVICE uint32_t column(int i) const { return first + i / 2 * stride + i % 2; }
-    };
-
-    BP_DEVICE FourPairs(const float *row, const Place &place) {
-        BP_UNROLL
-        for (int i = 0; i < 8; i += IsEven ? 2 : 1) {
-            if (row && place.column(i) < place.size) {
-                if constexpr (IsEven) {
-                    const float2 pair = *reinterpret_cast<const float2 *>(row + place.column(i));
-                    x[i] = pair.x;
-                    x[i + 1] = pair.y;
-                } else {
-                    x[i] = row[place.column(i)];
-                }
-            }
-        }
-    }
-
-    BP_DEVICE void store(float *row, const Place &place) const {
-        BP_UNROLL
-        for (int i = 0; i < 8; i += IsEven ? 2 : 1) {
-            if (place.column(i) < place.size) {
-                if constexpr (IsEven) {
-                    *reinterpret_cast<float2 *>(row + place.column(i)) = {x[i], x[i + 1]};
-                } else {
-                    row[place.column(i)] = x[i];
-                }
-            }
-        }
-    }
-};
-
 // Grid: rows, and the runs of each. An operand is written only for a row that is one run.
 //
 // For a few tokens, the length of one thread's way through the code is all of the time. So the
 // plain form leaves out what few models need: a mean, a bias, an odd size, and more than eight
 // elements for a thread. The other form reads all but its first eight again for each pass.
-template <bool IsPlain>
+template <bool IsPlain, bool AddsTerms = false>
 BP_DEVICE void normalize_run(const NormArguments &args) {
     using Pairs = FourPairs<IsPlain>;
-    using Place = typename Pairs::Place;
     release_next_kernel();
     const uint32_t size = args.size;
     const uint32_t padded = divide_up(size, kSlabColumns) * kSlabColumns;
-    const bool is_strided = !args.out.operand || args.out.rows > kMaxSmallTokens;
-    const auto place_of = [&](uint32_t index) {
-        return is_strided ? Place{index / 16 * kSlabColumns + index % 16 * 2, 32, size}
-                          : Place{8 * index, 2, size};
-    };
+    const auto place_of = [&](uint32_t index) { return Place::at(index, size, args.out.is_small); };
     const Place own = place_of(threadIdx.x);
     const float *gain = args.gain + blockIdx.y * args.gain_stride;
     const Pairs own_gains(gain, own);
@@ -146,7 +97,8 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
     const float *residual = args.residual ? args.residual + first : nullptr;
     await_previous_kernel();
 
-    const Pairs own_pairs(args.in + first, own);
+    const Pairs own_pairs =
+        AddsTerms ? add_terms<IsPlain>(args.terms, blockIdx.x, own) : Pairs(args.in + first, own);
     const Pairs own_residuals(residual, own);
     const auto for_each = [&](auto body) {
         body(own, own_pairs, own_gains, own_residuals);
@@ -196,18 +148,14 @@ BP_DEVICE void normalize_run(const NormArguments &args) {
         if (args.out.floats) {
             y.store(args.out.floats + first, place);
         }
-        if (args.out.operand && place.first < padded) {
-            const auto word = [&](int i) {
-                return to_halves(y.x[2 * i] * inverse_of_power(scale),
-                                 y.x[2 * i + 1] * inverse_of_power(scale));
-            };
-            reinterpret_cast<uint4 *>(
-                args.out.operand)[operand_word(args.out, blockIdx.x, place.first) / 4] = {
-                word(0), word(1), word(2), word(3)};
+        if (IsPlain && args.is_fp8) {
+            y.store_fp8(args.out, blockIdx.x, place, scale);
+        } else if (args.out.operand && place.first < padded) {
+            y.store_operand(args.out, blockIdx.x, place, scale);
         }
     });
-    if (args.out.operand && threadIdx.x == 0) {
-        args.out.scales[blockIdx.x] = scale;
+    if (args.out.operand && threadIdx.x == 0) { // FP8 has no infinity to pass a failure on.
+        args.out.scales[blockIdx.x] = args.is_fp8 && !(squares.y < INFINITY) ? NAN : scale;
     }
 }
 
@@ -231,52 +179,33 @@ BP_KERNEL(regroup, RowArguments, kRowThreads, 1) {
     }
 }
 
-// Grid: rows. The first few of a thread's elements stay in registers, and the others are computed
-// again.
+// Grid: rows, which are whole slabs.
 BP_KERNEL(elementwise_operand, RowArguments, kMaxNormThreads, 1) {
-    constexpr int kKept = 8;
     begin_kernel();
-    const auto column_of = [](uint32_t pass) { return pass * blockDim.x + threadIdx.x; };
-    const auto element_of = [&](uint32_t pass) {
-        return column_of(pass) < args.out.width ? element(args, blockIdx.x, column_of(pass)) : 0;
-    };
-    float kept[kKept];
-    const auto for_each = [&](auto body) {
+    write_operand_row(args.out, blockIdx.x, [&](const Place &place) {
+        FourPairs<true> pairs(nullptr, place);
         BP_UNROLL
-        for (int pass = 0; pass < kKept; ++pass) {
-            if (column_of(pass) < args.out.width) {
-                body(column_of(pass), kept[pass]);
-            }
+        for (int i = 0; i < 8; ++i) {
+            pairs.x[i] = element(args, blockIdx.x, place.column(i));
         }
-        for (uint32_t pass = kKept; column_of(pass) < args.out.width; ++pass) {
-            body(column_of(pass), element_of(pass));
-        }
-    };
-    if (args.op == BP_OP_GATED_ACTIVATION) {
-        // This is the usual one, and here no load waits for the arithmetic of the one before.
-        float factors[kKept];
+        return pairs;
+    });
+}
+
+// The same for the usual operation. Here no load waits for the arithmetic of the one before.
+BP_KERNEL(gated_operand, RowArguments, kMaxNormThreads, 1) {
+    begin_kernel();
+    const size_t first = size_t{blockIdx.x} * args.out.width;
+    write_operand_row(args.out, blockIdx.x, [&](const Place &place) {
+        FourPairs<true> pairs(args.x0 + first, place);
+        const FourPairs<true> factors(args.x1 + first, place);
+        activate(args.parameters.activation.function, pairs.x);
         BP_UNROLL
-        for (int pass = 0; pass < kKept; ++pass) {
-            const size_t index =
-                size_t{blockIdx.x} * args.x0_width + min(column_of(pass), args.out.width - 1);
-            kept[pass] = args.x0[index];
-            factors[pass] = args.x1[index];
+        for (int i = 0; i < 8; ++i) {
+            pairs.x[i] *= factors.x[i];
         }
-        activate(args.parameters.activation.function, kept);
-        BP_UNROLL
-        for (int pass = 0; pass < kKept; ++pass) {
-            kept[pass] *= factors[pass];
-        }
-    } else {
-        BP_UNROLL
-        for (int pass = 0; pass < kKept; ++pass) {
-            kept[pass] = element_of(pass);
-        }
-    }
-    float squares = 0;
-    for_each([&](uint32_t /*column*/, float x) { squares += x * x; });
-    const float scale = scale_for(root(reduce_block(squares, Sum{})));
-    for_each([&](uint32_t column, float x) { write(args.out, blockIdx.x, column, x, scale); });
+        return pairs;
+    });
 }
 
 // The norm of whole rows of whole slabs, into a large operand. Grid: four tokens, whose pieces of
@@ -351,14 +280,15 @@ BP_KERNEL(normalize_operand, NormArguments, kMaxNormThreads, 1) {
                 to_halves((y.z * inverse + bias.z) * shrink, (y.w * inverse + bias.w) * shrink);
         }
         auto *fours = reinterpret_cast<uint4 *>(out.operand);
-        const size_t at = operand_word(out, token - token % 8, first_column + 32 * first) / 4;
+        const uint32_t column = first_column + 32 * first;
         if (args.is_fp8) {
-            fours[at / 2 + token % 8] = {
+            fours[fp8_operand_word(out.width / kSlabColumns, token, column) / 4] = {
                 to_fp8(pairs[0][0], pairs[1][0]), to_fp8(pairs[0][1], pairs[1][1]),
                 to_fp8(pairs[0][2], pairs[1][2]), to_fp8(pairs[0][3], pairs[1][3])};
         } else {
-            fours[at + token % 8] = {pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]};
-            fours[at + 8 + token % 8] = {pairs[1][0], pairs[1][1], pairs[1][2], pairs[1][3]};
+            const size_t at = operand_word(out, token, column) / 4;
+            fours[at] = {pairs[0][0], pairs[0][1], pairs[0][2], pairs[0][3]};
+            fours[at + 8] = {pairs[1][0], pairs[1][1], pairs[1][2], pairs[1][3]};
         }
     }
 }
@@ -368,6 +298,9 @@ BP_KERNEL(normalize, NormArguments, kMaxNormThreads, 1) {
 }
 BP_KERNEL(normalize_plain, NormArguments, kMaxNormThreads, 1) {
     normalize_run<true>(args);
+}
+BP_KERNEL(normalize_sum, NormArguments, kMaxNormThreads, 1) {
+    normalize_run<true, true>(args);
 }
 
 // Makes an operand of FP8 from one of f16, whose scales may be loose bounds or absent. Grid: eight

@@ -26,8 +26,9 @@ namespace backplane::cuda {
 #define BP_OWN_SHARED_MEMORY "shared::cluster"
 #endif
 
-// One thread drives the copy engine. Warps meet only through the stages' barriers, so they drift
-// apart, and one's arithmetic overlaps another's use of the tensor cores.
+// Driving the copy engine takes a thread long, so the groups of four warps take turns. Warps meet
+// only through the stages' barriers, so they drift apart, and one's arithmetic overlaps another's
+// use of the tensor cores.
 template <uint32_t Bytes, bool CanPair, class Source>
 class StageRing {
 public:
@@ -57,18 +58,23 @@ public:
         }
     }
 
-    // Refills the stage of two pieces ago, which the slowest warp has most likely left.
-    BP_DEVICE uint32_t acquire(uint32_t index) {
-        constexpr uint32_t kLag = 2;
-        if (threadIdx.x == 0 && index >= kLag && index - kLag + stage_count_ < count_) {
-            const bool wrapped = stage_ < kLag;
-            const uint32_t stage = stage_ - kLag + (wrapped ? stage_count_ : 0);
-            await(drained(stage), parity_ ^ (wrapped ? 1 : 0));
-            fill(stage, index - kLag + stage_count_);
+    // Refills the stage of `Lag` pieces ago, which the slowest warp has most likely left. `held` is
+    // 1 where the piece before has not been released.
+    template <uint32_t Lag = 2>
+    BP_DEVICE uint32_t acquire(uint32_t index, uint32_t held = 0) {
+        const bool turns = held != 0 && stage_ + 1 == stage_count_;
+        const uint32_t own = turns ? 0 : stage_ + held;
+        const uint32_t parity = parity_ ^ (turns ? 1 : 0);
+        if (threadIdx.x == (index * kGroupThreads & (blockDim.x - 1)) && index >= Lag &&
+            index - Lag + stage_count_ < count_) {
+            const bool wrapped = own < Lag;
+            const uint32_t stage = own - Lag + (wrapped ? stage_count_ : 0);
+            await(drained(stage), parity ^ (wrapped ? 1 : 0));
+            fill(stage, index - Lag + stage_count_);
         }
         __syncwarp();
-        await(filled(stage_), parity_);
-        return address(stage_);
+        await(filled(own), parity);
+        return address(own);
     }
 
     BP_DEVICE void release() {

@@ -25,7 +25,7 @@ struct Sequence {
 
     // Returns the page for the state before the last so many tokens.
     BP_DEVICE float *state_before(uint32_t tokens) const {
-        return states.pages + size_t{pages[tokens]} * states.page_floats;
+        return states.pages + size_t{__ldg(pages + tokens)} * states.page_floats;
     }
 };
 

@@ -110,6 +110,42 @@ BP_DEVICE void await_matmuls() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+// Has a block's groups of four warps start their matmuls in turn, so that one loads its weights
+// while the next multiplies. Every warp takes and passes as many turns as any other.
+class Turns {
+public:
+    BP_DEVICE explicit Turns(bool is_on) : is_on_(is_on) {
+        if (next_ == kFirstBarrier) {
+            pass();
+        }
+    }
+
+    BP_DEVICE ~Turns() {
+        if (own_ == kFirstBarrier) {
+            take();
+        }
+    }
+
+    BP_DEVICE void take() const {
+        if (is_on_) {
+            asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kGroupThreads) : "memory");
+        }
+    }
+
+    BP_DEVICE void pass() const {
+        if (is_on_) {
+            asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kGroupThreads) : "memory");
+        }
+    }
+
+private:
+    static constexpr uint32_t kFirstBarrier = 1; // after that of __syncthreads
+
+    bool is_on_;
+    uint32_t own_ = kFirstBarrier + warp_index() / 4;
+    uint32_t next_ = own_ == blockDim.x / kGroupThreads ? kFirstBarrier : own_ + 1;
+};
+
 // sums[tile] += left[tile] * right, for a right operand of 16 * Steps rows and 8 * Pieces columns.
 template <Factors Kind = Factors::kHalves, int Steps, int Pieces>
 BP_DEVICE void multiply_shared(float (&sums)[1][Pieces][4], uint4 (&left)[1][Steps], uint32_t right,

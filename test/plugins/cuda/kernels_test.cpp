@@ -77,7 +77,8 @@ TEST_CASE_METHOD(EmulatedMachine, "the kernels conform on an emulated card") {
 TEST_CASE_METHOD(EmulatedMachine, "the kernels of encoders and of the newer families conform") {
     SKIP_WITHOUT_EMULATOR();
     check_conformance(GENERATE("model bert", "attention ahead", "by groups", "causal_convolution",
-                               "matmul q4_K with updates"));
+                               "matmul q4_K with updates", "choose_blocks 16 blocks",
+                               "by blocks, 1 blocks", "by blocks, 20 blocks"));
 }
 
 TEST_CASE_METHOD(EmulatedMachine, "a card with FP8 tensor cores conforms") {

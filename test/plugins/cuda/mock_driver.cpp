@@ -31,6 +31,7 @@
 
 #include <cuda.h>
 
+#include "../../../plugins/cuda/kernel_arguments.hpp"
 #include "../../support/mock_system.hpp"
 #include "emulator/launches.hpp"
 
@@ -431,8 +432,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
-                          [[maybe_unused]] void **arguments, void ** /*extra*/) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void ** /*extra*/) {
     NEEDS_CONTEXT(config->hStream, function_of(function).module)
     if (config->blockDimX > 1024 || config->gridDimY > 65535 || config->gridDimZ > 65535) {
         return CUDA_ERROR_INVALID_VALUE;
@@ -444,6 +445,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function,
                                    config->blockDimX,
                                    config->sharedMemBytes});
         state.capture ? state.capture->launches.push_back(launch) : launch();
+    } else if (function_of(function).name == std::string_view("carry")) {
+        // This kernel's copies to the host stand in for those of the copy engine.
+        const auto &carried = *static_cast<const backplane::cuda::CarryArguments *>(*arguments);
+        for (const auto &[from, to, words] : carried.copies) {
+            const auto address = reinterpret_cast<CUdeviceptr>(from);
+            if (words != 0 && check_bounds(address, 1) == CUDA_SUCCESS) {
+                RETURN_ON_ERROR(cuMemcpyDtoHAsync(to, address, sizeof *to * words, config->hStream))
+            }
+        }
     }
     return CUDA_SUCCESS;
 }

@@ -6,7 +6,7 @@ import unittest
 
 from agent_tools import QUESTION, agent_server, ollama_loop, require
 from embeddings_test import seeded_server
-from harness import Server
+from harness import Server, wait_until
 from model_folder import FOLDER
 from scripted_model import VERDICT
 
@@ -88,7 +88,7 @@ class Ollama(unittest.TestCase):
             self.assertEqual((model.name, round(hours), model.size_vram), ("c", 2, 0))
             for name in ("c", "a"):
                 self.assertEqual(client.generate(name, keep_alive=0).done_reason, "unload")
-            self.assertEqual(client.ps().models, [])
+            wait_until(lambda: client.ps().models == [])  # The answer's last byte precedes its end.
             with self.assertRaisesRegex(ollama.ResponseError, "not found.*404"):
                 client.chat("llama3", HI)
 

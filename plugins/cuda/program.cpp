@@ -69,8 +69,12 @@ constexpr uint32_t kOperations[] = {
 // Returns whether a node keeps to the limits that some operations have.
 bool fits_kernels(const bp_graph &graph, const bp_node &node) {
     switch (node.op) {
-    case BP_OP_ATTENTION:
-        return bp_graph_cache(&graph, node.cache)->head_size <= Cache::kLargestHead;
+    case BP_OP_ATTENTION: {
+        constexpr uint32_t kMaxListedPages = 1 << 21; // that a ListedOctet can name
+        const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);
+        return cache.head_size <= Cache::kLargestHead &&
+               (!(node.flags & BP_ATTENTION_BY_BLOCKS) || cache.page_count <= kMaxListedPages);
+    }
     case BP_OP_ENCODER_ATTENTION:
         return node.parameters.encoder.head_size <= Cache::kLargestHead;
     case BP_OP_CHOOSE_BLOCKS:

@@ -88,7 +88,8 @@ class Ollama(unittest.TestCase):
             self.assertEqual((model.name, round(hours), model.size_vram), ("c", 2, 0))
             for name in ("c", "a"):
                 self.assertEqual(client.generate(name, keep_alive=0).done_reason, "unload")
-            wait_until(lambda: client.ps().models == [])  # The answer's last byte precedes its end.
+            # The chat may hold its model for a moment after its answer has arrived.
+            wait_until(lambda: client.ps().models == [])
             with self.assertRaisesRegex(ollama.ResponseError, "not found.*404"):
                 client.chat("llama3", HI)
 

@@ -6,7 +6,7 @@ namespace backplane::cuda {
 // Grid: eight tokens; kStoredPieces times 32 elements of their padded keys. Neighbouring lanes have
 // different tokens, whose values lie together. In a quantized cache a warp has the elements that
 // share a scale.
-BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 6) {
+BP_KERNEL(store_keys, AttentionArguments, 8 * kWarpSize, 4) {
     release_next_kernel();
     const uint32_t slot =
         8 * blockIdx.x + (args.is_quantized ? threadIdx.x / kWarpSize : threadIdx.x % 8);

@@ -303,9 +303,12 @@ BP_KERNEL(normalize_sum, NormArguments, kMaxNormThreads, 1) {
     normalize_run<true, true>(args);
 }
 
+// Of the cards with FP8, only these hold two such blocks on a multiprocessor.
+constexpr int kNarrowBlocks = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1100 ? 2 : 1;
+
 // Makes an operand of FP8 from one of f16, whose scales may be loose bounds or absent. Grid: eight
 // tokens. A thread takes two pairs of each lane of one token's quad, in every few slabs.
-BP_KERNEL(narrow_operand, NarrowArguments, kNarrowThreads, 2) {
+BP_KERNEL(narrow_operand, NarrowArguments, kNarrowThreads, kNarrowBlocks) {
     constexpr uint32_t kSlabThreads = 8 * kLanePairs / 2;
     begin_kernel();
     const uint32_t token = 8 * blockIdx.x + threadIdx.x % 8;

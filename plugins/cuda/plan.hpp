@@ -47,7 +47,7 @@ struct Plan {
     Plan(const bp_graph &graph, uint32_t multiprocessors);
 
     UpdatedNodes updated;
-    FactorColumns factor_columns;
+    FactorColumns factor_columns; // It is filled as `phases` is made, and so must come first.
     std::vector<plugin::Phase> phases;
     std::vector<PlannedValue> values;
     std::map<std::array<uint32_t, 3>, size_t> angle_offsets; // by angle_key
@@ -58,7 +58,7 @@ struct Plan {
     // Room that a phase has to itself: a matmul's operand, or what blocks leave for the last.
     size_t workspace_offset = 0;
 
-    size_t batches_offset = 0;      // of experts; nothing else is ever stored there
+    size_t batches_offset = 0;      // of experts, which stay from one phase to the next
     size_t normalized_offset = 0;   // for norms that are fused with a router or attention
     size_t visible_offset = 0;      // see AttentionArguments
     size_t partial_sums_offset = 0; // see LinearArguments

@@ -28,7 +28,7 @@ endif()
 # toolkit is linked. Private names hold a hash of the source's path, so the compiler is told one that
 # is the same in every directory.
 set(modules attention_decode attention_prefill cache convolution delta_rule experts head_matmul
-    indexer latent_attention linear_large linear_single linear_small router rows sample
+    indexer latent_attention linear_large linear_single linear_small reduction router rows sample
     selective_scan top_k weights)
 set(fatbins "")
 foreach(module IN LISTS modules)
@@ -56,7 +56,7 @@ add_library(backplane_cuda_common STATIC
     attention_launches.cpp build.cpp card.cpp context.cpp device_query.cpp diagnosis.cpp driver.cpp
     expert_launches.cpp expert_plan.cpp lanes.cpp latent_launches.cpp linear_launches.cpp phases.cpp
     plan.cpp program.cpp recurrent_launches.cpp registration.cpp row_launches.cpp sampler.cpp
-    session.cpp settings.cpp step_timer.cpp updates.cpp weight.cpp
+    session.cpp settings.cpp step_timer.cpp weight.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/images.cpp")
 if(WIN32)
     # The macros of <windows.h> must reach no other file.

@@ -170,36 +170,50 @@ struct SingleShape {
 
 constexpr uint32_t kInputSlabBytes = 320;
 
-// The matrix B of a low-rank update, as rows of f16.
+// The matrix B of a low-rank update, as rows of f16, with its plugin::ExpansionBounds.
 struct Expansion {
     const uint16_t *rows; // null where a matrix has no update
-    float row_norm;       // the largest
-
-    // Matrices that share an A have zeros in the columns of each other's part of it. These bound
-    // the rest, and the first is a multiple of 8.
+    float row_norm;
     uint16_t first;
     uint16_t end;
 };
 
-constexpr uint32_t kMaxReductionParts = 8;
+constexpr uint32_t kMaxSingleParts = 8;
+constexpr uint32_t kReductionWarps = 16;
 
-// The updates of a launch's matmuls; see updates.hpp and kernels/updates.cuh.
+// Eight tokens of a piece of mask * (A x); see kernels/updates.cuh. Each token has 16 rows of
+// f16, which are to be multiplied by its scale here and by that of its input.
+struct alignas(16) ReducedOctet {
+    uint16_t halves[8][kTileRows];
+    float scales[8];
+};
+
+// The updates of a launch's matmuls; see backplane/updates.hpp and kernels/updates.cuh.
 struct Updates {
-    uint32_t rank; // a multiple of 8; 0 where there are none
+    uint32_t rank;     // a multiple of 8; 0 where there are none
+    uint32_t parts;    // of A's columns, whose sums are stored apart
+    const float *mask; // [token][rank]; may be null
 
-    // With few tokens, A is the first matmul of a phase's first launch, and stamps its results.
+    // With one token, A is the first matmul of a phase's first launch, and stamps its results.
     bool reduces;
     uint32_t phase;             // its number, which is added to the step's stamp
     const uint32_t *step_stamp; // differs from the last step's by more than any such number
-    const float *mask;          // [token][rank]; may be null
-    uint64_t *stamped;          // likewise, or for one token [part][rank]
-    uint32_t parts;             // of A's columns, whose sums are stored apart; 1 for several tokens
+    uint64_t *stamped;          // [part][rank]
 
-    // With many, earlier launches have made an operand of those results.
-    const uint16_t *operand;
-    const float *scales;
+    // With more, A has a launch of its own.
+    ReducedOctet *reduced; // [tile of A][part][octet]
+    uint32_t octet_count;
 
     Expansion expansions[kMaxMatmuls][2]; // of each matmul, and of its gate
+};
+
+struct ReductionArguments {
+    Updates updates;
+    PackedMatrix matrix; // A
+    const uint16_t *operand;
+    bool is_small; // the operand
+    uint32_t tokens;
+    uint32_t slab_count;
 };
 
 struct LinearArguments {

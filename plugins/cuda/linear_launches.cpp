@@ -57,8 +57,7 @@ struct Reduction {
     uint32_t rank;
     uint32_t mask;
     uint32_t phase; // see Updates
-    Kernel multiply;
-    Normalizer to_operand;
+    Kernel of_octets;
 };
 
 class LinearLaunch {
@@ -88,14 +87,14 @@ public:
             return made;
         };
         const auto expansion = [&](const bp_node &matmul) {
-            const Update *update = assembly.plan.updated.of(matmul);
+            const plugin::Update *update = assembly.plan.updated.of(matmul);
             return update ? assembly.weights[update->expansion]->expansion() : Expansion{};
         };
-        if (const Update *update = assembly.plan.updated.any_of(fused)) {
+        if (const plugin::Update *update = assembly.plan.updated.any_of(fused)) {
             Weight &weight = *assembly.weights[update->reduction];
-            reduction_ = {
-                weight.info().rows, update->mask, static_cast<uint32_t>(assembly.launches.size()),
-                assembly.kernel("rows", "elementwise"), Normalizer(assembly, std::nullopt)};
+            reduction_ = {weight.info().rows, update->mask,
+                          static_cast<uint32_t>(assembly.launches.size()),
+                          assembly.kernel("reduction", "reduce_octets")};
             matmuls_.push_back({weight.matrix(), {}, {BP_NONE}, BP_NONE, BP_NONE});
             takes_fp8_ = false;
         }
@@ -153,7 +152,7 @@ public:
                         .gate = planned.gate,
                         .activation = planned.activation,
                         .residual = frame.floats(planned.residual),
-                        .out = planned.output == BP_NONE ? reduced_floats(frame, in.rows)
+                        .out = planned.output == BP_NONE ? ValueForms{.width = reduction_->rank}
                                                          : frame.value(planned.output)};
             if (const auto &columns = frame.plan.factor_columns; columns.contains(planned.output)) {
                 made.residual += columns.at(planned.output);
@@ -173,15 +172,16 @@ public:
                                .tokens = in.rows,
                                .slab_count = divide_up(in.width, kSlabColumns)};
         size_t first = 0;
-        if (reduction_ && !is_small) {
-            common.updates = reduce(frame, common, matmul_of(matmuls_[first++]));
-        } else if (reduction_) {
+        if (reduction_) {
             common.updates = {.rank = reduction_->rank,
+                              .parts = 1,
+                              .mask = frame.floats(reduction_->mask),
                               .phase = reduction_->phase,
                               .step_stamp = frame.stamp,
-                              .mask = frame.floats(reduction_->mask),
-                              .stamped = frame.stamped,
-                              .parts = 1};
+                              .stamped = frame.stamped};
+            if (!is_single) {
+                launch_reduction(frame, common, matmuls_[first++].main);
+            }
         }
         for (; in.rows > 0 && first < matmuls_.size(); first += kMaxMatmuls) {
             LinearArguments arguments = common;
@@ -197,39 +197,25 @@ public:
                 launch_small(frame.session, arguments);
             } else {
                 launch_large(frame, arguments, is_fp8);
-                join_splits(frame, arguments, matmuls_.back().output);
             }
         }
     }
 
 private:
-    ValueForms reduced_floats(const Frame &frame, uint32_t rows) const {
-        return {.floats = frame.scratch<float>(frame.plan.reduced_offset),
-                .rows = rows,
-                .width = reduction_->rank};
-    }
-
-    // Makes an operand of mask * (A x). Among the other large matmuls, A's few blocks would often
-    // be a wave of their own.
-    Updates reduce(const Frame &frame, LinearArguments arguments, const Matmul &matmul) const {
-        arguments.matmuls[0] = matmul;
-        launch_large(frame, arguments, false);
-        join_splits(frame, arguments, BP_NONE);
-        const ValueForms &floats = matmul.out;
-        if (reduction_->mask != BP_NONE) {
-            frame.session.launch(
-                reduction_->multiply,
-                {{floats.rows, divide_up(floats.width, kRowThreads), 1}, kRowThreads},
-                RowArguments{.op = BP_OP_MULTIPLY,
-                             .x0 = floats.floats,
-                             .x1 = frame.floats(reduction_->mask),
-                             .x0_width = floats.width,
-                             .out = floats});
-        }
-        ValueForms out{.rows = floats.rows, .width = floats.width};
-        frame.place_operand(out, frame.plan.reduced_operand_offset);
-        reduction_->to_operand(frame, floats.floats, out);
-        return {.rank = out.width, .operand = out.operand, .scales = out.scales};
+    // As one of the other matmuls, A would be a few blocks that all the others wait for.
+    void launch_reduction(const Frame &frame, LinearArguments &common,
+                          const PackedMatrix &matrix) const {
+        Updates &updates = common.updates;
+        const uint32_t octets = divide_up(common.tokens, 8U);
+        const uint32_t tiles = divide_up(updates.rank, kTileRows);
+        updates.parts = reduction_parts(octets * tiles, common.slab_count,
+                                        frame.session.card().multiprocessors());
+        updates.reduced = frame.scratch<ReducedOctet>(frame.plan.reduced_offset);
+        updates.octet_count = octets;
+        frame.session.launch(
+            reduction_->of_octets, {{octets, updates.parts, tiles}, kReductionWarps * kWarpSize},
+            ReductionArguments{updates, matrix, common.operand, common.tokens <= kMaxSmallTokens,
+                               common.tokens, common.slab_count});
     }
 
     void launch_router(Session &session, ScoreArguments arguments) const {
@@ -282,7 +268,7 @@ private:
     }
 
     bool is_medium(const LinearArguments &arguments) const {
-        return arguments.tokens <= kMediumTokens && has_usual_layouts_ && !reduction_;
+        return arguments.tokens <= kMediumTokens && has_usual_layouts_;
     }
 
     void launch_large(const Frame &frame, LinearArguments &arguments, bool is_fp8) const {
@@ -303,20 +289,14 @@ private:
                           shape.grid[1] % 2 == 0 &&
                           !formats::is_quantized(arguments.matmuls[0].main.layout);
         frame.session.launch(kernel, shape, arguments);
+        if (arguments.split_count > 1) {
+            join_splits(frame, arguments, shape.grid[1]);
+        }
     }
 
-    // `output` is that of the phase's last matmul. Beside the medium matmul, two small kernels are
-    // quicker than a norm that does both jobs.
-    void join_splits(const Frame &frame, const LinearArguments &arguments, uint32_t output) const {
-        if (arguments.split_count == 1) {
-            return;
-        }
-        uint32_t blocks = 0;
-        for (const Matmul &matmul : arguments.matmuls) {
-            blocks += matmul.block_count;
-        }
-        if (output == BP_NONE || !frame.plan.values[output].is_summed_by_norm ||
-            is_medium(arguments)) {
+    // Beside the medium matmul, two small kernels are quicker than a norm that does both jobs.
+    void join_splits(const Frame &frame, const LinearArguments &arguments, uint32_t blocks) const {
+        if (!frame.plan.values[matmuls_.back().output].is_summed_by_norm || is_medium(arguments)) {
             frame.session.launch(
                 join_, {{divide_up(arguments.tokens, kJoinTokens), blocks, 1}, kJoinThreads},
                 arguments);
@@ -394,7 +374,7 @@ LaunchShape shape_single(LinearArguments &arguments, uint32_t rows, uint32_t cho
 
     // The A of updates takes the room that is left.
     if (uint32_t &parts = arguments.updates.parts; arguments.updates.reduces) {
-        parts = std::min(kMaxReductionParts, divide_up(arguments.slab_count, warps));
+        parts = std::min(kMaxSingleParts, divide_up(arguments.slab_count, kMaxSmallWarps));
         while (parts > 1 && deal() * warps > kMaxSingleWarps * card.multiprocessors()) {
             --parts;
         }

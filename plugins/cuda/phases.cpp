@@ -80,24 +80,13 @@ bool is_plain_sum(const plugin::FusedLinear &linear) {
     return linear.projections.size() == 1 && !projection.gate && !projection.activation;
 }
 
-// A phase also reads the masks of its updates.
-std::vector<plugin::Phase> make_phases(const bp_graph &whole, const UpdatedNodes &updated,
+std::vector<plugin::Phase> make_phases(const bp_graph &graph, const plugin::UpdatedNodes &updated,
                                        FactorColumns &factor_columns) {
-    bp_graph graph = whole;
-    graph.nodes = {updated.nodes.data(), static_cast<uint32_t>(updated.nodes.size()),
-                   sizeof(bp_node)};
     std::vector<plugin::Phase> phases = join_norms_to_routers(
         graph,
-        plugin::fuse(graph,
+        updated.fuse(graph,
                      {.experts = true, .clamps = true, .norm_tails = true, .head_norms = true}));
     join_sliced_factors(graph, phases, factor_columns);
-    for (plugin::Phase &phase : phases) {
-        const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work);
-        const Update *update = linear ? updated.any_of(*linear) : nullptr;
-        if (update && update->mask != BP_NONE) {
-            phase.reads.push_back(update->mask);
-        }
-    }
     return phases;
 }
 

@@ -3,15 +3,14 @@
 
 #include <map>
 
-#include "backplane/fusion.hpp"
-#include "updates.hpp"
+#include "backplane/updates.hpp"
 
 namespace backplane::cuda {
 
 // By the output of a projection whose `residual` is a factor instead: its first column there.
 using FactorColumns = std::map<uint32_t, uint32_t>;
 
-std::vector<plugin::Phase> make_phases(const bp_graph &whole, const UpdatedNodes &updated,
+std::vector<plugin::Phase> make_phases(const bp_graph &graph, const plugin::UpdatedNodes &updated,
                                        FactorColumns &factor_columns);
 
 // Returns the operation of a phase's node, or of its first matmul.

@@ -146,6 +146,12 @@ uint32_t matmul_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiproce
     return std::clamp(multiprocessors / blocks, 1U, std::max(slab_count / 2, 1U));
 }
 
+// The blocks fill the card if they can, but each part costs the matmul some time.
+uint32_t reduction_parts(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors) {
+    const uint32_t rounds = divide_up(slab_count, kReductionWarps);
+    return divide_up(rounds, divide_up(rounds, std::max(multiprocessors / blocks, 1U)));
+}
+
 uint32_t decode_head_groups(const bp_cache_info &cache, uint32_t query_width) {
     const uint32_t group_size = query_width / cache.head_size / cache.head_count;
     return cache.head_count * divide_up(group_size, kDecodeHeads);
@@ -252,12 +258,14 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
                                               plugin::ScratchLayout::kAlignment);
         }
     }
-    if (const uint32_t rank = updated.largest_rank) {
+    if (const uint32_t rank = updated.largest_rank()) {
         const size_t rows = std::max(graph.max_tokens, graph.max_selected);
-        constexpr size_t kAlignment = plugin::ScratchLayout::kAlignment;
+        const size_t octets = divide_up<size_t>(rows, 8) * divide_up(rank, kTileRows);
+
+        // A matmul reads the octets of a whole block of tokens, even past the last.
+        const size_t room = std::max<size_t>(octets, multiprocessors) + kBlockTokens / 8;
         reduced_offset = scratch_bytes;
-        reduced_operand_offset = reduced_offset + round_up(sizeof(float) * rows * rank, kAlignment);
-        scratch_bytes = reduced_operand_offset + round_up(operand_bytes(rows, rank), kAlignment);
+        scratch_bytes += round_up(sizeof(ReducedOctet) * room, plugin::ScratchLayout::kAlignment);
     }
     const size_t split_blocks = max_split_blocks(graph, multiprocessors);
     batches_offset = scratch_bytes;

@@ -46,7 +46,7 @@ inline std::array<uint32_t, 3> angle_key(const bp_node &rope) {
 struct Plan {
     Plan(const bp_graph &graph, uint32_t multiprocessors);
 
-    UpdatedNodes updated;
+    plugin::UpdatedNodes updated;
     FactorColumns factor_columns; // It is filled as `phases` is made, and so must come first.
     std::vector<plugin::Phase> phases;
     std::vector<PlannedValue> values;
@@ -62,10 +62,7 @@ struct Plan {
     size_t normalized_offset = 0;   // for norms that are fused with a router or attention
     size_t visible_offset = 0;      // see AttentionArguments
     size_t partial_sums_offset = 0; // see LinearArguments
-
-    // The product A x of an update with many tokens, as floats and as an operand.
-    size_t reduced_offset = 0;
-    size_t reduced_operand_offset = 0;
+    size_t reduced_offset = 0;      // see Updates
 
     size_t scratch_bytes = 0;
     size_t counter_count = 1; // for blocks to tell which of them is the last
@@ -77,6 +74,9 @@ size_t operand_bytes(size_t rows, uint32_t width);
 
 // Into how many each of a large matmul's blocks is split. All of them then fit the card at once.
 uint32_t matmul_splits(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors);
+
+// Into how many parts the columns of an update's A are cut, where each part takes so many blocks.
+uint32_t reduction_parts(uint32_t blocks, uint32_t slab_count, uint32_t multiprocessors);
 
 // Decode attention takes a token's query heads in groups, and splits the keys and values of each
 // group over blocks.

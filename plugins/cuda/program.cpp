@@ -135,8 +135,8 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
     choices_ =
         session.allocate_zeros(sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected));
     counters_ = session.allocate_zeros(sizeof(uint32_t) * plan_.counter_count);
-    if (const uint32_t rank = plan_.updated.largest_rank) {
-        stamped_ = session.allocate_zeros(sizeof(uint64_t) * kMaxSmallTokens * rank);
+    if (const uint32_t rank = plan_.updated.largest_rank()) {
+        stamped_ = session.allocate_zeros(sizeof(uint64_t) * kMaxSingleParts * rank);
     }
 
     if (!streamer_.emplace(session, graph, plan_.phases, weights).streams()) {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "backplane/decode.h"
 #include "backplane/strips.hpp"
+#include "backplane/updates.hpp"
 
 namespace backplane::cuda {
 namespace {
@@ -111,21 +111,9 @@ float Weight::norm() const {
 
 Expansion Weight::expansion() {
     if (!expansion_) {
-        std::vector<bp_f16> halves(size_t{info_.rows} * info_.columns);
-        plugin::read_weight(source_, 0, bp_weight_bytes(&info_), halves.data());
-        Expansion found{.rows = reinterpret_cast<const uint16_t *>(vector()), .first = UINT16_MAX};
-        for (auto row = halves.begin(); row != halves.end(); row += info_.columns) {
-            float squares = 0;
-            for (uint32_t column = 0; column < info_.columns; ++column) {
-                if (const float element = bp_f16_to_f32(row[column]); element != 0) {
-                    squares += element * element;
-                    found.first = std::min(found.first, static_cast<uint16_t>(column / 8 * 8));
-                    found.end = std::max(found.end, static_cast<uint16_t>(column + 1));
-                }
-            }
-            found.row_norm = std::max(found.row_norm, std::sqrt(squares));
-        }
-        expansion_ = found;
+        const auto [first, end, row_norm] = plugin::expansion_bounds(info_, source_);
+        expansion_ = {reinterpret_cast<const uint16_t *>(vector()), row_norm,
+                      static_cast<uint16_t>(first), static_cast<uint16_t>(end)};
     }
     return *expansion_;
 }

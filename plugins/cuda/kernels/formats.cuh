@@ -187,6 +187,14 @@ BP_DEVICE uint4 fragment(const Slab &slab, int step) {
             rounded_pair(slab, 0, 2 * step + 1), rounded_pair(slab, 1, 2 * step + 1)};
 }
 
+template <class Slab, int Steps>
+BP_DEVICE void expand(const Slab &slab, int first_step, uint4 (&left)[Steps]) {
+    BP_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+        left[step] = fragment(slab, first_step + step);
+    }
+}
+
 template <bp_type Layout, FloatLoads Loads>
 BP_DEVICE auto slab_of() {
     constexpr formats::Format kFormat = formats::format_of(Layout);

@@ -30,16 +30,6 @@ template <int Octets>
 using SumsOf = float[kTiles][Octets][4];
 using Sums = SumsOf<kOctets>;
 
-// Returns the scale of a token's results as an operand, where its input has this scale.
-BP_DEVICE float output_scale_of(const LinearArguments &args, const Matmul &matmul,
-                                const Ranges &ranges, uint32_t token, float scale) {
-    return ranges.output_scale(
-        matmul, scale * kScaledBound,
-        args.updates.rank != 0
-            ? update_bounds(args, matmul, args.updates.scales[token] * kScaledBound)
-            : float2{});
-}
-
 // `matrix` is that of this warp's rows.
 template <int Octets>
 BP_DEVICE void write_partial_sums(const LinearArguments &args, Batch batch,
@@ -96,7 +86,8 @@ BP_DEVICE void find_token_scales(const LinearArguments &args, const Matmul &matm
     const uint32_t member = min(threadIdx.x % kBlockTokens, batch.count - 1);
     const float scale = args.scales ? args.scales[first_input + member] : 1;
     const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
-    const float output_scale = output_scale_of(args, matmul, ranges, first_input + member, scale);
+    const float output_scale =
+        matmul.out.operand ? ranges.output_scale(args, matmul, first_input + member, scale) : 1;
     __syncthreads();
     if (threadIdx.x < kBlockTokens) {
         token_scales().sums[0][threadIdx.x] = scale * ranges.main.scale;

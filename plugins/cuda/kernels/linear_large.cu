@@ -32,14 +32,6 @@ BP_DEVICE void load_slab(Slab &slab, const std::byte *tile, uint32_t index, Tile
     __syncwarp();
 }
 
-template <class Slab, int Steps>
-BP_DEVICE void expand(const Slab &slab, int first_step, uint4 (&left)[Steps]) {
-    BP_UNROLL
-    for (int step = 0; step < Steps; ++step) {
-        left[step] = fragment(slab, first_step + step);
-    }
-}
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 constexpr FloatLoads kFloatLoads = FloatLoads::kOnce;
@@ -47,6 +39,22 @@ constexpr FloatLoads kFloatLoads = FloatLoads::kOnce;
 // Returns for how many octets of tokens there is an instruction.
 BP_DEVICE uint32_t octets_for(uint32_t tokens) {
     return tokens <= 32 ? 4 : tokens <= 48 ? 6 : tokens <= 64 ? 8 : tokens <= 96 ? 12 : 16;
+}
+
+// Calls `body` with a result of octets_for, which is at most `Most`, as its template argument.
+template <int Most>
+BP_DEVICE void with_octets(uint32_t octets, auto body) {
+    if (octets == Most) {
+        body.template operator()<Most>();
+    } else if (Most > 8 && octets == 8) {
+        body.template operator()<8>();
+    } else if (octets == 4) {
+        body.template operator()<4>();
+    } else if (Most == 8 || octets == 6) {
+        body.template operator()<6>();
+    } else if constexpr (Most > 8) {
+        body.template operator()<12>();
+    }
 }
 
 // While one group of four warps multiplies, the other three expand their weights.
@@ -62,24 +70,13 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], TileShape shape
         uint4 left[kSlabSteps];
         expand(slab, 0, left);
         const uint32_t right = ring.acquire(index - range.begin);
-        const auto run = [&]<int Octets>() {
+        with_octets<kOctets>(octets, [&]<int Octets>() BP_INLINE {
             turns.take();
             start_matmuls<Octets>(sums[0], left, right, kOctetBytes);
             turns.pass();
             load_slab(slab, tiles[0], index + 1, shape, range);
             await_matmuls<0>();
-        };
-        if (octets == 16) {
-            run.template operator()<16>();
-        } else if (octets == 8) {
-            run.template operator()<8>();
-        } else if (octets == 4) {
-            run.template operator()<4>();
-        } else if (octets == 6) {
-            run.template operator()<6>();
-        } else {
-            run.template operator()<12>();
-        }
+        });
         pin(sums);
         ring.release();
     }
@@ -105,17 +102,10 @@ BP_DEVICE void multiply(const std::byte *const (&tiles)[kTiles], TileShape shape
             } else {
                 load_slab(slab, tiles[0], index + 1, shape, range);
             }
-            const auto run = [&]<int Octets>() {
+            with_octets<kMediumOctets>(octets, [&]<int Octets>() BP_INLINE {
                 start_matmuls<Octets>(sums[0], left, right + first * 2 * kCoreBytes, kOctetBytes);
                 await_matmuls<0>();
-            };
-            if (octets == 8) {
-                run.template operator()<8>();
-            } else if (octets == 4) {
-                run.template operator()<4>();
-            } else {
-                run.template operator()<6>();
-            }
+            });
             pin(sums);
         }
         ring.release();
@@ -225,53 +215,6 @@ BP_DEVICE void multiply_fp8(const std::byte *const (&tiles)[kTiles], TileShape s
     }
 }
 
-// The product A x of the updates follows the input through the ring, from `first_stage` on. It has
-// scales of its own, to which the sums change for the while. The limits on that change matter only
-// where one of the two products is zero.
-template <class Ring>
-BP_DEVICE void add_updates(const LinearArguments &args, const Matmul &matmul, bool of_gate,
-                           uint32_t first_row, uint32_t first_stage, Ring &ring, Sums &sums) {
-    const Updates &updates = args.updates;
-    const float matrix_scale = (of_gate ? matmul.gate : matmul.main).range->scale;
-    const uint32_t first_token = blockIdx.x * kBlockTokens + 2 * quad_lane();
-    const auto rescale = [&](bool back) {
-        const float *own_scales = args.scales + first_token;
-        const float *reduced_scales = updates.scales + first_token;
-        BP_UNROLL
-        for (int i = 0; i < 2 * kOctets; ++i) {
-            const int token = i / 2 * 8 + i % 2;
-            const float ratio = (args.scales ? own_scales[token] : 1) *
-                                inverse_of_power(reduced_scales[token]) * matrix_scale;
-            const float factor = fminf(fmaxf(ratio, 0x1p-100f), 0x1p60f);
-            BP_UNROLL
-            for (int j = 0; j < 2 * kTiles; ++j) {
-                sums[j / 2][i / 2][j % 2 * 2 + i % 2] *= back ? inverse_of_power(factor) : factor;
-            }
-        }
-    };
-    rescale(false);
-#pragma unroll 1
-    for (uint32_t slab = 0; slab * kSlabColumns < updates.rank; ++slab) {
-        uint4 left[kTiles][kSlabSteps];
-        BP_UNROLL
-        for (int i = 0; i < 4 * kTiles; ++i) {
-            const auto load = [&](uint32_t below) {
-                const uint32_t row = first_row + i / 4 * kTileRows + quad_index() + below;
-                return load_expansion(updates, expansions_of(args, matmul)[of_gate],
-                                      min(row, matmul.out.width - 1),
-                                      slab * kSlabColumns + 32 * quad_lane() + i % 4 * 8);
-            };
-            const uint4 upper = load(0);
-            const uint4 lower = load(8);
-            left[i / 4][i % 4 * 2] = {upper.x, lower.x, upper.y, lower.y};
-            left[i / 4][i % 4 * 2 + 1] = {upper.z, lower.z, upper.w, lower.w};
-        }
-        multiply_shared(sums, left, ring.acquire(first_stage + slab), kOctetBytes);
-        ring.release();
-    }
-    rescale(true);
-}
-
 // Grid: blocks of tokens, then of rows, so that the blocks which share weights run together. With
 // experts it is rows and then batches, which share their tokens but seldom their weights. Last come
 // the splits.
@@ -327,21 +270,13 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
         reinterpret_cast<const uint32_t *>(args.operand) +
         (size_t{token_block} * args.slab_count + range.begin) * (kSlabWords / kPacking);
     const uint32_t octets = Kind == Factors::kFp8 ? kOctets : octets_for(batch.count);
-    const uint32_t own_stages = divide_up(range.end - range.begin, kPacking);
-    const uint32_t update_stages = kIsWhole && Kind == Factors::kHalves && blockIdx.z == 0
-                                       ? divide_up(args.updates.rank, kSlabColumns)
-                                       : 0;
-    const auto stage_at = [=, &args](uint32_t stage) {
-        return stage < own_stages
-                   ? operand + stage * kSlabWords
-                   : reinterpret_cast<const uint32_t *>(args.updates.operand) +
-                         (blockIdx.x * update_stages + stage - own_stages) * kSlabWords;
-    };
     constexpr bool kPairs = kIsWhole && kCanPair;
     auto ring = make_ring<Octets * kOctetBytes, kPairs>(
-        args.stage_count, own_stages + update_stages, stage_at, octets * kOctetBytes);
+        args.stage_count, divide_up(range.end - range.begin, kPacking),
+        [=](uint32_t stage) { return operand + stage * kSlabWords; }, octets * kOctetBytes);
     const uint32_t warp_row = (block * team_size + warp_index() % team_size) * kWarpRows;
-    if (update_stages != 0 && lane_index() < kWarpRows) {
+    const bool has_updates = Kind == Factors::kHalves && args.updates.rank != 0;
+    if (has_updates && lane_index() < kWarpRows) {
         prefetch_expansions(args, matmul, min(warp_row + lane_index(), matmul.out.width - 1));
     }
     await_previous_kernel();
@@ -351,9 +286,6 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
         if (args.scales) {
             prefetch_near(args.scales + first_token + threadIdx.x);
         }
-    }
-    if (update_stages != 0 && threadIdx.x < batch.count && lane_index() == 0) {
-        prefetch_near(args.updates.scales + first_token + threadIdx.x);
     }
     SumsOf<Octets> sums = {};
     if constexpr (Kind == Factors::kFp8) {
@@ -366,12 +298,10 @@ BP_DEVICE void multiply_block(const LinearArguments &args) {
                 __builtin_unreachable();
             }
         });
-        if constexpr (kIsWhole) {
-            if (update_stages != 0) {
-                add_updates(args, matmul, warp_index() >= team_size, warp_row, own_stages, ring,
-                            sums);
-            }
-        }
+    }
+    if (has_updates) {
+        add_updates(args, matmul, warp_index() >= team_size, warp_row, first_token, blockIdx.z,
+                    gridDim.z, sums);
     }
     if (gridDim.z > 1) {
         write_partial_sums(args, batch, matrix, sums);
@@ -427,7 +357,7 @@ BP_KERNEL(linear_large_fp8, LinearArguments, kThreads, 1) {
     multiply_block<Factors::kFp8, kOctets>(args);
 }
 
-// The same for up to kMediumTokens, the usual layouts, and no experts or updates. It leaves room on
+// The same for up to kMediumTokens, the usual layouts, and no experts. It leaves room on
 // a multiprocessor for the small kernels before and after it, so that its start overlaps theirs.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
 extern "C" __global__
@@ -501,9 +431,9 @@ BP_KERNEL(join_splits, LinearArguments, kJoinThreads, 4) {
         return;
     }
     const Ranges ranges{*matmul.main.range, *Ranges::of_gate(matmul)};
-    const float scale = out.operand ? output_scale_of(args, matmul, ranges, token,
-                                                      args.scales ? args.scales[token] : 1)
-                                    : 1;
+    const float scale =
+        out.operand ? ranges.output_scale(args, matmul, token, args.scales ? args.scales[token] : 1)
+                    : 1;
     BP_UNROLL
     for (int i = 0; i < 4; ++i) {
         if (first_row + i < out.width) {

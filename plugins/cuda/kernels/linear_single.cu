@@ -5,7 +5,7 @@
 // Each warp converts the floats that its own slabs need, and a norm divides the sums, so no warp
 // waits for another until the end.
 #include "../usual_layouts.hpp"
-#include "single_reduction.cuh"
+#include "single_updates.cuh"
 
 namespace backplane::cuda {
 namespace {
@@ -180,7 +180,7 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         expert = expert_of(args.routing, blockIdx.z, blockIdx.y);
     }
     release_next_kernel();
-    if (TakesUpdates && args.updates.reduces && blockIdx.x < args.matmuls[0].block_count) {
+    if (TakesUpdates && !args.matmuls[0].out.floats && blockIdx.x < args.matmuls[0].block_count) {
         reduce_single(args);
         return;
     }
@@ -217,15 +217,8 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
             prefetch_near(matmul.gate.bias + expert * matmul.out.width + row);
         }
     }
-    const bool has_updates = TakesUpdates && is_updated(args, matmul);
+    const auto has_updates = [&] { return TakesUpdates && is_updated(args, matmul); };
     __shared__ uint32_t ended_warps;
-    if (has_updates) {
-        if (threadIdx.x < rows) {
-            prefetch_expansions(args, matmul, row);
-        }
-        ended_warps = 0;
-        __syncthreads();
-    }
     if constexpr (kSums) {
         // The matmul before a sum starts it only once the routes are known. If another kernel came
         // between, they might not be, and this would merely fetch the wrong weights.
@@ -238,11 +231,16 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         await_previous_kernel();
     }
     const auto once_input_exists = [&] {
+        if (has_updates()) { // Any sooner, this would hold up the first weights.
+            if (threadIdx.x < rows) {
+                prefetch_expansions(args, matmul, row);
+                prefetch_near(args.updates.step_stamp);
+            }
+            ended_warps = 0;
+            __syncthreads();
+        }
         if constexpr (Kind == Experts::kNone) {
             await_previous_kernel();
-        }
-        if (has_updates && threadIdx.x == 0) {
-            prefetch_near(args.updates.step_stamp);
         }
         if (matmul.residual && threadIdx.x < rows) {
             start_copy(residuals + threadIdx.x, matmul.residual + first_result + row);
@@ -271,14 +269,13 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
     }
 
     // The warps that end first finish the rows, and make their updates while the others go on.
-    UpdateSums updates{};
-    if (has_updates) {
+    float2 updates{};
+    if (has_updates()) {
         const uint32_t turn = lane_index() == 0 ? atomicAdd(&ended_warps, 1) : 0;
         place = __shfl_sync(kAllLanes, turn, 0) * kWarpSize + lane_index();
         row = first_row + place;
         if (place - lane_index() < rows) {
-            updates = await_updates<kMaxReductionParts>(args, matmul, stamp_of(args.updates), 0,
-                                                        min(row, matmul.out.width - 1));
+            updates = await_updates(args, matmul, min(row, matmul.out.width - 1));
         }
     }
     await_copies();
@@ -309,9 +306,9 @@ BP_DEVICE void linear_single(const LinearArguments &args) {
         }
     } else {
         gate *= scale * ranges.gate.scale;
-        if (has_updates) {
-            sum += scale * updates.sums[0];
-            gate += scale * updates.sums[1];
+        if constexpr (TakesUpdates) {
+            sum += scale * updates.x;
+            gate += scale * updates.y;
         }
         sum = finish(matmul, expert * matmul.out.width + row, sum, gate);
     }

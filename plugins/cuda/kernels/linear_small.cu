@@ -111,9 +111,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     __shared__ Ranges ranges;
     __shared__ float scales[8 * Octets];
     ranges.start_loading(matmul);
-    if (!HasExperts && args.updates.rank != 0 && threadIdx.x < kRows) {
-        prefetch_expansions(args, matmul, min(block * kRows + threadIdx.x, matmul.out.width - 1));
-    }
+    const auto has_updates = [&] { return !HasExperts && args.updates.rank != 0; };
 
     float sums[Tiles][Octets][4] = {};
     with_slab_type(team.matrix.layout, [&]<class Slab>(Slab) {
@@ -127,6 +125,10 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
                 prefetch_lines(tile + args.slab_count * kBytes,
                                team.matrix.tile_bytes - args.slab_count * kBytes);
             }
+        }
+        if (has_updates() && threadIdx.x < kRows) {
+            prefetch_expansions(args, matmul,
+                                min(block * kRows + threadIdx.x, matmul.out.width - 1));
         }
         await_previous_kernel();
         if (args.scales && threadIdx.x < batch.count) {
@@ -143,6 +145,11 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
             load_slabs(slabs, tiles, index + team.size, shape);
         }
     });
+    const ValueForms &out = matmul.out;
+    if (has_updates()) {
+        add_updates(args, matmul, &team.matrix == &matmul.gate, block * kRows, 0, team.member,
+                    team.size, sums);
+    }
 
     auto *by_warp = reinterpret_cast<float *>(shared_memory);
     const uint32_t result_count = batch.count * kRows;
@@ -159,29 +166,6 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
     }
     await_copies();
     __syncthreads();
-
-    // A warp adds a token's updates to the sums of each team's first member.
-    const ValueForms &out = matmul.out;
-    const bool has_updates = !HasExperts && is_updated(args, matmul);
-    __shared__ float reduced_norms[8 * Octets];
-    if (has_updates) {
-        const uint32_t stamp = stamp_of(args.updates);
-        for (uint32_t token = warp_index(); token < batch.count; token += blockDim.x / kWarpSize) {
-            const UpdateSums updates =
-                await_updates(args, matmul, stamp, token,
-                              min(block * kRows + lane_index() % kRows, out.width - 1));
-            reduced_norms[token] = root(reduce_lanes(updates.squares, Sum{}));
-            const float inverse = args.scales ? inverse_of_power(scales[token]) : 1;
-            if (float *own = by_warp + token * kRows + lane_index(); lane_index() < kRows) {
-                own[0] += updates.sums[0] * inverse * inverse_of_power(ranges.main.scale);
-                if (team.is_gated) {
-                    own[team.size * result_count] +=
-                        updates.sums[1] * inverse * inverse_of_power(ranges.gate.scale);
-                }
-            }
-        }
-        __syncthreads();
-    }
 
     // A thread finishes four neighbouring rows together.
     for (uint32_t first = 4 * threadIdx.x; first < result_count; first += 4 * blockDim.x) {
@@ -215,13 +199,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
         }
         finish(matmul, [&](int i) { return batch.expert * out.width + row_of(i); }, results, gates);
 
-        if (!HasExperts && is_reduction(args, matmul)) {
-            BP_UNROLL
-            for (int i = 0; i < 4 && first_row < out.width; ++i) {
-                publish_reduced(args.updates, stamp_of(args.updates), token, first_row + i,
-                                results[i] * mask_of(args.updates, token, first_row + i));
-            }
-        } else if (HasExperts || out.floats) {
+        if (HasExperts || out.floats) {
             BP_UNROLL
             for (int i = 0; i < 4; ++i) {
                 if (first_row + i < out.width) {
@@ -230,9 +208,7 @@ BP_DEVICE void linear_small(const LinearArguments &args) {
                 }
             }
         } else {
-            const float output_scale = ranges.output_scale(
-                matmul, scale * kScaledBound,
-                has_updates ? update_bounds(args, matmul, reduced_norms[token]) : float2{});
+            const float output_scale = ranges.output_scale(args, matmul, token, scale);
             const float inverse = inverse_of_power(output_scale);
             reinterpret_cast<uint2 *>(
                 out.operand)[operand_word(true, out.width / kSlabColumns, token, first_row) / 2] = {

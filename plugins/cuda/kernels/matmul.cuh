@@ -96,9 +96,12 @@ struct Ranges {
         }
     }
 
-    // Returns the scale of a token's results as an operand. Of the activations that are allowed
-    // before an operand, only the square makes a number larger. `added` is from update_bounds.
-    BP_DEVICE float output_scale(const Matmul &matmul, float input_norm, float2 added) const {
+    // Returns the scale of a token's results as an operand. Its input has `scale`. Of the
+    // activations that are allowed before an operand, only the square makes a number larger.
+    BP_DEVICE float output_scale(const LinearArguments &args, const Matmul &matmul, uint32_t token,
+                                 float scale) const {
+        const float input_norm = scale * kScaledBound;
+        const float2 added = update_bounds(args, matmul, token, scale);
         const float bound = main.row_norm * input_norm + matmul.main.bias_norm + added.x;
         const float gate_bound = gate.row_norm * input_norm + matmul.gate.bias_norm + added.y;
         const bool squares = matmul.activation.function == BP_ACTIVATION_SQUARED_RELU;

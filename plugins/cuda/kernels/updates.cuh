@@ -1,10 +1,8 @@
-// Low-rank updates in the matmuls with few tokens, where one more launch would cost more than all
-// of their arithmetic.
+// Low-rank updates in the matmuls; see backplane/updates.hpp, and single_updates.cuh for one token.
 //
-// The first blocks of a launch compute A x, and the others wait for that only when their own sums
-// are complete. Blocks start in the order of their numbers, so those first ones always run. Each
-// result is stored in one word with a stamp that no earlier launch used, and so needs neither a
-// fence nor a flag that someone must clear.
+// For several tokens an earlier launch has left A x in pieces, each for 16 rows of A and a part of
+// its columns. Nothing adds up the parts, since B may as well multiply each by itself. For the same
+// reason, the warps that share out the slabs of the same rows can share out the pieces.
 #pragma once
 
 #include "common.cuh"
@@ -15,31 +13,17 @@ BP_DEVICE const Expansion *expansions_of(const LinearArguments &args, const Matm
     return args.updates.expansions[&matmul - args.matmuls];
 }
 
-BP_DEVICE bool is_reduction(const LinearArguments &args, const Matmul &matmul) {
-    return args.updates.reduces && &matmul == args.matmuls;
-}
-
-BP_DEVICE bool is_updated(const LinearArguments &args, const Matmul &matmul) {
-    return args.updates.rank != 0 &&
-           (expansions_of(args, matmul)[0].rows || expansions_of(args, matmul)[1].rows);
-}
-
-// Returns how much the updates may add to a result and to its gate, where A x has this norm.
-BP_DEVICE float2 update_bounds(const LinearArguments &args, const Matmul &matmul, float norm) {
-    const Expansion *both = expansions_of(args, matmul);
-    return {both[0].row_norm * norm, both[1].row_norm * norm};
-}
-
 BP_DEVICE bool has_column(const Expansion &expansion, uint32_t column) {
     return column >= expansion.first && column < expansion.end;
 }
 
-// Returns eight columns of a row of B, which are zero past its end and where there is no B.
-BP_DEVICE uint4 load_expansion(const Updates &updates, const Expansion &expansion, uint32_t row,
+// Returns four or eight columns of a row of B, which are zero past its end and where there is no B.
+template <class Words = uint4>
+BP_DEVICE Words load_expansion(const Updates &updates, const Expansion &expansion, uint32_t row,
                                uint32_t column) {
-    return has_column(expansion, column) ? __ldg(reinterpret_cast<const uint4 *>(
+    return has_column(expansion, column) ? __ldg(reinterpret_cast<const Words *>(
                                                expansion.rows + row * updates.rank + column))
-                                         : uint4{};
+                                         : Words{};
 }
 
 BP_DEVICE void prefetch_expansions(const LinearArguments &args, const Matmul &matmul,
@@ -53,89 +37,69 @@ BP_DEVICE void prefetch_expansions(const LinearArguments &args, const Matmul &ma
     }
 }
 
-BP_DEVICE uint32_t stamp_of(const Updates &updates) {
-    return *updates.step_stamp + updates.phase;
-}
-
-BP_DEVICE float mask_of(const Updates &updates, uint32_t token, uint32_t row) {
-    return updates.mask ? updates.mask[token * updates.rank + row] : 1;
-}
-
-// `place` is the token or the part.
-BP_DEVICE void publish_reduced(const Updates &updates, uint32_t stamp, uint32_t place, uint32_t row,
-                               float sum) {
-    static_cast<volatile uint64_t *>(updates.stamped)[place * updates.rank + row] =
-        uint64_t{stamp} << 32 | __float_as_uint(sum);
-}
-
-// So many take seconds. A fault then ends the step with an error, and does not hang the card.
-constexpr uint32_t kMaxAttempts = 1 << 24;
-
-template <uint32_t MaxParts>
-BP_DEVICE float await_reduced(const Updates &updates, uint32_t stamp, uint32_t token,
-                              uint32_t row) {
-    const volatile uint64_t *first = updates.stamped + token * updates.rank + row;
-#pragma unroll 1
-    for (uint32_t attempt = 0; attempt < kMaxAttempts; ++attempt) {
-        uint64_t words[MaxParts];
-        BP_UNROLL
-        for (uint32_t part = 0; part < MaxParts; ++part) {
-            words[part] = part < updates.parts ? first[part * updates.rank] : uint64_t{stamp} << 32;
-        }
-        bool has_all = true;
-        float sum = 0;
-        BP_UNROLL
-        for (const uint64_t word : words) {
-            has_all &= word >> 32 == stamp;
-            sum += __uint_as_float(static_cast<uint32_t>(word));
-        }
-        if (has_all) {
-            return sum;
-        }
-    }
-    __trap();
-    return 0;
-}
-
-struct UpdateSums {
-    float sums[2]; // for the matmul and for its gate
-    float squares; // this lane's part of those of A x
-};
-
-// A whole warp calls it for one token, and each lane names a row.
-template <uint32_t MaxParts = 1>
-BP_DEVICE UpdateSums await_updates(const LinearArguments &args, const Matmul &matmul,
-                                   uint32_t stamp, uint32_t token, uint32_t row) {
+// Adds B times a warp's pieces to the sums of its tiles, from `first_row` on. The warp is `member`
+// of so many. Bringing the pieces into the L1 cache beforehand costs more than it saves.
+template <int Tiles, int Octets>
+BP_DEVICE void add_updates(const LinearArguments &args, const Matmul &matmul, bool of_gate,
+                           uint32_t first_row, uint32_t first_token, uint32_t member,
+                           uint32_t members, float (&sums)[Tiles][Octets][4]) {
     const Updates &updates = args.updates;
-    const Expansion *both = expansions_of(args, matmul);
-    const uint32_t end = max(uint32_t{both[0].end}, uint32_t{both[1].end});
-    const auto begin = [&](int i) { return both[i].end != 0 ? uint32_t{both[i].first} : end; };
-    UpdateSums result{};
+    const Expansion &expansion = expansions_of(args, matmul)[of_gate];
+    const uint32_t end = divide_up(expansion.end, kTileRows) * updates.parts;
 #pragma unroll 1
-    for (uint32_t first = min(begin(0), begin(1)); first < end; first += kWarpSize) {
-        uint4 eights[2][4];
+    for (uint32_t piece = expansion.first / kTileRows * updates.parts + member; piece < end;
+         piece += members) {
+        const uint32_t column = piece / updates.parts * kTileRows + 4 * quad_lane();
+        const ReducedOctet *octets =
+            updates.reduced + piece * updates.octet_count + first_token / 8;
+        const float inverse = inverse_of_power((of_gate ? matmul.gate : matmul.main).range->scale);
+        const auto load = [&](uint32_t below) {
+            const uint32_t row = min(first_row + below + quad_index(), matmul.out.width - 1);
+            return load_expansion<uint2>(updates, expansion, row, column);
+        };
+        uint4 left[Tiles];
         BP_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            eights[i / 4][i % 4] = load_expansion(updates, both[i / 4], row, first + i % 4 * 8);
+        for (int tile = 0; tile < Tiles; ++tile) {
+            const uint2 upper = load(tile * kTileRows);
+            const uint2 lower = load(tile * kTileRows + 8);
+            left[tile] = {upper.x, lower.x, upper.y, lower.y};
         }
-        const uint32_t column = first + lane_index();
-        const float own = column < end ? await_reduced<MaxParts>(updates, stamp, token, column) : 0;
-        result.squares += own * own;
-        uint32_t pairs[2][kWarpSize / 2];
-        memcpy(pairs, eights, sizeof pairs);
         BP_UNROLL
-        for (int eight = 0; eight < 8; ++eight) {
-            if (const int i = eight / 4; has_column(both[i], first + eight % 4 * 8)) {
+        for (int octet = 0; octet < Octets; ++octet) {
+            const ReducedOctet &own = octets[octet];
+            const uint2 right = reinterpret_cast<const uint2 *>(own.halves)[lane_index()];
+            const float2 scale = reinterpret_cast<const float2 *>(own.scales)[quad_lane()];
+            BP_UNROLL
+            for (int tile = 0; tile < Tiles; ++tile) {
+                float products[4] = {};
+                multiply_add(products, left[tile], right.x, right.y);
                 BP_UNROLL
-                for (int pair = eight % 4 * 4; pair < eight % 4 * 4 + 4; ++pair) {
-                    const float2 weights = __half22float2(as_half2(pairs[i][pair]));
-                    result.sums[i] += weights.x * __shfl_sync(kAllLanes, own, 2 * pair) +
-                                      weights.y * __shfl_sync(kAllLanes, own, 2 * pair + 1);
+                for (int i = 0; i < 4; ++i) {
+                    sums[tile][octet][i] +=
+                        products[i] * ((i % 2 == 0 ? scale.x : scale.y) * inverse);
                 }
             }
         }
     }
-    return result;
+}
+
+// Returns how much the updates may add to a token's result and to its gate, where the token's input
+// has this scale.
+BP_DEVICE float2 update_bounds(const LinearArguments &args, const Matmul &matmul, uint32_t token,
+                               float scale) {
+    const Updates &updates = args.updates;
+    if (updates.rank == 0) {
+        return {};
+    }
+    const ReducedOctet *first = updates.reduced + token / 8;
+    float norm = 0;
+#pragma unroll 4
+    for (uint32_t piece = 0; piece < divide_up(updates.rank, kTileRows) * updates.parts; ++piece) {
+        norm += first[piece * updates.octet_count].scales[token % 8];
+    }
+    norm *= scale * kScaledBound;
+    const Expansion *both = expansions_of(args, matmul);
+    return {both[0].row_norm * norm, both[1].row_norm * norm};
 }
 
 } // namespace backplane::cuda

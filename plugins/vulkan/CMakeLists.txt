@@ -61,18 +61,20 @@ macro(add_shader_per_type name file)
 endmacro()
 
 foreach(name attend attend_single choose_blocks convolve delta_rule elementwise embed hadamard
-        merge_splits prepare route sample_begin sample_collect sample_cut sample_scores sample_weigh
-        scan score_blocks sort_choices store_keys sum_choices top_k)
+        merge_splits prepare reduce route sample_begin sample_collect sample_cut sample_scores
+        sample_weigh scan score_blocks sort_choices store_keys sum_choices top_k)
     add_shader(${name} ${name}.comp)
 endforeach()
 add_shader(columns columns.comp)
 add_shader(columns_dot columns.comp -DINTEGER_DOT)
 add_shader_per_type(columns columns.comp)
 add_shader_per_type(columns_dot columns.comp -DINTEGER_DOT)
+add_shader_per_type(narrow_tiles narrow_tiles.comp)
 add_shader_per_type(tiles tiles.comp)
 
-# These two are left to the driver to optimize. Debian 12's glslc keeps all dead code in a shader with
-# matrices, of which the first would have megabytes, and crashes on the second's arithmetic on them.
+# These are left to the driver to optimize. Debian 12's glslc keeps all dead code in a shader with
+# matrices, of which the matmuls would have megabytes, and crashes on attention's arithmetic on them.
+add_shader(narrow_tiles narrow_tiles.comp -O0)
 add_shader(tiles tiles.comp -O0)
 add_shader(attend_tiles attend_tiles.comp -O0)
 
@@ -85,8 +87,9 @@ cmake_path(GET VOLK_SOURCE PARENT_PATH volk_directory)
 add_library(backplane_vulkan_common STATIC
     api.cpp attention_dispatches.cpp flight.cpp gpu.cpp handover.cpp hardware.cpp
     linear_dispatches.cpp pipelines.cpp plan.cpp portable_matrices.cpp product_blocks.cpp program.cpp
-    recurrent_dispatches.cpp registration.cpp row_dispatches.cpp sampler.cpp session.cpp settings.cpp
-    step_data.cpp uploads.cpp weight.cpp "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
+    recurrent_dispatches.cpp reduction.cpp registration.cpp row_dispatches.cpp sampler.cpp session.cpp
+    settings.cpp step_data.cpp uploads.cpp weight.cpp
+    "${CMAKE_CURRENT_BINARY_DIR}/shaders.cpp" "${VOLK_SOURCE}")
 backplane_add_system_sources(backplane_vulkan_common system)
 target_compile_features(backplane_vulkan_common PUBLIC cxx_std_20)
 target_compile_definitions(backplane_vulkan_common PUBLIC BP_PLUGIN_VERSION="${PROJECT_VERSION}")

@@ -27,6 +27,7 @@ struct Frame {
 
     Address step_array(size_t offset) const { return scratch + plan.step_offset + offset; }
     Address workspace() const { return scratch + plan.workspace_offset; }
+    Address reduced() const { return scratch + plan.reduced_offset; }
 
     // 0 where there is no handover, or this step is too large for it.
     Address operand(const std::optional<Handover> &handover) const {
@@ -57,6 +58,7 @@ struct Rope {
 struct Assembly {
     const Hardware &hardware;
     const bp_graph &graph;
+    const plugin::UpdatedNodes &updated;
     const std::vector<Weight *> &weights;
     const std::vector<Cache *> &caches;
     Frequencies &frequencies;
@@ -82,14 +84,16 @@ public:
     // Without a norm, each run of `run_size` columns is padded apart.
     Preparer(const Assembly &assembly, const std::optional<bp_node> &norm, uint32_t run_size = 0);
 
-    // The operand of a product, padded to whole groups.
-    void record_operand(const Frame &frame, uint32_t value, Form form, Address results) const;
+    // The operand of a product, padded to whole groups. Halves may be tiled in blocks of rows.
+    void record_operand(const Frame &frame, uint32_t value, Form form, Address results,
+                        uint32_t tiled_rows = 0) const;
 
     // A norm that is a phase of its own.
     static Recorder make_norm(const Assembly &assembly, const bp_node &node);
 
 private:
-    void record(const Frame &frame, uint32_t value, Form form, PrepareArguments arguments) const;
+    void record(const Frame &frame, uint32_t value, Form form, PrepareArguments arguments,
+                uint32_t tiled_rows = 0) const;
 
     PrepareArguments fixed_;
     uint32_t threads_;

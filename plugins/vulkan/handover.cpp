@@ -13,15 +13,17 @@ const bp_weight_info &first_weight(const bp_graph &graph, const bp_node &node) {
     return *bp_graph_weight(&graph, node.weights[0]);
 }
 
-// Experts take part until their choices are sorted, since they may then use tiles.
-uint32_t most_tokens(const bp_graph &graph, const plugin::FusedLinear &linear) {
+// A product takes part until it may use tiles, which experts may once their choices are sorted.
+uint32_t most_tokens(const bp_graph &graph, const plugin::FusedLinear &linear, Path path) {
     const Experts experts(graph, linear.projections.front().matmul);
-    return experts.chosen == 0 ? kMostHandedTokens
-                               : std::min(kMostHandedTokens, experts.count / experts.chosen);
+    if (experts.chosen == 0) {
+        return path == Path::kMatrix ? kLeastNarrowTokens - 1 : kMostHandedTokens;
+    }
+    return std::min(kMostHandedTokens, experts.count / experts.chosen);
 }
 
 // Both functions give the most tokens for which a phase can do its part, or 0.
-uint32_t tokens_received(const bp_graph &graph, const plugin::FusedLinear &linear) {
+uint32_t tokens_received(const bp_graph &graph, const plugin::FusedLinear &linear, Path path) {
     const auto is_quantized = [&](const bp_node &product) {
         return formats::is_quantized(first_weight(graph, product).type);
     };
@@ -31,18 +33,18 @@ uint32_t tokens_received(const bp_graph &graph, const plugin::FusedLinear &linea
                    (!projection.gate || is_quantized(*projection.gate));
         });
     const bool suits_norm = !linear.norm || linear.norm->op == BP_OP_RMS_NORM;
-    return reads_bytes && suits_norm ? most_tokens(graph, linear) : 0;
+    return reads_bytes && suits_norm ? most_tokens(graph, linear, path) : 0;
 }
 
 // A workgroup must have whole groups of columns. A norm in the receiver is too much for attention,
 // which notes no squares, and for a row of several choices, which have a gain each.
-uint32_t tokens_given(const bp_graph &graph, const plugin::Phase &phase, bool has_norm) {
+uint32_t tokens_given(const bp_graph &graph, const plugin::Phase &phase, bool has_norm, Path path) {
     if (const auto *linear = std::get_if<plugin::FusedLinear>(&phase.work)) {
         const bp_node &product = linear->projections.front().matmul;
         const bool can_give = phase.writes.size() == 1 &&
                               first_weight(graph, product).rows % kGroupColumns == 0 &&
                               !(has_norm && product.op == BP_OP_EXPERT_MATMUL);
-        return can_give ? most_tokens(graph, *linear) : 0;
+        return can_give ? most_tokens(graph, *linear, path) : 0;
     }
     if (const auto *fused = std::get_if<plugin::FusedAttention>(&phase.work)) {
         const uint32_t head_size = bp_graph_cache(&graph, fused->attention.cache)->head_size;
@@ -58,7 +60,7 @@ uint32_t tokens_given(const bp_graph &graph, const plugin::Phase &phase, bool ha
 } // namespace
 
 // The first product that can receive a value decides its form. Later ones take that if it suits.
-Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases)
+Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases, Path path)
     : by_value_(graph.values.count), received_(phases.size(), BP_NONE) {
     std::vector<const plugin::Phase *> writers(graph.values.count);
     for (size_t i = 0; i < phases.size(); ++i) {
@@ -71,8 +73,9 @@ Handovers::Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &ph
         }
         const uint32_t value = linear->input;
         const uint32_t gain = linear->norm ? linear->norm->weights[0] : BP_NONE;
-        const uint32_t tokens = std::min(tokens_received(graph, *linear),
-                                         tokens_given(graph, *writers[value], gain != BP_NONE));
+        const uint32_t tokens =
+            std::min(tokens_received(graph, *linear, path),
+                     tokens_given(graph, *writers[value], gain != BP_NONE, path));
         std::optional<Handover> &handover = by_value_[value];
         if (!handover && tokens > 0) {
             const uint64_t groups = bp_graph_value(&graph, value)->width / kGroupColumns;

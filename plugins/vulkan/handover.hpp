@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backplane/fusion.hpp"
+#include "settings.hpp"
 
 namespace backplane::vulkan {
 
@@ -25,7 +26,7 @@ struct Handover {
 
 class Handovers {
 public:
-    Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases);
+    Handovers(const bp_graph &graph, const std::vector<plugin::Phase> &phases, Path path);
 
     const std::optional<Handover> &of_value(uint32_t value) const { return by_value_[value]; }
     std::optional<Handover> received(size_t phase) const {

@@ -6,6 +6,7 @@
 #include "backplane/strips.hpp"
 #include "dispatches.hpp"
 #include "product_blocks.hpp"
+#include "reduction.hpp"
 
 namespace backplane::vulkan {
 namespace {
@@ -17,6 +18,7 @@ struct Factor {
     bool is_float = false;
     Address bias = 0;
     Address codebooks = 0;
+    Weight::Expansion expansion{}; // of its update
 };
 
 struct Product {
@@ -26,6 +28,7 @@ struct Product {
     plugin::Clamp clamp;
     uint32_t residual;
     uint32_t output;
+    uint32_t first_row; // among those of all products
 };
 
 class LinearRecorder {
@@ -42,7 +45,10 @@ public:
         if (blocks.kind == BlockKind::kSorted) {
             record_sorting(frame, blocks);
         }
-        if (has_prepared || blocks.kind == BlockKind::kSorted) {
+        if (reduction_) {
+            reduction_->record(frame);
+        }
+        if (has_prepared || reduction_ || blocks.kind == BlockKind::kSorted) {
             frame.flight.barrier();
         }
 
@@ -51,11 +57,13 @@ public:
             for (size_t piece = 0; piece < product.main.pieces->size(); ++piece) {
                 record_piece(frame, blocks, product, piece);
             }
-            if (sums_afterwards(blocks)) {
-                frame.flight.barrier();
+            rows += uint64_t{frame.width(product.output)} * (product.gate.pieces ? 2 : 1);
+        }
+        if (sums_afterwards(blocks)) {
+            frame.flight.barrier();
+            for (const Product &product : products_) {
                 record_sum(frame, blocks, product);
             }
-            rows += uint64_t{frame.width(product.output)} * (product.gate.pieces ? 2 : 1);
         }
         const uint32_t columns = experts_.are_heads ? columns_ : frame.width(input_);
         frame.flight.count_work(rows * columns * frame.rows(input_));
@@ -73,13 +81,19 @@ private:
         const auto factor = [&](const bp_node &matmul) {
             Weight &matrix = *assembly.weights[matmul.weights[0]];
             (matrix.is_float() ? needs_floats_ : needs_bytes_) = true;
+            const plugin::Update *update = assembly.updated.of(matmul);
             return Factor{&matrix,
                           matrix.pieces(),
                           matrix.info().type,
                           matrix.is_float(),
                           assembly.vector(matmul.weights[1]),
-                          matrix.codebooks()};
+                          matrix.codebooks(),
+                          update ? assembly.weights[update->expansion]->expansion()
+                                 : Weight::Expansion{}};
         };
+        if (const plugin::Update *update = assembly.updated.any_of(fused)) {
+            reduction_.emplace(assembly, fused, *update);
+        }
         for (const plugin::Projection &projection : fused.projections) {
             products_.push_back({.main = factor(projection.matmul),
                                  .gate = projection.gate ? factor(*projection.gate) : Factor{},
@@ -88,7 +102,8 @@ private:
                                                    : projection.activation.value_or(BP_NONE),
                                  .clamp = projection.clamp.value_or(plugin::Clamp{}),
                                  .residual = projection.residual,
-                                 .output = projection.output});
+                                 .output = projection.output,
+                                 .first_row = rows_});
             rows_ += products_.back().main.weight->info().rows;
         }
     }
@@ -102,12 +117,18 @@ private:
                 .gate_type = product.gate.type};
     }
 
-    // A sum cannot be activated in parts, and there is room for those of one product.
+    // A sum cannot be activated in parts.
     uint32_t splits(const Blocks &blocks) const {
-        const Product &first = products_.front();
-        return products_.size() == 1 && first.activation == BP_NONE
-                   ? blocks.splits(size_of(blocks, first))
+        const auto is_plain = [](const Product &product) { return product.activation == BP_NONE; };
+        return std::ranges::all_of(products_, is_plain)
+                   ? blocks.splits(size_of(blocks, products_.front()))
                    : 1;
+    }
+
+    // Returns where the terms of a product's results wait to be summed.
+    Address terms_of(const Frame &frame, const Blocks &blocks, const Product &product) const {
+        return frame.scratch + frame.plan.products_offset +
+               sizeof(float) * product.first_row * frame.rows(input_) * splits(blocks);
     }
 
     bool sums_afterwards(const Blocks &blocks) const {
@@ -133,7 +154,8 @@ private:
             return false;
         }
         if (blocks.are_tiles()) {
-            preparer_.record_operand(frame, input_, Form::kHalves, frame.workspace());
+            preparer_.record_operand(frame, input_, Form::kHalves, frame.workspace(),
+                                     blocks.are_narrow() ? blocks.size : 0);
             return true;
         }
         const bool prepares_floats = needs_floats_ && !floats_are_ready_;
@@ -163,10 +185,13 @@ private:
         const auto from_first_row = [&](Address floats) {
             return floats != 0 ? floats + sizeof(float) * piece.first_row : 0;
         };
+        const uint32_t rank = reduction_ ? reduction_->rank() : 0;
+        const auto expansion_of = [&](const Factor &factor) {
+            return factor.expansion.rows + sizeof(bp_f16) * piece.first_row * rank;
+        };
         const bool gated = product.gate.pieces != nullptr;
         const bool is_final = !sums_afterwards(blocks);
         const Address next_operand = frame.operand(given_);
-        const bool normalizes = frame.operand(received_) != 0 && received_->gain != BP_NONE;
         const std::array scales = {piece.scale, gated ? (*product.gate.pieces)[index].scale : 1};
         const LinearArguments arguments{
             .strips = piece.strips,
@@ -178,8 +203,9 @@ private:
                                                : operand(frame, blocks, product.gate.is_float),
             .residual = is_final ? from_first_row(frame.value(product.residual)) : 0,
             .results = from_first_row(is_final ? frame.value(product.output)
-                                               : frame.scratch + frame.plan.products_offset),
+                                               : terms_of(frame, blocks, product)),
             .routing = blocks.kind == BlockKind::kSorted ? frame.scratch + frame.plan.blocks_offset
+                       : reduction_                      ? frame.reduced()
                                                          : frame.value(routing_),
             .next_operand =
                 blocks.are_tiles()
@@ -190,30 +216,50 @@ private:
             .result_stride = product.main.weight->info().rows,
             .tokens = frame.rows(input_),
             .group_count = divide_up(columns_, strips::kGroupColumns),
-            .choices_per_operand = experts_.are_summed || experts_.are_heads ? 1 : experts_.chosen,
-            .epsilon = epsilon_,
-            .clamp_limit = product.clamp.limit,
-            .clamp_slope = product.clamp.slope,
+            .expansion = expansion_of(product.main),
+            .gate_expansion = expansion_of(product.gate),
             .codebooks = std::max(product.main.codebooks, product.gate.codebooks)};
-        const bp_type gate_type = gated ? product.gate.type : product.main.type;
-        ShaderVariant shader{"tiles",
-                             {product.main.type, gate_type, static_cast<uint32_t>(blocks.kind),
-                              blocks.size, gated, product.activation,
-                              std::max(experts_.chosen, 1U)},
-                             gate_type == product.main.type ? gate_type : BP_NONE};
-        uint32_t rows = gated ? kTileSide / 2 : kTileSide;
-        if (!blocks.are_tiles()) {
-            const bool hands_over = next_operand != 0;
-            const bool has_biases = product.main.bias != 0 || product.gate.bias != 0;
-            const ColumnShape shape =
-                blocks.shape_columns(size_of(blocks, product), hands_over, hardware_);
-            rows = shape.rows;
-            shader.name = hardware_.path == Path::kPortable ? "columns" : "columns_dot";
-            shader.constants.insert(shader.constants.end(),
-                                    {rows / 4, shape.threads, normalizes, hands_over, has_biases});
-        }
+        const auto [shader, rows] = shader_for(frame, blocks, product);
         frame.flight.dispatch(shader, {blocks.count, divide_up(piece.rows, rows), splits(blocks)},
                               arguments);
+    }
+
+    // Returns the shader, and the rows of one of its workgroups.
+    std::pair<ShaderVariant, uint32_t> shader_for(const Frame &frame, const Blocks &blocks,
+                                                  const Product &product) const {
+        const Factor &main = product.main;
+        const Factor &gate = product.gate;
+        const bool gated = gate.pieces != nullptr;
+        const bp_type gate_type = gated ? gate.type : main.type;
+        const uint32_t choices = std::max(experts_.chosen, 1U);
+        const bool normalizes = frame.operand(received_) != 0 && received_->gain != BP_NONE;
+        ShaderVariant shader{
+            "tiles",
+            {main.type, gate_type, static_cast<uint32_t>(blocks.kind), blocks.size, gated,
+             product.activation, choices, experts_.are_summed || experts_.are_heads ? 1 : choices,
+             std::bit_cast<uint32_t>(product.clamp.limit),
+             std::bit_cast<uint32_t>(product.clamp.slope),
+             normalizes ? std::bit_cast<uint32_t>(epsilon_) : 0,
+             reduction_ ? reduction_->rank() : 0, main.expansion.first_eight, main.expansion.eights,
+             gate.expansion.first_eight, gate.expansion.eights},
+            gate_type == main.type ? gate_type : BP_NONE};
+        if (blocks.are_narrow()) {
+            const ColumnShape shape = blocks.shape_narrow(size_of(blocks, product), hardware_);
+            shader.name = "narrow_tiles";
+            shader.constants.push_back(shape.threads);
+            return {shader, shape.rows};
+        }
+        if (blocks.are_tiles()) {
+            return {shader, gated ? kTileSide / 2 : kTileSide};
+        }
+        const bool hands_over = frame.operand(given_) != 0;
+        const ColumnShape shape =
+            blocks.shape_columns(size_of(blocks, product), hands_over, hardware_);
+        shader.name = hardware_.path == Path::kPortable ? "columns" : "columns_dot";
+        shader.constants.insert(shader.constants.end(),
+                                {shape.threads, shape.rows / 4, normalizes, hands_over,
+                                 main.bias != 0 || gate.bias != 0});
+        return {shader, shape.rows};
     }
 
     void record_sum(const Frame &frame, const Blocks &blocks, const Product &product) const {
@@ -221,7 +267,7 @@ private:
         frame.flight.dispatch(
             {"sum_choices"}, {divide_up(width, kRowThreads), frame.rows(input_), 1},
             SumChoicesArguments{.routing = frame.value(routing_),
-                                .products = frame.scratch + frame.plan.products_offset,
+                                .products = terms_of(frame, blocks, product),
                                 .residual = frame.value(product.residual),
                                 .results = frame.value(product.output),
                                 .count = experts_.are_summed ? experts_.chosen : splits(blocks),
@@ -241,6 +287,7 @@ private:
     float epsilon_;
     bool floats_are_ready_; // the input itself is the operand of float weights
     std::vector<Product> products_;
+    std::optional<Reduction> reduction_;
     bool needs_floats_ = false;
     bool needs_bytes_ = false;
 };

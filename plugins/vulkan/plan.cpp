@@ -22,6 +22,11 @@ bool can_join(const plugin::Phase &wave, const plugin::Phase &phase) {
            std::ranges::find_first_of(phase.reads, wave.writes) == phase.reads.end();
 }
 
+// reduce.comp reads four columns at a time, and knows only the RMS norm.
+bool takes_reduction(const bp_weight_info &matrix, const bp_node *writer) {
+    return matrix.columns % 4 == 0 && !(writer && writer->op == BP_OP_LAYER_NORM);
+}
+
 } // namespace
 
 Waves::Waves(const std::vector<plugin::Phase> &phases) {
@@ -36,9 +41,10 @@ Waves::Waves(const std::vector<plugin::Phase> &phases) {
     }
 }
 
-Plan::Plan(const bp_graph &graph)
-    : phases(plugin::fuse(graph, {.experts = true, .clamps = true, .norm_tails = true})),
-      waves(phases), handovers(graph, phases) {
+Plan::Plan(const bp_graph &graph, Path path)
+    : updated(graph, takes_reduction),
+      phases(updated.fuse(graph, {.experts = true, .clamps = true, .norm_tails = true})),
+      waves(phases), handovers(graph, phases, path) {
     plugin::ScratchLayout layout =
         plugin::lay_out_scratch(graph, waves.joined, [&](uint32_t value) {
             const std::optional<Handover> &handover = handovers.of_value(value);
@@ -61,13 +67,14 @@ Plan::Plan(const bp_graph &graph)
             const Experts experts(graph, node);
             const size_t runs =
                 rows * (experts.are_summed || experts.are_heads ? experts.chosen : 1);
-            operand_elements =
-                std::max(operand_elements, runs * round_up(matrix.columns, strips::kGroupColumns));
+            const size_t padded_runs = round_up<size_t>(runs, kMostNarrowTokens);
+            operand_elements = std::max(
+                operand_elements, padded_runs * round_up(matrix.columns, strips::kGroupColumns));
             block_words =
                 std::max(block_words, Blocks::most_words(static_cast<uint32_t>(rows), experts));
-            const size_t split_floats =
-                std::min<size_t>(kMostTileSplits * rows * matrix.rows,
-                                 size_t{kMostSplitTiles} * kTileSide * kTileSide);
+            const size_t split_floats = path == Path::kMatrix && rows > kMostNarrowTokens
+                                            ? size_t{kMostSplitTiles} * kTileSide * kTileSide
+                                            : 0;
             product_floats =
                 std::max(product_floats, experts.are_summed ? runs * matrix.rows : split_floats);
         } else if (node.op == BP_OP_ATTENTION || node.op == BP_OP_LATENT_ATTENTION ||
@@ -85,7 +92,11 @@ Plan::Plan(const bp_graph &graph)
         }
     }
 
-    step_offset = layout.bytes;
+    const size_t reduced_floats =
+        size_t{std::max(graph.max_tokens, graph.max_selected)} * updated.largest_rank();
+    reduced_offset = layout.bytes;
+    step_offset = reduced_offset + round_up<size_t>(sizeof(float) * reduced_floats,
+                                                    plugin::ScratchLayout::kAlignment);
     workspace_offset = step_offset + round_up<size_t>(StepData::most_bytes(graph),
                                                       plugin::ScratchLayout::kAlignment);
     second_operand_offset = workspace_offset + sizeof(float) * operand_elements;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backplane/scratch.hpp"
+#include "backplane/updates.hpp"
 #include "handover.hpp"
 
 namespace backplane::vulkan {
@@ -21,8 +22,9 @@ struct Waves {
 };
 
 struct Plan {
-    explicit Plan(const bp_graph &graph);
+    Plan(const bp_graph &graph, Path path);
 
+    plugin::UpdatedNodes updated;
     std::vector<plugin::Phase> phases;
     Waves waves;
     Handovers handovers;
@@ -30,6 +32,7 @@ struct Plan {
     std::vector<uint64_t> offsets;
 
     size_t step_offset = 0;
+    size_t reduced_offset = 0; // see Reduction
 
     // Room that a phase has to itself. A product's operand can be needed both as floats and as
     // bytes, and the second then starts at `second_operand_offset`.

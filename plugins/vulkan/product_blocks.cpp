@@ -17,14 +17,14 @@ constexpr uint32_t kLeastTileTokens = 33;
 constexpr uint32_t kLeastTileChoices = 16;
 static_assert(kLeastTileTokens > kMostHandedTokens, "tiles take no handover");
 
+// Up to so many tokens, full blocks of columns.comp would be too few workgroups for a large GPU.
+constexpr uint32_t kMostHalvedTokens = 64;
+
 // With fewer, a split saves less than the dispatch that sums them costs.
 constexpr uint32_t kLeastSplitGroups = 16;
 
 // Up to so many rows, whole strips would be too few workgroups for a large GPU.
 constexpr uint32_t kMostHalvedRows = 8192;
-
-// What a large GPU runs at once.
-constexpr uint64_t kResidentThreads = 128 << 10;
 
 // The widest workgroup leaves an invocation registers only for plain nibbles and one token.
 uint32_t most_column_threads(bp_type type, uint32_t tokens) {
@@ -59,7 +59,13 @@ Blocks::Blocks(uint32_t tokens, const Experts &experts, Path path) {
                    : std::min(kMostColumnTokens, std::bit_ceil(members));
     };
     const uint32_t choices = tokens * experts.chosen;
-    if (choices == 0 || experts.are_heads) {
+    if (choices == 0 && path == Path::kMatrix && tokens >= kLeastNarrowTokens) {
+        size = tokens <= kMostNarrowTokens ? round_up(tokens, 16U) : kTileSide;
+        count = divide_up(tokens, size);
+    } else if (choices == 0 && tokens <= kMostHalvedTokens) {
+        size = std::min(std::bit_ceil(tokens), kMostColumnTokens / 2);
+        count = divide_up(tokens, size);
+    } else if (choices == 0 || experts.are_heads) {
         kind = experts.are_heads ? BlockKind::kHead : BlockKind::kTokens;
         size = size_for(tokens, kLeastTileTokens);
         count = divide_up(tokens, size) * experts.count;
@@ -74,7 +80,7 @@ Blocks::Blocks(uint32_t tokens, const Experts &experts, Path path) {
 }
 
 uint32_t Blocks::splits(const ProductSize &product) const {
-    if (!are_tiles() || kind != BlockKind::kTokens) {
+    if (size != kTileSide || kind != BlockKind::kTokens) {
         return 1;
     }
     const uint32_t room = kMostSplitTiles / (count * divide_up(product.rows, kTileSide));
@@ -105,6 +111,19 @@ ColumnShape Blocks::shape_columns(const ProductSize &product, bool hands_over,
                                            codebook_bytes(product.type) +
                                                codebook_bytes(product.gate_type)));
     return {rows,
+            static_cast<uint32_t>(std::bit_floor(std::clamp<uint64_t>(wanted, kRowThreads, most)))};
+}
+
+// Each subgroup should have a few groups of columns. All workgroups should run at once, unless they
+// have so many tokens that they cannot anyway.
+ColumnShape Blocks::shape_narrow(const ProductSize &product, const Hardware &hardware) const {
+    const uint32_t teams = product.is_gated ? 2 : 1;
+    const uint64_t share = (size == kMostNarrowTokens ? 2 : 1) * kResidentThreads *
+                           strips::kStripRows / count / product.rows;
+    const uint64_t wanted =
+        std::min<uint64_t>(share, teams * product.groups * strips::kStripRows / 2);
+    const uint32_t most = std::min(512U, hardware.widest_workgroup(kNarrowSharedBytes, 256));
+    return {strips::kStripRows,
             static_cast<uint32_t>(std::bit_floor(std::clamp<uint64_t>(wanted, kRowThreads, most)))};
 }
 

@@ -25,11 +25,14 @@ struct ProductSize {
     bp_type gate_type = BP_TYPE_F32;
 };
 
-// Of a workgroup of columns.comp.
+// Of a workgroup of columns.comp or narrow_tiles.comp.
 struct ColumnShape {
     uint32_t rows;
     uint32_t threads;
 };
+
+// From so many tokens on, matrix units are faster for a product without experts.
+constexpr uint32_t kLeastNarrowTokens = 9;
 
 // Tiles are split until there is about one for each multiprocessor of a large GPU.
 constexpr uint32_t kMostSplitTiles = 128;
@@ -42,13 +45,16 @@ struct Blocks {
     static uint64_t most(uint32_t tokens, const Experts &experts);
     static uint64_t most_words(uint32_t tokens, const Experts &experts);
 
-    bool are_tiles() const { return size == kTileSide; }
+    bool are_tiles() const { return size > kMostColumnTokens; }
+    bool are_narrow() const { return are_tiles() && size <= kMostNarrowTokens; }
 
     // The workgroups that share the columns of the same results.
     uint32_t splits(const ProductSize &product) const;
 
     ColumnShape shape_columns(const ProductSize &product, bool hands_over,
                               const Hardware &hardware) const;
+
+    ColumnShape shape_narrow(const ProductSize &product, const Hardware &hardware) const;
 
     BlockKind kind = BlockKind::kTokens;
     uint32_t size = 1;

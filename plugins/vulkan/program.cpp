@@ -99,15 +99,15 @@ bool supports(const bp_device *device, const bp_graph *graph, const bp_node *nod
     return is_known(device, graph, node) && fits(hardware, *graph, *node);
 }
 
-bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
-                   uint32_t graph_count, bp_memory_estimate *estimate, bp_error *error) {
+bp_status estimate(const bp_device *device, const bp_graph *const *graphs, uint32_t graph_count,
+                   bp_memory_estimate *estimate, bp_error *error) {
     constexpr uint64_t kDriverBytes = 64 << 20; // pipelines and command buffers
     return plugin::guarded(error, [&] {
         const std::span all(graphs, graph_count);
         size_t scratch = 0;
         plugin::RingEstimate rings;
         for (const bp_graph *graph : all) {
-            const Plan plan(*graph);
+            const Plan plan(*graph, static_cast<const Card *>(device->context)->hardware.path);
             scratch = std::max(scratch, plan.scratch_bytes);
             rings.add({*graph, plan.phases, Weight::matrix_bytes});
         }
@@ -119,8 +119,9 @@ bp_status estimate(const bp_device * /*device*/, const bp_graph *const *graphs,
 
 Program::Program(Session &session, const bp_graph &graph, const std::vector<Weight *> &weights,
                  const std::vector<Cache *> &caches)
-    : session_(session), plan_(graph), inputs_(plugin::ports(graph.inputs)),
-      outputs_(plugin::ports(graph.outputs)), page_table_count_(graph.page_table_count),
+    : session_(session), plan_(graph, session.card().hardware.path),
+      inputs_(plugin::ports(graph.inputs)), outputs_(plugin::ports(graph.outputs)),
+      page_table_count_(graph.page_table_count),
       choices_(session.gpu(), sizeof(int32_t) * std::max(graph.max_tokens, graph.max_selected),
                Buffer::Place::kDevice) {
     plugin::require_support(graph, is_known);
@@ -134,7 +135,7 @@ Program::Program(Session &session, const bp_graph &graph, const std::vector<Weig
 
     streamer_.emplace(session, graph, plan_.phases, weights);
 
-    Assembly assembly{hardware, graph, weights, caches, frequencies_};
+    Assembly assembly{hardware, graph, plan_.updated, weights, caches, frequencies_};
     if (const bp_node *node = plugin::sampling_node(graph)) {
         sampling_node_ = *node;
         sampler_.emplace(session.gpu(), plan_.shapes[node->inputs[0]].width);

@@ -145,13 +145,13 @@ Preparer::Preparer(const Assembly &assembly, const std::optional<bp_node> &norm,
     }
 }
 
-void Preparer::record_operand(const Frame &frame, uint32_t value, Form form,
-                              Address results) const {
+void Preparer::record_operand(const Frame &frame, uint32_t value, Form form, Address results,
+                              uint32_t tiled_rows) const {
     PrepareArguments arguments = fixed_;
     arguments.results = results;
     arguments.scales = frame.scratch + frame.plan.second_operand_offset;
     arguments.padded_size = round_up(arguments.size, strips::kGroupColumns);
-    record(frame, value, form, arguments);
+    record(frame, value, form, arguments, tiled_rows);
 }
 
 Recorder Preparer::make_norm(const Assembly &assembly, const bp_node &node) {
@@ -168,11 +168,11 @@ Recorder Preparer::make_norm(const Assembly &assembly, const bp_node &node) {
     };
 }
 
-void Preparer::record(const Frame &frame, uint32_t value, Form form,
-                      PrepareArguments arguments) const {
+void Preparer::record(const Frame &frame, uint32_t value, Form form, PrepareArguments arguments,
+                      uint32_t tiled_rows) const {
     arguments.values = frame.value(value);
     frame.flight.dispatch(
-        {"prepare", {static_cast<uint32_t>(form), threads_}},
+        {"prepare", {static_cast<uint32_t>(form), threads_, tiled_rows}},
         {form == Form::kHalves ? 1 : divide_up(arguments.padded_size, 4 * threads_),
          frame.width(value) / arguments.size, frame.rows(value)},
         arguments);

@@ -14,6 +14,9 @@ constexpr uint32_t kRowThreads = 128;
 // The longest side of a grid that every device allows.
 constexpr uint32_t kMostWorkgroups = 65535;
 
+// The invocations that a large GPU runs at once.
+constexpr uint64_t kResidentThreads = 128 << 10;
+
 enum class Form : uint32_t { kFloats, kHalves, kBytes };
 
 constexpr uint32_t kByteGroupBytes = 48; // for 32 columns
@@ -45,17 +48,27 @@ struct LinearArguments {
     Address residual;
     Address results;
     Address routing;
-    Address next_operand; // for tiles.comp, the scales of the piece and of its gate
+    Address next_operand; // for tiles, the scales of the piece and of its gate
     Address next_gain;
     uint32_t rows;
     uint32_t result_stride;
     uint32_t tokens;
     uint32_t group_count;
-    uint32_t choices_per_operand;
-    float epsilon;
-    float clamp_limit;
-    float clamp_slope;
+    Address expansion;
+    Address gate_expansion;
     Address codebooks;
+};
+
+struct ReduceArguments {
+    Address values;
+    Address gain;
+    Address matrix;
+    Address mask;
+    Address results;
+    uint32_t fours;
+    uint32_t rank;
+    uint32_t tokens;
+    float epsilon;
 };
 
 // The codebook of a type starts so many words times (type - BP_TYPE_IQ2_XXS) into their buffer.
@@ -69,6 +82,8 @@ constexpr uint32_t kMostColumnTokens = 8;   // that share one unpacking in colum
 constexpr uint32_t kColumnSharedBytes = 20; // there, for each invocation and token
 constexpr uint32_t kFloatParts = 4;         // there, of a group of float weights
 constexpr uint32_t kTileSide = 128;
+constexpr uint32_t kMostNarrowTokens = 64;  // of a workgroup of narrow_tiles.comp
+constexpr uint32_t kNarrowSharedBytes = 80; // there, for each invocation
 
 // A word for each fits in the shared memory of any device.
 constexpr uint32_t kMostExperts = 2048;

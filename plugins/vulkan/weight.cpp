@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backplane/strip_packing.hpp"
+#include "backplane/updates.hpp"
 
 namespace backplane::vulkan {
 namespace {
@@ -122,6 +123,15 @@ VkDeviceAddress Weight::vector() {
         });
     }
     return vector_.address();
+}
+
+Weight::Expansion Weight::expansion() {
+    if (!expansion_) {
+        const plugin::ExpansionBounds used = plugin::expansion_bounds(info_, source_);
+        expansion_ = {vector(), used.first / 8,
+                      divide_up(std::max(used.end, used.first) - used.first, 8U)};
+    }
+    return *expansion_;
 }
 
 Weight::Pieces Weight::pieces() {

@@ -27,6 +27,14 @@ public:
     VkDeviceAddress vector();
     VkDeviceAddress codebooks() const; // 0 unless its type has one
 
+    // The matrix as the B of an update: its rows as they are, and which eights of columns it uses.
+    struct Expansion {
+        VkDeviceAddress rows;
+        uint32_t first_eight;
+        uint32_t eights;
+    };
+    Expansion expansion();
+
     // The matrix as strips, with float rows padded to whole groups. One that exceeds the largest
     // buffer is cut into pieces, at rows that do not depend on its type. A piece has its rows
     // of every expert in turn, each padded to whole strips.
@@ -71,6 +79,7 @@ private:
     const std::byte *borrowed_ = nullptr; // strips, which take the place of the source
     Buffer pinned_;                       // the same, if the GPU can copy from them
     Buffer vector_;
+    std::optional<Expansion> expansion_;
     std::vector<float> host_copy_; // of biases from which slots are filled
     std::vector<Buffer> buffers_;  // by piece, unless the matrix streams
     std::vector<Piece> measured_;  // without addresses

@@ -22,7 +22,7 @@ float norm_factor(uint token) {
     for (uint at = first; at < first + kTeamSize; at += 4) {
         sum += vec4(square_shares[at], square_shares[at + 1], square_shares[at + 2], square_shares[at + 3]);
     }
-    return inversesqrt((sum.x + sum.y + sum.z + sum.w) / (args.group_count * kGroupColumns) + args.epsilon);
+    return inversesqrt((sum.x + sum.y + sum.z + sum.w) / (args.group_count * kGroupColumns) + kEpsilon);
 }
 
 // In the results and the residual.

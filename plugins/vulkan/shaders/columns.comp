@@ -14,11 +14,11 @@
 #include "matmul.glsl"
 
 const uint kTokens = kBlockSize;
-layout(constant_id = 7) const uint kLanes = 4;
-layout(local_size_x_id = 8) in;
-layout(constant_id = 9) const bool kNormalizes = false; // an operand that was handed over
-layout(constant_id = 10) const bool kHandsOver = false; // a workgroup's 32 rows, as one group
-layout(constant_id = 11) const bool kHasBiases = false; // which take registers from the start
+layout(local_size_x_id = 16) in;
+layout(constant_id = 17) const uint kLanes = 4;
+layout(constant_id = 18) const bool kNormalizes = false; // an operand that was handed over
+layout(constant_id = 19) const bool kHandsOver = false; // a workgroup's 32 rows, as one group
+layout(constant_id = 20) const bool kHasBiases = false; // which take registers from the start
 const uint kTeamSize = gl_WorkGroupSize.x / kLanes / (kIsGated ? 2 : 1); // slices of the columns
 
 #ifdef INTEGER_DOT
@@ -214,6 +214,7 @@ void main() {
     const bool finishes = in_pass < kPassTokens && row < args.rows;
     const float gain = kHandsOver && finishes && IS_GIVEN(args.next_gain) ? args.next_gain.at[row] : 1;
     const vec2 biases = kHasBiases && finishes ? biases_of(row) : vec2(0);
+    const vec2 first_updates = finishes ? updates_of(in_pass, row) : vec2(0);
     const float first_residual = finishes ? residual_of(in_pass, row) : 0;
 
     Words strips = Words(is_gate ? uvec2(args.gate_strips) : uvec2(args.strips));
@@ -244,7 +245,8 @@ void main() {
         if (is_real) {
             const vec2 both = vec2(team_sum(in_pass, thread % kRows, 0),
                                    kIsGated ? team_sum(in_pass, thread % kRows, kTeamSize) : 0);
-            result = activated(both * (kNormalizes ? norm_factor(in_pass) : 1) + biases) +
+            result = activated(both * (kNormalizes ? norm_factor(in_pass) : 1) + biases +
+                               (first == 0 ? first_updates : updates_of(token, row))) +
                      (first == 0 ? first_residual : residual_of(token, row));
             args.results.at[place_of(token, row)] = result;
         }

@@ -1,4 +1,4 @@
-// What the two matmul shaders share. The arguments are LinearArguments of shader_arguments.hpp.
+// What the matmul shaders share. The arguments are LinearArguments of shader_arguments.hpp.
 //
 // A workgroup computes some columns of a block of results. The blocks are, by kBlocks:
 //
@@ -23,6 +23,17 @@ layout(constant_id = 3) const uint kBlockSize = 1;
 layout(constant_id = 4) const bool kIsGated = false;
 layout(constant_id = 5) const uint kActivation = 0;
 layout(constant_id = 6) const uint kChoices = 1; // of each token
+layout(constant_id = 7) const uint kChoicesPerOperand = 1; // kChoices, or 1 where each choice has its own run
+layout(constant_id = 8) const float kClampLimit = 0;
+layout(constant_id = 9) const float kClampSlope = 0;
+layout(constant_id = 10) const float kEpsilon = 0; // of the norm of an operand that was handed over
+
+// Of low-rank updates: the rows of A, and the used columns of the matrix's B and of the gate's, in eights.
+layout(constant_id = 11) const uint kRank = 0;
+layout(constant_id = 12) const uint kFirstEight = 0;
+layout(constant_id = 13) const uint kEights = 0;
+layout(constant_id = 14) const uint kGateFirstEight = 0;
+layout(constant_id = 15) const uint kGateEights = 0;
 
 layout(push_constant) uniform Arguments {
     Words strips;
@@ -30,20 +41,18 @@ layout(push_constant) uniform Arguments {
     Words4 operand;
     Words gate_strips;
     Floats gate_bias;
-    Words4 gate_operand; // tiles.comp has one operand for both, and here the scales of its rows
+    Words4 gate_operand; // tiles have one operand for both, and here the scales of its rows
     Floats residual;
     Floats results;
-    Floats routing; // or the sorted blocks
-    Words next_operand; // see Handover; tiles.comp has here Weight::Piece::scale of both matrices
+    Floats routing; // or the sorted blocks, or the results of reduce.comp
+    Words next_operand; // see Handover; tiles have here Weight::Piece::scale of both matrices
     Floats next_gain;
     uint rows;
     uint result_stride;
     uint tokens;
     uint group_count; // in a row
-    uint choices_per_operand; // kChoices, or 1 where each choice has its own run
-    float epsilon;
-    float clamp_limit;
-    float clamp_slope;
+    Words4 expansion; // the B of an update, as rows of f16
+    Words4 gate_expansion;
     Words codebooks;
 } args;
 
@@ -78,7 +87,7 @@ uint result_of(uint member) {
 uint operand_of(uint member) {
     return kBlocks == kTokenBlocks ? result_of(member)
            : kBlocks == kSumBlocks ? result_of(member) * kChoices
-                                   : result_of(member) / args.choices_per_operand;
+                                   : result_of(member) / kChoicesPerOperand;
 }
 
 // Only the block of a sum has several runs of columns, each with an expert and a share.
@@ -114,9 +123,27 @@ vec2 biases_of(uint row) {
                 IS_GIVEN(args.gate_bias) ? bias_of(args.gate_bias, row) : 0);
 }
 
+float update_of(Words4 expansion, uint first_eight, uint eights, uint member, uint row) {
+    Words4 weights = Words4(advanced(Words(expansion), row * (kRank / 2) + 4 * first_eight));
+    Words4 reduced = Words4(advanced(Words(args.routing), result_of(member) * kRank + 8 * first_eight));
+    float sum = 0;
+    [[unroll]] for (uint i = 0; i < eights; ++i) {
+        const uvec4 halves = weights.at[i];
+        sum += dot(vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)), uintBitsToFloat(reduced.at[2 * i])) +
+               dot(vec4(unpackHalf2x16(halves.z), unpackHalf2x16(halves.w)), uintBitsToFloat(reduced.at[2 * i + 1]));
+    }
+    return sum;
+}
+
+// Likewise for what the updates add.
+vec2 updates_of(uint member, uint row) {
+    return vec2(update_of(args.expansion, kFirstEight, kEights, member, row),
+                update_of(args.gate_expansion, kGateFirstEight, kGateEights, member, row));
+}
+
 float activated(vec2 sums) {
     if (kActivation == kClamped) {
-        return clamped_gated(sums.y, sums.x, args.clamp_limit, args.clamp_slope);
+        return clamped_gated(sums.y, sums.x, kClampLimit, kClampSlope);
     }
     return kIsGated ? activate(kActivation, sums.y) * sums.x : activate(kActivation, sums.x);
 }

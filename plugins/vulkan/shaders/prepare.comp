@@ -4,6 +4,7 @@
 //     floats   f32
 //     halves   f16, each four in the order 0, 2, 1, 3, in which tiles.comp unpacks quants.
 //              Each row is divided by a power of two that brings it into the range of f16
+//     tiles    the same halves as [block of kTiledRows][group][16 rows][half of the group][row][column]
 //     bytes    see byte_groups.glsl
 //
 // Rows are padded with zeros to `padded_size`. A norm that is a phase of its own writes floats without
@@ -14,6 +15,7 @@
 const uint kFloats = 0, kHalves = 1, kBytes = 2;
 layout(constant_id = 0) const uint kForm = kFloats;
 layout(local_size_x_id = 1) in;
+layout(constant_id = 2) const uint kTiledRows = 0; // turns halves into tiles, unless it is 0
 
 layout(push_constant) uniform Arguments {
     Floats values;
@@ -107,8 +109,11 @@ vec4 operand_four(uint run, uint pass, vec2 statistics) {
 
 void store_halves(uint run, uint pass, vec4 x) {
     const uint four = pass * gl_WorkGroupSize.x + gl_LocalInvocationID.x;
+    const uint in_block = run % max(kTiledRows, 1);
+    const uint in_tiles = four / 8 * 8 * kTiledRows + (in_block / 16 * 2 + four / 4 % 2) * 64 + in_block % 16 * 4 + four % 4;
     if (4 * four < args.padded_size) {
-        Words2(args.results).at[run * (args.padded_size / 4) + four] = uvec2(packHalf2x16(x.xz), packHalf2x16(x.yw));
+        Words2(args.results).at[(run - in_block) * (args.padded_size / 4) + (kTiledRows != 0 ? in_tiles : four)] =
+            uvec2(packHalf2x16(x.xz), packHalf2x16(x.yw));
     }
 }
 

@@ -3,8 +3,7 @@
 //
 // A workgroup multiplies 128 rows by 128 tokens, two groups of 32 columns at a time. Each invocation
 // expands one group of one row into shared memory, and copies a part of the tokens there. In a gated
-// matmul the later 64 rows are the gate's. Both factors are divided by powers of two that bring them
-// into the range of f16, and the sums are multiplied by those.
+// matmul the later 64 rows are the gate's.
 #include "matrices.glsl"
 #include "common.glsl"
 #include "strips.glsl"
@@ -26,64 +25,18 @@ const uint kTokensStart = kSide * kPitch;
 shared uvec4 staged[2 * kSide * kPitch];
 shared float token_scales[kSide];
 
+#include "half_weights.glsl"
+
 SUM_MATRIX sums[kTiles * kTiles]; // [tokens][rows]
 
-// What this invocation stages: a row of weights, and an octet of four tokens.
+// Beside its row of weights, this invocation stages an octet of four tokens.
 bool is_other_type;
-uvec2 strips;
-float inverse_scale;
-uint row;
-uint first_group;
 uint token_starts[4];
 
 // The next of those, on their way from memory.
 uint next_index;
 Group next_group;
 uvec4 next_octets[4];
-
-// The f16 of 1024 and of 64, each twice. They are kept from looking constant, since an instruction can
-// combine one constant, the mask, with a register but not with another.
-uvec2 exponents;
-
-vec2 matrix_scales() {
-    return uintBitsToFloat(uvec2(args.next_operand));
-}
-
-// Shared memory has no room for codebooks, and a lookup serves all the tokens.
-uint codebook_entry(uint format, uint index) {
-    return args.codebooks.at[codebook_start(format) + index];
-}
-
-// The four weights of a step, in the order 0, 2, 1, 3. A quant becomes f16 as the low bits of a
-// power of two, which is then taken off again.
-uvec2 step_halves(uint format, Group group, uint index, uint step) {
-    if (is_float(format)) {
-        const vec4 weights = step_weights(format, Words(strips), group, index, step, row) * (type_of(format) == BP_TYPE_F16 ? 1 : inverse_scale);
-        return uvec2(packHalf2x16(weights.xz), packHalf2x16(weights.yw));
-    }
-#ifndef ONLY_TYPE
-    if (family_of(format) == kFloat) {
-        const f16vec2 factor = f16vec2(256 * (scale_of(format, group, 0, row) * inverse_scale));
-        const uvec2 pairs = e4m3_halves(group.planes[step]);
-        return uvec2(packFloat2x16(unpackFloat2x16(pairs.x) * factor), packFloat2x16(unpackFloat2x16(pairs.y) * factor));
-    }
-#endif
-    // Plain nibbles are taken where they lie, the upper ones with the lower exponent.
-    const bool has_nibbles = bits_of(format) == 4 && family_of(format) == kLinear;
-    const bool is_upper = has_nibbles && step >= 4;
-    const uint word = has_nibbles ? group.planes[step % 4] : step_quants(format, group, step);
-    const uint mask = is_upper ? 0x00f000f0u : has_nibbles ? 0x000f000fu : 0x00ff00ffu;
-    const uvec2 biased = uvec2(word, word >> 8) & mask | exponents[is_upper ? 1 : 0];
-
-    const f16vec2 scale = f16vec2(scale_of(format, group, step / 4, row) * inverse_scale);
-    const f16vec2 offset = f16vec2(offset_of(format, group, step / 4, row) * inverse_scale);
-    uvec2 halves;
-    [[unroll]] for (uint i = 0; i < 2; ++i) {
-        precise const f16vec2 quants = unpackFloat2x16(biased[i]) - float16_t((is_upper ? 64 : 1024) + zero_of(format));
-        halves[i] = packFloat2x16(is_affine(format) ? fma(quants, scale, offset) : quants * scale);
-    }
-    return halves;
-}
 
 // A group past the last repeats it, and is never multiplied.
 void fetch(uint group) {
@@ -99,14 +52,6 @@ void fetch(uint group) {
     }
 }
 
-void expand(uint format, uint to) {
-    unpack_steps(format, next_group, row);
-    [[unroll]] for (uint octet = 0; octet < 4; ++octet) {
-        staged[to + octet] = uvec4(step_halves(format, next_group, next_index, 2 * octet),
-                                   step_halves(format, next_group, next_index, 2 * octet + 1));
-    }
-}
-
 void stage_fetched() {
     const uint thread = gl_LocalInvocationID.x;
     [[unroll]] for (uint i = 0; i < 4; ++i) {
@@ -114,9 +59,9 @@ void stage_fetched() {
     }
     const uint to = thread % kSide * kPitch + thread / kSide * 4;
     if (is_other_type) {
-        expand(kGateFormat, to);
+        expand(kGateFormat, next_group, next_index, to);
     } else {
-        expand(kMainFormat, to);
+        expand(kMainFormat, next_group, next_index, to);
     }
 }
 
@@ -172,20 +117,29 @@ void write_results(uint token_count) {
     const uint own_row = gl_LocalInvocationID.x % kRows;
     const uint first_own = gl_LocalInvocationID.x / kRows * kOwn;
     const uint matrix_row = gl_WorkGroupID.y * kRows + own_row;
-    const vec2 biases = gl_WorkGroupID.z == 0 ? biases_of(min(matrix_row, args.rows - 1)) : vec2(0);
+    const uint real_row = min(matrix_row, args.rows - 1);
+    const vec2 biases = gl_WorkGroupID.z == 0 ? biases_of(real_row) : vec2(0);
     for (uint first_token = 0; first_token < token_count; first_token += kPassTokens) {
         barrier();
         stage_sums(first_token);
         barrier();
 
         uint places[kOwn];
+        vec2 added[kOwn];
+        [[unroll]] for (uint i = 0; i < kOwn; ++i) {
+            added[i] = biases;
+        }
+        if (kRank != 0 && gl_WorkGroupID.z == 0) {
+            [[unroll]] for (uint i = 0; i < kOwn; ++i) {
+                added[i] += updates_of(first_token + first_own + i, real_row);
+            }
+        }
         float results[kOwn];
         [[unroll]] for (uint i = 0; i < kOwn; ++i) {
             const uint token = first_own + i;
-            places[i] = (result_of(first_token + token) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * args.result_stride +
-                        min(matrix_row, args.rows - 1);
+            places[i] = (result_of(first_token + token) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * args.result_stride + real_row;
             const vec2 scaled = vec2(staged_sum(token, own_row), staged_sum(token, own_row + kSide - kRows));
-            results[i] = activated(scaled * matrix_scales() * token_scales[first_token + token] + biases);
+            results[i] = activated(scaled * matrix_scales() * token_scales[first_token + token] + added[i]);
         }
         if (IS_GIVEN(args.residual)) {
             [[unroll]] for (uint i = 0; i < kOwn; ++i) {
@@ -207,18 +161,10 @@ void main() {
     if (kBlocks == kSortedBlocks && token_count == 0) {
         return;
     }
-    if (shares_levels(kMainFormat) || shares_levels(kGateFormat)) {
-        share_levels();
-    }
     const uint thread = gl_LocalInvocationID.x;
     const bool is_gate = thread % kSide >= kRows;
-    const uint matrix_row = min(gl_WorkGroupID.y * kRows + thread % kRows, args.rows - 1);
+    take_row(is_gate, min(gl_WorkGroupID.y * kRows + thread % kRows, args.rows - 1));
     is_other_type = kGateFormat != kMainFormat && is_gate;
-    strips = is_gate ? uvec2(args.gate_strips) : uvec2(args.strips);
-    inverse_scale = 1 / (is_gate ? matrix_scales().y : matrix_scales().x);
-    row = matrix_row % kStripRows;
-    first_group = first_group_of(run_expert(0), matrix_row);
-    exponents = uvec2(0x64006400u, 0x54005400u) + (args.rows >> 31);
     [[unroll]] for (uint i = 0; i < 4; ++i) {
         token_starts[i] = operand_of(32 * i + thread / 8) * args.group_count * 4;
     }

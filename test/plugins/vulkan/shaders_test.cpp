@@ -68,10 +68,12 @@ void check_matrices_are_portable(Module &module) {
 } // namespace
 
 TEST_CASE("every matmul has a shader with portable cooperative matrices") {
-    std::vector<std::string> names = {"tiles"};
+    const auto [shader, sum_pitch] =
+        GENERATE(table<std::string, uint32_t>({{"tiles", 33}, {"narrow_tiles", 9}}));
+    std::vector<std::string> names = {shader};
     for (int type = 0; type < 256; ++type) {
         if (!shader_code("columns_" + std::to_string(type)).empty()) {
-            names.push_back("tiles_" + std::to_string(type));
+            names.push_back(shader + "_" + std::to_string(type));
         }
     }
     REQUIRE(names.size() > 1);
@@ -80,7 +82,7 @@ TEST_CASE("every matmul has a shader with portable cooperative matrices") {
         Module module(name);
         check_matrices_are_portable(module);
         CHECK(loads_of(module) == Pairs{{0, 0}, {1, 1}});
-        CHECK(stores_of(module) == Pairs{{1, 33}});
+        CHECK(stores_of(module) == Pairs{{1, sum_pitch}});
     }
 }
 

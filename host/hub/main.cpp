@@ -24,16 +24,26 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// A folder's config.json must be in `snapshot` already.
+std::vector<std::string> needed_files(const Candidate &candidate, const fs::path &snapshot) {
+    std::vector<std::string> files = candidate.files;
+    if (candidate.model.empty() && !huggingface::needs_tokenizer(snapshot / "config.json")) {
+        std::erase(files, huggingface::tokenizer_file);
+    }
+    return files;
+}
+
 // A folder's weights are looked up only once its other files have passed, since its index is one.
 bool is_whole(const Candidate &candidate, const Revision &revision, Cache &cache) {
     const auto is_intact = [&](const std::string &file) {
         return revision.files.contains(file) &&
                cache.has_intact(revision.commit, file, revision.files.at(file));
     };
-    return std::ranges::all_of(candidate.files, is_intact) &&
-           (!candidate.model.empty() ||
-            std::ranges::all_of(weight_files(revision.files, cache.path_of(revision.commit, "")),
-                                is_intact));
+    const fs::path snapshot = cache.path_of(revision.commit, "");
+    const bool is_folder = candidate.model.empty();
+    return (!is_folder || is_intact("config.json")) &&
+           std::ranges::all_of(needed_files(candidate, snapshot), is_intact) &&
+           (!is_folder || std::ranges::all_of(weight_files(revision.files, snapshot), is_intact));
 }
 
 // Returns the best model that is whole and intact, of the latest commit that has it.
@@ -45,7 +55,9 @@ std::optional<fs::path> find_in_cache(const ModelSpec &spec, Cache &cache) {
     std::multimap<int, std::pair<Candidate, const Revision *>> by_rank;
     for (const Revision &revision : revisions) {
         for (const Candidate &candidate : find_candidates(spec, revision.files)) {
-            if (fs::exists(cache.path_of(revision.commit, candidate.files.back()))) {
+            const std::string sign =
+                candidate.model.empty() ? "config.json" : candidate.files.back();
+            if (fs::exists(cache.path_of(revision.commit, sign))) {
                 by_rank.emplace(candidate.rank, std::pair(candidate, &revision));
             }
         }
@@ -93,7 +105,7 @@ fs::path download(const ModelSpec &spec, const Environment &environment, Cache &
         fetch_all({"config.json"});
         huggingface::check_folder_config(path / "config.json");
     }
-    fetch_all(choice.files);
+    fetch_all(needed_files(choice, path));
     if (choice.model.empty()) {
         fetch_all(weight_files(revision.files, path));
     }

@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::string_view assistant_name = "gemma4-assistant";
 constexpr std::string_view eagle_name = "eagle3";
+constexpr std::string_view streams_name = "qwen4exp";
 constexpr std::string_view projection_ending = ".nextn.eh_proj.weight";
 
 std::string architecture_of(const Model &model) {
@@ -48,23 +49,30 @@ void lend(const Model &model, const std::string &name, Model &head, HeadGraph &r
     result.shared_weights[name] = tensor->name;
 }
 
-// Multiplies by a matrix whose columns are for these values side by side.
-ValueId linear_of_joined(ModelBuilder &g, std::span<const ValueId> parts, std::string_view name) {
-    const Tensor &whole = g.stored(fmt::format("{}.weight", name));
-    const uint64_t width = g.width(parts[0]);
-    if (whole.shape.at(0) != parts.size() * width) {
+// Cuts a matrix whose columns are for `count` values side by side.
+std::vector<Tensor> column_parts(const Tensor &whole, uint64_t count, uint64_t width) {
+    if (whole.shape.at(0) != count * width) {
         throw std::invalid_argument(fmt::format("{} has {} columns, and this model needs {}",
-                                                whole.name, whole.shape[0], parts.size() * width));
+                                                whole.name, whole.shape[0], count * width));
     }
+    std::vector<Tensor> parts;
+    for (uint64_t first = 0; first < count * width; first += width) {
+        parts.push_back(picked_columns(whole, width, [=](uint64_t at) { return first + at; }));
+        parts.back().name += fmt::format("[:, {}:{}]", first, first + width);
+    }
+    return parts;
+}
+
+// Multiplies such values by such a matrix.
+ValueId linear_of_joined(ModelBuilder &g, std::span<const ValueId> parts, std::string_view name) {
+    const std::vector<Tensor> matrices =
+        column_parts(g.stored(fmt::format("{}.weight", name)), parts.size(), g.width(parts[0]));
     const std::string bias = fmt::format("{}.bias", name);
     ValueId sum;
-    for (uint64_t first = 0; const ValueId part : parts) {
-        Tensor columns = picked_columns(whole, width, [=](uint64_t at) { return first + at; });
-        columns.name += fmt::format("[:, {}:{}]", first, first + width);
-        const ValueId product = g.matmul(part, g.add_weight(columns),
-                                         first == 0 && g.has(bias) ? g.tensor(bias) : WeightId{});
-        sum = first == 0 ? product : g.add(sum, product);
-        first += width;
+    for (size_t i = 0; i < parts.size(); ++i) {
+        const ValueId product = g.matmul(parts[i], g.add_weight(matrices[i]),
+                                         i == 0 && g.has(bias) ? g.tensor(bias) : WeightId{});
+        sum = i == 0 ? product : g.add(sum, product);
     }
     return sum;
 }
@@ -90,9 +98,58 @@ public:
     }
 };
 
+// Qwen3.8's hidden rows are its C residual streams before they are mixed, and as in qwen4_exp.cpp
+// they are halved. The matrix takes each stream by itself, beside the same token.
+class StreamPredictingBuilder final : public ModelBuilder {
+public:
+    using ModelBuilder::ModelBuilder;
+
+    ValueId embed(WeightId table) override {
+        const ValueId token = rms_norm(ModelBuilder::embed(table), ".nextn.enorm"); // [T, D]
+        const uint32_t count = stream_count(*this);
+        const ValueId streams = GraphBuilder::rms_norm(
+            input(count * width(token), BP_ROWS_TOKENS, hidden_port),
+            flat_tensor(".nextn.hnorm.weight"),
+            parameter<float>("attention.layer_norm_rms_epsilon") / 4); // [T, C*D]
+        const std::vector<Tensor> parts =
+            column_parts(stored(".nextn.eh_proj.weight"), 2, width(token));
+        const ValueId x =
+            head_matmul(streams, add_weight(stacked(std::vector(count, rounded_to_f16(parts[1])))));
+        return scale(add(x, matmul(token, add_weight(concatenated(std::vector(count, parts[0]))))),
+                     0.5f);
+    }
+
+    ValueId logits(ValueId x, float soft_cap) override {
+        const auto &nodes = graph().nodes;
+        const auto last_norm =
+            std::ranges::find(nodes.rbegin(), nodes.rend(), BP_OP_RMS_NORM, &bp_node::op);
+        output(ValueId{last_norm->inputs[0]}, hidden_port);
+        return ModelBuilder::logits(x, soft_cap);
+    }
+};
+
+// The head mixes its streams with matrices of its own, which some files have under the model's
+// names. It attends to every position, since an indexer would need a state.
+ModelGraph predicting_streams(Model head, uint32_t block, uint32_t candidates, uint32_t context) {
+    for (const auto &[own, usual] : {std::pair{"shared_head_norm", "norm"},
+                                     {"hc_head_norm", "norm"},
+                                     {"hc_head_down", "down"},
+                                     {"hc_head_up", "up"}}) {
+        if (const Tensor *tensor =
+                head.find_tensor(fmt::format("blk.{}.nextn.{}.weight", block, own))) {
+            add_renamed(head, fmt::format("output_hc_{}.weight", usual), *tensor);
+        }
+    }
+    head.metadata.set(fmt::format("{}.attention.compress_ratios", streams_name), 0U);
+    StreamPredictingBuilder g(head, context, ModelBuilder::Blocks{block, 1});
+    const ValueId logits = qwen4_exp(g);
+    return g.finish(logits, candidates);
+}
+
 // Of several such layers, the first drafts every token. Nemotron's is two blocks, since each of its
 // blocks is half a layer.
-HeadGraph predicting_layer(Model head, const Model &model, uint32_t candidates, uint32_t context) {
+HeadGraph predicting_layer(Model head, const Model &model, const ModelGraph &graph,
+                           uint32_t candidates, uint32_t context) {
     const std::string architecture = architecture_of(model);
     const std::optional<uint32_t> first = first_predicting_block(head);
     if (!first || architecture_of(head) != architecture) {
@@ -120,6 +177,11 @@ HeadGraph predicting_layer(Model head, const Model &model, uint32_t candidates, 
     HeadGraph result;
     lend(model, "token_embd.weight", head, result);
     lend(model, "output.weight", head, result);
+    if (architecture == streams_name) {
+        result.own = predicting_streams(std::move(head), *first, candidates, context);
+        result.tapped_layers = {graph.layer_count};
+        return result;
+    }
     PredictingBuilder g(head, context, ModelBuilder::Blocks{*first, is_split ? 2U : 1U});
     const ValueId logits = find_architecture(architecture)(g);
     result.own = g.finish(logits, candidates);
@@ -230,7 +292,7 @@ std::vector<int32_t> drafted_tokens(const Tensor &table, uint32_t count, uint32_
 }
 
 // One Llama layer, whose attention reads the token and the hidden row side by side. The model's
-// hidden rows are a mix of the inputs of three of its layers.
+// hidden rows are a mix of the inputs of three of its layers, by default those of the paper's code.
 HeadGraph eagle3(Model head, const Model &model, const ModelGraph &graph, uint32_t candidates,
                  uint32_t context) {
     HeadGraph result;
@@ -264,8 +326,11 @@ HeadGraph eagle3(Model head, const Model &model, const ModelGraph &graph, uint32
     }
 
     g.begin_subgraph();
-    result.tapped_layers = g.parameters<uint32_t>("target_layers", 3);
-    const auto width = g.parameter<uint32_t>("target_hidden_size");
+    const uint32_t layers = graph.layer_count;
+    result.tapped_layers = g.has_parameter("target_layers")
+                               ? g.parameters<uint32_t>("target_layers", 3)
+                               : std::vector{2U, layers / 2, std::max(layers, 3U) - 3};
+    const auto width = static_cast<uint32_t>(g.stored("fc.weight").shape.at(0) / 3);
     const ValueId taps[] = {g.input(width), g.input(width), g.input(width)};
     g.output(g.parameter("norm_before_fc", false)
                  ? g.linear(g.rms_norm(joined(g, taps), "enc.output_norm"), "fc")
@@ -324,7 +389,7 @@ HeadGraph build_draft_head(const Model &head, const Model &model, const ModelGra
                ? gemma4_assistant(std::move(own), model, graph, candidate_count, context)
            : architecture == eagle_name
                ? eagle3(std::move(own), model, graph, candidate_count, context)
-               : predicting_layer(std::move(own), model, candidate_count, context);
+               : predicting_layer(std::move(own), model, graph, candidate_count, context);
 }
 
 } // namespace backplane

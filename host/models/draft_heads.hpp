@@ -8,7 +8,7 @@ namespace backplane {
 // Returns whether the file holds only a head, and no model that could run by itself.
 bool is_draft_head(const Model &file);
 
-// Opens a file that may hold only a head.
+// Opens a file or a folder that may hold only a head.
 Model load_draft_head(const std::filesystem::path &path, LoadOptions options);
 
 // Gives a GGUF model the head that lies beside it. One that cannot be read only gets a notice.
@@ -20,7 +20,8 @@ const Model *own_draft_head(const Model &model);
 // A head, before it joins the model's graph.
 struct HeadGraph {
     // Its first subgraph drafts. A second one, if it has that, makes the hidden rows from the
-    // inputs of the model's `tapped_layers`. Otherwise they are the input of the output matrix.
+    // inputs of the model's `tapped_layers`. Otherwise they are the input of the one such layer, or
+    // of the output matrix. What follows the model's last layer counts as one more.
     ModelGraph own;
     std::vector<uint32_t> tapped_layers;
 

@@ -77,7 +77,9 @@ struct Model {
 
 struct LoadOptions {
     bool map = true;
-    bool only_describes = false; // A GGUF file may then hold types that no backend runs.
+
+    // A GGUF file may then hold types that no backend runs, and a folder only a draft head.
+    bool only_describes = false;
 };
 
 // Opens a file or a Hugging Face folder and checks it, without reading any weight. It is

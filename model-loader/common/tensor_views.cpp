@@ -206,6 +206,15 @@ Tensor concatenated(std::vector<Tensor> matrices) {
     return computed(std::move(view), bytes, read);
 }
 
+Tensor side_by_side(Tensor left, Tensor right) {
+    Tensor halves = stacked({std::move(left), std::move(right)});
+    const uint64_t rows = halves.shape[1];
+    halves.shape = {halves.shape[0], 2 * rows};
+    halves = picked_rows(halves, 2 * rows, [=](uint64_t at) { return at % 2 * rows + at / 2; });
+    halves.shape = {2 * halves.shape[0], rows};
+    return halves;
+}
+
 Tensor stacked(std::vector<Tensor> matrices) {
     std::vector<uint64_t> shape = matrices.at(0).shape;
     for (const Tensor &matrix : matrices) {

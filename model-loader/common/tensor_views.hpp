@@ -25,6 +25,9 @@ Tensor with_values(Tensor source, float (*function)(float));
 // Matrices of one type and row length, one below the other.
 Tensor concatenated(std::vector<Tensor> matrices);
 
+// Two matrices of one shape and type, the second to the right of the first.
+Tensor side_by_side(Tensor left, Tensor right);
+
 // Matrices of one shape and type, as one tensor of three dimensions.
 Tensor stacked(std::vector<Tensor> matrices);
 

@@ -3,6 +3,7 @@ backplane_add_library(huggingface
     bert.cpp
     decoder.cpp
     deepseek.cpp
+    draft_heads.cpp
     float_matrix.cpp
     folder.cpp
     gemma.cpp

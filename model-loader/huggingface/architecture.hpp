@@ -65,9 +65,11 @@ struct Architecture {
 Architecture translate_bert(const JsonNode &config, const Keys &keys);
 Architecture translate_deepseek_v2(const JsonNode &config, const Keys &keys);
 Architecture translate_deepseek_v3(const JsonNode &config, const Keys &keys);
+Architecture translate_eagle3(const JsonNode &config, const Keys &keys);
 Architecture translate_gemma2(const JsonNode &config, const Keys &keys);
 Architecture translate_gemma3(const JsonNode &config, const Keys &keys);
 Architecture translate_gemma4(const JsonNode &config, const Keys &keys);
+Architecture translate_gemma4_assistant(const JsonNode &config, const Keys &keys);
 Architecture translate_gemma4_unified(const JsonNode &config, const Keys &keys);
 Architecture translate_glm4(const JsonNode &config, const Keys &keys);
 Architecture translate_glm4_moe(const JsonNode &config, const Keys &keys);
@@ -113,13 +115,12 @@ enum class TensorUse {
     none,        // such as a buffer
 };
 
+// Checkpoints have some prefixes or lack them, by the class that saved them.
+std::string_view without_wrappers(std::string_view name);
+
 TensorUse use_of(std::string_view name, const Architecture &architecture);
 
 // Gives the tensors GGUF's names and layouts. All of them must be the language model's.
 void translate_tensors(Model &model, const Architecture &architecture);
-
-// Does the same for those of a draft head, whose blocks follow the model's `layer_count`. Returns
-// how many blocks it has, which is 0 for a kind of head that is not known.
-uint32_t translate_draft_head(Model &head, Architecture architecture, uint32_t layer_count);
 
 } // namespace backplane::huggingface

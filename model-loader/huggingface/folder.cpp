@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "architecture.hpp"
+#include "draft_heads.hpp"
 #include "safetensors.hpp"
 #include "sentence_modules.hpp"
 #include "tokenizer_files.hpp"
@@ -32,8 +32,10 @@ constexpr ModelType model_types[] = {
     {"gemma3", "gemma3", translate_gemma3},
     {"gemma3_text", "gemma3", translate_gemma3},
     {"gemma4", "gemma4", translate_gemma4},
+    {"gemma4_assistant", "gemma4-assistant", translate_gemma4_assistant},
     {"gemma4_text", "gemma4", translate_gemma4},
     {"gemma4_unified", "gemma4", translate_gemma4_unified},
+    {"gemma4_unified_assistant", "gemma4-assistant", translate_gemma4_assistant},
     {"gemma4_unified_text", "gemma4", translate_gemma4_unified},
     {"glm4", "glm4", translate_glm4},
     {"glm4_moe", "glm4moe", translate_glm4_moe},
@@ -79,6 +81,7 @@ constexpr ModelType model_types[] = {
 };
 
 constexpr ModelType embedding_gemma = {"gemma3_text", "gemma-embedding", translate_gemma3};
+constexpr ModelType eagle3 = {"", "eagle3", translate_eagle3};
 
 // In the download cache a model lies in models--OWNER--NAME/snapshots/COMMIT.
 std::string model_name(const fs::path &folder) {
@@ -90,6 +93,9 @@ std::string model_name(const fs::path &folder) {
 }
 
 const ModelType &type_of(const JsonNode &config) {
+    if (is_eagle3(config)) {
+        return eagle3;
+    }
     const JsonNode name = config["model_type"];
     if (name.text() == embedding_gemma.name &&
         config["use_bidirectional_attention"].flag_or(false)) {
@@ -113,6 +119,10 @@ JsonNode language_config(const JsonNode &config) {
 std::string_view gguf_name_of(const JsonNode &config) {
     const ModelType &type = type_of(config);
     return type.gguf_name_of ? type.gguf_name_of(language_config(config)) : type.gguf_name;
+}
+
+bool holds_only_head(const JsonNode &config) {
+    return is_eagle3(config) || config["model_type"].text_or("").ends_with("_assistant");
 }
 
 // Sets the hyperparameters, and refuses the settings that cannot be honoured.
@@ -198,6 +208,10 @@ void check_folder_config(const fs::path &config_json) {
     translate_config(config, unused);
 }
 
+bool needs_tokenizer(const fs::path &config_json) {
+    return !holds_only_head(JsonNode::read(config_json));
+}
+
 std::span<const std::string_view> folder_side_files() {
     static constexpr std::string_view names[] = {
         "config.json",           "generation_config.json",   tokenizer_file,
@@ -222,8 +236,12 @@ bool is_module_file(std::string_view path) {
 
 Model read_folder(const fs::path &folder, const LoadOptions &options) {
     return read_folder(folder, [&](const IsWanted &is_wanted) {
-        return read_safetensors(folder, options, is_wanted,
-                                quantization_of(JsonNode::read(folder / "config.json")));
+        const JsonNode config = JsonNode::read(folder / "config.json");
+        if (holds_only_head(config) && !options.only_describes) {
+            throw FileError(folder, "it only drafts for another model; name that with -m, and this "
+                                    "folder with -md");
+        }
+        return read_safetensors(folder, options, is_wanted, quantization_of(config));
     });
 }
 
@@ -238,6 +256,11 @@ Model read_folder(const fs::path &folder, const ReadWeights &read_weights) {
     Architecture architecture = translate_config(config, metadata);
     metadata.set("general.type", "model");
     metadata.set("general.name", model_name(folder));
+    if (holds_only_head(config)) {
+        Model head = read_head_weights(read_weights, architecture);
+        head.metadata = std::move(metadata);
+        return head;
+    }
     const bool embeds = holds_embedder(folder, config, metadata);
     if (classifies_texts(config)) {
         architecture.tensors.push_back({"score", "cls.output"});

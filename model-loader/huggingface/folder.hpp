@@ -11,6 +11,9 @@ Model read_folder(const std::filesystem::path &folder, const LoadOptions &option
 // download can be refused before the weights are fetched.
 void check_folder_config(const std::filesystem::path &config_json);
 
+// A draft head has none, since it uses its model's.
+bool needs_tokenizer(const std::filesystem::path &config_json);
+
 // Of the side files, config.json must be there, and this one or a vocabulary of the next.
 constexpr const char *tokenizer_file = "tokenizer.json";
 

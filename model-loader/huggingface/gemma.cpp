@@ -150,6 +150,15 @@ Architecture translate_gemma4(const JsonNode &config, const Keys &keys) {
                   count_or(config["hidden_size_per_layer_input"], 256));
 }
 
+// Its clusters of tokens only spare it some rows of its output matrix, all of which are used here.
+Architecture translate_gemma4_assistant(const JsonNode &config, const Keys &keys) {
+    Architecture architecture = gemma4(config, keys, {.context = 131072, .window = 512}, 0);
+    architecture.unused_modules.emplace_back("masked_embedding.");
+    architecture.add(
+        {{"pre_projection", "nextn.pre_projection"}, {"post_projection", "nextn.post_projection"}});
+    return architecture;
+}
+
 Architecture translate_gemma4_unified(const JsonNode &config, const Keys &keys) {
     return gemma4(config, keys, {.context = 262144, .window = 1024}, 0);
 }

@@ -10,18 +10,6 @@
 namespace backplane::huggingface {
 namespace {
 
-// Checkpoints have these or lack them, by the class that saved them.
-std::string_view without_wrappers(std::string_view name) {
-    for (const std::string_view wrapper :
-         {"model.", "language_model.", "text_model.", "model.", "transformer.", "backbone.",
-          "bert.", "roberta.", "nomic_bert."}) {
-        if (name.starts_with(wrapper)) {
-            name.remove_prefix(wrapper.size());
-        }
-    }
-    return name;
-}
-
 constexpr std::string_view shard_prefix = "shard_";
 
 // "model.layers.7.mlp.up_proj.weight" is {"layers.*.mlp.up_proj", {"7"}, ".weight"}.
@@ -142,6 +130,17 @@ std::vector<Tensor> translated(const Model &model, const Architecture &architect
 
 } // namespace
 
+std::string_view without_wrappers(std::string_view name) {
+    for (const std::string_view wrapper :
+         {"model.", "language_model.", "text_model.", "model.", "transformer.", "backbone.",
+          "bert.", "roberta.", "nomic_bert."}) {
+        if (name.starts_with(wrapper)) {
+            name.remove_prefix(wrapper.size());
+        }
+    }
+    return name;
+}
+
 TensorUse use_of(std::string_view name, const Architecture &architecture) {
     constexpr std::string_view towers[] = {
         "audio_tower.",           "embed_audio.",     "embed_vision.", "vision_tower.", "visual.",
@@ -168,52 +167,6 @@ void translate_tensors(Model &model, const Architecture &architecture) {
         throw FileError(model.path, "{}; download all the files of one model again",
                         printable(error.what()));
     }
-}
-
-// Qwen keeps what surrounds its layers under names of its own. DeepSeek and GLM number their head
-// as one more layer, with copies of the model's two tables.
-uint32_t translate_draft_head(Model &head, Architecture architecture, uint32_t layer_count) {
-    constexpr std::pair<std::string_view, std::string_view> qwen_names[] = {
-        {"mtp.fc.", "eh_proj."},
-        {"mtp.pre_fc_norm_embedding.", "enorm."},
-        {"mtp.pre_fc_norm_hidden.", "hnorm."},
-        {"mtp.norm.", "shared_head.norm."}};
-    constexpr std::string_view own_layers = "mtp.layers.";
-    uint32_t end = 0;
-    for (Tensor &tensor : head.tensors) {
-        std::string name(without_wrappers(tensor.name));
-        for (const auto &[start, usual] : qwen_names) {
-            if (name.starts_with(start)) {
-                name.replace(0, start.size(), fmt::format("{}0.{}", own_layers, usual));
-            }
-        }
-        const bool counts_from_0 = name.starts_with(own_layers);
-        const size_t number = counts_from_0 ? own_layers.size() : name.find('.') + 1;
-        uint32_t layer = 0;
-        const char *rest = std::from_chars(&name[number], name.data() + name.size(), layer).ptr;
-        layer += counts_from_0 ? layer_count : 0;
-        end = std::max(end, layer + 1);
-        tensor.name = fmt::format("layers.{}{}", layer, rest);
-    }
-    std::erase_if(head.tensors, [](const Tensor &tensor) {
-        return tensor.name.find(".embed_tokens.") != std::string::npos ||
-               tensor.name.find(".shared_head.head.") != std::string::npos;
-    });
-    if (!head.find_tensor(fmt::format("layers.{}.eh_proj.weight", layer_count))) {
-        return 0;
-    }
-
-    // Its norms are stored as the model's last one is.
-    const Rearrange as_norm =
-        std::ranges::find(architecture.tensors, "output_norm", &TensorRule::gguf_name)->rearrange;
-    architecture.derived_tensors.clear();
-    architecture.add({{"layers.*.eh_proj", "blk.*.nextn.eh_proj"},
-                      {"layers.*.enorm", "blk.*.nextn.enorm", as_norm},
-                      {"layers.*.hnorm", "blk.*.nextn.hnorm", as_norm},
-                      {"layers.*.shared_head.norm", "blk.*.nextn.shared_head_norm", as_norm},
-                      {"layers.*.final_layernorm", "blk.*.nextn.shared_head_norm", as_norm}});
-    translate_tensors(head, architecture);
-    return end - layer_count;
 }
 
 } // namespace backplane::huggingface

@@ -24,7 +24,9 @@ Tensor plain_tensor(const Stored &stored) {
         shape[3] *= shape[4];
         shape.pop_back();
     }
-    return stored.as_tensor(stored.float_type(), std::move(shape));
+    constexpr bp_type i64 = 27; // GGUF's number, for EAGLE-3's list of tokens
+    const bool lists_tokens = name == "d2t" && stored.dtype() == "I64";
+    return stored.as_tensor(lists_tokens ? i64 : stored.float_type(), std::move(shape));
 }
 
 // Finds the tensors that belong to a quantized matrix, and remembers which it has handed out.

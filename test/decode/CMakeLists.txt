@@ -1,5 +1,5 @@
 backplane_add_test(decode
-    SOURCES allocation_test.cpp draft_head_test.cpp engine_test.cpp prefix_cache_test.cpp
+    SOURCES allocation_test.cpp draft_head_test.cpp head_folders.cpp engine_test.cpp prefix_cache_test.cpp
         sampled_steps_test.cpp sampler_test.cpp scheduler_test.cpp speculation_test.cpp
         step_inputs_test.cpp
     LIBRARIES backplane_decode backplane_seeded_model backplane_tiny_model

@@ -3,6 +3,7 @@
 
 #include "additions.hpp"
 #include "draft_heads.hpp"
+#include "head_folders.hpp"
 #include "seeded_heads.hpp"
 #include "steady_drafter.hpp"
 #include "tiny_engine.hpp"
@@ -153,7 +154,8 @@ TEST_CASE("each kind of head proposes what its reference does") {
 }
 
 TEST_CASE("a head drafts in a model that is split between devices") {
-    HeadCase seeded(GENERATE("mtp for glm4_moe", "assistant for gemma4", "eagle3 for qwen2"));
+    HeadCase seeded(GENERATE("mtp for glm4_moe", "mtp for qwen4_exp", "assistant for gemma4",
+                             "eagle3 for qwen2"));
     EngineOptions options = HeadCase::options();
     options.gpu_layers = GENERATE(1, 3);
     Engine engine(seeded.model, seeded.gpu(), options);
@@ -183,7 +185,7 @@ TEST_CASE("a head is used by default, and changes no token") {
 }
 
 TEST_CASE("a head may be in the model's GGUF file or beside it") {
-    HeadCase seeded("mtp for qwen3_5");
+    HeadCase seeded(GENERATE("mtp for qwen3_5", "mtp for qwen4_exp"));
     const Model whole = with_head_inside(seeded.model);
     const std::filesystem::path path = seeded.folder / "tiny-F32.gguf";
     SECTION("in it") {
@@ -199,6 +201,39 @@ TEST_CASE("a head may be in the model's GGUF file or beside it") {
     attach_draft_head(model, {});
     Engine engine(model, seeded.cpu(), HeadCase::options());
     seeded.check_drafts(engine, {150});
+}
+
+TEST_CASE("an assistant or an EAGLE-3 may be a folder") {
+    const std::string name = GENERATE("assistant for gemma4", "assistant for gemma4_moe",
+                                      "eagle3 for qwen2", "eagle3.1 for llama_linear");
+    CAPTURE(name);
+    HeadCase seeded(name);
+    write_head_folder(name, seeded.folder.path());
+    seeded.model.draft_head = std::make_shared<Model>(load_draft_head(seeded.folder / "head", {}));
+    CHECK(is_draft_head(*seeded.model.draft_head));
+    CHECK_THROWS_WITH(load_model(seeded.folder / "head"), has_text("only drafts for another"));
+    Engine engine(seeded.model, seeded.cpu(), HeadCase::options());
+    seeded.check_drafts(engine, {120});
+}
+
+TEST_CASE("the folder of an EAGLE-3 names the layers that it reads, or takes the usual ones") {
+    const std::string name = "eagle3 for qwen2"; // of four layers
+    const HeadCase seeded(name);
+    write_head_folder(name, seeded.folder.path());
+    const std::filesystem::path path = seeded.folder / "head/config.json";
+    nlohmann::json config = nlohmann::json::parse(read_file(path));
+    config.erase("eagle_aux_hidden_state_layer_ids");
+    const auto tapped_layers = [&] {
+        write_file(path, config.dump());
+        return build_draft_head(load_draft_head(path.parent_path(), {}), seeded.model,
+                                build_model_graph(seeded.model, 1), 1, 0)
+            .tapped_layers;
+    };
+    CHECK(tapped_layers() == std::vector<uint32_t>{2, 2, 1});
+    config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] = {0, 1, 2};
+    CHECK(tapped_layers() == std::vector<uint32_t>{1, 2, 3});
+    config["norm_output"] = true;
+    CHECK_THROWS_WITH(tapped_layers(), has_text("norm_output"));
 }
 
 TEST_CASE("a head that does not fit is an error only where it was asked for") {

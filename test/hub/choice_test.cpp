@@ -104,6 +104,17 @@ TEST_CASE_METHOD(Pull, "another vocabulary is fetched only in the place of token
     CHECK(pull().status == 0);
 }
 
+TEST_CASE_METHOD(Pull, "a draft head's folder needs no tokenizer") {
+    hub.state()->files = {
+        {"config.json", R"({"draft_vocab_size": 8, "num_hidden_layers": 1, "hidden_size": 64,
+                            "num_attention_heads": 4})"},
+        {"model.safetensors", "weights"}};
+    REQUIRE(pull().status == 0);
+    CHECK(read_file(snapshot / "model.safetensors") == "weights");
+    go_offline();
+    CHECK(pull().status == 0);
+}
+
 TEST_CASE_METHOD(Pull, "a folder that cannot be loaded is refused before its weights") {
     publish_folder();
     std::string cause;

@@ -2,8 +2,8 @@
 """Writes draft_heads.json: what the reference of each kind of head proposes, on seeded models.
 
 Multi-token prediction is transformers' MtpLayer, and Gemma 4's assistant its model of that name.
-Transformers has no EAGLE-3 and no head for Nemotron, so those are built here from its layers.
-GGUF's names come from the table of llama.cpp's converter.
+Transformers has no EAGLE-3 and no head for Nemotron or Qwen3.8, so those are built here from its
+layers. GGUF's names come from the table of llama.cpp's converter.
 
 Needs the packages torch and transformers.
 """
@@ -23,11 +23,14 @@ import transformers
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen4
 from with_transformers import HERE, PROMPT, config_of
 
 CASES = [
     "mtp for qwen3_5",
     "mtp for qwen3_next",
+    "mtp for qwen4_exp",
+    "mtp for qwen4_exp_silu",
     "mtp for deepseek_v3",
     "mtp for glm4_moe",
     "mtp for nemotron_h_moe",
@@ -150,6 +153,35 @@ def nemotron_layers(model, folder):
     return lambda text, result: chained(model, step, text, result.hidden_states[-1])
 
 
+def stream_layer(model, folder):
+    """Qwen3.8's head, as vLLM wires it, with an indexer that has room for the whole text."""
+    decoder = model.get_decoder()
+    tensors = below(load_file(folder / "model/model.safetensors"), "mtp.")
+    config = copy.deepcopy(decoder.config)
+    config.indexer_budget = 8 * LENGTH
+    block = type(decoder.layers[-1])(config, len(decoder.layers) - 1).eval()
+    block.load_state_dict(stacked_experts(below(tensors, "layers.0.")))
+    mixer = copy.deepcopy(decoder.hyper_connection_mixer)
+    mixer.load_state_dict(below(tensors, "hyper_connection_mixer."))
+    last = {}
+    decoder.layers[-1].register_forward_hook(lambda _layer, _inputs, y: last.update(streams=y))
+
+    def project(x, name):
+        gain = 1 + tensors[f"pre_fc_norm_{name}.weight"].float()
+        x = torch.nn.functional.rms_norm(x, gain.shape, gain, config.rms_norm_eps)
+        return x.unflatten(-1, (-1, config.hidden_size)) @ tensors[f"fc_{name}.weight"].float().T
+
+    def step(embedded, hidden):
+        own = (project(embedded, "embedding") + project(hidden, "hidden")).flatten(-2)
+        mask = qwen4.create_compression_mask(
+            config=config, inputs_embeds=embedded, attention_mask=None, cache=None
+        )
+        own = block(own, rotation(model, embedded), mask)
+        return own, model.lm_head(mixer(own))
+
+    return lambda text, _result: chained(model, step, text, last["streams"])
+
+
 def read_head(folder):
     import gguf
 
@@ -267,7 +299,12 @@ def record(name, build):
         model = getattr(transformers, loader).from_pretrained(
             folder / "model", dtype=torch.float32, attn_implementation="eager"
         )
-        kinds = {"assistant": assistant, "eagle3": eagle3, "nemotron": nemotron_layers}
+        kinds = {
+            "assistant": assistant,
+            "eagle3": eagle3,
+            "nemotron": nemotron_layers,
+            "qwen4": stream_layer,
+        }
         kind = next((kinds[word] for word in kinds if word in name), predicting_layer)
         make_drafter = kind(model, folder)
 

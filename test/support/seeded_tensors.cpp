@@ -162,6 +162,14 @@ private:
                   : is("nemotron_h") ? "mtp.layers.0."
                                      : fmt::format("model.layers.{}.", layers);
         norm(is_qwen ? "pre_fc_norm_embedding" : "enorm", width_);
+        if (has_streams()) {
+            norm("pre_fc_norm_hidden", size("hc_count") * width_);
+            linear("fc_embedding", width_, width_);
+            linear("fc_hidden", width_, width_);
+            hyper_connection("hyper_connection_mixer", false);
+            repeat_layer(layers - 1, "mtp.layers.0.");
+            return;
+        }
         norm(is_qwen ? "pre_fc_norm_hidden" : "hnorm", width_);
         linear(is_qwen ? "fc" : "eh_proj", 2 * width_, width_);
         if (is("nemotron_h")) {

@@ -90,6 +90,10 @@ ValueId gated_delta_net(ModelBuilder &g, ValueId x);
 // Beside the chosen experts is one that all tokens use, each as much as its own gate says.
 ValueId experts_with_gated_shared(ModelBuilder &g, ValueId x);
 
+// ---- Residual streams, in qwen4_exp.cpp ---------------------------------------------------------
+
+uint32_t stream_count(const ModelBuilder &g);
+
 // ---- A table of n-grams that stays on disk, in ngram_table.cpp ---------------------------------
 
 // Returns the rows that the n-grams ending in each token hash to, side by side.

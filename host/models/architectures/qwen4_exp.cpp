@@ -14,15 +14,6 @@
 namespace backplane {
 namespace {
 
-uint32_t stream_count(const ModelBuilder &g) {
-    const auto count = g.parameter<uint32_t>("hyper_connection.count");
-    if (count == 0 || count > 64) {
-        throw std::invalid_argument(
-            fmt::format("it declares {} residual streams, and the limit is 1 to 64", count));
-    }
-    return count;
-}
-
 WeightId add_matrix(ModelBuilder &g, std::string name, uint32_t columns, std::vector<float> all) {
     Tensor matrix = make_vector(std::move(name), std::move(all));
     matrix.shape = {columns, matrix.shape[0] / columns};
@@ -130,6 +121,15 @@ private:
 
 } // namespace
 
+uint32_t stream_count(const ModelBuilder &g) {
+    const auto count = g.parameter<uint32_t>("hyper_connection.count");
+    if (count == 0 || count > 64) {
+        throw std::invalid_argument(
+            fmt::format("it declares {} residual streams, and the limit is 1 to 64", count));
+    }
+    return count;
+}
+
 ValueId qwen4_exp(ModelBuilder &g) {
     const Rope rope = model_rope(g, BP_ROPE_HALVES);
     Indexer indexer;
@@ -138,7 +138,10 @@ ValueId qwen4_exp(ModelBuilder &g) {
     const auto fill_halves = [](auto, uint32_t, std::span<float> row) {
         std::ranges::fill(row, 0.5f);
     };
-    x = g.spread_streams(x, g.token_input("halves", stream_count(g), 0, fill_halves)); // [T, C*D]
+    if (!g.has(".nextn.eh_proj.weight")) { // A draft head's input is streams already.
+        x = g.spread_streams(x,
+                             g.token_input("halves", stream_count(g), 0, fill_halves)); // [T, C*D]
+    }
     for (uint32_t layer = 0; layer < g.layer_count(); ++layer) {
         g.begin_layer(layer);
         const bool is_recurrent = g.has(".ssm_a");

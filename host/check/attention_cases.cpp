@@ -56,6 +56,8 @@ void check_long_context(Trial &trial, const Layer &layer) {
     trial.run(trial.step({{&deep, 1}}));
     trial.run(trial.step({{&shallow, 3}, {&deep, 1}}));
     trial.run(trial.step({{&deep, 4}, {&shallow, 1}}));
+    trial.run(trial.step({{&shallow, 20}, {&deep, 50}}));
+    trial.run(trial.step({{&deep, 9}, {&shallow, 2}}));
 }
 
 // Sequences of different lengths take one token or a draft, which may reach into the next page.
@@ -216,6 +218,16 @@ void add_attention_cases(Cases &cases) {
     });
     cases.add("attention long context, long window",
               [](Trial &trial) { check_long_context(trial, {.cache_heads = 1, .window = 600}); });
+    cases.add("attention long context, longer window and sinks", [](Trial &trial) {
+        check_long_context(trial, {.head_size = 80,
+                                   .cache_heads = 1,
+                                   .group_size = 3,
+                                   .window = 1100,
+                                   .has_sinks = true});
+    });
+    cases.add("attention long context, head 512", [](Trial &trial) {
+        check_long_context(trial, {.head_size = 512, .cache_heads = 1, .group_size = 1});
+    });
     cases.add("attention batch with drafts, many heads", [](Trial &trial) {
         check_batch(trial, {.head_size = 8, .cache_heads = 36, .group_size = 1});
     });

@@ -47,6 +47,9 @@ void run_long_context(Trial &trial, uint32_t length, uint32_t filled_count) {
     trial.extend(deep, {1});
     trial.run(trial.step({{fillers.data(), 1}, {&deep, 3}}));
     trial.extend(deep, {length > 10000 ? 1U : 35U});
+    if (length <= 10000) {
+        trial.run(trial.step({{&deep, 9}, {fillers.data(), 14}}));
+    }
 }
 
 // ---- Latent attention --------------------------------------------------------------------------

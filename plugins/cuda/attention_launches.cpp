@@ -23,14 +23,16 @@ void bind_values(const Frame &frame, const bp_node &node, AttentionArguments &ar
     arguments.out = frame.value(node.output);
 }
 
-// The two kernels that take many tokens of a sequence.
+// The kernels that take many tokens of a sequence.
 class PrefillKernels {
 public:
     PrefillKernels(const Assembly &assembly, const bp_cache_info &cache)
         : store_(assembly.kernel("cache", "store_keys")),
           attend_(
               assembly.kernel("attention_prefill",
-                              "attention_prefill_" + std::to_string(Cache::padded_size(cache)))) {}
+                              "attention_prefill_" + std::to_string(Cache::padded_size(cache)))),
+          merge_(assembly.kernel("attention_prefill",
+                                 "merge_prefill_" + std::to_string(Cache::padded_size(cache)))) {}
 
     void store(Session &session, const AttentionArguments &arguments, uint32_t tokens) const {
         const uint32_t pieces =
@@ -38,24 +40,39 @@ public:
         session.launch(store_, {{divide_up(tokens, 8U), pieces, 1}, 8 * kWarpSize}, arguments);
     }
 
-    void attend(Session &session, AttentionArguments &arguments, uint32_t runs,
-                uint32_t longest) const {
+    // The runs have `tokens` in all, and the most that any sees are about `pages`. With 0 for
+    // those, nothing is split.
+    void attend(const Frame &frame, AttentionArguments &arguments, uint32_t runs, uint32_t longest,
+                uint32_t tokens, uint32_t pages) const {
         const uint32_t part = part_size(arguments.padded_size);
         const uint32_t stage_bytes = sizeof(uint16_t) * BP_PAGE_TOKENS * part *
                                      (attend_.is_hopper && part <= kLargestWholePage ? 2 : 1);
         arguments.stage_count = stage_count(attend_, stage_bytes);
-        const uint32_t run_blocks =
-            divide_up(std::min(longest, kRunTokens) * arguments.group_size, kPrefillQueries);
-        session.launch(attend_,
-                       {{arguments.head_count * arguments.padded_size / part, run_blocks, runs},
-                        kAttentionWarps * kWarpSize,
-                        arguments.stage_count * stage_bytes},
-                       arguments);
+        const uint32_t run_queries = std::min(longest, kRunTokens) * arguments.group_size;
+        const uint32_t parts = arguments.head_count * arguments.padded_size / part;
+        const uint32_t busy =
+            std::max(runs, divide_up(tokens * arguments.group_size, kPrefillQueries));
+        arguments.run_blocks = divide_up(run_queries, kPrefillQueries);
+        arguments.split_count = prefill_splits(parts * arguments.run_blocks * runs, parts * busy,
+                                               pages, frame.session.card().multiprocessors());
+        arguments.partials = frame.scratch<float>(frame.plan.partial_sums_offset);
+        constexpr uint32_t kThreads = kAttentionWarps * kWarpSize;
+        frame.session.launch(attend_,
+                             {{parts, arguments.run_blocks * arguments.split_count, runs},
+                              kThreads,
+                              arguments.stage_count * stage_bytes},
+                             arguments);
+        if (arguments.split_count > 1) {
+            frame.session.launch(
+                merge_, {{parts, divide_up(run_queries * part / 2, kThreads), runs}, kThreads},
+                arguments);
+        }
     }
 
 private:
     Kernel store_;
     Kernel attend_;
+    Kernel merge_;
 };
 
 class AttentionLaunch {
@@ -188,7 +205,10 @@ private:
             arguments.cache = arguments.widened;
             arguments.is_quantized = false;
         }
-        prefill_.attend(frame.session, arguments, frame.run_count, frame.longest_sequence);
+        const uint32_t view = fixed_.window != 0 ? std::min(fixed_.window, frame.longest_context)
+                                                 : frame.longest_context;
+        prefill_.attend(frame, arguments, frame.run_count, frame.longest_sequence,
+                        frame.token_count - frame.decoded_count, view / BP_PAGE_TOKENS);
     }
 
     bp_node node_;
@@ -224,7 +244,7 @@ Launch encoder_attention(Assembly &assembly, const bp_node &node) {
         arguments.cache = frame.workspace<uint16_t>();
         const uint32_t tokens = frame.token_count;
         kernels.store(frame.session, arguments, round_up<uint32_t>(tokens, BP_PAGE_TOKENS));
-        kernels.attend(frame.session, arguments, divide_up(tokens, kRunTokens), tokens);
+        kernels.attend(frame, arguments, divide_up(tokens, kRunTokens), tokens, tokens, 0);
     };
 }
 

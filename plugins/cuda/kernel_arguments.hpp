@@ -442,12 +442,15 @@ struct AttentionArguments {
 
     // Prefill: a block takes kPrefillQueries queries of one run of tokens.
     uint32_t stage_count;
-    uint16_t *widened; // room for a quantized cache as f16
+    uint32_t run_blocks;
+    uint32_t split_count; // of each block's pages, which another kernel then merges
+    uint16_t *widened;    // room for a quantized cache as f16
 
     // Decode: the blocks of a token split its context, and the last to finish merges.
     const uint32_t *decoded_tokens; // null for all tokens of the step
-    float *partials;
     uint32_t *arrivals;
+
+    float *partials; // of the splits
 };
 
 // What a head takes of a page, in units of 16 bits.

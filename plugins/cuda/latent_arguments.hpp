@@ -43,11 +43,13 @@ struct LatentAttentionArguments {
     uint32_t latent_width;
     float scale;
 
-    // A block takes one run of tokens or, without runs, one token and a part of its context.
+    // A block takes some queries of one run or, without runs, of one token, and a part of their
+    // context.
     bool takes_runs;
     const uint32_t *decoded_tokens; // null for all tokens of the step
+    uint32_t most_queries;          // of a run or a token
     uint32_t split_count;
-    LatentPartial *partials; // [decoded token][head][split]
+    LatentPartial *partials; // [run or token][query][split]
 };
 
 struct HeadMatmulArguments {

@@ -41,29 +41,38 @@ Launch latent_attention(Assembly &assembly, const bp_node &node) {
         arguments.rotated_queries = frame.floats(node.inputs[2]);
         arguments.out = frame.value(node.output).floats;
 
-        const bool all_decode = frame.longest_sequence == 1;
-        if (const uint32_t tokens = all_decode ? frame.token_count : frame.decoded_count) {
-            const uint32_t blocks = divide_up(fixed.head_count, kLatentQueries);
-            arguments.decoded_tokens = all_decode ? nullptr : frame.step.decoded_tokens;
-            arguments.partials = frame.workspace<LatentPartial>();
-            arguments.split_count =
-                std::clamp(frame.session.card().multiprocessors() / (tokens * blocks), 1U,
-                           std::min(kMaxLatentSplits, max_pages));
-            frame.session.launch(attend, {{blocks, arguments.split_count, tokens}, kThreads},
+        arguments.partials = frame.workspace<LatentPartial>();
+        const uint32_t multiprocessors = frame.session.card().multiprocessors();
+        const auto blocks = [&] { return divide_up(arguments.most_queries, kLatentQueries); };
+        const auto launch = [&](uint32_t items) {
+            frame.session.launch(attend, {{blocks(), arguments.split_count, items}, kThreads},
                                  arguments);
             if (arguments.split_count > 1) {
-                frame.session.launch(
-                    merge,
-                    {{fixed.head_count, divide_up(latent_width, 4 * kWarpSize), tokens}, kThreads},
-                    arguments);
+                const uint32_t pieces = divide_up(latent_width, 4 * kWarpSize);
+                frame.session.launch(merge, {{arguments.most_queries, pieces, items}, kThreads},
+                                     arguments);
             }
+        };
+
+        const bool all_decode = frame.longest_sequence == 1;
+        if (const uint32_t tokens = all_decode ? frame.token_count : frame.decoded_count) {
+            arguments.decoded_tokens = all_decode ? nullptr : frame.step.decoded_tokens;
+            arguments.most_queries = fixed.head_count;
+            arguments.split_count = std::clamp(multiprocessors / (tokens * blocks()), 1U,
+                                               std::min(kMaxLatentSplits, max_pages));
+            launch(tokens);
         }
-        arguments.takes_runs = true;
-        arguments.split_count = 1;
-        const uint32_t queries = std::min(frame.longest_sequence, kRunTokens) * fixed.head_count;
-        frame.session.launch(attend,
-                             {{divide_up(queries, kLatentQueries), 1, frame.run_count}, kThreads},
-                             arguments);
+        if (frame.run_count > 0) {
+            const uint32_t queries = (frame.token_count - frame.decoded_count) * fixed.head_count;
+            arguments.takes_runs = true;
+            arguments.most_queries =
+                std::min(frame.longest_sequence, kRunTokens) * fixed.head_count;
+            arguments.split_count =
+                prefill_splits(blocks() * frame.run_count,
+                               std::max(frame.run_count, divide_up(queries, kLatentQueries)),
+                               frame.longest_context / BP_PAGE_TOKENS, multiprocessors);
+            launch(frame.run_count);
+        }
     };
 }
 

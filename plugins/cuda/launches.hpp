@@ -25,7 +25,10 @@ struct Frame {
     uint32_t decoded_count;    // of StepArrays::decoded_tokens
     uint32_t run_count;        // of StepArrays::query_runs
     uint32_t longest_sequence; // in tokens
-    uint32_t mean_position;    // Only a step with runs, which is never replayed, may depend on it.
+
+    // Only a step with runs, which is never replayed, may depend on these.
+    uint32_t mean_position;
+    uint32_t longest_context; // of any run
 
     // What a phase leaves for the norm of the next; see PlannedValue::is_summed_by_norm.
     mutable std::optional<Terms> deferred;

@@ -130,6 +130,18 @@ size_t max_split_blocks(const bp_graph &graph, uint32_t multiprocessors) {
     return 0;
 }
 
+// Of a Partial in kernels/partials.cuh.
+size_t partial_bytes(uint32_t size) {
+    return sizeof(float) * (size + 2);
+}
+
+// Returns for how many blocks of split prefill attention there is room, in a context of that
+// length.
+uint32_t max_prefill_blocks(uint32_t pages, uint32_t multiprocessors) {
+    constexpr uint32_t kLeastSplitPages = 16;
+    return pages < kLeastSplitPages ? 0 : 3 * multiprocessors;
+}
+
 } // namespace
 
 size_t operand_element_bytes(size_t rows, uint32_t width) {
@@ -163,6 +175,22 @@ uint32_t decode_splits(uint32_t head_groups, uint32_t max_pages, uint32_t multip
                       std::min(kMaxSplits, divide_up(max_pages, 4U)));
 }
 
+// Time is counted in pages. Starting a block takes a few, and so does starting the merge.
+uint32_t prefill_splits(uint32_t blocks, uint32_t busy, uint32_t pages, uint32_t multiprocessors) {
+    constexpr uint32_t kStart = 4;
+    constexpr uint32_t kMergedBlocks = 32; // in the time of a page; writing one counts as four
+    const auto time = [&](uint32_t splits) {
+        return divide_up(busy * splits, multiprocessors) * (divide_up(pages, splits) + kStart) +
+               (splits > 1 ? kStart + busy * (splits + 4) / kMergedBlocks : 0);
+    };
+    const uint32_t most = std::min(kMaxSplits, max_prefill_blocks(pages, multiprocessors) / blocks);
+    uint32_t best = 1;
+    for (uint32_t splits = 2; splits <= most; ++splits) {
+        best = time(splits) < time(best) ? splits : best;
+    }
+    return best;
+}
+
 bp_cache_info encoder_cache(const bp_graph &graph, const bp_node &node) {
     const uint32_t head_size = node.parameters.encoder.head_size;
     return {.kind = BP_CACHE_ATTENTION,
@@ -180,10 +208,6 @@ uint32_t visible_words(const bp_graph &graph) {
     return graph.max_pages * (BP_PAGE_TOKENS / 32);
 }
 
-size_t partial_bytes(uint32_t padded_size) {
-    return sizeof(float) * (padded_size + 2) * kDecodeHeads;
-}
-
 Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     : updated(graph), phases(make_phases(graph, updated, factor_columns)),
       values(choose_forms(graph, phases)) {
@@ -197,6 +221,9 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
     }
     scratch_bytes = layout.bytes;
 
+    const uint32_t prefill_blocks = max_prefill_blocks(graph.max_pages, multiprocessors);
+    size_t partial_sums =
+        max_split_blocks(graph, multiprocessors) * sizeof(float) * kLargeRows * kBlockTokens;
     size_t workspace = 0;
     size_t visible_bytes = 0;
     size_t batch_bytes = 0;
@@ -210,8 +237,11 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
             workspace = std::max(workspace, max_operand_bytes(graph, values[node.inputs[0]].shape));
         } else if (node.op == BP_OP_ATTENTION) {
             const bp_cache_info &cache = *bp_graph_cache(&graph, node.cache);
+            const uint32_t size = Cache::padded_size(cache);
             workspace =
-                std::max(workspace, 2 * multiprocessors * partial_bytes(Cache::padded_size(cache)));
+                std::max(workspace, partial_bytes(size) * kDecodeHeads * 2 * multiprocessors);
+            partial_sums = std::max(partial_sums, partial_bytes(part_size(size)) * kPrefillQueries *
+                                                      prefill_blocks);
             counter_count = std::max<size_t>(counter_count, multiprocessors);
             if (cache.type == BP_TYPE_Q8_0) {
                 bp_cache_info widened = cache;
@@ -226,8 +256,8 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
         } else if (node.op == BP_OP_ENCODER_ATTENTION) {
             workspace = std::max<size_t>(workspace, Cache::bytes(encoder_cache(graph, node)));
         } else if (node.op == BP_OP_LATENT_ATTENTION) {
-            workspace =
-                std::max(workspace, sizeof(LatentPartial) * kLatentQueries * multiprocessors);
+            workspace = std::max(workspace, sizeof(LatentPartial) * kLatentQueries *
+                                                std::max(multiprocessors, prefill_blocks));
         } else if (node.op == BP_OP_CHOOSE_BLOCKS) {
             workspace =
                 std::max(workspace, sizeof(float) * std::min(graph.max_tokens, kIndexedTokens) *
@@ -267,7 +297,6 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
         reduced_offset = scratch_bytes;
         scratch_bytes += round_up(sizeof(ReducedOctet) * room, plugin::ScratchLayout::kAlignment);
     }
-    const size_t split_blocks = max_split_blocks(graph, multiprocessors);
     batches_offset = scratch_bytes;
     visible_offset =
         batches_offset + round_up<size_t>(batch_bytes, plugin::ScratchLayout::kAlignment);
@@ -275,7 +304,7 @@ Plan::Plan(const bp_graph &graph, uint32_t multiprocessors)
         visible_offset + round_up<size_t>(visible_bytes, plugin::ScratchLayout::kAlignment);
     partial_sums_offset = normalized_offset + max_normalized_bytes(graph, *this);
     workspace_offset =
-        partial_sums_offset + split_blocks * sizeof(float) * kLargeRows * kBlockTokens;
+        partial_sums_offset + round_up<size_t>(partial_sums, plugin::ScratchLayout::kAlignment);
     scratch_bytes =
         round_up<size_t>(workspace_offset + workspace, plugin::ScratchLayout::kAlignment);
 }

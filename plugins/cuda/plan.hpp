@@ -61,7 +61,7 @@ struct Plan {
     size_t batches_offset = 0;      // of experts, which stay from one phase to the next
     size_t normalized_offset = 0;   // for norms that are fused with a router or attention
     size_t visible_offset = 0;      // see AttentionArguments
-    size_t partial_sums_offset = 0; // see LinearArguments
+    size_t partial_sums_offset = 0; // of a split matmul, or of split prefill attention
     size_t reduced_offset = 0;      // see Updates
 
     size_t scratch_bytes = 0;
@@ -83,14 +83,15 @@ uint32_t reduction_parts(uint32_t blocks, uint32_t slab_count, uint32_t multipro
 uint32_t decode_head_groups(const bp_cache_info &cache, uint32_t query_width);
 uint32_t decode_splits(uint32_t head_groups, uint32_t max_pages, uint32_t multiprocessors);
 
+// Into how many parts prefill cuts a context of so many pages. Of the `blocks` in the grid of one
+// part, those that are not `busy` end at once.
+uint32_t prefill_splits(uint32_t blocks, uint32_t busy, uint32_t pages, uint32_t multiprocessors);
+
 // The cache in which an encoder's attention keeps its keys and values for one step.
 bp_cache_info encoder_cache(const bp_graph &graph, const bp_node &node);
 
 // The most blocks that an indexer chooses among, and the words of a bit for each position.
 uint32_t max_blocks(const bp_graph &graph, const bp_node &indexer);
 uint32_t visible_words(const bp_graph &graph);
-
-// The bytes of kernels/attention_decode.cu's Partial, for all heads of a block.
-size_t partial_bytes(uint32_t padded_size);
 
 } // namespace backplane::cuda

@@ -282,6 +282,10 @@ Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) 
     for (uint32_t i = 0; i < step.sequence_count; ++i) {
         longest_sequence = std::max(longest_sequence, starts[i + 1] - starts[i]);
     }
+    uint32_t longest_context = 0;
+    for (size_t i = 0; i < runs.size(); i += 2) {
+        longest_context = std::max(longest_context, step.positions[runs[i]] + runs[i + 1]);
+    }
     const uint64_t position_sum =
         std::accumulate(step.positions, step.positions + step.token_count, uint64_t{0});
     return {.session = session_,
@@ -296,7 +300,8 @@ Frame Program::send_step(const bp_step &step, Flight &flight, Carrier &carrier) 
             .decoded_count = static_cast<uint32_t>(decoded.size()),
             .run_count = static_cast<uint32_t>(runs.size() / 2),
             .longest_sequence = longest_sequence,
-            .mean_position = static_cast<uint32_t>(position_sum / std::max(step.token_count, 1U))};
+            .mean_position = static_cast<uint32_t>(position_sum / std::max(step.token_count, 1U)),
+            .longest_context = longest_context};
 }
 
 size_t Program::send_inputs(const bp_step &step, Flight &flight, Carrier &carrier) {

@@ -3,9 +3,11 @@
 // A block takes 128 queries that read the same cached head: consecutive tokens, with all the query
 // heads of each. Pages of keys and of values stream through shared memory in turn. Where a head
 // has several parts, the block needs all of them for the scores, and sums one part of the values.
+// Where a short prompt follows a long context, several blocks split its pages.
 #include <type_traits>
 
 #include "page_softmax.cuh"
+#include "partials.cuh"
 #include "stage_ring.cuh"
 #include "tensor_cores.cuh"
 
@@ -188,8 +190,64 @@ BP_DEVICE void write_row(const AttentionArguments &args, const Query &query, int
     }
 }
 
-// Grid: the parts of the cached heads; the blocks of a run; runs. The late runs, which see the
-// most, go first.
+// The queries of a block, which is the one with this number in its run.
+class BlockQueries {
+public:
+    // The late runs, which see the most, go first.
+    BP_DEVICE BlockQueries(const AttentionArguments &args, uint32_t head, uint32_t block)
+        : args_(args), head_(head), first_(block * kPrefillQueries) {
+        const uint32_t run = gridDim.z - 1 - blockIdx.z;
+        first_token_ = args.encodes ? run * kRunTokens : args.step.query_runs[2 * run];
+        count_ = args.group_size * (args.encodes ? min(kRunTokens, args.out.rows - first_token_)
+                                                 : args.step.query_runs[2 * run + 1]);
+    }
+
+    BP_DEVICE uint32_t first_token() const { return first_token_; }
+    BP_DEVICE bool has(uint32_t index) const { return first_ + index < count_; }
+
+    BP_DEVICE Query operator[](uint32_t index) const {
+        const uint32_t real = min(first_ + index, count_ - 1);
+        Query query{.token = first_token_ + real / args_.group_size,
+                    .head = head_ * args_.group_size + real % args_.group_size,
+                    .is_real = has(index)};
+        find_visible_range(args_, query);
+        return query;
+    }
+
+private:
+    const AttentionArguments &args_;
+    uint32_t head_;
+    uint32_t first_;
+    uint32_t first_token_;
+    uint32_t count_; // of the run
+};
+
+// Returns the first of the splits of a block's query.
+template <int Part>
+BP_DEVICE Partial<Part> *partials_of(const AttentionArguments &args, uint32_t block,
+                                     uint32_t index) {
+    const uint32_t number = (blockIdx.z * args.run_blocks + block) * gridDim.x + blockIdx.x;
+    return reinterpret_cast<Partial<Part> *>(args.partials) +
+           (number * kPrefillQueries + index) * args.split_count;
+}
+
+template <int Part>
+BP_DEVICE void write_partial(const Query &query, int row, const float (&weighted)[1][Part / 8][4],
+                             Partial<Part> &partial) {
+    const float total = reduce_lanes<4>(query.total, Sum{});
+    if (!query.is_real) {
+        return;
+    }
+    BP_UNROLL
+    for (int piece = 0; piece < Part / 8; ++piece) {
+        reinterpret_cast<float2 *>(partial.weighted)[4 * piece + quad_lane()] = {
+            weighted[0][piece][2 * row], weighted[0][piece][2 * row + 1]};
+    }
+    partial.highest = query.highest;
+    partial.total = total;
+}
+
+// Grid: the parts of the cached heads; the blocks of a run, again for each split; runs.
 template <int Size>
 BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     constexpr int kPart = part_size(Size);
@@ -202,30 +260,21 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     }
     const uint32_t head = blockIdx.x / kParts;
     const uint32_t own_part = blockIdx.x % kParts;
-    const uint32_t run = gridDim.z - 1 - blockIdx.z;
-    const uint32_t first_token = args.encodes ? run * kRunTokens : args.step.query_runs[2 * run];
-    const uint32_t query_count =
-        args.group_size * (args.encodes ? min(kRunTokens, args.out.rows - first_token)
-                                        : args.step.query_runs[2 * run + 1]);
-    const uint32_t first_query = blockIdx.y * kPrefillQueries;
-    if (first_query >= query_count) {
+    const BlockQueries block(args, head, blockIdx.y % args.run_blocks);
+    if (!block.has(0)) {
         return;
     }
-    const auto query_at = [&](uint32_t index) {
-        const uint32_t real = min(first_query + index, query_count - 1);
-        Query query{.token = first_token + real / args.group_size,
-                    .head = head * args.group_size + real % args.group_size,
-                    .is_real = first_query + index < query_count};
-        find_visible_range(args, query);
-        return query;
-    };
 
-    const Query earliest = query_at(0);
-    const Query latest = query_at(kPrefillQueries - 1);
-    const uint32_t first_page = earliest.oldest / kPage;
-    const uint32_t page_count = latest.newest / kPage + 1 - first_page;
+    const Query earliest = block[0];
+    const Query latest = block[kPrefillQueries - 1];
+    const auto start_of = [&](uint32_t split) {
+        const uint32_t first = earliest.oldest / kPage;
+        return first + (latest.newest / kPage + 1 - first) * split / args.split_count;
+    };
+    const uint32_t first_page = start_of(blockIdx.y / args.run_blocks);
+    const uint32_t page_count = start_of(blockIdx.y / args.run_blocks + 1) - first_page;
     const bool encodes = args.encodes;
-    const CachedHead cached(args, first_token, head);
+    const CachedHead cached(args, block.first_token(), head);
     auto ring = make_ring<(kOverlaps ? 2 : 1) * kPage * kPart * sizeof(uint16_t)>(
         args.stage_count, kPageStages * page_count, [=](uint32_t index) {
             const uint32_t stage = index % kPageStages;
@@ -236,8 +285,8 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
     await_previous_kernel();
     ring.start();
 
-    Query queries[2] = {query_at(16 * warp_index() + quad_index()),
-                        query_at(16 * warp_index() + quad_index() + 8)};
+    Query queries[2] = {block[16 * warp_index() + quad_index()],
+                        block[16 * warp_index() + quad_index() + 8]};
     uint4 query_words[Size / 16];
     load_queries<Size>(args, queries, query_words);
 
@@ -259,7 +308,9 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
 
     float weighted[1][kPart / 8][4] = {};
     if constexpr (kOverlaps) {
-        attend_overlapped<Size>(ring, page_count, copy_queries, weigh, weighted);
+        if (page_count != 0) {
+            attend_overlapped<Size>(ring, page_count, copy_queries, weigh, weighted);
+        }
     }
     for (uint32_t page = 0; !kOverlaps && page < page_count; ++page) {
         Scores scores = {};
@@ -278,8 +329,44 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
                         kPagePieces * kCoreBytes);
         ring.release();
     }
-    write_row(args, queries[0], 0, own_part * kPart, weighted);
-    write_row(args, queries[1], 1, own_part * kPart, weighted);
+    if (args.split_count == 1) {
+        write_row(args, queries[0], 0, own_part * kPart, weighted);
+        write_row(args, queries[1], 1, own_part * kPart, weighted);
+        return;
+    }
+    Partial<kPart> *upper =
+        partials_of<kPart>(args, blockIdx.y % args.run_blocks, 16 * warp_index() + quad_index()) +
+        blockIdx.y / args.run_blocks;
+    write_partial(queries[0], 0, weighted, upper[0]);
+    write_partial(queries[1], 1, weighted, upper[8 * args.split_count]);
+}
+
+// Grid: the parts of the cached heads; the queries of a run, with a thread for each two elements;
+// runs.
+template <int Size>
+BP_DEVICE void merge_prefill(const AttentionArguments &args) {
+    constexpr int kPart = part_size(Size);
+    constexpr uint32_t kParts = Size / kPart;
+    begin_kernel();
+    const uint32_t pair = blockIdx.y * kThreads + threadIdx.x;
+    const uint32_t number = pair / (kPart / 2) / kPrefillQueries;
+    const uint32_t index = pair / (kPart / 2) % kPrefillQueries;
+    const BlockQueries block(args, blockIdx.x / kParts, number);
+    if (!block.has(index)) {
+        return;
+    }
+    const Query query = block[index];
+    const Merged merged =
+        merge(partials_of<kPart>(args, number, index), 1, args.split_count, 2 * pair % kPart);
+    const float factor = normalizer(args, query.head, merged.highest, merged.total);
+    const uint32_t element = blockIdx.x % kParts * kPart + 2 * pair % kPart;
+    const uint32_t column = query.head * args.head_size + element;
+    if (element < args.head_size) {
+        write(args.out, query.token, column, factor * merged.weighted.x);
+    }
+    if (element + 1 < args.head_size) {
+        write(args.out, query.token, column + 1, factor * merged.weighted.y);
+    }
 }
 
 } // namespace
@@ -287,6 +374,9 @@ BP_DEVICE void attention_prefill(const AttentionArguments &args) {
 #define BP_ATTENTION_PREFILL(size)                                                                 \
     BP_KERNEL(attention_prefill_##size, AttentionArguments, kThreads, 1) {                         \
         attention_prefill<size>(args);                                                             \
+    }                                                                                              \
+    BP_KERNEL(merge_prefill_##size, AttentionArguments, kThreads, 2) {                             \
+        merge_prefill<size>(args);                                                                 \
     }
 
 BP_ATTENTION_PREFILL(64)

@@ -26,10 +26,47 @@ BP_DEVICE uint32_t rotated_column(uint32_t warp) {
     return 32 * (warp / kOctets) + 8 * quad_lane();
 }
 
-// A split has at least a page, and no split is empty.
-BP_DEVICE uint32_t split_positions(uint32_t position, uint32_t split_count) {
-    return divide_up(position / kPage + 1, split_count) * kPage;
-}
+// The queries of a block, which is the one with this number in its run or token.
+struct BlockQueries {
+    uint32_t heads;
+    uint32_t first_token;
+    uint32_t first_position;
+    uint32_t count; // in the run or token
+    uint32_t first;
+
+    // The late runs or tokens go first.
+    BP_DEVICE BlockQueries(const LatentAttentionArguments &args, uint32_t block)
+        : heads(args.head_count), first(block * kLatentQueries) {
+        const uint32_t item = gridDim.z - 1 - blockIdx.z;
+        first_token = args.takes_runs       ? args.step.query_runs[2 * item]
+                      : args.decoded_tokens ? args.decoded_tokens[item]
+                                            : item;
+        first_position = args.step.positions[first_token];
+        count = (args.takes_runs ? args.step.query_runs[2 * item + 1] : 1) * heads;
+    }
+
+    BP_DEVICE bool has(uint32_t member) const { return first + member < count; }
+
+    // The last query of the run stands in for those that the block lacks.
+    BP_DEVICE uint32_t in_run(uint32_t member) const { return min(first + member, count - 1); }
+    BP_DEVICE size_t in_step(uint32_t member) const {
+        return size_t{first_token} * heads + in_run(member);
+    }
+    BP_DEVICE uint32_t position(uint32_t member) const {
+        return first_position + in_run(member) / heads;
+    }
+    BP_DEVICE uint32_t latest() const { return position(kLatentQueries - 1); }
+
+    // A split has at least a page. Those past the latest position do not exist.
+    BP_DEVICE uint32_t split_positions(const LatentAttentionArguments &args) const {
+        return divide_up(latest() / kPage + 1, args.split_count) * kPage;
+    }
+
+    // Returns the first of a query's splits.
+    BP_DEVICE LatentPartial *partials(const LatentAttentionArguments &args, uint32_t member) const {
+        return args.partials + (blockIdx.z * args.most_queries + first + member) * args.split_count;
+    }
+};
 
 // Eight elements of a query as f16, with NaN for any that f16 cannot hold.
 BP_DEVICE uint4 load_query(const float *query, uint32_t column, uint32_t width, float scale) {
@@ -167,32 +204,19 @@ BP_KERNEL(store_latent, StoreLatentArguments, kRowThreads, 1) {
     }
 }
 
-// Grid: the blocks of queries of a run or a token; splits; runs or tokens, the late ones first.
+// Grid: the blocks of queries of a run or a token; splits; runs or tokens.
 BP_KERNEL(attend_latent, LatentAttentionArguments, kThreads, 1) {
     release_next_kernel();
-    const uint32_t item = gridDim.z - 1 - blockIdx.z;
-    const uint32_t first_token = args.takes_runs       ? args.step.query_runs[2 * item]
-                                 : args.decoded_tokens ? args.decoded_tokens[item]
-                                                       : item;
-    const uint32_t heads = args.head_count;
-    const uint32_t query_count = (args.takes_runs ? args.step.query_runs[2 * item + 1] : 1) * heads;
-    const uint32_t first_query = blockIdx.x * kLatentQueries;
-
-    // The last query of the run stands in for those that the block lacks.
-    const auto query_of = [&](uint32_t member) {
-        return min(first_query + member, query_count - 1);
-    };
-    const uint32_t first_position = args.step.positions[first_token];
-    const uint32_t latest = first_position + query_of(kLatentQueries - 1) / heads;
-    const uint32_t begin = blockIdx.y * split_positions(latest, args.split_count);
-    const uint32_t end = min(begin + split_positions(latest, args.split_count), latest + 1);
-    if (first_query >= query_count || begin >= end) {
+    const BlockQueries block(args, blockIdx.x);
+    const uint32_t begin = blockIdx.y * block.split_positions(args);
+    const uint32_t end = min(begin + block.split_positions(args), block.latest() + 1);
+    if (!block.has(0) || begin >= end) {
         return;
     }
-    const LatentRows rows(args.step, args.cache, first_token);
+    const LatentRows rows(args.step, args.cache, block.first_token);
     const uint32_t warp = warp_index();
     const auto prefetch = [&](uint32_t position) {
-        if (position < end && !args.takes_runs) {
+        if (position < end && (!args.takes_runs || args.split_count > 1)) {
             const uint32_t share = kChunk / kLatentWarps * args.cache.width;
             prefetch_lines(rows.at(position) + warp * share, sizeof(uint16_t) * share);
         }
@@ -208,7 +232,7 @@ BP_KERNEL(attend_latent, LatentAttentionArguments, kThreads, 1) {
     uint4 queries[2 * kQueryTiles][kGroups + 1];
     BP_UNROLL
     for (int row = 0; row < 2 * kQueryTiles; ++row) {
-        const size_t query = size_t{first_token} * heads + query_of(8 * row + quad_index());
+        const size_t query = block.in_step(8 * row + quad_index());
         BP_UNROLL
         for (int group = 0; group < kGroups; ++group) {
             queries[row][group] = load_query(args.queries + query * args.latent_width,
@@ -221,7 +245,7 @@ BP_KERNEL(attend_latent, LatentAttentionArguments, kThreads, 1) {
     __shared__ Exchange exchange;
     Softmax softmax;
     Weighted weighted = {};
-    const uint32_t own_position = first_position + query_of(threadIdx.x / 8) / heads;
+    const uint32_t own_position = block.position(threadIdx.x / 8);
 #pragma unroll 1
     for (uint32_t chunk = begin; chunk < end; chunk += kChunk) {
         uint32_t values[kOctets][kGroups][4];
@@ -268,13 +292,13 @@ BP_KERNEL(attend_latent, LatentAttentionArguments, kThreads, 1) {
 
     const bool is_split = args.split_count > 1;
     const auto partial_of = [&](uint32_t member) -> LatentPartial & {
-        return args.partials[(item * heads + first_query + member) * args.split_count + blockIdx.y];
+        return block.partials(args, member)[blockIdx.y];
     };
     const float total = reduce_lanes<8>(softmax.total, Sum{});
     __syncthreads();
     if (const uint32_t member = threadIdx.x / 8; threadIdx.x % 8 == 0) {
         exchange.factors[member] = is_split ? 1 : __fdividef(1, total);
-        if (is_split && first_query + member < query_count) {
+        if (is_split && block.has(member)) {
             partial_of(member).highest = softmax.highest;
             partial_of(member).total = total;
         }
@@ -285,10 +309,10 @@ BP_KERNEL(attend_latent, LatentAttentionArguments, kThreads, 1) {
         const int row = i / kGroups;
         const uint32_t member = 8 * row + quad_index();
         const uint32_t column = latent_column(warp, i % kGroups);
-        if (first_query + member >= query_count || column >= args.latent_width) {
+        if (!block.has(member) || column >= args.latent_width) {
             continue;
         }
-        const size_t query = size_t{first_token} * heads + first_query + member;
+        const size_t query = block.in_step(member);
         float *out = is_split ? partial_of(member).weighted : args.out + query * args.latent_width;
         const float factor = exchange.factors[member];
         const auto &pieces = weighted[row / 2][i % kGroups];
@@ -302,14 +326,17 @@ BP_KERNEL(attend_latent, LatentAttentionArguments, kThreads, 1) {
     }
 }
 
-// Grid: heads; 128 columns; decoded tokens. The warps deal out the splits.
+// Grid: the queries of a run or a token; 128 columns; runs or tokens. The warps deal out the
+// splits.
 BP_KERNEL(merge_latent, LatentAttentionArguments, kThreads, 1) {
     release_next_kernel();
-    const uint32_t token = args.decoded_tokens ? args.decoded_tokens[blockIdx.z] : blockIdx.z;
-    const uint32_t position = args.step.positions[token];
-    const uint32_t count = position / split_positions(position, args.split_count) + 1;
-    const LatentPartial *partials =
-        args.partials + (blockIdx.z * args.head_count + blockIdx.x) * args.split_count;
+    const BlockQueries block(args, blockIdx.x / kLatentQueries);
+    const uint32_t member = blockIdx.x % kLatentQueries;
+    if (!block.has(member)) {
+        return;
+    }
+    const uint32_t count = block.latest() / block.split_positions(args) + 1;
+    const LatentPartial *partials = block.partials(args, member);
     const uint32_t first_column = blockIdx.y * 4 * kWarpSize;
     await_previous_kernel();
 
@@ -343,8 +370,7 @@ BP_KERNEL(merge_latent, LatentAttentionArguments, kThreads, 1) {
             both.x += reinterpret_cast<const float *>(sums_by_warp[warp])[threadIdx.x];
             both.y += totals[warp];
         }
-        const size_t query = size_t{token} * args.head_count + blockIdx.x;
-        args.out[query * args.latent_width + first_column + threadIdx.x] =
+        args.out[block.in_step(member) * args.latent_width + first_column + threadIdx.x] =
             __fdividef(both.x, both.y);
     }
 }

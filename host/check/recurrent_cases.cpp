@@ -123,10 +123,13 @@ void add_history_cases(Cases &cases) {
                       run_with_history(trial, convolve(trial, x, 4, {BP_NONE, {}, dilation}));
                   });
     }
-    cases.add("gated_delta_rule with history", [](Trial &trial) {
-        constexpr DeltaShape shape = {1, 2, 20, 37};
-        run_with_history(trial, delta_rule(trial, trial.builder().input(shape.width()), shape));
-    });
+    const auto add_delta = [&](const std::string &name, DeltaShape shape) {
+        cases.add(name, [=](Trial &trial) {
+            run_with_history(trial, delta_rule(trial, trial.builder().input(shape.width()), shape));
+        });
+    };
+    add_delta("gated_delta_rule with history", {1, 2, 20, 37});
+    add_delta("gated_delta_rule with history, 36 heads", {2, 36, 20, 70});
     cases.add("selective_scan with history",
               [](Trial &trial) { run_with_history(trial, scan_of_inputs(trial, {1, 2, 21, 20})); });
 }

@@ -354,6 +354,7 @@ constexpr uint32_t kChunkTokens = 16;
 constexpr uint32_t kLargestKey = 128;
 constexpr uint32_t kStepValues = 16; // the elements of a value that a block takes in decode
 constexpr uint32_t kStepLanes = 16;  // for each of them
+constexpr uint32_t kWideSteps = 4;   // the blocks that one takes the place of in a large batch
 static_assert(kStepLanes >= kMaxSteppedTokens);
 
 // What delta_rule.cu works out for a chunk of one head before it knows the state. A Square is 16x16

@@ -43,6 +43,7 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
                                    .order = delta.order,
                                    .epsilon = delta.epsilon};
     return [=, step = assembly.kernel("delta_rule", "delta_step"),
+            wide_step = assembly.kernel("delta_rule", "delta_step_wide"),
             prepare = assembly.kernel("delta_rule", "prepare_chunks"),
             scan = assembly.kernel("delta_rule", "scan_chunks")](const Frame &frame) {
         DeltaRuleArguments arguments = fixed;
@@ -60,7 +61,10 @@ Launch delta_rule(Assembly &assembly, const bp_node &node) {
         };
         const bool has_chunks = frame.longest_sequence > kMaxSteppedTokens;
         if (!has_chunks || frame.step.sequence_count > 1) {
-            launch(step, divide_up(fixed.value_size, kStepValues),
+            const uint32_t blocks = divide_up(fixed.value_size, kStepValues);
+            const bool is_wide = blocks * fixed.head_count * frame.step.sequence_count >
+                                 kWideSteps * frame.session.card().multiprocessors();
+            launch(is_wide ? wide_step : step, is_wide ? divide_up(blocks, kWideSteps) : blocks,
                    kStepValues * kStepLanes / kWarpSize);
         }
         if (has_chunks) {

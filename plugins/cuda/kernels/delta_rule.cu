@@ -270,17 +270,21 @@ BP_DEVICE void advance(const DeltaRuleArguments &args, const Chunk &chunk,
     }
 }
 
-} // namespace
-
-// Grid: kStepValues elements of a value, kStepLanes threads each; heads; sequences. All the sums
-// that they need come from the old state, so that they can be reduced together.
-BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kStepLanes, 1) {
+// Grid: `Values` times kStepValues elements of a value; heads; sequences. Each kStepLanes threads
+// have `Values` of them. All the sums that they need come from the old state, so that they can be
+// reduced together.
+template <int Values>
+BP_DEVICE void step_tokens(const DeltaRuleArguments &args) {
     constexpr int kOwn = kLargestKey / kStepLanes;
     release_next_kernel();
     const Sequence sequence(args.step, args.states, blockIdx.z);
-    const uint32_t element = blockIdx.x * kStepValues + threadIdx.x / kStepLanes;
     const uint32_t member = threadIdx.x % kStepLanes;
-    const uint32_t column = blockIdx.y * args.value_size + min(element, args.value_size - 1);
+    const auto element = [](int i) {
+        return (blockIdx.x * Values + i) * kStepValues + threadIdx.x / kStepLanes;
+    };
+    const auto column = [&](int i) {
+        return blockIdx.y * args.value_size + min(element(i), args.value_size - 1);
+    };
     const auto load = [&](const float *row, bool exists, float(&own)[kOwn]) {
         BP_UNROLL
         for (int i = 0; i < kOwn; ++i) {
@@ -290,8 +294,11 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kStepLanes, 1) {
         }
     };
     const uint32_t count = sequence.count <= kMaxSteppedTokens ? sequence.count : 0;
-    float state[kOwn];
-    load(sequence.state + column * args.key_size, !sequence.is_new && count != 0, state);
+    float states[Values][kOwn];
+    BP_UNROLL
+    for (int i = 0; i < Values; ++i) {
+        load(sequence.state + column(i) * args.key_size, !sequence.is_new && count != 0, states[i]);
+    }
     const uint32_t keys_width = args.key_heads * args.key_size;
     const uint32_t width = 2 * keys_width + args.out.width;
     const float *in = args.in + size_t{sequence.first} * width;
@@ -307,9 +314,13 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kStepLanes, 1) {
         return reduce_lanes<kStepLanes>(sum, Sum{});
     };
 
-    // A lane has the value and the gates of one token.
+    // A lane has the values and the gates of one token.
     const uint32_t own_token = min(member, sequence.count - 1);
-    const float own_value = in[own_token * width + 2 * keys_width + column];
+    float own_values[Values];
+    BP_UNROLL
+    for (int i = 0; i < Values; ++i) {
+        own_values[i] = in[own_token * width + 2 * keys_width + column(i)];
+    }
     const Gates own_gates = token_gates(args, sequence.first + own_token);
     float next_query[kOwn];
     float next_key[kOwn];
@@ -326,29 +337,50 @@ BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kStepLanes, 1) {
         load(in + first_query, left != 0, next_query);
         load(in + first_query + keys_width, left != 0, next_key);
 
-        const float value = __shfl_sync(kAllLanes, own_value, lane_index() - member + token);
         const float strength = __shfl_sync(kAllLanes, own_gates.strength, token);
         const float decay = expf(__shfl_sync(kAllLanes, own_gates.log_decay, token));
         const float of_query = inverse_length(args, dot(query, query));
         const float of_key = inverse_length(args, dot(key, key));
-        const float update = of_key * strength * (value - decay * of_key * dot(key, state));
-        const float result = of_query * (decay * dot(query, state) + update * dot(query, key));
-        const bool is_real = element < args.value_size;
-        if (is_real && member == 0) {
-            args.out.floats[size_t{sequence.first + token} * args.out.width + column] =
-                result * rsqrtf(static_cast<float>(args.key_size));
+        const float overlap = dot(query, key);
+        float updates[Values];
+        float results[Values];
+        BP_UNROLL
+        for (int i = 0; i < Values; ++i) {
+            const float value =
+                __shfl_sync(kAllLanes, own_values[i], lane_index() - member + token);
+            updates[i] = of_key * strength * (value - decay * of_key * dot(key, states[i]));
+            results[i] = of_query * (decay * dot(query, states[i]) + updates[i] * overlap);
         }
         float *page = left == 0                ? sequence.state
                       : sequence.wants_history ? sequence.state_before(left)
                                                : nullptr;
         BP_UNROLL
-        for (int i = 0; i < kOwn; ++i) {
-            state[i] = decay * state[i] + update * key[i];
-            if (page && is_real && i * kStepLanes + member < args.key_size) {
-                page[column * args.key_size + i * kStepLanes + member] = state[i];
+        for (int i = 0; i < Values; ++i) {
+            const bool is_real = element(i) < args.value_size;
+            if (is_real && member == 0) {
+                args.out.floats[size_t{sequence.first + token} * args.out.width + column(i)] =
+                    results[i] * rsqrtf(static_cast<float>(args.key_size));
+            }
+            BP_UNROLL
+            for (int j = 0; j < kOwn; ++j) {
+                states[i][j] = decay * states[i][j] + updates[i] * key[j];
+                if (page && is_real && j * kStepLanes + member < args.key_size) {
+                    page[column(i) * args.key_size + j * kStepLanes + member] = states[i][j];
+                }
             }
         }
     }
+}
+
+} // namespace
+
+BP_KERNEL(delta_step, DeltaRuleArguments, kStepValues *kStepLanes, 1) {
+    step_tokens<1>(args);
+}
+
+// For many sequences, where only a larger share for each thread keeps the memory busy.
+BP_KERNEL(delta_step_wide, DeltaRuleArguments, kStepValues *kStepLanes, 2) {
+    step_tokens<kWideSteps>(args);
 }
 
 // Grid: chunks, a warp each; heads; sequences.

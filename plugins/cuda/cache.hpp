@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "kernel_arguments.hpp"
+#include "attention_arguments.hpp"
 #include "session.hpp"
 
 namespace backplane::cuda {

@@ -1,7 +1,7 @@
 // The arguments of the kernels for latent attention, and for the indexer of sparse attention.
 #pragma once
 
-#include "kernel_arguments.hpp"
+#include "attention_arguments.hpp"
 
 namespace backplane::cuda {
 

@@ -4,6 +4,7 @@
 #include "cache.hpp"
 #include "expert_plan.hpp"
 #include "latent_arguments.hpp"
+#include "sample_arguments.hpp"
 
 namespace backplane::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "kernel_arguments.hpp"
+#include "attention_arguments.hpp"
 #include "phases.hpp"
 
 namespace backplane::cuda {

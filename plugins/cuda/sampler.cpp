@@ -1,5 +1,7 @@
 #include "sampler.hpp"
 
+#include "sample_arguments.hpp"
+
 namespace backplane::cuda {
 namespace {
 

@@ -16,6 +16,7 @@
 
 #include <type_traits>
 
+#include "../attention_arguments.hpp"
 #include "operand.cuh"
 
 namespace backplane::cuda {

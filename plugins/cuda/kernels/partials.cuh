@@ -1,6 +1,7 @@
 // What the blocks that split a context leave, and how that is merged.
 #pragma once
 
+#include "../attention_arguments.hpp"
 #include "common.cuh"
 
 namespace backplane::cuda {

@@ -4,6 +4,7 @@
 // block to finish then chooses. Top-k, top-p and the draw all ask at which key a running sum of
 // weights reaches a target, and one radix search answers that. It skips the groups whose best key
 // is too low to matter.
+#include "../sample_arguments.hpp"
 #include "ranking.cuh"
 
 namespace backplane::cuda {

@@ -292,7 +292,7 @@ std::vector<int32_t> drafted_tokens(const Tensor &table, uint32_t count, uint32_
 }
 
 // One Llama layer, whose attention reads the token and the hidden row side by side. The model's
-// hidden rows are a mix of the inputs of three of its layers, by default those of the paper's code.
+// hidden rows are a mix of the inputs of three of its layers, by default those that vLLM takes.
 HeadGraph eagle3(Model head, const Model &model, const ModelGraph &graph, uint32_t candidates,
                  uint32_t context) {
     HeadGraph result;

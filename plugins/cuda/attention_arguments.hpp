@@ -80,7 +80,7 @@ constexpr uint32_t kPrefillQueries = 16 * kAttentionWarps;
 constexpr uint32_t kMaxSplits = 32;
 
 // A sequence with this few tokens in a step, such as one with a draft, takes decode attention for
-// each. That splits a long context over the card, which prefill attention cannot.
+// each. Their queries would leave most of a block of prefill attention idle.
 constexpr uint32_t kMaxDecodedTokens = 8;
 
 // The query heads of one block in decode, which is as many as the tensor cores take.
